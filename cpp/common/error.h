@@ -1,0 +1,43 @@
+// Failures are exceptions inside the library, and become a status and a message at the C boundary.
+#pragma once
+
+#include "ggml_paged/common.h"
+
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace ggml_paged {
+
+class GGML_PAGED_API Error : public std::runtime_error {
+public:
+    Error(ggml_paged_status status, const std::string & message) : std::runtime_error(message), status_(status) {}
+
+    ggml_paged_status status() const { return status_; }
+
+private:
+    ggml_paged_status status_;
+};
+
+template <typename... Parts>
+[[noreturn]] void fail(ggml_paged_status status, const Parts &... parts) {
+    std::ostringstream message;
+    (message << ... << parts);
+    throw Error(status, message.str());
+}
+
+// Call from a catch block. Leaves the message for ggml_paged_last_error().
+GGML_PAGED_API ggml_paged_status record_current_exception() noexcept;
+
+// The body of every C function runs inside this.
+template <typename Body>
+ggml_paged_status guard(const Body & body) noexcept {
+    try {
+        body();
+        return GGML_PAGED_OK;
+    } catch (...) {
+        return record_current_exception();
+    }
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,53 @@
+// Status codes, error messages and the types that the other headers share.
+//
+// A call that fails returns a status, leaves a message for ggml_paged_last_error() and changes no state.
+// A handle may move between threads, but takes one call at a time.
+//
+// Structs grow at their end from release to release, so each travels with its size. Start a parameter struct with its
+// defaults function, and pass `sizeof` of the struct wherever a function asks for `size`.
+#ifndef GGML_PAGED_COMMON_H
+#define GGML_PAGED_COMMON_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define GGML_PAGED_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum ggml_paged_status {
+    GGML_PAGED_OK = 0,
+    GGML_PAGED_INVALID_ARGUMENT = 1,
+    GGML_PAGED_NOT_FOUND = 2,    // no such sequence or request
+    GGML_PAGED_EXISTS = 3,       // the sequence is in use
+    GGML_PAGED_POOL_FULL = 4,    // does not fit now, but may once blocks are freed
+    GGML_PAGED_TOO_LARGE = 5,    // can never fit
+    GGML_PAGED_OUT_OF_ORDER = 6, // another call must come first
+    GGML_PAGED_UNSUPPORTED = 7,
+    GGML_PAGED_BAD_MODEL = 8, // the model file is missing, damaged or of no use here
+    GGML_PAGED_OUT_OF_MEMORY = 9,
+    GGML_PAGED_INTERNAL = 10, // a broken invariant, or a failure inside ggml or llama.cpp
+};
+
+// `length` tokens of one sequence, in consecutive slots and at consecutive positions.
+// A slot is one token's row in the K and V tensors: block * block_size + offset.
+struct ggml_paged_run {
+    int32_t slot;
+    int32_t length;
+    int32_t position;
+};
+
+// The enumerator in lower case with no prefix, such as "pool_full".
+GGML_PAGED_API const char * ggml_paged_status_name(enum ggml_paged_status status);
+
+// The message of this thread's latest failure. Valid until its next one.
+GGML_PAGED_API const char * ggml_paged_last_error(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
