@@ -1,0 +1,92 @@
+#include "cpp/cache/block_tables.h"
+#include "cpp/common/arguments.h"
+#include "cpp/scheduler/scheduler.h"
+#include "ggml_paged/scheduler.h"
+
+using namespace ggml_paged;
+
+struct ggml_paged_scheduler : Scheduler {
+    using Scheduler::Scheduler;
+};
+
+void ggml_paged_scheduler_defaults(ggml_paged_scheduler_params * params, size_t size) {
+    ggml_paged_scheduler_params defaults{};
+    defaults.batch_tokens = 512;
+    defaults.max_sequences = 64;
+    defaults.watermark = 0.01F;
+    write_defaults(defaults, params, size);
+}
+
+void ggml_paged_request_defaults(ggml_paged_request * request, size_t size) {
+    ggml_paged_request defaults{};
+    defaults.max_tokens = 16;
+    write_defaults(defaults, request, size);
+}
+
+ggml_paged_status ggml_paged_scheduler_create(ggml_paged_cache * cache, const ggml_paged_scheduler_params * params,
+                                              ggml_paged_scheduler ** scheduler) {
+    return guard([&] {
+        auto & out = required(scheduler, "scheduler");
+        const std::shared_ptr<BlockTables> & tables = required(cache, "cache").tables;
+        if (tables.use_count() > 1) {
+            fail(GGML_PAGED_EXISTS, "the cache already has a scheduler");
+        }
+        out = new ggml_paged_scheduler(tables, read_params(params, ggml_paged_scheduler_defaults));
+    });
+}
+
+void ggml_paged_scheduler_free(ggml_paged_scheduler * scheduler) {
+    delete scheduler;
+}
+
+ggml_paged_status ggml_paged_scheduler_submit(ggml_paged_scheduler * scheduler, const ggml_paged_request * request,
+                                              int64_t * id) {
+    return guard([&] {
+        auto & out = required(id, "id");
+        out = required(scheduler, "scheduler")
+                  .submit(read_params(&required(request, "request"), ggml_paged_request_defaults));
+    });
+}
+
+ggml_paged_status ggml_paged_scheduler_abort(ggml_paged_scheduler * scheduler, int64_t id) {
+    return guard([&] { required(scheduler, "scheduler").abort(id); });
+}
+
+ggml_paged_status ggml_paged_scheduler_next_step(ggml_paged_scheduler * scheduler, int32_t * chunks) {
+    return guard([&] {
+        auto & out = required(chunks, "chunks");
+        out = static_cast<int32_t>(required(scheduler, "scheduler").next_step().size());
+    });
+}
+
+ggml_paged_status ggml_paged_scheduler_get_chunk(const ggml_paged_scheduler * scheduler, int32_t index,
+                                                 ggml_paged_chunk * chunk, size_t size) {
+    return guard([&] {
+        const Scheduler::Step & step = required(scheduler, "scheduler").step();
+        if (index < 0 || static_cast<size_t>(index) >= step.size()) {
+            fail(GGML_PAGED_NOT_FOUND, "there is no chunk ", index, ": the step has ", step.size());
+        }
+        write_struct(step[index], chunk, size, "chunk");
+    });
+}
+
+ggml_paged_status ggml_paged_scheduler_commit(ggml_paged_scheduler * scheduler, const int32_t * sampled,
+                                              int32_t count) {
+    return guard([&] { required(scheduler, "scheduler").commit(sampled, count); });
+}
+
+ggml_paged_status ggml_paged_scheduler_cancel_step(ggml_paged_scheduler * scheduler) {
+    return guard([&] { required(scheduler, "scheduler").cancel_step(); });
+}
+
+ggml_paged_status ggml_paged_scheduler_take_result(ggml_paged_scheduler * scheduler, ggml_paged_result * result,
+                                                   size_t size, bool * found) {
+    return guard([&] {
+        write_if_found([&] { return required(scheduler, "scheduler").take_result(); }, result, size, found, "result");
+    });
+}
+
+ggml_paged_status ggml_paged_scheduler_get_stats(const ggml_paged_scheduler * scheduler,
+                                                 ggml_paged_scheduler_stats * stats, size_t size) {
+    return guard([&] { write_struct(required(scheduler, "scheduler").stats(), stats, size, "stats"); });
+}
