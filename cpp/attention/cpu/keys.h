@@ -1,0 +1,121 @@
+// Walks a task's keys, and brings their K and V near.
+#pragma once
+
+#include "cpp/attention/cpu/base.h"
+
+namespace ggml_paged::GGML_PAGED_ISA {
+
+// Consecutive keys of a sequence, wherever they lie. Past `count` the last one repeats, so that a loop may round its
+// length up and still read only what was written.
+template <int size>
+struct Keys {
+    int32_t first; // its number in the sequence
+    int32_t count;
+    int32_t slots[size];
+    int32_t positions[size];
+};
+
+class KeyCursor {
+public:
+    explicit KeyCursor(const Task & task)
+        : run_(task.run), offset_(task.run_offset), next_(task.key_begin), end_(task.key_end) {}
+
+    // `keys.count` is 0 at the end.
+    template <int size>
+    void take(Keys<size> & keys) {
+        keys.first = next_;
+        keys.count = smaller(size, end_ - next_);
+        next_ += keys.count;
+        for (int32_t taken = 0; taken < keys.count;) {
+            if (offset_ == run_->length) {
+                ++run_;
+                offset_ = 0;
+            }
+            const int32_t length = smaller(keys.count - taken, run_->length - offset_);
+            const int32_t slot = run_->slot + offset_;
+            const int32_t position = run_->position + offset_;
+            for (int32_t i = 0; i < length; ++i) {
+                keys.slots[taken + i] = slot + i;
+                keys.positions[taken + i] = position + i;
+            }
+            taken += length;
+            offset_ += length;
+        }
+        for (int32_t i = keys.count; i > 0 && i < size; ++i) {
+            keys.slots[i] = keys.slots[i - 1];
+        }
+    }
+
+private:
+    const ggml_paged_run * run_;
+    int32_t offset_;
+    int32_t next_;
+    int32_t end_;
+};
+
+inline const char * address_of(const Rows & rows, int32_t slot, int32_t kv_head) {
+    return rows.data + slot * rows.slot_stride + kv_head * rows.head_stride;
+}
+
+// Requests the next keys' memory a few lines at a time, in address order, while the current ones are computed. The
+// hardware cannot guess where the next block lies, and a burst of requests would stall the arithmetic.
+class Prefetcher {
+public:
+    static constexpr size_t line_bytes = 64;
+
+    template <int size>
+    Prefetcher(const Rows & rows, const Task & task, const Keys<size> & keys)
+        : base_(address_of(rows, 0, task.head_begin)), slot_stride_(rows.slot_stride),
+          span_((task.head_end - task.head_begin - 1) * rows.head_stride + rows.head_bytes), next_slot_(keys.slots),
+          slots_end_(keys.slots + keys.count) {}
+
+    size_t lines() const { return (slots_end_ - next_slot_) * ceil_div(span_, line_bytes); }
+
+    void advance(size_t lines) {
+        for (; lines > 0; --lines) {
+            if (at_ >= end_) {
+                if (next_slot_ == slots_end_) {
+                    return;
+                }
+                at_ = base_ + *next_slot_++ * slot_stride_;
+                end_ = at_ + span_;
+            }
+            __builtin_prefetch(at_, 0, 2);
+            at_ += line_bytes;
+        }
+    }
+
+private:
+    const char * base_;
+    size_t slot_stride_;
+    size_t span_;
+    const int32_t * next_slot_;
+    const int32_t * slots_end_;
+    const char * at_ = nullptr;
+    const char * end_ = nullptr;
+};
+
+// Whether the loops can load these rows as they are.
+inline bool loads_in_place(const Rows & rows, Rows::Type type) {
+    return rows.type == type && rows.dim % lanes == 0;
+}
+
+// One head of `count` slots as f32, `stride` apart, with zeros up to a whole vector.
+inline void convert(const Rows & rows, const int32_t * slots, int32_t count, int32_t kv_head, float * to,
+                    size_t stride) {
+    const int32_t dim = rows.dim;
+    const bool halves = loads_in_place(rows, Rows::Type::f16);
+    for (int32_t i = 0; i < count; ++i, to += stride) {
+        const char * from = address_of(rows, slots[i], kv_head);
+        if (halves) {
+            for (int32_t d = 0; d < dim; d += lanes) {
+                store(to + d, load(reinterpret_cast<const uint16_t *>(from) + d));
+            }
+        } else {
+            store(to + round_up(dim, lanes) - lanes, splat(0));
+            rows.to_float(from, to, dim);
+        }
+    }
+}
+
+} // namespace ggml_paged::GGML_PAGED_ISA

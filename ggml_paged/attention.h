@@ -1,0 +1,116 @@
+// Attention over KV that lies in scattered blocks. Set a plan once a batch, and run the op once a layer.
+#ifndef GGML_PAGED_ATTENTION_H
+#define GGML_PAGED_ATTENTION_H
+
+#include "ggml_paged/common.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct ggml_context;
+struct ggml_tensor;
+
+// Which keys each query sees, how the work is shared among threads, and the memory that they work in.
+// Any number of layers may use one plan, but only one graph may be computing with it at a time.
+struct ggml_paged_plan;
+
+// The shape of a plan is fixed, so that a graph built on it serves batch after batch.
+struct ggml_paged_plan_params {
+    size_t size;
+    int32_t queries; // rows of q; those that a batch leaves unused come out as zeros
+    int32_t slots;   // rows of k and v
+    int32_t heads;   // at most 1,024, and a multiple of kv_heads
+    int32_t kv_heads;
+    int32_t k_dim;         // at most 4,096
+    int32_t v_dim;         // at most 4,096
+    int32_t window;        // a query sees back to `window - 1` positions before its own; 0: no limit
+    int32_t threads;       // the most threads that take part, at most 512; 0: one a core
+    bool causal;           // default true: a query sees no later position
+    const char * kernel;   // see ggml_paged_kernel_name; NULL: $GGML_PAGED_KERNEL, or else the fastest
+    int64_t * run_counter; // if set, raised by one each time that the op runs on this plan
+};
+
+GGML_PAGED_API void ggml_paged_plan_defaults(struct ggml_paged_plan_params * params, size_t size);
+
+// A new plan has an empty batch.
+GGML_PAGED_API enum ggml_paged_status ggml_paged_plan_create(const struct ggml_paged_plan_params * params,
+                                                             struct ggml_paged_plan ** plan);
+GGML_PAGED_API void ggml_paged_plan_free(struct ggml_paged_plan * plan);
+
+// Plans a batch whose sequences lie end to end in q. A sequence's queries are its last tokens.
+//   block_tables [sequences][max_blocks]: entries past a sequence's length are ignored
+//   kv_lens      [sequences]
+//   q_lens       [sequences], or NULL for one query each
+GGML_PAGED_API enum ggml_paged_status ggml_paged_plan_set_tables(struct ggml_paged_plan * plan, int32_t sequences,
+                                                                 const int32_t * block_tables, int32_t max_blocks,
+                                                                 int32_t block_size, const int32_t * kv_lens,
+                                                                 const int32_t * q_lens);
+
+// Plans a batch whose queries come in any order, over KV that may have holes.
+//   run_counts      [sequences]
+//   runs            [sum of run_counts]: sequence after sequence, each in position order
+//   query_sequences [queries]: indices into run_counts
+//   query_positions [queries]
+GGML_PAGED_API enum ggml_paged_status ggml_paged_plan_set_runs(struct ggml_paged_plan * plan, int32_t sequences,
+                                                               const int32_t * run_counts,
+                                                               const struct ggml_paged_run * runs, int32_t queries,
+                                                               const int32_t * query_sequences,
+                                                               const int32_t * query_positions);
+
+GGML_PAGED_API const char * ggml_paged_plan_kernel(const struct ggml_paged_plan * plan);
+
+// The kernels that this processor can run, fastest first and "reference" last. NULL past the end.
+GGML_PAGED_API const char * ggml_paged_kernel_name(int32_t index);
+
+struct ggml_paged_attention_params {
+    size_t size;
+    float scale;                       // NaN, the default: 1 / sqrt(k_dim)
+    float softcap;                     // a score becomes softcap * tanh(score / softcap); 0: none
+    struct ggml_tensor * alibi_slopes; // f32 [heads] or NULL: a score loses slope * distance
+    struct ggml_tensor * sinks;        // f32 [heads] or NULL: one more score, whose value is zero
+};
+
+GGML_PAGED_API void ggml_paged_attention_defaults(struct ggml_paged_attention_params * params, size_t size);
+
+// Adds the op to `ctx`. It reads `plan` when the graph is computed, so the plan must outlive the graph.
+//   q      f32 [k_dim, heads, queries]
+//   k          [k_dim, kv_heads, slots]  any type that ggml can convert to f32; f16 is the fastest
+//   v          [v_dim, kv_heads, slots]
+//   result f32 [v_dim, heads, queries]   zeros for a query that sees no key
+// Each may be a view, as long as its first dimension is contiguous. `params` may be NULL.
+// Returns NULL on failure; ggml_paged_last_error() says why.
+GGML_PAGED_API struct ggml_tensor * ggml_paged_attention(struct ggml_context * ctx, struct ggml_tensor * q,
+                                                         struct ggml_tensor * k, struct ggml_tensor * v,
+                                                         struct ggml_paged_plan * plan,
+                                                         const struct ggml_paged_attention_params * params);
+
+// The op's operands as plain host arrays, for callers who have no ggml graph. Shapes are the op's.
+struct ggml_paged_arrays {
+    size_t size;
+    const float * q; // contiguous
+    const void * k;
+    const void * v;
+    const char * k_type; // ggml's name; default "f16"
+    const char * v_type;
+    size_t k_head_stride; // in bytes; 0: contiguous
+    size_t k_slot_stride;
+    size_t v_head_stride;
+    size_t v_slot_stride;
+    const float * alibi_slopes;
+    const float * sinks;
+    float scale;
+    float softcap;
+};
+
+GGML_PAGED_API void ggml_paged_arrays_defaults(struct ggml_paged_arrays * arrays, size_t size);
+
+// Runs the op once on ggml's CPU back end. `result` is contiguous.
+GGML_PAGED_API enum ggml_paged_status
+ggml_paged_attention_compute(struct ggml_paged_plan * plan, const struct ggml_paged_arrays * arrays, float * result);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
