@@ -1,0 +1,38 @@
+# Installs bin, lib, include and the CMake package. The wheel holds the same four.
+
+# The shared libraries that `target` needs, itself included.
+function(ggml_paged_collect_libraries target result)
+    get_target_property(imported ${target} IMPORTED)
+    get_target_property(aliased ${target} ALIASED_TARGET)
+    if(imported OR aliased OR target IN_LIST ${result})
+        return()
+    endif()
+    get_target_property(type ${target} TYPE)
+    if(type STREQUAL "SHARED_LIBRARY")
+        list(APPEND ${result} ${target})
+    endif()
+    get_target_property(dependencies ${target} LINK_LIBRARIES)
+    foreach(dependency IN LISTS dependencies)
+        if(TARGET ${dependency})
+            ggml_paged_collect_libraries(${dependency} ${result})
+        endif()
+    endforeach()
+    set(${result} ${${result}} PARENT_SCOPE)
+endfunction()
+
+set(libraries)
+foreach(target ggml-paged-engine ${GGML_PAGED_LLAMA_TOOLS})
+    ggml_paged_collect_libraries(${target} libraries)
+endforeach()
+
+# Some of llama.cpp's header lists are relative to their own folders, and would be sought in ours.
+set_target_properties(${libraries} PROPERTIES PUBLIC_HEADER "" PRIVATE_HEADER "")
+install(TARGETS ${libraries} LIBRARY DESTINATION lib)
+install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/include/ ${GGML_PAGED_LLAMA_TREE}/ggml/include/ DESTINATION include)
+if(GGML_PAGED_TOOLS)
+    install(TARGETS ${GGML_PAGED_LLAMA_TOOLS} ggml-paged-bench-attention RUNTIME DESTINATION bin)
+endif()
+install(DIRECTORY ggml_paged DESTINATION include)
+install(FILES cmake/ggml-paged-config.cmake DESTINATION lib/cmake/ggml-paged)
+install(FILES ${GGML_PAGED_LLAMA_TREE}/LICENSE DESTINATION licenses/llama.cpp)
+install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/licenses/ DESTINATION licenses/llama.cpp OPTIONAL)

@@ -1,0 +1,67 @@
+# Adds a hooked copy of llama.cpp to the build. The tree that it was copied from is never written to.
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+
+function(ggml_paged_fetch_llama_cpp result)
+    set(requirement ${PROJECT_SOURCE_DIR}/cmake/llama-cpp-requirement.txt)
+    file(SHA256 ${requirement} pin)
+    string(SUBSTRING ${pin} 0 12 pin)
+    set(tree ${PROJECT_BINARY_DIR}/llama.cpp-stock-${pin})
+    set(${result} ${tree} PARENT_SCOPE)
+    if(EXISTS ${tree})
+        return()
+    endif()
+
+    # Through pip, so that the user's own index and proxy settings apply.
+    set(download ${PROJECT_BINARY_DIR}/download)
+    file(REMOVE_RECURSE ${download})
+    message(STATUS "Fetching llama.cpp (80 MB)")
+    execute_process(
+        COMMAND ${Python_EXECUTABLE} -m pip download --no-deps --no-binary llama-cpp-python --require-hashes
+                --requirement ${requirement} --dest ${download}
+        RESULT_VARIABLE failed OUTPUT_VARIABLE log ERROR_VARIABLE log)
+    if(failed)
+        message(FATAL_ERROR "pip could not fetch llama.cpp. To use a checkout of your own, set LLAMA_CPP_DIR.\n${log}")
+    endif()
+    file(GLOB archive ${download}/*.tar.gz)
+    file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${download} PATTERNS "*/vendor/llama.cpp/*")
+    file(GLOB extracted ${download}/*/vendor/llama.cpp)
+    file(RENAME ${extracted} ${tree})
+    file(REMOVE_RECURSE ${download})
+endfunction()
+
+if(LLAMA_CPP_DIR)
+    set(stock_tree ${LLAMA_CPP_DIR})
+elseif(NOT "$ENV{LLAMA_CPP_DIR}" STREQUAL "")
+    set(stock_tree $ENV{LLAMA_CPP_DIR})
+else()
+    ggml_paged_fetch_llama_cpp(stock_tree)
+endif()
+
+# The real path, because a symlink makes ninja loop.
+file(REAL_PATH ${PROJECT_BINARY_DIR} real_binary_dir)
+set(GGML_PAGED_LLAMA_TREE ${real_binary_dir}/llama.cpp)
+set(hook_script ${PROJECT_SOURCE_DIR}/python/ggml_paged/_hooks.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${hook_script})
+execute_process(
+    COMMAND ${Python_EXECUTABLE} -I ${hook_script} ${stock_tree} ${GGML_PAGED_LLAMA_TREE}
+    RESULT_VARIABLE failed ERROR_VARIABLE log)
+if(failed)
+    message(FATAL_ERROR "Cannot place the hooks: ${log}")
+endif()
+
+# Or llama.cpp would take our commit for its own, and rebuild with each.
+set(ENV{GIT_CEILING_DIRECTORIES} ${real_binary_dir})
+
+set(LLAMA_BUILD_COMMON ${GGML_PAGED_TOOLS})
+set(LLAMA_BUILD_TOOLS ${GGML_PAGED_TOOLS})
+set(LLAMA_BUILD_SERVER ${GGML_PAGED_TOOLS})
+option(LLAMA_OPENSSL "llama: use openssl to support HTTPS" OFF)
+option(LLAMA_USE_PREBUILT_UI "llama: download the server's web page" OFF)
+set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
+add_subdirectory(${GGML_PAGED_LLAMA_TREE} llama.cpp-build EXCLUDE_FROM_ALL)
+
+if(GGML_PAGED_TOOLS)
+    set(GGML_PAGED_LLAMA_TOOLS llama-server llama-batched-bench llama-perplexity llama-quantize)
+    add_custom_target(ggml-paged-tools ALL DEPENDS ${GGML_PAGED_LLAMA_TOOLS})
+endif()

@@ -1,0 +1,66 @@
+# ggml-paged: the op, the cache and the scheduler. It needs ggml, and no llama.cpp.
+add_library(ggml-paged
+    attention/api.cpp
+    attention/arrays.cpp
+    attention/kernels.cpp
+    attention/layout.cpp
+    attention/op.cpp
+    attention/plan.cpp
+    attention/reference.cpp
+    attention/state.cpp
+    cache/api.cpp
+    cache/block_tables.cpp
+    cache/pool.cpp
+    cache/tables.cpp
+    common/error.cpp
+    common/threads.cpp
+    scheduler/api.cpp
+    scheduler/scheduler.cpp)
+target_include_directories(ggml-paged PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(ggml-paged PUBLIC ggml)
+
+# One source, compiled once for each instruction set.
+function(ggml_paged_add_kernel isa)
+    add_library(ggml-paged-${isa} OBJECT attention/cpu/kernel.cpp)
+    target_include_directories(ggml-paged-${isa} PRIVATE ${PROJECT_SOURCE_DIR})
+    target_compile_definitions(ggml-paged-${isa} PRIVATE
+        GGML_PAGED_ISA=${isa} GGML_PAGED_SIMD_HEADER="cpp/attention/simd/${isa}.h")
+    target_compile_options(ggml-paged-${isa} PRIVATE ${ARGN})
+    target_link_libraries(ggml-paged PRIVATE ggml-paged-${isa})
+    string(TOUPPER ${isa} name)
+    target_compile_definitions(ggml-paged PRIVATE GGML_PAGED_HAS_${name})
+endfunction()
+
+ggml_paged_add_kernel(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+    ggml_paged_add_kernel(avx2 -mavx2 -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+    ggml_paged_add_kernel(neon)
+endif()
+
+# The hooks' bodies read libllama's internals, so they become part of it.
+target_sources(llama PRIVATE
+    llama/api.cpp
+    llama/attach.cpp
+    llama/cell_tables.cpp
+    llama/graph.cpp
+    llama/paged_context.cpp
+    llama/switch.cpp)
+get_target_property(sources llama SOURCES)
+list(FILTER sources INCLUDE REGEX "/cpp/llama/[a-z_]+\\.cpp$")
+set_source_files_properties(${sources} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_include_directories(llama PUBLIC llama/hooks)
+target_link_libraries(llama PUBLIC ggml-paged)
+
+add_library(ggml-paged-engine
+    llama/engine/api.cpp
+    llama/engine/context.cpp
+    llama/engine/engine.cpp
+    llama/engine/errors.cpp
+    llama/engine/model.cpp)
+target_link_libraries(ggml-paged-engine PUBLIC llama)
+
+if(GGML_PAGED_TOOLS)
+    add_executable(ggml-paged-bench-attention bench/attention.cpp)
+    target_link_libraries(ggml-paged-bench-attention PRIVATE ggml-paged)
+endif()

@@ -1,0 +1,112 @@
+// The hooks that run while a context is created.
+#include "cpp/llama/cell_tables.h"
+#include "cpp/llama/paged_context.h"
+#include "cpp/llama/switch.h"
+
+#include <ggml-paged-hooks.h>
+#include <llama-impl.h>
+#include <llama-kv-cache-iswa.h>
+#include <llama-kv-cache.h>
+#include <llama-memory-hybrid-iswa.h>
+#include <llama-memory-hybrid.h>
+#include <llama-model.h>
+
+#include <typeinfo>
+
+namespace ggml_paged {
+namespace {
+
+// By name, because a fork may lack the enumerators.
+const char * why_architecture_is_stock(const llama_model & model) {
+    const std::string name = model.arch_name();
+    if (name == "minimax-m3") {
+        return "this architecture loses its sparse attention in a unified cache";
+    }
+    if (name == "dflash" || name == "gemma4-assistant") {
+        return "this draft model works on another context's cache or edits its mask";
+    }
+    return nullptr;
+}
+
+// Exactly that type: a subclass may keep a second cache whose cells must mirror the first.
+template <typename Memory>
+Memory * as(llama_memory_i & memory) {
+    return typeid(memory) == typeid(Memory) ? static_cast<Memory *>(&memory) : nullptr;
+}
+
+// The cache of the layers that see their whole sequence.
+llama_kv_cache * full_attention_cache(llama_memory_i & memory) {
+    if (auto * windowed = as<llama_kv_cache_iswa>(memory)) {
+        return windowed->get_base();
+    }
+    if (auto * hybrid = as<llama_memory_hybrid_iswa>(memory)) {
+        return hybrid->get_mem_attn()->get_base();
+    }
+    auto * hybrid = as<llama_memory_hybrid>(memory);
+    return hybrid != nullptr ? hybrid->get_mem_attn() : as<llama_kv_cache>(memory);
+}
+
+const char * why_no_pool(const llama_model & model, llama_memory_i * memory) {
+    if (const char * reason = why_architecture_is_stock(model)) {
+        return reason;
+    }
+    if (memory == nullptr || llama_model_is_recurrent(&model)) {
+        return "this model has no KV cache";
+    }
+    const llama_kv_cache * cache = full_attention_cache(*memory);
+    if (cache == nullptr) {
+        return "this architecture has a KV cache of its own kind";
+    }
+    // A lone cache that slides reuses the cells behind its window, which the pool would take for held.
+    const bool has_window_cache = as<llama_kv_cache_iswa>(*memory) || as<llama_memory_hybrid_iswa>(*memory);
+    if (model.hparams.swa_type != LLAMA_SWA_TYPE_NONE && !has_window_cache) {
+        return "this model's only KV cache is a sliding window";
+    }
+    return cache->get_cells(0).paged ? "this context shares another's cells" : nullptr;
+}
+
+} // namespace
+
+void hooks::adjust_params(const llama_model & model, llama_context_params & params) {
+    if (!current_options().enabled) {
+        return;
+    }
+    if (model.arch_name() == "minimax-m3") {
+        params.kv_unified = false; // the flag has set it, before the model was known
+        return;
+    }
+    params.kv_unified = true;
+    // For V's layout. Not "enabled", so that a device without flash attention can still decline it.
+    if (params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED) {
+        params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_AUTO;
+    }
+}
+
+std::shared_ptr<PagedContext> hooks::attach(const llama_model & model, llama_memory_i * memory) {
+    const Options options = current_options();
+    if (!options.enabled) {
+        return nullptr;
+    }
+    if (const char * reason = why_no_pool(model, memory)) {
+        return std::make_shared<PagedContext>(reason);
+    }
+    const llama_kv_cache & cache = *full_attention_cache(*memory);
+    const llama_kv_cells & cells = cache.get_cells(0);
+    const auto blocks = static_cast<int32_t>(std::min<int64_t>(cells.size() / options.block_size, options.max_blocks));
+    cells.paged = std::make_shared<CellTables>(*memory, cells, blocks, options.block_size);
+
+    std::set<const ggml_tensor *> key_tensors;
+    for (const uint32_t layer : cache.get_layer_ids()) {
+        key_tensors.insert(cache.get_k_storage(static_cast<int32_t>(layer)));
+    }
+    return std::make_shared<PagedContext>(cells.paged, std::move(key_tensors));
+}
+
+// As a warning, because llama.cpp's programs hide the library's lesser lines unless asked.
+void hooks::report(const llama_model & model, const PagedContext & paged) {
+    if (!model.no_alloc()) {
+        LLAMA_LOG_WARN("ggml-paged: %s\n", paged.describe().c_str());
+    }
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "cpp/cache/tables.h"
+#include "ggml_paged/llama.h"
+
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+
+namespace ggml_paged {
+
+// The paged side of one llama_context: its pool, and which of its layers run the op.
+class GGML_PAGED_API PagedContext {
+public:
+    // Null for a context that is not paged.
+    static const PagedContext * of(const llama_context & context);
+
+    // `key_tensors` are those whose cells `tables` describes.
+    PagedContext(std::shared_ptr<Tables> tables, std::set<const ggml_tensor *> key_tensors)
+        : tables_(std::move(tables)), key_tensors_(std::move(key_tensors)) {}
+
+    // For a model whose cache cannot take a pool.
+    explicit PagedContext(std::string why_no_pool) : why_no_pool_(std::move(why_no_pool)) {}
+
+    // Null without a pool. Valid only while the llama_context lives.
+    const std::shared_ptr<Tables> & tables() const { return tables_; }
+    bool in_pool(const ggml_tensor * keys) const { return key_tensors_.count(keys) > 0; }
+
+    void record_paged(int layer, const char * kernel);
+    void record_stock(int layer, const char * reason);
+    int64_t * op_counter() { return &op_runs_; }
+
+    ggml_paged_llama_stats stats() const;
+    std::string describe() const;
+
+private:
+    std::shared_ptr<Tables> tables_;
+    std::set<const ggml_tensor *> key_tensors_;
+    std::string why_no_pool_;
+
+    // As of the latest graph built: the reason for each layer on stock attention, and null for each on ours.
+    std::map<int, const char *> layers_;
+    const char * kernel_ = nullptr;
+    int64_t op_runs_ = 0;
+};
+
+// What the context's KV cache, or any other memory that it has, takes.
+GGML_PAGED_API int64_t memory_bytes(const llama_context & context);
+
+} // namespace ggml_paged

@@ -1,0 +1,48 @@
+// The paged path inside llama.cpp. These functions live in the hooked libllama.
+#ifndef GGML_PAGED_LLAMA_H
+#define GGML_PAGED_LLAMA_H
+
+#include "ggml_paged/common.h"
+
+#include <llama.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct ggml_paged_llama_params {
+    size_t size;
+    bool enabled;       // default: as --kv-paged or LLAMA_KV_PAGED says, or else false
+    int32_t block_size; // a power of two up to 256; default 16
+};
+
+struct ggml_paged_llama_stats {
+    int32_t paged_layers; // attention layers that use the paged op
+    int32_t stock_layers; // and those that do not
+    int64_t op_runs;      // one for each paged layer of each micro-batch computed
+};
+
+GGML_PAGED_API void ggml_paged_llama_defaults(struct ggml_paged_llama_params * params, size_t size);
+
+// Sets the default of `enabled` for this process, over LLAMA_KV_PAGED. This is what --kv-paged does.
+GGML_PAGED_API void ggml_paged_llama_enable_by_default(bool enabled);
+
+// llama_init_from_model, with the paged path on or off as `paged_params` says. NULL takes the defaults.
+// The paged path implies a unified cache and flash attention.
+// Returns NULL on failure; ggml_paged_last_error() says why. Free the context with llama_free.
+GGML_PAGED_API struct llama_context * ggml_paged_llama_init(struct llama_model * model,
+                                                            struct llama_context_params context_params,
+                                                            const struct ggml_paged_llama_params * paged_params);
+
+// All zeros for a context that is not paged.
+GGML_PAGED_API enum ggml_paged_status ggml_paged_llama_get_stats(const struct llama_context * context,
+                                                                 struct ggml_paged_llama_stats * stats, size_t size);
+
+// Compares the pool with llama.cpp's cells. Fails with GGML_PAGED_INTERNAL, naming the first difference.
+GGML_PAGED_API enum ggml_paged_status ggml_paged_llama_check(const struct llama_context * context);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
