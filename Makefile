@@ -1,0 +1,48 @@
+# Each target does all of its own set-up, in .venv and build. `make LLAMA_CPP_DIR=...` builds on a tree of your own.
+
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+export PATH := $(VENV)/bin:$(PATH)
+# Lets ccache, if it is installed, serve one clone from another's objects.
+export CCACHE_BASEDIR := $(CURDIR)
+
+C_FILES = $(shell find ggml_paged cpp tests examples -name '*.c' -o -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test install lint format clean
+
+demo: install
+	$(VENV)/bin/ggml-paged demo
+
+test: install $(VENV)/.dev
+	$(VENV)/bin/pytest $(PYTEST_ARGS)
+
+# CMake runs first for its progress lines, which pip would hide. pip then finds nothing left to compile.
+install: $(VENV)/.build
+	@echo "Building. The first time, llama.cpp takes about 11 minutes on 2 cores."
+	$(VENV)/bin/cmake -S . -B build -G Ninja --log-level=ERROR -DPython_EXECUTABLE=$(VENV)/bin/python \
+	    -DGGML_PAGED_TESTS=ON -DLLAMA_CPP_DIR="$(abspath $(LLAMA_CPP_DIR))"
+	$(VENV)/bin/cmake --build build
+	$(VENV)/bin/pip install --quiet --no-build-isolation --config-settings=build-dir=build --editable .
+
+lint: install $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
+	find cpp -name '*.cpp' | xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 $(VENV)/bin/clang-tidy --quiet -p build
+
+format: $(VENV)/.dev
+	$(VENV)/bin/ruff format .
+	$(VENV)/bin/clang-format -i $(C_FILES)
+
+clean:
+	rm -rf build $(VENV)
+
+$(VENV)/.build:
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet "pip>=23.1" "scikit-build-core>=0.11" cmake ninja
+	touch $@
+
+$(VENV)/.dev: requirements-dev.txt $(VENV)/.build
+	$(VENV)/bin/pip install --quiet --requirement requirements-dev.txt
+	touch $@

@@ -1,0 +1,45 @@
+"""Paged attention for ggml and llama.cpp."""
+
+from importlib.metadata import version
+
+from ._attention import attention, kernels
+from ._cache import Appended, BlockCopy, Cache, CacheStats
+from ._engine import Completion, Engine, EngineInfo, EngineStats
+from ._errors import (
+    Error,
+    InvalidArgumentError,
+    ModelError,
+    NotFoundError,
+    PoolFullError,
+    TooLargeError,
+    UnsupportedError,
+)
+from ._models import resolve_model
+from ._scheduler import Chunk, Result, Scheduler, SchedulerStats
+
+__version__ = version("ggml-paged")
+
+__all__ = [
+    "Appended",
+    "BlockCopy",
+    "Cache",
+    "CacheStats",
+    "Chunk",
+    "Completion",
+    "Engine",
+    "EngineInfo",
+    "EngineStats",
+    "Error",
+    "InvalidArgumentError",
+    "ModelError",
+    "NotFoundError",
+    "PoolFullError",
+    "Result",
+    "Scheduler",
+    "SchedulerStats",
+    "TooLargeError",
+    "UnsupportedError",
+    "attention",
+    "kernels",
+    "resolve_model",
+]

@@ -1,0 +1,45 @@
+"""The ggml-paged command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import Error, __version__
+from .._paths import FOLDERS, native_path
+from . import bench, demo, generate, verify
+from .terminal import printable
+
+EXIT_ERROR = 2
+EXIT_INTERRUPTED = 130
+
+
+def _path(args: argparse.Namespace) -> int:
+    print(native_path(args.kind))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="ggml-paged", description="Paged attention for ggml and llama.cpp.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in {"demo": demo, "generate": generate, "verify": verify, "bench": bench}.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    path = commands.add_parser("path", help="Print where the programs, headers, libraries or CMake package are.")
+    path.add_argument("kind", choices=FOLDERS)
+    path.set_defaults(run=_path)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return int(args.run(args))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        return EXIT_ERROR
+    except (Error, OSError) as error:
+        print(f"ggml-paged: {printable(str(error))}", file=sys.stderr)
+        return EXIT_ERROR
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED

@@ -1,0 +1,134 @@
+"""Run chat prompts paged and non-paged, and compare answers, speed and memory."""
+
+import argparse
+import textwrap
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.text import Text
+
+from .. import Completion, Engine, EngineInfo, EngineStats, resolve_model
+from .._models import DEFAULT_MODEL
+from .._progress import progress
+from .._samples import as_chat, questions
+from .._stock import STOCK_MODES, room_for
+from . import options
+from .terminal import console, printable, table
+
+SAMPLE_ANSWERS = 3
+PICTURE_WIDTH = 64
+COLOURS = ("red", "green", "yellow", "blue", "magenta", "cyan")
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Run:
+    name: str
+    completions: list[Completion]
+    seconds: float
+    info: EngineInfo
+    stats: EngineStats
+    fullest: tuple[NDArray[np.int32], NDArray[np.int32]]  # Engine.blocks at its peak
+
+    @property
+    def speed(self) -> float:
+        return self.stats.generated_tokens / self.seconds
+
+    def agreeing(self, other: "_Run") -> int:
+        return sum(a.tokens == b.tokens for a, b in zip(self.completions, other.completions, strict=True))
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, DEFAULT_MODEL)
+    options.add_tokens(parser, 128)
+    options.add_threads(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    out = console()
+    asked = questions()
+    out.print(
+        f"{len(asked)} chat prompts at once on {printable(args.model)}, greedy, up to {args.max_tokens} new tokens."
+    )
+    model = resolve_model(args.model)
+    with Engine(model, kv_tokens=1, max_sequences=1, threads=args.threads) as engine:
+        prompts = [engine.tokenize(as_chat(question, engine.info.chat_template)) for question in asked]
+    kv_tokens = room_for(len(prompts), max(map(len, prompts)) + args.max_tokens)
+
+    paged = _time("paged", Engine(model, kv_tokens, len(prompts), threads=args.threads), prompts, args.max_tokens)
+    out.print(f"{paged.info.description}\n")
+    _show_answers(out, asked, paged)
+    _show_pool(out, paged)
+    stock = [
+        _time(f"stock {mode}", mode.engine(model, kv_tokens, len(prompts), args.threads), prompts, args.max_tokens)
+        for mode in STOCK_MODES
+    ]
+    _show_comparison(out, paged, stock)
+    return 0
+
+
+def _time(name: str, engine: Engine, prompts: list[list[int]], max_tokens: int) -> _Run:
+    with engine, progress(f"Running {name}", max_tokens) as show:
+        fullest, most_blocks = engine.blocks(), 0
+
+        def on_step() -> None:
+            nonlocal fullest, most_blocks
+            stats = engine.stats()
+            show(min(stats.steps, max_tokens))
+            if engine.info.paged_layers > 0 and stats.used_blocks > most_blocks:
+                fullest, most_blocks = engine.blocks(), stats.used_blocks
+
+        start = time.perf_counter()
+        completions = engine.generate(prompts, max_tokens, on_step=on_step)
+        return _Run(name, completions, time.perf_counter() - start, engine.info, engine.stats(), fullest)
+
+
+def _show_answers(out: Console, asked: list[str], paged: _Run) -> None:
+    for completion in paged.completions[:SAMPLE_ANSWERS]:
+        out.print(f"> {asked[completion.index]}", style="bold")
+        out.print(textwrap.indent(printable(completion.text.strip()), "  ") + "\n")
+
+
+def _show_pool(out: Console, paged: _Run) -> None:
+    sequences, tokens = paged.fullest
+    used, size = np.count_nonzero(tokens), paged.stats.block_size
+    if used == 0:
+        return
+    glyphs = ".:#" if out.options.ascii_only else "·▄█"
+    out.print(f"The pool at its fullest: {used} of {len(tokens)} blocks, {tokens.sum() / (used * size):.0%} filled")
+    out.print(
+        f"({glyphs[2]} full, {glyphs[1]} a sequence's open block, {glyphs[0]} free; colours tell sequences apart)"
+    )
+    picture = Text()
+    for block, (sequence, held) in enumerate(zip(sequences, tokens, strict=True)):
+        picture.append("\n  " if block % PICTURE_WIDTH == 0 else "")
+        glyph = glyphs[int(held > 0) + int(held == size)]
+        picture.append(glyph, style=COLOURS[sequence % len(COLOURS)] if held else "dim")
+    out.print(picture)
+
+
+def _show_comparison(out: Console, paged: _Run, stock: list[_Run]) -> None:
+    figures = table("", "Seconds", "Tokens/s", f"Answers as {stock[0].name}", "KV allocated", "KV at peak")
+    for run in (paged, *stock):
+        peak = run.info.kv_bytes * run.stats.peak_used_blocks / run.stats.total_blocks
+        figures.add_row(
+            run.name,
+            f"{run.seconds:.1f}",
+            f"{run.speed:.0f}",
+            f"{run.agreeing(stock[0])} of {len(run.completions)}",
+            f"{run.info.kv_bytes / MIB:.0f} MiB",
+            f"{peak / MIB:.0f} MiB",
+        )
+    out.print(figures)
+    best = max(stock, key=lambda run: run.speed)
+    out.print(
+        f"Paged ran at {paged.speed / best.speed:.2f} times the speed of the best mode, {best.name}.", style="bold"
+    )
+    out.print(
+        "That is one run each, on short chats; the gain grows with the context (see `ggml-paged bench decode`).\n"
+        "Answers can part where two tokens all but tie, in stock's modes too; `ggml-paged verify` checks each such place."
+    )

@@ -1,0 +1,33 @@
+"""Options that several commands take."""
+
+import argparse
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def add_model(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    parser.add_argument(
+        "-m",
+        "--model",
+        default=default,
+        required=default is None,
+        help="a GGUF file or a Hugging Face name" + (f" (default: {default})" if default else ""),
+    )
+
+
+def add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-t", "--threads", type=positive, help="default: one a core")
+
+
+def add_tokens(parser: argparse.ArgumentParser, default: int) -> None:
+    parser.add_argument(
+        "-n", "--max-tokens", type=positive, default=default, metavar="TOKENS", help=f"new tokens (default: {default})"
+    )
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the full result as JSON")
