@@ -13,6 +13,12 @@
 
 #include <typeinfo>
 
+// A friend of the cache, which alone knows these: the model's hyperparameters may say otherwise.
+struct ggml_paged_cache_access {
+    static bool slides(const llama_kv_cache & cache) { return cache.swa_type != LLAMA_SWA_TYPE_NONE; }
+    static bool borrows_cells(const llama_kv_cache & cache) { return cache.other != nullptr; }
+};
+
 namespace ggml_paged {
 namespace {
 
@@ -22,8 +28,8 @@ const char * why_architecture_is_stock(const llama_model & model) {
     if (name == "minimax-m3") {
         return "this architecture loses its sparse attention in a unified cache";
     }
-    if (name == "dflash" || name == "gemma4-assistant") {
-        return "this draft model works on another context's cache or edits its mask";
+    if (name == "dflash") {
+        return "this draft model changes how its mask is filled";
     }
     return nullptr;
 }
@@ -57,12 +63,10 @@ const char * why_no_pool(const llama_model & model, llama_memory_i * memory) {
     if (cache == nullptr) {
         return "this architecture has a KV cache of its own kind";
     }
-    // A lone cache that slides reuses the cells behind its window, which the pool would take for held.
-    const bool has_window_cache = as<llama_kv_cache_iswa>(*memory) || as<llama_memory_hybrid_iswa>(*memory);
-    if (model.hparams.swa_type != LLAMA_SWA_TYPE_NONE && !has_window_cache) {
+    if (ggml_paged_cache_access::slides(*cache)) {
         return "this model's only KV cache is a sliding window";
     }
-    return cache->get_cells(0).paged ? "this context shares another's cells" : nullptr;
+    return ggml_paged_cache_access::borrows_cells(*cache) ? "this context shares another's cells" : nullptr;
 }
 
 } // namespace

@@ -41,12 +41,11 @@ public:
 
     bool serves(const ggml_paged_plan_params & other) const {
         const auto shape = [](const ggml_paged_plan_params & p) {
-            return std::tie(p.slots, p.heads, p.kv_heads, p.k_dim, p.v_dim);
+            return std::tie(p.heads, p.kv_heads, p.k_dim, p.v_dim);
         };
         return shape(params_) == shape(other);
     }
 
-    // The number of slots needs no check here: llama.cpp's own input rebuilds the graph when its view of K grows.
     bool can_reuse(const llm_graph_params & graph) override {
         return params_.threads == threads_for(graph.cparams, graph.ubatch);
     }
@@ -81,7 +80,7 @@ ggml_paged_plan * plan_for(const llm_graph_context & graph, const hooks::Attenti
     ggml_paged_plan_params params;
     ggml_paged_plan_defaults(&params, sizeof(params));
     params.queries = static_cast<int32_t>(attention.q->ne[2]);
-    params.slots = static_cast<int32_t>(attention.k->ne[2]);
+    params.slots = paged.tables()->pool().slots();
     params.heads = static_cast<int32_t>(attention.q->ne[1]);
     params.kv_heads = static_cast<int32_t>(attention.k->ne[1]);
     params.k_dim = static_cast<int32_t>(attention.k->ne[0]);
@@ -100,6 +99,12 @@ ggml_paged_plan * plan_for(const llm_graph_context & graph, const hooks::Attenti
     return plan;
 }
 
+// llama.cpp's view ends near the last cell in use. Over the whole pool, the graph outlives any growth of the sequences.
+ggml_tensor * whole_pool(ggml_context * ctx, const ggml_tensor & view, const PagedContext & paged) {
+    return ggml_view_3d(ctx, view.view_src, view.ne[0], view.ne[1], paged.tables()->pool().slots(), view.nb[1],
+                        view.nb[2], view.view_offs);
+}
+
 bool lies_on_cpu(const ggml_tensor & storage) {
     return ggml_backend_buffer_get_type(storage.buffer) == ggml_backend_cpu_buffer_type();
 }
@@ -113,11 +118,21 @@ bool is_plain_mask(const ggml_tensor * mask) {
     return mask != nullptr && mask->op == GGML_OP_NONE && std::strcmp(mask->name, "attn_inp_kq_mask") == 0;
 }
 
+// A model may make its own mask from the plain one on the host, where the graph cannot see the need. The plain one is
+// allocated and filled only if it is in the graph, which no paged layer puts it in.
+void keep_plain_masks(const llm_graph_context & graph) {
+    for (ggml_tensor * t = ggml_get_first_tensor(graph.ctx0); t != nullptr; t = ggml_get_next_tensor(graph.ctx0, t)) {
+        if (is_plain_mask(t)) {
+            ggml_build_forward_expand(graph.gf, t);
+        }
+    }
+}
+
 const char * why_stock(const llm_graph_context & graph, const hooks::Attention & attention,
                        const PagedContext & paged) {
     const llama_hparams & hparams = graph.hparams;
     const ggml_tensor * storage = attention.k->view_src;
-    if (!paged.in_pool(storage)) {
+    if (!paged.in_pool(storage) || attention.v->view_src == nullptr) {
         return hparams.is_swa(attention.layer) ? "sliding window" : "keys outside the KV cache";
     }
     const std::pair<bool, const char *> obstacles[] = {
@@ -148,6 +163,9 @@ ggml_tensor * hooks::build_attention(const llm_graph_context & graph, const Atte
     }
     if (const char * reason = why_stock(graph, attention, *paged)) {
         paged->record_stock(attention.layer, reason);
+        if (paged->stats().paged_layers > 0 && !is_plain_mask(attention.mask)) {
+            keep_plain_masks(graph);
+        }
         return nullptr;
     }
 
@@ -157,7 +175,9 @@ ggml_tensor * hooks::build_attention(const llm_graph_context & graph, const Atte
     params.softcap = graph.hparams.attn_soft_cap ? graph.hparams.f_attn_logit_softcapping : 0;
     params.sinks = attention.sinks;
     ggml_paged_plan * plan = plan_for(graph, attention, *paged);
-    ggml_tensor * node = ggml_paged_attention(graph.ctx0, attention.q, attention.k, attention.v, plan, &params);
+    ggml_tensor * k = whole_pool(graph.ctx0, *attention.k, *paged);
+    ggml_tensor * v = whole_pool(graph.ctx0, *attention.v, *paged);
+    ggml_tensor * node = ggml_paged_attention(graph.ctx0, attention.q, k, v, plan, &params);
     if (node == nullptr) {
         fail(GGML_PAGED_UNSUPPORTED, "ggml-paged: layer ", attention.layer, ": ", ggml_paged_last_error());
     }

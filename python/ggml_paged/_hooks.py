@@ -89,6 +89,12 @@ HOOKS = (
         "        if (paged) ggml_paged::hooks::cell_loses(*paged, s, i);",
     ),
     Hook(
+        "cache access",
+        "src/llama-kv-cache.h",
+        (r"class llama_kv_cache\s*:[^{]*\{",),
+        "    friend struct ggml_paged_cache_access;",
+    ),
+    Hook(
         "placement",
         "src/llama-kv-cache.cpp",
         (_body_of("llama_kv_cache::find_slot"),),
@@ -145,7 +151,7 @@ def hooked_files(tree: Path) -> dict[str, bytes]:
 
 def _source_files(folder: Path, unused: set[Path]) -> Iterator[Path]:
     for entry in folder.iterdir():
-        if entry in unused or entry.name.startswith("."):
+        if entry in unused or entry.name.startswith(".") or entry.suffix == ".gguf":
             continue
         if entry.is_file():
             yield entry

@@ -7,12 +7,13 @@
 
 namespace ggml_paged::hooks {
 
+// libllama reads the variable. With set_env, a name that lacks LLAMA_ARG_ would be taken for its own negation.
 inline common_arg kv_paged_option() {
-    return common_arg({"--kv-paged"}, {"--no-kv-paged"},
-                      "keep the KV cache in blocks and use paged attention; implies --kv-unified and flash attention "
-                      "(default: disabled)",
-                      [](common_params &, bool enabled) { ggml_paged_llama_enable_by_default(enabled); })
-        .set_env("LLAMA_KV_PAGED");
+    return {{"--kv-paged"},
+            {"--no-kv-paged"},
+            "keep the KV cache in blocks and use paged attention; implies --kv-unified and flash attention "
+            "(default: disabled)\n(env: LLAMA_KV_PAGED)",
+            [](common_params &, bool enabled) { ggml_paged_llama_enable_by_default(enabled); }};
 }
 
 // The programs size their work by their own copy of kv_unified, so it must agree with the context's.

@@ -74,15 +74,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
         options.add_json(kind)
 
 
-def _run(program: str, arguments: Sequence[object]) -> tuple[list[Figures], str]:
+def _run(program: str, arguments: Sequence[object], line_count: int) -> tuple[list[Figures], str]:
     """The JSON lines that the program prints, and its log."""
     environment = {name: value for name, value in os.environ.items() if name != "LLAMA_KV_PAGED"}
     command = [str(word) for word in (native_path("bin") / program, *arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
-    lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
-    if done.returncode != 0 or not lines:
-        raise Error(f"{' '.join(command)} gave no figures:\n{done.stderr[-2000:]}")
-    return lines, done.stderr
+    for _ in range(3):  # llama.cpp's programs now and then exit before their last lines are out
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
+        lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+        if done.returncode != 0:
+            break
+        if len(lines) == line_count:
+            return lines, done.stderr
+    raise Error(f"{' '.join(command)} gave no figures:\n{done.stderr[-2000:]}")
 
 
 def _ratios(above: Sequence[float], below: Sequence[float]) -> Figures:
@@ -105,7 +108,7 @@ def _report(results: list[Figures], columns: dict[str, str], as_json: bool) -> i
 
 def _attention_row(name: str, args: argparse.Namespace) -> Figures:
     sequences, context, queries, heads, _, dim = shape = ATTENTION_ROWS[name]
-    (timed,), _ = _run("ggml-paged-bench-attention", [*shape, args.kv_type, args.threads or 0, args.rounds])
+    (timed,), _ = _run("ggml-paged-bench-attention", [*shape, args.kv_type, args.threads or 0, args.rounds], 1)
     if not timed["difference"] < MOST_DIFFERENCE:
         raise Error(f"in the {name} row the two results differ by {timed['difference']:.0%}, so the times mean nothing")
     paged, stock = ([times[side] for times in timed["rounds"]] for side in ("paged", "stock"))
@@ -149,7 +152,7 @@ def _decode_row(name: str, args: argparse.Namespace) -> list[Figures]:
     with progress(f"Timing {name}", args.rounds * len(modes)) as show:
         for turn in range(args.rounds * len(modes)):
             mode = list(modes)[(turn + turn // len(modes)) % len(modes)]  # each round starts with another
-            lines, log = _run("llama-batched-bench", common + modes[mode])
+            lines, log = _run("llama-batched-bench", common + modes[mode], len(row.sequences))
             if mode == "paged" and " kernel" not in log.partition("ggml-paged:")[2].partition("\n")[0]:
                 raise Error("no layer of this model runs the paged op, so there is nothing to compare")
             rounds[mode].append(lines)
