@@ -1,0 +1,24 @@
+# tests/test_c.py runs these.
+add_executable(ggml-paged-test-api test_api.c)
+target_link_libraries(ggml-paged-test-api PRIVATE ggml-paged m)
+
+add_executable(ggml-paged-test-pool test_pool.cpp)
+target_link_libraries(ggml-paged-test-pool PRIVATE ggml-paged)
+
+add_executable(ggml-paged-test-llama test_llama.cpp)
+target_link_libraries(ggml-paged-test-llama PRIVATE llama)
+
+# It must keep libggml-paged as a dependency, though it finds the real function by name.
+add_library(wrong-block SHARED wrong_block.c)
+target_link_libraries(wrong-block PRIVATE ggml-paged ${CMAKE_DL_LIBS})
+target_link_options(wrong-block PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-as-needed>)
+
+if(GGML_PAGED_TOOLS)
+    add_library(flush-log SHARED flush_log.cpp)
+    target_link_libraries(flush-log PRIVATE llama-common)
+
+    # llama.cpp's own, for the tiny model that it writes of each architecture.
+    add_executable(test-llama-archs ${GGML_PAGED_LLAMA_TREE}/tests/test-llama-archs.cpp)
+    target_link_libraries(test-llama-archs PRIVATE llama-common)
+    target_compile_options(test-llama-archs PRIVATE -w)
+endif()

@@ -1,0 +1,49 @@
+// Preloaded by the tests, to show that their comparisons can fail. It stands between llama.cpp and the op, and makes
+// one entry of one block table wrong: the last sequence's first block becomes the first sequence's.
+#define _GNU_SOURCE
+#include "ggml_paged/attention.h"
+
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { BLOCK_SIZE = 16 };
+
+typedef enum ggml_paged_status (*set_runs)(struct ggml_paged_plan *, int32_t, const int32_t *,
+                                           const struct ggml_paged_run *, int32_t, const int32_t *, const int32_t *);
+
+enum ggml_paged_status ggml_paged_plan_set_runs(struct ggml_paged_plan * plan, int32_t sequences,
+                                                const int32_t * run_counts, const struct ggml_paged_run * runs,
+                                                int32_t queries, const int32_t * query_sequences,
+                                                const int32_t * query_positions) {
+    set_runs real;
+    void * symbol = dlsym(RTLD_NEXT, "ggml_paged_plan_set_runs");
+    memcpy(&real, &symbol, sizeof(real));
+
+    int32_t before = 0;
+    for (int32_t i = 0; i + 1 < sequences; ++i) {
+        before += run_counts[i];
+    }
+    if (sequences < 2 || runs[0].length < BLOCK_SIZE || runs[before].length <= BLOCK_SIZE) {
+        return real(plan, sequences, run_counts, runs, queries, query_sequences, query_positions);
+    }
+
+    // The victim's first run may span several blocks, so it is cut in two.
+    const int32_t after = run_counts[sequences - 1];
+    struct ggml_paged_run * wrong = malloc((before + after + 1) * sizeof(*wrong));
+    int32_t * counts = malloc(sequences * sizeof(*counts));
+    memcpy(wrong, runs, before * sizeof(*wrong));
+    memcpy(wrong + before + 1, runs + before, after * sizeof(*wrong));
+    memcpy(counts, run_counts, sequences * sizeof(*counts));
+    wrong[before] = (struct ggml_paged_run){runs[0].slot, BLOCK_SIZE, runs[before].position};
+    wrong[before + 1].slot += BLOCK_SIZE;
+    wrong[before + 1].position += BLOCK_SIZE;
+    wrong[before + 1].length -= BLOCK_SIZE;
+    ++counts[sequences - 1];
+
+    const enum ggml_paged_status status =
+        real(plan, sequences, counts, wrong, queries, query_sequences, query_positions);
+    free(counts);
+    free(wrong);
+    return status;
+}

@@ -1,0 +1,31 @@
+import functools
+import os
+
+import pytest
+from tiny_models import write_tiny_model
+
+import ggml_paged
+from ggml_paged._models import DEFAULT_MODEL
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _default_settings():
+    for name in [name for name in os.environ if name.startswith("LLAMA_") or name == "GGML_PAGED_KERNEL"]:
+        del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """tiny_model(architecture) is the path of a small model with random weights."""
+    folder = tmp_path_factory.mktemp("models")
+    return functools.cache(lambda architecture="llama": write_tiny_model(folder / f"{architecture}.gguf", architecture))
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return ggml_paged.resolve_model(DEFAULT_MODEL)
+
+
+@pytest.fixture(scope="session")
+def smollm_q8():
+    return ggml_paged.resolve_model(f"{DEFAULT_MODEL}:Q8_0")

@@ -1,0 +1,71 @@
+"""Attention in float64 numpy on contiguous KV, which shares nothing with the library, and batches to compare on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import ggml_paged
+
+
+def dense_attention(q, k, v, scale=None, causal=True, window=None, softcap=None, alibi_slopes=None, sinks=None):
+    """One sequence. q: [queries, heads, dim], its last tokens; k, v: [tokens, kv_heads, dim]."""
+    q, k, v = (np.asarray(array, dtype=np.float64) for array in (q, k, v))
+    k, v = (np.repeat(array, q.shape[1] // array.shape[1], axis=1).transpose(1, 0, 2) for array in (k, v))
+    scores = q.transpose(1, 0, 2) @ k.transpose(0, 2, 1) * (q.shape[2] ** -0.5 if scale is None else scale)
+    tokens = k.shape[1]
+    distance = np.arange(tokens - len(q), tokens)[:, None] - np.arange(tokens)
+    if softcap is not None:
+        scores = softcap * np.tanh(scores / softcap)
+    if alibi_slopes is not None:
+        scores -= np.asarray(alibi_slopes)[:, None, None] * np.abs(distance)
+    scores[:, ((distance < 0) & causal) | (distance >= (window or np.inf))] = -np.inf
+    top = scores.max(axis=2, keepdims=True)
+    weights = np.exp(scores - top)
+    total = weights.sum(axis=2, keepdims=True)
+    if sinks is not None:
+        total += np.exp(np.asarray(sinks)[:, None, None] - top)
+    return (weights / total @ v).transpose(1, 0, 2)
+
+
+@dataclass
+class Batch:
+    """Random sequences in shuffled blocks. Every slot that holds no token is NaN, and so is every spare block."""
+
+    q: np.ndarray
+    k: np.ndarray
+    v: np.ndarray
+    tables: np.ndarray
+    kv_lens: list
+    q_lens: list
+
+    @classmethod
+    def random(cls, lengths, heads=4, kv_heads=2, dim=64, v_dim=None, block_size=16, placement=0):
+        """`lengths` has (tokens, queries) for each sequence. `placement` changes only where the blocks lie."""
+        values = np.random.default_rng(1)
+        kv_lens, q_lens = map(list, zip(*lengths, strict=True))
+        counts = [-(-tokens // block_size) for tokens in kv_lens]
+        order = iter(np.random.default_rng(placement).permutation(sum(counts) + 3))
+        tables = np.full((len(lengths), max(counts) + 1), -1, dtype=np.int32)
+        k, v = (np.full((sum(counts) + 3, block_size, kv_heads, d), np.nan, np.float16) for d in (dim, v_dim or dim))
+        for table, tokens, count in zip(tables, kv_lens, counts, strict=True):
+            table[:count] = [next(order) for _ in range(count)]
+            at = np.arange(tokens)
+            for pool in (k, v):
+                pool[table[at // block_size], at % block_size] = values.standard_normal((tokens, *pool.shape[2:]))
+        q = 2 * values.standard_normal((sum(q_lens), heads, dim), dtype=np.float32)
+        return cls(q, k, v, tables, kv_lens, q_lens)
+
+    def paged(self, **options):
+        return ggml_paged.attention(self.q, self.k, self.v, self.tables, self.kv_lens, self.q_lens, **options)
+
+    def expected(self, **options):
+        results = []
+        for q, table, tokens in zip(np.split(self.q, np.cumsum(self.q_lens)), self.tables, self.kv_lens, strict=False):
+            k, v = (pool[table[table >= 0]].reshape(-1, *pool.shape[2:])[:tokens] for pool in (self.k, self.v))
+            results.append(dense_attention(q, k, v, **options))
+        return np.concatenate(results)
+
+
+def assert_close(actual, expected):
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * np.abs(expected).max())

@@ -1,0 +1,44 @@
+"""Running the project's programs."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from ggml_paged._paths import native_path
+
+ROOT = Path(__file__).parents[1]
+BUILD = ROOT / "build"
+
+
+def run(*command, env=None, check=True, stdin=""):
+    done = subprocess.run(
+        [str(word) for word in command],
+        input=stdin,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env=os.environ | (env or {}),
+        timeout=1500,
+        check=False,
+    )
+    assert not check or done.returncode == 0, f"exit {done.returncode}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
+    return done
+
+
+def cli(*arguments, **options):
+    return run(sys.executable, "-m", "ggml_paged", *arguments, **options)
+
+
+def llama(program, *arguments, env=None):
+    return run(native_path("bin") / program, *arguments, env=with_the_whole_log(env or {}))
+
+
+def with_the_whole_log(env):
+    """See c/flush_log.cpp."""
+    return env | {"LD_PRELOAD": f"{env.get('LD_PRELOAD', '')} {BUILD / 'bin' / 'libflush-log.so'}"}
+
+
+def with_a_wrong_block():
+    """An environment in which llama.cpp hands the op one wrong block-table entry. See c/wrong_block.c."""
+    return {"LD_PRELOAD": str(BUILD / "bin" / "libwrong-block.so")}

@@ -1,0 +1,210 @@
+"""The op against float64 numpy, for the reference and every kernel that this machine can run."""
+
+import dataclasses
+import mmap
+
+import gguf
+import numpy as np
+import pytest
+from oracle import Batch, assert_close
+
+import ggml_paged
+
+every_kernel = pytest.mark.parametrize("kernel", ggml_paged.kernels())
+
+# Decode, short drafts and prefill, with lengths on both sides of a block's and a tile's edge.
+RAGGED = [(1, 1), (15, 1), (16, 1), (17, 7), (33, 33), (63, 2), (65, 3), (131, 67), (301, 1)]
+
+
+def test_the_portable_kernel_and_the_reference_are_always_there():
+    assert ggml_paged.kernels()[-2:] == ["portable", "reference"]
+
+
+@every_kernel
+@pytest.mark.parametrize("dim", [1, 8, 20, 64, 72, 80, 128, 256])
+@pytest.mark.parametrize(
+    ("group", "kv_heads"), [(1, 3), (2, 2), (3, 3), (4, 2), (5, 1), (7, 2), (8, 1), (11, 1), (13, 2)]
+)
+def test_a_ragged_batch_matches_numpy(kernel, group, kv_heads, dim):
+    batch = Batch.random(RAGGED, group * kv_heads, kv_heads, dim)
+    assert_close(batch.paged(kernel=kernel), batch.expected())
+
+
+@every_kernel
+@pytest.mark.parametrize("block_size", [1, 5, 8, 32, 256])
+def test_any_block_size_matches_numpy(kernel, block_size):
+    batch = Batch.random(RAGGED, block_size=block_size)
+    assert_close(batch.paged(kernel=kernel), batch.expected())
+
+
+@every_kernel
+def test_a_group_larger_than_a_tile_matches_numpy(kernel):
+    batch = Batch.random([(70, 3), (5, 1)], heads=201, kv_heads=1, dim=16)
+    assert_close(batch.paged(kernel=kernel), batch.expected())
+
+
+@every_kernel
+@pytest.mark.parametrize("threads", [1, 2, 3, 16])
+def test_queries_of_1_7_and_33_tokens_match_however_the_keys_are_split(kernel, threads):
+    batch = Batch.random([(2051, 1), (1100, 7), (1333, 33)], heads=3, kv_heads=1)
+    assert_close(batch.paged(kernel=kernel, threads=threads), batch.expected())
+
+
+@every_kernel
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale": 0.3},
+        {"scale": 0.0},
+        {"causal": False},
+        {"window": 1},
+        {"window": 19},
+        {"window": 70, "causal": False},
+        {"softcap": 3.0},
+        {"alibi_slopes": [0.5, 0.25, 0.01, 0.0]},
+        {"alibi_slopes": [0.5, 0.25, 0.01, 0.0], "causal": False},
+        {"sinks": [4.0, -2.0, 0.0, 9.0]},
+        {"window": 600, "softcap": 30.0, "alibi_slopes": [0.1, 0.01, 0.001, 0.0], "sinks": [1.0, 2.0, 3.0, 4.0]},
+    ],
+    ids=str,
+)
+def test_each_option_matches_numpy(kernel, options):
+    batch = Batch.random([*RAGGED, (1200, 2)])
+    assert_close(batch.paged(kernel=kernel, threads=4, **options), batch.expected(**options))
+
+
+@every_kernel
+@pytest.mark.parametrize("types", ["f32", "bf16", "q8_0", "q4_0", "q5_1", ("q8_0", "f16"), ("f16", "q4_0")], ids=str)
+def test_k_and_v_may_differ_in_width_and_type(kernel, types):
+    batch = Batch.random(RAGGED, dim=96, v_dim=32)
+    stored, read_back = {}, {}
+    for name, kv_type in zip("kv", (types, types) if isinstance(types, str) else types, strict=True):
+        kind = gguf.GGMLQuantizationType[kv_type.upper()]
+        stored[name] = gguf.quants.quantize(np.nan_to_num(getattr(batch, name)).astype(np.float32), kind)
+        read_back[name] = gguf.quants.dequantize(stored[name], kind)
+    actual = dataclasses.replace(batch, **stored).paged(kernel=kernel, kv_type=types)
+    assert_close(actual, dataclasses.replace(batch, **read_back).expected())
+
+
+@every_kernel
+def test_v_may_be_a_view_of_k(kernel):
+    batch = Batch.random([(77, 1), (40, 9)], heads=16, kv_heads=1, dim=576)
+    batch.v = batch.k[..., :512]
+    assert_close(batch.paged(kernel=kernel), batch.expected())
+
+
+@every_kernel
+def test_every_half_precision_value_is_read_exactly(kernel):
+    v = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    v = v[np.isfinite(v)].reshape(-1, 1, 1, 64)
+    q, tables = np.zeros((len(v), 1, 64)), np.arange(len(v))[:, None]
+    result = ggml_paged.attention(q, np.zeros_like(v), v, tables, [1] * len(v), kernel=kernel)
+    np.testing.assert_array_equal(result, v[:, 0].astype(np.float32))
+
+
+@every_kernel
+def test_scores_far_apart_do_not_overflow(kernel):
+    batch = Batch.random([(900, 1), (200, 40)])
+    batch.q *= 500
+    np.testing.assert_allclose(batch.paged(kernel=kernel), batch.expected(), atol=2e-3)
+
+
+@every_kernel
+def test_unwritten_rows_never_reach_a_sum(kernel):
+    batch = Batch.random([(17, 17), (17, 1)])
+    assert np.isnan(batch.k[batch.tables[0, 1], 1:]).all()
+    assert_close(batch.paged(kernel=kernel), batch.expected())
+
+
+@every_kernel
+def test_a_padded_query_reads_nothing_and_gives_zeros(kernel):
+    nans = np.full((2, 16, 2, 64), np.nan, np.float16)
+    result = ggml_paged.attention(np.ones((21, 4, 64)), nans, nans, [[-1], [999]], [0, 0], [1, 20], kernel=kernel)
+    np.testing.assert_array_equal(result, np.zeros((21, 4, 64)))
+
+
+@every_kernel
+def test_a_split_in_which_a_query_sees_no_key_adds_nothing(kernel):
+    # One tile of 192 queries spans 531 keys and is cut in two, and its first query sees none of the second part.
+    batch = Batch.random([(2000, 192)], heads=1, kv_heads=1)
+    for window in (340, 129):
+        assert_close(batch.paged(kernel=kernel, window=window, threads=8), batch.expected(window=window))
+
+
+@every_kernel
+def test_a_block_past_2_to_the_31_elements_reads_as_block_0_does(kernel):
+    batch = Batch.random([(16, 1), (16, 16)], heads=8, kv_heads=8, dim=128)
+    blocks = (1 << 31) // batch.k[0].size + 8
+    moved = dataclasses.replace(batch, tables=np.where(batch.tables < 0, -1, batch.tables + blocks - len(batch.k)))
+    for name in "kv":
+        memory = mmap.mmap(-1, blocks * batch.k[0].nbytes, flags=mmap.MAP_PRIVATE)  # only touched pages are committed
+        pool = np.frombuffer(memory, np.float16).reshape(blocks, *batch.k.shape[1:])
+        pool[-len(batch.k) :] = getattr(batch, name)
+        setattr(moved, name, pool)
+    np.testing.assert_array_equal(moved.paged(kernel=kernel), batch.paged(kernel=kernel))
+
+
+@every_kernel
+def test_where_the_blocks_lie_changes_no_bit(kernel):
+    lengths = [*RAGGED, (1500, 1)]
+    first = Batch.random(lengths).paged(kernel=kernel, threads=4)
+    for layout in ({"placement": 1}, {"placement": 2, "block_size": 7}):
+        np.testing.assert_array_equal(Batch.random(lengths, **layout).paged(kernel=kernel, threads=4), first)
+
+
+@every_kernel
+def test_one_wrong_table_entry_shows(kernel):
+    batch = Batch.random([(64, 1), (64, 1)])
+    expected = batch.expected()
+    batch.tables[0, 2] = batch.tables[1, 2]
+    with pytest.raises(AssertionError):
+        assert_close(batch.paged(kernel=kernel), expected)
+
+
+def test_each_sequence_has_one_query_by_default():
+    batch = Batch.random([(20, 1), (3, 1)])
+    assert_close(ggml_paged.attention(batch.q, batch.k, batch.v, batch.tables, batch.kv_lens), batch.expected())
+
+
+def test_the_environment_can_choose_the_kernel(monkeypatch):
+    batch = Batch.random(RAGGED)
+    fastest = batch.paged()
+    monkeypatch.setenv("GGML_PAGED_KERNEL", "reference")
+    np.testing.assert_array_equal(batch.paged(), batch.paged(kernel="reference"))
+    assert (batch.paged() != fastest).any()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"block_tables": [[0, 5]]}, r"block_tables\[0\]\[1\] is block 5, outside the pool of 5 blocks"),
+        ({"block_tables": [[-1, 0]]}, "is block -1, outside the pool"),
+        ({"block_tables": [[0, 1 << 32]]}, "4294967296, which is outside the 32-bit range"),
+        ({"block_tables": [[0.5, 1]]}, "must hold 32-bit integers"),
+        ({"block_tables": [[0, 1], [2, 3]]}, "block_tables has 2 sequences, kv_lens 1"),
+        ({"kv_lens": [33]}, "a table of 2 blocks holds from 0 to 32 tokens"),
+        ({"kv_lens": [-1]}, r"kv_lens\[0\] is -1"),
+        ({"kv_lens": [1]}, "among the sequence's 1 tokens"),
+        ({"q_lens": [3]}, "q has 2 queries but the sequences have 3"),
+        ({"q": np.zeros((2, 3, 64))}, "3 heads cannot be grouped evenly over 2"),
+        ({"q": np.zeros((2, 4, 32))}, r"q must be \[queries, heads, 64\]"),
+        ({"k": np.zeros((5, 16, 2, 64))}, "k is float64"),
+        ({"k": np.zeros((5, 16, 2, 128), np.float16)[..., ::2]}, "never copied"),
+        ({"k": np.zeros((5, 16, 2, 64), np.float16)[::-1]}, "never copied"),
+        ({"v": np.zeros((4, 16, 2, 64), np.float16)}, "only their dims may differ"),
+        ({"kv_type": "q8_0"}, "k is float16 with kv_type='q8_0'"),
+        ({"k": np.zeros((5, 16, 2, 64), np.uint8), "kv_type": ("q9", None)}, "no ggml type"),
+        ({"window": 0}, "window is 0"),
+        ({"softcap": -1.0}, "softcap is -1"),
+        ({"sinks": [1.0]}, "each of the 4 heads"),
+        ({"threads": -1}, "threads is -1"),
+        ({"kernel": "abacus"}, "can run only .*portable"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_refused_with_its_cause(change, cause):
+    batch = Batch.random([(20, 2)])
+    arguments = {"q": batch.q, "k": batch.k, "v": batch.v, "block_tables": [[0, 1]], "kv_lens": [20], "q_lens": [2]}
+    with pytest.raises(ggml_paged.Error, match=cause):
+        ggml_paged.attention(**arguments | change)
+    assert_close(batch.paged(), batch.expected())

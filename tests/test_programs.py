@@ -1,0 +1,121 @@
+"""llama.cpp's own programs, with the flag and without."""
+
+import json
+import re
+import socket
+import subprocess
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pydoc_data.topics import topics
+
+import pytest
+from support import llama, with_a_wrong_block
+
+from ggml_paged import Engine
+from ggml_paged._paths import native_path
+
+REAL_TEXT = "\n".join(topics.values())[:60_000]  # Python's language reference
+STOCK_F32 = ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+
+
+def report_lines(done):
+    return re.findall(r"ggml-paged: (.*)", done.stderr)
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "paged"),
+    [
+        ([], {}, False),
+        ([], {"LLAMA_KV_PAGED": "0"}, False),
+        (["--no-kv-paged"], {"LLAMA_KV_PAGED": "1"}, False),
+        (["--kv-paged"], {}, True),
+        ([], {"LLAMA_KV_PAGED": "1"}, True),
+        (["--kv-paged", "-no-kvu", "-fa", "off"], {}, True),
+    ],
+    ids=str,
+)
+def test_the_flag_or_the_variable_turns_paging_on_and_one_line_says_so(tiny_model, flags, env, paged):
+    # Four sequences on one prompt of 300 tokens fit 512 cells only if the program knows that the cache is unified.
+    sizes = ["-c", 512, "-npp", 300, "-ntg", 4, "-npl", 4, "-pps", "--output-format", "jsonl"]
+    done = llama("llama-batched-bench", "-m", tiny_model(), *sizes, *flags, env=env | {"GGML_PAGED_KERNEL": "portable"})
+    expected = "32 blocks of 16 tokens; paged attention in 3 of 3 layers, portable kernel"
+    assert report_lines(done) == [expected] * paged
+    assert ("speed_tg" in done.stdout) == paged
+
+
+def mean_kl_divergence(model, folder, chunks, runs):
+    """Against stock with f32 KV, for each (flags, environment) of `runs`."""
+    (folder / "text").write_text(REAL_TEXT)
+    common = ["-m", model, "-c", 512, "--chunks", chunks, "--kl-divergence-base", folder / "logits"]
+    llama("llama-perplexity", *common, "-f", folder / "text", *STOCK_F32)
+    results = []
+    for flags, env in runs:
+        done = llama("llama-perplexity", *common, "--kl-divergence", *flags, env=env)
+        assert bool(report_lines(done)) == ("--kv-paged" in flags)
+        results.append(float(re.search(r"Mean\s+KLD:\s+(\S+)", done.stdout + done.stderr)[1]))
+    (folder / "logits").unlink()
+    return results
+
+
+def test_a_wrong_block_reaches_llama_cpps_programs_only_under_the_flag(tiny_model, tmp_path):
+    together = ["-kvu", "-ub", 2048]  # the fault needs two sequences in one micro-batch
+    flagged = ["--kv-paged", *together]
+    runs = [(flagged, {}), (flagged, with_a_wrong_block()), (together, with_a_wrong_block())]
+    paged, broken, stock = mean_kl_divergence(tiny_model(), tmp_path, 4, runs)
+    assert max(paged, stock) < 1e-4 < broken / 10
+
+
+@pytest.mark.real_model
+def test_smollm_diverges_from_f32_kv_by_at_most_1e_5(smollm, tmp_path):
+    # Each chunk scores 255 tokens, so 17 of them score 4,335.
+    (paged,) = mean_kl_divergence(smollm, tmp_path, 17, [(["--kv-paged"], {})])
+    assert paged <= 1e-5
+
+
+def test_the_server_gives_concurrent_clients_stocks_greedy_tokens(tiny_model, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask(route, body=None):
+        data = body and json.dumps(body).encode()
+        with opener.open(f"http://127.0.0.1:{port}/{route}", data, timeout=60) as response:
+            return json.load(response)
+
+    def complete(prompt):
+        # Only ASCII may be chosen, because the server refuses an answer that is not UTF-8.
+        banned = [[token, False] for token in range(128, 257)]
+        body = {"prompt": prompt, "n_predict": 12, "temperature": 0, "return_tokens": True, "logit_bias": banned}
+        return ask("completion", body)["tokens"]
+
+    prompts = [[i + 1] * (10 + 9 * i) for i in range(6)]
+    command = [native_path("bin") / "llama-server", "-m", tiny_model(), "--kv-paged", "-np", "4", "-c", "1024"]
+    with (
+        (tmp_path / "log").open("w") as log,
+        subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log) as server,
+    ):
+        try:
+            for _ in range(300):
+                try:
+                    ask("health")
+                    break
+                except OSError:
+                    time.sleep(0.1)
+            with ThreadPoolExecutor(len(prompts)) as pool:
+                answers = list(pool.map(complete, prompts))
+        finally:
+            server.terminate()
+    assert "paged attention in 3 of 3 layers" in (tmp_path / "log").read_text(errors="replace")
+
+    regrets = []
+
+    def on_logits(index, position, logits):
+        if (generated := position + 1 - len(prompts[index])) >= 0:
+            regrets.append(max(logits[:128].max(), logits[257]) - logits[answers[index][generated]])
+
+    with Engine(tiny_model(), paged=False) as stock:
+        stock.generate(prompts, 12, forced_tokens=answers, on_logits=on_logits)
+    assert len(regrets) == 6 * 12
+    assert max(regrets) < 0.05

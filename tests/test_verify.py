@@ -1,0 +1,74 @@
+"""Equivalence with the non-paged path, through the command that users check it with."""
+
+import json
+
+import pytest
+from support import cli, with_a_wrong_block
+from tiny_models import write_tiny_model
+
+import ggml_paged
+
+
+def verify(model, *options, env=None):
+    done = cli("verify", "-m", model, "--json", *options, env=env, check=False)
+    assert done.returncode in (0, 1), done.stderr
+    report = json.loads(done.stdout)
+    assert report["passed"] == (done.returncode == 0)
+    return report
+
+
+def assert_passes(report):
+    room, pressure = report["runs"]
+    assert (room["failures"], pressure["failures"], report["passed"]) == ([], [], True)
+    assert (report["sequences"], report["new_tokens"]) == (32, 64)
+    assert room["preemptions"] == 0 < pressure["preemptions"]
+    assert room["op_runs"] > 0 < pressure["op_runs"]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "falcon", "starcoder2"])
+def test_a_tiny_model_is_equivalent_and_one_wrong_table_entry_fails_it(tiny_model, architecture):
+    report = verify(tiny_model(architecture))
+    assert_passes(report)
+    assert "paged attention in 3 of 3 layers" in report["runs"][0]["description"]
+
+    broken = verify(tiny_model(architecture), env=with_a_wrong_block())
+    assert not broken["passed"]
+    assert all(run["largest_difference"] > 2 * broken["tolerance"] for run in broken["runs"])
+
+
+@pytest.mark.parametrize("kernel", ggml_paged.kernels()[1:])
+def test_the_other_kernels_are_equivalent_too(tiny_model, kernel):
+    report = verify(tiny_model(), env={"GGML_PAGED_KERNEL": kernel})
+    assert_passes(report)
+    assert f"{kernel} kernel" in report["runs"][0]["description"]
+
+
+def test_a_model_that_is_paged_in_part_is_equivalent_and_says_why(tiny_model):
+    report = verify(tiny_model("gemma2"))
+    assert_passes(report)
+    assert report["runs"][0]["description"].endswith("stock attention in layers 0,2 (sliding window)")
+
+
+def test_a_model_that_never_runs_the_op_does_not_pass_though_it_agrees(tiny_model):
+    report = verify(tiny_model("refact"))
+    assert [run["failures"] for run in report["runs"]] == [["the paged op never ran"]] * 2
+    assert report["runs"][0]["description"].endswith("stock attention in layers 0-2 (ALiBi)")
+
+
+def test_a_model_without_a_tokenizer_is_verified_on_random_tokens(tmp_path):
+    assert_passes(verify(write_tiny_model(tmp_path / "bare.gguf", "llama", tokenizer=False)))
+
+
+def test_the_report_for_people_ends_with_the_verdict(tiny_model):
+    assert cli("verify", "-m", tiny_model()).stdout.endswith("PASSED\n")
+    failed = cli("verify", "-m", tiny_model(), env=with_a_wrong_block(), check=False)
+    assert (failed.returncode, failed.stdout.split()[-1]) == (1, "FAILED")
+    assert "Every token that differs" in failed.stdout
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("model", ["smollm", "smollm_q8"])
+def test_smollm_is_equivalent(request, model):
+    report = verify(request.getfixturevalue(model))
+    assert_passes(report)
+    assert "paged attention in 30 of 30 layers" in report["runs"][0]["description"]

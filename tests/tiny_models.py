@@ -1,0 +1,108 @@
+"""Small models with random weights.
+
+The weights are scaled so that attention is sharp and matters to the logits: reading a wrong key must show. The
+tokenizer is one token a byte, with an end-of-text token after them.
+"""
+
+import gguf
+import numpy as np
+from gguf.vocab import bytes_to_unicode
+
+WIDTH, HIDDEN, LAYERS, CONTEXT = 96, 128, 3, 2048
+END_OF_TEXT = 256
+VOCABULARY = 258
+
+# Heads, KV heads, head size.
+SHAPES = {
+    "llama": (3, 1, 32),
+    "qwen2": (6, 2, 16),
+    "qwen3": (4, 2, 64),  # heads x size is not the width
+    "falcon": (12, 1, 8),
+    "starcoder2": (4, 4, 24),
+    "gemma2": (4, 2, 32),  # a soft cap, and a sliding window in every other layer
+    "refact": (4, 1, 24),  # ALiBi
+}
+
+
+def _layer_shapes(architecture):
+    heads, kv_heads, size = SHAPES[architecture]
+    q, kv = heads * size, kv_heads * size
+    shapes = {
+        "attn_norm.weight": (WIDTH,),
+        "attn_output.weight": (WIDTH, q),
+        "ffn_up.weight": (HIDDEN, WIDTH),
+        "ffn_down.weight": (WIDTH, HIDDEN),
+    }
+    if architecture == "falcon":
+        return shapes | {"attn_norm.bias": (WIDTH,), "attn_qkv.weight": (q + 2 * kv, WIDTH)}
+    rows = {"attn_q": q, "attn_k": kv, "attn_v": kv}
+    shapes |= {f"{name}.weight": (count, WIDTH) for name, count in rows.items()} | {"ffn_norm.weight": (WIDTH,)}
+    if architecture in ("qwen2", "starcoder2"):
+        shapes |= {f"{name}.bias": (count,) for name, count in rows.items()}
+    if architecture == "starcoder2":
+        shapes |= {f"{name}.bias": (WIDTH,) for name in ("attn_norm", "attn_output", "ffn_norm", "ffn_down")}
+        return shapes | {"ffn_up.bias": (HIDDEN,)}
+    if architecture == "qwen3":
+        shapes |= {"attn_q_norm.weight": (size,), "attn_k_norm.weight": (size,)}
+    if architecture == "gemma2":
+        shapes |= {"post_attention_norm.weight": (WIDTH,), "post_ffw_norm.weight": (WIDTH,)}
+    return shapes | {"ffn_gate.weight": (HIDDEN, WIDTH)}
+
+
+def _random_tensor(random, name, shape):
+    values = random.standard_normal(shape, dtype=np.float32)
+    if name.endswith("norm.weight"):
+        return 1 + values / 10
+    if name.endswith(".bias"):
+        return values / 10
+    return (values * (1.0 if name == "token_embd.weight" else 1.5 / np.sqrt(shape[1]))).astype(np.float16)
+
+
+def _add_tokenizer(writer):
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([bytes_to_unicode()[byte] for byte in range(256)] + ["<|endoftext|>", "~~"])
+    writer.add_token_types([gguf.TokenType.NORMAL] * 256 + [gguf.TokenType.CONTROL, gguf.TokenType.NORMAL])
+    writer.add_token_merges(["~ ~"])
+    writer.add_bos_token_id(END_OF_TEXT)
+    writer.add_eos_token_id(END_OF_TEXT)
+
+
+def write_tiny_model(path, architecture, tokenizer=True):
+    heads, kv_heads, size = SHAPES[architecture]
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_vocab_size(VOCABULARY)
+    writer.add_context_length(CONTEXT)
+    writer.add_block_count(LAYERS)
+    writer.add_embedding_length(WIDTH)
+    writer.add_feed_forward_length(HIDDEN)
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_key_length(size)
+    writer.add_value_length(size)
+    writer.add_layer_norm_eps(1e-5)
+    writer.add_layer_norm_rms_eps(1e-5)
+    if architecture == "gemma2":
+        writer.add_sliding_window(24)
+        writer.add_attn_logit_softcapping(2.0)
+    if tokenizer:
+        _add_tokenizer(writer)
+    else:
+        writer.add_tokenizer_model("none")
+
+    shapes = {"token_embd.weight": (VOCABULARY, WIDTH), "output_norm.weight": (WIDTH,)}
+    if architecture != "gemma2":
+        shapes["output.weight"] = (VOCABULARY, WIDTH)
+    if architecture in ("falcon", "starcoder2"):
+        shapes["output_norm.bias"] = (WIDTH,)
+    for layer in range(LAYERS):
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in _layer_shapes(architecture).items()}
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        writer.add_tensor(name, _random_tensor(random, name, shape))
+
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
