@@ -15,6 +15,8 @@
 // For inner loops, where counting would otherwise take issue slots from the arithmetic.
 #define GGML_PAGED_UNROLL_TWICE _Pragma("GCC unroll 2")
 
+#define GGML_PAGED_INLINE __attribute__((always_inline)) inline
+
 namespace ggml_paged::GGML_PAGED_ISA {
 
 constexpr float minus_infinity = -__builtin_inff();

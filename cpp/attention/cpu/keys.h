@@ -57,8 +57,9 @@ inline const char * address_of(const Rows & rows, int32_t slot, int32_t kv_head)
     return rows.data + slot * rows.slot_stride + kv_head * rows.head_stride;
 }
 
-// Requests the next keys' memory a few lines at a time, in address order, while the current ones are computed. The
-// hardware cannot guess where the next block lies, and a burst of requests would stall the arithmetic.
+// Requests the next keys' memory while the current ones are computed: the hardware cannot guess where the next block
+// lies. It goes in address order through the two halves of the keys at once, which measured faster than one stream or
+// four. Call it often and for little, since a burst of requests stalls the arithmetic.
 class Prefetcher {
 public:
     static constexpr size_t line_bytes = 64;
@@ -67,32 +68,38 @@ public:
     Prefetcher(const Rows & rows, const Task & task, const Keys<size> & keys)
         : base_(address_of(rows, 0, task.head_begin)), slot_stride_(rows.slot_stride),
           span_((task.head_end - task.head_begin - 1) * rows.head_stride + rows.head_bytes), next_slot_(keys.slots),
-          slots_end_(keys.slots + keys.count) {}
+          half_(keys.count > 0 ? size / 2 : 0), slots_left_(half_), offset_(span_) {}
 
-    size_t lines() const { return (slots_end_ - next_slot_) * ceil_div(span_, line_bytes); }
+    size_t pairs() const { return half_ * ceil_div(span_, line_bytes); }
 
-    void advance(size_t lines) {
-        for (; lines > 0; --lines) {
-            if (at_ >= end_) {
-                if (next_slot_ == slots_end_) {
+    // A line from each half, `pairs` times.
+    void advance(size_t pairs) {
+        for (; pairs > 0; --pairs, offset_ += line_bytes) {
+            if (__builtin_expect(offset_ >= span_, 0) != 0) {
+                if (slots_left_ == 0) {
                     return;
                 }
-                at_ = base_ + *next_slot_++ * slot_stride_;
-                end_ = at_ + span_;
+                first_ = base_ + next_slot_[0] * slot_stride_;
+                second_ = base_ + next_slot_[half_] * slot_stride_;
+                ++next_slot_;
+                --slots_left_;
+                offset_ = 0;
             }
-            __builtin_prefetch(at_, 0, 2);
-            at_ += line_bytes;
+            __builtin_prefetch(first_ + offset_, 0, 2);
+            __builtin_prefetch(second_ + offset_, 0, 2);
         }
     }
 
 private:
     const char * base_;
     size_t slot_stride_;
-    size_t span_;
+    size_t span_; // of the task's heads in a slot
     const int32_t * next_slot_;
-    const int32_t * slots_end_;
-    const char * at_ = nullptr;
-    const char * end_ = nullptr;
+    size_t half_;
+    size_t slots_left_;
+    size_t offset_;
+    const char * first_ = nullptr;
+    const char * second_ = nullptr;
 };
 
 // Whether the loops can load these rows as they are.

@@ -18,13 +18,18 @@ struct ChunkView {
     const Element * key(int32_t i) const { return reinterpret_cast<const Element *>(at[i] + offset); }
 };
 
+// The loops below request the next chunk at the pace at which they read this one: a pair of lines for every so many
+// vectors.
+template <typename Element>
+constexpr int vectors_per_pair = 2 * Prefetcher::line_bytes / (lanes * sizeof(Element));
+
 // scores[row][key] = q[row] . k[key], for `rows` rows and a whole chunk.
 template <int rows, typename Element>
 void score_chunk(const float * q, size_t q_stride, ChunkView<Element> k, int32_t dim, float * scores,
-                 Prefetcher & ahead, size_t lines_per_key) {
+                 Prefetcher & ahead) {
     constexpr int keys = rows == 1 ? 8 : rows == 4 ? 2 : 4;
+    constexpr int line_vectors = vectors_per_pair<Element> / 2;
     for (int32_t first = 0; first < chunk_keys; first += keys) {
-        ahead.advance(lines_per_key * keys);
         const Element * key[keys];
         Vec sums[rows * keys];
         GGML_PAGED_UNROLL
@@ -32,7 +37,7 @@ void score_chunk(const float * q, size_t q_stride, ChunkView<Element> k, int32_t
             key[i % keys] = k.key(first + i % keys);
             sums[i] = splat(0);
         }
-        for (int32_t d = 0; d < dim; d += lanes) {
+        const auto add_products = [&](size_t d) {
             Vec query[rows];
             GGML_PAGED_UNROLL
             for (int r = 0; r < rows; ++r) {
@@ -46,6 +51,12 @@ void score_chunk(const float * q, size_t q_stride, ChunkView<Element> k, int32_t
                     sums[r * keys + t] = fma(query[r], x, sums[r * keys + t]);
                 }
             }
+        };
+        for (int32_t d = 0; d < dim;) {
+            ahead.advance(keys / 2);
+            for (const int32_t end = smaller(dim, d + line_vectors * lanes); d < end; d += lanes) {
+                add_products(d);
+            }
         }
         const auto score = [&](int i) { return scores + i / keys * chunk_keys + first + i % keys; };
         GGML_PAGED_UNROLL
@@ -57,27 +68,32 @@ void score_chunk(const float * q, size_t q_stride, ChunkView<Element> k, int32_t
 
 // values[row][from d on] += sum of weights[row][key] * v[key], for `rows` rows and `width` vectors.
 template <int rows, int width, typename Element>
-void add_value_tile(const float * weights, ChunkView<Element> v, int32_t d, float * values, size_t values_stride) {
+GGML_PAGED_INLINE void add_value_tile(const float * weights, ChunkView<Element> v, int32_t d, float * values,
+                                      size_t values_stride, Prefetcher & ahead) {
+    constexpr int keys = ceil_div(vectors_per_pair<Element>, width); // between two requests
     Vec sums[rows * width];
     const auto value = [&](int i) { return values + i / width * values_stride + d + i % width * lanes; };
     GGML_PAGED_UNROLL
     for (int i = 0; i < rows * width; ++i) {
         sums[i] = load(value(i));
     }
-    GGML_PAGED_UNROLL_TWICE
-    for (int32_t t = 0; t < chunk_keys; ++t) {
-        const Element * key = v.key(t) + d;
-        Vec weight[rows];
+    for (int32_t first = 0; first < chunk_keys; first += keys) {
+        ahead.advance(keys * width / vectors_per_pair<Element>);
         GGML_PAGED_UNROLL
-        for (int r = 0; r < rows; ++r) {
-            weight[r] = splat(weights[r * chunk_keys + t]);
-        }
-        GGML_PAGED_UNROLL
-        for (int w = 0; w < width; ++w) {
-            const Vec x = load(key + w * lanes);
+        for (int32_t t = first; t < first + keys; ++t) {
+            const Element * key = v.key(t) + d;
+            Vec weight[rows];
             GGML_PAGED_UNROLL
             for (int r = 0; r < rows; ++r) {
-                sums[r * width + w] = fma(weight[r], x, sums[r * width + w]);
+                weight[r] = splat(weights[r * chunk_keys + t]);
+            }
+            GGML_PAGED_UNROLL
+            for (int w = 0; w < width; ++w) {
+                const Vec x = load(key + w * lanes);
+                GGML_PAGED_UNROLL
+                for (int r = 0; r < rows; ++r) {
+                    sums[r * width + w] = fma(weight[r], x, sums[r * width + w]);
+                }
             }
         }
     }
@@ -89,17 +105,14 @@ void add_value_tile(const float * weights, ChunkView<Element> v, int32_t d, floa
 
 template <int rows, typename Element>
 void add_values(const float * weights, ChunkView<Element> v, int32_t dim, float * values, size_t values_stride,
-                Prefetcher & ahead, size_t lines_per_key) {
+                Prefetcher & ahead) {
     constexpr int width = rows == 1 ? 8 : rows == 4 ? 2 : 4;
-    const size_t lines_per_vector = ceil_div<size_t>(lines_per_key * chunk_keys, ceil_div(dim, lanes));
     int32_t d = 0;
     for (; d + width * lanes <= dim; d += width * lanes) {
-        ahead.advance(lines_per_vector * width);
-        add_value_tile<rows, width>(weights, v, d, values, values_stride);
+        add_value_tile<rows, width>(weights, v, d, values, values_stride, ahead);
     }
     for (; d < dim; d += lanes) {
-        ahead.advance(lines_per_vector);
-        add_value_tile<rows, 1>(weights, v, d, values, values_stride);
+        add_value_tile<rows, 1>(weights, v, d, values, values_stride, ahead);
     }
 }
 
@@ -174,7 +187,7 @@ private:
         }
     }
 
-    // Calls visit(index among all rows, RowCount, ChunkView, prefetcher, lines a key) for each head and group of rows.
+    // Calls visit(index among all rows, RowCount, ChunkView, prefetcher) for each head and group of rows.
     template <typename Visit>
     void walk(const Rows & source, const Chunk & chunk, const Chunk & next, const Visit & visit) {
         const int32_t rows = rows_.count();
@@ -186,7 +199,6 @@ private:
                              : reinterpret_cast<const char *>(buffers_.converted + i * padded(source.dim));
         }
         Prefetcher ahead(source, task_, next);
-        const size_t lines = ceil_div<size_t>(source.head_bytes, Prefetcher::line_bytes * ceil_div(rows, 4));
 
         size_t base = 0;
         for (int32_t kv_head = task_.head_begin; kv_head < task_.head_end; ++kv_head, base += rows) {
@@ -196,26 +208,25 @@ private:
             const size_t offset = in_place ? kv_head * source.head_stride : 0;
             for_row_groups(rows, [&](int32_t first, auto count) {
                 if (halves) {
-                    visit(base + first, count, ChunkView<uint16_t>{at, offset}, ahead, lines);
+                    visit(base + first, count, ChunkView<uint16_t>{at, offset}, ahead);
                 } else {
-                    visit(base + first, count, ChunkView<float>{at, offset}, ahead, lines);
+                    visit(base + first, count, ChunkView<float>{at, offset}, ahead);
                 }
             });
         }
     }
 
     void score(const Chunk & chunk, const Chunk & next) {
-        walk(operands_.k, chunk, next, [&](size_t row, auto count, auto k, Prefetcher & ahead, size_t lines) {
+        walk(operands_.k, chunk, next, [&](size_t row, auto count, auto k, Prefetcher & ahead) {
             score_chunk<decltype(count)::value>(buffers_.q + row * q_stride_, q_stride_, k, operands_.k.dim,
-                                                buffers_.scores + row * chunk_keys, ahead, lines);
+                                                buffers_.scores + row * chunk_keys, ahead);
         });
     }
 
     void accumulate(const Chunk & chunk, const Chunk & next) {
-        walk(operands_.v, chunk, next, [&](size_t row, auto count, auto v, Prefetcher & ahead, size_t lines) {
+        walk(operands_.v, chunk, next, [&](size_t row, auto count, auto v, Prefetcher & ahead) {
             add_values<decltype(count)::value>(buffers_.scores + row * chunk_keys, v, operands_.v.dim,
-                                               states_ + row * state_stride_ + state_values, state_stride_, ahead,
-                                               lines);
+                                               states_ + row * state_stride_ + state_values, state_stride_, ahead);
         });
     }
 

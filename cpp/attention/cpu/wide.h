@@ -94,12 +94,12 @@ private:
     // Spreads the next tile's requests evenly over this tile's strips.
     struct Ahead {
         Prefetcher prefetcher;
-        size_t lines_per_strip;
+        size_t pairs_per_strip;
 
         Ahead(const Rows & rows, const Task & task, const Tile & next, size_t strips)
-            : prefetcher(rows, task, next), lines_per_strip(ceil_div(prefetcher.lines(), strips)) {}
+            : prefetcher(rows, task, next), pairs_per_strip(ceil_div(prefetcher.pairs(), strips)) {}
 
-        void advance() { prefetcher.advance(lines_per_strip); }
+        void advance() { prefetcher.advance(pairs_per_strip); }
     };
 
     float * q_of(int32_t first_row) const { return buffers_.q + static_cast<size_t>(first_row) * shape_.k_dim; }
