@@ -28,12 +28,12 @@ lint: install $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
-	find cpp -name '*.cpp' | xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 $(VENV)/bin/clang-tidy --quiet -p build
+	@$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
+	find cpp tests -name '*.cpp' | xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 $(VENV)/bin/clang-tidy --quiet -p build
 
 format: $(VENV)/.dev
 	$(VENV)/bin/ruff format .
-	$(VENV)/bin/clang-format -i $(C_FILES)
+	@$(VENV)/bin/clang-format -i $(C_FILES)
 
 clean:
 	rm -rf build $(VENV)

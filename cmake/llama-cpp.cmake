@@ -50,8 +50,9 @@ if(failed)
     message(FATAL_ERROR "Cannot place the hooks: ${log}")
 endif()
 
-# Or llama.cpp would take our commit for its own, and rebuild with each.
-set(ENV{GIT_CEILING_DIRECTORIES} ${real_binary_dir})
+# The copy has no repository. Left to ask git, ggml and llama.cpp would take our commit for theirs and rebuild with each.
+set(GIT_EXE false)
+set(GIT_EXECUTABLE false)
 
 set(LLAMA_BUILD_COMMON ${GGML_PAGED_TOOLS})
 set(LLAMA_BUILD_TOOLS ${GGML_PAGED_TOOLS})

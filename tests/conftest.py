@@ -2,10 +2,10 @@ import functools
 import os
 
 import pytest
-from tiny_models import write_tiny_model
 
 import ggml_paged
 from ggml_paged._models import DEFAULT_MODEL
+from tiny_models import write_tiny_model
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,10 +1,10 @@
 """Whatever the op does not take must fall to stock attention, and never to a different result."""
 
 import numpy as np
-from support import BUILD, run
 
 import ggml_paged
 from ggml_paged import Engine
+from support import BUILD, run
 
 
 def logits_of(model, **mode):

@@ -6,9 +6,9 @@ import mmap
 import gguf
 import numpy as np
 import pytest
-from oracle import Batch, assert_close
 
 import ggml_paged
+from oracle import Batch, assert_close
 
 every_kernel = pytest.mark.parametrize("kernel", ggml_paged.kernels())
 

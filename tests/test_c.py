@@ -1,6 +1,7 @@
 """Runs each test of the programs in c/."""
 
 import pytest
+
 from support import BUILD, run
 
 PROGRAMS = {name: BUILD / "bin" / f"ggml-paged-test-{name}" for name in ("api", "pool", "llama")}

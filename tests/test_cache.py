@@ -2,11 +2,11 @@ import random
 
 import numpy as np
 import pytest
-from oracle import assert_close, dense_attention
-from storage import Storage
 
 import ggml_paged
 from ggml_paged import BlockCopy, Cache
+from oracle import assert_close, dense_attention
+from storage import Storage
 
 
 def snapshot(cache, sequences=range(8)):

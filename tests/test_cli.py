@@ -2,12 +2,12 @@ import json
 from pathlib import Path
 
 import pytest
-from support import cli, with_the_whole_log
-from tiny_models import VOCABULARY
 
 from ggml_paged import Engine
 from ggml_paged.cli import main
 from ggml_paged.cli.terminal import printable
+from support import cli, with_the_whole_log
+from tiny_models import VOCABULARY
 
 PROMPTS = ["Once upon a time", "naïve 日本語\u2028🙂", "{braces}"]
 TEXT = "\n".join(PROMPTS) + "\n"

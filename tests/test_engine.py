@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import gguf
 import numpy as np
 import pytest
-from support import run
-from tiny_models import CONTEXT, END_OF_TEXT, LAYERS, VOCABULARY, write_tiny_model
 
 import ggml_paged
 from ggml_paged import Engine
+from support import run
+from tiny_models import CONTEXT, END_OF_TEXT, LAYERS, VOCABULARY, write_tiny_model
 
 PROMPTS = ["Once upon a time", "a", [5, 6, 7] * 20, "naïve 日本語 🙂"]
 
@@ -74,7 +74,7 @@ def test_the_block_size_changes_no_bit(tiny_model):
     np.testing.assert_array_equal(results[2], results[0])
 
 
-@pytest.mark.parametrize(("kv_type", "tolerance"), [("f32", 0.05), ("bf16", 0.3), ("q8_0", 0.5)])
+@pytest.mark.parametrize(("kv_type", "tolerance"), [("f32", 0.02), ("bf16", 0.3), ("q8_0", 0.5)])
 def test_other_kv_types_run_on_the_op_and_stay_near_f16(tiny_model, kv_type, tolerance):
     with Engine(tiny_model()) as halves, Engine(tiny_model(), kv_type=kv_type) as other:
         expected, actual = (all_logits(engine, PROMPTS, max_tokens=1) for engine in (halves, other))

@@ -3,10 +3,10 @@
 import re
 
 import pytest
-from support import ROOT, cli, run
 
 from ggml_paged import Engine
 from ggml_paged._models import DEFAULT_MODEL
+from support import ROOT, cli, run
 
 SNIPPETS = {
     f"{page.name}-{i}": code

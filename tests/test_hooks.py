@@ -3,9 +3,9 @@
 import difflib
 
 import pytest
-from support import BUILD
 
 from ggml_paged._hooks import HOOKS, MARK, HookError, stage
+from support import BUILD
 
 FILES = sorted({hook.file for hook in HOOKS})
 

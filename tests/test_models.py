@@ -9,13 +9,13 @@ import pytest
 import sentencepiece
 import tokenizers
 from gguf.vocab import bytes_to_unicode
-from oracle import dense_attention
 from safetensors.numpy import save_file
 
 import ggml_paged
 from ggml_paged import Engine, resolve_model
 from ggml_paged._models import DEFAULT_MODEL
 from ggml_paged._samples import questions
+from oracle import dense_attention
 
 WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD, LAYERS, VOCABULARY = 64, 96, 4, 2, 32, 2, 420
 LLAMA3_ROPE = {

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 
 import pytest
-from support import llama, with_a_wrong_block
 
 from ggml_paged import Engine
 from ggml_paged._paths import native_path
+from support import llama, with_a_wrong_block
 
 REAL_TEXT = "\n".join(topics.values())[:60_000]  # Python's language reference
 STOCK_F32 = ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]

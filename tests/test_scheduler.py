@@ -1,10 +1,10 @@
 import random
 
 import pytest
-from storage import Storage
 
 import ggml_paged
 from ggml_paged import Cache, Scheduler
+from storage import Storage
 
 
 def next_token(tokens):

@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from support import cli, with_a_wrong_block
-from tiny_models import write_tiny_model
 
 import ggml_paged
+from support import cli, with_a_wrong_block
+from tiny_models import write_tiny_model
 
 
 def verify(model, *options, env=None):

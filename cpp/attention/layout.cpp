@@ -46,8 +46,8 @@ void Layout::build(const Shape & shape, const Batch & batch) {
     for (const Task & tile : tiles_) {
         total_cost += cost_of(shape, tile);
     }
-    const int64_t target_cost =
-        shape.threads == 1 ? total_cost : ceil_div(total_cost, shape.threads * tasks_per_thread);
+    const int64_t wanted_tasks = shape.threads == 1 ? 1 : shape.threads * tasks_per_thread;
+    const int64_t target_cost = std::max<int64_t>(1, ceil_div(total_cost, wanted_tasks));
 
     work_.clear();
     splits_ = 0;
@@ -151,11 +151,13 @@ void Layout::share_out(const Shape & shape, const Task & tile, int64_t target_co
     const int64_t pieces = ceil_div(cost_of(shape, tile), target_cost);
     const bool wide = rows_of(shape, tile) >= wide_task_rows;
     const int64_t most_parts = std::max(1, keys / min_part_keys);
-    const int64_t wanted_parts = std::min(most_parts, wide ? ceil_div<int64_t>(pieces, shape.kv_heads) : pieces);
+    const int64_t wanted_parts =
+        std::clamp<int64_t>(wide ? ceil_div<int64_t>(pieces, shape.kv_heads) : pieces, 1, most_parts);
     const int64_t head_groups =
         wide ? shape.kv_heads : std::min<int64_t>(shape.kv_heads, ceil_div(pieces, wanted_parts));
 
-    const int32_t part_keys = round_up(ceil_div(std::max(keys, 1), static_cast<int32_t>(wanted_parts)), part_alignment);
+    const int32_t part_keys =
+        std::max(part_alignment, round_up(ceil_div(keys, static_cast<int32_t>(wanted_parts)), part_alignment));
     const int32_t parts = std::max(1, ceil_div(keys, part_keys));
     for (int64_t heads = 0; heads < head_groups; ++heads) {
         Task task = tile;

@@ -46,7 +46,7 @@ void attend(const Shape & shape, const Operands & operands, const Query & query,
         return score;
     };
 
-    const double sink = operands.sinks != nullptr ? operands.sinks[head] : -INFINITY;
+    const double sink = operands.sinks != nullptr ? operands.sinks[head] : -HUGE_VAL;
     double max = std::max<double>(sink, no_score);
     for_each_visible_key(shape, query, runs,
                          [&](int32_t slot, int32_t distance) { max = std::max(max, score_of(slot, distance)); });

@@ -121,7 +121,7 @@ def _stored_type(weight: NDArray[np.float32], wanted: gguf.GGMLQuantizationType)
 
 
 def _add_weights(writer: gguf.GGUFWriter, folder: Path, config: Config, wanted: gguf.GGMLQuantizationType) -> None:
-    files = [safe_open(file, framework="numpy") for file in sorted(folder.glob("model*.safetensors"))]
+    files: list[Any] = [safe_open(file, framework="numpy") for file in sorted(folder.glob("model*.safetensors"))]
     tensors = [(file, key) for file in files for key in file.keys() if not key.endswith("inv_freq")]  # noqa: SIM118
     if not tensors:
         raise ModelError("it has no model.safetensors")

@@ -103,7 +103,7 @@ class _Comparison:
         expected = self._reference.logits(sequence, position)
         # A model may rule a token out with -inf, on both sides. A NaN counts as the largest difference there is.
         gaps = np.abs(np.subtract(logits, expected, out=np.zeros_like(logits), where=logits != expected))
-        self.largest = max(self.largest, float(np.nan_to_num(gaps.max(), nan=np.finfo(np.float32).max)))
+        self.largest = max(self.largest, float(np.nan_to_num(gaps.max(), nan=float(np.finfo(np.float32).max))))
         self.seen.add((sequence, position))
         if (token := int(logits.argmax())) != expected.argmax():
             self.flipped[sequence, position] = self._reference.difference(sequence, position, token)

@@ -90,6 +90,8 @@ public:
     Context stock{false};
     std::mt19937 random{1};
 
+    int draw(int below) { return static_cast<int>(random() % below); }
+
     template <typename Call>
     void both(const Call & call) {
         call(stock.memory());
@@ -102,19 +104,18 @@ public:
     std::vector<Token> continuation(const std::vector<llama_seq_id> & owners, int count) {
         std::vector<Token> tokens(count);
         for (int i = 0; i < count; ++i) {
-            tokens[i] = {static_cast<llama_token>(random() % 256), end_of(owners[0]) + i, owners};
+            tokens[i] = {draw(256), end_of(owners[0]) + i, owners};
         }
         return tokens;
     }
 
-    // Whether it fitted, which it must in both or in neither. Stock's f16 sums move a logit by a few hundredths, and
-    // one wrong key moves it by about one.
+    // Whether it fitted, which it must in both or in neither. Rounding moves a logit by about a thousandth.
     bool decode(const std::vector<Token> & tokens) {
         const std::vector<float> expected = stock.decode(tokens);
         const std::vector<float> actual = paged.decode(tokens);
         CHECK(actual.size() == expected.size());
         for (size_t i = 0; i < actual.size(); ++i) {
-            CHECK(std::abs(actual[i] - expected[i]) < 0.15F);
+            CHECK(std::abs(actual[i] - expected[i]) < 0.02F);
         }
         CHECK_OK(ggml_paged_llama_check(paged.get()));
         return !actual.empty();
@@ -124,7 +125,7 @@ public:
 void the_switch_holds_for_one_context_alone() {
     Pair pair;
     CHECK(pair.decode(pair.continuation({0}, 40)));
-    CHECK(pair.paged.stats().paged_layers == 3 && pair.paged.stats().op_runs == 2 * 3);
+    CHECK(pair.paged.stats().paged_layers == 3 && pair.paged.stats().op_runs == 6);
     CHECK(pair.stock.stats().paged_layers == 0 && pair.stock.stats().op_runs == 0);
     CHECK(llama_n_ctx_seq(pair.paged.get()) == cells);
 
@@ -171,12 +172,11 @@ void a_context_that_stops_being_causal_goes_back_to_stock_attention() {
 }
 
 void change_memory_at_random(Pair & pair) {
-    const auto draw = [&](int below) { return static_cast<int>(pair.random() % below); };
-    const int sequence = draw(sequences);
-    const int other = (sequence + 1 + draw(sequences - 1)) % sequences;
-    const int from = draw(pair.end_of(sequence) + 1);
-    const int count = 1 + draw(20);
-    switch (draw(12)) {
+    const int sequence = pair.draw(sequences);
+    const int other = (sequence + 1 + pair.draw(sequences - 1)) % sequences;
+    const int from = pair.draw(pair.end_of(sequence) + 1);
+    const int count = 1 + pair.draw(20);
+    switch (pair.draw(12)) {
         case 0: pair.both([&](llama_memory_t memory) { llama_memory_seq_keep(memory, sequence); }); break;
         case 1:
         case 2: pair.both([&](llama_memory_t memory) { llama_memory_seq_rm(memory, sequence, from, -1); }); break;
@@ -210,9 +210,9 @@ void random_copies_removals_shifts_and_restores_agree_with_stock() {
     int refused = 0;
     for (int round = 0; round < 400; ++round) {
         std::vector<Token> batch;
-        const int first = static_cast<int>(pair.random() % sequences);
+        const int first = pair.draw(sequences);
         for (int sequence = first; sequence < std::min(first + 3, sequences); ++sequence) {
-            const auto more = pair.continuation({sequence}, pair.random() % 2 ? 1 : 1 + pair.random() % 40);
+            const auto more = pair.continuation({sequence}, pair.draw(2) == 0 ? 1 : 1 + pair.draw(40));
             batch.insert(batch.end(), more.begin(), more.end());
         }
         refused += pair.decode(batch) ? 0 : 1;

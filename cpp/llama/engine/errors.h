@@ -12,8 +12,8 @@ class LlamaErrors {
 public:
     enum class Aborts : bool { stand, become_exceptions };
 
-    // Let aborts become exceptions only around a call that works on this thread alone, and on an object that will be
-    // thrown away if it fails.
+    // Let aborts become exceptions only around a call that works on this thread alone, and that either changes nothing
+    // or builds an object that is thrown away if it fails.
     explicit LlamaErrors(Aborts aborts = Aborts::stand);
     LlamaErrors(const LlamaErrors &) = delete;
     LlamaErrors & operator=(const LlamaErrors &) = delete;

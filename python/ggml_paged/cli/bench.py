@@ -29,8 +29,8 @@ ATTENTION_ROWS = {
     "prefill": (1, 4096, 512, 32, 8, 128),
 }
 
-# Stock sums V in f16 when it decodes, which over 32,768 tokens costs it a few per cent. A wrong result is near 1.
-MOST_DIFFERENCE = 0.2
+# Against quantised keys stock quantises q too, which moves its result by about 1%. A wrong result is near 1.
+MOST_DIFFERENCE = 0.1
 
 
 @dataclass(frozen=True)

@@ -130,5 +130,5 @@ def _show_comparison(out: Console, paged: _Run, stock: list[_Run]) -> None:
     )
     out.print(
         "That is one run each, on short chats; the gain grows with the context (see `ggml-paged bench decode`).\n"
-        "Answers can part where two tokens all but tie, in stock's modes too; `ggml-paged verify` checks each such place."
+        "Answers can part where two tokens all but tie, as they do among stock's modes (see `ggml-paged verify`)."
     )

@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_output(output: Path, prompts: str) -> None:
-    """Finds out before the work that it cannot be written, and leaves what it holds until there is more to put there."""
+    """Fails before the work if it cannot be written. What it holds stays until there are results to replace it."""
     if output.is_file() and prompts != "-" and output.samefile(prompts):
         raise InvalidArgumentError(f"{output} is the file of prompts, and would be overwritten: choose another output")
     existed = output.exists()
