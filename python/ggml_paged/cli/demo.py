@@ -112,12 +112,11 @@ def _show_pool(out: Console, paged: _Run) -> None:
 
 
 def _show_comparison(out: Console, paged: _Run, stock: list[_Run]) -> None:
-    figures = table("", "Seconds", "Tokens/s", f"Answers as {stock[0].name}", "KV allocated", "KV at peak")
+    figures = table("", "Tokens/s", "Same answers", "KV allocated", "KV at peak")
     for run in (paged, *stock):
         peak = run.info.kv_bytes * run.stats.peak_used_blocks / run.stats.total_blocks
         figures.add_row(
             run.name,
-            f"{run.seconds:.1f}",
             f"{run.speed:.0f}",
             f"{run.agreeing(stock[0])} of {len(run.completions)}",
             f"{run.info.kv_bytes / MIB:.0f} MiB",
@@ -129,6 +128,7 @@ def _show_comparison(out: Console, paged: _Run, stock: list[_Run]) -> None:
         f"Paged ran at {paged.speed / best.speed:.2f} times the speed of the best mode, {best.name}.", style="bold"
     )
     out.print(
-        "That is one run each, on short chats; the gain grows with the context (see `ggml-paged bench decode`).\n"
-        "Answers can part where two tokens all but tie, as they do among stock's modes (see `ggml-paged verify`)."
+        "That is one run each, on short chats. The gain grows with the context.\n"
+        f"Answers are compared with those of {stock[0].name}. They can part where\n"
+        "two tokens all but tie; `ggml-paged verify` checks every such place."
     )
