@@ -29,7 +29,7 @@ inline int32_t clamped(int32_t value, int32_t high) {
     return value < 0 ? 0 : smaller(value, high);
 }
 
-// `count` is a multiple of `lanes`, here and below.
+// `count` is a multiple of `lanes`.
 inline void fill(float * to, size_t count, float value) {
     for (size_t i = 0; i < count; i += lanes) {
         store(to + i, splat(value));

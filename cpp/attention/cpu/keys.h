@@ -53,6 +53,18 @@ private:
     int32_t end_;
 };
 
+// Calls visit(keys, the keys after them) for each `size` of the task's keys in turn.
+template <int size, typename Visit>
+void for_each_keys(const Task & task, const Visit & visit) {
+    KeyCursor cursor(task);
+    Keys<size> keys[2];
+    cursor.take(keys[0]);
+    for (int now = 0; keys[now].count > 0; now ^= 1) {
+        cursor.take(keys[now ^ 1]);
+        visit(keys[now], keys[now ^ 1]);
+    }
+}
+
 inline const char * address_of(const Rows & rows, int32_t slot, int32_t kv_head) {
     return rows.data + slot * rows.slot_stride + kv_head * rows.head_stride;
 }

@@ -159,15 +159,11 @@ public:
 
     void run() {
         start();
-        KeyCursor cursor(task_);
-        Chunk chunks[2];
-        cursor.take(chunks[0]);
-        for (int now = 0; chunks[now].count > 0; now ^= 1) {
-            cursor.take(chunks[now ^ 1]);
-            score(chunks[now], chunks[now ^ 1]);
-            weigh(chunks[now]);
-            accumulate(chunks[now], chunks[now ^ 1]);
-        }
+        for_each_keys<chunk_keys>(task_, [&](const Chunk & chunk, const Chunk & next) {
+            score(chunk, next);
+            weigh(chunk);
+            accumulate(chunk, next);
+        });
         finish();
     }
 

@@ -78,13 +78,7 @@ public:
 
     void run() {
         start();
-        KeyCursor cursor(task_);
-        Tile tiles[2];
-        cursor.take(tiles[0]);
-        for (int now = 0; tiles[now].count > 0; now ^= 1) {
-            cursor.take(tiles[now ^ 1]);
-            attend(tiles[now], tiles[now ^ 1]);
-        }
+        for_each_keys<tile_keys>(task_, [&](const Tile & tile, const Tile & next) { attend(tile, next); });
         finish();
     }
 
