@@ -30,7 +30,7 @@ set_target_properties(${libraries} PROPERTIES PUBLIC_HEADER "" PRIVATE_HEADER ""
 install(TARGETS ${libraries} LIBRARY DESTINATION lib)
 install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/include/ ${GGML_PAGED_LLAMA_TREE}/ggml/include/ DESTINATION include)
 if(GGML_PAGED_TOOLS)
-    install(TARGETS ${GGML_PAGED_LLAMA_TOOLS} ggml-paged-bench-attention RUNTIME DESTINATION bin)
+    install(TARGETS ${GGML_PAGED_LLAMA_TOOLS} ggml-paged-bench-attention ggml-paged-bench-card RUNTIME DESTINATION bin)
 endif()
 install(DIRECTORY ggml_paged DESTINATION include)
 install(FILES cmake/ggml-paged-config.cmake DESTINATION lib/cmake/ggml-paged)

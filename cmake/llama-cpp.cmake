@@ -62,6 +62,14 @@ option(LLAMA_USE_PREBUILT_UI "llama: download the server's web page" OFF)
 set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
 add_subdirectory(${GGML_PAGED_LLAMA_TREE} llama.cpp-build EXCLUDE_FROM_ALL)
 
+# All three compile ggml-cuda.cu.
+foreach(backend ggml-cuda ggml-hip ggml-musa)
+    if(TARGET ${backend})
+        set_property(SOURCE ${GGML_PAGED_LLAMA_TREE}/ggml/src/ggml-cuda/ggml-cuda.cu TARGET_DIRECTORY ${backend}
+            APPEND PROPERTY INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/cuda/hooks)
+    endif()
+endforeach()
+
 if(GGML_PAGED_TOOLS)
     set(GGML_PAGED_LLAMA_TOOLS llama-server llama-batched-bench llama-perplexity llama-quantize)
     add_custom_target(ggml-paged-tools ALL DEPENDS ${GGML_PAGED_LLAMA_TOOLS})

@@ -2,11 +2,14 @@
 add_library(ggml-paged
     attention/api.cpp
     attention/arrays.cpp
+    attention/cpu_plan.cpp
     attention/kernels.cpp
     attention/layout.cpp
+    attention/node.cpp
     attention/op.cpp
     attention/plan.cpp
     attention/reference.cpp
+    attention/sequences.cpp
     attention/state.cpp
     cache/api.cpp
     cache/block_tables.cpp
@@ -14,10 +17,23 @@ add_library(ggml-paged
     cache/tables.cpp
     common/error.cpp
     common/threads.cpp
+    gpu/api.cpp
+    gpu/card.cpp
+    gpu/launch.cpp
+    gpu/node.cpp
+    gpu/plan.cpp
+    gpu/pool.cpp
+    gpu/segments.cpp
+    gpu/self_check.cpp
+    gpu/tables.cpp
     scheduler/api.cpp
     scheduler/scheduler.cpp)
 target_include_directories(ggml-paged PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(ggml-paged PUBLIC ggml)
+if(TARGET ggml-paged-cuda)
+    target_link_libraries(ggml-paged PRIVATE ggml-paged-cuda)
+    set_property(SOURCE gpu/card.cpp APPEND PROPERTY COMPILE_DEFINITIONS GGML_PAGED_HAS_CUDA)
+endif()
 
 # One source, compiled once for each instruction set.
 function(ggml_paged_add_kernel isa)
@@ -45,6 +61,7 @@ target_sources(llama PRIVATE
     llama/cell_tables.cpp
     llama/graph.cpp
     llama/paged_context.cpp
+    llama/plan_input.cpp
     llama/switch.cpp)
 get_target_property(sources llama SOURCES)
 list(FILTER sources INCLUDE REGEX "/cpp/llama/[a-z_]+\\.cpp$")
@@ -61,6 +78,8 @@ add_library(ggml-paged-engine
 target_link_libraries(ggml-paged-engine PUBLIC llama)
 
 if(GGML_PAGED_TOOLS)
-    add_executable(ggml-paged-bench-attention bench/attention.cpp)
-    target_link_libraries(ggml-paged-bench-attention PRIVATE ggml-paged)
+    foreach(name attention card)
+        add_executable(ggml-paged-bench-${name} bench/${name}.cpp)
+        target_link_libraries(ggml-paged-bench-${name} PRIVATE ggml-paged)
+    endforeach()
 endif()

@@ -22,13 +22,15 @@ struct ggml_paged_plan_params {
     int32_t slots;   // rows of k and v
     int32_t heads;   // at most 1,024, and a multiple of kv_heads
     int32_t kv_heads;
-    int32_t k_dim;         // at most 4,096
-    int32_t v_dim;         // at most 4,096
-    int32_t window;        // a query sees back to `window - 1` positions before its own; 0: no limit
-    int32_t threads;       // the most threads that take part, at most 512; 0: one a core
-    bool causal;           // default true: a query sees no later position
-    const char * kernel;   // see ggml_paged_kernel_name; NULL: $GGML_PAGED_KERNEL, or else the fastest
-    int64_t * run_counter; // if set, raised by one each time that the op runs on this plan
+    int32_t k_dim;       // at most 4,096
+    int32_t v_dim;       // at most 4,096
+    int32_t window;      // a query sees back to `window - 1` positions before its own; 0: no limit
+    int32_t threads;     // the most threads that take part, at most 512; 0: one a core
+    bool causal;         // default true: a query sees no later position
+    const char * kernel; // see ggml_paged_kernel_name; NULL: $GGML_PAGED_KERNEL, or else the fastest
+    int64_t *
+        run_counter; // if set, raised by one each time that the op runs on this plan, but for a CUDA graph's replays
+    int32_t cuda_device; // the card that the op runs on; -1, the default: the CPU. See cuda.h
 };
 
 GGML_PAGED_API void ggml_paged_plan_defaults(struct ggml_paged_plan_params * params, size_t size);
@@ -58,6 +60,7 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_plan_set_runs(struct ggml_paged
                                                                const int32_t * query_sequences,
                                                                const int32_t * query_positions);
 
+// On a card, the kernel that took the latest node or arrays: "cuda-tensor" or "cuda-plain".
 GGML_PAGED_API const char * ggml_paged_plan_kernel(const struct ggml_paged_plan * plan);
 
 // The kernels that this processor can run, fastest first and "reference" last. NULL past the end.
@@ -69,6 +72,7 @@ struct ggml_paged_attention_params {
     float softcap;                     // a score becomes softcap * tanh(score / softcap); 0: none
     struct ggml_tensor * alibi_slopes; // f32 [heads] or NULL: a score loses slope * distance
     struct ggml_tensor * sinks;        // f32 [heads] or NULL: one more score, whose value is zero
+    struct ggml_tensor * cuda_tables;  // for a plan on a card; see cuda.h
 };
 
 GGML_PAGED_API void ggml_paged_attention_defaults(struct ggml_paged_attention_params * params, size_t size);
@@ -85,7 +89,8 @@ GGML_PAGED_API struct ggml_tensor * ggml_paged_attention(struct ggml_context * c
                                                          struct ggml_paged_plan * plan,
                                                          const struct ggml_paged_attention_params * params);
 
-// The op's operands as plain host arrays, for callers who have no ggml graph. Shapes are the op's.
+// The op's operands as plain arrays, for callers who have no ggml graph. Shapes are the op's.
+// They lie where the plan runs, except that the slopes and sinks of a plan on a card may also lie on the host.
 struct ggml_paged_arrays {
     size_t size;
     const float * q; // contiguous
@@ -101,11 +106,12 @@ struct ggml_paged_arrays {
     const float * sinks;
     float scale;
     float softcap;
+    void * cuda_stream; // a cudaStream_t, for a plan on a card
 };
 
 GGML_PAGED_API void ggml_paged_arrays_defaults(struct ggml_paged_arrays * arrays, size_t size);
 
-// Runs the op once on ggml's CPU back end. `result` is contiguous.
+// Runs the op once. `result` is contiguous. On a card it returns once the work is on the stream.
 GGML_PAGED_API enum ggml_paged_status
 ggml_paged_attention_compute(struct ggml_paged_plan * plan, const struct ggml_paged_arrays * arrays, float * result);
 

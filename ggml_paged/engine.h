@@ -31,6 +31,8 @@ struct ggml_paged_engine_params {
     // share of kv_tokens, rounded up to 256.
     bool flash_attention;
     bool kv_unified;
+
+    int32_t gpu_layers; // as llama.cpp's -ngl; -1, the default: all, if there is a GPU
 };
 
 struct ggml_paged_engine_request {

@@ -1,10 +1,11 @@
 """Attention in float64 numpy on contiguous KV, which shares nothing with the library, and batches to compare on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import gguf
 import numpy as np
 
-import ggml_paged
+import cards
 
 
 def dense_attention(q, k, v, scale=None, causal=True, window=None, softcap=None, alibi_slopes=None, sinks=None):
@@ -55,8 +56,19 @@ class Batch:
         q = 2 * values.standard_normal((sum(q_lens), heads, dim), dtype=np.float32)
         return cls(q, k, v, tables, kv_lens, q_lens)
 
+    def stored_as(self, k_type, v_type):
+        """The batch with K and V in those of ggml's types, and the batch of the values that they read back as."""
+        stored, read_back = {}, {}
+        for name, kv_type in (("k", k_type), ("v", v_type)):
+            kind = gguf.GGMLQuantizationType[kv_type.upper()]
+            values = getattr(self, name).astype(np.float32)
+            stored[name] = gguf.quants.quantize(np.nan_to_num(values), kind)
+            read_back[name] = gguf.quants.dequantize(stored[name], kind)
+            stored[name].view(np.uint8)[np.isnan(values[..., 0])] = 0xFF  # NaN in each type
+        return replace(self, **stored), replace(self, **read_back)
+
     def paged(self, **options):
-        return ggml_paged.attention(self.q, self.k, self.v, self.tables, self.kv_lens, self.q_lens, **options)
+        return cards.attention(self.q, self.k, self.v, self.tables, self.kv_lens, self.q_lens, **options)
 
     def expected(self, **options):
         results = []
@@ -66,6 +78,8 @@ class Batch:
         return np.concatenate(results)
 
 
-def assert_close(actual, expected):
+def assert_close(actual, expected, kernel=None, types=()):
+    """The tensor cores take q and the softmax weights rounded to 11 bits, or to 8 beside bf16."""
+    share = 1e-5 if kernel != cards.TENSOR else 1.6e-2 if "bf16" in types else 2e-3
     assert np.isfinite(expected).all()
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=share * np.abs(expected).max())

@@ -8,7 +8,7 @@ from pathlib import Path
 from ggml_paged._paths import native_path
 
 ROOT = Path(__file__).parents[1]
-BUILD = ROOT / "build"
+BUILD = Path(os.environ.get("TEST_BUILD_DIR", ROOT / "build"))
 
 
 def run(*command, env=None, check=True, stdin=""):
@@ -28,6 +28,11 @@ def run(*command, env=None, check=True, stdin=""):
 
 def cli(*arguments, **options):
     return run(sys.executable, "-m", "ggml_paged", *arguments, **options)
+
+
+def python(code, env=None, **options):
+    """It can import the tests' modules."""
+    return run(sys.executable, "-c", code, env={"PYTHONPATH": str(ROOT / "tests")} | (env or {}), **options)
 
 
 def llama(program, *arguments, env=None):

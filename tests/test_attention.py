@@ -1,16 +1,27 @@
-"""The op against float64 numpy, for the reference and every kernel that this machine can run."""
+"""The op against float64 numpy, for the reference and every kernel that this machine can run.
+
+Those of CUDA run on the twin, or on a card: see cards.py.
+"""
 
 import dataclasses
+import itertools
 import mmap
 
-import gguf
 import numpy as np
 import pytest
 
+import cards
 import ggml_paged
 from oracle import Batch, assert_close
 
-every_kernel = pytest.mark.parametrize("kernel", ggml_paged.kernels())
+KERNELS = [*ggml_paged.kernels(), *cards.KERNELS]
+every_kernel = pytest.mark.parametrize("kernel", KERNELS)
+
+
+def with_each_kernel(name, values, tensor_cores_take):
+    pairs = [(k, value) for k in KERNELS for value in values if k != cards.TENSOR or tensor_cores_take(value)]
+    return pytest.mark.parametrize(("kernel", name), pairs, ids=str)
+
 
 # Decode, short drafts and prefill, with lengths on both sides of a block's and a tile's edge.
 RAGGED = [(1, 1), (15, 1), (16, 1), (17, 7), (33, 33), (63, 2), (65, 3), (131, 67), (301, 1)]
@@ -20,34 +31,33 @@ def test_the_portable_kernel_and_the_reference_are_always_there():
     assert ggml_paged.kernels()[-2:] == ["portable", "reference"]
 
 
-@every_kernel
-@pytest.mark.parametrize("dim", [1, 8, 20, 64, 72, 80, 128, 256])
+@with_each_kernel("dim", [1, 8, 20, 64, 72, 80, 128, 256], lambda dim: dim % 8 == 0)
 @pytest.mark.parametrize(
     ("group", "kv_heads"), [(1, 3), (2, 2), (3, 3), (4, 2), (5, 1), (7, 2), (8, 1), (11, 1), (13, 2)]
 )
 def test_a_ragged_batch_matches_numpy(kernel, group, kv_heads, dim):
     batch = Batch.random(RAGGED, group * kv_heads, kv_heads, dim)
-    assert_close(batch.paged(kernel=kernel), batch.expected())
+    assert_close(batch.paged(kernel=kernel), batch.expected(), kernel)
 
 
 @every_kernel
 @pytest.mark.parametrize("block_size", [1, 5, 8, 32, 256])
 def test_any_block_size_matches_numpy(kernel, block_size):
     batch = Batch.random(RAGGED, block_size=block_size)
-    assert_close(batch.paged(kernel=kernel), batch.expected())
+    assert_close(batch.paged(kernel=kernel), batch.expected(), kernel)
 
 
 @every_kernel
 def test_a_group_larger_than_a_tile_matches_numpy(kernel):
     batch = Batch.random([(70, 3), (5, 1)], heads=201, kv_heads=1, dim=16)
-    assert_close(batch.paged(kernel=kernel), batch.expected())
+    assert_close(batch.paged(kernel=kernel), batch.expected(), kernel)
 
 
 @every_kernel
 @pytest.mark.parametrize("threads", [1, 2, 3, 16])
 def test_queries_of_1_7_and_33_tokens_match_however_the_keys_are_split(kernel, threads):
     batch = Batch.random([(2051, 1), (1100, 7), (1333, 33)], heads=3, kv_heads=1)
-    assert_close(batch.paged(kernel=kernel, threads=threads), batch.expected())
+    assert_close(batch.paged(kernel=kernel, threads=threads), batch.expected(), kernel)
 
 
 @every_kernel
@@ -70,27 +80,38 @@ def test_queries_of_1_7_and_33_tokens_match_however_the_keys_are_split(kernel, t
 )
 def test_each_option_matches_numpy(kernel, options):
     batch = Batch.random([*RAGGED, (1200, 2)])
-    assert_close(batch.paged(kernel=kernel, threads=4, **options), batch.expected(**options))
+    assert_close(batch.paged(kernel=kernel, threads=4, **options), batch.expected(**options), kernel)
 
 
-@every_kernel
-@pytest.mark.parametrize("types", ["f32", "bf16", "q8_0", "q4_0", "q5_1", ("q8_0", "f16"), ("f16", "q4_0")], ids=str)
-def test_k_and_v_may_differ_in_width_and_type(kernel, types):
-    batch = Batch.random(RAGGED, dim=96, v_dim=32)
-    stored, read_back = {}, {}
-    for name, kv_type in zip("kv", (types, types) if isinstance(types, str) else types, strict=True):
-        kind = gguf.GGMLQuantizationType[kv_type.upper()]
-        stored[name] = gguf.quants.quantize(np.nan_to_num(getattr(batch, name)).astype(np.float32), kind)
-        read_back[name] = gguf.quants.dequantize(stored[name], kind)
-    actual = dataclasses.replace(batch, **stored).paged(kernel=kernel, kv_type=types)
-    assert_close(actual, dataclasses.replace(batch, **read_back).expected())
+TUNED_TYPES = ["f16", "bf16", "q8_0", "q4_0"]
+OTHER_TYPES = [("f32", "f32"), ("q4_1", "q5_0"), ("q5_1", "q4_1"), ("q5_0", "q5_1")]
 
 
-@every_kernel
-def test_v_may_be_a_view_of_k(kernel):
-    batch = Batch.random([(77, 1), (40, 9)], heads=16, kv_heads=1, dim=576)
-    batch.v = batch.k[..., :512]
-    assert_close(batch.paged(kernel=kernel), batch.expected())
+@with_each_kernel(
+    "types", [*itertools.product(TUNED_TYPES, repeat=2), *OTHER_TYPES], lambda types: types not in OTHER_TYPES
+)
+@pytest.mark.parametrize(("k_dim", "v_dim"), [(128, 64), (64, 64), (192, 256)])
+def test_k_and_v_may_differ_in_width_and_type(kernel, types, k_dim, v_dim):
+    stored, read_back = Batch.random([(17, 7), (131, 37), (301, 1)], dim=k_dim, v_dim=v_dim).stored_as(*types)
+    assert_close(stored.paged(kernel=kernel, kv_type=types), read_back.expected(), kernel, types)
+
+
+@pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if kernel != cards.TENSOR])
+@pytest.mark.parametrize("types", [("q8_0", "q4_0"), ("f16", "q8_0")], ids=str)
+def test_a_head_may_hold_an_odd_number_of_quantised_groups(kernel, types):
+    stored, read_back = Batch.random(RAGGED, dim=96, v_dim=32).stored_as(*types)
+    assert_close(stored.paged(kernel=kernel, kv_type=types), read_back.expected())
+
+
+@with_each_kernel("dim", [256, 576], lambda dim: dim <= 256)
+def test_v_may_be_a_view_of_k(kernel, dim):
+    batch = Batch.random([(77, 1), (40, 9)], heads=16, kv_heads=1, dim=dim)
+    batch.v = batch.k[..., :-64]
+    expected = batch.expected()
+    if kernel in cards.KERNELS:
+        batch.k = cards.CardArray.of(batch.k)
+        batch.v = batch.k[..., :-64]
+    assert_close(batch.paged(kernel=kernel), expected, kernel)
 
 
 @every_kernel
@@ -98,7 +119,7 @@ def test_every_half_precision_value_is_read_exactly(kernel):
     v = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     v = v[np.isfinite(v)].reshape(-1, 1, 1, 64)
     q, tables = np.zeros((len(v), 1, 64)), np.arange(len(v))[:, None]
-    result = ggml_paged.attention(q, np.zeros_like(v), v, tables, [1] * len(v), kernel=kernel)
+    result = cards.attention(q, np.zeros_like(v), v, tables, [1] * len(v), kernel=kernel)
     np.testing.assert_array_equal(result, v[:, 0].astype(np.float32))
 
 
@@ -106,20 +127,23 @@ def test_every_half_precision_value_is_read_exactly(kernel):
 def test_scores_far_apart_do_not_overflow(kernel):
     batch = Batch.random([(900, 1), (200, 40)])
     batch.q *= 500
-    np.testing.assert_allclose(batch.paged(kernel=kernel), batch.expected(), atol=2e-3)
+    options = {}
+    if kernel == cards.TENSOR:  # at this size, rounding q would change which key wins
+        batch.q, options = batch.q.astype(np.float16), {"scale": np.log(2) / 4}
+    np.testing.assert_allclose(batch.paged(kernel=kernel, **options), batch.expected(**options), atol=2e-3)
 
 
 @every_kernel
 def test_unwritten_rows_never_reach_a_sum(kernel):
     batch = Batch.random([(17, 17), (17, 1)])
     assert np.isnan(batch.k[batch.tables[0, 1], 1:]).all()
-    assert_close(batch.paged(kernel=kernel), batch.expected())
+    assert_close(batch.paged(kernel=kernel), batch.expected(), kernel)
 
 
 @every_kernel
 def test_a_padded_query_reads_nothing_and_gives_zeros(kernel):
     nans = np.full((2, 16, 2, 64), np.nan, np.float16)
-    result = ggml_paged.attention(np.ones((21, 4, 64)), nans, nans, [[-1], [999]], [0, 0], [1, 20], kernel=kernel)
+    result = cards.attention(np.ones((21, 4, 64)), nans, nans, [[-1], [999]], [0, 0], [1, 20], kernel=kernel)
     np.testing.assert_array_equal(result, np.zeros((21, 4, 64)))
 
 
@@ -128,7 +152,7 @@ def test_a_split_in_which_a_query_sees_no_key_adds_nothing(kernel):
     # One tile of 192 queries spans 531 keys and is cut in two, and its first query sees none of the second part.
     batch = Batch.random([(2000, 192)], heads=1, kv_heads=1)
     for window in (340, 129):
-        assert_close(batch.paged(kernel=kernel, window=window, threads=8), batch.expected(window=window))
+        assert_close(batch.paged(kernel=kernel, window=window, threads=8), batch.expected(window=window), kernel)
 
 
 @every_kernel
@@ -137,9 +161,15 @@ def test_a_block_past_2_to_the_31_elements_reads_as_block_0_does(kernel):
     blocks = (1 << 31) // batch.k[0].size + 8
     moved = dataclasses.replace(batch, tables=np.where(batch.tables < 0, -1, batch.tables + blocks - len(batch.k)))
     for name in "kv":
-        memory = mmap.mmap(-1, blocks * batch.k[0].nbytes, flags=mmap.MAP_PRIVATE)  # only touched pages are committed
-        pool = np.frombuffer(memory, np.float16).reshape(blocks, *batch.k.shape[1:])
-        pool[-len(batch.k) :] = getattr(batch, name)
+        if kernel in cards.KERNELS:
+            pool = cards.CardArray.empty((blocks, *batch.k.shape[1:]), np.float16)
+            pool[-len(batch.k) :].set(getattr(batch, name))
+        else:
+            memory = mmap.mmap(
+                -1, blocks * batch.k[0].nbytes, flags=mmap.MAP_PRIVATE
+            )  # only touched pages are committed
+            pool = np.frombuffer(memory, np.float16).reshape(blocks, *batch.k.shape[1:])
+            pool[-len(batch.k) :] = getattr(batch, name)
         setattr(moved, name, pool)
     np.testing.assert_array_equal(moved.paged(kernel=kernel), batch.paged(kernel=kernel))
 
@@ -158,7 +188,7 @@ def test_one_wrong_table_entry_shows(kernel):
     expected = batch.expected()
     batch.tables[0, 2] = batch.tables[1, 2]
     with pytest.raises(AssertionError):
-        assert_close(batch.paged(kernel=kernel), expected)
+        assert_close(batch.paged(kernel=kernel), expected, kernel)
 
 
 def test_each_sequence_has_one_query_by_default():

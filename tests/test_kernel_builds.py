@@ -12,7 +12,10 @@ from support import ROOT, run
 
 SOURCES = [
     "tests/c/kernels_alone.cpp",
-    *(f"cpp/attention/{name}.cpp" for name in ("kernels", "layout", "plan", "reference", "state")),
+    *(
+        f"cpp/attention/{name}.cpp"
+        for name in ("cpu_plan", "kernels", "layout", "plan", "reference", "sequences", "state")
+    ),
     *(f"cpp/common/{name}.cpp" for name in ("error", "threads")),
 ]
 ISA_FLAGS = {"avx2": ["-mavx2", "-mfma", "-mf16c"], "neon": [], "portable": []}

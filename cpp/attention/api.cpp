@@ -1,7 +1,9 @@
+#include "cpp/attention/cpu_plan.h"
 #include "cpp/attention/kernels.h"
 #include "cpp/attention/op.h"
 #include "cpp/common/arguments.h"
 #include "cpp/common/arithmetic.h"
+#include "cpp/gpu/plan.h"
 #include "ggml_paged/attention.h"
 
 #include <cmath>
@@ -75,13 +77,15 @@ private:
 void ggml_paged_plan_defaults(ggml_paged_plan_params * params, size_t size) {
     ggml_paged_plan_params defaults{};
     defaults.causal = true;
+    defaults.cuda_device = -1;
     write_defaults(defaults, params, size);
 }
 
 ggml_paged_status ggml_paged_plan_create(const ggml_paged_plan_params * params, ggml_paged_plan ** plan) {
     return guard([&] {
         auto & out = required(plan, "plan");
-        out = new ggml_paged_plan(read_params(params, ggml_paged_plan_defaults));
+        const ggml_paged_plan_params given = read_params(params, ggml_paged_plan_defaults);
+        out = given.cuda_device == -1 ? static_cast<Plan *>(new CpuPlan(given)) : new gpu::CardPlan(given);
     });
 }
 
@@ -111,7 +115,7 @@ ggml_paged_status ggml_paged_plan_set_runs(ggml_paged_plan * plan, int32_t seque
 }
 
 const char * ggml_paged_plan_kernel(const ggml_paged_plan * plan) {
-    return plan != nullptr ? plan->kernel().name : nullptr;
+    return plan != nullptr ? plan->kernel_name() : nullptr;
 }
 
 const char * ggml_paged_kernel_name(int32_t index) {
@@ -134,8 +138,9 @@ ggml_tensor * ggml_paged_attention(ggml_context * ctx, ggml_tensor * q, ggml_ten
                                    ggml_paged_plan * plan, const ggml_paged_attention_params * params) {
     ggml_tensor * node = nullptr;
     guard([&] {
-        node = add_attention_node(ctx, q, k, v, required(plan, "plan"),
-                                  read_params(params, ggml_paged_attention_defaults));
+        const Shape & shape = required(plan, "plan").shape();
+        node = add_attention_node(ctx, checked_node(q, k, v, shape, read_params(params, ggml_paged_attention_defaults)),
+                                  *plan);
     });
     return node;
 }

@@ -1,7 +1,8 @@
-// The op on plain arrays: a graph of one node, built and run on the spot.
+// The op on plain arrays: on the CPU, a graph of one node, built and run on the spot.
 #include "cpp/attention/op.h"
 #include "cpp/common/arguments.h"
 #include "cpp/common/ggml_types.h"
+#include "cpp/gpu/node.h"
 
 #include <ggml-backend.h>
 #include <ggml-cpp.h>
@@ -72,7 +73,12 @@ void compute(Plan & plan, const ggml_paged_arrays & arrays, float & result) {
         wrap_kv(ctx, shape, {"k", arrays.k, arrays.k_type, shape.k_dim, arrays.k_head_stride, arrays.k_slot_stride});
     ggml_tensor * v =
         wrap_kv(ctx, shape, {"v", arrays.v, arrays.v_type, shape.v_dim, arrays.v_head_stride, arrays.v_slot_stride});
-    ggml_tensor * node = add_attention_node(ctx, q, k, v, plan, params);
+    const Node parts = checked_node(q, k, v, shape, params);
+    if (auto * on_card = dynamic_cast<gpu::CardPlan *>(&plan)) {
+        on_card->compute(gpu::arguments_of(parts, &result), arrays.cuda_stream);
+        return;
+    }
+    ggml_tensor * node = add_attention_node(ctx, parts, plan);
     node->data = &result;
 
     ggml_cgraph * graph = ggml_new_graph_custom(ctx, most_tensors, false);

@@ -1,6 +1,5 @@
 #include "cpp/attention/kernels.h"
 
-#include "cpp/attention/reference.h"
 #include "cpp/common/error.h"
 
 #include <cstdlib>
@@ -38,7 +37,7 @@ std::vector<Kernel> detect_kernels() {
     kernels.push_back(neon::kernel);
 #endif
     kernels.push_back(portable::kernel);
-    kernels.push_back({"reference", [](const Shape &) { return size_t{max_head_dim}; }, nullptr});
+    kernels.push_back({"reference", [](const Shape &) { return size_t{0}; }, nullptr});
     return kernels;
 }
 
@@ -51,7 +50,7 @@ const std::vector<Kernel> & available_kernels() {
 
 const Kernel & choose_kernel(const char * name) {
     const char * wanted = name != nullptr ? name : std::getenv("GGML_PAGED_KERNEL");
-    if (wanted == nullptr || *wanted == '\0') {
+    if (wanted == nullptr || *wanted == '\0' || (name == nullptr && is_cuda_kernel(wanted))) {
         return available_kernels().front();
     }
     std::string names;

@@ -1,6 +1,5 @@
 #include "cpp/attention/layout.h"
 
-#include "cpp/common/arguments.h"
 #include "cpp/common/arithmetic.h"
 
 #include <algorithm>
@@ -17,8 +16,6 @@ constexpr int32_t min_part_keys = 256;
 
 // Parts start on multiples of this, so that they seldom cut a block.
 constexpr int32_t part_alignment = 64;
-
-constexpr int64_t max_keys = 1 << 30;
 
 int32_t rows_of(const Shape & shape, const Task & task) {
     return task.query_count * shape.group;
@@ -38,8 +35,7 @@ size_t task_state_floats(const Shape & shape, const Task & task) {
 }
 
 void Layout::build(const Shape & shape, const Batch & batch) {
-    read_runs(shape, batch);
-    read_queries(shape, batch);
+    sequences_.read(shape, batch);
     cut_into_tiles(shape);
 
     int64_t total_cost = 0;
@@ -61,79 +57,10 @@ void Layout::build(const Shape & shape, const Batch & batch) {
     });
 }
 
-Layout::Runs Layout::runs(int32_t sequence) const {
-    return {runs_.data() + first_run_[sequence], runs_.data() + first_run_[sequence + 1]};
-}
-
-void Layout::read_runs(const Shape & shape, const Batch & batch) {
-    require_array(batch.run_counts, batch.sequences, "run_counts");
-    runs_.clear();
-    first_key_.clear();
-    first_run_.assign(1, 0);
-    for (int32_t sequence = 0; sequence < batch.sequences; ++sequence) {
-        require_array(batch.runs, batch.run_counts[sequence], "runs");
-        int64_t keys = 0;
-        int64_t last_position = 0;
-        for (int32_t i = 0; i < batch.run_counts[sequence]; ++i) {
-            const ggml_paged_run & run = batch.runs[runs_.size()];
-            if (run.slot < 0 || run.length < 1 || run.length > shape.slots - run.slot) {
-                fail(GGML_PAGED_INVALID_ARGUMENT, "run ", i, " of sequence ", sequence, " takes ", run.length,
-                     " slots from slot ", run.slot, ", but a run takes at least one of the pool's ", shape.slots);
-            }
-            if (run.position < last_position) {
-                fail(GGML_PAGED_INVALID_ARGUMENT, "run ", i, " of sequence ", sequence, " starts at position ",
-                     run.position, ", before ", last_position, ": runs go in position order, from 0 up");
-            }
-            last_position = int64_t{run.position} + run.length - 1;
-            runs_.push_back(run);
-            first_key_.push_back(static_cast<int32_t>(keys));
-            keys += run.length;
-            require_range(last_position, 0, INT32_MAX, "a key's position");
-            require_range(keys, 0, max_keys, "a sequence's length");
-        }
-        first_run_.push_back(runs_.size());
-    }
-    first_run_.push_back(runs_.size());
-}
-
-void Layout::read_queries(const Shape & shape, const Batch & batch) {
-    require_array(batch.query_sequences, batch.queries, "query_sequences");
-    require_array(batch.query_positions, batch.queries, "query_positions");
-    require_range(batch.queries, 0, shape.queries, "the batch's number of queries");
-    queries_.clear();
-    for (int32_t row = 0; row < batch.queries; ++row) {
-        const int32_t sequence = batch.query_sequences[row];
-        const int64_t position = batch.query_positions[row];
-        require_range(sequence, 0, batch.sequences - 1, "a query's sequence");
-        require_at_least(position, 0, "a query's position");
-        const int32_t begin = shape.window > 0 ? keys_before(sequence, position - shape.window + 1) : 0;
-        const int32_t end = keys_before(sequence, shape.causal ? position + 1 : int64_t{INT32_MAX} + 1);
-        queries_.push_back({row, sequence, static_cast<int32_t>(position), begin, end});
-    }
-    for (int32_t row = batch.queries; row < shape.queries; ++row) {
-        queries_.push_back({row, batch.sequences, 0, 0, 0});
-    }
-    std::sort(queries_.begin(), queries_.end(), [](const Query & a, const Query & b) {
-        return std::tie(a.sequence, a.position, a.row) < std::tie(b.sequence, b.position, b.row);
-    });
-}
-
-int32_t Layout::keys_before(int32_t sequence, int64_t position) const {
-    const Runs all = runs(sequence);
-    const ggml_paged_run * run =
-        std::partition_point(all.begin(), all.end(), [&](const ggml_paged_run & r) { return r.position < position; });
-    if (run == all.begin()) {
-        return 0;
-    }
-    --run;
-    return first_key_[run - runs_.data()] +
-           static_cast<int32_t>(std::min<int64_t>(run->length, position - run->position));
-}
-
 void Layout::cut_into_tiles(const Shape & shape) {
     const int32_t tile_queries = most_rows(shape) / shape.group;
     tiles_.clear();
-    for (const Query & query : queries_) {
+    for (const Query & query : sequences_.queries()) {
         if (tiles_.empty() || tiles_.back().queries->sequence != query.sequence ||
             tiles_.back().query_count == tile_queries) {
             tiles_.push_back({&query, 0, query.key_begin, 0, 0, shape.kv_heads, nullptr, 0});
@@ -166,7 +93,9 @@ void Layout::share_out(const Shape & shape, const Task & tile, int64_t target_co
         for (int32_t part = 0; part < parts; ++part) {
             task.key_begin = tile.key_begin + part * part_keys;
             task.key_end = task.key_begin + std::min(part_keys, tile.key_end - task.key_begin);
-            seek_first_key(task);
+            const Cursor first = sequences_.seek(task.queries->sequence, task.key_begin);
+            task.run = first.run;
+            task.run_offset = first.offset;
             work_.push_back({task, part, parts, splits_, partial_floats_, cost_of(shape, task)});
         }
         if (parts > 1) {
@@ -174,18 +103,6 @@ void Layout::share_out(const Shape & shape, const Task & tile, int64_t target_co
             partial_floats_ += task_state_floats(shape, task) * parts;
         }
     }
-}
-
-void Layout::seek_first_key(Task & task) const {
-    if (task.key_begin == task.key_end) {
-        return;
-    }
-    const int32_t sequence = task.queries->sequence;
-    const int32_t * first_key = std::upper_bound(first_key_.data() + first_run_[sequence],
-                                                 first_key_.data() + first_run_[sequence + 1], task.key_begin) -
-                                1;
-    task.run = &runs_[first_key - first_key_.data()];
-    task.run_offset = task.key_begin - *first_key;
 }
 
 } // namespace ggml_paged

@@ -2,27 +2,13 @@
 #include "cpp/attention/op.h"
 
 #include "cpp/common/arguments.h"
+#include "cpp/gpu/node.h"
 
-#include <array>
 #include <cmath>
 #include <cstring>
 
 namespace ggml_paged {
 namespace {
-
-// The node is a GGML_OP_CUSTOM, because a new enum value would conflict with every op that ggml adds. This lies at the
-// end of its op_params, which ggml leaves unused. The magic number lets another back end know the node.
-struct NodeParams {
-    uint32_t magic;
-    float scale;
-    float softcap;
-    bool has_slopes;
-    bool has_sinks;
-};
-
-constexpr uint32_t node_magic = 0x50414745; // "PAGE"
-constexpr size_t node_params_offset = GGML_MAX_OP_PARAMS - sizeof(NodeParams);
-static_assert(node_params_offset >= 3 * sizeof(void *), "ggml keeps a function, a count and a pointer at the start");
 
 void copy_floats(const void * from, float * to, int64_t count) {
     std::memcpy(to, from, count * sizeof(float));
@@ -49,21 +35,17 @@ Rows rows_of(const ggml_tensor & tensor) {
 }
 
 void compute(ggml_tensor * node, int thread, int threads, void * plan) {
-    NodeParams params;
-    std::memcpy(&params, reinterpret_cast<const char *>(node->op_params) + node_params_offset, sizeof(params));
-
-    ggml_tensor * const * source = node->src;
+    const Node parts = read_node(*node);
     Operands operands{};
-    operands.q = static_cast<const char *>(source[0]->data);
-    operands.q_head_stride = source[0]->nb[1];
-    operands.q_row_stride = source[0]->nb[2];
-    operands.k = rows_of(*source[1]);
-    operands.v = rows_of(*source[2]);
-    source += 3;
-    operands.slopes = params.has_slopes ? static_cast<const float *>((*source++)->data) : nullptr;
-    operands.sinks = params.has_sinks ? static_cast<const float *>((*source)->data) : nullptr;
-    operands.scale = params.scale;
-    operands.softcap = params.softcap;
+    operands.q = static_cast<const char *>(parts.q->data);
+    operands.q_head_stride = parts.q->nb[1];
+    operands.q_row_stride = parts.q->nb[2];
+    operands.k = rows_of(*parts.k);
+    operands.v = rows_of(*parts.v);
+    operands.slopes = floats_of(parts.slopes);
+    operands.sinks = floats_of(parts.sinks);
+    operands.scale = parts.scale;
+    operands.softcap = parts.softcap;
     operands.result = static_cast<float *>(node->data);
     static_cast<Plan *>(plan)->run(operands, thread, threads);
 }
@@ -85,17 +67,6 @@ void check_f32(const ggml_tensor & tensor, const char * name) {
     }
 }
 
-// ggml aborts when a context runs out.
-void check_room(ggml_context * ctx, const Shape & shape) {
-    const size_t result_bytes = sizeof(float) * shape.v_dim * shape.heads * shape.queries;
-    const size_t needed =
-        ggml_tensor_overhead() + (ggml_get_no_alloc(ctx) ? 0 : GGML_PAD(result_bytes, GGML_MEM_ALIGN));
-    const size_t left = ggml_get_mem_size(ctx) - ggml_used_mem(ctx);
-    if (needed > left) {
-        fail(GGML_PAGED_OUT_OF_MEMORY, "the node needs ", needed, " bytes but the ggml context has ", left, " left");
-    }
-}
-
 } // namespace
 
 void check_kv_type(ggml_type type, int32_t dim, const char * name) {
@@ -108,12 +79,8 @@ void check_kv_type(ggml_type type, int32_t dim, const char * name) {
     }
 }
 
-ggml_tensor * add_attention_node(ggml_context * ctx, ggml_tensor * q, ggml_tensor * k, ggml_tensor * v, Plan & plan,
-                                 const ggml_paged_attention_params & params) {
-    const Shape & shape = plan.shape();
-    if (ctx == nullptr) {
-        fail(GGML_PAGED_INVALID_ARGUMENT, "ctx is NULL");
-    }
+Node checked_node(ggml_tensor * q, ggml_tensor * k, ggml_tensor * v, const Shape & shape,
+                  const ggml_paged_attention_params & params) {
     check_tensor(q, "q", shape.k_dim, shape.heads, shape.queries);
     check_tensor(k, "k", shape.k_dim, shape.kv_heads, shape.slots);
     check_tensor(v, "v", shape.v_dim, shape.kv_heads, shape.slots);
@@ -126,29 +93,29 @@ ggml_tensor * add_attention_node(ggml_context * ctx, ggml_tensor * q, ggml_tenso
     if (!std::isfinite(params.softcap) || params.softcap < 0) {
         fail(GGML_PAGED_INVALID_ARGUMENT, "softcap is ", params.softcap, " but must be positive, or 0 for none");
     }
-
-    // ggml takes the first null source for the end of the list, so the optional ones are packed.
-    std::array<ggml_tensor *, 5> sources{q, k, v};
-    int count = 3;
     for (const auto & [tensor, name] : {std::pair(params.alibi_slopes, "alibi_slopes"), {params.sinks, "sinks"}}) {
         if (tensor != nullptr) {
             check_tensor(tensor, name, shape.heads);
             check_f32(*tensor, name);
-            sources[count++] = tensor;
         }
     }
-    check_room(ctx, shape);
+    const float scale = std::isnan(params.scale) ? 1 / std::sqrt(static_cast<float>(shape.k_dim)) : params.scale;
+    return {q, k, v, params.alibi_slopes, params.sinks, params.cuda_tables, scale, params.softcap};
+}
 
-    ggml_tensor * node = ggml_custom_4d(ctx, GGML_TYPE_F32, shape.v_dim, shape.heads, shape.queries, 1, sources.data(),
-                                        count, compute, GGML_N_TASKS_MAX, &plan);
-    NodeParams stored{};
-    stored.magic = node_magic;
-    stored.scale = std::isnan(params.scale) ? 1 / std::sqrt(static_cast<float>(shape.k_dim)) : params.scale;
-    stored.softcap = params.softcap;
-    stored.has_slopes = params.alibi_slopes != nullptr;
-    stored.has_sinks = params.sinks != nullptr;
-    std::memcpy(reinterpret_cast<char *>(node->op_params) + node_params_offset, &stored, sizeof(stored));
-    return ggml_set_name(node, "paged_attention");
+ggml_tensor * add_attention_node(ggml_context * ctx, const Node & node, Plan & plan) {
+    if (ctx == nullptr) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "ctx is NULL");
+    }
+    if (auto * on_card = dynamic_cast<gpu::CardPlan *>(&plan)) {
+        return gpu::add_node(ctx, node, *on_card, compute);
+    }
+    if (node.tables != nullptr) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "cuda_tables is set, but the plan is for the CPU: set its cuda_device");
+    }
+    const Shape & shape = plan.shape();
+    check_room(ctx, 1, sizeof(float) * shape.v_dim * shape.heads * shape.queries);
+    return write_node(ctx, node, {shape.v_dim, shape.heads, shape.queries}, compute, plan);
 }
 
 } // namespace ggml_paged

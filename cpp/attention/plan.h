@@ -1,66 +1,32 @@
 #pragma once
 
-#include "cpp/attention/layout.h"
+#include "cpp/attention/sequences.h"
 #include "ggml_paged/attention.h"
 
-#include <atomic>
-#include <memory>
+// The C handle is the base of every plan.
+struct ggml_paged_plan {
+    explicit ggml_paged_plan(const ggml_paged_plan_params & params);
+    virtual ~ggml_paged_plan() = default;
+
+    const ggml_paged::Shape & shape() const { return shape_; }
+    virtual const char * kernel_name() const = 0;
+
+    // A refused batch leaves the old one.
+    virtual void set(const ggml_paged::Batch & batch) = 0;
+
+    // On the processor. Every thread from 0 to `threads - 1` must call this once.
+    virtual void run(const ggml_paged::Operands & operands, int32_t thread, int32_t threads) noexcept = 0;
+
+protected:
+    void count_run() const;
+
+private:
+    ggml_paged::Shape shape_;
+    int64_t * run_counter_;
+};
 
 namespace ggml_paged {
 
-// Runs a layout's tasks on the threads that ggml sends into the op. `set` allocates all that `run` needs.
-//
-// A custom op has no barrier, so nothing here waits: threads take tasks from a counter, and the one that finishes the
-// last part of a split merges it. That spares each layer the second node, and the barrier, that a merge would need.
-class Plan {
-public:
-    explicit Plan(const ggml_paged_plan_params & params);
-
-    const Shape & shape() const { return shape_; }
-    const Kernel & kernel() const { return kernel_; }
-
-    void set(const Batch & batch);
-
-    // Every thread from 0 to `threads - 1` must call this once.
-    void run(const Operands & operands, int32_t thread, int32_t threads) noexcept;
-
-private:
-    struct alignas(line_floats * sizeof(float)) Line {
-        float floats[line_floats];
-    };
-
-    // Aligned floats, left unwritten so that a page costs nothing until a kernel uses it.
-    class Buffer {
-    public:
-        void reserve(size_t floats);
-        float * data() const { return reinterpret_cast<float *>(lines_.get()); }
-
-    private:
-        std::unique_ptr<Line[]> lines_;
-        size_t floats_ = 0;
-    };
-
-    void run_work(const Operands & operands, const Layout::Work & work, float * scratch) noexcept;
-
-    Shape shape_;
-    const Kernel & kernel_;
-    int64_t * run_counter_;
-
-    Layout layout_;
-    Layout spare_layout_; // built first, so that a refused batch leaves the old one
-
-    size_t kernel_floats_; // a thread's scratch: the kernel's own, then a task's states
-    size_t thread_floats_;
-    Buffer scratch_;
-    Buffer partials_;
-
-    // Both return to zero by the end of each run.
-    std::vector<std::atomic<int32_t>> parts_done_; // [splits]
-    std::atomic<size_t> tasks_done_{0};
-};
+using Plan = ggml_paged_plan;
 
 } // namespace ggml_paged
-
-struct ggml_paged_plan : ggml_paged::Plan {
-    using Plan::Plan;
-};

@@ -13,7 +13,7 @@ const float * read_row(const Rows & rows, int32_t slot, int32_t kv_head, float *
 }
 
 template <typename Visit>
-void for_each_visible_key(const Shape & shape, const Query & query, Layout::Runs runs, const Visit & visit) {
+void for_each_visible_key(const Shape & shape, const Query & query, Runs runs, const Visit & visit) {
     for (const ggml_paged_run & run : runs) {
         for (int32_t i = 0; i < run.length; ++i) {
             const int32_t distance = query.position - (run.position + i);
@@ -24,7 +24,7 @@ void for_each_visible_key(const Shape & shape, const Query & query, Layout::Runs
     }
 }
 
-void attend(const Shape & shape, const Operands & operands, const Query & query, Layout::Runs runs, int32_t head,
+void attend(const Shape & shape, const Operands & operands, const Query & query, Runs runs, int32_t head,
             float * buffer) {
     const int32_t kv_head = head / shape.group;
     const auto * q =
@@ -70,10 +70,14 @@ void attend(const Shape & shape, const Operands & operands, const Query & query,
 
 } // namespace
 
-void reference_attention(const Shape & shape, const Operands & operands, const Query & query, Layout::Runs runs,
-                         float * scratch) {
-    for (int32_t head = 0; head < shape.heads; ++head) {
-        attend(shape, operands, query, runs, head, scratch);
+void reference_attention(const Shape & shape, const Operands & operands, const Sequences & sequences, int32_t thread,
+                         int32_t threads) {
+    std::array<float, max_head_dim> buffer;
+    for (size_t i = thread; i < sequences.queries().size(); i += threads) {
+        const Query & query = sequences.queries()[i];
+        for (int32_t head = 0; head < shape.heads; ++head) {
+            attend(shape, operands, query, sequences.runs(query.sequence), head, buffer.data());
+        }
     }
 }
 

@@ -1,12 +1,13 @@
 // Times the paged op beside ggml_flash_attn_ext on one shape, and prints one line of JSON.
-// `ggml-paged bench attention` runs it for each row of its table.
+// `ggml-paged bench attention` and `make cuda-check` run it for each row of their tables.
 //
 // The paged op reads blocks of 16 in shuffled order, and its time includes planning. Stock reads the same tokens from
-// contiguous memory, a sequence after another, as in llama.cpp's split cache. The two take turns, and the processor's
-// caches are flushed before each turn.
-#include "ggml_paged/attention.h"
+// contiguous memory: a sequence after another, as in llama.cpp's split cache, or if they share a prefix, one copy of it
+// under a mask, as in the unified cache. The two take turns. The processor's caches are flushed before each turn. On a
+// card a turn goes round several layers instead, which together must not fit its cache, and plans once as a model does.
 #include "cpp/common/ggml_types.h"
 #include "cpp/common/threads.h"
+#include "ggml_paged/cuda.h"
 
 #include <ggml-alloc.h>
 #include <ggml-backend.h>
@@ -17,6 +18,7 @@
 #include <cmath>
 #include <functional>
 #include <iostream>
+#include <map>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -27,14 +29,42 @@ namespace {
 
 constexpr int32_t block_size = 16;
 
-struct Row {
-    int32_t sequences;
-    int32_t context;
-    int32_t queries; // of each sequence
-    int32_t heads;
-    int32_t kv_heads;
-    int32_t dim;
-    ggml_type type;
+// Each is an argument, as NAME=VALUE.
+struct Settings {
+    int32_t sequences = 1;
+    int32_t context = 256;
+    int32_t queries = 1; // of each sequence
+    int32_t heads = 1;
+    int32_t kv_heads = 1;
+    int32_t dim = 64;
+    int32_t shared = 0; // tokens with which every sequence starts
+    int32_t threads = 0;
+    int32_t rounds = 1;
+    int32_t layers = 1;  // each with KV of its own
+    int32_t repeats = 1; // of all the layers, in one turn
+    std::string type = "f16";
+    std::string device = "CPU"; // ggml's name
+
+    explicit Settings(const std::vector<std::string> & arguments) {
+        const std::map<std::string, int32_t *> numbers = {
+            {"sequences", &sequences}, {"context", &context}, {"queries", &queries}, {"heads", &heads},
+            {"kv_heads", &kv_heads},   {"dim", &dim},         {"shared", &shared},   {"threads", &threads},
+            {"rounds", &rounds},       {"layers", &layers},   {"repeats", &repeats}};
+        for (const std::string & argument : arguments) {
+            const std::string name = argument.substr(0, argument.find('='));
+            const std::string value = argument.substr(argument.find('=') + 1);
+            if (name == "type" || name == "device") {
+                (name == "type" ? type : device) = value;
+            } else if (numbers.count(name) > 0) {
+                *numbers.at(name) = std::stoi(value);
+            } else {
+                fail(GGML_PAGED_INVALID_ARGUMENT, "there is no setting ", name);
+            }
+        }
+        threads = resolve_threads(threads);
+    }
+
+    int64_t slots() const { return shared + int64_t{sequences} * (context - shared); }
 };
 
 void check(bool succeeded) {
@@ -45,39 +75,43 @@ void check(bool succeeded) {
 
 class Benchmark {
 public:
-    Benchmark(const Row & row, int32_t threads)
-        : row_(row), blocks_each_(row.context / block_size), table_(static_cast<size_t>(row.sequences) * blocks_each_) {
-        ggml_backend_cpu_set_n_threads(backend_.get(), threads);
-        std::iota(table_.begin(), table_.end(), 0);
-        std::shuffle(table_.begin(), table_.end(), random_);
-        make_plan(threads);
+    explicit Benchmark(const Settings & settings)
+        : s_(settings), type_(type_named(s_.type.c_str(), "type")),
+          backend_(ggml_backend_init_by_name(s_.device.c_str(), nullptr)), places_(s_.slots() / block_size) {
+        if (!backend_) {
+            fail(GGML_PAGED_UNSUPPORTED, "ggml has no device ", s_.device);
+        }
+        std::iota(places_.begin(), places_.end(), 0);
+        std::shuffle(places_.begin(), places_.end(), random_);
+        make_plan();
         make_graphs();
-        fill_inputs();
+        fill_q_and_mask();
+        fill_kv();
     }
 
     const char * kernel() const { return ggml_paged_plan_kernel(plan_.get()); }
+    size_t kv_bytes() const { return 2 * ggml_nbytes(paged_.kv[0]); }
 
     double time_paged() {
-        const std::vector<int32_t> kv_lens(row_.sequences, row_.context);
-        const std::vector<int32_t> q_lens(row_.sequences, row_.queries);
-        return seconds([&] {
-            check(ggml_paged_plan_set_tables(plan_.get(), row_.sequences, table_.data(), blocks_each_, block_size,
-                                             kv_lens.data(), q_lens.data()) == GGML_PAGED_OK);
-            ggml_backend_graph_compute(backend_.get(), paged_.graph);
+        return seconds(paged_, [&] {
+            set_batch();
+            check(tables_ == nullptr || ggml_paged_cuda_write_tables(plan_.get(), tables_) == GGML_PAGED_OK);
         });
     }
 
     double time_stock() {
-        return seconds([&] { ggml_backend_graph_compute(backend_.get(), stock_.graph); });
+        return seconds(stock_, [] {});
     }
 
     // The root mean square difference of the two results, over that of ours.
     double difference() const {
-        const auto * ours = static_cast<const float *>(paged_.result->data);
-        const auto * theirs = static_cast<const float *>(stock_.result->data);
+        std::vector<float> ours(ggml_nelements(q_));
+        std::vector<float> theirs(ours.size());
+        ggml_backend_tensor_get(paged_.result, ours.data(), 0, ggml_nbytes(q_));
+        ggml_backend_tensor_get(stock_.result, theirs.data(), 0, ggml_nbytes(q_));
         double squares = 0;
         double scale = 0;
-        for (int64_t i = 0; i < ggml_nelements(paged_.result); ++i) {
+        for (size_t i = 0; i < ours.size(); ++i) {
             squares += std::pow(ours[i] - theirs[i], 2);
             scale += std::pow(ours[i], 2);
         }
@@ -86,120 +120,190 @@ public:
 
 private:
     struct Side {
-        ggml_tensor * k = nullptr;
-        ggml_tensor * v = nullptr;
+        std::vector<ggml_tensor *> kv; // K and V of each layer in turn
         ggml_tensor * result = nullptr;
         ggml_cgraph * graph = nullptr;
     };
 
-    void make_plan(int32_t threads) {
+    bool on_cpu() const { return ggml_backend_is_cpu(backend_.get()); }
+
+    // Where a token lies in stock's KV.
+    int64_t stock_slot(int32_t sequence, int32_t key) const {
+        return key + (key < s_.shared ? 0 : int64_t{sequence} * (s_.context - s_.shared));
+    }
+
+    void make_plan() {
         ggml_paged_plan_params params;
         ggml_paged_plan_defaults(&params, sizeof(params));
-        params.queries = row_.sequences * row_.queries;
-        params.slots = row_.sequences * row_.context;
-        params.heads = row_.heads;
-        params.kv_heads = row_.kv_heads;
-        params.k_dim = params.v_dim = row_.dim;
-        params.threads = threads;
+        params.queries = s_.sequences * s_.queries;
+        params.slots = static_cast<int32_t>(s_.slots());
+        params.heads = s_.heads;
+        params.kv_heads = s_.kv_heads;
+        params.k_dim = params.v_dim = s_.dim;
+        params.threads = s_.threads;
+        if (on_cpu()) {
+            ggml_backend_cpu_set_n_threads(backend_.get(), s_.threads);
+            flush_.resize((size_t{512} << 20) / sizeof(uint64_t), 1);
+        } else {
+            check(ggml_paged_cuda_device_of(ggml_backend_get_device(backend_.get()), &params.cuda_device) ==
+                  GGML_PAGED_OK);
+        }
         ggml_paged_plan * plan = nullptr;
         check(ggml_paged_plan_create(&params, &plan) == GGML_PAGED_OK);
         plan_.reset(plan);
+        for (int32_t sequence = 0; sequence < s_.sequences; ++sequence) {
+            for (int32_t key = 0; key < s_.context; key += block_size) {
+                block_tables_.push_back(places_[stock_slot(sequence, key) / block_size]);
+            }
+        }
+        set_batch();
+    }
+
+    void set_batch() {
+        const std::vector<int32_t> kv_lens(s_.sequences, s_.context);
+        const std::vector<int32_t> q_lens(s_.sequences, s_.queries);
+        check(ggml_paged_plan_set_tables(plan_.get(), s_.sequences, block_tables_.data(), s_.context / block_size,
+                                         block_size, kv_lens.data(), q_lens.data()) == GGML_PAGED_OK);
     }
 
     void make_graphs() {
         ggml_context * ctx = ctx_.get();
-        const int64_t slots = int64_t{row_.sequences} * row_.context;
-        for (ggml_tensor ** rows : {&paged_.k, &paged_.v, &stock_.k, &stock_.v}) {
-            *rows = ggml_new_tensor_3d(ctx, row_.type, row_.dim, row_.kv_heads, slots);
+        const int64_t streams = s_.shared > 0 ? 1 : s_.sequences;
+        q_ = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, s_.dim, s_.heads, int64_t{s_.sequences} * s_.queries);
+        mask_ = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, s_.slots() / streams, q_->ne[2] / streams);
+        ggml_paged_attention_params params;
+        ggml_paged_attention_defaults(&params, sizeof(params));
+        if (int64_t length = 0; !on_cpu()) {
+            check(ggml_paged_cuda_tables_length(plan_.get(), &length) == GGML_PAGED_OK);
+            params.cuda_tables = tables_ = ggml_new_tensor_1d(ctx, GGML_TYPE_I32, length);
         }
-        q_ = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, row_.dim, row_.heads, int64_t{row_.sequences} * row_.queries);
-        mask_ = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, row_.context, row_.queries);
-
-        paged_.result = ggml_paged_attention(ctx, q_, paged_.k, paged_.v, plan_.get(), nullptr);
-        check(paged_.result != nullptr);
-
-        const auto by_sequence = [&](ggml_tensor * t) {
-            t = ggml_reshape_4d(ctx, t, t->ne[0], t->ne[1], t->ne[2] / row_.sequences, row_.sequences);
-            return ggml_permute(ctx, t, 0, 2, 1, 3);
+        const auto by_stream = [&](ggml_tensor * t) {
+            return ggml_permute(ctx, ggml_reshape_4d(ctx, t, t->ne[0], t->ne[1], t->ne[2] / streams, streams), 0, 2, 1,
+                                3);
         };
-        stock_.result = ggml_flash_attn_ext(ctx, by_sequence(q_), by_sequence(stock_.k), by_sequence(stock_.v), mask_,
-                                            1 / std::sqrt(static_cast<float>(row_.dim)), 0, 0);
-        ggml_prec_set_acc(stock_.result, GGML_PREC_F32); // as llama.cpp does
-
-        for (Side * side : {&paged_, &stock_}) {
-            side->graph = ggml_new_graph(ctx);
-            ggml_build_forward_expand(side->graph, side->result);
-        }
+        add_layers(paged_, [&](ggml_tensor * k, ggml_tensor * v) {
+            ggml_tensor * result = ggml_paged_attention(ctx, q_, k, v, plan_.get(), &params);
+            check(result != nullptr);
+            return result;
+        });
+        add_layers(stock_, [&](ggml_tensor * k, ggml_tensor * v) {
+            ggml_tensor * result = ggml_flash_attn_ext(ctx, by_stream(q_), by_stream(k), by_stream(v), mask_,
+                                                       1 / std::sqrt(static_cast<float>(s_.dim)), 0, 0);
+            ggml_prec_set_acc(result, GGML_PREC_F32); // as llama.cpp does
+            if (!ggml_backend_supports_op(backend_.get(), result)) {
+                fail(GGML_PAGED_UNSUPPORTED, s_.device, " has no flash attention for this shape and type");
+            }
+            return result;
+        });
         buffer_.reset(ggml_backend_alloc_ctx_tensors(ctx, backend_.get()));
         if (!buffer_) {
             throw std::bad_alloc();
         }
     }
 
-    void fill_inputs() {
-        std::normal_distribution<float> normal;
-        std::generate_n(static_cast<float *>(q_->data), ggml_nelements(q_), [&] { return normal(random_); });
+    void add_layers(Side & side, const std::function<ggml_tensor *(ggml_tensor *, ggml_tensor *)> & attend) {
+        side.graph = ggml_new_graph(ctx_.get());
+        for (int32_t layer = 0; layer < s_.layers; ++layer) {
+            ggml_tensor * k = ggml_new_tensor_3d(ctx_.get(), type_, s_.dim, s_.kv_heads, s_.slots());
+            ggml_tensor * v = ggml_dup_tensor(ctx_.get(), k);
+            side.kv.insert(side.kv.end(), {k, v});
+            side.result = attend(k, v);
+            ggml_build_forward_expand(side.graph, side.result);
+        }
+    }
 
-        auto * mask = static_cast<ggml_fp16_t *>(mask_->data);
-        for (int32_t query = 0; query < row_.queries; ++query) {
-            for (int32_t key = 0; key < row_.context; ++key) {
-                *mask++ = ggml_fp32_to_fp16(key <= row_.context - row_.queries + query ? 0 : -INFINITY);
+    std::vector<float> noise(int64_t count) {
+        std::vector<float> values(count);
+        std::generate(values.begin(), values.end(), [&] { return normal_(random_); });
+        return values;
+    }
+
+    void fill_q_and_mask() {
+        ggml_backend_tensor_set(q_, noise(ggml_nelements(q_)).data(), 0, ggml_nbytes(q_));
+        std::vector<ggml_fp16_t> mask(ggml_nelements(mask_), ggml_fp32_to_fp16(-INFINITY));
+        for (int32_t row = 0; row < mask_->ne[1]; ++row) {
+            for (int32_t key = 0; key <= s_.context - s_.queries + row % s_.queries; ++key) {
+                mask[row * mask_->ne[0] + stock_slot(row / s_.queries, key)] = 0;
             }
         }
+        ggml_backend_tensor_set(mask_, mask.data(), 0, ggml_nbytes(mask_));
+    }
 
-        // Each block is a random stretch of one array, which is much quicker than drawing every value.
-        const int64_t block_rows = int64_t{block_size} * row_.kv_heads;
-        std::vector<float> noise(block_rows * row_.dim + (1 << 16));
-        std::generate(noise.begin(), noise.end(), [&] { return normal(random_); });
-        const size_t block_bytes = block_size * paged_.k->nb[2];
-        for (const auto & [paged, stock] : {std::pair(paged_.k, stock_.k), {paged_.v, stock_.v}}) {
-            for (size_t i = 0; i < table_.size(); ++i) {
-                char * block = static_cast<char *>(stock->data) + i * block_bytes;
-                ggml_quantize_chunk(row_.type, &noise[random_() % (1 << 16)], block, 0, block_rows, row_.dim, nullptr);
-                ggml_backend_tensor_set(paged, block, table_[i] * block_bytes, block_bytes);
+    // Each block is a random stretch of one array of heads, which is much quicker than drawing every value.
+    void fill_kv() {
+        constexpr int64_t stretches = 1 << 12;
+        const int64_t rows = stretches + int64_t{block_size} * s_.kv_heads;
+        const size_t head_bytes = ggml_row_size(type_, s_.dim);
+        std::vector<char> heads(rows * head_bytes);
+        ggml_quantize_chunk(type_, noise(rows * s_.dim).data(), heads.data(), 0, rows, s_.dim, nullptr);
+        for (size_t i = 0; i < paged_.kv.size(); ++i) {
+            std::vector<const char *> in_order(places_.size());
+            std::vector<const char *> shuffled(places_.size());
+            for (size_t block = 0; block < places_.size(); ++block) {
+                in_order[block] = shuffled[places_[block]] = &heads[random_() % stretches * head_bytes];
+            }
+            upload(in_order, stock_.kv[i]);
+            upload(shuffled, paged_.kv[i]);
+        }
+    }
+
+    static void upload(const std::vector<const char *> & blocks, ggml_tensor * tensor) {
+        const size_t block_bytes = block_size * tensor->nb[2];
+        std::vector<char> chunk;
+        for (size_t i = 0; i < blocks.size(); ++i) {
+            chunk.insert(chunk.end(), blocks[i], blocks[i] + block_bytes);
+            if (chunk.size() >= size_t{8} << 20 || i + 1 == blocks.size()) {
+                ggml_backend_tensor_set(tensor, chunk.data(), (i + 1) * block_bytes - chunk.size(), chunk.size());
+                chunk.clear();
             }
         }
     }
 
-    double seconds(const std::function<void()> & work) {
+    // For one layer.
+    double seconds(const Side & side, const std::function<void()> & prepare) {
         flushed_ = std::accumulate(flush_.begin(), flush_.end(), uint64_t{0});
         const auto start = std::chrono::steady_clock::now();
-        work();
-        return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+        prepare();
+        for (int32_t i = 0; i < s_.repeats; ++i) {
+            if (ggml_backend_graph_compute_async(backend_.get(), side.graph) != GGML_STATUS_SUCCESS) {
+                fail(GGML_PAGED_INTERNAL, s_.device, " could not compute the graph");
+            }
+        }
+        ggml_backend_synchronize(backend_.get());
+        return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / s_.repeats / s_.layers;
     }
 
-    Row row_;
-    int32_t blocks_each_;
-    std::vector<int32_t> table_;
+    Settings s_;
+    ggml_type type_;
+    ggml_backend_ptr backend_;
+    std::vector<int32_t> places_; // in the pool, of each of stock's blocks
+    std::vector<int32_t> block_tables_;
     std::mt19937 random_{1}; // NOLINT(bugprone-random-generator-seed): the same data each time
-    std::vector<uint64_t> flush_ = std::vector<uint64_t>((size_t{512} << 20) / sizeof(uint64_t), 1);
+    std::normal_distribution<float> normal_;
+    std::vector<uint64_t> flush_;
     volatile uint64_t flushed_ = 0;
 
-    ggml_backend_ptr backend_{ggml_backend_cpu_init()};
-    ggml_context_ptr ctx_{ggml_init({32 * ggml_tensor_overhead() + 2 * ggml_graph_overhead(), nullptr, true})};
+    ggml_context_ptr ctx_{
+        ggml_init({ggml_tensor_overhead() * 16 * (s_.layers + 1) + 2 * ggml_graph_overhead(), nullptr, true})};
     ggml_backend_buffer_ptr buffer_;
     std::unique_ptr<ggml_paged_plan, void (*)(ggml_paged_plan *)> plan_{nullptr, ggml_paged_plan_free};
     ggml_tensor * q_ = nullptr;
     ggml_tensor * mask_ = nullptr;
+    ggml_tensor * tables_ = nullptr;
     Side paged_;
     Side stock_;
 };
 
-void run(const std::vector<std::string> & args) {
-    if (args.size() != 9) {
-        throw std::invalid_argument("expected SEQUENCES CONTEXT QUERIES HEADS KV_HEADS DIM TYPE THREADS ROUNDS");
+void run(const Settings & settings) {
+    Benchmark benchmark(settings);
+    // A side's first turn commits its memory, and ggml-cuda captures its graph in the second.
+    for (int i = 0; i < 2; ++i) {
+        benchmark.time_paged();
+        benchmark.time_stock();
     }
-    const auto number = [&](size_t i) { return std::stoi(args[i]); };
-    const Row row{
-        number(0), number(1), number(2), number(3), number(4), number(5), type_named(args[6].c_str(), "TYPE")};
-    Benchmark benchmark(row, resolve_threads(number(7)));
-
-    benchmark.time_paged(); // each side's first run commits its memory
-    benchmark.time_stock();
-    std::cout << R"({"kernel": ")" << benchmark.kernel() << R"(", "kv_bytes": )"
-              << 2 * ggml_row_size(row.type, row.dim) * row.kv_heads * row.context * row.sequences
-              << R"(, "difference": )" << benchmark.difference() << R"(, "rounds": [)";
-    for (int32_t round = 0; round < number(8); ++round) {
+    std::cout << R"({"kernel": ")" << benchmark.kernel() << R"(", "kv_bytes": )" << benchmark.kv_bytes()
+              << R"(, "difference": )" << std::fmin(benchmark.difference(), 1e9) << R"(, "rounds": [)";
+    for (int32_t round = 0; round < settings.rounds; ++round) {
         std::cout << (round > 0 ? ", " : "") << R"({"paged": )" << benchmark.time_paged() << R"(, "stock": )"
                   << benchmark.time_stock() << "}";
     }
@@ -209,7 +313,7 @@ void run(const std::vector<std::string> & args) {
 } // namespace
 
 int main(int argc, char ** argv) {
-    if (guard([&] { run({argv + 1, argv + argc}); }) != GGML_PAGED_OK) {
+    if (guard([&] { run(Settings({argv + 1, argv + argc})); }) != GGML_PAGED_OK) {
         std::cerr << ggml_paged_last_error() << "\n";
         return 1;
     }

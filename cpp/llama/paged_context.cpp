@@ -1,5 +1,7 @@
 #include "cpp/llama/paged_context.h"
 
+#include "ggml_paged/cuda.h"
+
 #include <llama-context.h>
 #include <llama-memory.h>
 
@@ -9,9 +11,9 @@
 namespace ggml_paged {
 namespace {
 
-// "0-3,7"
+// "layers 0-3,7"
 std::string list_of(const std::vector<int> & layers) {
-    std::string text;
+    std::string text = layers.size() > 1 ? "layers " : "layer ";
     for (size_t first = 0, last = 0; first < layers.size(); first = ++last) {
         while (last + 1 < layers.size() && layers[last + 1] == layers[last] + 1) {
             ++last;
@@ -28,19 +30,26 @@ const PagedContext * PagedContext::of(const llama_context & context) {
     return context.get_cparams().paged.get();
 }
 
-void PagedContext::record_paged(int layer, const char * kernel) {
-    layers_[layer] = nullptr;
-    kernel_ = kernel;
+const PagedContext::Card & PagedContext::card_of(ggml_backend_dev_t device) {
+    const auto [entry, is_new] = cards_.try_emplace(device);
+    if (is_new && ggml_paged_cuda_device_of(device, &entry->second.device) != GGML_PAGED_OK) {
+        entry->second.why_not = ggml_paged_last_error();
+    }
+    return entry->second;
 }
 
-void PagedContext::record_stock(int layer, const char * reason) {
-    layers_[layer] = reason;
+void PagedContext::record_paged(int layer, const char * kernel) {
+    layers_[layer] = {true, kernel};
+}
+
+void PagedContext::record_stock(int layer, const std::string & reason) {
+    layers_[layer] = {false, reason};
 }
 
 ggml_paged_llama_stats PagedContext::stats() const {
     ggml_paged_llama_stats stats{};
-    for (const auto & [layer, reason] : layers_) {
-        ++(reason == nullptr ? stats.paged_layers : stats.stock_layers);
+    for (const auto & [index, layer] : layers_) {
+        ++(layer.paged ? stats.paged_layers : stats.stock_layers);
     }
     stats.op_runs = op_runs_;
     return stats;
@@ -54,18 +63,16 @@ std::string PagedContext::describe() const {
     const int32_t paged_layers = stats().paged_layers;
     text << tables_->pool().blocks() << " blocks of " << tables_->pool().block_size() << " tokens; paged attention in "
          << paged_layers << " of " << layers_.size() << " layers";
-    if (paged_layers > 0) {
-        text << ", " << kernel_ << " kernel";
-    }
+    std::map<std::string, std::vector<int>> by_kernel;
     std::map<std::string, std::vector<int>> by_reason;
-    for (const auto & [layer, reason] : layers_) {
-        if (reason != nullptr) {
-            by_reason[reason].push_back(layer);
-        }
+    for (const auto & [index, layer] : layers_) {
+        (layer.paged ? by_kernel : by_reason)[layer.detail].push_back(index);
+    }
+    for (const auto & [kernel, layers] : by_kernel) {
+        text << ", " << kernel << " kernel" << (by_kernel.size() > 1 ? " in " + list_of(layers) : "");
     }
     for (const auto & [reason, layers] : by_reason) {
-        text << "; stock attention in " << (layers.size() > 1 ? "layers " : "layer ") << list_of(layers) << " ("
-             << reason << ")";
+        text << "; stock attention in " << list_of(layers) << " (" << reason << ")";
     }
     return text.str();
 }

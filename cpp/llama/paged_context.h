@@ -27,8 +27,16 @@ public:
     const std::shared_ptr<Tables> & tables() const { return tables_; }
     bool in_pool(const ggml_tensor * keys) const { return key_tensors_.count(keys) > 0; }
 
+    struct Card {
+        int32_t device = -1; // CUDA's number
+        std::string why_not;
+    };
+
+    // Remembered, because ggml takes a millisecond to say where a device is.
+    const Card & card_of(ggml_backend_dev_t device);
+
     void record_paged(int layer, const char * kernel);
-    void record_stock(int layer, const char * reason);
+    void record_stock(int layer, const std::string & reason);
     int64_t * op_counter() { return &op_runs_; }
 
     ggml_paged_llama_stats stats() const;
@@ -39,9 +47,13 @@ private:
     std::set<const ggml_tensor *> key_tensors_;
     std::string why_no_pool_;
 
-    // As of the latest graph built: the reason for each layer on stock attention, and null for each on ours.
-    std::map<int, const char *> layers_;
-    const char * kernel_ = nullptr;
+    struct Layer {
+        bool paged;
+        std::string detail; // our kernel, or the reason for stock's
+    };
+
+    std::map<int, Layer> layers_; // as of the latest graph built
+    std::map<ggml_backend_dev_t, Card> cards_;
     int64_t op_runs_ = 0;
 };
 

@@ -1,4 +1,4 @@
-"""The op on numpy arrays."""
+"""The op on numpy arrays, and on torch's or CuPy's on a card."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ._arrays import Strided, as_float32, empty_like, on_host, strided
 from ._errors import InvalidArgumentError
 from ._native import Handle, Struct, call, ffi, int32_array, lib, pointer_to, text_of
 
-_TYPE_OF_DTYPE = {"float16": "f16", "float32": "f32", "bfloat16": "bf16"}
+_TYPE_OF_DTYPE = {"float16": "f16", "float32": "f32", "bfloat16": "bf16", "float8_e4m3fn": "f8_e4m3"}
 
 
 def kernels() -> list[str]:
@@ -23,17 +24,17 @@ def kernels() -> list[str]:
 class _Pool:
     """K or V, as the op reads it."""
 
-    array: NDArray[Any]
+    array: Strided
     type: str
     dim: int
 
     def fields(self, name: str) -> dict[str, object]:
-        _, block_size, heads, _ = self.array.shape
-        # numpy may give an axis of length one any stride.
+        _, block_size, heads, width = self.array.shape
+        # An axis of length one may have any stride.
         return {
-            name: ffi.cast("void *", self.array.ctypes.data),
+            name: ffi.cast("void *", self.array.address),
             f"{name}_type": self.type,
-            f"{name}_head_stride": self.array.strides[2] if heads > 1 else self.array.shape[3] * self.array.itemsize,
+            f"{name}_head_stride": self.array.strides[2] if heads > 1 else width * self.array.itemsize,
             f"{name}_slot_stride": max(0, self.array.strides[1 if block_size > 1 else 0]),
         }
 
@@ -49,9 +50,9 @@ def _quantised_dim(name: str, kv_type: str, row_bytes: int) -> int:
     return row_bytes // size * values
 
 
-def _pool(name: str, given: ArrayLike, kv_type: str | None) -> _Pool:
-    array = np.asarray(given)
-    if array.ndim != 4 or array.size == 0:
+def _pool(name: str, given: Any, kv_type: str | None) -> _Pool:
+    array = strided(given, name)
+    if len(array.shape) != 4 or 0 in array.shape:
         raise InvalidArgumentError(f"{name} must be [blocks, block_size, kv_heads, dim], none 0, not {array.shape}")
     blocks, block_size, _, width = array.shape
     strides = [stride for stride, length in zip(array.strides, array.shape, strict=True) if length > 1]
@@ -59,15 +60,15 @@ def _pool(name: str, given: ArrayLike, kv_type: str | None) -> _Pool:
         (width > 1 and array.strides[3] != array.itemsize)
         or (blocks > 1 and block_size > 1 and array.strides[0] != block_size * array.strides[1])
         or min(strides, default=1) <= 0
-        or not (array.flags.aligned and array.dtype.isnative)
+        or not array.native
     ):
         raise InvalidArgumentError(
             f"{name} is never copied, so it needs contiguous heads and evenly spaced tokens, "
-            f"but its strides are {array.strides}: pass numpy.ascontiguousarray({name})"
+            f"but its strides are {array.strides}: pass a contiguous copy"
         )
-    if array.dtype == np.uint8 and kv_type is not None:
+    if array.dtype == "uint8" and kv_type is not None:
         return _Pool(array, kv_type, _quantised_dim(name, kv_type, width))
-    own_type = _TYPE_OF_DTYPE.get(array.dtype.name)
+    own_type = _TYPE_OF_DTYPE.get(array.dtype)
     if own_type is None or kv_type not in (None, own_type):
         raise InvalidArgumentError(
             f"{name} is {array.dtype} with kv_type={kv_type!r}: pass float16 or float32, or uint8 and its kv_type"
@@ -78,16 +79,20 @@ def _pool(name: str, given: ArrayLike, kv_type: str | None) -> _Pool:
 def _per_head(name: str, values: ArrayLike | None, heads: int) -> NDArray[np.float32] | None:
     if values is None:
         return None
-    array = np.ascontiguousarray(values, dtype=np.float32)
+    array = np.ascontiguousarray(on_host(values), dtype=np.float32)
     if array.shape != (heads,):
         raise InvalidArgumentError(f"{name} must have one value for each of the {heads} heads, not {array.shape}")
     return array
 
 
 def _check_shapes(
-    q: NDArray[np.float32], k: _Pool, v: _Pool, tables: NDArray[np.int32], kv_lens: ArrayLike, q_lens: NDArray[np.int32]
+    q: Strided, k: _Pool, v: _Pool, tables: NDArray[np.int32], kv_lens: ArrayLike, q_lens: NDArray[np.int32]
 ) -> None:
-    if q.ndim != 3 or q.shape[2] != k.dim:
+    if not q.device == k.array.device == v.array.device:
+        raise InvalidArgumentError(
+            f"q is on {q.place}, k on {k.array.place} and v on {v.array.place}: move them to one"
+        )
+    if len(q.shape) != 3 or q.shape[2] != k.dim:
         raise InvalidArgumentError(f"q must be [queries, heads, {k.dim}] to match k, not {q.shape}")
     if k.array.shape[:3] != v.array.shape[:3]:
         raise InvalidArgumentError(f"k is {k.array.shape} and v is {v.array.shape}, but only their dims may differ")
@@ -95,14 +100,14 @@ def _check_shapes(
         raise InvalidArgumentError(
             f"block_tables has {len(tables)} sequences, kv_lens {np.size(kv_lens)} and q_lens {len(q_lens)}"
         )
-    if q_lens.sum() != len(q):
-        raise InvalidArgumentError(f"q has {len(q)} queries but the sequences have {q_lens.sum()}: check q_lens")
+    if q_lens.sum() != q.shape[0]:
+        raise InvalidArgumentError(f"q has {q.shape[0]} queries but the sequences have {q_lens.sum()}: check q_lens")
 
 
 def attention(
-    q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
+    q: Any,
+    k: Any,
+    v: Any,
     block_tables: ArrayLike,
     kv_lens: ArrayLike,
     q_lens: ArrayLike | None = None,
@@ -116,7 +121,7 @@ def attention(
     sinks: ArrayLike | None = None,
     threads: int | None = None,
     kernel: str | None = None,
-) -> NDArray[np.float32]:
+) -> Any:
     """Attention of a ragged batch over KV that lies in blocks. Returns f32 [queries, heads, v_dim].
 
     q: [queries, heads, dim], the sequences end to end. A sequence's queries are its last tokens.
@@ -126,23 +131,27 @@ def attention(
     q_lens: one query for each sequence by default.
     window: a query sees itself and the `window - 1` tokens before it.
     alibi_slopes, sinks: [heads].
-    kernel: one of `kernels()`.
+    kernel: one of `kernels()`; on a card, "cuda-tensor" or "cuda-plain".
+
+    q, k and v may all be torch's or CuPy's arrays on one card. The result is then of q's kind, and complete on return.
     """
     k_type, v_type = (kv_type, kv_type) if kv_type is None or isinstance(kv_type, str) else kv_type
     keys, values = _pool("k", k, k_type), _pool("v", v, v_type)
-    queries = np.ascontiguousarray(q, dtype=np.float32)
-    tables = int32_array(block_tables, "block_tables", 2)
-    kv_counts = int32_array(kv_lens, "kv_lens")
-    q_counts = np.ones_like(kv_counts) if q_lens is None else int32_array(q_lens, "q_lens")
+    q = as_float32(q)
+    queries = strided(q, "q")
+    tables = int32_array(on_host(block_tables), "block_tables", 2)
+    kv_counts = int32_array(on_host(kv_lens), "kv_lens")
+    q_counts = np.ones_like(kv_counts) if q_lens is None else int32_array(on_host(q_lens), "q_lens")
     _check_shapes(queries, keys, values, tables, kv_counts, q_counts)
     if window is not None and window < 1:
         raise InvalidArgumentError(f"window is {window} but must be at least 1, or None for no limit")
 
     rows, heads, _ = queries.shape
     blocks, block_size, kv_heads, _ = keys.array.shape
-    result = np.empty((rows, heads, values.dim), dtype=np.float32)
+    result = empty_like(q, (rows, heads, values.dim))
     if rows == 0:
         return result
+    output = strided(result, "the result")
     shape = Struct(
         "plan_params",
         queries=rows,
@@ -155,10 +164,11 @@ def attention(
         threads=threads,
         causal=bool(causal),
         kernel=kernel,
+        cuda_device=queries.device,
     )
     arrays = Struct(
         "arrays",
-        q=queries,
+        q=ffi.cast("float *", queries.address),
         **keys.fields("k"),
         **values.fields("v"),
         alibi_slopes=_per_head("alibi_slopes", alibi_slopes, heads),
@@ -169,5 +179,7 @@ def attention(
     with Handle("plan", shape.pointer) as plan, plan._locked() as pointer:
         batch = (pointer_to(tables), tables.shape[1], block_size, pointer_to(kv_counts), pointer_to(q_counts))
         call("plan_set_tables", pointer, len(tables), *batch)
-        call("attention_compute", pointer, arrays.pointer, pointer_to(result))
+        call("attention_compute", pointer, arrays.pointer, ffi.cast("float *", output.address))
+        if queries.device is not None:
+            call("cuda_wait", queries.device, ffi.NULL)
     return result

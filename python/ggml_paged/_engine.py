@@ -61,7 +61,8 @@ class Engine(Handle):
     """A model, a pool of `kv_tokens` (8,192) and a scheduler that runs up to `max_sequences` (64) at once.
 
     `model` is anything that `resolve_model` takes. With `paged=False` the same scheduler drives stock placement and
-    attention, in the mode that `flash_attention` and `kv_unified` choose. GGML_PAGED_VERBOSE=1 shows llama.cpp's log.
+    attention, in the mode that `flash_attention` and `kv_unified` choose. In a build with a GPU back end, `gpu_layers`
+    (all) is llama.cpp's -ngl. GGML_PAGED_VERBOSE=1 shows llama.cpp's log.
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class Engine(Handle):
         batch_tokens: int | None = None,
         flash_attention: bool = True,
         kv_unified: bool = True,
+        gpu_layers: int | None = None,
     ) -> None:
         if exact:
             raise UnsupportedError("this release has no exact mode: results may depend on the batch in their last bits")
@@ -93,6 +95,7 @@ class Engine(Handle):
             paged=bool(paged),
             flash_attention=bool(flash_attention),
             kv_unified=bool(kv_unified),
+            gpu_layers=gpu_layers,
         )
         lib.ggml_paged_engine_set_quiet(os.environ.get("GGML_PAGED_VERBOSE", "0") in ("", "0"))
         super().__init__("engine", params.pointer)

@@ -37,6 +37,7 @@ def _body_of(function: str) -> str:
 
 
 _FIRST_INCLUDE = r'#include "[^"]+"'
+_GGML_CUDA = "ggml/src/ggml-cuda/ggml-cuda.cu"
 
 HOOKS = (
     Hook("declarations", "src/llama-cparams.h", (_FIRST_INCLUDE,), '#include "ggml-paged-hooks.h"'),
@@ -120,6 +121,21 @@ HOOKS = (
         (_body_of("bool common_params_parse"), r"if \(!common_params_parse_ex\([^}]*\}"),
         "        ggml_paged::hooks::after_parsing(params);",
     ),
+    Hook("CUDA declarations", _GGML_CUDA, (_FIRST_INCLUDE,), '#include "ggml-paged-cuda-hooks.h"'),
+    Hook(
+        "CUDA launch",
+        _GGML_CUDA,
+        (_body_of("bool ggml_cuda_compute_forward"),),
+        "    if (ggml_paged::hooks::is_cuda_attention(dst)) "
+        "return ggml_paged::hooks::launch_cuda_attention(dst, ctx.stream());",
+    ),
+    Hook(
+        "CUDA support",
+        _GGML_CUDA,
+        # After the check that the sources are on this device.
+        (_body_of("bool ggml_backend_cuda_device_supports_op"), r"(?=\n *switch \(op->op\))"),
+        "    if (ggml_paged::hooks::is_cuda_attention(op)) return true;",
+    ),
 )
 
 
@@ -141,6 +157,8 @@ def hooked_files(tree: Path) -> dict[str, bytes]:
     """The new content of each file that takes a hook. Writes nothing."""
     texts: dict[str, str] = {}
     for hook in HOOKS:
+        if hook.file == _GGML_CUDA and not (tree / hook.file).parent.exists():
+            continue  # a fork may leave out a back end
         if hook.file not in texts:
             if not (tree / hook.file).is_file():
                 raise HookError(f"{tree} has no {hook.file}: is it a llama.cpp source tree?")

@@ -28,7 +28,7 @@ def _declarations(header: str) -> str:
 
 
 ffi: Any = cffi.FFI()
-ffi.cdef("".join(map(_declarations, ("common", "attention", "cache", "scheduler", "engine"))))
+ffi.cdef("".join(map(_declarations, ("common", "attention", "cache", "cuda", "scheduler", "engine"))))
 # A symbol is also sought in the libraries that this one needs, libggml-paged among them.
 lib: Any = ffi.dlopen(str(native_path("lib") / f"libggml-paged-engine.{'dylib' if sys.platform == 'darwin' else 'so'}"))
 

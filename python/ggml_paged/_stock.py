@@ -21,7 +21,9 @@ class StockMode:
     def __str__(self) -> str:
         return " ".join(self.flags)
 
-    def engine(self, model: Path, kv_tokens: int, max_sequences: int, threads: int | None) -> Engine:
+    def engine(
+        self, model: Path, kv_tokens: int, max_sequences: int, threads: int | None, gpu_layers: int | None = None
+    ) -> Engine:
         return Engine(
             model,
             kv_tokens,
@@ -30,6 +32,7 @@ class StockMode:
             threads=threads,
             flash_attention=self.flash,
             kv_unified=self.unified,
+            gpu_layers=gpu_layers,
         )
 
 

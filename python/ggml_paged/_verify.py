@@ -109,12 +109,14 @@ class _Comparison:
             self.flipped[sequence, position] = self._reference.difference(sequence, position, token)
 
 
-def verify(model: Path, sequences: int = 32, new_tokens: int = 64, threads: int | None = None) -> Report:
+def verify(
+    model: Path, sequences: int = 32, new_tokens: int = 64, threads: int | None = None, gpu_layers: int | None = None
+) -> Report:
     if sequences < 2 or new_tokens < 17:
         raise InvalidArgumentError("to force a preemption, verify needs at least 2 sequences and 17 new tokens")
     room = room_for(sequences, max(PROMPT_LENGTHS) + new_tokens)
     with tempfile.TemporaryFile() as file:
-        with REFERENCE_MODE.engine(model, room, sequences, threads) as engine:
+        with REFERENCE_MODE.engine(model, room, sequences, threads, gpu_layers) as engine:
             reference = _Reference(
                 _prompts(engine, sequences, new_tokens), new_tokens, engine.info.vocabulary_size, file
             )
@@ -122,14 +124,14 @@ def verify(model: Path, sequences: int = 32, new_tokens: int = 64, threads: int 
 
         among_stock = _Comparison(reference)
         for mode in OTHER_MODES:
-            with mode.engine(model, room, sequences, threads) as engine:
+            with mode.engine(model, room, sequences, threads, gpu_layers) as engine:
                 _generate(engine, reference, f"Stock, {mode}", among_stock, forced=True)
         tolerance = max(2 * among_stock.largest, TOLERANCE_FLOOR)
 
         longest = max(map(len, reference.prompts)) + new_tokens
         runs = [PagedRun("room", room), PagedRun("pressure", max(longest, reference.positions // 4))]
         for run in runs:
-            with Engine(model, run.kv_tokens, sequences, threads=threads) as engine:
+            with Engine(model, run.kv_tokens, sequences, threads=threads, gpu_layers=gpu_layers) as engine:
                 _measure(run, engine, reference)
             run.failures = _failures(run, reference, tolerance)
     passed = not any(run.failures for run in runs)

@@ -8,6 +8,12 @@ target_link_libraries(ggml-paged-test-pool PRIVATE ggml-paged)
 add_executable(ggml-paged-test-llama test_llama.cpp)
 target_link_libraries(ggml-paged-test-llama PRIVATE llama)
 
+add_executable(ggml-paged-test-cuda test_cuda.cpp)
+target_link_libraries(ggml-paged-test-cuda PRIVATE ggml-paged)
+
+add_library(card-memory SHARED card_memory.cpp)
+target_link_libraries(card-memory PRIVATE ggml-paged)
+
 # It must keep libggml-paged as a dependency, though it finds the real function by name.
 add_library(wrong-block SHARED wrong_block.c)
 target_link_libraries(wrong-block PRIVATE ggml-paged ${CMAKE_DL_LIBS})

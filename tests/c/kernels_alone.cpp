@@ -1,7 +1,7 @@
 // Compares each kernel with the reference, without ggml, so that test_kernel_builds.py can build it in seconds for
 // another processor or under a sanitizer. Prints the name of each kernel that agrees.
+#include "cpp/attention/cpu_plan.h"
 #include "cpp/attention/kernels.h"
-#include "cpp/attention/plan.h"
 #include "harness.h"
 
 #include <algorithm>
@@ -50,7 +50,7 @@ public:
 
     std::vector<float> run(const char * kernel) {
         params_.kernel = kernel;
-        Plan plan(params_);
+        CpuPlan plan(params_);
         plan.set({static_cast<int32_t>(run_counts_.size()), run_counts_.data(), runs_.data(), params_.queries,
                   sequences_.data(), positions_.data()});
 

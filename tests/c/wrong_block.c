@@ -24,7 +24,8 @@ enum ggml_paged_status ggml_paged_plan_set_runs(struct ggml_paged_plan * plan, i
     for (int32_t i = 0; i + 1 < sequences; ++i) {
         before += run_counts[i];
     }
-    if (sequences < 2 || runs[0].length < BLOCK_SIZE || runs[before].length <= BLOCK_SIZE) {
+    if (sequences < 2 || run_counts[0] == 0 || run_counts[sequences - 1] == 0 || runs[0].length < BLOCK_SIZE ||
+        runs[before].length <= BLOCK_SIZE) {
         return real(plan, sequences, run_counts, runs, queries, query_sequences, query_positions);
     }
 

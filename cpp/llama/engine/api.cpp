@@ -22,6 +22,7 @@ void ggml_paged_engine_defaults(ggml_paged_engine_params * params, size_t size) 
     defaults.max_sequences = scheduler.max_sequences;
     defaults.block_size = default_block_size;
     defaults.batch_tokens = scheduler.batch_tokens;
+    defaults.gpu_layers = -1;
     defaults.paged = defaults.flash_attention = defaults.kv_unified = true;
     write_defaults(defaults, params, size);
 }

@@ -33,7 +33,7 @@ llama_sampler_ptr make_sampler(const ggml_paged_engine_request & request) {
 } // namespace
 
 Engine::Engine(const ggml_paged_engine_params & params)
-    : model_(params.model_path), context_(model_, params),
+    : model_(params.model_path, params.gpu_layers), context_(model_, params),
       scheduler_(context_.tables(), scheduler_params(params, context_)) {}
 
 ggml_paged_engine_info Engine::info() const {

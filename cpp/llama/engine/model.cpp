@@ -10,7 +10,8 @@ namespace {
 
 constexpr size_t max_text_bytes = size_t{64} << 20;
 
-llama_model_ptr load(const char * path) {
+llama_model_ptr load(const char * path, int32_t gpu_layers) {
+    require_at_least(gpu_layers, -1, "gpu_layers");
     required(path, "model_path");
     std::error_code ignored;
     if (!std::filesystem::is_regular_file(path, ignored)) {
@@ -19,6 +20,7 @@ llama_model_ptr load(const char * path) {
     }
     llama_model_params params = llama_model_default_params();
     params.check_tensors = true;
+    params.n_gpu_layers = gpu_layers;
 
     const LlamaErrors errors(LlamaErrors::Aborts::become_exceptions);
     llama_model_ptr model;
@@ -40,7 +42,8 @@ llama_model_ptr load(const char * path) {
 
 } // namespace
 
-Model::Model(const char * path) : model_(load(path)), vocabulary_(llama_model_get_vocab(model_.get())) {
+Model::Model(const char * path, int32_t gpu_layers)
+    : model_(load(path, gpu_layers)), vocabulary_(llama_model_get_vocab(model_.get())) {
     for (int32_t token = 0; token < vocabulary_size(); ++token) {
         if (llama_vocab_is_eog(vocabulary_, token)) {
             end_tokens_.push_back(token);

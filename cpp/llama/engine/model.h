@@ -11,7 +11,7 @@ namespace ggml_paged {
 // A model that generates text, and its tokenizer.
 class Model {
 public:
-    explicit Model(const char * path);
+    Model(const char * path, int32_t gpu_layers);
 
     llama_model & get() const { return *model_; }
     int32_t vocabulary_size() const { return llama_vocab_n_tokens(vocabulary_); }

@@ -15,12 +15,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sequences", type=options.positive, default=32, metavar="N", help="default: 32")
     options.add_tokens(parser, 64)
     options.add_threads(parser)
+    parser.add_argument("-ngl", "--gpu-layers", type=int, metavar="N", help="default: all, if there is a GPU")
     options.add_json(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    report = verify(resolve_model(args.model), args.sequences, args.max_tokens, args.threads)
+    report = verify(resolve_model(args.model), args.sequences, args.max_tokens, args.threads, args.gpu_layers)
     if args.json:
         print(json.dumps(dataclasses.asdict(report)))
     else:

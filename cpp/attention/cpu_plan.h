@@ -1,0 +1,56 @@
+#pragma once
+
+#include "cpp/attention/layout.h"
+#include "cpp/attention/plan.h"
+
+#include <atomic>
+#include <memory>
+
+namespace ggml_paged {
+
+// Runs a layout's tasks on the threads that ggml sends into the op. `set` allocates all that `run` needs.
+//
+// A custom op has no barrier, so nothing here waits: threads take tasks from a counter, and the one that finishes the
+// last part of a split merges it. That spares each layer the second node, and the barrier, that a merge would need.
+class CpuPlan final : public Plan {
+public:
+    explicit CpuPlan(const ggml_paged_plan_params & params);
+
+    const char * kernel_name() const override { return kernel_.name; }
+    void set(const Batch & batch) override;
+    void run(const Operands & operands, int32_t thread, int32_t threads) noexcept override;
+
+private:
+    struct alignas(line_floats * sizeof(float)) Line {
+        float floats[line_floats];
+    };
+
+    // Aligned floats, left unwritten so that a page costs nothing until a kernel uses it.
+    class Buffer {
+    public:
+        void reserve(size_t floats);
+        float * data() const { return reinterpret_cast<float *>(lines_.get()); }
+
+    private:
+        std::unique_ptr<Line[]> lines_;
+        size_t floats_ = 0;
+    };
+
+    void run_work(const Operands & operands, const Layout::Work & work, float * scratch) noexcept;
+
+    const Kernel & kernel_;
+
+    Layout layout_;
+    Layout spare_layout_; // built first, so that a refused batch leaves the old one
+
+    size_t kernel_floats_; // a thread's scratch: the kernel's own, then a task's states
+    size_t thread_floats_;
+    Buffer scratch_;
+    Buffer partials_;
+
+    // Both return to zero by the end of each run.
+    std::vector<std::atomic<int32_t>> parts_done_; // [splits]
+    std::atomic<size_t> tasks_done_{0};
+};
+
+} // namespace ggml_paged

@@ -1,0 +1,38 @@
+// How the op is kept in a ggml tensor.
+//
+// It is a GGML_OP_CUSTOM, because a new enum value would conflict with every op that ggml adds. Our parameters lie at
+// the end of its op_params, which ggml leaves unused.
+#pragma once
+
+#include "cpp/attention/plan.h"
+
+#include <ggml.h>
+
+#include <array>
+
+namespace ggml_paged {
+
+struct Node {
+    ggml_tensor * q;
+    ggml_tensor * k;
+    ggml_tensor * v;
+    ggml_tensor * slopes; // these three may be null
+    ggml_tensor * sinks;
+    ggml_tensor * tables;
+    float scale;
+    float softcap;
+};
+
+ggml_tensor * write_node(ggml_context * ctx, const Node & node, const std::array<int64_t, 3> & shape,
+                         ggml_custom_op_t compute, Plan & plan);
+Node read_node(const ggml_tensor & tensor);
+Plan & plan_of(const ggml_tensor & tensor);
+
+// Throws where ggml would abort.
+void check_room(ggml_context * ctx, size_t tensors, size_t data_bytes);
+
+inline const float * floats_of(const ggml_tensor * tensor) {
+    return tensor != nullptr ? static_cast<const float *>(tensor->data) : nullptr;
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,69 @@
+#pragma once
+
+#include "cpp/attention/task.h"
+
+#include <vector>
+
+namespace ggml_paged {
+
+// The arguments of ggml_paged_plan_set_runs.
+struct Batch {
+    int32_t sequences;
+    const int32_t * run_counts;
+    const ggml_paged_run * runs;
+    int32_t queries;
+    const int32_t * query_sequences;
+    const int32_t * query_positions;
+};
+
+struct Runs {
+    const ggml_paged_run * first;
+    const ggml_paged_run * last;
+
+    const ggml_paged_run * begin() const { return first; }
+    const ggml_paged_run * end() const { return last; }
+};
+
+// One key of a sequence.
+struct Cursor {
+    const ggml_paged_run * run;
+    int32_t offset;
+
+    int32_t slot() const { return run->slot + offset; }
+    int32_t position() const { return run->position + offset; }
+    int32_t left_in_run() const { return run->length - offset; }
+
+    // By at most left_in_run().
+    void advance(int32_t keys) {
+        offset += keys;
+        if (offset == run->length) {
+            *this = {run + 1, 0};
+        }
+    }
+};
+
+// A batch, checked, with each sequence's keys numbered in position order. Reading another reuses the memory.
+class Sequences {
+public:
+    void read(const Shape & shape, const Batch & batch);
+
+    // One for every row of q, by sequence and position. Unused rows belong to a sequence with no keys.
+    const std::vector<Query> & queries() const { return queries_; }
+    Runs runs(int32_t sequence) const;
+    int32_t length(int32_t sequence) const;
+
+    // Its run is null if the sequence has no keys.
+    Cursor seek(int32_t sequence, int32_t key) const;
+
+private:
+    void read_runs(const Shape & shape, const Batch & batch);
+    void read_queries(const Shape & shape, const Batch & batch);
+    int32_t keys_before(int32_t sequence, int64_t position) const;
+
+    std::vector<ggml_paged_run> runs_;
+    std::vector<int32_t> first_key_; // [runs]
+    std::vector<size_t> first_run_;  // [sequences + 2]
+    std::vector<Query> queries_;
+};
+
+} // namespace ggml_paged

@@ -1,0 +1,194 @@
+// Every use of CUDA's language and of PTX. The kernels are ordinary C++ over this header, and tests/twin has another of
+// the same name that runs them on a CPU.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#define GGML_PAGED_DEVICE __device__ __forceinline__
+#define GGML_PAGED_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks)
+#define GGML_PAGED_UNROLL _Pragma("unroll")
+#define GGML_PAGED_ROLLED _Pragma("unroll 1")
+#define GGML_PAGED_UNROLL_TWICE _Pragma("unroll 2")
+
+namespace ggml_paged::gpu {
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+constexpr bool compiles_tensor_kernel = true;
+#else
+constexpr bool compiles_tensor_kernel = false;
+#endif
+
+constexpr unsigned whole_warp = 0xffffffff;
+
+template <typename Argument>
+cudaError_t launch(void (*kernel)(Argument), int blocks, int threads, size_t shared_bytes, cudaStream_t stream,
+                   Argument argument) {
+    void * arguments[] = {&argument};
+    return cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), arguments, shared_bytes, stream);
+}
+
+GGML_PAGED_DEVICE int thread_index() {
+    return threadIdx.x;
+}
+
+// The same value, but what follows from it cannot be computed ahead of this point and kept in registers.
+GGML_PAGED_DEVICE int anew(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
+GGML_PAGED_DEVICE int block_index() {
+    return blockIdx.x;
+}
+
+GGML_PAGED_DEVICE int block_count() {
+    return gridDim.x;
+}
+
+GGML_PAGED_DEVICE char * shared_memory() {
+    extern __shared__ __align__(16) char memory[];
+    return memory;
+}
+
+// A barrier for one warp, or else for the whole block.
+template <int Warps>
+GGML_PAGED_DEVICE void barrier() {
+    if constexpr (Warps == 1) {
+        __syncwarp();
+    } else {
+        __syncthreads();
+    }
+}
+
+// The value that `lane` passes.
+template <typename T>
+GGML_PAGED_DEVICE T shuffle(T value, int lane) {
+    return __shfl_sync(whole_warp, value, lane);
+}
+
+GGML_PAGED_DEVICE float shuffle_xor(float value, int mask) {
+    return __shfl_xor_sync(whole_warp, value, mask);
+}
+
+GGML_PAGED_DEVICE bool any_lane(bool condition) {
+    return __any_sync(whole_warp, condition);
+}
+
+GGML_PAGED_DEVICE unsigned shared_address(const void * pointer) {
+    return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a copy from global to shared memory, both aligned to `Bytes`. If not `present`, it writes zeros and reads
+// nothing.
+template <int Bytes>
+GGML_PAGED_DEVICE void copy_async(void * to, const void * from, bool present) {
+    const int size = present ? Bytes : 0;
+    if constexpr (Bytes == 16) {
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                     "r"(size)
+                     : "memory");
+    } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(Bytes),
+                     "r"(size)
+                     : "memory");
+    }
+}
+
+// Closes a group of this thread's copies, which may be empty.
+GGML_PAGED_DEVICE void commit_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Until all but the latest `Pending` groups of this thread have landed. Other threads see them only after a barrier.
+template <int Pending>
+GGML_PAGED_DEVICE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit values. Lane 8m + r passes row r of matrix m. Lane 4r + c receives, in `to[m]`, columns
+// 2c and 2c + 1 of row r, of the matrix or of its transpose.
+template <bool Transposed>
+GGML_PAGED_DEVICE void load_matrices(uint32_t (&to)[4], const void * row) {
+    if constexpr (Transposed) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "r"(shared_address(row))
+                     : "memory");
+    } else {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                     : "r"(shared_address(row))
+                     : "memory");
+    }
+}
+
+// C [16 x 8] += A [16 x 16] B [16 x 8], in f16 or bf16 with f32 sums. With i = lane / 4 and j = 2 (lane % 4), a lane
+// has
+//   a  A[i][j..], A[i + 8][j..], A[i][j + 8..], A[i + 8][j + 8..]   two columns in each word
+//   b  B[j..][i], B[j + 8..][i]                                     two rows in each word
+//   c  C[i][j], C[i][j + 1], C[i + 8][j], C[i + 8][j + 1]
+template <bool Brain>
+GGML_PAGED_DEVICE void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    if constexpr (Brain) {
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    } else {
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    }
+}
+
+// Two floats, rounded to f16 or bf16, in one word.
+template <bool Brain>
+GGML_PAGED_DEVICE uint32_t pack(float low, float high) {
+    uint32_t pair;
+    if constexpr (Brain) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    }
+    return pair;
+}
+
+// (values - bias) * scale, on pairs of f16.
+GGML_PAGED_DEVICE uint32_t unbias_and_scale(uint32_t values, uint32_t bias, uint32_t scale) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(values) : "r"(bias));
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(values) : "r"(scale));
+    return values;
+}
+
+// Byte i of the result is the byte of `high:low` that digit i of the hexadecimal `selector` names, from 0 to 7.
+GGML_PAGED_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+    return __byte_perm(low, high, selector);
+}
+
+GGML_PAGED_DEVICE float from_f16(uint16_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+GGML_PAGED_DEVICE float from_bf16(uint16_t bits) {
+    return __uint_as_float(static_cast<uint32_t>(bits) << 16);
+}
+
+// Both are good to about 2 units in the last place.
+GGML_PAGED_DEVICE float power_of_2(float exponent) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+}
+
+GGML_PAGED_DEVICE float reciprocal(float value) {
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+    return result;
+}
+
+} // namespace ggml_paged::gpu
