@@ -1,14 +1,16 @@
-# Each target does all of its own set-up, in .venv and build. `make LLAMA_CPP_DIR=...` builds on a tree of your own.
+# Each target does all of its own set-up, in .venv and build. `make LLAMA_CPP_DIR=...` builds on a tree of your own,
+# and `make CMAKE_ARGS=-DGGML_CUDA=ON` for an NVIDIA card.
 
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
+OWN_PATH := $(PATH)
 export PATH := $(VENV)/bin:$(PATH)
 # Lets ccache, if it is installed, serve one clone from another's objects.
 export CCACHE_BASEDIR := $(CURDIR)
 
-C_FILES = $(shell find ggml_paged cpp tests examples -name '*.c' -o -name '*.cpp' -o -name '*.h')
+C_FILES = $(shell find ggml_paged cpp cuda tests examples -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: demo test install lint format clean
+.PHONY: demo test install cuda-check cuda-kit lint format clean
 
 demo: install
 	$(VENV)/bin/ggml-paged demo
@@ -20,9 +22,19 @@ test: install $(VENV)/.dev
 install: $(VENV)/.build
 	@echo "Building. The first time, llama.cpp takes about 11 minutes on 2 cores."
 	$(VENV)/bin/cmake -S . -B build -G Ninja --log-level=ERROR -DPython_EXECUTABLE=$(VENV)/bin/python \
-	    -DGGML_PAGED_TESTS=ON -DLLAMA_CPP_DIR="$(abspath $(LLAMA_CPP_DIR))"
+	    -DGGML_PAGED_TESTS=ON -DLLAMA_CPP_DIR="$(abspath $(LLAMA_CPP_DIR))" $(CMAKE_ARGS)
 	$(VENV)/bin/cmake --build build
 	$(VENV)/bin/pip install --quiet --no-build-isolation --config-settings=build-dir=build --editable .
+
+# For a machine with a card; see docs/cuda.md. It builds in build-cuda. With TWIN=1 it rehearses, with no card.
+cuda-check: $(if $(TWIN),install $(VENV)/.dev)
+	PYTHONPATH="cuda:$$PYTHONPATH" $(if $(TWIN),$(VENV)/bin/python,PATH="$(OWN_PATH)" $(PYTHON)) -m check $(STAGES) $(if $(TWIN),--twin) \
+	    --llama-cpp="$(abspath $(LLAMA_CPP_DIR))" --cmake-args="$(CMAKE_ARGS)" $(CHECK_ARGS)
+
+# What cuda-check needs on a machine with no network, whose Python is KIT_PYTHON.
+KIT_PYTHON ?= 3.12
+cuda-kit: install
+	PYTHONPATH=cuda $(VENV)/bin/python -m check.kit $(KIT_PYTHON)
 
 lint: install $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -36,7 +48,7 @@ format: $(VENV)/.dev
 	@$(VENV)/bin/clang-format -i $(C_FILES)
 
 clean:
-	rm -rf build $(VENV)
+	rm -rf build build-cuda cuda-kit $(VENV)
 
 $(VENV)/.build:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,62 @@
+"""The two builds. The first leaves out ggml-cuda, which takes most of the time, so the kernels are checked sooner."""
+
+import shutil
+import site
+import sys
+from pathlib import Path
+
+from .kit import ARCHIVE, WHEELS, requirements
+from .report import verbatim
+from .workspace import ROOT, Workspace
+
+
+def _make_environment(space: Workspace) -> None:
+    """It sees this Python's packages, PyTorch among them, and installs only what is missing."""
+    space.run(sys.executable, "-m", "venv", "--without-pip", space.build / "venv")
+    (own,) = (space.build / "venv").glob("lib/python*/site-packages")
+    outer = [*site.getsitepackages(), *filter(None, [site.USER_SITE])]
+    (own / "outer.pth").write_text("".join(f"{folder}\n" for folder in outer), encoding="utf-8")
+    source = ["--no-index", "--find-links", WHEELS] if WHEELS.is_dir() else []
+    tools = [tool for tool in ("cmake", "ninja") if shutil.which(tool) is None]
+    space.run(space.python, "-m", "pip", "install", "--quiet", *source, *requirements(), *tools)
+
+
+def _llama_cpp(space: Workspace) -> str:
+    if space.llama_cpp or not ARCHIVE.exists():
+        return space.llama_cpp
+    tree = space.build / "kit"
+    if not tree.exists():
+        unfinished = Path(f"{tree}.part")
+        unfinished.mkdir(exist_ok=True)
+        space.run("tar", "-xf", ARCHIVE, "-C", unfinished)
+        unfinished.rename(tree)
+    return str(tree)
+
+
+def _build(space: Workspace, with_llama: bool) -> str:
+    settings = {
+        "Python_EXECUTABLE": space.python,
+        "LLAMA_CPP_DIR": _llama_cpp(space),
+        "CMAKE_CUDA_ARCHITECTURES": "native",
+        "GGML_PAGED_CUDA": True,
+        "GGML_PAGED_TESTS": True,
+        "GGML_PAGED_TOOLS": with_llama,
+        "GGML_CUDA": with_llama,
+    }
+    options = [f"-D{name}={value}" for name, value in settings.items()] + space.cmake_args
+    space.run("cmake", "-S", ROOT, "-B", space.build, "-G", "Ninja", "--log-level=ERROR", *options)
+    space.run("cmake", "--build", space.build)
+    install = ["install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
+    space.run(space.python, "-m", "pip", *install, f"--config-settings=build-dir={space.build}", "--editable", ROOT)
+    return verbatim("\n".join(options[2:]))
+
+
+def build_kernels(space: Workspace) -> str:
+    if space.twin:
+        return "A rehearsal uses the ordinary build."
+    _make_environment(space)
+    return _build(space, with_llama=False)
+
+
+def build_llama(space: Workspace) -> str:
+    return "A rehearsal uses the ordinary build." if space.twin else _build(space, with_llama=True)

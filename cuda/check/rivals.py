@@ -1,0 +1,82 @@
+"""PyTorch's attention on contiguous KV, and FlashInfer's on paged KV, timed as cpp/bench/attention.cpp times ours."""
+
+import statistics
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+from ggml_paged._bench import AttentionRow
+
+BLOCK_SIZE = 16
+
+# Takes a layer's K and V, each f16 [sequences, context, kv_heads, dim].
+Attend = Callable[[Any, Any], Any]
+
+
+def _pytorch(row: AttentionRow, q: Any) -> list[Attend]:
+    from torch.nn.attention.bias import causal_lower_right
+    from torch.nn.functional import scaled_dot_product_attention as attend
+
+    mask = causal_lower_right(row.queries, row.context) if row.queries > 1 else None
+    heads_first = q.transpose(1, 2)
+    ways: list[Attend] = [lambda k, v: attend(heads_first, k.transpose(1, 2), v.transpose(1, 2), mask, enable_gqa=True)]
+    if row.queries == 1:  # a group's heads as the queries of one, which is often faster
+        folded = q.reshape(row.sequences, row.kv_heads, -1, row.dim)
+        ways.append(lambda k, v: attend(folded, k.transpose(1, 2), v.transpose(1, 2)))
+    return ways
+
+
+def _flashinfer(row: AttentionRow, q: Any) -> list[Attend]:
+    import flashinfer
+    import torch
+
+    integers = {"dtype": torch.int32, "device": q.device}
+    blocks = row.context // BLOCK_SIZE
+    starts = torch.arange(row.sequences + 1, **integers)
+    pages = (
+        starts * blocks,
+        torch.randperm(row.sequences * blocks, **integers),
+        torch.full((row.sequences,), BLOCK_SIZE, **integers),
+    )
+    sizes = (row.heads, row.kv_heads, row.dim, BLOCK_SIZE)
+    workspace = torch.zeros(256 << 20, dtype=torch.uint8, device=q.device)
+    if row.queries == 1:
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=True)
+        wrapper.plan(*pages, *sizes, q_data_type=q.dtype)
+    else:
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "NHD")
+        wrapper.plan(starts * row.queries, *pages, *sizes, causal=True, q_data_type=q.dtype)
+    pool = (-1, BLOCK_SIZE, row.kv_heads, row.dim)
+    return [lambda k, v: wrapper.run(q.flatten(0, 1), (k.view(pool), v.view(pool)))]
+
+
+RIVALS = {"torch": _pytorch, "flashinfer": _flashinfer}
+
+
+def installed() -> list[str]:
+    return [name for name in RIVALS if find_spec(name) is not None]
+
+
+def milliseconds(rival: str, row: AttentionRow, device: str, rounds: int, layers: int, repeats: int) -> float:
+    """For one layer, in the rival's fastest way."""
+    import torch
+
+    def noise(*shape: int) -> Any:
+        return torch.randn(*shape, row.dim, dtype=torch.float16, device=device)
+
+    def turn(attend: Attend) -> float:
+        start = time.perf_counter()
+        for k, v in kv * repeats:
+            attend(k, v)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return 1e3 * (time.perf_counter() - start) / (layers * repeats)
+
+    kv = [[noise(row.sequences, row.context, row.kv_heads) for _ in "kv"] for _ in range(layers)]
+    try:
+        ways = RIVALS[rival](row, noise(row.sequences, row.queries, row.heads))
+        return min(statistics.median([turn(way) for _ in range(rounds + 1)][1:]) for way in ways)
+    finally:
+        kv.clear()
+        torch.cuda.empty_cache()  # our own benchmark needs the memory next
