@@ -20,10 +20,11 @@ def _pytorch(row: AttentionRow, q: Any) -> list[Attend]:
 
     mask = causal_lower_right(row.queries, row.context) if row.queries > 1 else None
     heads_first = q.transpose(1, 2)
-    ways: list[Attend] = [lambda k, v: attend(heads_first, k.transpose(1, 2), v.transpose(1, 2), mask, enable_gqa=True)]
+    by_head = (row.sequences, row.kv_heads, row.context, row.dim)  # its best layout, and the values are noise
+    ways: list[Attend] = [lambda k, v: attend(heads_first, k.view(by_head), v.view(by_head), mask, enable_gqa=True)]
     if row.queries == 1:  # a group's heads as the queries of one, which is often faster
         folded = q.reshape(row.sequences, row.kv_heads, -1, row.dim)
-        ways.append(lambda k, v: attend(folded, k.transpose(1, 2), v.transpose(1, 2)))
+        ways.append(lambda k, v: attend(folded, k.view(by_head), v.view(by_head)))
     return ways
 
 
