@@ -14,8 +14,15 @@ add_library(ggml-paged
     cache/api.cpp
     cache/block_tables.cpp
     cache/pool.cpp
+    cache/prefix.cpp
+    cache/prefix_api.cpp
+    cache/prefix_cache.cpp
+    cache/prefix_tree.cpp
+    cache/store.cpp
+    cache/swap.cpp
     cache/tables.cpp
     common/error.cpp
+    common/memory.cpp
     common/threads.cpp
     gpu/api.cpp
     gpu/card.cpp
@@ -27,6 +34,8 @@ add_library(ggml-paged
     gpu/self_check.cpp
     gpu/tables.cpp
     scheduler/api.cpp
+    scheduler/planning.cpp
+    scheduler/request.cpp
     scheduler/scheduler.cpp)
 target_include_directories(ggml-paged PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(ggml-paged PUBLIC ggml)
@@ -60,12 +69,17 @@ target_sources(llama PRIVATE
     llama/attach.cpp
     llama/cell_tables.cpp
     llama/graph.cpp
+    llama/kv_blocks.cpp
+    llama/lazy_memory.cpp
     llama/paged_context.cpp
     llama/plan_input.cpp
+    llama/pool_size.cpp
     llama/switch.cpp)
 get_target_property(sources llama SOURCES)
 list(FILTER sources INCLUDE REGEX "/cpp/llama/[a-z_]+\\.cpp$")
 set_source_files_properties(${sources} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_property(SOURCE llama/lazy_memory.cpp TARGET_DIRECTORY llama
+    APPEND PROPERTY INCLUDE_DIRECTORIES ${GGML_PAGED_LLAMA_TREE}/ggml/src)
 target_include_directories(llama PUBLIC llama/hooks)
 target_link_libraries(llama PUBLIC ggml-paged)
 
@@ -74,7 +88,11 @@ add_library(ggml-paged-engine
     llama/engine/context.cpp
     llama/engine/engine.cpp
     llama/engine/errors.cpp
-    llama/engine/model.cpp)
+    llama/engine/fingerprint.cpp
+    llama/engine/generation.cpp
+    llama/engine/model.cpp
+    llama/engine/output.cpp
+    llama/engine/sampler.cpp)
 target_link_libraries(ggml-paged-engine PUBLIC llama)
 
 if(GGML_PAGED_TOOLS)

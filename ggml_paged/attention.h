@@ -41,7 +41,7 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_plan_create(const struct ggml_p
 GGML_PAGED_API void ggml_paged_plan_free(struct ggml_paged_plan * plan);
 
 // Plans a batch whose sequences lie end to end in q. A sequence's queries are its last tokens.
-//   block_tables [sequences][max_blocks]: entries past a sequence's length are ignored
+//   block_tables [sequences][max_blocks]: entries past a sequence's length, or before its window, are ignored
 //   kv_lens      [sequences]
 //   q_lens       [sequences], or NULL for one query each
 GGML_PAGED_API enum ggml_paged_status ggml_paged_plan_set_tables(struct ggml_paged_plan * plan, int32_t sequences,

@@ -2,12 +2,32 @@
 
 import numpy as np
 
+from ggml_paged import Cache, Swap
+
 
 class Storage:
     def __init__(self, cache):
         self.cache = cache
         self.blocks = np.full((cache.stats().total_blocks, cache.stats().block_size), -1)
         self.copies = 0
+        self.failing = False
+
+    @classmethod
+    def with_cache(cls, blocks, block_size=16, window=None, swap=None, hash_function=None):
+        """`swap` has the settings of a Swap. Copies fail while `failing` is set."""
+
+        def read(block):
+            assert not storage.failing
+            return storage.blocks[block].tobytes()
+
+        def write(block, content):
+            storage.blocks[block] = -2  # a copy that fails may have begun
+            assert not storage.failing
+            storage.blocks[block] = np.frombuffer(content, storage.blocks.dtype)
+
+        tiers = swap and Swap(8 * block_size, **{"read": read, "write": write, "model_id": "m", "always": True} | swap)
+        storage = cls(Cache(blocks, block_size, window=window, swap=tiers, hash_function=hash_function))
+        return storage
 
     def append(self, sequence, tokens):
         slots, copy = self.cache.append(sequence, len(tokens))

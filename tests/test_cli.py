@@ -139,3 +139,9 @@ def test_the_decode_benchmark_compares_with_the_best_stock_mode(tiny_model):
     for row in rows:
         stock = [speeds[0] for mode, speeds in row["rounds"].items() if mode != "paged"]
         assert (len(stock), row["stock"]) == (4, max(stock))
+
+
+def test_bench_schedule_gives_the_share_of_a_step(tiny_model):
+    (row,) = json.loads(cli("bench", "schedule", "-m", tiny_model(), "--rows", 32, "--rounds", 1, "--json").stdout)
+    assert row["sequences"] == 32
+    assert 0 < row["share"] < 1

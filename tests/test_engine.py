@@ -132,6 +132,16 @@ def test_blocks_show_who_holds_what(engine):
         ([1], {"max_tokens": 2**31}, "max_tokens cannot be"),
         ([1], {"temperature": -1}, "temperature is -1"),
         ([1], {"temperature": float("nan")}, "temperature is nan"),
+        ([1], {"top_p": 1.5}, "top_p is 1.5 but must be from 0 to 1"),
+        ([1], {"repeat_penalty": 0}, "repeat_penalty is 0"),
+        ([1], {"stop": ""}, "a stop string's length is 0"),
+        ([1], {"stop": [3]}, "stop must be a string"),
+        ([1], {"logprobs": -1}, "logprobs is -1"),
+        ([1], {"grammar": "root ::= ("}, "the grammar is no GBNF"),
+        ([1], {"grammar": 'other ::= "a"'}, "rule named root"),
+        ([1], {"priority": 5000}, "priority is 5000"),
+        ([1], {"draft_tokens": 65}, "draft_tokens is 65"),
+        ([1], {"cache_salt": "a\0b"}, "cache_salt holds a NUL"),
         ([1], {"n": 0}, "n is 0"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.isascii() else "",
@@ -158,9 +168,9 @@ def test_an_interrupt_leaves_the_engine_empty_and_working(engine):
 
 
 def test_calls_from_several_threads_each_get_their_own_answers(engine):
-    expected = [engine.generate([prompt]) for prompt in PROMPTS]
+    expected = [tokens_of(engine.generate([prompt])) for prompt in PROMPTS]
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda prompt: engine.generate([prompt]), PROMPTS)) == expected
+        assert list(pool.map(lambda prompt: tokens_of(engine.generate([prompt])), PROMPTS)) == expected
 
 
 @pytest.mark.parametrize(
@@ -168,12 +178,14 @@ def test_calls_from_several_threads_each_get_their_own_answers(engine):
     [
         ({"kv_tokens": 0}, "kv_tokens is 0"),
         ({"kv_tokens": 2**30}, "must be from 1 to 16777216"),
-        ({"max_sequences": 257}, "max_sequences is 257 but must be from 1 to 256"),
+        ({"max_sequences": 1025}, "max_sequences is 1025 but must be from 1 to 1024"),
         ({"block_size": 24}, "power of two"),
         ({"kv_type": "f17"}, "no ggml type"),
         ({"kv_type": "i32"}, "keeps no cache"),
         ({"kv_type": "q8_0", "paged": False, "flash_attention": False}, "requires flash_attn"),
         ({"threads": -2}, "threads is -2"),
+        ({"swap_bytes": 1, "paged": False}, "need the prefix cache"),
+        ({"swap_bytes": -1}, "swap_bytes is -1"),
         ({"exact": True}, "no exact mode"),
     ],
 )

@@ -3,45 +3,8 @@ import random
 import pytest
 
 import ggml_paged
-from ggml_paged import Cache, Scheduler
-from storage import Storage
-
-
-def next_token(tokens):
-    """A made-up model, whose answer depends on every token that it reads."""
-    return hash(tuple(tokens)) % 1000
-
-
-def run_alone(prompt, max_tokens):
-    tokens = list(prompt)
-    for _ in range(max_tokens):
-        tokens.append(next_token(tokens))
-    return tokens[len(prompt) :]
-
-
-class Runtime:
-    def __init__(self, blocks, block_size=16, **options):
-        self.cache = Cache(blocks, block_size)
-        self.storage = Storage(self.cache)
-        self.scheduler = Scheduler(self.cache, **options)
-        self.submit = self.scheduler.submit
-        self.results = {}
-
-    def step(self):
-        chunks = self.scheduler.next_step()
-        for chunk in chunks:
-            self.storage.append(chunk.sequence, chunk.tokens)
-        if chunks:
-            sampled = [next_token(self.storage.read(chunk.sequence)) for chunk in chunks if chunk.samples]
-            self.results |= {result.request: result for result in self.scheduler.commit(sampled)}
-        return [(chunk.request, len(chunk.tokens)) for chunk in chunks]
-
-    def finish(self):
-        while self.step():
-            pass
-        self.cache.check()
-        assert self.cache.stats().used_blocks == 0
-        return {request: result.tokens for request, result in self.results.items()}
+from ggml_paged import Scheduler
+from runtime import Runtime, run_alone
 
 
 def test_a_long_prompt_is_computed_in_chunks_beside_the_decoding_ones():
@@ -64,15 +27,15 @@ def test_a_request_joins_as_soon_as_another_ends():
 @pytest.mark.parametrize(("watermark", "admitted"), [(0.0, 5), (0.25, 4), (1.0, 1)])
 def test_admission_leaves_the_watermark_free_but_never_idles(watermark, admitted):
     runtime = Runtime(10, watermark=watermark)
-    for _ in range(6):
-        runtime.submit(range(20), 2)
+    for i in range(6):
+        runtime.submit(range(i, i + 20), 2)
     assert len(runtime.step()) == admitted
 
 
 def test_a_prompt_is_admitted_only_if_all_of_it_fits():
     runtime = Runtime(4, batch_tokens=20)
     first = runtime.submit(range(17), 3)
-    runtime.submit(range(40), 1)
+    runtime.submit(range(1, 41), 1)
     assert runtime.step() == [(first, 17)]
 
 
@@ -105,16 +68,11 @@ def test_statistics_count_a_recomputed_prompt_again():
     runtime.submit(range(16), 2)
     runtime.submit(range(15), 4)
     runtime.finish()
-    assert runtime.scheduler.stats() == ggml_paged.SchedulerStats(
-        waiting=0,
-        running=0,
-        peak_running=2,
-        peak_used_blocks=2,
-        steps=5,
-        prefill_tokens=16 + 15 + 15,
-        generated_tokens=6,
-        preemptions=1,
-    )
+    stats = runtime.scheduler.stats()
+    assert (stats.waiting, stats.running, stats.peak_running, stats.peak_used_blocks) == (0, 0, 2, 2)
+    assert (stats.steps, stats.prefill_tokens, stats.generated_tokens, stats.preemptions) == (5, 16 + 15 + 15, 6, 1)
+    assert (stats.prompt_tokens, stats.first_tokens, stats.hit_rate) == (31, 2, 0)
+    assert min(stats.time_to_first_token, stats.time_per_token, stats.step_seconds, stats.scheduling_seconds) > 0
 
 
 def test_an_abort_between_chunks_or_while_waiting_releases_everything_once():
@@ -181,11 +139,12 @@ def test_closing_a_scheduler_gives_its_blocks_back():
     assert runtime.cache.stats().used_blocks == 0
 
 
-def test_after_10000_requests_every_block_is_free():
+def test_after_10000_requests_every_block_is_free_or_cached():
     runtime = Runtime(16, block_size=4)
     for i in range(10_000):
         runtime.submit([i] * (1 + i % 7), 1 + i % 3)
     assert len(runtime.finish()) == 10_000
+    runtime.cache.append(0, 16 * 4)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -198,7 +157,7 @@ def test_under_pressure_the_oldest_always_advances_and_each_request_gets_its_own
     expected = {}
     for _ in range(300):
         if draw.random() < 0.3:
-            prompt = [draw.randrange(1000) for _ in range(draw.randint(1, 30))]
+            prompt = [draw.randrange(10**9) for _ in range(draw.randint(1, 30))]
             max_tokens = draw.randint(1, 65 - len(prompt))
             expected[runtime.submit(prompt, max_tokens)] = run_alone(prompt, max_tokens)
         unfinished = sorted(expected.keys() - runtime.results.keys())
@@ -212,3 +171,78 @@ def test_under_pressure_the_oldest_always_advances_and_each_request_gets_its_own
         runtime.cache.check()
     assert runtime.finish() == expected
     assert runtime.scheduler.stats().preemptions > 0
+
+
+def test_a_higher_priority_goes_first_and_takes_a_lower_ones_place():
+    runtime = Runtime(8, max_sequences=1)
+    low = runtime.submit(range(40), 9)
+    runtime.step()
+    runtime.submit([2], 1)
+    high = runtime.submit([1], 2, priority=1)
+    assert [runtime.step() for _ in range(3)] == [[(high, 1)], [(high, 1)], [(low, 9)]]
+    assert runtime.finish()[low] == run_alone(range(40), 9)
+
+
+def test_a_long_request_ends_under_a_steady_stream_of_short_ones_of_high_priority():
+    runtime = Runtime(4, max_sequences=1, ageing_steps=10)
+    long = runtime.submit(range(40), 20)
+    for step in range(200):
+        if long in runtime.results:
+            break
+        runtime.submit([step], 1, priority=5)
+        runtime.step()
+    assert 50 < step < 100
+    assert runtime.results[long].tokens == run_alone(range(40), 20)
+
+
+def test_a_fork_computes_only_what_it_does_not_share_with_its_parent():
+    runtime = Runtime(8)
+    parent = runtime.submit(range(20), 9)
+    children = [runtime.submit([*range(19), last], 9, parent=parent) for last in (19, 77)]
+    assert [runtime.step(), runtime.step()] == [[(parent, 20)], [(parent, 1), (children[0], 1), (children[1], 1)]]
+    assert runtime.cache.stats().used_blocks == 4
+    same = run_alone(range(20), 9)
+    assert runtime.finish() == {parent: same, children[0]: same, children[1]: run_alone([*range(19), 77], 9)}
+
+
+def test_a_kept_request_can_be_forked_until_it_is_aborted_or_its_room_is_needed():
+    runtime = Runtime(4)
+    kept = runtime.submit(range(10), 1, keep=True)
+    runtime.step()
+    child = runtime.submit(range(11), 1, parent=kept, keep=True)
+    assert runtime.step() == [(child, 1)]
+    runtime.scheduler.abort(child)
+    assert runtime.cache.stats().used_blocks == 1
+    large = runtime.submit(range(100, 160), 2)
+    assert runtime.finish()[large] == run_alone(range(100, 160), 2)
+
+
+@pytest.mark.parametrize("right", [0, 2, 5])
+def test_wrong_drafts_are_rolled_back(right):
+    runtime = Runtime(8, block_size=4)
+    answer = run_alone(range(6), 12)
+    request = runtime.submit(range(6), 12)
+    runtime.step()
+    runtime.scheduler.set_draft(request, answer[1 : 1 + right] + [-5] * (5 - right))
+    assert runtime.step() == [(request, 6)]
+    assert runtime.cache.length(0) == 7 + right
+    assert runtime.finish() == {request: answer}
+    assert (runtime.scheduler.stats().steps, runtime.scheduler.stats().accepted_tokens) == (12 - right, right)
+
+
+def test_accepted_drafts_end_at_a_stop_token_and_at_a_stop_that_the_runtime_asks_for():
+    runtime = Runtime(8)
+    answer = run_alone([7], 9)
+    first, second = runtime.submit([7], 9, [answer[3]]), runtime.submit([7], 9)
+    runtime.step()
+    for request in (first, second):
+        runtime.scheduler.set_draft(request, answer[1:])
+    runtime.scheduler.stop_after(second, 3)
+    assert runtime.finish() == {first: answer[:4], second: answer[:3]}
+    assert runtime.results[second].finish_reason == "stop"
+
+
+def test_under_a_window_a_request_may_be_longer_than_the_pool():
+    runtime = Runtime(6, block_size=4, window=8, batch_tokens=8)
+    request = runtime.submit(range(100), 50)
+    assert runtime.finish() == {request: run_alone(range(100), 50, window=8)}

@@ -18,22 +18,31 @@ def verify(model, *options, env=None):
 
 
 def assert_passes(report):
-    room, pressure = report["runs"]
+    room, pressure, *_ = report["runs"]
     assert (room["failures"], pressure["failures"], report["passed"]) == ([], [], True)
     assert (report["sequences"], report["new_tokens"]) == (32, 64)
     assert room["preemptions"] == 0 < pressure["preemptions"]
     assert room["op_runs"] > 0 < pressure["op_runs"]
 
 
+def assert_reuse_was_tried(report):
+    hits, host, disk, forks = report["runs"][2:]
+    assert (
+        hits["swapped_in_bytes"] == 0 < min(hits["cached_tokens"], host["swapped_in_bytes"], disk["swapped_in_bytes"])
+    )
+    assert forks["cached_tokens"] % 16 != 0
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "falcon", "starcoder2"])
 def test_a_tiny_model_is_equivalent_and_one_wrong_table_entry_fails_it(tiny_model, architecture):
     report = verify(tiny_model(architecture))
     assert_passes(report)
+    assert_reuse_was_tried(report)
     assert "paged attention in 3 of 3 layers" in report["runs"][0]["description"]
 
     broken = verify(tiny_model(architecture), env=with_a_wrong_block())
     assert not broken["passed"]
-    assert all(run["largest_difference"] > 2 * broken["tolerance"] for run in broken["runs"])
+    assert all(run["largest_difference"] > 2 * broken["tolerance"] for run in broken["runs"][:2])
 
 
 @pytest.mark.parametrize("kernel", ggml_paged.kernels()[1:])
@@ -51,7 +60,7 @@ def test_a_model_that_is_paged_in_part_is_equivalent_and_says_why(tiny_model):
 
 def test_a_model_that_never_runs_the_op_does_not_pass_though_it_agrees(tiny_model):
     report = verify(tiny_model("refact"))
-    assert [run["failures"] for run in report["runs"]] == [["the paged op never ran"]] * 2
+    assert [run["failures"] for run in report["runs"]] == [["the paged op never ran"]] * 6
     assert report["runs"][0]["description"].endswith("stock attention in layers 0-2 (ALiBi)")
 
 
@@ -71,4 +80,5 @@ def test_the_report_for_people_ends_with_the_verdict(tiny_model):
 def test_smollm_is_equivalent(request, model):
     report = verify(request.getfixturevalue(model))
     assert_passes(report)
+    assert_reuse_was_tried(report)
     assert "paged attention in 30 of 30 layers" in report["runs"][0]["description"]

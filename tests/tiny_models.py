@@ -68,7 +68,7 @@ def _add_tokenizer(writer):
     writer.add_eos_token_id(END_OF_TEXT)
 
 
-def write_tiny_model(path, architecture, tokenizer=True):
+def write_tiny_model(path, architecture, tokenizer=True, seed=0, chat_template=None):
     heads, kv_heads, size = SHAPES[architecture]
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_vocab_size(VOCABULARY)
@@ -85,6 +85,8 @@ def write_tiny_model(path, architecture, tokenizer=True):
     if architecture == "gemma2":
         writer.add_sliding_window(24)
         writer.add_attn_logit_softcapping(2.0)
+    if chat_template:
+        writer.add_chat_template(chat_template)
     if tokenizer:
         _add_tokenizer(writer)
     else:
@@ -97,10 +99,25 @@ def write_tiny_model(path, architecture, tokenizer=True):
         shapes["output_norm.bias"] = (WIDTH,)
     for layer in range(LAYERS):
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in _layer_shapes(architecture).items()}
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     for name, shape in shapes.items():
         writer.add_tensor(name, _random_tensor(random, name, shape))
+    return _write(writer, path)
 
+
+def write_tiny_lora(path, seed):
+    """For the tiny llama. It changes the keys, so KV from without it is wrong."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 4)
+    random = np.random.default_rng(seed)
+    for part, shape in {"a": (4, WIDTH), "b": (32, 4)}.items():
+        writer.add_tensor(f"blk.0.attn_k.weight.lora_{part}", _random_tensor(random, part, shape))
+    return _write(writer, path)
+
+
+def _write(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -27,7 +27,7 @@ public:
             fail(GGML_PAGED_INVALID_ARGUMENT, "kv_lens[", sequence, "] is ", kv_len, " but a table of ", max_blocks_,
                  " blocks holds from 0 to ", int64_t{max_blocks_} * block_size_, " tokens");
         }
-        add_runs(sequence, table, kv_len);
+        add_runs(sequence, table, kv_len, q_len);
         add_queries(sequence, kv_len, q_len);
     }
 
@@ -37,10 +37,13 @@ public:
     }
 
 private:
-    void add_runs(int32_t sequence, const int32_t * table, int32_t kv_len) {
+    void add_runs(int32_t sequence, const int32_t * table, int32_t kv_len, int32_t q_len) {
         const int32_t pool_blocks = shape_.slots / block_size_;
-        run_counts_.push_back(ceil_div(kv_len, block_size_));
-        for (int32_t i = 0; i < run_counts_.back(); ++i) {
+        const int64_t first_seen = shape_.window > 0 ? int64_t{kv_len} - q_len - shape_.window + 1 : 0;
+        const auto first = static_cast<int32_t>(std::clamp<int64_t>(first_seen, 0, kv_len)) / block_size_;
+        const int32_t end = ceil_div(kv_len, block_size_);
+        run_counts_.push_back(end - first);
+        for (int32_t i = first; i < end; ++i) {
             if (table[i] < 0 || table[i] >= pool_blocks) {
                 fail(GGML_PAGED_INVALID_ARGUMENT, "block_tables[", sequence, "][", i, "] is block ", table[i],
                      ", outside the pool of ", pool_blocks, " blocks");

@@ -22,7 +22,8 @@ ggml_paged_status ggml_paged_cache_create(const ggml_paged_cache_params * params
     return guard([&] {
         auto & out = required(cache, "cache");
         const auto chosen = read_params(params, ggml_paged_cache_defaults);
-        out = new ggml_paged_cache{std::make_shared<BlockTables>(chosen.blocks, chosen.block_size)};
+        out = new ggml_paged_cache{
+            std::make_shared<BlockTables>(chosen.blocks, chosen.block_size, chosen.window, chosen.hash)};
     });
 }
 
@@ -36,11 +37,14 @@ ggml_paged_status ggml_paged_cache_append(ggml_paged_cache * cache, int32_t sequ
 }
 
 ggml_paged_status ggml_paged_cache_fork(ggml_paged_cache * cache, int32_t parent, int32_t child) {
-    return guard([&] { tables_of(cache).fork(parent, child); });
+    return guard([&] { tables_of(cache).fork(parent, child, tables_of(cache).length(parent)); });
 }
 
 ggml_paged_status ggml_paged_cache_truncate(ggml_paged_cache * cache, int32_t sequence, int32_t length) {
-    return guard([&] { tables_of(cache).truncate(sequence, length); });
+    return guard([&] {
+        tables_of(cache).check_truncate(sequence, length);
+        tables_of(cache).truncate(sequence, length);
+    });
 }
 
 ggml_paged_status ggml_paged_cache_release(ggml_paged_cache * cache, int32_t sequence) {

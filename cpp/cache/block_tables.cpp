@@ -11,10 +11,11 @@ void BlockTables::append(int32_t sequence, int32_t tokens, int32_t * slots, ggml
     require_at_least(sequence, 0, "sequence");
     require_at_least(tokens, 0, "tokens");
     const int64_t needed = pool_.blocks_to_append(tail(sequence), tokens);
-    if (needed > pool_.free_blocks()) {
+    if (needed > pool_.available_blocks() + freed_by_sliding(sequence)) {
         fail(GGML_PAGED_POOL_FULL, "sequence ", sequence, " needs ", needed, " more blocks for ", tokens,
-             " tokens but ", pool_.free_blocks(), " of ", pool_.blocks(), " are free");
+             " tokens but ", pool_.available_blocks(), " of ", pool_.blocks(), " are free");
     }
+    require_range(int64_t{length(sequence)} + tokens, 0, INT32_MAX, "the sequence's length");
     const int32_t in_tail_block = length(sequence) % pool_.block_size();
     const bool must_copy = tokens > 0 && in_tail_block > 0 && !pool_.can_extend(tail(sequence));
     if (must_copy && copy == nullptr) {
@@ -24,8 +25,10 @@ void BlockTables::append(int32_t sequence, int32_t tokens, int32_t * slots, ggml
     ggml_paged_copy order{};
     if (tokens > 0) {
         Table & table = table_with_room(sequence, needed);
+        slide(sequence);
+        prefixes().make_room(needed);
         if (must_copy) {
-            // The old block has another holder, so it cannot be handed back out here.
+            // The old block has another holder or a pin, so it cannot be handed back out here.
             order.from_block = table.blocks.back();
             order.tokens = in_tail_block;
             shrink(table, table.length - in_tail_block);
@@ -46,29 +49,72 @@ void BlockTables::append(int32_t sequence, int32_t tokens, int32_t * slots, ggml
     }
 }
 
-void BlockTables::fork(int32_t parent, int32_t child) {
+void BlockTables::fork(int32_t parent, int32_t child, int32_t length) {
     require_at_least(child, 0, "child");
-    const Table & original = existing(parent);
-    if (!tables_.try_emplace(child, original).second) {
+    Table copy = existing(parent);
+    copy.length = length;
+    copy.blocks.resize(ceil_div(length, pool_.block_size()));
+    const auto [entry, is_new] = tables_.try_emplace(child, std::move(copy));
+    if (!is_new) {
         fail(GGML_PAGED_EXISTS, "cannot fork into sequence ", child, ", which holds tokens: release it first");
     }
-    for (int32_t i = 0; i < original.length; ++i) {
-        pool_.retain(slot_of(original, i));
+    for (int32_t i = entry->second.first_held * pool_.block_size(); i < length; ++i) {
+        pool_.retain(slot_of(entry->second, i));
     }
 }
 
-void BlockTables::truncate(int32_t sequence, int32_t length) {
-    require_range(length, 0, existing(sequence).length, "the length to keep");
-    shrink(tables_.at(sequence), length);
-    if (length == 0) {
-        tables_.erase(sequence);
+void BlockTables::check_truncate(int32_t sequence, int32_t length) const {
+    const Table & table = existing(sequence);
+    require_range(length, 0, table.length, "the length to keep");
+    if (length > 0 && first_block_needed(length) < table.first_held) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "sequence ", sequence, " cannot go back to ", length,
+             " tokens: those before ", table.first_held * pool_.block_size(), " have left the window");
     }
 }
 
-void BlockTables::release(int32_t sequence) {
-    if (length(sequence) > 0) {
-        truncate(sequence, 0);
+void BlockTables::drop_after(int32_t sequence, int32_t length) {
+    if (const auto found = tables_.find(sequence); found != tables_.end()) {
+        shrink(found->second, length);
+        if (length == 0) {
+            tables_.erase(found);
+        }
     }
+}
+
+void BlockTables::attach(int32_t sequence, int32_t block, const int32_t *) {
+    Table & table = table_with_room(sequence, 1);
+    table.blocks.push_back(block);
+    table.first_held += block < 0 ? 1 : 0;
+    for (int32_t i = 0; i < pool_.block_size(); ++i, ++table.length) {
+        if (block >= 0) {
+            pool_.retain(slot_of(table, table.length));
+        }
+    }
+}
+
+void BlockTables::slide(int32_t sequence) noexcept {
+    const auto found = window() > 0 ? tables_.find(sequence) : tables_.end();
+    if (found == tables_.end()) {
+        return;
+    }
+    for (Table & table = found->second; table.first_held < first_block_needed(table.length); ++table.first_held) {
+        for (int32_t i = 0; i < pool_.block_size(); ++i) {
+            pool_.release(table.blocks[table.first_held] * pool_.block_size() + i);
+        }
+        table.blocks[table.first_held] = -1;
+    }
+}
+
+// Whoever holds any of a block holds its first slot.
+int32_t BlockTables::freed_by_sliding(int32_t sequence) const {
+    int32_t freed = 0;
+    if (window() > 0 && length(sequence) > 0) {
+        const Table & table = existing(sequence);
+        for (int32_t i = table.first_held; i < first_block_needed(table.length); ++i) {
+            freed += pool_.references(table.blocks[i] * pool_.block_size()) == 1 ? 1 : 0;
+        }
+    }
+    return freed;
 }
 
 std::vector<int32_t> BlockTables::sequences() const {
@@ -92,7 +138,8 @@ Tail BlockTables::tail(int32_t sequence) const {
 
 void BlockTables::runs(int32_t sequence, std::vector<ggml_paged_run> & out) const {
     const int32_t tokens = length(sequence);
-    for (int32_t i = 0; i < tokens; i += pool_.block_size()) {
+    const int32_t first = tokens > 0 ? existing(sequence).first_held * pool_.block_size() : 0;
+    for (int32_t i = first; i < tokens; i += pool_.block_size()) {
         out.push_back({slot_of(existing(sequence), i), std::min(pool_.block_size(), tokens - i), i});
     }
 }
@@ -135,9 +182,10 @@ int32_t BlockTables::push_token(Table & table) noexcept {
 }
 
 void BlockTables::shrink(Table & table, int32_t length) noexcept {
-    while (table.length > length) {
+    while (table.length > std::max(length, table.first_held * pool_.block_size())) {
         pool_.release(slot_of(table, --table.length));
     }
+    table.length = length;
     table.blocks.resize(ceil_div(length, pool_.block_size()));
 }
 

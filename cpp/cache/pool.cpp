@@ -21,7 +21,9 @@ Pool::Pool(int32_t blocks, int32_t block_size) : block_size_(block_size) {
     require_range(blocks, 1, max_slots / block_size, "blocks");
     references_.resize(static_cast<size_t>(blocks) * block_size);
     fill_.resize(blocks);
-    used_bitmap_.resize(ceil_div(blocks, word_bits));
+    taken_bitmap_.resize(ceil_div(blocks, word_bits));
+    pinned_.resize(blocks);
+    queue_.resize(blocks + 1, {blocks, blocks});
 }
 
 void Pool::retain(int32_t slot) noexcept {
@@ -32,7 +34,7 @@ void Pool::retain(int32_t slot) noexcept {
     const int32_t block = slot / block_size_;
     if (fill_[block]++ == 0) {
         ++used_blocks_;
-        used_bitmap_[block / word_bits] |= bit_of(block);
+        pinned_[block] ? dequeue(block) : mark_taken(block, true);
     }
 }
 
@@ -45,20 +47,75 @@ void Pool::release(int32_t slot) noexcept {
     const int32_t block = slot / block_size_;
     if (--fill_[block] == 0) {
         --used_blocks_;
-        used_bitmap_[block / word_bits] &= ~bit_of(block);
-        first_open_word_ = std::min(first_open_word_, block / word_bits);
+        pinned_[block] ? enqueue(block) : mark_taken(block, false);
     }
 }
 
 void Pool::clear() noexcept {
-    std::fill(references_.begin(), references_.end(), 0);
-    std::fill(fill_.begin(), fill_.end(), 0);
-    std::fill(used_bitmap_.begin(), used_bitmap_.end(), 0);
-    used_blocks_ = used_slots_ = first_open_word_ = first_open_slot_ = 0;
+    for (int32_t slot = 0; used_slots_ > 0; ++slot) {
+        if (references_[slot] > 0) {
+            references_[slot] = 1;
+            release(slot);
+        }
+    }
+}
+
+void Pool::pin(int32_t block) noexcept {
+    pinned_[block] = true;
+    ++pinned_blocks_;
+    if (fill_[block] == 0) {
+        mark_taken(block, true);
+        enqueue(block);
+    }
+}
+
+void Pool::unpin(int32_t block) noexcept {
+    pinned_[block] = false;
+    --pinned_blocks_;
+    if (fill_[block] == 0) {
+        dequeue(block);
+        mark_taken(block, false);
+    }
+}
+
+void Pool::touch(int32_t block) noexcept {
+    if (fill_[block] == 0) {
+        dequeue(block);
+        enqueue(block);
+    }
+}
+
+void Pool::enqueue(int32_t block) noexcept {
+    queue_[block] = {queue_[blocks()].previous, blocks()};
+    queue_[queue_[block].previous].next = queue_[blocks()].previous = block;
+    ++cached_blocks_;
+}
+
+void Pool::dequeue(int32_t block) noexcept {
+    queue_[queue_[block].previous].next = queue_[block].next;
+    queue_[queue_[block].next].previous = queue_[block].previous;
+    --cached_blocks_;
+}
+
+void Pool::mark_taken(int32_t block, bool taken) noexcept {
+    uint64_t & word = taken_bitmap_[block / word_bits];
+    word = taken ? word | bit_of(block) : word & ~bit_of(block);
+    first_open_word_ = taken ? first_open_word_ : std::min(first_open_word_, block / word_bits);
+}
+
+std::optional<int32_t> Pool::free_block() {
+    if (free_blocks() == 0) {
+        return std::nullopt;
+    }
+    while (~taken_bitmap_[first_open_word_] == 0) {
+        ++first_open_word_;
+    }
+    return first_open_word_ * word_bits + __builtin_ctzll(~taken_bitmap_[first_open_word_]);
 }
 
 bool Pool::can_extend(Tail tail, int32_t owners) const {
-    return tail && (*tail + 1) % block_size_ != 0 && references_[*tail] <= owners && references_[*tail + 1] == 0;
+    return tail && (*tail + 1) % block_size_ != 0 && references_[*tail] <= owners && references_[*tail + 1] == 0 &&
+           !pinned_[*tail / block_size_];
 }
 
 int64_t Pool::blocks_to_append(Tail tail, int64_t tokens) const {
@@ -73,13 +130,10 @@ std::optional<int32_t> Pool::place(Tail tail, int32_t owners) {
     if (tail && can_extend(tail, owners)) {
         return *tail + 1;
     }
-    if (free_blocks() > 0) {
-        while (~used_bitmap_[first_open_word_] == 0) {
-            ++first_open_word_;
-        }
-        return (first_open_word_ * word_bits + __builtin_ctzll(~used_bitmap_[first_open_word_])) * block_size_;
+    if (const std::optional<int32_t> block = free_block()) {
+        return *block * block_size_;
     }
-    if (used_slots_ < slots()) {
+    if (used_slots_ < slots() && pinned_blocks_ == 0) {
         while (references_[first_open_slot_] > 0) {
             ++first_open_slot_;
         }
@@ -91,6 +145,7 @@ std::optional<int32_t> Pool::place(Tail tail, int32_t owners) {
 void Pool::check(const std::vector<int32_t> & expected) const {
     int32_t used_slots = 0;
     int32_t used_blocks = 0;
+    int32_t unqueued = 0;
     for (int32_t block = 0; block < blocks(); ++block) {
         int32_t fill = 0;
         for (int32_t slot = block * block_size_; slot < (block + 1) * block_size_; ++slot) {
@@ -104,13 +159,23 @@ void Pool::check(const std::vector<int32_t> & expected) const {
             fill += expected[slot] > 0 ? 1 : 0;
         }
         const bool counted_as_used =
-            (used_bitmap_[block / word_bits] & bit_of(block)) != 0 || block / word_bits < first_open_word_;
-        if (fill != fill_[block] || counted_as_used != (fill > 0)) {
+            (taken_bitmap_[block / word_bits] & bit_of(block)) != 0 || block / word_bits < first_open_word_;
+        if (fill != fill_[block] || counted_as_used != (fill > 0 || pinned_[block])) {
             fail(GGML_PAGED_INTERNAL, "block ", block, " holds ", fill, " tokens but is counted as ",
                  counted_as_used ? "used" : "free", " with ", fill_[block]);
         }
+        unqueued += fill == 0 && pinned_[block] ? 1 : 0;
         used_slots += fill;
         used_blocks += fill > 0 ? 1 : 0;
+    }
+    const int32_t cached_blocks = unqueued;
+    for (int32_t block = oldest_cached(); block != blocks() && fill_[block] == 0 && unqueued >= 0;
+         block = queue_[block].next) {
+        --unqueued;
+    }
+    if (unqueued != 0 || cached_blocks != cached_blocks_) {
+        fail(GGML_PAGED_INTERNAL, cached_blocks, " blocks are cached, but the pool counts ", cached_blocks_,
+             " and queues ", cached_blocks - unqueued);
     }
     if (used_slots != used_slots_ || used_blocks != used_blocks_) {
         fail(GGML_PAGED_INTERNAL, used_slots, " slots in ", used_blocks, " blocks are used, but the pool counts ",

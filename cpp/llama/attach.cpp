@@ -11,12 +11,23 @@
 #include <llama-memory-hybrid.h>
 #include <llama-model.h>
 
+#include <algorithm>
 #include <typeinfo>
 
 // A friend of the cache, which alone knows these: the model's hyperparameters may say otherwise.
 struct ggml_paged_cache_access {
     static bool slides(const llama_kv_cache & cache) { return cache.swa_type != LLAMA_SWA_TYPE_NONE; }
     static bool borrows_cells(const llama_kv_cache & cache) { return cache.other != nullptr; }
+    static bool transposes_v(const llama_kv_cache & cache) { return cache.v_trans; }
+
+    static std::vector<ggml_tensor *> tensors(const llama_kv_cache & cache) {
+        std::vector<ggml_tensor *> all;
+        for (const auto & layer : cache.layers) {
+            all.insert(all.end(), {layer.k, layer.v});
+        }
+        all.erase(std::remove(all.begin(), all.end(), nullptr), all.end());
+        return all;
+    }
 };
 
 namespace ggml_paged {
@@ -95,15 +106,20 @@ std::shared_ptr<PagedContext> hooks::attach(const llama_model & model, llama_mem
         return std::make_shared<PagedContext>(reason);
     }
     const llama_kv_cache & cache = *full_attention_cache(*memory);
-    const llama_kv_cells & cells = cache.get_cells(0);
+    auto & cells = const_cast<llama_kv_cells &>(cache.get_cells(0));
     const auto blocks = static_cast<int32_t>(std::min<int64_t>(cells.size() / options.block_size, options.max_blocks));
-    cells.paged = std::make_shared<CellTables>(*memory, cells, blocks, options.block_size);
+    const bool by_rows = !ggml_paged_cache_access::transposes_v(cache);
+    const auto content = std::make_shared<KvBlocks>(
+        by_rows ? ggml_paged_cache_access::tensors(cache) : std::vector<ggml_tensor *>(), options.block_size);
+    const bool shares = by_rows && &cache == memory && model.hparams.causal_attn &&
+                        model.hparams.n_pos_per_embd() == 1 && content->block_bytes() > 0;
+    cells.paged = std::make_shared<CellTables>(*memory, cells, blocks, options.block_size, content, shares);
 
     std::set<const ggml_tensor *> key_tensors;
     for (const uint32_t layer : cache.get_layer_ids()) {
         key_tensors.insert(cache.get_k_storage(static_cast<int32_t>(layer)));
     }
-    return std::make_shared<PagedContext>(cells.paged, std::move(key_tensors));
+    return std::make_shared<PagedContext>(cells.paged, content, std::move(key_tensors));
 }
 
 // As a warning, because llama.cpp's programs hide the library's lesser lines unless asked.

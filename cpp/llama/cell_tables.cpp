@@ -1,6 +1,7 @@
 #include "cpp/llama/cell_tables.h"
 
 #include "cpp/common/error.h"
+#include "cpp/common/stopwatch.h"
 
 #include <ggml-paged-hooks.h>
 #include <llama-batch.h>
@@ -40,8 +41,10 @@ std::vector<ggml_paged_run> read_runs(const llama_kv_cells & cells, int32_t sequ
 
 } // namespace
 
-CellTables::CellTables(llama_memory_i & memory, const llama_kv_cells & cells, int32_t blocks, int32_t block_size)
-    : Tables(blocks, block_size), memory_(memory), cells_(cells), known_(LLAMA_MAX_SEQ), placed_tails_(LLAMA_MAX_SEQ) {}
+CellTables::CellTables(llama_memory_i & memory, llama_kv_cells & cells, int32_t blocks, int32_t block_size,
+                       std::shared_ptr<const KvBlocks> content, bool shares)
+    : Tables(blocks, block_size), memory_(memory), cells_(cells), content_(std::move(content)), shares_(shares),
+      known_(LLAMA_MAX_SEQ), placed_tails_(LLAMA_MAX_SEQ) {}
 
 void CellTables::gain(int32_t sequence, int32_t position, int32_t cell) {
     // seq_cp offers a sequence the cells that it already holds.
@@ -73,6 +76,7 @@ void CellTables::clear() {
 }
 
 std::vector<uint32_t> CellTables::place(const llama_ubatch & ubatch) {
+    const Stopwatch stopwatch(planning_seconds);
     std::vector<uint32_t> placed;
     if (static_cast<int64_t>(ubatch.n_tokens) > pool_.slots() - pool_.used_slots()) {
         return placed;
@@ -83,19 +87,22 @@ std::vector<uint32_t> CellTables::place(const llama_ubatch & ubatch) {
     }
     for (uint32_t i = 0; i < ubatch.n_tokens; ++i) {
         const llama_seq_id * owners = ubatch.seq_id[i];
-        // NOLINTNEXTLINE(bugprone-unchecked-optional-access): enough slots are free
-        const int32_t slot = *pool_.place(placed_tails_[owners[0]], ubatch.n_seq_id[i]);
-        placed.push_back(slot);
+        const std::optional<int32_t> slot = pool_.place(placed_tails_[owners[0]], ubatch.n_seq_id[i]);
+        if (!slot) {
+            break;
+        }
+        placed.push_back(*slot);
         for (int32_t owner = 0; owner < ubatch.n_seq_id[i]; ++owner) {
-            pool_.retain(slot);
+            pool_.retain(*slot);
             placed_tails_[owners[owner]] = slot;
         }
     }
-    for (uint32_t i = 0; i < ubatch.n_tokens; ++i) {
+    for (size_t i = 0; i < placed.size(); ++i) {
         for (int32_t owner = 0; owner < ubatch.n_seq_id[i]; ++owner) {
             pool_.release(static_cast<int32_t>(placed[i]));
         }
     }
+    placed.resize(placed.size() == ubatch.n_tokens ? placed.size() : 0);
     return placed;
 }
 
@@ -127,8 +134,58 @@ void CellTables::runs(int32_t sequence, std::vector<ggml_paged_run> & out) const
 }
 
 // Through the whole memory, which may have sliding-window or recurrent layers beside these cells.
-void CellTables::release(int32_t sequence) {
-    memory_.seq_rm(sequence, -1, -1);
+void CellTables::drop_after(int32_t sequence, int32_t length) {
+    memory_.seq_rm(sequence, length > 0 ? length : -1, -1);
+}
+
+int32_t CellTables::whole_block(int32_t sequence, int32_t index) const {
+    const int32_t block_size = pool_.block_size();
+    const auto & held = cells_.seq_pos_get(sequence);
+    auto entry = held.lower_bound({index * block_size, 0});
+    const int32_t block = entry != held.end() ? static_cast<int32_t>(entry->second) / block_size : -1;
+    for (int32_t i = 0; i < block_size; ++i, ++entry) {
+        if (entry == held.end() ||
+            *entry != std::pair(index * block_size + i, static_cast<uint32_t>(block * block_size + i))) {
+            return -1;
+        }
+    }
+    return block;
+}
+
+// A cached block's cells are empty.
+void CellTables::take_cell(int32_t sequence, int32_t cell, int32_t token) {
+    if (cells_.is_empty(cell)) {
+        llama_kv_cell_ext extra;
+        extra.tok = token;
+        cells_.pos_set(cell, length(sequence));
+        cells_.ext_set(cell, extra);
+    }
+    cells_.seq_add(cell, sequence);
+}
+
+void CellTables::attach(int32_t sequence, int32_t block, const int32_t * tokens) {
+    for (int32_t i = 0; i < pool_.block_size(); ++i) {
+        take_cell(sequence, block * pool_.block_size() + i, tokens[i]);
+    }
+}
+
+// Runs could step over the rest of a shared block, but repeated forks would leave most blocks empty. So it is copied.
+void CellTables::fork(int32_t parent, int32_t child, int32_t length) {
+    const int32_t block_size = pool_.block_size();
+    auto entry = cells_.seq_pos_get(parent).begin();
+    for (int32_t i = 0; i < length / block_size * block_size; ++i, ++entry) {
+        cells_.seq_add(entry->second, child);
+    }
+    if (length % block_size == 0) {
+        return;
+    }
+    prefixes().make_room(1);
+    if (const std::optional<int32_t> block = pool_.free_block()) {
+        content_->copy(static_cast<int32_t>(entry->second) / block_size, *block);
+        for (int32_t i = 0; i < length % block_size; ++i, ++entry) {
+            take_cell(child, *block * block_size + i, cells_.ext_get(entry->second).tok);
+        }
+    }
 }
 
 void CellTables::check() const {

@@ -1,5 +1,6 @@
 // The hook that puts the op in a graph.
 #include "cpp/common/error.h"
+#include "cpp/llama/lazy_memory.h"
 #include "cpp/llama/paged_context.h"
 #include "cpp/llama/plan_input.h"
 
@@ -146,7 +147,7 @@ ggml_tensor * hooks::build_attention(const llm_graph_context & graph, const Atte
         return leave_to_stock(graph, attention, *paged, reason);
     }
     ggml_backend_buffer_type_t memory = ggml_backend_buffer_get_type(attention.k->view_src->buffer);
-    if (memory == ggml_backend_cpu_buffer_type()) {
+    if (memory == lazy_buffer_type() || memory == ggml_backend_cpu_buffer_type()) {
         return add_op(graph, attention, *paged, graph.backend_cpu, -1);
     }
     ggml_backend_t backend = backend_that_holds(graph, memory);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpp/cache/tables.h"
+#include "cpp/llama/kv_blocks.h"
 #include "ggml_paged/llama.h"
 
 #include <map>
@@ -17,14 +18,16 @@ public:
     static const PagedContext * of(const llama_context & context);
 
     // `key_tensors` are those whose cells `tables` describes.
-    PagedContext(std::shared_ptr<Tables> tables, std::set<const ggml_tensor *> key_tensors)
-        : tables_(std::move(tables)), key_tensors_(std::move(key_tensors)) {}
+    PagedContext(std::shared_ptr<Tables> tables, std::shared_ptr<const KvBlocks> content,
+                 std::set<const ggml_tensor *> key_tensors)
+        : tables_(std::move(tables)), content_(std::move(content)), key_tensors_(std::move(key_tensors)) {}
 
     // For a model whose cache cannot take a pool.
     explicit PagedContext(std::string why_no_pool) : why_no_pool_(std::move(why_no_pool)) {}
 
     // Null without a pool. Valid only while the llama_context lives.
     const std::shared_ptr<Tables> & tables() const { return tables_; }
+    const KvBlocks * content() const { return content_.get(); }
     bool in_pool(const ggml_tensor * keys) const { return key_tensors_.count(keys) > 0; }
 
     struct Card {
@@ -44,6 +47,7 @@ public:
 
 private:
     std::shared_ptr<Tables> tables_;
+    std::shared_ptr<const KvBlocks> content_;
     std::set<const ggml_tensor *> key_tensors_;
     std::string why_no_pool_;
 

@@ -1,6 +1,7 @@
 #include "cpp/llama/plan_input.h"
 
 #include "cpp/common/error.h"
+#include "cpp/common/stopwatch.h"
 #include "cpp/common/threads.h"
 #include "ggml_paged/cuda.h"
 
@@ -84,6 +85,7 @@ void PlanInput::set_input(const llama_ubatch * ubatch) {
 
 // Like stock's mask, a token of several sequences attends as the first of them.
 void PlanInput::plan_batch(const llama_ubatch & ubatch) {
+    const Stopwatch stopwatch(tables_.planning_seconds);
     run_counts_.clear();
     runs_.clear();
     for (uint32_t i = 0; i < ubatch.n_seqs_unq; ++i) {

@@ -14,12 +14,16 @@ void ggml_paged_scheduler_defaults(ggml_paged_scheduler_params * params, size_t 
     defaults.batch_tokens = 512;
     defaults.max_sequences = 64;
     defaults.watermark = 0.01F;
+    defaults.ageing_steps = 256;
+    defaults.prefix_cache = true;
     write_defaults(defaults, params, size);
 }
 
 void ggml_paged_request_defaults(ggml_paged_request * request, size_t size) {
     ggml_paged_request defaults{};
     defaults.max_tokens = 16;
+    defaults.share = true;
+    defaults.parent = -1;
     write_defaults(defaults, request, size);
 }
 
@@ -50,6 +54,15 @@ ggml_paged_status ggml_paged_scheduler_submit(ggml_paged_scheduler * scheduler, 
 
 ggml_paged_status ggml_paged_scheduler_abort(ggml_paged_scheduler * scheduler, int64_t id) {
     return guard([&] { required(scheduler, "scheduler").abort(id); });
+}
+
+ggml_paged_status ggml_paged_scheduler_set_draft(ggml_paged_scheduler * scheduler, int64_t id, const int32_t * tokens,
+                                                 int32_t count) {
+    return guard([&] { required(scheduler, "scheduler").set_draft(id, tokens, count); });
+}
+
+ggml_paged_status ggml_paged_scheduler_stop_after(ggml_paged_scheduler * scheduler, int64_t id, int32_t tokens) {
+    return guard([&] { required(scheduler, "scheduler").stop_after(id, tokens); });
 }
 
 ggml_paged_status ggml_paged_scheduler_next_step(ggml_paged_scheduler * scheduler, int32_t * chunks) {

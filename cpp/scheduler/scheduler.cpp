@@ -1,6 +1,8 @@
+// The requests' lives, from submission to result. planning.cpp decides the steps.
 #include "cpp/scheduler/scheduler.h"
 
 #include "cpp/common/arguments.h"
+#include "cpp/common/stopwatch.h"
 
 #include <algorithm>
 #include <functional>
@@ -9,13 +11,17 @@
 namespace ggml_paged {
 namespace {
 
+using State = Request::State;
+
 constexpr int32_t max_running = 1 << 16;
 
 } // namespace
 
 Scheduler::Scheduler(std::shared_ptr<Tables> tables, const ggml_paged_scheduler_params & params)
-    : tables_(std::move(tables)), batch_tokens_(params.batch_tokens) {
+    : tables_(std::move(tables)), batch_tokens_(params.batch_tokens), ageing_steps_(params.ageing_steps),
+      shares_(params.prefix_cache && tables_->can_share()) {
     require_at_least(params.batch_tokens, 1, "batch_tokens");
+    require_at_least(params.ageing_steps, 1, "ageing_steps");
     require_range(params.max_sequences, 1, max_running, "max_sequences");
     if (!(params.watermark >= 0 && params.watermark <= 1)) {
         fail(GGML_PAGED_INVALID_ARGUMENT, "watermark is ", params.watermark, " but must be from 0 to 1");
@@ -28,162 +34,156 @@ Scheduler::Scheduler(std::shared_ptr<Tables> tables, const ggml_paged_scheduler_
     free_sequences_.resize(params.max_sequences);
     std::iota(free_sequences_.begin(), free_sequences_.end(), 0);
     step_.reserve(params.max_sequences);
+    step_requests_.reserve(params.max_sequences);
+    prefilling_.reserve(params.max_sequences);
 }
 
 Scheduler::~Scheduler() {
-    for (const Request & request : running_) {
+    for (const auto & [rank, request] : running_) {
         tables_->release(request.sequence);
+    }
+    while (drop_a_kept_one()) {
     }
 }
 
-int64_t Scheduler::submit(const ggml_paged_request & request) {
-    require_array(request.prompt, request.prompt_length, "prompt");
-    require_array(request.stop_tokens, request.stop_token_count, "stop_tokens");
-    require_at_least(request.max_tokens, 1, "max_tokens");
-    if (request.prompt_length == 0) {
-        fail(GGML_PAGED_INVALID_ARGUMENT, "the prompt is empty: it needs at least one token");
-    }
-    // The last token sampled is never computed.
-    const int64_t needed = int64_t{request.prompt_length} + request.max_tokens - 1;
-    if (needed > tables_->pool().slots()) {
+int64_t Scheduler::submit(const ggml_paged_request & given) {
+    Request request(given);
+    const int64_t needed = request.most_kv_tokens();
+    if (needed >= INT32_MAX || tables_->most_blocks_held(needed, batch_tokens_) > tables_->pool().blocks()) {
         fail(GGML_PAGED_TOO_LARGE, "a prompt of ", request.prompt_length, " tokens with max_tokens ",
              request.max_tokens, " needs ", needed, " tokens of KV but the pool holds ", tables_->pool().slots(),
              ": shorten the request or enlarge the pool");
     }
+    request.text.tokens.reserve(needed + 1); // so that a commit cannot fail half way
+    request.rank = {stats_.steps - int64_t{request.priority} * ageing_steps_, next_id_};
+    request.last_token_time = now_in_seconds();
 
-    Queue arrival(1);
-    Request & queued = arrival.front();
-    queued.id = next_id_;
-    queued.tokens.reserve(needed + 1);
-    queued.tokens.assign(request.prompt, request.prompt + request.prompt_length);
-    queued.stop_tokens.assign(request.stop_tokens, request.stop_tokens + request.stop_token_count);
-    queued.prompt_length = request.prompt_length;
-    queued.max_tokens = request.max_tokens;
-    by_id_.emplace(queued.id, arrival.begin());
-    waiting_.splice(waiting_.end(), arrival);
+    Queue arrival;
+    by_id_.emplace(next_id_, &arrival.emplace(request.rank, std::move(request)).first->second);
+    waiting_.merge(arrival);
     return next_id_++;
 }
 
 void Scheduler::abort(int64_t id) {
     require_step(false, "abort a request");
-    const auto found = by_id_.find(id);
-    if (found == by_id_.end()) {
-        fail(GGML_PAGED_NOT_FOUND, "there is no request ", id);
+    if (const auto kept = kept_.find(id); kept != kept_.end()) {
+        release_sequence(kept->second.sequence);
+        kept_.erase(kept);
+        if (by_id_.count(id) == 0) {
+            return;
+        }
     }
-    const auto request = found->second;
-    switch (request->state) {
-        case State::waiting: waiting_.erase(request); break;
-        case State::finished: finished_.erase(request); break;
-        case State::running:
-            release_sequence(*request);
-            running_.erase(request);
-            break;
+    const Request & request = find(id);
+    if (request.state == State::running) {
+        release_sequence(request.sequence);
     }
-    by_id_.erase(found);
+    by_id_.erase(id);
+    queue_of(request.state).erase(Rank(request.rank));
+}
+
+void Scheduler::set_draft(int64_t id, const int32_t * tokens, int32_t count) {
+    require_step(false, "set a draft");
+    require_array(tokens, count, "the draft");
+    Request & request = find(id);
+    if (tables_->can_share() && request.state != State::finished) {
+        std::vector<int32_t> guess = {request.text.tokens.back()};
+        guess.insert(guess.end(), tokens, tokens + std::min(count, request.max_tokens - request.generated() - 1));
+        request.guess = std::move(guess);
+    }
+}
+
+void Scheduler::stop_after(int64_t id, int32_t generated) {
+    Request & request = find(id);
+    require_range(generated, request.generated() + 1, request.max_tokens, "the number of tokens to stop after");
+    request.max_tokens = generated;
+    request.stops_at_max = true;
 }
 
 const Scheduler::Step & Scheduler::next_step() {
     require_step(false, "open a step");
-    Budget budget{batch_tokens_};
-    const int64_t earlier_preemptions = stats_.preemptions;
-    continue_running(budget); // may preempt
-    if (stats_.preemptions == earlier_preemptions) {
-        admit_waiting(budget);
+    const Stopwatch stopwatch(stats_.scheduling_seconds);
+    step_requests_.clear();
+    prefilling_.clear();
+    try {
+        plan_step();
+        // The only running request was preempted, or could not be swapped in after all.
+        if (step_.empty() && !waiting_.empty()) {
+            plan_step();
+        }
+    } catch (...) {
+        step_.clear();
+        throw;
     }
     if (step_.empty() && !waiting_.empty()) {
-        fail(GGML_PAGED_POOL_FULL, "request ", waiting_.front().id, " cannot run, because sequences that the ",
+        fail(GGML_PAGED_POOL_FULL, "request ", waiting_.begin()->first.id, " cannot run, because sequences that the ",
              "scheduler did not start hold ", tables_->pool().used_blocks(), " blocks: release them");
     }
+    step_start_ = now_in_seconds();
     return step_;
 }
 
-void Scheduler::continue_running(Budget & budget) {
-    for (auto request = running_.begin(); request != running_.end() && budget.tokens > 0; ++request) {
-        while (blocks_for_chunk(*request, budget) > spare_blocks(budget)) {
-            const bool is_youngest = std::next(request) == running_.end();
-            preempt_youngest();
-            if (is_youngest) {
-                return;
-            }
-        }
-        schedule(*request, budget);
-    }
-}
-
-// Asks room for the whole prompt, though a step may compute only a chunk: a prefill that had to be preempted half way
-// would be work thrown away. No earlier prompt is still owed blocks, or it would have used up the token budget.
-void Scheduler::admit_waiting(Budget & budget) {
-    while (!waiting_.empty() && budget.tokens > 0 && !free_sequences_.empty()) {
-        Request & request = waiting_.front();
-        const int32_t headroom = running_.empty() ? 0 : watermark_blocks_;
-        if (tables_->pool().blocks_to_append(std::nullopt, request.uncomputed()) + headroom > spare_blocks(budget)) {
-            return;
-        }
-        std::pop_heap(free_sequences_.begin(), free_sequences_.end(), std::greater<>());
-        request.sequence = free_sequences_.back();
-        free_sequences_.pop_back();
-        request.state = State::running;
-        running_.splice(running_.end(), waiting_, waiting_.begin());
-        schedule(request, budget);
-    }
-}
-
-int64_t Scheduler::spare_blocks(const Budget & budget) const {
-    return tables_->pool().free_blocks() - budget.promised_blocks;
-}
-
-int64_t Scheduler::blocks_for_chunk(const Request & request, const Budget & budget) const {
-    return tables_->pool().blocks_to_append(tables_->tail(request.sequence),
-                                            std::min(request.uncomputed(), budget.tokens));
-}
-
-void Scheduler::schedule(const Request & request, Budget & budget) {
-    const int32_t length = std::min(request.uncomputed(), budget.tokens);
-    step_.push_back({request.id, request.sequence, request.computed, &request.tokens[request.computed], length,
-                     length == request.uncomputed()});
-    budget.promised_blocks += blocks_for_chunk(request, budget);
-    budget.tokens -= length;
-}
-
-void Scheduler::preempt_youngest() {
-    Request & request = running_.back();
-    release_sequence(request);
-    request.state = State::waiting;
-    waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
-    ++stats_.preemptions;
-}
-
-void Scheduler::release_sequence(Request & request) {
-    tables_->release(request.sequence);
-    request.computed = 0;
-    free_sequences_.push_back(request.sequence);
-    std::push_heap(free_sequences_.begin(), free_sequences_.end(), std::greater<>());
-}
-
 void Scheduler::commit(const int32_t * sampled, int32_t count) {
+    const Stopwatch stopwatch(stats_.scheduling_seconds);
     check_commit(sampled, count);
+    const double now = now_in_seconds();
     ++stats_.steps;
+    stats_.step_seconds += now - step_start_;
     stats_.peak_running = std::max(stats_.peak_running, static_cast<int32_t>(running_.size()));
     stats_.peak_used_blocks = std::max(stats_.peak_used_blocks, tables_->pool().used_blocks());
 
-    auto next = running_.begin();
-    for (const ggml_paged_chunk & chunk : step_) {
-        const auto request = next++;
-        request->computed += chunk.length;
-        const bool ends_on_new_token = chunk.samples && request->generated() > 0;
-        stats_.prefill_tokens += chunk.length - (ends_on_new_token ? 1 : 0);
-        if (!chunk.samples) {
-            continue;
-        }
-        request->tokens.push_back(*sampled++);
-        ++stats_.generated_tokens;
-        if (request->stopped() || request->generated() == request->max_tokens) {
-            release_sequence(*request);
-            request->state = State::finished;
-            finished_.splice(finished_.end(), running_, request);
-        }
+    int32_t tokens = 0;
+    for (size_t i = 0; i < step_.size(); ++i) {
+        advance(*step_requests_[i], step_[i], sampled, now);
+        sampled += step_[i].samples ? 1 + step_[i].drafts : 0;
+        tokens += step_[i].length;
+    }
+    // A recompute is a prefill, whose tokens are far cheaper than a lone one.
+    if (Swap * swap = tables_->prefixes().swap(); swap != nullptr && !prefilling_.empty()) {
+        const double measured = (now - step_start_) / tokens;
+        token_seconds_ = token_seconds_ == 0 ? measured : token_seconds_ + (measured - token_seconds_) / 4;
+        swap->set_token_seconds(token_seconds_);
     }
     step_.clear();
+}
+
+void Scheduler::advance(Request & request, const ggml_paged_chunk & chunk, const int32_t * sampled, double now) {
+    const int32_t known = chunk.length - chunk.drafts;
+    const int32_t before = request.generated();
+    request.computed += known;
+    stats_.prefill_tokens += known - (chunk.samples && before > 0 ? 1 : 0);
+    if (chunk.samples) {
+        request.text.tokens.push_back(sampled[0]);
+        for (int32_t i = 1; i <= chunk.drafts && sampled[i - 1] == request.guess[i] && !request.is_done(); ++i) {
+            request.text.tokens.push_back(sampled[i]);
+            ++request.computed;
+            ++stats_.accepted_tokens;
+        }
+        stats_.drafted_tokens += chunk.drafts;
+        stats_.generated_tokens += request.generated() - before;
+        stats_.first_tokens += before == 0 ? 1 : 0;
+        (before == 0 ? stats_.first_token_seconds : stats_.later_token_seconds) += now - request.last_token_time;
+        request.last_token_time = now;
+        request.guess.clear();
+    }
+    if (request.computed < chunk.position + chunk.length) {
+        tables_->truncate(request.sequence, request.computed);
+    }
+    const int32_t block_size = tables_->pool().block_size();
+    if (shares_ && chunk.position / block_size < request.computed / block_size) {
+        guard([&] { tables_->prefixes().publish(request.sequence, request.text, request.computed); }); // or go without
+    }
+    tables_->slide(request.sequence);
+    if (chunk.samples && request.is_done()) {
+        finish(request);
+    }
+}
+
+void Scheduler::finish(Request & request) {
+    const auto keep = [&] { kept_.emplace(request.id(), Kept{request.text, request.sequence, request.computed}); };
+    if (!request.keep || !shares_ || guard(keep) != GGML_PAGED_OK) {
+        release_sequence(request.sequence);
+    }
+    move(request, State::finished);
 }
 
 void Scheduler::check_commit(const int32_t * sampled, int32_t count) const {
@@ -191,7 +191,7 @@ void Scheduler::check_commit(const int32_t * sampled, int32_t count) const {
     require_array(sampled, count, "sampled");
     int32_t expected = 0;
     for (const ggml_paged_chunk & chunk : step_) {
-        expected += chunk.samples ? 1 : 0;
+        expected += chunk.samples ? 1 + chunk.drafts : 0;
         if (tables_->length(chunk.sequence) != chunk.position + chunk.length) {
             fail(GGML_PAGED_OUT_OF_ORDER, "sequence ", chunk.sequence, " holds ", tables_->length(chunk.sequence),
                  " tokens where the step expects ", chunk.position + chunk.length,
@@ -199,31 +199,80 @@ void Scheduler::check_commit(const int32_t * sampled, int32_t count) const {
         }
     }
     if (count != expected) {
-        fail(GGML_PAGED_INVALID_ARGUMENT, count, " tokens were given but ", expected, " chunks sample");
+        fail(GGML_PAGED_INVALID_ARGUMENT, count, " tokens were given but ", expected, " chunks sample, drafts counted");
     }
 }
 
 void Scheduler::cancel_step() {
     require_step(true, "cancel a step");
     while (!running_.empty()) {
-        preempt_youngest();
+        preempt(running_.rbegin()->second);
     }
     step_.clear();
+}
+
+void Scheduler::preempt(Request & request) {
+    release_sequence(request.sequence);
+    request.computed = 0;
+    move(request, State::waiting);
+    ++stats_.preemptions;
+}
+
+bool Scheduler::drop_a_kept_one() {
+    if (kept_.empty()) {
+        return false;
+    }
+    release_sequence(kept_.begin()->second.sequence);
+    kept_.erase(kept_.begin());
+    return true;
+}
+
+void Scheduler::release_sequence(int32_t sequence) {
+    tables_->release(sequence);
+    free_sequences_.push_back(sequence);
+    std::push_heap(free_sequences_.begin(), free_sequences_.end(), std::greater<>());
+}
+
+void Scheduler::move(Request & request, State state) {
+    Queue::node_type node = queue_of(request.state).extract(request.rank);
+    request.state = state;
+    if (state == State::finished) {
+        node.key().arrival = request.rank.arrival = stats_.steps;
+    }
+    queue_of(state).insert(std::move(node));
+}
+
+Scheduler::Queue & Scheduler::queue_of(State state) {
+    return state == State::waiting ? waiting_ : state == State::running ? running_ : finished_;
+}
+
+Request & Scheduler::find(int64_t id) {
+    const auto found = by_id_.find(id);
+    if (found == by_id_.end()) {
+        fail(GGML_PAGED_NOT_FOUND, "there is no request ", id);
+    }
+    return *found->second;
+}
+
+const Request * Scheduler::unfinished(int64_t id) const {
+    const auto found = by_id_.find(id);
+    return found != by_id_.end() && found->second->state != State::finished ? found->second : nullptr;
 }
 
 std::optional<ggml_paged_result> Scheduler::take_result() {
     if (finished_.empty()) {
         return std::nullopt;
     }
-    Request & request = finished_.front();
+    Request & request = finished_.begin()->second;
     ggml_paged_result result{};
-    result.request = request.id;
+    result.request = request.id();
     result.length = request.generated();
+    result.cached_tokens = request.cached_tokens;
     result.finish_reason = request.stopped() ? GGML_PAGED_FINISH_STOP : GGML_PAGED_FINISH_LENGTH;
-    taken_tokens_ = std::move(request.tokens);
+    taken_tokens_ = std::move(request.text.tokens);
     result.tokens = &taken_tokens_[request.prompt_length];
-    by_id_.erase(request.id);
-    finished_.pop_front();
+    by_id_.erase(request.id());
+    finished_.erase(finished_.begin());
     return result;
 }
 
@@ -239,10 +288,6 @@ void Scheduler::require_step(bool open, const char * action) const {
         fail(GGML_PAGED_OUT_OF_ORDER, "cannot ", action,
              open ? ": no step is open" : " while a step is open: commit or cancel it first");
     }
-}
-
-bool Scheduler::Request::stopped() const {
-    return std::find(stop_tokens.begin(), stop_tokens.end(), tokens.back()) != stop_tokens.end();
 }
 
 } // namespace ggml_paged

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ggml_paged import Error
 from ggml_paged._bench import DecodeRow, time_decode
-from ggml_paged._verify import verify
+from ggml_paged._verify import REUSE_RUNS, verify
 
 from .attention import attention
 from .report import table
@@ -33,9 +33,9 @@ def equivalence(folder: Path, twin: bool) -> str:
             problems = run.failures + ([] if "cuda-" in run.description else ["no layer ran a CUDA kernel"])
             failures += [f"{offload}, {run.name}: {problem}" for problem in problems]
             differences = f"{run.largest_difference:.3g}", f"{report.tolerance:.3g}"
-            texts = f"{report.sequences - len(run.diverged)} of {report.sequences}"
+            texts = f"{report.sequences - len(run.diverged)} of {report.sequences}" * (run.name not in REUSE_RUNS)
             lines.append([offload, run.name, run.preemptions, *differences, texts, run.description])
-    text = table(["On the card", "Pool", "Preemptions", "Largest difference", "Allowed", "Same text", "Log"], lines)
+    text = table(["On the card", "Run", "Preemptions", "Largest difference", "Allowed", "Same text", "Log"], lines)
     if failures:
         raise Error("\n".join([text, *failures]))
     return text

@@ -3,8 +3,9 @@
 from importlib.metadata import version
 
 from ._attention import attention, kernels
+from ._beam import Beam
 from ._cache import Appended, BlockCopy, Cache, CacheStats
-from ._engine import Completion, Engine, EngineInfo, EngineStats
+from ._engine import Completion, Engine, EngineInfo, EngineStats, ScoredCompletion
 from ._errors import (
     Error,
     InvalidArgumentError,
@@ -14,13 +15,16 @@ from ._errors import (
     TooLargeError,
     UnsupportedError,
 )
+from ._jobs import Token
 from ._models import resolve_model
+from ._prefix import Swap, SwapWarning
 from ._scheduler import Chunk, Result, Scheduler, SchedulerStats
 
 __version__ = version("ggml-paged")
 
 __all__ = [
     "Appended",
+    "Beam",
     "BlockCopy",
     "Cache",
     "CacheStats",
@@ -37,6 +41,10 @@ __all__ = [
     "Result",
     "Scheduler",
     "SchedulerStats",
+    "ScoredCompletion",
+    "Swap",
+    "SwapWarning",
+    "Token",
     "TooLargeError",
     "UnsupportedError",
     "attention",

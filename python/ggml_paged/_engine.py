@@ -1,24 +1,35 @@
 """Generation with a model."""
 
+import asyncio
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import queue
+import threading
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _beam, _chat
+from ._beam import Beam
 from ._cache import CacheStats
-from ._errors import Error, InvalidArgumentError, NotFoundError, UnsupportedError
+from ._errors import Error, InvalidArgumentError, ModelError, TooLargeError, UnsupportedError
+from ._jobs import Driver, Job, Logits, News, Request, Stepped, Token
 from ._models import resolve_model
-from ._native import Handle, Struct, ffi, int32_array, lib, pointer_to, text_of, to_dataclass
-from ._scheduler import FinishReason, SchedulerStats, take_results
+from ._native import Struct, ffi, int32_array, lib, pointer_to, text_of, to_c, to_dataclass
+from ._options import Options
+from ._prefix import pass_on_warnings
+from ._scheduler import FinishReason, SchedulerStats
 
 Prompt = str | Sequence[int] | NDArray[np.integer]
 OnLogits = Callable[[int, int, NDArray[np.float32]], None]
 
 MAX_SAMPLES = 4096
+MAX_BEAMS = 1024
 
 
 @dataclass(frozen=True)
@@ -31,8 +42,16 @@ class Completion:
 
 
 @dataclass(frozen=True)
+class ScoredCompletion(Completion):
+    """What `logprobs` asks for."""
+
+    logprobs: list[Token]
+
+
+@dataclass(frozen=True)
 class EngineStats(SchedulerStats, CacheStats):
     op_runs: int  # of the paged op: one for each paged layer of each step
+    planning_seconds: float  # on choosing slots and planning attention
 
 
 @dataclass(frozen=True)
@@ -45,6 +64,8 @@ class EngineInfo:
     has_tokenizer: bool
     description: str  # what is paged, with which kernel, and why any layer is not
     chat_template: str | None
+    shares_prefixes: bool  # false for models with sliding-window, recurrent or M-RoPE layers
+    end_tokens: tuple[int, ...]
 
 
 @contextmanager
@@ -57,12 +78,28 @@ def _naming_prompt(index: int) -> Iterator[None]:
         raise named from None
 
 
-class Engine(Handle):
-    """A model, a pool of `kv_tokens` (8,192) and a scheduler that runs up to `max_sequences` (64) at once.
+def _listed(prompts: Iterable[Prompt] | str) -> list[Prompt]:
+    return [prompts] if isinstance(prompts, str) else list(prompts)
 
-    `model` is anything that `resolve_model` takes. With `paged=False` the same scheduler drives stock placement and
-    attention, in the mode that `flash_attention` and `kv_unified` choose. In a build with a GPU back end, `gpu_layers`
-    (all) is llama.cpp's -ngl. GGML_PAGED_VERBOSE=1 shows llama.cpp's log.
+
+def _completions(job: Job) -> list[Completion]:
+    return [
+        to_dataclass(
+            ScoredCompletion if r.wants_logprobs else Completion,
+            r.result,
+            index=r.index,
+            text=r.text,
+            logprobs=r.tokens,
+        )
+        for r in job.requests.values()
+    ]
+
+
+class Engine(Driver):
+    """A model, a pool of `kv_tokens` and a scheduler that runs up to `max_sequences` (64) at once.
+
+    `model` is anything that `resolve_model` takes. Calls from any number of threads and tasks are batched together.
+    docs/python.md describes the arguments. GGML_PAGED_VERBOSE=1 shows llama.cpp's log.
     """
 
     def __init__(
@@ -80,6 +117,11 @@ class Engine(Handle):
         flash_attention: bool = True,
         kv_unified: bool = True,
         gpu_layers: int | None = None,
+        prefix_cache: bool = True,
+        swap_bytes: int = 0,
+        store: str | os.PathLike[str] | None = None,
+        store_bytes: int | None = None,
+        swap_always: bool = False,
     ) -> None:
         if exact:
             raise UnsupportedError("this release has no exact mode: results may depend on the batch in their last bits")
@@ -96,13 +138,25 @@ class Engine(Handle):
             flash_attention=bool(flash_attention),
             kv_unified=bool(kv_unified),
             gpu_layers=gpu_layers,
+            prefix_cache=bool(prefix_cache),
+            swap_bytes=swap_bytes,
+            store_path=None if store is None else os.fsencode(store),
+            store_bytes=store_bytes,
+            swap_always=bool(swap_always),
         )
         lib.ggml_paged_engine_set_quiet(os.environ.get("GGML_PAGED_VERBOSE", "0") in ("", "0"))
-        super().__init__("engine", params.pointer)
+        super().__init__(params.pointer)
         info = self._struct("get_info", "engine_info")
-        template = text_of(info.chat_template) if info.chat_template else None
-        self.info = to_dataclass(EngineInfo, info, description=text_of(info.description), chat_template=template)
-        self._generating = False
+        self.info = to_dataclass(
+            EngineInfo,
+            info,
+            description=text_of(info.description),
+            chat_template=text_of(info.chat_template) if info.chat_template else None,
+            end_tokens=tuple(info.end_tokens[i] for i in range(info.end_token_count)),
+        )
+        self._adapters: dict[tuple[Path, int, int], int] = {}
+        self._in_callbacks: set[int] = set()
+        pass_on_warnings(self)
 
     def generate(
         self,
@@ -113,45 +167,124 @@ class Engine(Handle):
         n: int = 1,
         cache_salt: str | None = None,
         *,
-        seed: int | None = None,
         on_step: Callable[[], None] | None = None,
         on_logits: OnLogits | None = None,
         forced_tokens: Sequence[Sequence[int]] | None = None,
+        **options: Any,
     ) -> list[Completion]:
         """`n` completions of each prompt, a string or a list of token ids, as one flat list in the prompts' order.
 
-        If a prompt is refused, none is run. After any exception, Ctrl-C included, the engine is empty and usable.
+        If a prompt is refused, none is run. After any exception, Ctrl-C included, its requests are gone and the engine
+        is usable.
 
-        cache_salt: requests with different salts never share KV. This release shares none at all.
-        seed: completion i of the list samples with `seed + i`.
+        options: the other fields of `Options`.
         on_step: called after each batch, when `stats` and `blocks` may be read.
-        on_logits: called with (prompt index, position, logits) for every position, and again if it is recomputed.
+        on_logits: called with (prompt index, position, logits) for every position, and again if it is recomputed. So
+            the prompts share no KV, unless `share=True`.
         forced_tokens: for each prompt, `max_tokens` tokens to take in place of the sampled ones.
         """
-        if not 1 <= n <= MAX_SAMPLES:
-            raise InvalidArgumentError(f"n is {n} but must be from 1 to {MAX_SAMPLES}")
-        listed = [prompts] if isinstance(prompts, str) else list(prompts)
+        listed = _listed(prompts)
+        chosen = Options(max_tokens, temperature, ignore_eos, cache_salt, **options)
         if forced_tokens is not None and [len(tokens) for tokens in forced_tokens] != [max_tokens] * len(listed):
             raise InvalidArgumentError(f"forced_tokens must hold {max_tokens} tokens for each of {len(listed)} prompts")
 
-        with self._own_requests() as prompt_of:
-            for index, prompt in enumerate(listed):
-                with _naming_prompt(index):
-                    tokens = self._prompt_tokens(prompt)
-                    for _ in range(n):
-                        request = Struct(
-                            "engine_request",
-                            prompt=tokens,
-                            prompt_length=len(tokens),
-                            max_tokens=max_tokens,
-                            temperature=temperature,
-                            seed=None if seed is None else (seed + len(prompt_of)) % 0xFFFFFFFF,
-                            ignore_eos=bool(ignore_eos),
-                            keep_logits=on_logits is not None,
-                            forced_tokens=int32_array(forced_tokens[index], "forced_tokens") if forced_tokens else None,
-                        )
-                        prompt_of[self._value("submit", "int64_t", request.pointer)] = index
-            return self._run(prompt_of, on_step, on_logits)
+        def fields(index: int) -> dict[str, object]:
+            forced = int32_array(forced_tokens[index], "forced_tokens") if forced_tokens else None
+            return {"keep_logits": on_logits is not None, "forced_tokens": forced}
+
+        with self._running(listed, chosen, n, fields, lockstep=bool(on_step or on_logits)) as (job, news):
+            for item in news:
+                if isinstance(item, Logits) and on_logits is not None:
+                    on_logits(item.index, item.position, item.values)
+                elif isinstance(item, Stepped):
+                    if on_step is not None:
+                        on_step()
+                    item.seen.set()
+        return _completions(job)
+
+    def stream(self, prompt: Prompt, max_tokens: int = 16, temperature: float = 0.0, **options: Any) -> Iterator[Token]:
+        """The tokens of one completion, as they come. Closing the iterator aborts it."""
+        with self._running([prompt], Options(max_tokens, temperature, **options), streams=True) as (_, news):
+            yield from (item for item in news if isinstance(item, Token))
+
+    async def agenerate(
+        self,
+        prompts: Iterable[Prompt] | str,
+        max_tokens: int = 16,
+        temperature: float = 0.0,
+        *,
+        n: int = 1,
+        **options: Any,
+    ) -> list[Completion]:
+        """`generate` for asyncio, without the callbacks. Cancelling it aborts its requests."""
+        job = Job()
+        async for _ in self._async_news(job, _listed(prompts), Options(max_tokens, temperature, **options), n):
+            pass
+        return _completions(job)
+
+    def astream(
+        self, prompt: Prompt, max_tokens: int = 16, temperature: float = 0.0, **options: Any
+    ) -> AsyncIterator[Token]:
+        """`stream` for asyncio."""
+        return self._async_news(Job(streams=True), [prompt], Options(max_tokens, temperature, **options), 1)
+
+    def chat(
+        self, messages: _chat.Messages, max_tokens: int = 256, temperature: float = 0.0, **options: Any
+    ) -> Completion:
+        """The assistant's next turn. To stream it, or to run many, pass `chat_prompt` to the other methods."""
+        if "n" in options:
+            raise InvalidArgumentError("chat gives one answer: for n of them, pass chat_prompt(messages) to generate")
+        return self.generate([self.chat_prompt(messages)], max_tokens, temperature, **options)[0]
+
+    def chat_prompt(self, messages: _chat.Messages) -> list[int]:
+        """The messages in the model's own template."""
+        if self.info.chat_template is None:
+            raise UnsupportedError("this model has no chat template: pass a plain prompt to generate")
+        with self._locked():
+            info = self._struct("get_info", "engine_info")
+            start, end = text_of(info.start_text), text_of(info.end_text)
+        text = _chat.render(self.info.chat_template, messages, start, end)
+        return self.tokenize(text.removeprefix(start) if info.adds_start else text)
+
+    def beam_search(
+        self,
+        prompt: Prompt,
+        width: int = 4,
+        max_tokens: int = 16,
+        *,
+        length_penalty: float = 1.0,
+        ignore_eos: bool = False,
+        cache_salt: str | None = None,
+        lora: str | os.PathLike[str] | None = None,
+    ) -> list[Beam]:
+        """The `width` likeliest continuations found, by logprob / length ** length_penalty. Beams are forks."""
+        if not (1 <= width <= MAX_BEAMS and max_tokens >= 1):
+            raise InvalidArgumentError(
+                f"width is {width} and max_tokens {max_tokens}: each from 1, width to {MAX_BEAMS}"
+            )
+        start = self._prompt_tokens(prompt).tolist()
+        if len(start) + max_tokens > self.info.max_length:
+            raise TooLargeError(f"{len(start)} tokens and {max_tokens} more exceed the engine's {self.info.max_length}")
+        options = Options(1, cache_salt=cache_salt, logprobs=width, lora=lora)
+        kept: list[int] = []
+
+        def expand(paths: list[_beam.Path]) -> list[tuple[int, dict[int, float]]]:
+            prompts: list[Prompt] = [start + path.tokens for path in paths]
+            with self._running(prompts, options, 1, lambda i: {"keep": True, "parent": paths[i].parent}) as (job, news):
+                list(news)
+            self._release(kept)
+            kept.extend(job.requests)
+            return [(key, request.tokens[0].top or {}) for key, request in job.requests.items()]
+
+        ends = () if ignore_eos else self.info.end_tokens
+        try:
+            paths = _beam.search(expand, width, max_tokens, ends, length_penalty)
+        finally:
+            self._release(kept)
+        return [
+            Beam(self.detokenize(p.tokens), p.tokens, p.logprob, "stop" if p.tokens[-1] in ends else "length")
+            for p in paths
+        ]
 
     def tokenize(self, text: str) -> list[int]:
         """With the tokens that the model puts around a text. Special tokens written out in `text` are recognised."""
@@ -160,24 +293,17 @@ class Engine(Handle):
         except UnicodeEncodeError as error:
             raise InvalidArgumentError(f"the text is not valid Unicode: {error}") from None
         tokens = ffi.new("int32_t **")
-        with self._lock:
+        with self._locked():
             count = self._value("tokenize", "int32_t", data, len(data), tokens)
             return list(tokens[0][0:count]) if count else []
 
-    def detokenize(self, tokens: Sequence[int]) -> str:
-        """Without special tokens. A character that is cut short becomes U+FFFD."""
-        array = int32_array(tokens, "tokens")
-        text = ffi.new("char **")
-        with self._lock:
-            size = self._value("detokenize", "size_t", pointer_to(array), len(array), text)
-            return str(ffi.unpack(text[0], size).decode(errors="replace"))
-
     def stats(self) -> EngineStats:
-        with self._lock:
+        with self._locked():
             cache = to_dataclass(CacheStats, self._struct("get_cache_stats", "cache_stats"))
             scheduler = self._struct("get_scheduler_stats", "scheduler_stats")
-            op_runs = self._struct("get_info", "engine_info").op_runs
-        return to_dataclass(EngineStats, scheduler, op_runs=op_runs, **dataclasses.asdict(cache))
+            info = self._struct("get_info", "engine_info")
+        own = {"op_runs": info.op_runs, "planning_seconds": info.planning_seconds}
+        return to_dataclass(EngineStats, scheduler, **own, **dataclasses.asdict(cache))
 
     def blocks(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """For each block of the pool: a sequence that holds it, or -1; and how many tokens it holds."""
@@ -189,23 +315,111 @@ class Engine(Handle):
         """Compares the pool with llama.cpp's cells, and raises Error at the first difference."""
         self._call("check")
 
-    @contextmanager
-    def _own_requests(self) -> Iterator[dict[int, int]]:
-        """Has the engine to itself, and gives a map from request to prompt whose requests end with the block."""
-        prompt_of: dict[int, int] = {}
-        with self._locked():
-            if self._generating:
-                raise Error("generate cannot be called from its own callbacks")
+    def trim(self, evict: bool = False) -> None:
+        """Returns the memory of free blocks to the system, and with `evict` that of cached prefixes too."""
+        self._call("trim", bool(evict))
+        pass_on_warnings(self)
+
+    def save(self) -> None:
+        """Writes every known prefix to the store, if there is one. `close` does so too."""
+        self._call("save")
+        pass_on_warnings(self)
+
+    def close(self) -> None:
+        """Calls that are under way raise Error."""
+        with suppress(Error), self._locked():  # it may be closed already
             try:
-                self._generating = True
-                yield prompt_of
-            except BaseException:
-                for request in prompt_of if self._pointer is not None else ():
-                    with suppress(NotFoundError):
-                        self._call("abort", request)
-                raise
+                self._fail_all(Error("the engine is closed"))
+                self.save()
             finally:
-                self._generating = False
+                super().close()
+
+    @contextmanager
+    def _running(
+        self,
+        prompts: list[Prompt],
+        options: Options,
+        n: int = 1,
+        fields: Callable[[int], dict[str, object]] = lambda _: {},
+        *,
+        streams: bool = False,
+        lockstep: bool = False,
+    ) -> Iterator[tuple[Job, Iterator[News]]]:
+        def news() -> Iterator[News]:
+            while (item := posted.get()) is not None:
+                if isinstance(item, BaseException):
+                    raise item
+                yield item
+
+        thread = threading.get_ident()
+        if thread in self._in_callbacks:
+            raise Error("generate cannot be called from its own callbacks")
+        posted: queue.SimpleQueue[News] = queue.SimpleQueue()
+        job = Job(posted.put, streams, lockstep)
+        try:
+            if lockstep:
+                self._in_callbacks.add(thread)
+            self._start(job, lambda: self._submit(job, prompts, options, n, fields))
+            yield job, news()
+        finally:
+            if lockstep:
+                self._in_callbacks.discard(thread)
+            self._cancel(job)
+        with suppress(Error):
+            pass_on_warnings(self)
+
+    async def _async_news(self, job: Job, prompts: list[Prompt], options: Options, n: int) -> AsyncIterator[Token]:
+        def post(item: News) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(posted.put_nowait, item)
+
+        posted: asyncio.Queue[News] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        job.post = post
+        try:
+            await asyncio.to_thread(self._start, job, lambda: self._submit(job, prompts, options, n, lambda _: {}))
+            while (item := await posted.get()) is not None:
+                if isinstance(item, BaseException):
+                    raise item
+                if isinstance(item, Token):
+                    yield item
+        finally:
+            self._cancel(job)
+        with suppress(Error):
+            await asyncio.to_thread(pass_on_warnings, self)
+
+    def _submit(
+        self, job: Job, prompts: list[Prompt], options: Options, n: int, fields: Callable[[int], dict[str, object]]
+    ) -> None:
+        """A prompt's later samples are forks of its first."""
+        if not 1 <= n <= MAX_SAMPLES:
+            raise InvalidArgumentError(f"n is {n} but must be from 1 to {MAX_SAMPLES}")
+        adapter = None if options.lora is None else self._adapter(Path(options.lora))
+        for index, prompt in enumerate(prompts):
+            with _naming_prompt(index):
+                tokens = self._prompt_tokens(prompt)
+                own = {"prompt": tokens, "prompt_length": len(tokens), "adapter": adapter, "stream": job.streams}
+                own |= fields(index)
+                for _ in range(n):
+                    request = Struct("engine_request", **options.fields(len(job.requests)), **own)
+                    key = self._value("submit", "int64_t", request.pointer)
+                    job.requests[key] = Request(index, options.logprobs is not None)
+                    own.setdefault("parent", key)
+
+    def _adapter(self, path: Path) -> int:
+        try:
+            status = path.stat()
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot load the adapter {path}: {error}") from None
+        key = (path.resolve(), status.st_mtime_ns, status.st_size)
+        if key not in self._adapters:
+            self._adapters[key] = self._value("load_adapter", "int32_t", to_c("lora", os.fsencode(path)))
+        return self._adapters[key]
+
+    def _release(self, kept: list[int]) -> None:
+        while kept:
+            with suppress(Error):  # another request may have needed its room
+                self._call("abort", kept.pop())
 
     def _prompt_tokens(self, prompt: Prompt) -> NDArray[np.int32]:
         if isinstance(prompt, str):
@@ -214,28 +428,3 @@ class Engine(Handle):
         if not isinstance(prompt, Sequence | np.ndarray) or isinstance(prompt, bytes):
             raise InvalidArgumentError(f"a prompt is a string or a list of token ids, not {type(prompt).__name__}")
         return int32_array(prompt, "the prompt")
-
-    def _run(
-        self, prompt_of: dict[int, int], on_step: Callable[[], None] | None, on_logits: OnLogits | None
-    ) -> list[Completion]:
-        done: dict[int, Completion] = {}
-        while len(done) < len(prompt_of):
-            self._call("step")
-            if on_logits is not None:
-                self._deliver_logits(prompt_of, on_logits)
-            for result in take_results(self):
-                # A request is unknown if Ctrl-C came between its submission and our note of it.
-                if (index := prompt_of.get(result.request)) is not None:
-                    text = self.detokenize(result.tokens)
-                    done[result.request] = to_dataclass(Completion, result, index=index, text=text)
-            if on_step is not None:
-                on_step()
-        return [done[request] for request in prompt_of]
-
-    def _deliver_logits(self, prompt_of: dict[int, int], on_logits: OnLogits) -> None:
-        row = 0
-        while (found := self._struct_if_found("get_logits", "logits", row)) is not None:
-            row += 1
-            if found.request in prompt_of:
-                values = np.frombuffer(ffi.buffer(found.values, 4 * self.info.vocabulary_size), dtype=np.float32)
-                on_logits(prompt_of[found.request], found.position, values.copy())

@@ -102,6 +102,26 @@ HOOKS = (
         "    if (v_cells[0].paged && !cont) return ggml_paged::hooks::find_slot<slot_info>(*v_cells[0].paged, ubatch);",
     ),
     Hook(
+        "KV memory",
+        "src/llama-kv-cache.cpp",
+        (r"llama_kv_cache::llama_kv_cache\(", r"if \(offload\)\s*\{[^}]*\}"),
+        "        buft = ggml_paged::hooks::kv_buffer_type(buft);",
+    ),
+    Hook("sequence limit", "src/llama-cparams.h", (r"#define LLAMA_MAX_SEQ",), '#include "ggml-paged-sequences.h"'),
+    # Two loops over every pair of sequences, which have nothing to do unless a token belongs to several.
+    Hook(
+        "coupled sequences, checked",
+        "src/llama-batch.cpp",
+        (r"llama_batch_allocr::init\(", r"\{(?=\s*for \(uint32_t s0 )"),
+        "        if (has_cpl) /* else none is coupled */",
+    ),
+    Hook(
+        "coupled sequences, cleared",
+        "src/llama-batch.cpp",
+        (_body_of("llama_batch_allocr::clear"), r"(?=\n *for \(auto & cur : seq_cpl\))"),
+        "    if (has_cpl) /* else they are clear */",
+    ),
+    Hook(
         "attention",
         "src/llama-graph.cpp",
         (_body_of("llm_graph_context::build_attn_mha"),),

@@ -4,7 +4,7 @@ import dataclasses
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, TypeVar
@@ -28,7 +28,7 @@ def _declarations(header: str) -> str:
 
 
 ffi: Any = cffi.FFI()
-ffi.cdef("".join(map(_declarations, ("common", "attention", "cache", "cuda", "scheduler", "engine"))))
+ffi.cdef("".join(map(_declarations, ("common", "attention", "cache", "prefix", "cuda", "scheduler", "engine"))))
 # A symbol is also sought in the libraries that this one needs, libggml-paged among them.
 lib: Any = ffi.dlopen(str(native_path("lib") / f"libggml-paged-engine.{'dylib' if sys.platform == 'darwin' else 'so'}"))
 
@@ -63,7 +63,7 @@ class Struct:
     def __init__(self, name: str, **fields: object) -> None:
         self.pointer = ffi.new(f"struct ggml_paged_{name} *")
         getattr(lib, f"ggml_paged_{name.removesuffix('_params')}_defaults")(self.pointer, ffi.sizeof(self.pointer[0]))
-        self._values = {field: _to_c(field, value) for field, value in fields.items() if value is not None}
+        self._values = {field: to_c(field, value) for field, value in fields.items() if value is not None}
         for field, value in self._values.items():
             try:
                 setattr(self.pointer, field, value)
@@ -71,14 +71,23 @@ class Struct:
                 raise InvalidArgumentError(f"{field} cannot be {fields[field]!r}: {error}") from None
 
 
-def _to_c(field: str, value: object) -> object:
+def to_c(field: str, value: object) -> object:
     if isinstance(value, str):
-        value = value.encode(errors="surrogateescape")
+        try:
+            value = value.encode(errors="surrogateescape")
+        except UnicodeEncodeError as error:
+            raise InvalidArgumentError(f"{field} is not valid Unicode: {error}") from None
     if isinstance(value, bytes):
         if b"\0" in value:
             raise InvalidArgumentError(f"{field} holds a NUL character")
         return ffi.new("char[]", value)
     return pointer_to(value) if isinstance(value, np.ndarray) else value
+
+
+def strings(name: str, texts: Sequence[str]) -> Any:
+    """An array of C strings, which keeps them alive."""
+    each = [to_c(name, text) for text in texts]
+    return ffi.gc(ffi.new("char *[]", each), lambda _: each.clear())
 
 
 def pointer_to(array: NDArray[Any]) -> Any:

@@ -2,10 +2,7 @@
 
 from importlib.resources import files
 
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from ._errors import ModelError
+from ._chat import render
 
 
 def questions() -> list[str]:
@@ -14,12 +11,4 @@ def questions() -> list[str]:
 
 def as_chat(question: str, template: str | None) -> str:
     """The question as the first turn of a chat. The start token is left out, because tokenizing adds it."""
-    if template is None:
-        return question
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-    try:
-        return environment.from_string(template).render(
-            messages=[{"role": "user", "content": question}], add_generation_prompt=True, bos_token="", eos_token=""
-        )
-    except TemplateError as error:
-        raise ModelError(f"cannot apply the model's chat template: {error}") from error
+    return question if template is None else render(template, [{"role": "user", "content": question}])

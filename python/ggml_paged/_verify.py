@@ -4,7 +4,7 @@ import random
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,10 @@ TOLERANCE_FLOOR = 1e-4
 
 # Around the edges of blocks and of the kernel's tiles.
 PROMPT_LENGTHS = (1, 129, 16, 47, 5, 64, 17, 190, 31, 15, 80, 33, 9, 63, 100, 23)
+
+# These take the first few prompts, teacher-forced.
+REUSE_RUNS = ("prefix hits", "host swap", "disk swap", "forks")
+REUSE_SEQUENCES = 4
 
 # Without flash attention stock sums in f32 throughout, so it is the closest of its modes to the truth.
 REFERENCE_MODE = StockMode(unified=True, flash=False)
@@ -41,6 +45,8 @@ class PagedRun:
     description: str = ""
     preemptions: int = 0
     op_runs: int = 0
+    cached_tokens: int = 0
+    swapped_in_bytes: int = 0
     positions: int = 0
     largest_difference: float = 0.0
     diverged: list[TokenDifference] = field(default_factory=list)  # free-running: each sequence's first difference
@@ -133,7 +139,18 @@ def verify(
         for run in runs:
             with Engine(model, run.kv_tokens, sequences, threads=threads, gpu_layers=gpu_layers) as engine:
                 _measure(run, engine, reference)
-            run.failures = _failures(run, reference, tolerance)
+                shares = engine.info.shares_prefixes
+            run.failures = _failures(run, reference.positions, tolerance)
+
+        for name in REUSE_RUNS if shares else ():
+            run = PagedRun(name, longest + 16 if "swap" in name else room)
+            with tempfile.TemporaryDirectory() as folder:
+                tier = {"swap_bytes": 1 << 32} if name == "host swap" else {"store": folder} if "swap" in name else {}
+                settings: dict[str, Any] = {"threads": threads, "gpu_layers": gpu_layers, "swap_always": True, **tier}
+                with Engine(model, run.kv_tokens, 2 * REUSE_SEQUENCES, **settings) as engine:
+                    _measure_reuse(run, engine, reference)
+            run.failures = _failures(run, min(sequences, REUSE_SEQUENCES) * new_tokens, tolerance)
+            runs.append(run)
     passed = not any(run.failures for run in runs)
     return Report(str(model), sequences, new_tokens, among_stock.largest, tolerance, runs, passed)
 
@@ -178,6 +195,30 @@ def _measure(run: PagedRun, engine: Engine, reference: _Reference) -> None:
 
     comparison = _Comparison(reference)
     _generate(engine, reference, f"Paged, {run.name}, teacher-forced", comparison, forced=True)
+    _record(run, engine, comparison)
+
+
+def _measure_reuse(run: PagedRun, engine: Engine, reference: _Reference) -> None:
+    prompts, forced = reference.prompts[:REUSE_SEQUENCES], reference.tokens[:REUSE_SEQUENCES]
+    comparison = _Comparison(reference)
+    with progress(f"Paged, {run.name}", 1):
+        if run.name != "forks":
+            engine.generate(prompts, 1)
+            engine.trim(evict="swap" in run.name)
+        n = 2 if run.name == "forks" else 1
+        engine.generate(
+            prompts, reference.new_tokens, 0, True, n, on_logits=comparison, forced_tokens=forced, share=True
+        )
+    stats = engine.stats()
+    run.preemptions, run.cached_tokens, run.swapped_in_bytes = (
+        stats.preemptions,
+        stats.cached_tokens,
+        stats.swapped_in_bytes,
+    )
+    _record(run, engine, comparison)
+
+
+def _record(run: PagedRun, engine: Engine, comparison: _Comparison) -> None:
     engine.check()
     run.description = engine.info.description
     run.op_runs = engine.stats().op_runs
@@ -186,11 +227,13 @@ def _measure(run: PagedRun, engine: Engine, reference: _Reference) -> None:
     run.flipped = [comparison.flipped[key] for key in sorted(comparison.flipped)]
 
 
-def _failures(run: PagedRun, reference: _Reference, tolerance: float) -> list[str]:
+def _failures(run: PagedRun, positions: int, tolerance: float) -> list[str]:
     unexplained = sum(not difference.margin <= tolerance for difference in run.diverged + run.flipped)
     checks = {
         "the paged op never ran": run.op_runs > 0,
-        f"only {run.positions} of {reference.positions} positions were compared": run.positions == reference.positions,
+        f"only {run.positions} of {positions} positions were compared": run.positions >= positions,
+        "no token was reused": run.name not in REUSE_RUNS or run.cached_tokens > 0,
+        "nothing was swapped in": "swap" not in run.name or run.swapped_in_bytes > 0,
         "nothing was preempted": run.name != "pressure" or run.preemptions > 0,
         f"a logit differs by {run.largest_difference:.3g}": run.largest_difference <= tolerance,
         f"{unexplained} tokens differ where stock's choice was clear": unexplained == 0,

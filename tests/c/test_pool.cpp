@@ -1,7 +1,11 @@
 // What the C API cannot bring about: a pool at odds with its tables, and a pool with no whole block left.
 #include "cpp/cache/block_tables.h"
 #include "cpp/common/error.h"
+#include "cpp/common/memory.h"
 #include "harness.h"
+
+#include <filesystem>
+#include <fstream>
 
 using namespace ggml_paged;
 
@@ -39,10 +43,29 @@ void any_free_slot_is_the_last_resort() {
     CHECK(!pool.place(1));
 }
 
+void available_memory_is_the_least_that_any_cgroup_leaves() {
+    const std::string root = std::filesystem::path(getenv("TINY_MODEL")).parent_path() / "root";
+    const auto write = [&](const std::string & name, const char * text) {
+        std::filesystem::create_directories(std::filesystem::path(root + name).parent_path());
+        std::ofstream(root + name) << text;
+    };
+    write("/proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 1000 kB\n");
+    write("/proc/self/cgroup", "4:memory:/old\n0::/outer/inner\n");
+    write("/sys/fs/cgroup/outer/inner/memory.max", "max\n");
+    CHECK(available_host_bytes(root) == 1024000);
+    write("/sys/fs/cgroup/outer/memory.max", "5000\n");
+    write("/sys/fs/cgroup/outer/memory.current", "3000\n");
+    write("/sys/fs/cgroup/outer/memory.stat", "anon 2000\ninactive_file 500\n");
+    CHECK(available_host_bytes(root) == 2500);
+    write("/sys/fs/cgroup/memory/old/memory.limit_in_bytes", "700\n");
+    CHECK(available_host_bytes(root) == 700);
+}
+
 } // namespace
 
 int main(int argc, char ** argv) {
     const test tests[] = {
+        TEST(available_memory_is_the_least_that_any_cgroup_leaves),
         TEST(the_check_finds_a_leaked_reference),
         TEST(the_check_finds_a_slot_freed_too_soon),
         TEST(any_free_slot_is_the_last_resort),

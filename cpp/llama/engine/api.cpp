@@ -18,12 +18,15 @@ void ggml_paged_engine_defaults(ggml_paged_engine_params * params, size_t size) 
     ggml_paged_scheduler_defaults(&scheduler, sizeof(scheduler));
     ggml_paged_engine_params defaults{};
     defaults.kv_type = "f16";
-    defaults.kv_tokens = 8192;
+    defaults.kv_tokens = -1;
     defaults.max_sequences = scheduler.max_sequences;
     defaults.block_size = default_block_size;
-    defaults.batch_tokens = scheduler.batch_tokens;
+    defaults.batch_tokens = -1;
     defaults.gpu_layers = -1;
-    defaults.paged = defaults.flash_attention = defaults.kv_unified = true;
+    ggml_paged_swap_params swap;
+    ggml_paged_swap_defaults(&swap, sizeof(swap));
+    defaults.store_bytes = swap.store_bytes;
+    defaults.prefix_cache = defaults.paged = defaults.flash_attention = defaults.kv_unified = true;
     write_defaults(defaults, params, size);
 }
 
@@ -33,6 +36,10 @@ void ggml_paged_engine_request_defaults(ggml_paged_engine_request * request, siz
     ggml_paged_engine_request defaults{};
     defaults.max_tokens = queued.max_tokens;
     defaults.seed = LLAMA_DEFAULT_SEED;
+    defaults.top_p = defaults.typical_p = defaults.repeat_penalty = defaults.adapter_scale = 1;
+    defaults.penalty_window = 64;
+    defaults.logprobs = defaults.adapter = defaults.share = -1;
+    defaults.parent = queued.parent;
     write_defaults(defaults, request, size);
 }
 
@@ -86,6 +93,39 @@ ggml_paged_status ggml_paged_engine_abort(ggml_paged_engine * engine, int64_t id
 
 ggml_paged_status ggml_paged_engine_step(ggml_paged_engine * engine) {
     return guard([&] { required(engine, "engine").step(); });
+}
+
+ggml_paged_status ggml_paged_engine_run(ggml_paged_engine * engine, double seconds) {
+    return guard([&] { required(engine, "engine").run(seconds); });
+}
+
+ggml_paged_status ggml_paged_engine_take_token(ggml_paged_engine * engine, ggml_paged_token * token, size_t size,
+                                               bool * found) {
+    return guard(
+        [&] { write_if_found([&] { return required(engine, "engine").take_token(); }, token, size, found, "token"); });
+}
+
+ggml_paged_status ggml_paged_engine_load_adapter(ggml_paged_engine * engine, const char * path, int32_t * adapter) {
+    return guard([&] {
+        int32_t & out = required(adapter, "adapter");
+        out = required(engine, "engine").model().load_adapter(path);
+    });
+}
+
+ggml_paged_status ggml_paged_engine_save(ggml_paged_engine * engine) {
+    return guard([&] { required(engine, "engine").tables().prefixes().save(); });
+}
+
+ggml_paged_status ggml_paged_engine_take_warning(ggml_paged_engine * engine, const char ** text) {
+    return guard([&] {
+        const char *& out = required(text, "text");
+        Swap * swap = required(engine, "engine").tables().prefixes().swap();
+        out = swap != nullptr ? swap->take_warning() : nullptr;
+    });
+}
+
+ggml_paged_status ggml_paged_engine_trim(ggml_paged_engine * engine, bool evict) {
+    return guard([&] { required(engine, "engine").context().trim(evict); });
 }
 
 ggml_paged_status ggml_paged_engine_get_logits(const ggml_paged_engine * engine, int32_t index,

@@ -5,15 +5,21 @@
 #include "cpp/common/ggml_types.h"
 #include "cpp/common/threads.h"
 #include "cpp/llama/engine/errors.h"
+#include "cpp/llama/engine/fingerprint.h"
 #include "cpp/llama/paged_context.h"
+#include "cpp/llama/pool_size.h"
 #include "cpp/llama/switch.h"
 
 #include <array>
+#include <cmath>
+#include <cstdlib>
 
 namespace ggml_paged {
 namespace {
 
 constexpr int32_t max_kv_tokens = 1 << 24;
+constexpr int32_t most_chosen_kv_tokens = 1 << 20;
+constexpr int32_t modest_kv_tokens = 8192;
 constexpr int32_t max_batch_tokens = 1 << 16;
 
 // Stands in for the pool where llama.cpp places the cells itself: blocks of one token, of which only the count matters.
@@ -21,12 +27,14 @@ class Ledger : public BlockTables {
 public:
     Ledger(llama_context * context, int32_t cells) : BlockTables(cells, 1), memory_(llama_get_memory(context)) {}
 
-    void release(int32_t sequence) override {
-        llama_memory_seq_rm(memory_, sequence, -1, -1);
-        BlockTables::release(sequence);
-    }
+    bool can_share() const override { return false; }
 
 private:
+    void drop_after(int32_t sequence, int32_t length) override {
+        llama_memory_seq_rm(memory_, sequence, -1, -1);
+        BlockTables::drop_after(sequence, length);
+    }
+
     llama_memory_t memory_;
 };
 
@@ -41,17 +49,35 @@ ggml_type checked_kv_type(const char * name) {
     return type;
 }
 
-llama_context_ptr open(const Model & model, const ggml_paged_engine_params & params) {
-    require_range(params.kv_tokens, 1, max_kv_tokens, "kv_tokens");
+int32_t batch_tokens_for(const ggml_paged_engine_params & params) {
     require_range(params.max_sequences, 1, static_cast<int64_t>(llama_max_parallel_sequences()), "max_sequences");
-    require_range(params.batch_tokens, 1, max_batch_tokens, "batch_tokens");
-    check_block_size(params.block_size);
+    if (params.batch_tokens != -1) {
+        require_range(params.batch_tokens, 1, max_batch_tokens, "batch_tokens");
+    }
+    return params.batch_tokens > 0 ? params.batch_tokens : std::max(512, 2 * params.max_sequences);
+}
 
+// Stock commits its whole cache at the start.
+int32_t kv_tokens_for(const Model & model, const ggml_paged_engine_params & params) {
+    if (params.kv_tokens != -1) {
+        require_range(params.kv_tokens, 1, max_kv_tokens, "kv_tokens");
+        return params.kv_tokens;
+    }
+    if (!params.paged || llama_model_is_recurrent(&model.get())) {
+        return modest_kv_tokens;
+    }
+    const int64_t fit = tokens_that_fit(model.get(), checked_kv_type(params.kv_type), batch_tokens_for(params));
+    const int64_t usable = int64_t{params.max_sequences} * std::max(1, llama_model_n_ctx_train(&model.get()));
+    return static_cast<int32_t>(std::clamp<int64_t>(std::min(fit / 256 * 256, usable), 256, most_chosen_kv_tokens));
+}
+
+llama_context_ptr open(const Model & model, const ggml_paged_engine_params & params, int32_t kv_tokens) {
+    check_block_size(params.block_size);
     llama_context_params wanted = llama_context_default_params();
     wanted.n_seq_max = params.max_sequences;
     // llama.cpp needs a batch, and so a context, with room for one token of each sequence.
-    wanted.n_ctx = round_up(params.kv_tokens, 256);
-    wanted.n_batch = wanted.n_ubatch = std::max(params.batch_tokens, params.max_sequences);
+    wanted.n_ctx = round_up(std::max(kv_tokens, params.max_sequences), 256);
+    wanted.n_batch = wanted.n_ubatch = std::max(batch_tokens_for(params), params.max_sequences);
     wanted.n_threads = wanted.n_threads_batch = resolve_threads(params.threads);
     wanted.type_k = wanted.type_v = checked_kv_type(params.kv_type);
     if (!params.paged) {
@@ -61,10 +87,10 @@ llama_context_ptr open(const Model & model, const ggml_paged_engine_params & par
     }
 
     const LlamaErrors errors(LlamaErrors::Aborts::become_exceptions);
-    llama_context_ptr context(init_context(
-        model.get(), wanted, {params.paged, params.block_size, ceil_div(params.kv_tokens, params.block_size)}));
+    llama_context_ptr context(
+        init_context(model.get(), wanted, {params.paged, params.block_size, ceil_div(kv_tokens, params.block_size)}));
     if (!context) {
-        fail(GGML_PAGED_UNSUPPORTED, "cannot make a context of ", params.kv_tokens, " tokens: ", errors.cause());
+        fail(GGML_PAGED_UNSUPPORTED, "cannot make a context of ", kv_tokens, " tokens: ", errors.cause());
     }
     if (llama_get_memory(context.get()) == nullptr) {
         fail(GGML_PAGED_BAD_MODEL, "this model keeps no cache, so it cannot generate token by token");
@@ -72,33 +98,90 @@ llama_context_ptr open(const Model & model, const ggml_paged_engine_params & par
     return context;
 }
 
+// The size that we choose counts the cache alone, and some architectures need much more beside it.
+llama_context_ptr open_or_shrink(const Model & model, const ggml_paged_engine_params & params, int32_t & kv_tokens) {
+    for (; params.kv_tokens == -1 && kv_tokens > modest_kv_tokens;
+         kv_tokens = std::max(kv_tokens / 4, modest_kv_tokens)) {
+        if (llama_context_ptr context; guard([&] { context = open(model, params, kv_tokens); }) == GGML_PAGED_OK) {
+            return context;
+        }
+    }
+    return open(model, params, kv_tokens);
+}
+
 } // namespace
 
 Context::Context(const Model & model, const ggml_paged_engine_params & params)
-    : context_(open(model, params)), batch_(llama_batch_ext_init(context_.get()), llama_batch_ext_free) {
+    : vocabulary_size_(model.vocabulary_size()), batch_tokens_(batch_tokens_for(params)),
+      kv_tokens_(kv_tokens_for(model, params)), context_(open_or_shrink(model, params, kv_tokens_)),
+      batch_(llama_batch_ext_init(context_.get()), llama_batch_ext_free) {
     const PagedContext * paged = PagedContext::of(*context_);
     description_ = paged != nullptr ? paged->describe() : "nothing is paged: the paged path is off";
     if (paged != nullptr && paged->tables()) {
         tables_ = paged->tables();
-        return;
+        content_ = paged->content();
+    } else {
+        const auto cells = static_cast<int32_t>(llama_n_ctx(context_.get()));
+        const bool is_split = sequence_tokens() < cells;
+        const auto ledger = std::make_shared<Ledger>(context_.get(), is_split ? cells : kv_tokens_);
+        ledger_ = ledger.get();
+        tables_ = ledger;
     }
-    const auto cells = static_cast<int32_t>(llama_n_ctx(context_.get()));
-    const bool is_split = sequence_tokens() < cells;
-    const auto ledger = std::make_shared<Ledger>(context_.get(), is_split ? cells : params.kv_tokens);
-    ledger_ = ledger.get();
-    tables_ = ledger;
+    shares_ = params.prefix_cache && tables_->can_share();
+    set_up_swap(params);
 }
 
-void Context::start_batch() {
+void Context::set_up_swap(const ggml_paged_engine_params & params) {
+    if (params.swap_bytes == 0 && params.store_path == nullptr) {
+        return;
+    }
+    if (!shares_) {
+        fail(GGML_PAGED_UNSUPPORTED, "swapping and the store need the prefix cache, which needs the paged path and a "
+                                     "model with one plain KV cache");
+    }
+    require_at_least(params.swap_bytes, 0, "swap_bytes");
+    ggml_paged_swap_params swap;
+    ggml_paged_swap_defaults(&swap, sizeof(swap));
+    swap.block_bytes = content_->block_bytes();
+    swap.user = const_cast<KvBlocks *>(content_);
+    swap.read = [](void * content, int32_t block, void * to) {
+        return static_cast<KvBlocks *>(content)->read(block, to), true;
+    };
+    swap.write = [](void * content, int32_t block, const void * from) {
+        return static_cast<KvBlocks *>(content)->write(block, from), true;
+    };
+    swap.host_bytes = params.swap_bytes;
+    swap.store_path = params.store_path;
+    swap.store_bytes = params.store_bytes;
+    swap.always = params.swap_always;
+
+    // llama.cpp rotates quantised KV, unless told not to.
+    const char * unrotated = std::getenv("LLAMA_ATTN_ROT_DISABLE");
+    const std::string model_id = params.store_path == nullptr
+                                     ? ""
+                                     : fingerprint_of(params.model_path) + ", " + params.kv_type +
+                                           (unrotated != nullptr ? std::string(", ") + unrotated : "");
+    swap.model_id = model_id.c_str();
+    tables_->prefixes().set_swap(std::make_unique<Swap>(swap, tables_->pool().block_size()));
+}
+
+void Context::start_batch(const Adapter & adapter) {
+    if (adapter.key() != adapter_.key()) {
+        llama_adapter_lora * weights = adapter.lora != nullptr ? adapter.lora->weights.get() : nullptr;
+        float scale = adapter.scale;
+        if (llama_set_adapters_lora(context_.get(), &weights, weights != nullptr ? 1 : 0, &scale) != 0) {
+            fail(GGML_PAGED_INTERNAL, "llama.cpp refused the adapter");
+        }
+        adapter_ = adapter;
+    }
     llama_batch_ext_clear(batch_.get());
     rows_ = 0;
 }
 
-int32_t Context::add(const ggml_paged_chunk & chunk, bool all_logits) {
-    const int32_t first_row = rows_;
+void Context::add(const ggml_paged_chunk & chunk, int32_t outputs) {
     for (int32_t i = 0; i < chunk.length; ++i, ++rows_) {
         const llama_pos position = chunk.position + i;
-        const bool output = all_logits || (chunk.samples && i + 1 == chunk.length);
+        const bool output = i >= chunk.length - outputs;
         if (llama_batch_ext_add_token(batch_.get(), chunk.sequence, chunk.tokens[i]) != rows_ ||
             !llama_batch_ext_set_pos(batch_.get(), rows_, &position) ||
             !llama_batch_ext_set_output_logits(batch_.get(), rows_, output)) {
@@ -108,7 +191,6 @@ int32_t Context::add(const ggml_paged_chunk & chunk, bool all_logits) {
     if (ledger_ != nullptr) {
         ledger_->append(chunk.sequence, chunk.length, nullptr, nullptr);
     }
-    return first_row;
 }
 
 void Context::compute() {
@@ -117,6 +199,32 @@ void Context::compute() {
     if (result != 0) {
         fail(GGML_PAGED_INTERNAL, "llama.cpp could not compute a batch of ", rows_,
              " tokens: ", result == 1 ? "its cache is full" : errors.cause());
+    }
+    llama_synchronize(context_.get()); // its blocks may be copied next
+}
+
+const float * Context::logits(int32_t row, bool to_choose_from) const {
+    const float * logits = llama_get_logits_ith(context_.get(), row);
+    if (logits == nullptr) {
+        fail(GGML_PAGED_BAD_MODEL, "this model gives no logits, so it cannot generate");
+    }
+    // A model may rule tokens out with -infinity.
+    int32_t finite = 0;
+    int32_t broken = 0;
+    for (int32_t i = 0; i < (to_choose_from ? vocabulary_size_ : 0); ++i) {
+        finite |= logits[i] > -INFINITY ? 1 : 0;
+        broken |= logits[i] < INFINITY ? 0 : 1;
+    }
+    if (to_choose_from && (finite == 0 || broken != 0)) {
+        fail(GGML_PAGED_BAD_MODEL, "the logits hold nan or inf: the model may be damaged");
+    }
+    return logits;
+}
+
+void Context::trim(bool evict) {
+    tables_->prefixes().make_room(evict ? tables_->pool().blocks() : 0);
+    if (content_ != nullptr) {
+        content_->give_back(tables_->pool());
     }
 }
 
@@ -127,6 +235,8 @@ void Context::describe(ggml_paged_engine_info & info) const {
         info.stock_layers = stats.stock_layers;
         info.op_runs = stats.op_runs;
     }
+    info.shares_prefixes = shares_;
+    info.planning_seconds = tables_->planning_seconds;
     info.kv_bytes = memory_bytes(*context_);
     info.description = description_.c_str();
 }

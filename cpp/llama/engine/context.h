@@ -2,7 +2,10 @@
 
 #include "cpp/cache/block_tables.h"
 #include "cpp/llama/engine/model.h"
+#include "cpp/llama/kv_blocks.h"
 #include "ggml_paged/engine.h"
+
+#include <algorithm>
 
 namespace ggml_paged {
 
@@ -12,27 +15,39 @@ public:
     Context(const Model & model, const ggml_paged_engine_params & params);
 
     const std::shared_ptr<Tables> & tables() const { return tables_; }
-    int32_t batch_tokens() const { return static_cast<int32_t>(llama_n_batch(context_.get())); }
+    int32_t batch_tokens() const {
+        return std::min(batch_tokens_, static_cast<int32_t>(llama_n_batch(context_.get())));
+    }
     int32_t sequence_tokens() const { return static_cast<int32_t>(llama_n_ctx_seq(context_.get())); }
 
-    void start_batch();
+    void start_batch(const Adapter & adapter);
 
-    // Returns the row of the chunk's first token. Its last gets logits if it samples, and all do with `all_logits`.
-    int32_t add(const ggml_paged_chunk & chunk, bool all_logits);
-
+    // Its last `outputs` tokens get logits. Rows count the batch's tokens from 0.
+    void add(const ggml_paged_chunk & chunk, int32_t outputs);
     void compute();
-    const float * logits(int32_t row) const { return llama_get_logits_ith(context_.get(), row); }
-    int32_t sample(llama_sampler & sampler, int32_t row) { return llama_sampler_sample(&sampler, context_.get(), row); }
+
+    // Throws if a token is to be chosen from them, and cannot be.
+    const float * logits(int32_t row, bool to_choose_from) const;
+
+    void trim(bool evict);
 
     // Fills in the fields that concern the cache and the op.
     void describe(ggml_paged_engine_info & info) const;
 
 private:
+    void set_up_swap(const ggml_paged_engine_params & params);
+
+    int32_t vocabulary_size_;
+    int32_t batch_tokens_;
+    int32_t kv_tokens_;
     llama_context_ptr context_;
     std::unique_ptr<llama_batch_ext, void (*)(llama_batch_ext *)> batch_;
     int32_t rows_ = 0;
     std::shared_ptr<Tables> tables_;
     BlockTables * ledger_ = nullptr; // `tables_`, if the context has no pool of its own
+    const KvBlocks * content_ = nullptr;
+    Adapter adapter_;
+    bool shares_ = false;
     std::string description_;
 };
 

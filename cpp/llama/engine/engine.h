@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpp/llama/engine/context.h"
+#include "cpp/llama/engine/generation.h"
 #include "cpp/scheduler/scheduler.h"
 
 #include <unordered_map>
@@ -12,7 +12,8 @@ class Engine {
 public:
     explicit Engine(const ggml_paged_engine_params & params);
 
-    const Model & model() const { return model_; }
+    Model & model() { return model_; }
+    Context & context() { return context_; }
     const Tables & tables() const { return *context_.tables(); }
     const Scheduler & scheduler() const { return scheduler_; }
     ggml_paged_engine_info info() const;
@@ -20,33 +21,36 @@ public:
     int64_t submit(const ggml_paged_engine_request & request);
     void abort(int64_t id);
     void step();
+    void run(double seconds);
+
     const std::vector<ggml_paged_logits> & kept_logits() const { return kept_logits_; }
+    std::optional<ggml_paged_token> take_token();
     std::optional<ggml_paged_result> take_result();
 
 private:
-    // What the scheduler does not know of a request.
-    struct Sampling {
-        llama_sampler_ptr sampler; // null: greedy
-        std::vector<int32_t> forced_tokens;
-        int32_t prompt_length = 0;
-        bool keep_logits = false;
-    };
-
     void check(const ggml_paged_engine_request & request) const;
     void compute(const Scheduler::Step & step);
-    void sample(const Scheduler::Step & step);
-    int32_t next_token(const Sampling & sampling, const ggml_paged_chunk & chunk, int32_t row);
+    void compute_together(const Scheduler::Step & step, size_t first, size_t last);
+    void sample(const ggml_paged_chunk & chunk, const float * const * logits);
+    void draft(int64_t id);
 
     Model model_;
     Context context_;
     Scheduler scheduler_;
-    std::unordered_map<int64_t, Sampling> sampling_;
+    std::unordered_map<int64_t, Generation> generations_;
+    std::deque<TokenReport> reports_;
+    TokenReport taken_report_{};
 
     // Of the latest step.
     std::vector<size_t> order_;
-    std::vector<int32_t> first_rows_; // [chunk]
+    std::vector<size_t> first_logits_; // [chunk]: in `logits_`, which has an entry for each token, null or not
+    std::vector<const float *> logits_;
+    std::deque<std::vector<float>> saved_logits_; // of all but its last batch
     std::vector<int32_t> sampled_;
+    std::vector<int64_t> drafting_;
     std::vector<ggml_paged_logits> kept_logits_;
+    std::vector<llama_token_data> candidates_;
+    bool streamed_ = false;
 };
 
 } // namespace ggml_paged

@@ -2,7 +2,9 @@
 
 #include "cpp/common/arguments.h"
 #include "cpp/llama/engine/errors.h"
+#include "cpp/llama/engine/fingerprint.h"
 
+#include <cmath>
 #include <filesystem>
 
 namespace ggml_paged {
@@ -98,6 +100,43 @@ std::string Model::detokenize(const int32_t * tokens, int32_t count) const {
         }
     }
     return text;
+}
+
+const char * Model::text_of(llama_token (*special)(const llama_vocab *)) const {
+    const llama_token token = has_tokenizer() ? special(vocabulary_) : -1;
+    return token >= 0 && token < vocabulary_size() ? llama_vocab_get_text(vocabulary_, token) : "";
+}
+
+int32_t Model::load_adapter(const char * path) {
+    std::error_code ignored;
+    if (!std::filesystem::is_regular_file(&required(path, "path"), ignored)) {
+        fail(GGML_PAGED_BAD_MODEL, "cannot load the adapter ", path, ": there is no such file");
+    }
+    const std::string fingerprint = fingerprint_of(path);
+    for (size_t id = 0; id < loras_.size(); ++id) {
+        if (loras_[id].fingerprint == fingerprint) {
+            return static_cast<int32_t>(id);
+        }
+    }
+    const LlamaErrors errors(LlamaErrors::Aborts::become_exceptions);
+    llama_adapter_lora_ptr weights(llama_adapter_lora_init(model_.get(), path));
+    if (!weights) {
+        fail(GGML_PAGED_BAD_MODEL, "cannot load the adapter ", path, ": ", errors.cause());
+    }
+    if (llama_adapter_get_alora_n_invocation_tokens(weights.get()) > 0) {
+        fail(GGML_PAGED_UNSUPPORTED, "the adapter ", path,
+             " applies only after certain tokens, which the engine cannot do");
+    }
+    loras_.push_back({std::move(weights), fingerprint});
+    return static_cast<int32_t>(loras_.size()) - 1;
+}
+
+Adapter Model::adapter(int32_t id, float scale) const {
+    require_range(id, -1, static_cast<int64_t>(loras_.size()) - 1, "adapter");
+    if (!std::isfinite(scale)) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "the adapter's scale is ", scale);
+    }
+    return id < 0 || scale == 0 ? Adapter{} : Adapter{&loras_[id], scale};
 }
 
 } // namespace ggml_paged

@@ -2,13 +2,26 @@
 
 #include <llama-cpp.h>
 
+#include <deque>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace ggml_paged {
 
-// A model that generates text, and its tokenizer.
+struct Lora {
+    llama_adapter_lora_ptr weights;
+    std::string fingerprint;
+};
+
+struct Adapter {
+    const Lora * lora = nullptr; // none
+    float scale = 0;
+
+    std::pair<uintptr_t, float> key() const { return {reinterpret_cast<uintptr_t>(lora), scale}; }
+};
+
+// A model that generates text, its tokenizer and its adapters.
 class Model {
 public:
     Model(const char * path, int32_t gpu_layers);
@@ -24,10 +37,17 @@ public:
     std::vector<int32_t> tokenize(std::string_view text) const;
     std::string detokenize(const int32_t * tokens, int32_t count) const;
 
+    // Of a special token, such as llama_vocab_bos gives. Empty if there is none.
+    const char * text_of(llama_token (*special)(const llama_vocab *)) const;
+
+    int32_t load_adapter(const char * path);
+    Adapter adapter(int32_t id, float scale) const;
+
 private:
     llama_model_ptr model_;
     const llama_vocab * vocabulary_;
     std::vector<int32_t> end_tokens_;
+    std::deque<Lora> loras_;
 };
 
 } // namespace ggml_paged

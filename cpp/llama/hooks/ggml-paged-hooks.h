@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+struct ggml_backend_buffer_type;
 struct ggml_tensor;
 struct llama_context_params;
 struct llama_memory_i;
@@ -23,6 +24,9 @@ namespace hooks {
 
 // Turns on what the paged path implies.
 void adjust_params(const llama_model & model, llama_context_params & params);
+
+// On the CPU, memory that is committed only as it is written.
+ggml_backend_buffer_type * kv_buffer_type(ggml_backend_buffer_type * stock);
 
 // Gives a new context's cache its pool. Null if the paged path is off.
 std::shared_ptr<PagedContext> attach(const llama_model & model, llama_memory_i * memory);

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from .. import Error, __version__
@@ -33,6 +34,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    warnings.formatwarning = lambda message, *_, **__: f"ggml-paged: {printable(str(message))}\n"
     try:
         return int(args.run(args))
     except BrokenPipeError:

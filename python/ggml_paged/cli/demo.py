@@ -128,6 +128,7 @@ def _show_comparison(out: Console, paged: _Run, stock: list[_Run]) -> None:
         f"Paged ran at {paged.speed / best.speed:.2f} times the speed of the best mode, {best.name}.", style="bold"
     )
     out.print(
+        f"It computed what the prompts share once, which spared {paged.stats.hit_rate:.0%} of their tokens.\n"
         "That is one run each, on short chats. The gain grows with the context.\n"
         f"Answers are compared with those of {stock[0].name}. They can part where\n"
         "two tokens all but tie; `ggml-paged verify` checks every such place."

@@ -26,9 +26,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="default: a random one")
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the end of text")
     parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="default: standard output")
-    parser.add_argument("--kv-tokens", type=options.positive, metavar="N", help="the pool's size (default: 8192)")
+    parser.add_argument(
+        "--kv-tokens", type=options.positive, metavar="N", help="the pool's size (default: from free memory)"
+    )
     parser.add_argument("--max-sequences", type=options.positive, metavar="N", help="running at once (default: 64)")
     parser.add_argument("--kv-type", default="f16", metavar="TYPE", help="default: f16")
+    parser.add_argument("--store", type=Path, metavar="DIR", help="keep the KV of prefixes there, for later runs")
     parser.add_argument("--no-paged", action="store_true", help="use stock placement and attention")
     options.add_threads(parser)
     parser.set_defaults(run=run)
@@ -45,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
                 not args.no_paged,
                 kv_type=args.kv_type,
                 threads=args.threads,
+                store=args.store,
             )
         )
         if args.output is not None:

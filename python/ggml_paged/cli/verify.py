@@ -5,7 +5,7 @@ import dataclasses
 import json
 
 from .. import resolve_model
-from .._verify import Report, verify
+from .._verify import REUSE_RUNS, Report, verify
 from . import options
 from .terminal import console, printable, table
 
@@ -36,7 +36,7 @@ def _show(report: Report) -> None:
         f"{report.sequences} sequences, {report.new_tokens} new tokens each. Stock's own modes differ by up to "
         f"{report.stock_difference:.3g} in a logit, so ours may by {report.tolerance:.3g}."
     )
-    figures = table("Pool", "Tokens", "Preemptions", "Op runs", "Largest difference", "Same top token", "Same text")
+    figures = table("Run", "Tokens", "Preemptions", "Op runs", "Largest difference", "Same top token", "Same text")
     for run in report.runs:
         figures.add_row(
             run.name,
@@ -45,7 +45,7 @@ def _show(report: Report) -> None:
             f"{run.op_runs:,}",
             f"{run.largest_difference:.3g}",
             f"{run.positions - len(run.flipped):,} of {run.positions:,}",
-            f"{report.sequences - len(run.diverged)} of {report.sequences}",
+            "" if run.name in REUSE_RUNS else f"{report.sequences - len(run.diverged)} of {report.sequences}",
         )
     out.print(figures)
 

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <unordered_map>
+
+namespace ggml_paged {
+
+// Values that take some bytes each, in the order of their use.
+template <typename Key, typename Value>
+class Lru {
+public:
+    struct Entry {
+        Key key;
+        Value value;
+        int64_t bytes;
+    };
+
+    int64_t bytes() const { return bytes_; }
+    bool has(const Key & key) const { return by_key_.count(key) > 0; }
+
+    // The oldest first.
+    const std::list<Entry> & entries() const { return entries_; }
+
+    const Entry * use(const Key & key) {
+        const auto found = by_key_.find(key);
+        if (found == by_key_.end()) {
+            return nullptr;
+        }
+        entries_.splice(entries_.end(), entries_, found->second);
+        return &*found->second;
+    }
+
+    void add(Entry entry) {
+        remove(entry.key);
+        std::list<Entry> added;
+        added.push_back(std::move(entry));
+        by_key_.emplace(added.front().key, added.begin());
+        bytes_ += added.front().bytes;
+        entries_.splice(entries_.end(), added);
+    }
+
+    void remove(const Key & key) {
+        if (const auto found = by_key_.find(key); found != by_key_.end()) {
+            const auto entry = found->second;
+            by_key_.erase(found);
+            bytes_ -= entry->bytes;
+            entries_.erase(entry);
+        }
+    }
+
+private:
+    std::list<Entry> entries_;
+    std::unordered_map<Key, typename std::list<Entry>::iterator> by_key_;
+    int64_t bytes_ = 0;
+};
+
+} // namespace ggml_paged

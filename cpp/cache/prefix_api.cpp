@@ -1,0 +1,104 @@
+#include "cpp/cache/block_tables.h"
+#include "cpp/common/arguments.h"
+#include "ggml_paged/prefix.h"
+
+using namespace ggml_paged;
+
+namespace {
+
+BlockTables & tables_of(const ggml_paged_cache * cache) {
+    return *required(cache, "cache").tables;
+}
+
+Prefix read_prefix(const ggml_paged_prefix * prefix) {
+    return Prefix::from(read_params(&required(prefix, "prefix"), ggml_paged_prefix_defaults));
+}
+
+} // namespace
+
+void ggml_paged_prefix_defaults(ggml_paged_prefix * prefix, size_t size) {
+    write_defaults(ggml_paged_prefix{}, prefix, size);
+}
+
+ggml_paged_status ggml_paged_cache_publish(ggml_paged_cache * cache, int32_t sequence,
+                                           const ggml_paged_prefix * prefix) {
+    return guard([&] {
+        BlockTables & tables = tables_of(cache);
+        const Prefix given = read_prefix(prefix);
+        require_range(prefix->length, 1, tables.length(sequence), "the number of the sequence's tokens to publish");
+        tables.prefixes().publish(sequence, given, prefix->length);
+    });
+}
+
+ggml_paged_status ggml_paged_cache_match(ggml_paged_cache * const * caches, int32_t count,
+                                         const ggml_paged_prefix * prefix, int32_t * length) {
+    return guard([&] {
+        int32_t & out = required(length, "length");
+        require_at_least(count, 1, "the number of caches");
+        require_array(caches, count, "caches");
+        const Prefix given = read_prefix(prefix);
+        const int32_t block_size = tables_of(caches[0]).pool().block_size();
+        int32_t blocks = std::max(0, prefix->length - 1) / block_size;
+        std::vector<std::vector<PrefixCache::Place>> places;
+        for (int32_t i = 0; i < count; ++i) {
+            require_range(tables_of(caches[i]).pool().block_size(), block_size, block_size, "each cache's block_size");
+            places.push_back(tables_of(caches[i]).prefixes().locate(given, blocks));
+        }
+        for (int32_t i = 0; i < count;) {
+            if (tables_of(caches[i]).prefixes().can_resume(places[i], blocks)) {
+                ++i;
+            } else {
+                --blocks;
+                i = 0;
+            }
+        }
+        out = blocks * block_size;
+    });
+}
+
+ggml_paged_status ggml_paged_cache_attach(ggml_paged_cache * cache, int32_t sequence, const ggml_paged_prefix * prefix,
+                                          int32_t * length) {
+    return guard([&] {
+        int32_t & out = required(length, "length");
+        BlockTables & tables = tables_of(cache);
+        const Prefix given = read_prefix(prefix);
+        require_at_least(sequence, 0, "sequence");
+        if (tables.length(sequence) > 0) {
+            fail(GGML_PAGED_EXISTS, "cannot attach a prefix to sequence ", sequence, ", which holds tokens");
+        }
+        int32_t blocks = prefix->length / tables.pool().block_size();
+        const std::vector<PrefixCache::Place> places = tables.prefixes().locate(given, blocks);
+        while (!tables.prefixes().can_resume(places, blocks)) {
+            --blocks;
+        }
+        out = tables.prefixes().attach(sequence, given, blocks) * tables.pool().block_size();
+    });
+}
+
+void ggml_paged_swap_defaults(ggml_paged_swap_params * params, size_t size) {
+    ggml_paged_swap_params defaults{};
+    defaults.store_bytes = int64_t{8} << 30;
+    write_defaults(defaults, params, size);
+}
+
+ggml_paged_status ggml_paged_cache_set_swap(ggml_paged_cache * cache, const ggml_paged_swap_params * params) {
+    return guard([&] {
+        BlockTables & tables = tables_of(cache);
+        tables.prefixes().set_swap(
+            params != nullptr
+                ? std::make_unique<Swap>(read_params(params, ggml_paged_swap_defaults), tables.pool().block_size())
+                : nullptr);
+    });
+}
+
+ggml_paged_status ggml_paged_cache_save(ggml_paged_cache * cache) {
+    return guard([&] { tables_of(cache).prefixes().save(); });
+}
+
+ggml_paged_status ggml_paged_cache_take_warning(ggml_paged_cache * cache, const char ** text) {
+    return guard([&] {
+        const char *& out = required(text, "text");
+        Swap * swap = tables_of(cache).prefixes().swap();
+        out = swap != nullptr ? swap->take_warning() : nullptr;
+    });
+}

@@ -1,0 +1,162 @@
+#include "cpp/cache/prefix_cache.h"
+
+#include "cpp/cache/tables.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ggml_paged {
+
+std::vector<PrefixCache::Place> PrefixCache::locate(const Prefix & prefix, int32_t blocks) const {
+    const Pool & pool = tables_.pool();
+    std::vector<Place> places;
+    const Node * node = nullptr;
+    uint64_t hash = 0;
+    for (int32_t i = 0; i < blocks; ++i) {
+        const std::string key = prefix.block_key(i, pool.block_size());
+        hash = tree_.hash_after(hash, key);
+        node = i == 0 || node != nullptr ? tree_.find(node, hash, key) : nullptr;
+        if (node != nullptr && node->block >= 0) {
+            places.push_back(pool.fill(node->block) > 0 ? Place::in_use : Place::cached);
+        } else if (swap_ && swap_->has(hash)) {
+            places.push_back(Place::swapped);
+        } else if (tables_.window() > 0) {
+            places.push_back(Place::nowhere);
+        } else {
+            break;
+        }
+    }
+    return places;
+}
+
+bool PrefixCache::can_resume(const std::vector<Place> & places, int32_t blocks) const {
+    if (static_cast<size_t>(blocks) > places.size()) {
+        return false;
+    }
+    const int32_t first = tables_.first_block_needed(blocks * tables_.pool().block_size());
+    return std::count(places.begin() + first, places.begin() + blocks, Place::nowhere) == 0;
+}
+
+int32_t PrefixCache::attach(int32_t sequence, const Prefix & prefix, int32_t blocks) {
+    const int32_t block_size = tables_.pool().block_size();
+    const int32_t first = tables_.first_block_needed(blocks * block_size);
+    int32_t attached = 0;
+    try {
+        for (Node *& last = published_[sequence]; attached < blocks; ++attached) {
+            last = tree_.descend(last, prefix.block_key(attached, block_size));
+            if (attached >= first && !bring(*last)) {
+                break;
+            }
+            tables_.attach(sequence, attached >= first ? last->block : -1,
+                           &prefix.tokens[static_cast<size_t>(attached) * block_size]);
+        }
+    } catch (...) {
+        tables_.release(sequence);
+        throw;
+    }
+    if (attached < blocks && first > 0) { // an earlier point would need blocks that were skipped
+        tables_.release(sequence);
+        return 0;
+    }
+    rewind(sequence, attached);
+    return attached;
+}
+
+bool PrefixCache::bring(Node & node) {
+    if (node.block >= 0 || !swap_ || !swap_->has(node.hash)) {
+        return node.block >= 0;
+    }
+    // Read before anything is evicted, which could push this very block out of its tier.
+    const std::optional<std::string> content = swap_->fetch(node.hash, PrefixTree::whole_key(node));
+    if (!content) {
+        return false;
+    }
+    make_room(1);
+    const std::optional<int32_t> block = tables_.pool_.free_block();
+    if (!block || !swap_->swap_in(*content, *block)) {
+        return false;
+    }
+    bind(node, *block);
+    return true;
+}
+
+void PrefixCache::publish(int32_t sequence, const Prefix & prefix, int32_t computed) {
+    const Pool & pool = tables_.pool();
+    Node *& last = published_[sequence];
+    for (int32_t i = last != nullptr ? last->blocks : 0; i < computed / pool.block_size(); ++i) {
+        last = tree_.descend(last, prefix.block_key(i, pool.block_size()));
+        const int32_t block = tables_.whole_block(sequence, i);
+        if (block < 0 || by_block_.count(block) > 0) {
+            continue;
+        }
+        // A twin that nobody uses gives way, which frees its block.
+        if (last->block >= 0 && pool.fill(last->block) == 0) {
+            unbind(*last);
+        }
+        if (last->block < 0) {
+            bind(*last, block);
+        }
+    }
+}
+
+// From the tail to the head, so that eviction spares the part of a prefix that others are likeliest to share.
+void PrefixCache::rewind(int32_t sequence, int32_t blocks) noexcept {
+    const auto found = published_.find(sequence);
+    if (found == published_.end()) {
+        return;
+    }
+    Node * kept = found->second;
+    for (; kept != nullptr && kept->blocks > blocks; kept = kept->parent) {
+        if (kept->block >= 0) {
+            tables_.pool_.touch(kept->block);
+        }
+    }
+    PrefixTree::hold(kept);
+    tree_.let_go(std::exchange(found->second, kept));
+    if (kept == nullptr) {
+        published_.erase(found);
+    }
+}
+
+void PrefixCache::make_room(int64_t blocks) noexcept {
+    const Pool & pool = tables_.pool();
+    while (pool.free_blocks() < blocks && pool.cached_blocks() > 0) {
+        Node & node = *by_block_.find(pool.oldest_cached())->second;
+        if (swap_) {
+            swap_->swap_out(node, false);
+        }
+        unbind(node);
+    }
+}
+
+void PrefixCache::save() const {
+    if (!swap_ || !swap_->has_store()) {
+        return;
+    }
+    // The deepest first, so that a full store keeps the heads.
+    std::vector<const Node *> nodes;
+    nodes.reserve(by_block_.size());
+    for (const auto & entry : by_block_) {
+        nodes.push_back(entry.second);
+    }
+    std::sort(nodes.begin(), nodes.end(), [](const Node * a, const Node * b) { return a->blocks > b->blocks; });
+    swap_->save_host_tier();
+    for (const Node * node : nodes) {
+        swap_->swap_out(*node, true);
+    }
+}
+
+void PrefixCache::bind(Node & node, int32_t block) {
+    by_block_.emplace(block, &node);
+    node.block = block;
+    PrefixTree::hold(&node);
+    tables_.pool_.pin(block);
+}
+
+void PrefixCache::unbind(Node & node) noexcept {
+    tables_.pool_.unpin(node.block);
+    by_block_.erase(std::exchange(node.block, -1));
+    tree_.let_go(&node);
+}
+
+} // namespace ggml_paged

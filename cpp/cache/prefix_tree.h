@@ -1,0 +1,48 @@
+#pragma once
+
+#include "ggml_paged/common.h"
+
+#include <string>
+#include <unordered_map>
+
+namespace ggml_paged {
+
+using HashFunction = uint64_t (*)(uint64_t seed, const void * data, size_t bytes);
+
+// The known prefixes, a node for each block. The hash only finds a node: what makes it the right one is its key and its
+// parent. A node lives while it is held, or has a child, so a chain outlasts the eviction of its blocks.
+class PrefixTree {
+public:
+    struct Node {
+        Node * parent;
+        std::string key;
+        uint64_t hash;      // of all the keys from the first
+        int32_t blocks;     // up to and with this one
+        int32_t block = -1; // in the pool
+        int32_t holders = 0;
+    };
+
+    explicit PrefixTree(HashFunction hash) : hash_(hash) {}
+
+    uint64_t hash_after(uint64_t previous, const std::string & key) const {
+        return hash_(previous, key.data(), key.size());
+    }
+
+    // A null parent stands before the first block.
+    const Node * find(const Node * parent, uint64_t hash, const std::string & key) const;
+
+    // Makes the child if need be. The caller's hold on `parent` becomes one on the child.
+    Node * descend(Node * parent, std::string key);
+
+    static void hold(Node * node) noexcept;
+    void let_go(Node * node) noexcept;
+
+    // The keys from the first to this one, end to end.
+    static std::string whole_key(const Node & node);
+
+private:
+    HashFunction hash_;
+    std::unordered_multimap<uint64_t, Node> nodes_;
+};
+
+} // namespace ggml_paged

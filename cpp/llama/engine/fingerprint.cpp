@@ -1,0 +1,47 @@
+#include "cpp/llama/engine/fingerprint.h"
+
+#include "cpp/common/error.h"
+#include "cpp/common/hash.h"
+
+#include <llama.h>
+
+#include <cstdlib>
+#include <fstream>
+#include <vector>
+
+namespace ggml_paged {
+namespace {
+
+// NAME-00001-of-00003.gguf
+std::vector<std::string> parts_of(const std::string & path) {
+    const size_t at = path.rfind("-00001-of-");
+    const auto count = at == std::string::npos ? 0 : static_cast<int32_t>(std::strtol(&path[at + 10], nullptr, 10));
+    std::vector<std::string> parts = {path};
+    std::vector<char> name(path.size() + 1);
+    if (count > 1 && llama_split_prefix(name.data(), name.size(), path.c_str(), 0, count) > 0) {
+        for (int32_t i = 1; i < count; ++i) {
+            llama_split_path(name.data(), name.size(), path.substr(0, at).c_str(), i, count);
+            parts.emplace_back(name.data());
+        }
+    }
+    return parts;
+}
+
+} // namespace
+
+std::string fingerprint_of(const std::string & path) {
+    uint64_t hash = 0;
+    std::vector<char> piece(size_t{1} << 20);
+    for (const std::string & part : parts_of(path)) {
+        std::ifstream file(part, std::ios::binary);
+        while (file.read(piece.data(), static_cast<std::streamsize>(piece.size())).gcount() > 0) {
+            hash = hash_bytes(hash, piece.data(), file.gcount());
+        }
+        if (!file.eof()) {
+            fail(GGML_PAGED_BAD_MODEL, "cannot read ", part);
+        }
+    }
+    return std::to_string(hash);
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,45 @@
+"""A made-up model under the scheduler."""
+
+from ggml_paged import Scheduler
+from storage import Storage
+
+
+def next_token(tokens):
+    """A made-up model, whose answer depends on every token that it reads."""
+    return hash(tuple(tokens)) % 1000
+
+
+def run_alone(prompt, max_tokens, window=None):
+    tokens = list(prompt)
+    for _ in range(max_tokens):
+        tokens.append(next_token(tokens[-(window or 0) :]))
+    return tokens[len(prompt) :]
+
+
+class Runtime:
+    def __init__(self, blocks, block_size=16, window=None, swap=None, hash_function=None, **options):
+        self.storage = Storage.with_cache(blocks, block_size, window, swap, hash_function)
+        self.cache, self.window = self.storage.cache, window
+        self.scheduler = Scheduler(self.cache, **options)
+        self.submit = self.scheduler.submit
+        self.results = {}
+
+    def step(self):
+        chunks = self.scheduler.next_step()
+        for chunk in chunks:
+            self.storage.append(chunk.sequence, chunk.tokens)
+        if chunks:
+            sampled = [token for chunk in chunks if chunk.samples for token in self._sample(chunk)]
+            self.results |= {result.request: result for result in self.scheduler.commit(sampled)}
+        return [(chunk.request, len(chunk.tokens)) for chunk in chunks]
+
+    def _sample(self, chunk):
+        read = self.storage.read(chunk.sequence)
+        return [next_token(read[:end][-(self.window or 0) :]) for end in range(len(read) - chunk.drafts, len(read) + 1)]
+
+    def finish(self):
+        while self.step():
+            pass
+        self.cache.check()
+        assert self.cache.stats().used_blocks == 0
+        return {request: result.tokens for request, result in self.results.items()}

@@ -1,0 +1,117 @@
+"""The prefix store, on made-up tokens."""
+
+import fcntl
+import os
+import shutil
+import signal
+import stat
+
+import pytest
+
+import ggml_paged
+from runtime import Runtime, run_alone
+from support import python
+
+PROMPT = list(range(70))
+
+
+def serve(store, prompt=PROMPT, **swap):
+    """Returns the tokens that it had to compute."""
+    runtime = Runtime(8, swap={"store": store} | swap)
+    request = runtime.submit(prompt, 3)
+    assert runtime.finish() == {request: run_alone(prompt, 3)}
+    runtime.cache.save()
+    return runtime.scheduler.stats().prefill_tokens
+
+
+def serve_elsewhere(store, before="", **options):
+    return python(f"import resource, signal, test_store\n{before}\nprint(test_store.serve({str(store)!r}))", **options)
+
+
+def test_a_new_process_computes_only_the_suffix(tmp_path):
+    assert serve_elsewhere(tmp_path / "new" / "store").stdout == "70\n"
+    assert serve(tmp_path / "new" / "store") == 6
+
+
+def test_it_is_private_and_refuses_a_folder_that_is_not(tmp_path):
+    serve(tmp_path / "store")
+    assert {stat.S_IMODE(path.stat().st_mode) for path in [tmp_path / "store", *tmp_path.rglob("*.kv")]} == {
+        0o700,
+        0o600,
+    }
+    (tmp_path / "store").chmod(0o777)
+    (tmp_path / "file").touch()
+    for name in ("store", "file"):
+        with pytest.raises(ValueError, match="a folder of your own that others cannot write to"):
+            serve(tmp_path / name)
+
+
+def test_it_keeps_to_its_cap_by_dropping_tails_and_leaves_other_files_alone(tmp_path):
+    (tmp_path / "notes.kv").write_bytes(bytes(5000))
+    serve(tmp_path, store_bytes=750)
+    assert sum(path.stat().st_size for path in tmp_path.glob("*-*.kv")) <= 750
+    assert serve(tmp_path, store_bytes=750) == 70 - 32
+    assert (tmp_path / "notes.kv").stat().st_size == 5000
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: b"", "cut short"),
+        (lambda data: data[:-20], "cut short"),
+        (lambda data: data + b"more", "cut short"),
+        (lambda data: data[:-20] + bytes([data[-20] ^ 1]) + data[-19:], "damaged"),
+        (lambda data: bytes(len(data)), "damaged"),
+        (lambda data: data[:8] + b"\2" + data[9:], "of another version"),
+    ],
+)
+def test_a_bad_file_ends_in_a_warning_and_a_recompute_and_is_replaced(tmp_path, damage, cause):
+    serve(tmp_path)
+    second = sorted(tmp_path.iterdir(), key=lambda path: path.stat().st_size)[1]
+    second.write_bytes(damage(second.read_bytes()))
+    with pytest.warns(ggml_paged.SwapWarning, match=f"{second.name}.*{cause}.*computed again"):
+        assert serve(tmp_path) == 70 - 16
+    assert serve(tmp_path) == 6
+
+
+def test_a_file_under_another_prefixs_name_is_not_believed(tmp_path):
+    serve(tmp_path / "a", PROMPT[:20])
+    serve(tmp_path / "b", PROMPT[1:21])
+    shutil.copy(*(tmp_path / "b").iterdir(), *(tmp_path / "a").iterdir())
+    assert serve(tmp_path / "a", PROMPT[:20]) == 20
+
+
+def test_another_models_store_ends_in_a_warning_and_a_recompute(tmp_path):
+    serve(tmp_path / "a", PROMPT[:20])
+    serve(tmp_path / "b", PROMPT[:20], model_id="n")
+    shutil.copy(*(tmp_path / "b").iterdir(), *(tmp_path / "a").iterdir())
+    for folder in "ab":
+        with pytest.warns(ggml_paged.SwapWarning, match="is from another model"):
+            assert serve(tmp_path / folder, PROMPT[:20]) == 20
+
+
+# A limit on a file's size stops a write half way, as a full disk does.
+LIMIT = "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+
+
+def test_a_full_disk_ends_in_a_warning_and_leaves_no_file(tmp_path):
+    done = serve_elsewhere(tmp_path, LIMIT)
+    assert "cannot write to the prefix store" in done.stderr
+    assert (done.stdout, list(tmp_path.iterdir())) == ("70\n", [])
+
+
+def test_a_kill_in_mid_write_ends_in_a_warning_and_a_recompute(tmp_path):
+    killed = serve_elsewhere(tmp_path, f"{LIMIT}; signal.signal(signal.SIGXFSZ, signal.SIG_DFL)", check=False)
+    assert killed.returncode == -signal.SIGXFSZ
+    (unfinished,) = tmp_path.iterdir()
+    with pytest.warns(ggml_paged.SwapWarning, match="a write that was never finished"):
+        assert serve(tmp_path) == 70
+    assert not unfinished.exists()
+    assert serve(tmp_path) == 6
+
+
+def test_a_write_that_another_process_is_making_is_left_alone(tmp_path):
+    with (tmp_path / f"{'0' * 16}-{'0' * 16}.kv.abcdef").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        serve(tmp_path)
+        assert os.fstat(file.fileno()).st_nlink == 1
