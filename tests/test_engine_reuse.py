@@ -39,7 +39,11 @@ def test_whether_blocks_were_swapped_changes_no_bit(tiny_model, tmp_path, tier, 
 
 def test_a_store_serves_a_new_process_but_no_other_model_or_kv_type(tiny_model, tmp_path):
     store, prompt = tmp_path / "store", text(100)
-    code = f"import ggml_paged\nwith ggml_paged.Engine({str(tiny_model())!r}, store={str(store)!r}) as e: print(e.generate([{prompt}])[0].tokens)"
+    code = f"""
+import ggml_paged
+with ggml_paged.Engine({str(tiny_model())!r}, store={str(store)!r}) as engine:
+    print(engine.generate([{prompt}])[0].tokens)
+"""
     expected = python(code).stdout
     other = write_tiny_model(tmp_path / "other.gguf", "llama", seed=1)
     for model, kv_type in ((other, "f16"), (tiny_model(), "bf16")):

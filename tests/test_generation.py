@@ -12,6 +12,7 @@ import pytest
 
 import ggml_paged
 from ggml_paged import Engine
+from support import python
 from tiny_models import END_OF_TEXT, write_tiny_lora, write_tiny_model
 
 LONG = {"max_tokens": 2000, "ignore_eos": True}
@@ -191,3 +192,14 @@ def test_a_callback_cannot_generate(engine):
     with pytest.raises(ggml_paged.Error, match="from its own callbacks"):
         engine.generate(["a"], on_step=lambda: engine.generate(["b"]))
     assert_idle(engine)
+
+
+def test_a_stream_that_is_left_open_does_not_hold_up_the_exit(tiny_model):
+    code = f"""
+import atexit, ggml_paged
+engine = ggml_paged.Engine({str(tiny_model())!r}, threads=1)
+atexit.register(lambda: print(engine.stats().generated_tokens))
+stream = engine.stream("a", 2000, ignore_eos=True)
+next(stream)
+"""
+    assert int(python(code).stdout) < 2000

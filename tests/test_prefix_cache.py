@@ -23,7 +23,7 @@ def cached_tokens(runtime, prompt, **options):
 @pytest.mark.parametrize("swap", [None, ROOMY])
 def test_with_a_constant_hash_different_tokens_still_miss(swap):
     runtime = Runtime(6, hash_function=lambda seed, data: 7, swap=swap)
-    prompts = [A, B, B[:16] + A[16:], A[16:] + A[:16], A[16:] + [1]]
+    prompts = [A, B, B[:16] + A[16:], A[16:] + A[:16], [*A[16:], 1]]
     assert [cached_tokens(runtime, prompt) for prompt in prompts] == [0, 0, 16, 0, 16]
 
 
@@ -51,6 +51,7 @@ def test_a_fork_takes_nothing_across_scopes_or_images():
 def test_a_request_that_does_not_share_neither_takes_nor_lends():
     runtime = Runtime(32)
     assert [cached_tokens(runtime, A, share=share) for share in (False, True, False, True)] == [0, 0, 0, 32]
+    assert runtime.cache.stats().cached_blocks == 2
 
 
 def test_a_prompt_of_32_tokens_sent_twice_computes_its_last_token_again():
@@ -209,7 +210,7 @@ def test_a_swap_copy_that_fails_ends_in_a_warning_and_a_recompute(way):
 @pytest.mark.parametrize("always", [True, False])
 def test_a_slow_copy_keeps_its_block_until_it_is_done_and_is_then_found_dearer_than_computing(always):
     def slowly(block):
-        time.sleep(0.1)
+        time.sleep(0.4)
         return runtime.storage.blocks[block].tobytes()
 
     runtime = Runtime(3, swap=ROOMY | {"read": slowly, "always": always})

@@ -72,7 +72,8 @@ class Scheduling(WithCache):
     def submit(self, prompt, new, fork, **options):
         parent = max(self.requests) if fork and self.requests else None
         if parent is not None:
-            prompt = [*sum(self.requests[parent], [])[: 3 * len(prompt) % 25], *prompt][:27]
+            asked, answered = self.requests[parent]
+            prompt = ((asked + answered)[: 3 * len(prompt) % 25] + prompt)[:27]
         request = self.runtime.submit(prompt, new, parent=parent, **options)
         self.requests[request] = (prompt, run_alone(prompt, new, self.window))
         self.kept += [request] * options["keep"]

@@ -35,7 +35,7 @@ ggml_paged_status ggml_paged_cache_match(ggml_paged_cache * const * caches, int3
     return guard([&] {
         int32_t & out = required(length, "length");
         require_at_least(count, 1, "the number of caches");
-        require_array(caches, count, "caches");
+        require_array(static_cast<const void *>(caches), count, "caches");
         const Prefix given = read_prefix(prefix);
         const int32_t block_size = tables_of(caches[0]).pool().block_size();
         int32_t blocks = std::max(0, prefix->length - 1) / block_size;

@@ -99,6 +99,15 @@ void PrefixCache::publish(int32_t sequence, const Prefix & prefix, int32_t compu
     }
 }
 
+void PrefixCache::withdraw(int32_t sequence) noexcept {
+    const auto found = published_.find(sequence);
+    for (Node * node = found != published_.end() ? found->second : nullptr; node != nullptr; node = node->parent) {
+        if (node->block >= 0) {
+            unbind(*node);
+        }
+    }
+}
+
 // From the tail to the head, so that eviction spares the part of a prefix that others are likeliest to share.
 void PrefixCache::rewind(int32_t sequence, int32_t blocks) noexcept {
     const auto found = published_.find(sequence);

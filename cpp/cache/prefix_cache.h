@@ -38,6 +38,9 @@ public:
     // Offers the whole blocks among the sequence's first `computed` tokens.
     void publish(int32_t sequence, const Prefix & prefix, int32_t computed);
 
+    // Takes back all that the sequence has published or attached.
+    void withdraw(int32_t sequence) noexcept;
+
     // The sequence has just been cut to that many whole blocks.
     void rewind(int32_t sequence, int32_t blocks) noexcept;
 

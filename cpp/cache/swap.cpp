@@ -29,8 +29,8 @@ Swap::Swap(const ggml_paged_swap_params & params, int32_t block_size) : params_(
         fail(GGML_PAGED_INVALID_ARGUMENT, "a prefix store needs a path and a model_id, neither empty");
     }
     const std::string model = params.model_id + (", blocks of " + std::to_string(block_size));
-    for (const std::string & remark :
-         store_.emplace(params.store_path, params.store_bytes, model, params.block_bytes).remarks()) {
+    store_ = std::make_unique<Store>(params.store_path, params.store_bytes, model, params.block_bytes);
+    for (const std::string & remark : store_->remarks()) {
         warn(remark);
     }
 }
@@ -46,8 +46,10 @@ bool Swap::pays(double & store_seconds) const {
 
 void Swap::swap_out(const PrefixTree::Node & node, bool to_store) noexcept {
     const bool to_host = !to_store && params_.host_bytes > 0;
-    if (to_store ? store_->has(node.hash)
-                 : has(node.hash) || !(to_host ? pays(copy_seconds_) : store_ && pays(disk_seconds_))) {
+    if (to_store ? store_->has(node.hash) : has(node.hash)) {
+        return;
+    }
+    if (!to_store && !(to_host ? pays(copy_seconds_) : store_ && pays(disk_seconds_))) {
         return;
     }
     guard([&] {

@@ -5,6 +5,7 @@
 #include "ggml_paged/prefix.h"
 
 #include <deque>
+#include <memory>
 
 namespace ggml_paged {
 
@@ -14,11 +15,12 @@ class GGML_PAGED_API Swap {
 public:
     Swap(const ggml_paged_swap_params & params, int32_t block_size);
 
-    bool has_store() const { return store_.has_value(); }
+    bool has_store() const { return store_ != nullptr; }
 
     // By the hash alone. `fetch` compares the key.
     bool has(uint64_t hash) const { return host_.has(hash) || (store_ && store_->has(hash)); }
 
+    // `to_store` is for saving: it passes over the host, whatever that costs.
     void swap_out(const PrefixTree::Node & node, bool to_store) noexcept;
     std::optional<std::string> fetch(uint64_t hash, const std::string & key);
     bool swap_in(const std::string & content, int32_t block);
@@ -46,7 +48,7 @@ private:
     ggml_paged_swap_params params_;
     int32_t block_size_;
     Lru<uint64_t, Held> host_;
-    std::optional<Store> store_;
+    std::unique_ptr<Store> store_; // may be null
 
     // For one block. 0: not measured yet.
     double block_seconds_ = 0;

@@ -34,7 +34,7 @@ std::string private_scope() {
 
 Request::Request(const ggml_paged_request & given)
     : text(Prefix::from(prefix_of(given))), prompt_length(given.prompt_length), max_tokens(given.max_tokens),
-      priority(given.priority), parent(given.parent), keep(given.keep) {
+      priority(given.priority), parent(given.parent), keep(given.keep), share(given.share) {
     require_array(given.stop_tokens, given.stop_token_count, "stop_tokens");
     require_at_least(given.max_tokens, 1, "max_tokens");
     require_range(given.priority, -max_priority, max_priority, "priority");

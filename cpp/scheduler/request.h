@@ -38,6 +38,7 @@ struct Request {
     int32_t priority;
     int64_t parent;
     bool keep;
+    bool share;                // if not, it publishes in a scope of its own, only to resume after a preemption
     bool stops_at_max = false; // the runtime has asked for that end
 
     Rank rank{};

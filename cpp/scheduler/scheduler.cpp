@@ -75,6 +75,7 @@ void Scheduler::abort(int64_t id) {
     }
     const Request & request = find(id);
     if (request.state == State::running) {
+        withdraw_if_private(request);
         release_sequence(request.sequence);
     }
     by_id_.erase(id);
@@ -178,7 +179,14 @@ void Scheduler::advance(Request & request, const ggml_paged_chunk & chunk, const
     }
 }
 
+void Scheduler::withdraw_if_private(const Request & request) {
+    if (!request.share) {
+        tables_->prefixes().withdraw(request.sequence);
+    }
+}
+
 void Scheduler::finish(Request & request) {
+    withdraw_if_private(request);
     const auto keep = [&] { kept_.emplace(request.id(), Kept{request.text, request.sequence, request.computed}); };
     if (!request.keep || !shares_ || guard(keep) != GGML_PAGED_OK) {
         release_sequence(request.sequence);

@@ -25,7 +25,7 @@ public:
     Scheduler & operator=(const Scheduler &) = delete;
     ~Scheduler();
 
-    int64_t submit(const ggml_paged_request & request);
+    int64_t submit(const ggml_paged_request & given);
     void abort(int64_t id);
     void set_draft(int64_t id, const int32_t * tokens, int32_t count);
     void stop_after(int64_t id, int32_t generated);
@@ -89,6 +89,7 @@ private:
     Request & find(int64_t id);
     void check_commit(const int32_t * sampled, int32_t count) const;
     void advance(Request & request, const ggml_paged_chunk & chunk, const int32_t * sampled, double now);
+    void withdraw_if_private(const Request & request);
     void finish(Request & request);
     void require_step(bool open, const char * action) const;
 

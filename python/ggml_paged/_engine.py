@@ -329,7 +329,7 @@ class Engine(Driver):
         """Calls that are under way raise Error."""
         with suppress(Error), self._locked():  # it may be closed already
             try:
-                self._fail_all(Error("the engine is closed"))
+                self._fail(self._jobs, Error("the engine is closed"))
                 self.save()
             finally:
                 super().close()

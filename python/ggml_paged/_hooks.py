@@ -102,6 +102,13 @@ HOOKS = (
         "    if (v_cells[0].paged && !cont) return ggml_paged::hooks::find_slot<slot_info>(*v_cells[0].paged, ubatch);",
     ),
     Hook(
+        "no dry run",
+        "src/llama-kv-cache.cpp",
+        (_body_of("llama_kv_cache::prepare"),),
+        "    if (v_cells[0].paged && ubatches.size() == 1) "
+        "return ggml_paged::hooks::prepare_alone(find_slot(ubatches[0], false));",
+    ),
+    Hook(
         "KV memory",
         "src/llama-kv-cache.cpp",
         (r"llama_kv_cache::llama_kv_cache\(", r"if \(offload\)\s*\{[^}]*\}"),

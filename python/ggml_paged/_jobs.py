@@ -6,7 +6,7 @@ Callers only ever wait for a queue or a lock, so Ctrl-C reaches them at once and
 import codecs
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -67,6 +67,7 @@ class Job:
     requests: dict[int, Request] = field(default_factory=dict)
     unfinished: int = 0
     cancelled: bool = False
+    owner: threading.Thread = field(default_factory=threading.current_thread)
     seen: threading.Event = field(default_factory=threading.Event)
 
 
@@ -130,8 +131,8 @@ class Driver(Handle):
                 with suppress(NotFoundError):
                     self._call("abort", request)
 
-    def _fail_all(self, error: BaseException) -> None:
-        for job in list(self._jobs):
+    def _fail(self, jobs: Iterable[Job], error: BaseException) -> None:
+        for job in list(jobs):
             self._cancel(job)
             job.post(error)
 
@@ -144,7 +145,7 @@ class Driver(Handle):
                 try:
                     watchers = self._advance()
                 except Exception as error:
-                    self._fail_all(error)
+                    self._fail(self._jobs, error)
                     continue
             for job in watchers:
                 while not (job.cancelled or job.seen.wait(0.1)):
@@ -156,6 +157,8 @@ class Driver(Handle):
 
     def _advance(self) -> list[Job]:
         """Returns the jobs that must see this step before the next."""
+        if not (main := threading.main_thread()).is_alive():  # a stream that it left open would hold up the exit
+            self._fail([job for job in self._jobs if job.owner is main], Error("the main thread has ended"))
         jobs = list(self._jobs)
         self._call("run", 0 if any(job.lockstep for job in jobs) else SLICE_SECONDS)
         self._post_logits()

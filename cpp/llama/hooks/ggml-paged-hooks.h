@@ -54,6 +54,13 @@ SlotInfo find_slot(CellTables & tables, const llama_ubatch & ubatch) {
     return info;
 }
 
+// The dry run lets a micro-batch see the cells of those before it, so a lone one needs none. Its cost grows with the
+// limit on sequences.
+template <typename SlotInfo>
+std::vector<SlotInfo> prepare_alone(SlotInfo info) {
+    return info.empty() ? std::vector<SlotInfo>() : std::vector<SlotInfo>{std::move(info)};
+}
+
 // The arguments of llm_graph_context::build_attn_mha that matter to us.
 struct Attention {
     ggml_tensor * q;
