@@ -144,7 +144,7 @@ def test_a_bad_adapter_names_its_cause(engine, tiny_model, tmp_path):
 
 def test_asyncio_tasks_are_batched_together_and_a_cancelled_one_is_aborted(engine):
     async def main():
-        background = asyncio.create_task(engine.agenerate(["x"], **LONG))
+        background = asyncio.create_task(engine.agenerate(["x"] * 4, **LONG))
         while engine.stats().running == 0:
             await asyncio.sleep(0)
         (done,), streamed = await asyncio.gather(engine.agenerate(["abc"], 40, ignore_eos=True), collect())
@@ -156,7 +156,7 @@ def test_asyncio_tasks_are_batched_together_and_a_cancelled_one_is_aborted(engin
         return [piece.token async for piece in engine.astream("abc", 40, ignore_eos=True)]
 
     assert asyncio.run(main()) == (tokens(engine),) * 2
-    assert engine.stats().peak_running > 1
+    assert engine.stats().peak_running > 4
     assert_idle(engine)
 
 

@@ -3,21 +3,28 @@
 
 #include <ucontext.h>
 
+// Otherwise GCC sees which registers a switch leaves alone, and keeps values there while other fibers run.
+#if __has_attribute(noipa)
+#define TWIN_OPAQUE __attribute__((noipa))
+#else
+#define TWIN_OPAQUE __attribute__((noinline))
+#endif
+
 namespace twin {
 namespace {
 
 // The two built-ins may not be in one function.
-[[noreturn, gnu::noinline]] void jump(void ** to) {
+[[noreturn]] TWIN_OPAQUE void jump(void ** to) {
     __builtin_longjmp(to, 1);
 }
 
-[[gnu::noinline]] void switch_context(void ** from, void ** to) {
+TWIN_OPAQUE void switch_context(void ** from, void ** to) {
     if (__builtin_setjmp(from) == 0) {
         jump(to);
     }
 }
 
-[[gnu::noinline]] void enter(void ** from, const ucontext_t & to) {
+TWIN_OPAQUE void enter(void ** from, const ucontext_t & to) {
     if (__builtin_setjmp(from) == 0) {
         setcontext(&to);
     }
