@@ -9,6 +9,7 @@ add_library(ggml-paged
     attention/op.cpp
     attention/plan.cpp
     attention/reference.cpp
+    attention/segments.cpp
     attention/sequences.cpp
     attention/state.cpp
     cache/api.cpp
@@ -30,7 +31,6 @@ add_library(ggml-paged
     gpu/node.cpp
     gpu/plan.cpp
     gpu/pool.cpp
-    gpu/segments.cpp
     gpu/self_check.cpp
     gpu/tables.cpp
     scheduler/api.cpp
@@ -44,24 +44,31 @@ if(TARGET ggml-paged-cuda)
     set_property(SOURCE gpu/card.cpp APPEND PROPERTY COMPILE_DEFINITIONS GGML_PAGED_HAS_CUDA)
 endif()
 
-# One source, compiled once for each instruction set.
-function(ggml_paged_add_kernel isa)
-    add_library(ggml-paged-${isa} OBJECT attention/cpu/kernel.cpp)
-    target_include_directories(ggml-paged-${isa} PRIVATE ${PROJECT_SOURCE_DIR})
-    target_compile_definitions(ggml-paged-${isa} PRIVATE
-        GGML_PAGED_ISA=${isa} GGML_PAGED_SIMD_HEADER="cpp/attention/simd/${isa}.h")
-    target_compile_options(ggml-paged-${isa} PRIVATE ${ARGN})
-    target_link_libraries(ggml-paged PRIVATE ggml-paged-${isa})
-    string(TOUPPER ${isa} name)
-    target_compile_definitions(ggml-paged PRIVATE GGML_PAGED_HAS_${name})
+# The instruction sets for this processor's family, and the flags of each.
+set(isas portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+    list(APPEND isas avx2 avx512)
+    set(avx2_flags -mavx2 -mfma -mf16c)
+    set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+    list(APPEND isas neon)
+endif()
+
+# Adds one source to the target, compiled once for each instruction set.
+function(ggml_paged_add_for_each_isa target source)
+    foreach(isa ${isas})
+        add_library(${target}-${isa} OBJECT ${source})
+        target_include_directories(${target}-${isa} PRIVATE ${PROJECT_SOURCE_DIR})
+        target_compile_definitions(${target}-${isa} PRIVATE
+            GGML_PAGED_ISA=${isa} GGML_PAGED_SIMD_HEADER="cpp/attention/simd/${isa}.h")
+        target_compile_options(${target}-${isa} PRIVATE ${${isa}_flags})
+        target_link_libraries(${target} PRIVATE ${target}-${isa})
+        string(TOUPPER ${isa} name)
+        target_compile_definitions(${target} PRIVATE GGML_PAGED_HAS_${name})
+    endforeach()
 endfunction()
 
-ggml_paged_add_kernel(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-    ggml_paged_add_kernel(avx2 -mavx2 -mfma -mf16c)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
-    ggml_paged_add_kernel(neon)
-endif()
+ggml_paged_add_for_each_isa(ggml-paged attention/cpu/kernel.cpp)
 
 # The hooks' bodies read libllama's internals, so they become part of it.
 target_sources(llama PRIVATE
@@ -100,4 +107,6 @@ if(GGML_PAGED_TOOLS)
         add_executable(ggml-paged-bench-${name} bench/${name}.cpp)
         target_link_libraries(ggml-paged-bench-${name} PRIVATE ggml-paged)
     endforeach()
+    target_sources(ggml-paged-bench-attention PRIVATE bench/machine.cpp)
+    ggml_paged_add_for_each_isa(ggml-paged-bench-attention bench/peak.cpp)
 endif()

@@ -31,6 +31,7 @@ struct ggml_paged_plan_params {
     int64_t *
         run_counter; // if set, raised by one each time that the op runs on this plan, but for a CUDA graph's replays
     int32_t cuda_device; // the card that the op runs on; -1, the default: the CPU. See cuda.h
+    int64_t chunk;       // positions are cut into chunks of this many, and a query sees only its own; 0: no chunks
 };
 
 GGML_PAGED_API void ggml_paged_plan_defaults(struct ggml_paged_plan_params * params, size_t size);
@@ -41,7 +42,8 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_plan_create(const struct ggml_p
 GGML_PAGED_API void ggml_paged_plan_free(struct ggml_paged_plan * plan);
 
 // Plans a batch whose sequences lie end to end in q. A sequence's queries are its last tokens.
-//   block_tables [sequences][max_blocks]: entries past a sequence's length, or before its window, are ignored
+//   block_tables [sequences][max_blocks]: entries past a sequence's length, or before its window or chunk, are
+//                ignored, and so is the table of a sequence with no queries
 //   kv_lens      [sequences]
 //   q_lens       [sequences], or NULL for one query each
 GGML_PAGED_API enum ggml_paged_status ggml_paged_plan_set_tables(struct ggml_paged_plan * plan, int32_t sequences,
@@ -79,7 +81,7 @@ GGML_PAGED_API void ggml_paged_attention_defaults(struct ggml_paged_attention_pa
 
 // Adds the op to `ctx`. It reads `plan` when the graph is computed, so the plan must outlive the graph.
 //   q      f32 [k_dim, heads, queries]
-//   k          [k_dim, kv_heads, slots]  any type that ggml can convert to f32; f16 is the fastest
+//   k          [k_dim, kv_heads, slots]  any type that ggml can convert to f32; fastest in f32, f16, bf16, q8_0 or q4_0
 //   v          [v_dim, kv_heads, slots]
 //   result f32 [v_dim, heads, queries]   zeros for a query that sees no key
 // Each may be a view, as long as its first dimension is contiguous. `params` may be NULL.

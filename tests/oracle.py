@@ -8,7 +8,9 @@ import numpy as np
 import cards
 
 
-def dense_attention(q, k, v, scale=None, causal=True, window=None, softcap=None, alibi_slopes=None, sinks=None):
+def dense_attention(
+    q, k, v, scale=None, causal=True, window=None, chunk=None, softcap=None, alibi_slopes=None, sinks=None
+):
     """One sequence. q: [queries, heads, dim], its last tokens; k, v: [tokens, kv_heads, dim]."""
     q, k, v = (np.asarray(array, dtype=np.float64) for array in (q, k, v))
     k, v = (np.repeat(array, q.shape[1] // array.shape[1], axis=1).transpose(1, 0, 2) for array in (k, v))
@@ -20,6 +22,8 @@ def dense_attention(q, k, v, scale=None, causal=True, window=None, softcap=None,
     if alibi_slopes is not None:
         scores -= np.asarray(alibi_slopes)[:, None, None] * np.abs(distance)
     scores[:, ((distance < 0) & causal) | (distance >= (window or np.inf))] = -np.inf
+    if chunk is not None:
+        scores[:, np.arange(tokens - len(q), tokens)[:, None] // chunk != np.arange(tokens) // chunk] = -np.inf
     top = scores.max(axis=2, keepdims=True)
     weights = np.exp(scores - top)
     total = weights.sum(axis=2, keepdims=True)
@@ -79,7 +83,15 @@ class Batch:
 
 
 def assert_close(actual, expected, kernel=None, types=()):
-    """The tensor cores take q and the softmax weights rounded to 11 bits, or to 8 beside bf16."""
-    share = 1e-5 if kernel != cards.TENSOR else 1.6e-2 if "bf16" in types else 2e-3
+    """The tensor cores take q and the softmax weights rounded to 11 bits, or to 8 beside bf16.
+
+    Against a K in q8_0 or q4_0 the processor's kernels round q to 16.
+    """
+    if kernel == cards.TENSOR:
+        share = 1.6e-2 if "bf16" in types else 2e-3
+    elif kernel not in ("reference", *cards.KERNELS) and types[:1] in [("q8_0",), ("q4_0",)]:
+        share = 2e-4
+    else:
+        share = 1e-5
     assert np.isfinite(expected).all()
     np.testing.assert_allclose(actual, expected, rtol=0, atol=share * np.abs(expected).max())

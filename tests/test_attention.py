@@ -70,6 +70,10 @@ def test_queries_of_1_7_and_33_tokens_match_however_the_keys_are_split(kernel, t
         {"window": 1},
         {"window": 19},
         {"window": 70, "causal": False},
+        {"chunk": 1},
+        {"chunk": 50},
+        {"chunk": 599, "window": 40},
+        {"chunk": 30, "causal": False},
         {"softcap": 3.0},
         {"alibi_slopes": [0.5, 0.25, 0.01, 0.0]},
         {"alibi_slopes": [0.5, 0.25, 0.01, 0.0], "causal": False},
@@ -100,7 +104,7 @@ def test_k_and_v_may_differ_in_width_and_type(kernel, types, k_dim, v_dim):
 @pytest.mark.parametrize("types", [("q8_0", "q4_0"), ("f16", "q8_0")], ids=str)
 def test_a_head_may_hold_an_odd_number_of_quantised_groups(kernel, types):
     stored, read_back = Batch.random(RAGGED, dim=96, v_dim=32).stored_as(*types)
-    assert_close(stored.paged(kernel=kernel, kv_type=types), read_back.expected())
+    assert_close(stored.paged(kernel=kernel, kv_type=types), read_back.expected(), kernel, types)
 
 
 @with_each_kernel("dim", [256, 576], lambda dim: dim <= 256)
@@ -225,6 +229,8 @@ def test_the_environment_can_choose_the_kernel(monkeypatch):
         ({"kv_type": "q8_0"}, "k is float16 with kv_type='q8_0'"),
         ({"k": np.zeros((5, 16, 2, 64), np.uint8), "kv_type": ("q9", None)}, "no ggml type"),
         ({"window": 0}, "window is 0"),
+        ({"chunk": 0}, "chunk is 0"),
+        ({"chunk": 1 << 31}, "chunk is 2,?147"),
         ({"softcap": -1.0}, "softcap is -1"),
         ({"sinks": [1.0]}, "each of the 4 heads"),
         ({"threads": -1}, "threads is -1"),

@@ -39,9 +39,9 @@ public:
 private:
     void add_runs(int32_t sequence, const int32_t * table, int32_t kv_len, int32_t q_len) {
         const int32_t pool_blocks = shape_.slots / block_size_;
-        const int64_t first_seen = shape_.window > 0 ? int64_t{kv_len} - q_len - shape_.window + 1 : 0;
+        const int64_t first_seen = visible_positions(shape_, int64_t{kv_len} - q_len).first;
         const auto first = static_cast<int32_t>(std::clamp<int64_t>(first_seen, 0, kv_len)) / block_size_;
-        const int32_t end = ceil_div(kv_len, block_size_);
+        const int32_t end = q_len > 0 ? ceil_div(kv_len, block_size_) : first;
         run_counts_.push_back(end - first);
         for (int32_t i = first; i < end; ++i) {
             if (table[i] < 0 || table[i] >= pool_blocks) {

@@ -17,7 +17,7 @@ void CpuPlan::Buffer::reserve(size_t floats) {
 }
 
 CpuPlan::CpuPlan(const ggml_paged_plan_params & params)
-    : Plan(params), kernel_(choose_kernel(params.kernel)), kernel_floats_(kernel_.scratch_floats(shape())),
+    : Plan(params), kernel_(choose_kernel(params.kernel, shape())), kernel_floats_(kernel_.scratch_floats(shape())),
       thread_floats_(kernel_floats_ +
                      state_floats(shape()) * std::max(most_rows(shape()), wide_task_rows * shape().kv_heads)) {
     scratch_.reserve(thread_floats_ * shape().threads);
@@ -26,9 +26,10 @@ CpuPlan::CpuPlan(const ggml_paged_plan_params & params)
 
 void CpuPlan::set(const Batch & batch) {
     spare_layout_.build(shape(), batch);
-    partials_.reserve(spare_layout_.partial_floats());
-    if (parts_done_.size() < static_cast<size_t>(spare_layout_.splits())) {
-        parts_done_ = std::vector<std::atomic<int32_t>>(spare_layout_.splits());
+    const size_t groups = spare_layout_.waiting_states() * shape().kv_heads;
+    waiting_.reserve(groups * group_floats());
+    if (parts_done_.size() < groups) {
+        parts_done_ = std::vector<std::atomic<int32_t>>(groups);
     }
     std::swap(layout_, spare_layout_);
 }
@@ -61,17 +62,31 @@ void CpuPlan::run(const Operands & operands, int32_t thread, int32_t threads) no
 }
 
 void CpuPlan::run_work(const Operands & operands, const Layout::Work & work, float * scratch) noexcept {
-    const size_t part_floats = task_state_floats(shape(), work.task);
-    float * states = work.parts == 1 ? scratch + kernel_floats_ : partials_.data() + work.partials;
-    kernel_.run(shape(), operands, work.task, scratch, states + work.part * part_floats);
-    if (work.parts > 1) {
-        std::atomic<int32_t> & done = parts_done_[work.split];
-        if (done.fetch_add(1, std::memory_order_acq_rel) + 1 < work.parts) {
+    const Task & task = work.task;
+    float * states = scratch + kernel_floats_;
+    kernel_.run(shape(), operands, task, scratch, states);
+    for (int32_t kv_head = task.head_begin; kv_head < task.head_end; ++kv_head) {
+        for (int32_t i = 0; i < task.query_count; ++i, states += group_floats()) {
+            hand_in(operands, task.queries[i], kv_head, layout_.state_from(work, task.queries[i]), states);
+        }
+    }
+}
+
+void CpuPlan::hand_in(const Operands & operands, const Query & query, int32_t kv_head, int32_t part,
+                      const float * states) noexcept {
+    const auto [first, count] = layout_.states_of(query);
+    if (count > 1) {
+        float * waiting =
+            waiting_.data() + (first * shape().kv_heads + static_cast<size_t>(kv_head) * count) * group_floats();
+        std::copy_n(states, group_floats(), waiting + part * group_floats());
+        std::atomic<int32_t> & done = parts_done_[first * shape().kv_heads + kv_head];
+        if (done.fetch_add(1, std::memory_order_acq_rel) + 1 < count) {
             return;
         }
         done.store(0, std::memory_order_relaxed);
+        states = waiting;
     }
-    write_result(shape(), operands, work.task, states, work.parts, part_floats);
+    write_result(shape(), operands, query, kv_head, states, count);
 }
 
 } // namespace ggml_paged

@@ -12,6 +12,9 @@
 namespace ggml_paged {
 
 // Each is cpu/kernel.cpp, compiled for that instruction set.
+namespace avx512 {
+extern const Kernel kernel;
+}
 namespace avx2 {
 extern const Kernel kernel;
 }
@@ -26,6 +29,13 @@ namespace {
 
 std::vector<Kernel> detect_kernels() {
     std::vector<Kernel> kernels;
+#ifdef GGML_PAGED_HAS_AVX512
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+        kernels.push_back(avx512::kernel);
+    }
+#elif defined(GGML_PAGED_EMULATES_AVX512)
+    kernels.push_back(avx512::kernel);
+#endif
 #ifdef GGML_PAGED_HAS_AVX2
     unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
     const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
@@ -37,8 +47,18 @@ std::vector<Kernel> detect_kernels() {
     kernels.push_back(neon::kernel);
 #endif
     kernels.push_back(portable::kernel);
-    kernels.push_back({"reference", [](const Shape &) { return size_t{0}; }, nullptr});
+    kernels.push_back({"reference", 1, [](const Shape &) { return size_t{0}; }, nullptr});
     return kernels;
+}
+
+// A head of 72 suits vectors of 8 better than those of 16.
+const Kernel & fastest_for(const Shape & shape) {
+    for (const Kernel & kernel : available_kernels()) {
+        if (kernel.run != nullptr && shape.k_dim % kernel.dim_multiple == 0 && shape.v_dim % kernel.dim_multiple == 0) {
+            return kernel;
+        }
+    }
+    return available_kernels().front();
 }
 
 } // namespace
@@ -48,10 +68,10 @@ const std::vector<Kernel> & available_kernels() {
     return kernels;
 }
 
-const Kernel & choose_kernel(const char * name) {
+const Kernel & choose_kernel(const char * name, const Shape & shape) {
     const char * wanted = name != nullptr ? name : std::getenv("GGML_PAGED_KERNEL");
     if (wanted == nullptr || *wanted == '\0' || (name == nullptr && is_cuda_kernel(wanted))) {
-        return available_kernels().front();
+        return fastest_for(shape);
     }
     std::string names;
     for (const Kernel & kernel : available_kernels()) {

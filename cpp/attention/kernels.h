@@ -18,7 +18,7 @@ inline bool is_cuda_kernel(std::string_view name) {
     return name == cuda_tensor_kernel || name == cuda_plain_kernel;
 }
 
-// For null, the one that GGML_PAGED_KERNEL names, or else the fastest.
-const Kernel & choose_kernel(const char * name);
+// For null, the one that GGML_PAGED_KERNEL names, or else the fastest for this shape.
+const Kernel & choose_kernel(const char * name, const Shape & shape);
 
 } // namespace ggml_paged

@@ -8,31 +8,36 @@
 namespace ggml_paged {
 namespace {
 
-// Threads take tasks as they come free. With this many each, a slow thread holds the others up only briefly.
-constexpr int64_t tasks_per_thread = 4;
-
 // A part with fewer keys costs more to start and merge than it saves.
 constexpr int32_t min_part_keys = 256;
 
 // Parts start on multiples of this, so that they seldom cut a block.
-constexpr int32_t part_alignment = 64;
+constexpr int32_t part_alignment = 128;
 
 int32_t rows_of(const Shape & shape, const Task & task) {
     return task.query_count * shape.group;
 }
 
-// In units of one row against one key. Reading a key from memory takes about as long as eight of those.
+int32_t tile_queries(const Shape & shape) {
+    return most_rows(shape) / shape.group;
+}
+
+// In units of one row against one key. Reading a key from memory takes about as long as four of those.
 int64_t cost_of(const Shape & shape, const Task & task) {
-    constexpr int32_t read_cost = 8;
+    constexpr int32_t read_cost = 4;
     return int64_t{task.key_end - task.key_begin + 1} * (task.head_end - task.head_begin) *
            (rows_of(shape, task) + read_cost);
 }
 
-} // namespace
-
-size_t task_state_floats(const Shape & shape, const Task & task) {
-    return state_floats(shape) * rows_of(shape, task) * (task.head_end - task.head_begin);
+// Threads take tasks as they come free, and the last to end holds up the others for up to one task. So each thread gets
+// at least 4, and up to 16 while they stay large enough for their start to cost nothing.
+int64_t target_cost(int64_t total_cost, int64_t threads) {
+    constexpr int64_t large_task = 50000;
+    const auto share = [&](int64_t tasks) { return ceil_div(total_cost, threads * tasks); };
+    return threads == 1 ? total_cost : std::clamp(large_task, share(16), share(4));
 }
+
+} // namespace
 
 void Layout::build(const Shape & shape, const Batch & batch) {
     sequences_.read(shape, batch);
@@ -42,32 +47,52 @@ void Layout::build(const Shape & shape, const Batch & batch) {
     for (const Task & tile : tiles_) {
         total_cost += cost_of(shape, tile);
     }
-    const int64_t wanted_tasks = shape.threads == 1 ? 1 : shape.threads * tasks_per_thread;
-    const int64_t target_cost = std::max<int64_t>(1, ceil_div(total_cost, wanted_tasks));
-
     work_.clear();
-    splits_ = 0;
-    partial_floats_ = 0;
+    first_parts_.resize(members_.size());
+    states_.assign(shape.queries, {});
     for (const Task & tile : tiles_) {
-        share_out(shape, tile, target_cost);
+        share_out(shape, tile, target_cost(total_cost, shape.threads));
     }
     std::sort(work_.begin(), work_.end(), [](const Work & a, const Work & b) {
         return std::tie(b.cost, a.task.queries, a.task.head_begin, a.part) <
                std::tie(a.cost, b.task.queries, b.task.head_begin, b.part);
     });
+
+    waiting_states_ = 0;
+    for (States & states : states_) {
+        states.first = waiting_states_;
+        waiting_states_ += states.count > 1 ? states.count : 0;
+    }
 }
 
 void Layout::cut_into_tiles(const Shape & shape) {
-    const int32_t tile_queries = most_rows(shape) / shape.group;
-    tiles_.clear();
+    members_.clear();
+    std::vector<size_t> ends;
+    for (const Segment & segment : find_segments(sequences_, {tile_queries(shape) / 2, sharing_states(shape)})) {
+        const auto first = static_cast<ptrdiff_t>(members_.size());
+        for_each_member(segment, [&](const Query & member) { members_.push_back(member); });
+        std::sort(members_.begin() + first, members_.end(), [](const Query & a, const Query & b) {
+            return std::tie(a.position, a.row) < std::tie(b.position, b.row);
+        });
+        ends.push_back(members_.size());
+    }
+    // Those that see no key still need their zeros.
     for (const Query & query : sequences_.queries()) {
-        if (tiles_.empty() || tiles_.back().queries->sequence != query.sequence ||
-            tiles_.back().query_count == tile_queries) {
-            tiles_.push_back({&query, 0, query.key_begin, 0, 0, shape.kv_heads, nullptr, 0});
+        if (query.key_begin == query.key_end) {
+            members_.push_back({query.row, query.sequence, query.position, 0, 0});
         }
-        // Both ends of a query's range rise with its position.
-        ++tiles_.back().query_count;
-        tiles_.back().key_end = query.key_end;
+    }
+    ends.push_back(members_.size());
+
+    tiles_.clear();
+    size_t first = 0;
+    for (const size_t end : ends) {
+        for (; first < end; first += tiles_.back().query_count) {
+            const auto count = static_cast<int32_t>(std::min<size_t>(tile_queries(shape), end - first));
+            const Query * queries = &members_[first];
+            tiles_.push_back(
+                {queries, count, queries->key_begin, queries[count - 1].key_end, 0, shape.kv_heads, nullptr, 0});
+        }
     }
 }
 
@@ -78,30 +103,32 @@ void Layout::share_out(const Shape & shape, const Task & tile, int64_t target_co
     const int64_t pieces = ceil_div(cost_of(shape, tile), target_cost);
     const bool wide = rows_of(shape, tile) >= wide_task_rows;
     const int64_t most_parts = std::max(1, keys / min_part_keys);
-    const int64_t wanted_parts =
-        std::clamp<int64_t>(wide ? ceil_div<int64_t>(pieces, shape.kv_heads) : pieces, 1, most_parts);
+    const auto parts = static_cast<int32_t>(
+        std::clamp<int64_t>(wide ? ceil_div<int64_t>(pieces, shape.kv_heads) : pieces, 1, most_parts));
     const int64_t head_groups =
-        wide ? shape.kv_heads : std::min<int64_t>(shape.kv_heads, ceil_div(pieces, wanted_parts));
+        wide ? shape.kv_heads : std::min<int64_t>(shape.kv_heads, ceil_div<int64_t>(pieces, parts));
 
-    const int32_t part_keys =
-        std::max(part_alignment, round_up(ceil_div(keys, static_cast<int32_t>(wanted_parts)), part_alignment));
-    const int32_t parts = std::max(1, ceil_div(keys, part_keys));
-    for (int64_t heads = 0; heads < head_groups; ++heads) {
+    const int64_t units = ceil_div(keys, part_alignment);
+    const auto cut = [&](int32_t part) {
+        return tile.key_begin + std::min(keys, static_cast<int32_t>(units * part / parts * part_alignment));
+    };
+    for (int32_t part = 0; part < parts; ++part) {
         Task task = tile;
-        task.head_begin = static_cast<int32_t>(shape.kv_heads * heads / head_groups);
-        task.head_end = static_cast<int32_t>(shape.kv_heads * (heads + 1) / head_groups);
-        for (int32_t part = 0; part < parts; ++part) {
-            task.key_begin = tile.key_begin + part * part_keys;
-            task.key_end = task.key_begin + std::min(part_keys, tile.key_end - task.key_begin);
-            const Cursor first = sequences_.seek(task.queries->sequence, task.key_begin);
-            task.run = first.run;
-            task.run_offset = first.offset;
-            work_.push_back({task, part, parts, splits_, partial_floats_, cost_of(shape, task)});
+        task.key_begin = cut(part);
+        task.key_end = cut(part + 1);
+        const Cursor first = sequences_.seek(task.queries->sequence, task.key_begin);
+        task.run = first.run;
+        task.run_offset = first.offset;
+        for (int64_t heads = 0; heads < head_groups; ++heads) {
+            task.head_begin = static_cast<int32_t>(shape.kv_heads * heads / head_groups);
+            task.head_end = static_cast<int32_t>(shape.kv_heads * (heads + 1) / head_groups);
+            work_.push_back({task, part, cost_of(shape, task)});
         }
-        if (parts > 1) {
-            ++splits_;
-            partial_floats_ += task_state_floats(shape, task) * parts;
-        }
+    }
+    for (const Query * member = tile.queries; member < tile.queries + tile.query_count; ++member) {
+        int32_t & count = states_[member->row].count;
+        first_parts_[member - members_.data()] = count;
+        count += parts;
     }
 }
 

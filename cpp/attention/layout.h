@@ -1,25 +1,28 @@
 #pragma once
 
-#include "cpp/attention/sequences.h"
+#include "cpp/attention/segments.h"
 
 #include <vector>
 
 namespace ggml_paged {
 
-// A batch, cut into tasks for the processor's threads. Building it again reuses its memory.
+// A batch, cut into tasks for the processor's threads. Building it again reuses most of its memory.
 //
 // The cuts fall on key numbers, never on run boundaries, so where the blocks lie changes no bit of the result.
 class Layout {
 public:
-    // One task, or one of several that split the same rows' keys. The states of those wait among the partials, one part
-    // after another, until the last is done.
+    // A task's queries and heads may have other parts, for other keys.
     struct Work {
         Task task;
         int32_t part;
-        int32_t parts;
-        int32_t split;   // which group of parts
-        size_t partials; // where the group's states start
         int64_t cost;
+    };
+
+    // A query that is in several parts or segments gets a softmax state from each. Those wait, in the order of their
+    // keys, until the last is done. The state of any other query is its result.
+    struct States {
+        size_t first; // among those that wait
+        int32_t count;
     };
 
     void build(const Shape & shape, const Batch & batch);
@@ -28,21 +31,26 @@ public:
 
     // Dearest first, so that the threads end together.
     const std::vector<Work> & work() const { return work_; }
-    int32_t splits() const { return splits_; }
-    size_t partial_floats() const { return partial_floats_; }
+
+    const States & states_of(const Query & query) const { return states_[query.row]; }
+    size_t waiting_states() const { return waiting_states_; }
+
+    // Which of its states one of the work's queries gets from it.
+    int32_t state_from(const Work & work, const Query & query) const {
+        return first_parts_[&query - members_.data()] + work.part;
+    }
 
 private:
     void cut_into_tiles(const Shape & shape);
     void share_out(const Shape & shape, const Task & tile, int64_t target_cost);
 
     Sequences sequences_;
-    std::vector<Task> tiles_; // each with all of its keys and heads
+    std::vector<Query> members_;       // a query once for each of its segments, with the keys that it sees there
+    std::vector<int32_t> first_parts_; // [members]
+    std::vector<States> states_;       // [rows of q]
+    std::vector<Task> tiles_;          // each with all of its keys and heads
     std::vector<Work> work_;
-    int32_t splits_ = 0;
-    size_t partial_floats_ = 0;
+    size_t waiting_states_ = 0;
 };
-
-// The floats that a task's states take.
-size_t task_state_floats(const Shape & shape, const Task & task);
 
 } // namespace ggml_paged

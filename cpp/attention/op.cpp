@@ -28,7 +28,10 @@ Rows rows_of(const ggml_tensor & tensor) {
     rows.to_float = converter_of(tensor.type);
     switch (tensor.type) {
         case GGML_TYPE_F16: rows.type = Rows::Type::f16; break;
+        case GGML_TYPE_BF16: rows.type = Rows::Type::bf16; break;
         case GGML_TYPE_F32: rows.type = Rows::Type::f32; break;
+        case GGML_TYPE_Q8_0: rows.type = Rows::Type::q8_0; break;
+        case GGML_TYPE_Q4_0: rows.type = Rows::Type::q4_0; break;
         default: rows.type = Rows::Type::other;
     }
     return rows;

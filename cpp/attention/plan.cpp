@@ -19,6 +19,7 @@ Shape checked_shape(const ggml_paged_plan_params & params) {
     require_range(params.k_dim, 1, max_head_dim, "k_dim");
     require_range(params.v_dim, 1, max_head_dim, "v_dim");
     require_at_least(params.window, 0, "window");
+    require_range(params.chunk, 0, INT32_MAX, "chunk");
     if (params.heads % params.kv_heads != 0) {
         fail(GGML_PAGED_INVALID_ARGUMENT, params.heads, " heads cannot be grouped evenly over ", params.kv_heads,
              " KV heads");
@@ -31,6 +32,7 @@ Shape checked_shape(const ggml_paged_plan_params & params) {
             params.k_dim,
             params.v_dim,
             params.window,
+            static_cast<int32_t>(params.chunk),
             resolve_threads(params.threads),
             params.causal};
 }

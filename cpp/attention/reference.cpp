@@ -17,7 +17,9 @@ void for_each_visible_key(const Shape & shape, const Query & query, Runs runs, c
     for (const ggml_paged_run & run : runs) {
         for (int32_t i = 0; i < run.length; ++i) {
             const int32_t distance = query.position - (run.position + i);
-            if ((!shape.causal || distance >= 0) && (shape.window == 0 || distance < shape.window)) {
+            const bool same_chunk =
+                shape.chunk == 0 || (run.position + i) / shape.chunk == query.position / shape.chunk;
+            if ((!shape.causal || distance >= 0) && (shape.window == 0 || distance < shape.window) && same_chunk) {
                 visit(run.slot + i, distance);
             }
         }

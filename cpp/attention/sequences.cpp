@@ -77,9 +77,9 @@ void Sequences::read_queries(const Shape & shape, const Batch & batch) {
         const int64_t position = batch.query_positions[row];
         require_range(sequence, 0, batch.sequences - 1, "a query's sequence");
         require_at_least(position, 0, "a query's position");
-        const int32_t begin = shape.window > 0 ? keys_before(sequence, position - shape.window + 1) : 0;
-        const int32_t end = shape.causal ? keys_before(sequence, position + 1) : length(sequence);
-        queries_.push_back({row, sequence, static_cast<int32_t>(position), begin, end});
+        const auto [begin, end] = visible_positions(shape, position);
+        queries_.push_back(
+            {row, sequence, static_cast<int32_t>(position), keys_before(sequence, begin), keys_before(sequence, end)});
     }
     for (int32_t row = batch.queries; row < shape.queries; ++row) {
         queries_.push_back({row, batch.sequences, 0, 0, 0});

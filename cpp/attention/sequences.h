@@ -2,6 +2,8 @@
 
 #include "cpp/attention/task.h"
 
+#include <algorithm>
+#include <utility>
 #include <vector>
 
 namespace ggml_paged {
@@ -15,6 +17,18 @@ struct Batch {
     const int32_t * query_sequences;
     const int32_t * query_positions;
 };
+
+// The positions that a query sees, from the first to before the second.
+inline std::pair<int64_t, int64_t> visible_positions(const Shape & shape, int64_t position) {
+    int64_t begin = shape.window > 0 ? position - shape.window + 1 : 0;
+    int64_t end = shape.causal ? position + 1 : INT64_MAX;
+    if (shape.chunk > 0) {
+        const int64_t chunk_begin = position / shape.chunk * shape.chunk;
+        begin = std::max(begin, chunk_begin);
+        end = std::min(end, chunk_begin + shape.chunk);
+    }
+    return {begin, end};
+}
 
 struct Runs {
     const ggml_paged_run * first;

@@ -32,17 +32,13 @@ void merge_row(const float * state, int32_t parts, size_t part_floats, float sin
 
 } // namespace
 
-void write_result(const Shape & shape, const Operands & operands, const Task & task, const float * states,
-                  int32_t parts, size_t part_floats) {
-    for (int32_t kv_head = task.head_begin; kv_head < task.head_end; ++kv_head) {
-        for (int32_t i = 0; i < task.query_count; ++i) {
-            for (int32_t head = kv_head * shape.group; head < (kv_head + 1) * shape.group; ++head) {
-                const size_t row = static_cast<size_t>(task.queries[i].row) * shape.heads + head;
-                const float sink = operands.sinks != nullptr ? operands.sinks[head] * log2_e : -INFINITY;
-                merge_row(states, parts, part_floats, sink, shape.v_dim, operands.result + row * shape.v_dim);
-                states += state_floats(shape);
-            }
-        }
+void write_result(const Shape & shape, const Operands & operands, const Query & query, int32_t kv_head,
+                  const float * states, int32_t parts) {
+    for (int32_t head = kv_head * shape.group; head < (kv_head + 1) * shape.group; ++head) {
+        float * out = operands.result + (static_cast<size_t>(query.row) * shape.heads + head) * shape.v_dim;
+        const float sink = operands.sinks != nullptr ? operands.sinks[head] * log2_e : -INFINITY;
+        merge_row(states, parts, state_floats(shape) * shape.group, sink, shape.v_dim, out);
+        states += state_floats(shape);
     }
 }
 

@@ -4,9 +4,9 @@
 
 namespace ggml_paged {
 
-// Merges the softmax states of a task's `parts`, which lie `part_floats` apart, and writes its rows of the result.
-// The parts are summed in order, whichever thread computed them.
-void write_result(const Shape & shape, const Operands & operands, const Task & task, const float * states,
-                  int32_t parts, size_t part_floats);
+// Writes one query's result for the heads of one KV head. `states` is [parts][head of the group], and the parts are
+// summed in order, whichever thread computed them.
+void write_result(const Shape & shape, const Operands & operands, const Query & query, int32_t kv_head,
+                  const float * states, int32_t parts);
 
 } // namespace ggml_paged

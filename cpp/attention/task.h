@@ -15,13 +15,14 @@ struct Shape {
     int32_t k_dim;
     int32_t v_dim;
     int32_t window;
+    int32_t chunk;
     int32_t threads;
     bool causal;
 };
 
 // K or V.
 struct Rows {
-    enum class Type : uint8_t { f16, f32, other };
+    enum class Type : uint8_t { f16, bf16, f32, q8_0, q4_0, other };
 
     const char * data;
     size_t head_stride; // bytes
@@ -54,7 +55,8 @@ struct Query {
     int32_t key_end;
 };
 
-// Some queries of one sequence, against a range of its keys, for a range of KV heads.
+// Some queries, against a range of keys that their sequences share, for a range of KV heads. Both ends of the queries'
+// own ranges rise from each to the next.
 // A (query, head of the group) pair is a "row": all rows of a KV head share each K and V vector that is loaded.
 struct Task {
     const Query * queries;
@@ -101,6 +103,7 @@ static constexpr int32_t most_rows(const Shape & shape) {
 
 struct Kernel {
     const char * name;
+    int32_t dim_multiple; // a head of another size is converted to f32 first, which is slower
     size_t (*scratch_floats)(const Shape & shape);
 
     // `scratch` and `states` are aligned to a line. Null for the reference, which takes no tasks.

@@ -1,10 +1,12 @@
-// Times the paged op beside ggml_flash_attn_ext on one shape, and prints one line of JSON.
-// `ggml-paged bench attention` and `make cuda-check` run it for each row of their tables.
+// Times the paged op beside ggml_flash_attn_ext on one shape. It prints a line of JSON when it is ready, and then times
+// a round for each line of its input, so that several can take turns. `ggml-paged bench attention` and `make
+// cuda-check` run it for each row of their tables.
 //
 // The paged op reads blocks of 16 in shuffled order, and its time includes planning. Stock reads the same tokens from
 // contiguous memory: a sequence after another, as in llama.cpp's split cache, or if they share a prefix, one copy of it
 // under a mask, as in the unified cache. The two take turns. The processor's caches are flushed before each turn. On a
 // card a turn goes round several layers instead, which together must not fit its cache, and plans once as a model does.
+#include "cpp/bench/machine.h"
 #include "cpp/common/ggml_types.h"
 #include "cpp/common/threads.h"
 #include "ggml_paged/cuda.h"
@@ -20,6 +22,7 @@
 #include <iostream>
 #include <map>
 #include <numeric>
+#include <optional>
 #include <random>
 #include <vector>
 
@@ -28,6 +31,7 @@ using namespace ggml_paged;
 namespace {
 
 constexpr int32_t block_size = 16;
+constexpr int32_t checked_queries = 4;
 
 // Each is an argument, as NAME=VALUE.
 struct Settings {
@@ -38,8 +42,8 @@ struct Settings {
     int32_t kv_heads = 1;
     int32_t dim = 64;
     int32_t shared = 0; // tokens with which every sequence starts
+    int32_t idle = 0;   // tokens of one more sequence, which has no query
     int32_t threads = 0;
-    int32_t rounds = 1;
     int32_t layers = 1;  // each with KV of its own
     int32_t repeats = 1; // of all the layers, in one turn
     std::string type = "f16";
@@ -49,7 +53,7 @@ struct Settings {
         const std::map<std::string, int32_t *> numbers = {
             {"sequences", &sequences}, {"context", &context}, {"queries", &queries}, {"heads", &heads},
             {"kv_heads", &kv_heads},   {"dim", &dim},         {"shared", &shared},   {"threads", &threads},
-            {"rounds", &rounds},       {"layers", &layers},   {"repeats", &repeats}};
+            {"idle", &idle},           {"layers", &layers},   {"repeats", &repeats}};
         for (const std::string & argument : arguments) {
             const std::string name = argument.substr(0, argument.find('='));
             const std::string value = argument.substr(argument.find('=') + 1);
@@ -73,11 +77,25 @@ void check(bool succeeded) {
     }
 }
 
+using PlanPointer = std::unique_ptr<ggml_paged_plan, void (*)(ggml_paged_plan *)>;
+
+PlanPointer create_plan(const ggml_paged_plan_params & params) {
+    ggml_paged_plan * plan = nullptr;
+    check(ggml_paged_plan_create(&params, &plan) == GGML_PAGED_OK);
+    return {plan, ggml_paged_plan_free};
+}
+
+// JSON has no NaN.
+double finite(double value) {
+    return std::fmin(value, 1e9);
+}
+
 class Benchmark {
 public:
     explicit Benchmark(const Settings & settings)
         : s_(settings), type_(type_named(s_.type.c_str(), "type")),
-          backend_(ggml_backend_init_by_name(s_.device.c_str(), nullptr)), places_(s_.slots() / block_size) {
+          backend_(ggml_backend_init_by_name(s_.device.c_str(), nullptr)),
+          places_((s_.slots() + s_.idle) / block_size) {
         if (!backend_) {
             fail(GGML_PAGED_UNSUPPORTED, "ggml has no device ", s_.device);
         }
@@ -89,12 +107,49 @@ public:
         fill_kv();
     }
 
-    const char * kernel() const { return ggml_paged_plan_kernel(plan_.get()); }
-    size_t kv_bytes() const { return 2 * ggml_nbytes(paged_.kv[0]); }
+    void print_summary() {
+        // A side's first turn commits its memory, and ggml-cuda captures its graph in the second.
+        for (int i = 0; i < (on_cpu() ? 1 : 2); ++i) {
+            time_paged(shuffled_tables_);
+            time_stock();
+        }
+        std::cout << R"({"kernel": ")" << ggml_paged_plan_kernel(plan_.get()) << R"(", "threads": )" << s_.threads
+                  << R"(, "kv_bytes": )" << 2 * ggml_nbytes(stock_.kv[0]) << R"(, "difference": )"
+                  << finite(difference());
+        if (on_cpu()) {
+            const std::vector<float> expected = last_results();
+            std::cout << R"(, "error": )" << finite(error(paged_, expected)) << R"(, "stock_error": )"
+                      << finite(error(stock_, expected));
+        }
+        std::cout << "}\n" << std::flush;
+    }
 
-    double time_paged() {
+    // Times are in seconds. With its blocks in order, the op reads the same memory through another table.
+    void print_round() {
+        std::cout << R"({"stock": )" << time_stock() << R"(, "paged": )" << time_paged(shuffled_tables_);
+        if (machine_) {
+            std::cout << R"(, "in_order": )" << time_paged(ordered_tables_) << R"(, "flops_per_second": )"
+                      << machine_->flops_per_second() << R"(, "bytes_per_second": [)";
+            for (const size_t streams : {1, 2, 4, 8}) {
+                std::cout << (streams > 1 ? ", " : "") << machine_->bytes_per_second(paged_.kv, streams);
+            }
+            std::cout << "]";
+        }
+        std::cout << "}\n" << std::flush;
+    }
+
+private:
+    struct Side {
+        std::vector<ggml_tensor *> kv; // K and V of each layer in turn
+        ggml_tensor * result = nullptr;
+        ggml_cgraph * graph = nullptr;
+    };
+
+    bool on_cpu() const { return ggml_backend_is_cpu(backend_.get()); }
+
+    double time_paged(const std::vector<int32_t> & block_tables) {
         return seconds(paged_, [&] {
-            set_batch();
+            set_batch(block_tables);
             check(tables_ == nullptr || ggml_paged_cuda_write_tables(plan_.get(), tables_) == GGML_PAGED_OK);
         });
     }
@@ -118,52 +173,99 @@ public:
         return std::sqrt(squares / scale);
     }
 
-private:
-    struct Side {
-        std::vector<ggml_tensor *> kv; // K and V of each layer in turn
-        ggml_tensor * result = nullptr;
-        ggml_cgraph * graph = nullptr;
-    };
+    // The results of the last few queries by the reference kernel, which sums in f64.
+    std::vector<float> last_results() const {
+        ggml_paged_plan_params params = plan_params();
+        const int64_t skipped = std::max(0, params.queries - checked_queries);
+        params.queries -= static_cast<int32_t>(skipped);
+        params.kernel = "reference";
+        const PlanPointer plan = create_plan(params);
+        std::vector<int32_t> q_lens(s_.sequences);
+        for (int64_t query = skipped; query < skipped + params.queries; ++query) {
+            ++q_lens[query / s_.queries];
+        }
+        set_tables(*plan, shuffled_tables_, q_lens);
 
-    bool on_cpu() const { return ggml_backend_is_cpu(backend_.get()); }
+        ggml_paged_arrays arrays;
+        ggml_paged_arrays_defaults(&arrays, sizeof(arrays));
+        arrays.q = static_cast<const float *>(q_->data) + skipped * s_.heads * s_.dim;
+        arrays.k = paged_.kv.end()[-2]->data;
+        arrays.v = paged_.kv.back()->data;
+        arrays.k_type = arrays.v_type = s_.type.c_str();
+        std::vector<float> results(static_cast<size_t>(params.queries) * s_.heads * s_.dim);
+        check(ggml_paged_attention_compute(plan.get(), &arrays, results.data()) == GGML_PAGED_OK);
+        return results;
+    }
+
+    // The largest, over the largest value.
+    static double error(const Side & side, const std::vector<float> & last_results) {
+        const float * actual =
+            static_cast<const float *>(side.result->data) + ggml_nelements(side.result) - last_results.size();
+        float error = 0;
+        float scale = 0;
+        for (const float expected : last_results) {
+            error = std::max(error, std::abs(*actual++ - expected));
+            scale = std::max(scale, std::abs(expected));
+        }
+        return error / scale;
+    }
 
     // Where a token lies in stock's KV.
     int64_t stock_slot(int32_t sequence, int32_t key) const {
         return key + (key < s_.shared ? 0 : int64_t{sequence} * (s_.context - s_.shared));
     }
 
-    void make_plan() {
+    int64_t pool_slots() const { return s_.slots() + s_.idle; }
+    int32_t table_blocks() const { return std::max(s_.context, s_.idle) / block_size; }
+
+    ggml_paged_plan_params plan_params() const {
         ggml_paged_plan_params params;
         ggml_paged_plan_defaults(&params, sizeof(params));
         params.queries = s_.sequences * s_.queries;
-        params.slots = static_cast<int32_t>(s_.slots());
+        params.slots = static_cast<int32_t>(pool_slots());
         params.heads = s_.heads;
         params.kv_heads = s_.kv_heads;
         params.k_dim = params.v_dim = s_.dim;
         params.threads = s_.threads;
+        return params;
+    }
+
+    void make_plan() {
+        ggml_paged_plan_params params = plan_params();
         if (on_cpu()) {
             ggml_backend_cpu_set_n_threads(backend_.get(), s_.threads);
-            flush_.resize((size_t{512} << 20) / sizeof(uint64_t), 1);
+            machine_.emplace(backend_.get(), s_.threads);
         } else {
             check(ggml_paged_cuda_device_of(ggml_backend_get_device(backend_.get()), &params.cuda_device) ==
                   GGML_PAGED_OK);
         }
-        ggml_paged_plan * plan = nullptr;
-        check(ggml_paged_plan_create(&params, &plan) == GGML_PAGED_OK);
-        plan_.reset(plan);
-        for (int32_t sequence = 0; sequence < s_.sequences; ++sequence) {
-            for (int32_t key = 0; key < s_.context; key += block_size) {
-                block_tables_.push_back(places_[stock_slot(sequence, key) / block_size]);
+        plan_ = create_plan(params);
+        for (int32_t sequence = 0; sequence < s_.sequences + (s_.idle > 0 ? 1 : 0); ++sequence) {
+            const bool idle = sequence == s_.sequences;
+            for (int32_t key = 0; key < (idle ? s_.idle : s_.context); key += block_size) {
+                const int64_t block = (idle ? s_.slots() + key : stock_slot(sequence, key)) / block_size;
+                ordered_tables_.push_back(static_cast<int32_t>(block));
+                shuffled_tables_.push_back(places_[block]);
             }
+            ordered_tables_.resize(static_cast<size_t>(sequence + 1) * table_blocks());
+            shuffled_tables_.resize(ordered_tables_.size());
         }
-        set_batch();
+        set_batch(shuffled_tables_);
     }
 
-    void set_batch() {
-        const std::vector<int32_t> kv_lens(s_.sequences, s_.context);
-        const std::vector<int32_t> q_lens(s_.sequences, s_.queries);
-        check(ggml_paged_plan_set_tables(plan_.get(), s_.sequences, block_tables_.data(), s_.context / block_size,
-                                         block_size, kv_lens.data(), q_lens.data()) == GGML_PAGED_OK);
+    void set_batch(const std::vector<int32_t> & block_tables) {
+        set_tables(*plan_, block_tables, std::vector<int32_t>(s_.sequences, s_.queries));
+    }
+
+    void set_tables(ggml_paged_plan & plan, const std::vector<int32_t> & block_tables,
+                    std::vector<int32_t> q_lens) const {
+        std::vector<int32_t> kv_lens(s_.sequences, s_.context);
+        if (s_.idle > 0) {
+            kv_lens.push_back(s_.idle);
+            q_lens.push_back(0);
+        }
+        check(ggml_paged_plan_set_tables(&plan, static_cast<int32_t>(kv_lens.size()), block_tables.data(),
+                                         table_blocks(), block_size, kv_lens.data(), q_lens.data()) == GGML_PAGED_OK);
     }
 
     void make_graphs() {
@@ -181,12 +283,12 @@ private:
             return ggml_permute(ctx, ggml_reshape_4d(ctx, t, t->ne[0], t->ne[1], t->ne[2] / streams, streams), 0, 2, 1,
                                 3);
         };
-        add_layers(paged_, [&](ggml_tensor * k, ggml_tensor * v) {
+        add_layers(paged_, pool_slots(), [&](ggml_tensor * k, ggml_tensor * v) {
             ggml_tensor * result = ggml_paged_attention(ctx, q_, k, v, plan_.get(), &params);
             check(result != nullptr);
             return result;
         });
-        add_layers(stock_, [&](ggml_tensor * k, ggml_tensor * v) {
+        add_layers(stock_, s_.slots(), [&](ggml_tensor * k, ggml_tensor * v) {
             ggml_tensor * result = ggml_flash_attn_ext(ctx, by_stream(q_), by_stream(k), by_stream(v), mask_,
                                                        1 / std::sqrt(static_cast<float>(s_.dim)), 0, 0);
             ggml_prec_set_acc(result, GGML_PREC_F32); // as llama.cpp does
@@ -201,10 +303,11 @@ private:
         }
     }
 
-    void add_layers(Side & side, const std::function<ggml_tensor *(ggml_tensor *, ggml_tensor *)> & attend) {
+    void add_layers(Side & side, int64_t slots,
+                    const std::function<ggml_tensor *(ggml_tensor *, ggml_tensor *)> & attend) {
         side.graph = ggml_new_graph(ctx_.get());
         for (int32_t layer = 0; layer < s_.layers; ++layer) {
-            ggml_tensor * k = ggml_new_tensor_3d(ctx_.get(), type_, s_.dim, s_.kv_heads, s_.slots());
+            ggml_tensor * k = ggml_new_tensor_3d(ctx_.get(), type_, s_.dim, s_.kv_heads, slots);
             ggml_tensor * v = ggml_dup_tensor(ctx_.get(), k);
             side.kv.insert(side.kv.end(), {k, v});
             side.result = attend(k, v);
@@ -242,6 +345,7 @@ private:
             for (size_t block = 0; block < places_.size(); ++block) {
                 in_order[block] = shuffled[places_[block]] = &heads[random_() % stretches * head_bytes];
             }
+            in_order.resize(s_.slots() / block_size);
             upload(in_order, stock_.kv[i]);
             upload(shuffled, paged_.kv[i]);
         }
@@ -261,7 +365,9 @@ private:
 
     // For one layer.
     double seconds(const Side & side, const std::function<void()> & prepare) {
-        flushed_ = std::accumulate(flush_.begin(), flush_.end(), uint64_t{0});
+        if (machine_) {
+            machine_->flush();
+        }
         const auto start = std::chrono::steady_clock::now();
         prepare();
         for (int32_t i = 0; i < s_.repeats; ++i) {
@@ -277,16 +383,16 @@ private:
     ggml_type type_;
     ggml_backend_ptr backend_;
     std::vector<int32_t> places_; // in the pool, of each of stock's blocks
-    std::vector<int32_t> block_tables_;
+    std::vector<int32_t> shuffled_tables_;
+    std::vector<int32_t> ordered_tables_;
     std::mt19937 random_{1}; // NOLINT(bugprone-random-generator-seed): the same data each time
     std::normal_distribution<float> normal_;
-    std::vector<uint64_t> flush_;
-    volatile uint64_t flushed_ = 0;
+    std::optional<Machine> machine_; // for the CPU
 
     ggml_context_ptr ctx_{
         ggml_init({ggml_tensor_overhead() * 16 * (s_.layers + 1) + 2 * ggml_graph_overhead(), nullptr, true})};
     ggml_backend_buffer_ptr buffer_;
-    std::unique_ptr<ggml_paged_plan, void (*)(ggml_paged_plan *)> plan_{nullptr, ggml_paged_plan_free};
+    PlanPointer plan_{nullptr, ggml_paged_plan_free};
     ggml_tensor * q_ = nullptr;
     ggml_tensor * mask_ = nullptr;
     ggml_tensor * tables_ = nullptr;
@@ -296,18 +402,10 @@ private:
 
 void run(const Settings & settings) {
     Benchmark benchmark(settings);
-    // A side's first turn commits its memory, and ggml-cuda captures its graph in the second.
-    for (int i = 0; i < 2; ++i) {
-        benchmark.time_paged();
-        benchmark.time_stock();
+    benchmark.print_summary();
+    for (std::string line; std::getline(std::cin, line);) {
+        benchmark.print_round();
     }
-    std::cout << R"({"kernel": ")" << benchmark.kernel() << R"(", "kv_bytes": )" << benchmark.kv_bytes()
-              << R"(, "difference": )" << std::fmin(benchmark.difference(), 1e9) << R"(, "rounds": [)";
-    for (int32_t round = 0; round < settings.rounds; ++round) {
-        std::cout << (round > 0 ? ", " : "") << R"({"paged": )" << benchmark.time_paged() << R"(, "stock": )"
-                  << benchmark.time_stock() << "}";
-    }
-    std::cout << "]}\n";
 }
 
 } // namespace

@@ -40,7 +40,7 @@ std::optional<Kernel> kernel_named(const char * name) {
 bool environment_prefers_plain() {
     const char * name = std::getenv("GGML_PAGED_KERNEL");
     if (name == nullptr || !is_cuda_kernel(name)) {
-        ggml_paged::choose_kernel(nullptr); // refuses a name that is no kernel at all
+        ggml_paged::choose_kernel(nullptr, Shape{}); // refuses a name that is no kernel at all
         return false;
     }
     return kernel_named(name) == Kernel::plain;

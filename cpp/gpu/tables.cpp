@@ -1,8 +1,8 @@
 #include "cpp/gpu/tables.h"
 
+#include "cpp/attention/segments.h"
 #include "cpp/common/arguments.h"
 #include "cpp/common/arithmetic.h"
-#include "cpp/gpu/segments.h"
 #include "cuda/tables.h"
 
 #include <algorithm>
@@ -21,11 +21,6 @@ int32_t rows_of_task(const Shape & shape) {
 
 int32_t tile_queries(const Shape & shape, const Grid & grid) {
     return rows_of_task(shape) / grid.slice_heads;
-}
-
-// Room for two shared prefixes, one within the other, for each of up to 1,024 queries.
-int32_t sharing_states(const Shape & shape) {
-    return shape.queries > 1 ? 2 * std::min(shape.queries, 1024) : 0;
 }
 
 class Words {
@@ -159,17 +154,11 @@ private:
         std::vector<Member> members;
         int32_t begin = segment.key_end;
         int32_t end = segment.key_begin;
-        for (const Reader & reader : segment.readers) {
-            for (const Query * query = reader.queries; query < reader.queries + reader.query_count; ++query) {
-                const Member member = {query->row, query->position, std::max(query->key_begin, segment.key_begin),
-                                       std::min(query->key_end, segment.key_end), no_state};
-                if (member.key_begin < member.key_end) {
-                    members.push_back(member);
-                    begin = std::min(begin, member.key_begin);
-                    end = std::max(end, member.key_end);
-                }
-            }
-        }
+        for_each_member(segment, [&](const Query & query) {
+            members.push_back({query.row, query.position, query.key_begin, query.key_end, no_state});
+            begin = std::min(begin, query.key_begin);
+            end = std::max(end, query.key_end);
+        });
         if (members.empty()) {
             return;
         }

@@ -3,7 +3,8 @@
 import dataclasses
 
 from ggml_paged import Error
-from ggml_paged._bench import ATTENTION_ROWS, AttentionRow, Figures, run_program, time_attention
+from ggml_paged._bench import Figures, run_program
+from ggml_paged._bench_attention import ATTENTION_ROWS, AttentionRow, time_attention
 
 from . import rivals
 from .report import table

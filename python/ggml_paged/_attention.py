@@ -116,6 +116,7 @@ def attention(
     scale: float | None = None,
     causal: bool = True,
     window: int | None = None,
+    chunk: int | None = None,
     softcap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
@@ -130,6 +131,7 @@ def attention(
     block_tables: [sequences, max_blocks]. Entries past `kv_lens` are ignored. An empty sequence's queries give zeros.
     q_lens: one query for each sequence by default.
     window: a query sees itself and the `window - 1` tokens before it.
+    chunk: the tokens are cut into chunks of this many, and a query sees only its own.
     alibi_slopes, sinks: [heads].
     kernel: one of `kernels()`; on a card, "cuda-tensor" or "cuda-plain".
 
@@ -143,8 +145,9 @@ def attention(
     kv_counts = int32_array(on_host(kv_lens), "kv_lens")
     q_counts = np.ones_like(kv_counts) if q_lens is None else int32_array(on_host(q_lens), "q_lens")
     _check_shapes(queries, keys, values, tables, kv_counts, q_counts)
-    if window is not None and window < 1:
-        raise InvalidArgumentError(f"window is {window} but must be at least 1, or None for no limit")
+    for name, limit in {"window": window, "chunk": chunk}.items():
+        if limit is not None and limit < 1:
+            raise InvalidArgumentError(f"{name} is {limit} but must be at least 1, or None for no limit")
 
     rows, heads, _ = queries.shape
     blocks, block_size, kv_heads, _ = keys.array.shape
@@ -161,6 +164,7 @@ def attention(
         k_dim=keys.dim,
         v_dim=values.dim,
         window=window,
+        chunk=chunk,
         threads=threads,
         causal=bool(causal),
         kernel=kernel,

@@ -27,6 +27,6 @@ void run(const Shape & shape, const Operands & operands, const Task & task, floa
 
 } // namespace
 
-extern const Kernel kernel = {GGML_PAGED_NAME_OF(GGML_PAGED_ISA), scratch_floats, run};
+extern const Kernel kernel = {GGML_PAGED_NAME_OF(GGML_PAGED_ISA), dim_multiple, scratch_floats, run};
 
 } // namespace ggml_paged::GGML_PAGED_ISA

@@ -42,7 +42,8 @@ public:
             offset_ += length;
         }
         for (int32_t i = keys.count; i > 0 && i < size; ++i) {
-            keys.slots[i] = keys.slots[i - 1];
+            keys.slots[i] = keys.slots[keys.count - 1];
+            keys.positions[i] = 0;
         }
     }
 
@@ -69,18 +70,20 @@ inline const char * address_of(const Rows & rows, int32_t slot, int32_t kv_head)
     return rows.data + slot * rows.slot_stride + kv_head * rows.head_stride;
 }
 
+// The bytes of a slot from the task's first head to its last.
+inline size_t span_of(const Rows & rows, const Task & task) {
+    return (task.head_end - task.head_begin - 1) * rows.head_stride + rows.head_bytes;
+}
+
 // Requests the next keys' memory while the current ones are computed: the hardware cannot guess where the next block
 // lies. It goes in address order through the two halves of the keys at once, which measured faster than one stream or
 // four. Call it often and for little, since a burst of requests stalls the arithmetic.
 class Prefetcher {
 public:
-    static constexpr size_t line_bytes = 64;
-
     template <int size>
     Prefetcher(const Rows & rows, const Task & task, const Keys<size> & keys)
-        : base_(address_of(rows, 0, task.head_begin)), slot_stride_(rows.slot_stride),
-          span_((task.head_end - task.head_begin - 1) * rows.head_stride + rows.head_bytes), next_slot_(keys.slots),
-          half_(keys.count > 0 ? size / 2 : 0), slots_left_(half_), offset_(span_) {}
+        : base_(address_of(rows, 0, task.head_begin)), slot_stride_(rows.slot_stride), span_(span_of(rows, task)),
+          next_slot_(keys.slots), half_(keys.count > 0 ? size / 2 : 0), slots_left_(half_), offset_(span_) {}
 
     size_t pairs() const { return half_ * ceil_div(span_, line_bytes); }
 
@@ -113,28 +116,5 @@ private:
     const char * first_ = nullptr;
     const char * second_ = nullptr;
 };
-
-// Whether the loops can load these rows as they are.
-inline bool loads_in_place(const Rows & rows, Rows::Type type) {
-    return rows.type == type && rows.dim % lanes == 0;
-}
-
-// One head of `count` slots as f32, `stride` apart, with zeros up to a whole vector.
-inline void convert(const Rows & rows, const int32_t * slots, int32_t count, int32_t kv_head, float * to,
-                    size_t stride) {
-    const int32_t dim = rows.dim;
-    const bool halves = loads_in_place(rows, Rows::Type::f16);
-    for (int32_t i = 0; i < count; ++i, to += stride) {
-        const char * from = address_of(rows, slots[i], kv_head);
-        if (halves) {
-            for (int32_t d = 0; d < dim; d += lanes) {
-                store(to + d, load(reinterpret_cast<const uint16_t *>(from) + d));
-            }
-        } else {
-            store(to + round_up(dim, lanes) - lanes, splat(0));
-            rows.to_float(from, to, dim);
-        }
-    }
-}
 
 } // namespace ggml_paged::GGML_PAGED_ISA

@@ -1,297 +1,291 @@
 // Few rows against many keys, as in decode. Memory sets the pace: each byte of K and V is read once for all the rows of
-// its head, a chunk of keys is walked across all the task's heads so that reads are contiguous, and the next chunk is
-// prefetched meanwhile. The lanes run along the head's dimension.
+// its head, and a step goes across all the task's heads, so that each stream is read in address order.
 #pragma once
 
 #include "cpp/attention/cpu/scores.h"
+#include "cpp/attention/cpu/steps.h"
 
 namespace ggml_paged::GGML_PAGED_ISA {
 
-constexpr int chunk_keys = 16;
+// Cuts a head's rows into the fewest tiles of at most `most`.
+template <int most>
+class RowTiles {
+public:
+    explicit RowTiles(int32_t rows) : rows_(rows), size_(ceil_div(rows, ceil_div(rows, most))) {}
 
-// One head of a chunk: key i starts at `at[i] + offset`.
-template <typename Element>
-struct ChunkView {
-    const char * const * at;
-    size_t offset;
+    // Calls visit(first row, Count).
+    template <typename Visit>
+    GGML_PAGED_INLINE void each(const Visit & visit) const {
+        for (int32_t first = 0; first < rows_; first += size_) {
+            with_count<most>(smaller(size_, rows_ - first),
+                             [&](auto count) { visit(static_cast<size_t>(first), count); });
+        }
+    }
 
-    const Element * key(int32_t i) const { return reinterpret_cast<const Element *>(at[i] + offset); }
+private:
+    int32_t rows_;
+    int32_t size_;
 };
-
-// The loops below request the next chunk at the pace at which they read this one: a pair of lines for every so many
-// vectors.
-template <typename Element>
-constexpr int vectors_per_pair = 2 * Prefetcher::line_bytes / (lanes * sizeof(Element));
-
-// scores[row][key] = q[row] . k[key], for `rows` rows and a whole chunk.
-template <int rows, typename Element>
-void score_chunk(const float * q, size_t q_stride, ChunkView<Element> k, int32_t dim, float * scores,
-                 Prefetcher & ahead) {
-    constexpr int keys = rows == 1 ? 8 : rows == 4 ? 2 : 4;
-    constexpr int line_vectors = vectors_per_pair<Element> / 2;
-    for (int32_t first = 0; first < chunk_keys; first += keys) {
-        const Element * key[keys];
-        Vec sums[rows * keys];
-        GGML_PAGED_UNROLL
-        for (int i = 0; i < rows * keys; ++i) {
-            key[i % keys] = k.key(first + i % keys);
-            sums[i] = splat(0);
-        }
-        const auto add_products = [&](size_t d) {
-            Vec query[rows];
-            GGML_PAGED_UNROLL
-            for (int r = 0; r < rows; ++r) {
-                query[r] = load(q + r * q_stride + d);
-            }
-            GGML_PAGED_UNROLL
-            for (int t = 0; t < keys; ++t) {
-                const Vec x = load(key[t] + d);
-                GGML_PAGED_UNROLL
-                for (int r = 0; r < rows; ++r) {
-                    sums[r * keys + t] = fma(query[r], x, sums[r * keys + t]);
-                }
-            }
-        };
-        for (int32_t d = 0; d < dim;) {
-            ahead.advance(keys / 2);
-            for (const int32_t end = smaller(dim, d + line_vectors * lanes); d < end; d += lanes) {
-                add_products(d);
-            }
-        }
-        const auto score = [&](int i) { return scores + i / keys * chunk_keys + first + i % keys; };
-        GGML_PAGED_UNROLL
-        for (int i = 0; i < rows * keys; i += 4) {
-            store_sums(sums[i], sums[i + 1], sums[i + 2], sums[i + 3], score(i), score(i + 2));
-        }
-    }
-}
-
-// values[row][from d on] += sum of weights[row][key] * v[key], for `rows` rows and `width` vectors.
-template <int rows, int width, typename Element>
-GGML_PAGED_INLINE void add_value_tile(const float * weights, ChunkView<Element> v, int32_t d, float * values,
-                                      size_t values_stride, Prefetcher & ahead) {
-    constexpr int keys = ceil_div(vectors_per_pair<Element>, width); // between two requests
-    Vec sums[rows * width];
-    const auto value = [&](int i) { return values + i / width * values_stride + d + i % width * lanes; };
-    GGML_PAGED_UNROLL
-    for (int i = 0; i < rows * width; ++i) {
-        sums[i] = load(value(i));
-    }
-    for (int32_t first = 0; first < chunk_keys; first += keys) {
-        ahead.advance(keys * width / vectors_per_pair<Element>);
-        GGML_PAGED_UNROLL
-        for (int32_t t = first; t < first + keys; ++t) {
-            const Element * key = v.key(t) + d;
-            Vec weight[rows];
-            GGML_PAGED_UNROLL
-            for (int r = 0; r < rows; ++r) {
-                weight[r] = splat(weights[r * chunk_keys + t]);
-            }
-            GGML_PAGED_UNROLL
-            for (int w = 0; w < width; ++w) {
-                const Vec x = load(key + w * lanes);
-                GGML_PAGED_UNROLL
-                for (int r = 0; r < rows; ++r) {
-                    sums[r * width + w] = fma(weight[r], x, sums[r * width + w]);
-                }
-            }
-        }
-    }
-    GGML_PAGED_UNROLL
-    for (int i = 0; i < rows * width; ++i) {
-        store(value(i), sums[i]);
-    }
-}
-
-template <int rows, typename Element>
-void add_values(const float * weights, ChunkView<Element> v, int32_t dim, float * values, size_t values_stride,
-                Prefetcher & ahead) {
-    constexpr int width = rows == 1 ? 8 : rows == 4 ? 2 : 4;
-    int32_t d = 0;
-    for (; d + width * lanes <= dim; d += width * lanes) {
-        add_value_tile<rows, width>(weights, v, d, values, values_stride, ahead);
-    }
-    for (; d < dim; d += lanes) {
-        add_value_tile<rows, 1>(weights, v, d, values, values_stride, ahead);
-    }
-}
-
-template <int count>
-struct RowCount {
-    static constexpr int value = count;
-};
-
-// Calls visit(first row, RowCount) for groups of at most 4 rows, which is as many as the registers hold.
-template <typename Visit>
-void for_row_groups(int32_t rows, const Visit & visit) {
-    for (int32_t first = 0; first < rows;) {
-        const int32_t left = rows - first;
-        const int32_t count = left > 4 ? (left % 4 == 0 ? 4 : 3) : left;
-        switch (count) {
-            case 1: visit(first, RowCount<1>()); break;
-            case 2: visit(first, RowCount<2>()); break;
-            case 3: visit(first, RowCount<3>()); break;
-            default: visit(first, RowCount<4>());
-        }
-        first += count;
-    }
-}
 
 class NarrowTask {
 public:
+    // Here a row is one of any of the task's heads: [KV head][row of the head].
     struct Buffers {
         Buffers(const Shape & shape, Arena & arena)
-            : q(arena.take(padded(shape.k_dim) * wide_task_rows * shape.kv_heads)),
-              sums(arena.take(size_t{lanes} * wide_task_rows * shape.kv_heads)),
-              scores(arena.take(size_t{chunk_keys} * wide_task_rows * shape.kv_heads)),
-              converted(arena.take(chunk_keys * padded(shape.k_dim > shape.v_dim ? shape.k_dim : shape.v_dim))) {}
+            : rows(size_t{wide_task_rows} * shape.kv_heads), k_groups(ceil_div(shape.k_dim, group_values)),
+              v_groups(ceil_div(shape.v_dim, group_values)), q(arena.take_vectors(rows * k_groups * group_vectors)),
+              q_integers(arena.take_groups(rows * k_groups)), q_units(arena.take(rows)),
+              values(arena.take_vectors(rows * v_groups * group_vectors)), maxes(arena.take(rows)),
+              sums(arena.take_vectors(rows)), scores(arena.take(rows * chunk_keys)),
+              scaled(arena.take(v_groups * most_float_rows * step_keys)),
+              converted(arena.take((k_groups > v_groups ? k_groups : v_groups) * group_values * step_keys)) {}
 
-        float * q;         // [KV head][row][k_dim]
-        float * sums;      // [KV head][row][lanes]: of the weights, added across the lanes only at the end
-        float * scores;    // [KV head][row][chunk_keys]
-        float * converted; // [chunk_keys][dim], for types that cannot be loaded in place
+        size_t rows;
+        size_t k_groups;
+        size_t v_groups;
+        Vec * q;            // [KV head], each Grouped
+        Group * q_integers; // [KV head][group][row of the head], for a quantised K
+        float * q_units;    // [row]: what 1 among those stands for
+        Vec * values;       // [KV head], each Grouped
+        float * maxes;      // [row]
+        Vec * sums;         // [row]: of the weights, added across the lanes only at the end
+        float * scores;     // [step][row][step_keys]
+        float * scaled;     // see add_value_step
+        float * converted;  // [step_keys][dim], for types that have no format
     };
 
     NarrowTask(const Shape & shape, const Operands & operands, const Task & task, Arena & arena, float * states)
-        : operands_(operands), task_(task), rows_(shape, operands, task), buffers_(shape, arena), states_(states),
-          q_stride_(padded(shape.k_dim)), state_stride_(state_floats(shape)),
-          all_rows_(static_cast<size_t>(rows_.count()) * (task.head_end - task.head_begin)) {}
+        : shape_(shape), operands_(operands), task_(task), rows_(shape, operands, task), buffers_(shape, arena),
+          states_(states), head_rows_(rows_.count()), all_rows_(head_rows_ * (task.head_end - task.head_begin)),
+          float_tiles_(rows_.count()), integer_tiles_(rows_.count()) {}
 
     void run() {
+        Streams k(operands_.k, task_);
+        Streams v(operands_.v, task_);
         start();
         for_each_keys<chunk_keys>(task_, [&](const Chunk & chunk, const Chunk & next) {
-            score(chunk, next);
+            if (chunk.first == task_.key_begin) {
+                k.point_at(chunk);
+            }
+            v.point_at(chunk);
+            score(k, v);
             weigh(chunk);
-            accumulate(chunk, next);
+            k.point_at(next);
+            accumulate(v, k);
         });
         finish();
     }
 
 private:
-    using Chunk = Keys<chunk_keys>;
+    // `head` is the first row of a KV head.
+    Grouped grouped(Vec * buffer, size_t groups, size_t head) const {
+        return {buffer + head * groups * group_vectors, head_rows_ * group_vectors};
+    }
+    Grouped q_of(size_t head) const { return grouped(buffers_.q, buffers_.k_groups, head); }
+    Grouped values_of(size_t head) const { return grouped(buffers_.values, buffers_.v_groups, head); }
+    Group * q_integers_of(size_t head) const { return buffers_.q_integers + head * buffers_.k_groups; }
+
+    // Calls visit(KV head, its first row, row of the head).
+    template <typename Visit>
+    void for_each_row(const Visit & visit) const {
+        size_t head = 0;
+        for (int32_t kv_head = task_.head_begin; kv_head < task_.head_end; ++kv_head, head += head_rows_) {
+            for (int32_t row = 0; row < rows_.count(); ++row) {
+                visit(kv_head, head, row);
+            }
+        }
+    }
 
     void start() {
-        fill(buffers_.q, all_rows_ * q_stride_, 0);
-        fill(buffers_.sums, all_rows_ * lanes, 0);
-        fill(states_, all_rows_ * state_stride_, 0);
-        size_t i = 0;
-        for (int32_t kv_head = task_.head_begin; kv_head < task_.head_end; ++kv_head) {
-            for (int32_t row = 0; row < rows_.count(); ++row, ++i) {
-                rows_.read_q(row, kv_head, buffers_.q + i * q_stride_, 1);
-                states_[i * state_stride_ + state_max] = no_score;
+        bool quantised = false;
+        with_format(operands_.k, [&](auto format) { quantised = decltype(format)::quantised; });
+        float * const q = buffers_.converted;
+        fill(q, buffers_.k_groups * group_values, 0);
+        fill(reinterpret_cast<float *>(buffers_.values), all_rows_ * buffers_.v_groups * group_values, 0);
+        for_each_row([&](int32_t kv_head, size_t head, int32_t row) {
+            buffers_.maxes[head + row] = no_score;
+            buffers_.sums[head + row] = splat(0);
+            rows_.read_q(row, kv_head, q, 1);
+            if (quantised) {
+                buffers_.q_units[head + row] = round_q(q, q_integers_of(head) + row);
+                return;
             }
-        }
-    }
-
-    // Calls visit(index among all rows, RowCount, ChunkView, prefetcher) for each head and group of rows.
-    template <typename Visit>
-    void walk(const Rows & source, const Chunk & chunk, const Chunk & next, const Visit & visit) {
-        const int32_t rows = rows_.count();
-        const bool halves = loads_in_place(source, Rows::Type::f16);
-        const bool in_place = halves || loads_in_place(source, Rows::Type::f32);
-        const char * at[chunk_keys];
-        for (int32_t i = 0; i < chunk_keys; ++i) {
-            at[i] = in_place ? address_of(source, chunk.slots[i], 0)
-                             : reinterpret_cast<const char *>(buffers_.converted + i * padded(source.dim));
-        }
-        Prefetcher ahead(source, task_, next);
-
-        size_t base = 0;
-        for (int32_t kv_head = task_.head_begin; kv_head < task_.head_end; ++kv_head, base += rows) {
-            if (!in_place) {
-                convert(source, chunk.slots, chunk_keys, kv_head, buffers_.converted, padded(source.dim));
+            for (size_t i = 0; i < buffers_.k_groups * group_vectors; ++i) {
+                q_of(head).from_row(row)[i] = load(q + i * lanes);
             }
-            const size_t offset = in_place ? kv_head * source.head_stride : 0;
-            for_row_groups(rows, [&](int32_t first, auto count) {
-                if (halves) {
-                    visit(base + first, count, ChunkView<uint16_t>{at, offset}, ahead);
-                } else {
-                    visit(base + first, count, ChunkView<float>{at, offset}, ahead);
-                }
-            });
-        }
-    }
-
-    void score(const Chunk & chunk, const Chunk & next) {
-        walk(operands_.k, chunk, next, [&](size_t row, auto count, auto k, Prefetcher & ahead) {
-            score_chunk<decltype(count)::value>(buffers_.q + row * q_stride_, q_stride_, k, operands_.k.dim,
-                                                buffers_.scores + row * chunk_keys, ahead);
         });
     }
 
-    void accumulate(const Chunk & chunk, const Chunk & next) {
-        walk(operands_.v, chunk, next, [&](size_t row, auto count, auto v, Prefetcher & ahead) {
-            add_values<decltype(count)::value>(buffers_.scores + row * chunk_keys, v, operands_.v.dim,
-                                               states_ + row * state_stride_ + state_values, state_stride_, ahead);
+    // To 16 bits, where stock rounds it to 8. Returns the unit, which is NaN unless all of q is finite.
+    float round_q(const float * q, Group * to) const {
+        Vec top = splat(0x1p-100F);
+        Vec zero = splat(0);
+        for (int32_t d = 0; d < shape_.k_dim; d += lanes) {
+            top = max(top, magnitude(load(q + d)));
+            zero = fma(load(q + d), zero, zero);
+        }
+        const float unit = first_lane(max_across(top)) / INT16_MAX;
+        for (size_t group = 0; group < buffers_.k_groups; ++group) {
+            to[group * head_rows_] = round_to_group(q + group * group_values, splat(1 / unit));
+        }
+        return unit + sum_across(zero);
+    }
+
+    // Calls visit(format, one head of a step's keys, its size, its first row, its scores) for each step and head.
+    template <typename Visit>
+    void walk(const Streams & source, const Streams & next, const Visit & visit) const {
+        const Rows & rows = source.rows();
+        const auto each_head = [&](const auto & visit_head) {
+            for (int32_t turn = 0; turn < source.turns(); turn += step_keys) {
+                next.prefetch(turn, source.turns() - turn);
+                Heads heads = source.step(turn);
+                for (size_t head = 0; head < all_rows_; head += head_rows_, heads.offset += rows.head_stride) {
+                    visit_head(heads, head, buffers_.scores + turn * all_rows_ + head * step_keys);
+                }
+            }
+        };
+        const bool in_place = with_format(rows, [&](auto format) {
+            each_head([&](Heads heads, size_t head, float * scores) { visit(format, heads, rows.dim, head, scores); });
+        });
+        if (in_place) {
+            return;
+        }
+        const size_t dim = round_up(rows.dim, dim_multiple);
+        const char * converted[step_keys];
+        for (size_t key = 0; key < step_keys; ++key) {
+            converted[key] = reinterpret_cast<const char *>(buffers_.converted + key * dim);
+        }
+        each_head([&](Heads heads, size_t head, float * scores) {
+            convert(rows, heads, step_keys, buffers_.converted, dim);
+            visit(F32(), Heads{converted, 0}, dim, head, scores);
+        });
+    }
+
+    GGML_PAGED_APART void score(const Streams & k, const Streams & next) const {
+        walk(k, next, [&](auto format, Heads heads, size_t dim, size_t head, float * scores) {
+            using Format = decltype(format);
+            if constexpr (Format::quantised) {
+                integer_tiles_.each([&](size_t row, auto count) {
+                    score_step_in_integers<Format, decltype(count)::value>(q_integers_of(head) + row, head_rows_, heads,
+                                                                           dim, scores + row * step_keys);
+                });
+                for (size_t i = 0; i < head_rows_ * step_keys; i += lanes) {
+                    store(scores + i, load(scores + i) * splat(buffers_.q_units[head + i / step_keys]));
+                }
+            } else {
+                float_tiles_.each([&](size_t row, auto count) {
+                    score_step<Format, decltype(count)::value>(q_of(head).from_row(row), heads, dim,
+                                                               scores + row * step_keys);
+                });
+            }
+        });
+    }
+
+    GGML_PAGED_APART void accumulate(const Streams & v, const Streams & next) const {
+        walk(v, next, [&](auto format, Heads heads, size_t dim, size_t head, const float * weights) {
+            float_tiles_.each([&](size_t row, auto count) {
+                add_value_step<decltype(format), decltype(count)::value>(
+                    weights + row * step_keys, heads, dim, values_of(head).from_row(row), buffers_.scaled);
+            });
         });
     }
 
     // Turns the scores into weights, in place.
-    void weigh(const Chunk & chunk) {
+    GGML_PAGED_APART void weigh(const Chunk & chunk) const {
+        const int32_t turns = turns_of(chunk);
         if (operands_.softcap != 0) {
-            apply_softcap(buffers_.scores, all_rows_ * chunk_keys, operands_.softcap);
+            apply_softcap(buffers_.scores, all_rows_ * turns, operands_.softcap);
         }
-        if (!rows_.unmasked(0, rows_.count() - 1, chunk.first, chunk.first + chunk_keys)) {
-            float * scores = buffers_.scores;
-            for (int32_t kv_head = task_.head_begin; kv_head < task_.head_end; ++kv_head) {
-                for (int32_t row = 0; row < rows_.count(); ++row, scores += chunk_keys) {
-                    rows_.mask(row, kv_head, chunk, scores, chunk_keys, 1);
+        if (!rows_.unmasked(0, rows_.count() - 1, chunk.first, chunk.first + turns)) {
+            mask(chunk);
+        }
+        for_each_row([&](int32_t, size_t head, int32_t row) { weigh_row(head, row, turns); });
+    }
+
+    // Adds ALiBi to the scores, and hides those that a query may not see.
+    void mask(const Chunk & chunk) const {
+        float indices[chunk_keys];
+        int32_t positions[chunk_keys];
+        for_each_turn(chunk, [&](int32_t turn, int32_t i) {
+            indices[turn] = static_cast<float>(i);
+            positions[turn] = chunk.positions[i];
+        });
+        for_each_row([&](int32_t kv_head, size_t head, int32_t row) {
+            const Query & query = rows_.query(row);
+            const Vec first = splat(static_cast<float>(clamped(query.key_begin - chunk.first, chunk.count)));
+            const Vec last = splat(static_cast<float>(clamped(query.key_end - chunk.first, chunk.count) - 1));
+            const float slope = rows_.slope(row, kv_head);
+            for (int32_t turn = 0; turn < turns_of(chunk); turn += step_keys) {
+                float * scores = buffers_.scores + turn * all_rows_ + (head + row) * step_keys;
+                if (slope != 0) {
+                    for (int32_t i = 0; i < step_keys; ++i) {
+                        scores[i] -= slope * distance(query, positions[turn + i]);
+                    }
+                }
+                for (int32_t i = 0; i < step_keys; i += lanes) {
+                    const Vec index = load(indices + turn + i);
+                    const Vec from_first = select_less(index, first, splat(minus_infinity), load(scores + i));
+                    store(scores + i, select_less(last, index, splat(minus_infinity), from_first));
                 }
             }
-        }
-        for (size_t row = 0; row < all_rows_; ++row) {
-            weigh_row(buffers_.scores + row * chunk_keys, states_ + row * state_stride_, buffers_.sums + row * lanes);
-        }
+        });
     }
 
-    void weigh_row(float * scores, float * state, float * sums) const {
-        Vec top = load(scores);
-        for (int i = lanes; i < chunk_keys; i += lanes) {
-            top = max(top, load(scores + i));
-        }
-        // After the first few chunks a new maximum is rare, so the common case does no work across lanes.
-        if (any_greater(top, splat(state[state_max]))) {
-            raise_max(scores, state, sums);
-        }
-        const Vec row_max = splat(state[state_max]);
-        Vec sum = load(sums);
-        for (int i = 0; i < chunk_keys; i += lanes) {
-            const Vec weight = exp2(load(scores + i) - row_max);
-            store(scores + i, weight);
-            sum = sum + weight;
-        }
-        store(sums, sum);
-    }
-
-    void raise_max(const float * scores, float * state, float * sums) const {
-        float top = state[state_max];
-        for (int i = 0; i < chunk_keys; ++i) {
-            top = scores[i] > top ? scores[i] : top;
-        }
-        const Vec shrink = exp2(splat(state[state_max] - top));
-        state[state_max] = top;
-        store(sums, load(sums) * shrink);
-        for (size_t i = state_values; i < state_stride_; i += lanes) {
-            store(state + i, load(state + i) * shrink);
-        }
-    }
-
-    void finish() {
-        for (size_t row = 0; row < all_rows_; ++row) {
-            for (int i = 0; i < lanes; ++i) {
-                states_[row * state_stride_ + state_sum] += buffers_.sums[row * lanes + i];
+    void weigh_row(size_t head, int32_t row, int32_t turns) const {
+        float * const scores = buffers_.scores + (head + row) * step_keys;
+        const size_t stride = all_rows_ * step_keys;
+        const size_t end = all_rows_ * turns;
+        float & row_max = buffers_.maxes[head + row];
+        Vec top = splat(row_max);
+        GGML_PAGED_UNROLL_TWICE
+        for (size_t at = 0; at < end; at += stride) {
+            for (int i = 0; i < step_keys; i += lanes) {
+                top = max(top, load(scores + at + i));
             }
         }
+        top = max_across(top);
+        Vec sum = buffers_.sums[head + row];
+        if (first_lane(top) > row_max) {
+            const Vec keep = exp2(splat(row_max) - top);
+            const Grouped values = values_of(head).from_row(row);
+            for (size_t i = 0; i < buffers_.v_groups * group_vectors; ++i) {
+                values[i] = values[i] * keep;
+            }
+            sum = sum * keep;
+            row_max = first_lane(top);
+        }
+        GGML_PAGED_UNROLL_TWICE
+        for (size_t at = 0; at < end; at += stride) {
+            for (int i = 0; i < step_keys; i += lanes) {
+                const Vec weight = exp2(load(scores + at + i) - top);
+                store(scores + at + i, weight);
+                sum = sum + weight;
+            }
+        }
+        buffers_.sums[head + row] = sum;
     }
 
+    void finish() const {
+        for_each_row([&](int32_t, size_t head, int32_t row) {
+            float * state = states_ + (head + row) * state_floats(shape_);
+            state[state_max] = buffers_.maxes[head + row];
+            state[state_sum] = sum_across(buffers_.sums[head + row]);
+            for (size_t i = 0; i < padded(shape_.v_dim) / lanes; ++i) {
+                store(state + state_values + i * lanes, values_of(head).from_row(row)[i]);
+            }
+        });
+    }
+
+    const Shape & shape_;
     const Operands & operands_;
     const Task & task_;
     TaskRows rows_;
     Buffers buffers_;
     float * states_;
-    size_t q_stride_;
-    size_t state_stride_;
-    size_t all_rows_; // over all the task's heads
+    size_t head_rows_;
+    size_t all_rows_;
+    RowTiles<most_float_rows> float_tiles_;
+    RowTiles<most_integer_rows> integer_tiles_;
 };
 
 } // namespace ggml_paged::GGML_PAGED_ISA

@@ -28,10 +28,14 @@ inline void apply_softcap(float * scores, size_t count, float softcap) {
     const Vec one = splat(1);
     for (size_t i = 0; i < count; i += lanes) {
         const Vec score = load(scores + i);
-        const Vec decay = exp2(max(score, zero - score) * to_exponent);
+        const Vec decay = exp2(magnitude(score) * to_exponent);
         const Vec capped = cap * (one - decay) / (one + decay); // cap * tanh(|score| / cap)
-        store(scores + i, zero_where_less(capped, score, zero) - zero_where_less(capped, zero, score));
+        store(scores + i, select_less(score, zero, zero - capped, capped));
     }
+}
+
+inline float distance(const Query & query, int32_t position) {
+    return static_cast<float>(__builtin_abs(query.position - position));
 }
 
 // The rows of one KV head of a task.
@@ -53,31 +57,15 @@ public:
         }
     }
 
-    // Whether the rows from `first` to `last` need no `mask` on keys from `begin` to before `end`.
+    // Whether the rows from `first` to `last` need no mask on keys from `begin` to before `end`.
     bool unmasked(int32_t first, int32_t last, int32_t begin, int32_t end) const {
         return operands_.slopes == nullptr && query(last).key_begin <= begin &&
                smaller(query(first).key_end, task_.key_end) >= end;
     }
 
-    // Adds ALiBi to a row's `count` scores, which lie `stride` apart, and hides those that its query may not see.
-    template <int size>
-    void mask(int32_t row, int32_t kv_head, const Keys<size> & keys, float * scores, int32_t count,
-              size_t stride) const {
-        const Query & seer = query(row);
-        const int32_t end = clamped(seer.key_end - keys.first, smaller(keys.count, count));
-        const int32_t begin = clamped(seer.key_begin - keys.first, end);
-        for (int32_t i = 0; i < begin; ++i) {
-            scores[i * stride] = minus_infinity;
-        }
-        if (operands_.slopes != nullptr) {
-            const float slope = operands_.slopes[head(row, kv_head)] * log2_e;
-            for (int32_t i = begin; i < end; ++i) {
-                scores[i * stride] -= slope * static_cast<float>(__builtin_abs(seer.position - keys.positions[i]));
-            }
-        }
-        for (int32_t i = end; i < count; ++i) {
-            scores[i * stride] = minus_infinity;
-        }
+    // ALiBi's, or 0.
+    float slope(int32_t row, int32_t kv_head) const {
+        return operands_.slopes != nullptr ? operands_.slopes[head(row, kv_head)] * log2_e : 0;
     }
 
 private:

@@ -5,22 +5,27 @@
 // across lanes, and both products are the same loop.
 #pragma once
 
+#include "cpp/attention/cpu/formats.h"
 #include "cpp/attention/cpu/scores.h"
 
 namespace ggml_paged::GGML_PAGED_ISA {
 
 constexpr int tile_keys = 64;
 
-// The rows are cut into panels. A product keeps a strip of 4 x 3 vectors in registers, which leaves 4 for operands.
+// The rows are cut into panels. A product keeps a strip of a panel in registers.
 constexpr int panel_vectors = 3;
 constexpr int panel_rows = panel_vectors * lanes;
-constexpr int strip = 4;
+constexpr int longest_strip = 8;
+
+template <int vectors>
+constexpr int strip_of = longest_strip * vectors <= tile_sums ? longest_strip : longest_strip / 2;
 
 // c[i][row] = (c[i][row] * keep[row], or 0 without `keep`) + sum over j < depth of a(i, j) * b[j][row], for i < strip.
 // `b` and `c` are `panel_rows` wide, of which `vectors` are used.
 template <int vectors>
 void multiply_strip(const float * a, size_t a_i_stride, size_t a_j_stride, const float * b, int32_t depth,
                     const float * keep, float * c) {
+    constexpr int strip = strip_of<vectors>;
     Vec sums[strip * vectors];
     const auto out = [&](int n) { return c + n / vectors * panel_rows + n % vectors * lanes; };
     GGML_PAGED_UNROLL
@@ -111,23 +116,31 @@ private:
         }
     }
 
+    void convert_tile(const Rows & source, const Tile & tile, float * to, size_t stride) const {
+        const char * heads[tile_keys];
+        for (int32_t i = 0; i < tile_keys; ++i) {
+            heads[i] = address_of(source, tile.slots[i], task_.head_begin);
+        }
+        convert(source, {heads, 0}, round_up(tile.count, longest_strip), to, stride);
+    }
+
     void attend(const Tile & tile, const Tile & next) {
-        convert(operands_.k, tile.slots, round_up(tile.count, strip), task_.head_begin, buffers_.k, buffers_.k_stride);
-        convert(operands_.v, tile.slots, tile.count, task_.head_begin, buffers_.v, buffers_.v_stride);
+        convert_tile(operands_.k, tile, buffers_.k, buffers_.k_stride);
+        convert_tile(operands_.v, tile, buffers_.v, buffers_.v_stride);
+        constexpr int strip = strip_of<panel_vectors>;
         const size_t panels = ceil_div(rows_.count(), panel_rows);
         Ahead k_ahead(operands_.k, task_, next, panels * (tile_keys / strip));
         Ahead v_ahead(operands_.v, task_, next, panels * ceil_div(shape_.v_dim, strip));
         for (int32_t first = 0; first < rows_.count(); first += panel_rows) {
-            switch (ceil_div(rows_.count() - first, lanes)) {
-                case 1: attend_panel<1>(tile, first, k_ahead, v_ahead); break;
-                case 2: attend_panel<2>(tile, first, k_ahead, v_ahead); break;
-                default: attend_panel<panel_vectors>(tile, first, k_ahead, v_ahead);
-            }
+            with_count<panel_vectors>(smaller(panel_vectors, ceil_div(rows_.count() - first, lanes)), [&](auto count) {
+                attend_panel<decltype(count)::value>(tile, first, k_ahead, v_ahead);
+            });
         }
     }
 
     template <int vectors>
-    void attend_panel(const Tile & tile, int32_t first, Ahead & k_ahead, Ahead & v_ahead) {
+    GGML_PAGED_APART void attend_panel(const Tile & tile, int32_t first, Ahead & k_ahead, Ahead & v_ahead) {
+        constexpr int strip = strip_of<vectors>;
         const int32_t last = smaller(first + panel_rows, rows_.count()) - 1;
         const int32_t keys = clamped(rows_.query(last).key_end - tile.first, tile.count);
         if (keys == 0 || rows_.query(first).key_begin >= tile.first + keys) {
@@ -147,7 +160,7 @@ private:
         }
         if (!rows_.unmasked(first, last, tile.first, tile.first + keys)) {
             for (int32_t row = first; row <= last; ++row) {
-                rows_.mask(row, task_.head_begin, tile, scores + (row - first), keys, panel_rows);
+                mask(row, tile, keys, scores + (row - first));
             }
         }
         weigh<vectors>(first, keys);
@@ -155,6 +168,24 @@ private:
             v_ahead.advance();
             multiply_strip<vectors>(buffers_.v + d, 1, buffers_.v_stride, scores, keys, buffers_.keep,
                                     values_of(first) + d * panel_rows);
+        }
+    }
+
+    // Adds ALiBi to a row's scores, and hides those that its query may not see.
+    void mask(int32_t row, const Tile & tile, int32_t keys, float * scores) const {
+        const Query & query = rows_.query(row);
+        const size_t end = clamped(query.key_end - tile.first, keys);
+        const size_t begin = clamped(query.key_begin - tile.first, static_cast<int32_t>(end));
+        for (size_t i = 0; i < begin; ++i) {
+            scores[i * panel_rows] = minus_infinity;
+        }
+        if (const float slope = rows_.slope(row, task_.head_begin); slope != 0) {
+            for (size_t i = begin; i < end; ++i) {
+                scores[i * panel_rows] -= slope * distance(query, tile.positions[i]);
+            }
+        }
+        for (size_t i = end; i < static_cast<size_t>(keys); ++i) {
+            scores[i * panel_rows] = minus_infinity;
         }
     }
 

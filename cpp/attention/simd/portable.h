@@ -8,7 +8,9 @@ namespace ggml_paged::portable {
 
 using Vec = float __attribute__((vector_size(16)));
 using Bits = uint32_t __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(16)));
 constexpr int lanes = 4;
+constexpr int registers = 16; // that hold a Vec
 
 inline Bits bits_of(Vec x) { return reinterpret_cast<Bits>(x); }
 inline Vec from_bits(Bits x) { return reinterpret_cast<Vec>(x); }
@@ -21,20 +23,49 @@ inline Vec load(const float * from) {
     return x;
 }
 
-// From half precision. A subnormal goes through an integer, because many processors are slow to multiply one.
-inline Vec load(const uint16_t * from) {
+// Four 16-bit patterns.
+inline Ints load_halves(const char * from) {
     using Halves = uint16_t __attribute__((vector_size(8)));
-    using Ints = int32_t __attribute__((vector_size(16)));
     Halves halves;
     __builtin_memcpy(&halves, from, sizeof(halves));
-    const Ints wide = __builtin_convertvector(halves, Ints);
-    const Ints magnitude = wide & 0x7fff;
+    return __builtin_convertvector(halves, Ints);
+}
+
+// A subnormal goes through an integer, because many processors are slow to multiply one.
+inline Vec from_f16(Ints halves) {
+    const Ints magnitude = halves & 0x7fff;
     const Ints rebiased = (magnitude << 13) + ((127 - 15) << 23);
     const Ints normal = rebiased | ((magnitude >= 0x7c00) & 0x7f800000);
     const auto subnormal = reinterpret_cast<Ints>(__builtin_convertvector(magnitude, Vec) * 0x1p-24F);
-    const auto sign = reinterpret_cast<Bits>(wide & 0x8000) << 16;
+    const auto sign = reinterpret_cast<Bits>(halves & 0x8000) << 16;
     return from_bits(reinterpret_cast<Bits>(magnitude < 0x0400 ? subnormal : normal) | sign);
 }
+
+inline Vec splat_f16(uint16_t x) { return from_f16(Ints{x, x, x, x}); }
+inline Vec load_f16(const char * from) { return from_f16(load_halves(from)); }
+inline Vec load_bf16(const char * from) { return from_bits(reinterpret_cast<Bits>(load_halves(from)) << 16); }
+
+// Four bytes, each at the top of a lane. Compilers make scalar code of a plain conversion.
+inline Bits load_high_bytes(const char * from) {
+    uint32_t bytes = 0;
+    __builtin_memcpy(&bytes, from, sizeof(bytes));
+#if __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__
+    bytes = __builtin_bswap32(bytes);
+#endif
+    return Bits{bytes << 24, bytes << 16, bytes << 8, bytes};
+}
+
+inline Vec load_int8(const char * from) {
+    return __builtin_convertvector(reinterpret_cast<Ints>(load_high_bytes(from)) >> 24, Vec);
+}
+
+// The high or the low half of each byte, less 8.
+inline Vec load_int4(const char * from, bool high) {
+    return __builtin_convertvector(reinterpret_cast<Ints>(load_high_bytes(from) >> (high ? 28 : 24) & 15) - 8, Vec);
+}
+
+// `x`, for a value with several uses, which the compiler might otherwise load once for each.
+inline Vec in_register(Vec x) { return x; }
 
 inline void store(float * to, Vec x) { __builtin_memcpy(to, &x, sizeof(x)); }
 
@@ -43,12 +74,10 @@ inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
-inline bool any_greater(Vec a, Vec b) {
-    const auto greater = a > b;
-    return (greater[0] | greater[1] | greater[2] | greater[3]) != 0;
-}
+// In every lane.
+inline Vec max_across(Vec x) { return max(max(splat(x[0]), splat(x[1])), max(splat(x[2]), splat(x[3]))); }
 
-// a < b ? 0 : x
+inline Vec select_less(Vec a, Vec b, Vec x, Vec y) { return a < b ? x : y; }
 inline Vec zero_where_less(Vec x, Vec a, Vec b) { return a < b ? splat(0) : x; }
 
 // The float whose exponent field holds the lowest bits of `x`.
@@ -61,6 +90,39 @@ inline void store_sums(Vec a, Vec b, Vec c, Vec d, float * ab, float * cd) {
     ab[1] = sum(b);
     cd[0] = sum(c);
     cd[1] = sum(d);
+}
+
+// 32 integers of 16 bits. Here they are floats, as not every processor multiplies integers as fast.
+struct Group {
+    Vec parts[8];
+};
+
+template <typename Part>
+inline Group group_of(const Part & part) {
+    return {{part(0), part(4), part(8), part(12), part(16), part(20), part(24), part(28)}};
+}
+
+inline Group load_int8_group(const char * from) {
+    return group_of([&](int first) { return load_int8(from + first); });
+}
+
+// The low halves of 16 bytes, and then the high halves.
+inline Group load_int4_group(const char * from) {
+    return group_of([&](int first) { return load_int4(from + first % 16, first >= 16); });
+}
+
+// The products must fit. Floats need no rounding.
+inline Group round_to_group(const float * from, Vec factor) {
+    return group_of([&](int first) { return load(from + first) * factor; });
+}
+
+// Lanes that add up to the dot product. One of the two holds no more than 8 bits.
+inline Vec dot(const Group & a, const Group & b) {
+    Vec sum = a.parts[0] * b.parts[0];
+    for (int i = 1; i < 8; ++i) {
+        sum = fma(a.parts[i], b.parts[i], sum);
+    }
+    return sum;
 }
 
 } // namespace ggml_paged::portable

@@ -2,20 +2,30 @@
 
 import argparse
 import json
+import statistics
+from contextlib import suppress
 
 from .. import resolve_model
-from .._bench import ATTENTION_ROWS, DECODE_ROWS, Figures, time_attention, time_decode
+from .._bench import Figures
+from .._bench_attention import ATTENTION_ROWS, KV_TYPES, time_cpu_row, time_scaling
+from .._bench_decode import DECODE_ROWS, time_decode
 from .._bench_schedule import SCHEDULE_ROWS, time_schedule
 from .._models import DEFAULT_MODEL
 from .._progress import progress
-from . import options
+from . import options, plots
 from .terminal import console, table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(required=True, metavar="KIND")
-    attention = kinds.add_parser("attention", help="the op beside ggml_flash_attn_ext")
-    attention.add_argument("--kv-type", default="f16", metavar="TYPE", help="default: f16")
+    attention = kinds.add_parser("attention", help="the op beside ggml_flash_attn_ext, the roofline and PyTorch")
+    attention.add_argument(
+        "--kv-type", nargs="+", default=KV_TYPES, metavar="TYPE", help=f"default: {' '.join(KV_TYPES)}"
+    )
+    attention_views = attention.add_mutually_exclusive_group()
+    attention_views.add_argument(
+        "--scaling", action="store_true", help="in place of the rows: one sequence as it grows, and beside an idle one"
+    )
     attention.set_defaults(run=_attention)
     decode = kinds.add_parser("decode", help="llama-batched-bench beside stock's best mode")
     options.add_model(decode, f"{DEFAULT_MODEL}:Q8_0")
@@ -28,6 +38,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         kind.add_argument("--rounds", type=options.positive, default=rounds, metavar="N", help=f"default: {rounds}")
         options.add_threads(kind)
         options.add_json(kind)
+    for plotted in (attention_views, decode):
+        plotted.add_argument("--plot", type=plots.target, metavar="FILE", help="also draw a chart: .svg, .png or .pdf")
+
+
+def _cell(template: str, result: Figures) -> str:
+    with suppress(KeyError):
+        return template.format(**result)
+    return ""
 
 
 def _report(results: list[Figures], columns: dict[str, str], as_json: bool, ratio: str = "Times stock") -> int:
@@ -35,30 +53,44 @@ def _report(results: list[Figures], columns: dict[str, str], as_json: bool, rati
         print(json.dumps(results))
         return 0
     columns |= {ratio: "{ratio:.2f}", "Range": "{lowest_ratio:.2f} to {highest_ratio:.2f}"}
+    columns = {name: cell for name, cell in columns.items() if any(_cell(cell, result) for result in results)}
     figures = table(*columns)
     for result in results:
-        figures.add_row(*(cell.format(**result) for cell in columns.values()))
+        figures.add_row(*(_cell(cell, result) for cell in columns.values()))
     console().print(figures)
     return 0
 
 
 def _attention(args: argparse.Namespace) -> int:
+    if args.scaling:
+        columns = {"Sequence": "{row}", "Paged ms": "{paged_ms:.2f}"}
+        return _report(time_scaling(args.rounds, args.threads or 0), columns, args.json, "Time a token, over the first")
     results = []
     with progress("Timing", len(args.rows)) as show:
-        for name in args.rows:
-            results.append(
-                time_attention(name, ATTENTION_ROWS[name], args.kv_type, args.rounds, threads=args.threads or 0)
-            )
-            show(len(results))
+        for done, name in enumerate(args.rows, 1):
+            results += time_cpu_row(name, args.kv_type, args.rounds, args.threads or 0)
+            show(done)
     columns = {
         "Row": "{row}",
-        "Kernel": "{kernel}",
+        "KV": "{kv_type}",
         "Stock ms": "{stock_ms:.1f}",
-        "Paged ms": "{paged_ms:.1f}",
-        "GB/s": "{gb_per_second:.1f}",
-        "GFLOP/s": "{gflops:.0f}",
+        "PyTorch": "{torch_ms:.1f}",
+        "Paged": "{paged_ms:.1f}",
+        "Roofline": "{share:.0%}",
+        "Shuffling": "{shuffling_cost:+.0%}",
+        "Error": "{error:.0e}",
+        "Stock's": "{stock_error:.0e}",
     }
-    return _report(results, columns, args.json)
+    _report(results, columns, args.json)
+    if not args.json:
+        read, peak = (statistics.median(row[key] for row in results) for key in ("read_gb_per_second", "peak_gflops"))
+        console().print(
+            f"Geometric mean: {statistics.geometric_mean(row['ratio'] for row in results):.1f} times stock, with the "
+            f"{results[0]['kernel']} kernel. The machine read {read:.0f} GB/s and multiplied {peak:.0f} GFLOP/s."
+        )
+    if args.plot:
+        plots.attention(results, args.plot)
+    return 0
 
 
 def _decode(args: argparse.Namespace) -> int:
@@ -72,7 +104,11 @@ def _decode(args: argparse.Namespace) -> int:
     }
     model = resolve_model(args.model)
     rows = [time_decode(name, DECODE_ROWS[name], model, args.rounds, args.threads) for name in args.rows]
-    return _report([result for row in rows for result in row], columns, args.json)
+    results = [result for row in rows for result in row]
+    _report(results, columns, args.json)
+    if args.plot:
+        plots.decode(results, args.plot)
+    return 0
 
 
 def _schedule(args: argparse.Namespace) -> int:

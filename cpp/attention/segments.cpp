@@ -1,9 +1,9 @@
-#include "cpp/gpu/segments.h"
+#include "cpp/attention/segments.h"
 
 #include <algorithm>
 #include <tuple>
 
-namespace ggml_paged::gpu {
+namespace ggml_paged {
 namespace {
 
 // What one more state costs a query, to write and to merge, as a number of keys read.
@@ -165,4 +165,4 @@ std::vector<Segment> find_segments(const Sequences & sequences, const SharingLim
     return finder.take();
 }
 
-} // namespace ggml_paged::gpu
+} // namespace ggml_paged

@@ -1,0 +1,81 @@
+"""Charts of the benchmarks' figures. They need matplotlib, which is imported only when one is asked for."""
+
+import argparse
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .._bench import Figures
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+SUFFIXES = (".svg", ".png", ".pdf")
+PAGED, STOCK, TORCH = "#0b6fb8", "#9aa0a6", "#e08a1e"
+
+
+def target(text: str) -> Path:
+    """For argparse, so that a chart that cannot be written is refused before the timing starts."""
+    path = Path(text)
+    if path.suffix not in SUFFIXES:
+        raise argparse.ArgumentTypeError(f"{text!r} must end in one of {', '.join(SUFFIXES)}")
+    if not path.parent.is_dir() or path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} must be a file in a folder that exists")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise argparse.ArgumentTypeError("a chart needs matplotlib: pip install matplotlib")
+    return path
+
+
+def _figure(width: float, height: float) -> "Figure":
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def _save(figure: "Figure", path: Path) -> None:
+    from matplotlib import rc_context
+
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, dpi=150)
+
+
+def _name_rows(axes: "Axes", names: Sequence[str]) -> None:
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def attention(results: list[Figures], path: Path) -> None:
+    kv_types = list(dict.fromkeys(result["kv_type"] for result in results))
+    figure = _figure(1.5 + 2.8 * len(kv_types), 1.5 + 0.5 * len(results) / len(kv_types))
+    for kv_type, axes in zip(kv_types, figure.subplots(1, len(kv_types), sharey=True, squeeze=False)[0], strict=True):
+        rows = [result for result in results if result["kv_type"] == kv_type]
+        sides = [("ggml-paged", PAGED, "paged_ms"), ("stock ggml", STOCK, "stock_ms"), ("PyTorch", TORCH, "torch_ms")]
+        for i, (label, colour, key) in enumerate(side for side in sides if side[2] in rows[0]):
+            places = [place + 0.28 * (i - 1) for place in range(len(rows))]
+            bars = axes.barh(places, [100 * row["roofline_ms"] / row[key] for row in rows], 0.26, color=colour)
+            if kv_type == kv_types[0]:
+                bars.set_label(label)
+            if key == "paged_ms":
+                axes.bar_label(
+                    bars, [f"{row['ratio']:.1f}\N{MULTIPLICATION SIGN} stock" for row in rows], padding=3, fontsize=8
+                )
+        _name_rows(axes, [row["row"] for row in rows])
+        axes.set(title=f"{kv_type} KV", xlabel="% of the roofline", xlim=(0, 125), xticks=range(0, 101, 25))
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    _save(figure, path)
+
+
+def decode(results: list[Figures], path: Path) -> None:
+    figure = _figure(7, 1.2 + 0.2 * len(results))
+    for phase, axes in zip(("prefill", "decode"), figure.subplots(1, 2, sharey=True), strict=True):
+        rows = [result for result in results if result["phase"] == phase]
+        below = [row["ratio"] - row["lowest_ratio"] for row in rows]
+        above = [row["highest_ratio"] - row["ratio"] for row in rows]
+        axes.barh(range(len(rows)), [row["ratio"] for row in rows], 0.6, xerr=[below, above], color=PAGED)
+        axes.axvline(1, color=STOCK)
+        _name_rows(axes, [f"{row['row']}, {row['sequences']}" for row in rows])
+        axes.set(title=phase, xlabel="times stock's best mode")
+    _save(figure, path)
