@@ -7,6 +7,8 @@ import dataclasses
 import itertools
 import mmap
 
+import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -14,6 +16,7 @@ import cards
 import ggml_paged
 from oracle import Batch, assert_close
 
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
 KERNELS = [*ggml_paged.kernels(), *cards.KERNELS]
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 
@@ -33,7 +36,7 @@ def test_the_portable_kernel_and_the_reference_are_always_there():
 
 @with_each_kernel("dim", [1, 8, 20, 64, 72, 80, 128, 256], lambda dim: dim % 8 == 0)
 @pytest.mark.parametrize(
-    ("group", "kv_heads"), [(1, 3), (2, 2), (3, 3), (4, 2), (5, 1), (7, 2), (8, 1), (11, 1), (13, 2)]
+    ("group", "kv_heads"), [(1, 3), (2, 2), (3, 3), (4, 2), (5, 1), (7, 2), (8, 1), (13, 2), (17, 1)]
 )
 def test_a_ragged_batch_matches_numpy(kernel, group, kv_heads, dim):
     batch = Batch.random(RAGGED, group * kv_heads, kv_heads, dim)
@@ -118,6 +121,43 @@ def test_v_may_be_a_view_of_k(kernel, dim):
     assert_close(batch.paged(kernel=kernel), expected, kernel)
 
 
+tuned_kernels = pytest.mark.parametrize("kernel", ggml_paged.kernels()[:-1])
+
+
+@tuned_kernels
+@pytest.mark.parametrize("kv_type", ["f32", *TUNED_TYPES])
+def test_every_head_size_up_to_576_matches_numpy(kernel, kv_type):
+    step = 32 if kv_type.startswith("q") else 8
+    for dim in range(step, 577, step):
+        batch = Batch.random([(37, 1), (21, 9)], dim=dim, v_dim=576 + step - dim)
+        stored, read_back = batch.stored_as(kv_type, kv_type)
+        assert_close(stored.paged(kernel=kernel, kv_type=kv_type), read_back.expected(), kernel, (kv_type,))
+
+
+@tuned_kernels
+@pytest.mark.parametrize("kv_type", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("outlier", [1, 50])
+def test_rounding_q_costs_far_less_than_stocks_8_bits_do(kernel, kv_type, outlier):
+    batch = Batch.random([(300, 1)], dim=128)
+    batch.q[..., 5] *= outlier
+    batch.k[..., 5] /= outlier
+    stored, read_back = batch.stored_as(kv_type, kv_type)
+    q_in_8_bits = gguf.quants.dequantize(gguf.quants.quantize(batch.q, Q8_0), Q8_0)
+    ours = stored.paged(kernel=kernel, kv_type=kv_type) - read_back.expected()
+    stocks = dataclasses.replace(read_back, q=q_in_8_bits).expected() - read_back.expected()
+    assert np.abs(ours).max() < np.abs(stocks).max() / 30
+
+
+@tuned_kernels
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_rounding_q_does_not_hide_a_value_that_is_not_finite(kernel, value):
+    stored, _ = Batch.random([(40, 1)]).stored_as("q8_0", "q8_0")
+    stored.q[0, 1, 9] = value
+    stored.q[0, 2] = 0
+    result = stored.paged(kernel=kernel, kv_type="q8_0")
+    assert np.isnan(result[0]).any(axis=1).tolist() == [False, True, False, False]
+
+
 @every_kernel
 def test_every_half_precision_value_is_read_exactly(kernel):
     v = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
@@ -184,6 +224,69 @@ def test_where_the_blocks_lie_changes_no_bit(kernel):
     first = Batch.random(lengths).paged(kernel=kernel, threads=4)
     for layout in ({"placement": 1}, {"placement": 2, "block_size": 7}):
         np.testing.assert_array_equal(Batch.random(lengths, **layout).paged(kernel=kernel, threads=4), first)
+
+
+def share(batch, child, parent, blocks):
+    batch.tables[child, :blocks] = batch.tables[parent, :blocks]
+
+
+@every_kernel
+@pytest.mark.parametrize("seed", range(12))
+def test_sequences_that_share_prefixes_in_a_random_tree_match_numpy(kernel, seed):
+    draw = np.random.default_rng(seed)
+    tokens = draw.integers(1, 700, size=draw.integers(2, 40))
+    lengths = [(int(count), int(min(count, draw.choice([1, 1, 1, 3, 70])))) for count in tokens]
+    batch = Batch.random(lengths, heads=4, kv_heads=int(draw.choice([1, 2])), block_size=int(draw.choice([7, 16, 32])))
+    for child in range(1, len(lengths)):
+        parent = draw.integers(child // 2, child)
+        share(batch, child, parent, min(tokens[child], tokens[parent], draw.integers(1000)) // batch.k.shape[1])
+    per_head = {"alibi_slopes": [0.02, 0.01, 0.005, 0], "sinks": [3] * 4}
+    options = [{}, {"window": 200}, {"causal": False}, per_head, {"chunk": 300}][seed % 5]
+    card, threads = [(cards.SINGLE, 1), (cards.SMALL, 2), (cards.LARGE, 16)][seed % 3]
+    assert_close(batch.paged(kernel=kernel, card=card, threads=threads, **options), batch.expected(**options), kernel)
+
+
+@every_kernel
+def test_sequences_may_be_the_same_or_one_within_another(kernel):
+    batch = Batch.random([(320, 1), (320, 1), (160, 2), (320, 5), (400, 1)])
+    for child in range(4):
+        share(batch, child, 4, batch.kv_lens[child] // 16)
+    assert_close(batch.paged(kernel=kernel), batch.expected(), kernel)
+
+
+@every_kernel
+def test_where_shared_blocks_lie_changes_no_bit(kernel):
+    results = []
+    for placement in range(3):
+        batch = Batch.random([(500 + 9 * i, 1) for i in range(12)], placement=placement)
+        for child in range(1, 12):
+            share(batch, child, child // 3, 10 + 5 * (child % 4))
+        results.append(batch.paged(kernel=kernel))
+    np.testing.assert_array_equal(results[0], results[1])
+    np.testing.assert_array_equal(results[0], results[2])
+
+
+@every_kernel
+def test_bf16_keeps_its_range(kernel):
+    batch = Batch.random([(200, 1), (90, 30)])
+    batch.k, batch.v = ((pool.astype(np.float32) * 1e9).astype(ml_dtypes.bfloat16) for pool in (batch.k, batch.v))
+    assert_close(batch.paged(kernel=kernel, scale=1e-10), batch.expected(scale=1e-10), kernel, ["bf16"])
+
+
+@every_kernel
+def test_the_table_of_a_sequence_with_no_query_is_not_read(kernel):
+    batch = Batch.random([(40, 2)])
+    tables = [[-1] * batch.tables.shape[1], *batch.tables]
+    result = cards.attention(batch.q, batch.k, batch.v, tables, [30, 40], [0, 2], kernel=kernel)
+    assert_close(result, batch.expected(), kernel)
+
+
+@every_kernel
+def test_blocks_before_the_chunk_may_be_gone(kernel):
+    batch = Batch.random([(100, 3)])
+    expected = batch.expected(chunk=48)
+    batch.tables[0, :6] = -1
+    assert_close(batch.paged(kernel=kernel, chunk=48), expected, kernel)
 
 
 @every_kernel

@@ -4,7 +4,7 @@ import pytest
 
 from support import BUILD, run
 
-PROGRAMS = {name: BUILD / "bin" / f"ggml-paged-test-{name}" for name in ("api", "pool", "llama")}
+PROGRAMS = {name: BUILD / "bin" / f"ggml-paged-test-{name}" for name in ("api", "pool", "layout", "llama")}
 
 
 @pytest.mark.parametrize(

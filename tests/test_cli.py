@@ -6,7 +6,7 @@ import pytest
 from ggml_paged import Engine
 from ggml_paged.cli import main
 from ggml_paged.cli.terminal import printable
-from support import cli, with_the_whole_log
+from support import cli
 from tiny_models import VOCABULARY
 
 PROMPTS = ["Once upon a time", "naïve 日本語\u2028🙂", "{braces}"]
@@ -122,26 +122,3 @@ def test_the_demo_shows_answers_the_pool_and_every_mode(tiny_model):
     for part in ("paged attention in 3 of 3 layers", "> What is the capital", "█", "stock -no-kvu -fa off", "MiB"):
         assert part in shown
     assert shown == printable(shown)
-
-
-def test_the_attention_benchmark_reports_each_row_asked_for():
-    (row,) = json.loads(cli("bench", "attention", "--rows", "small", "--rounds", 1, "--json").stdout)
-    assert row["row"] == "small"
-    assert row["ratio"] == pytest.approx(row["stock_ms"] / row["paged_ms"])
-
-
-def test_the_decode_benchmark_compares_with_the_best_stock_mode(tiny_model):
-    options = ["-m", tiny_model(), "--rows", "short", "--rounds", 1, "--json"]
-    rows = json.loads(cli("bench", "decode", *options, env=with_the_whole_log({})).stdout)
-    assert [(row["sequences"], row["phase"]) for row in rows] == [
-        (sequences, phase) for sequences in (1, 2, 16) for phase in ("prefill", "decode")
-    ]
-    for row in rows:
-        stock = [speeds[0] for mode, speeds in row["rounds"].items() if mode != "paged"]
-        assert (len(stock), row["stock"]) == (4, max(stock))
-
-
-def test_bench_schedule_gives_the_share_of_a_step(tiny_model):
-    (row,) = json.loads(cli("bench", "schedule", "-m", tiny_model(), "--rows", 32, "--rounds", 1, "--json").stdout)
-    assert row["sequences"] == 32
-    assert 0 < row["share"] < 1

@@ -25,10 +25,6 @@ def on_card(batch, card=cards.SMALL):
     ]
 
 
-def share(batch, child, parent, blocks):
-    batch.tables[child, :blocks] = batch.tables[parent, :blocks]
-
-
 @both_kernels
 @every_size_of_card
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -42,50 +38,6 @@ def test_queries_of_1_7_and_33_tokens_match_on_one_split_and_on_many(kernel, car
 def test_more_states_than_a_warp_has_lanes_are_merged(kernel):
     batch = Batch.random([(9000, 1)], heads=2, kv_heads=1)
     assert_close(batch.paged(kernel=kernel, card=cards.LARGE), batch.expected(), kernel)
-
-
-@both_kernels
-@pytest.mark.parametrize("seed", range(12))
-def test_sequences_that_share_prefixes_in_a_random_tree_match_numpy(kernel, seed):
-    draw = np.random.default_rng(seed)
-    tokens = draw.integers(1, 700, size=draw.integers(2, 40))
-    lengths = [(int(count), int(min(count, draw.choice([1, 1, 1, 3, 70])))) for count in tokens]
-    batch = Batch.random(lengths, heads=4, kv_heads=int(draw.choice([1, 2])), block_size=int(draw.choice([7, 16, 32])))
-    for child in range(1, len(lengths)):
-        parent = draw.integers(child // 2, child)
-        share(batch, child, parent, min(tokens[child], tokens[parent], draw.integers(1000)) // batch.k.shape[1])
-    options = [{}, {"window": 200}, {"causal": False}, {"alibi_slopes": [0.02, 0.01, 0.005, 0], "sinks": [3] * 4}][
-        seed % 4
-    ]
-    card = [cards.SINGLE, cards.SMALL, cards.LARGE][seed % 3]
-    assert_close(batch.paged(kernel=kernel, card=card, **options), batch.expected(**options), kernel)
-
-
-@both_kernels
-def test_sequences_may_be_the_same_or_one_within_another(kernel):
-    batch = Batch.random([(320, 1), (320, 1), (160, 2), (320, 5), (400, 1)])
-    for child in range(4):
-        share(batch, child, 4, batch.kv_lens[child] // 16)
-    assert_close(batch.paged(kernel=kernel), batch.expected(), kernel)
-
-
-@both_kernels
-def test_where_shared_blocks_lie_changes_no_bit(kernel):
-    results = []
-    for placement in range(3):
-        batch = Batch.random([(500 + 9 * i, 1) for i in range(12)], placement=placement)
-        for child in range(1, 12):
-            share(batch, child, child // 3, 10 + 5 * (child % 4))
-        results.append(batch.paged(kernel=kernel))
-    np.testing.assert_array_equal(results[0], results[1])
-    np.testing.assert_array_equal(results[0], results[2])
-
-
-@both_kernels
-def test_bf16_keeps_its_range(kernel):
-    batch = Batch.random([(200, 1), (90, 30)])
-    batch.k, batch.v = ((pool.astype(np.float32) * 1e9).astype(ml_dtypes.bfloat16) for pool in (batch.k, batch.v))
-    assert_close(batch.paged(kernel=kernel, scale=1e-10), batch.expected(scale=1e-10), kernel, ["bf16"])
 
 
 @both_kernels

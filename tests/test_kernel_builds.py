@@ -14,19 +14,23 @@ SOURCES = [
     "tests/c/kernels_alone.cpp",
     *(
         f"cpp/attention/{name}.cpp"
-        for name in ("cpu_plan", "kernels", "layout", "plan", "reference", "sequences", "state")
+        for name in ("cpu_plan", "kernels", "layout", "plan", "reference", "segments", "sequences", "state")
     ),
     *(f"cpp/common/{name}.cpp" for name in ("error", "threads")),
 ]
-ISA_FLAGS = {"avx2": ["-mavx2", "-mfma", "-mf16c"], "neon": [], "portable": []}
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+ISA_FLAGS = {"avx512": [*AVX2, "-mavx512f", "-mavx512bw"], "avx2": AVX2, "neon": [], "portable": []}
 
 
-def build(folder, compiler, isas, flags):
+def build(folder, compiler, kernels, flags, defines=None):
+    """`kernels` has the flags of each instruction set."""
     common = [compiler, "-std=c++17", "-pthread", f"-I{ROOT}", *flags]
-    units = [[ROOT / source, *(f"-DGGML_PAGED_HAS_{isa.upper()}" for isa in isas)] for source in SOURCES]
-    for isa in isas:
+    units = []
+    for isa, isa_flags in kernels.items():
         names = [f"-DGGML_PAGED_ISA={isa}", f'-DGGML_PAGED_SIMD_HEADER="cpp/attention/simd/{isa}.h"']
-        units.append([ROOT / "cpp/attention/cpu/kernel.cpp", *names, *ISA_FLAGS[isa]])
+        units.append([ROOT / "cpp/attention/cpu/kernel.cpp", *names, *isa_flags])
+    defines = defines or [f"-DGGML_PAGED_HAS_{isa.upper()}" for isa in kernels]
+    units += [[ROOT / source, *defines] for source in SOURCES]
     objects = [folder / f"{i}.o" for i in range(len(units))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda unit, target: run(*common, "-c", *unit, "-o", target), units, objects))
@@ -34,16 +38,38 @@ def build(folder, compiler, isas, flags):
     return folder / "program"
 
 
+def assert_each_test_passes(command, kernels):
+    names = run(*command).stdout.split()
+    assert names
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        ran = dict(zip(names, pool.map(lambda name: set(run(*command, name).stdout.split()), names), strict=True))
+    assert ran == {name: set(kernels) for name in names}
+
+
+def compiles(folder, source, *flags):
+    return run("c++", *flags, "-xc++", "-", "-o", folder / "probe", stdin=source, check=False).returncode == 0
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm the other tests run NEON itself")
 def test_neon_matches_the_reference_under_emulation(tmp_path):
     if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
         pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
-    program = build(tmp_path, "aarch64-linux-gnu-g++", ["neon", "portable"], ["-O3", "-static"])
-    assert run("qemu-aarch64", program).stdout.split() == ["neon", "portable", "reference"]
+    kernels = {"neon": [], "portable": []}
+    program = build(tmp_path, "aarch64-linux-gnu-g++", kernels, ["-O2", "-static"])
+    assert_each_test_passes(["qemu-aarch64", program], kernels)
+
+
+@pytest.mark.skipif("avx512" in ggml_paged.kernels(), reason="the other tests run AVX-512 itself")
+def test_avx512_matches_the_reference_through_simde(tmp_path):
+    if not compiles(tmp_path, "#include <simde/simde-common.h>\nint main() {}"):
+        pytest.skip("needs Debian's libsimde-dev")
+    kernels = {"avx512": [f"-I{ROOT}/tests/c/simde", "-DSIMDE_NO_NATIVE", "-O0", "-Wno-psabi"], "portable": ["-O0"]}
+    assert_each_test_passes([build(tmp_path, "c++", kernels, ["-O1"], ["-DGGML_PAGED_EMULATES_AVX512"])], kernels)
 
 
 def test_the_kernels_are_clean_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
     flags = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    if run("c++", *flags, "-xc++", "-", "-o", tmp_path / "probe", stdin="int main() {}", check=False).returncode:
+    if not compiles(tmp_path, "int main() {}", *flags):
         pytest.skip("this compiler has no sanitizers")
-    assert run(build(tmp_path, "c++", ggml_paged.kernels()[:-1], flags)).stdout.split() == ggml_paged.kernels()
+    kernels = {isa: [*ISA_FLAGS[isa], "-O0"] for isa in ggml_paged.kernels()[:-1]}
+    assert_each_test_passes([build(tmp_path, "c++", kernels, flags)], kernels)

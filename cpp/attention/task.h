@@ -70,7 +70,7 @@ struct Task {
 };
 
 // A task of fewer rows than this is bound by memory, and one of more by arithmetic. Each kind has its own loop.
-constexpr int32_t wide_task_rows = 12;
+constexpr int32_t wide_task_rows = 16;
 
 // A task has at most this many rows, unless a single query has more.
 constexpr int32_t max_task_rows = 192;

@@ -1,70 +1,80 @@
-// Compares each kernel with the reference, without ggml, so that test_kernel_builds.py can build it in seconds for
-// another processor or under a sanitizer. Prints the name of each kernel that agrees.
+// Compares each kernel with the reference, without ggml, so that test_kernel_builds.py can build it quickly for another
+// processor or under a sanitizer. Each test prints the kernels that it ran.
 #include "cpp/attention/cpu_plan.h"
 #include "cpp/attention/kernels.h"
 #include "harness.h"
+#include "random_rows.h"
 
-#include <algorithm>
-#include <cmath>
-#include <numeric>
-#include <random>
+#include <functional>
 #include <thread>
 
 using namespace ggml_paged;
 
 namespace {
 
-constexpr int32_t block_size = 16;
-constexpr int32_t threads = 3;
+using Type = Rows::Type;
+using Floats = std::vector<float>;
 
-// Tokens and queries of each sequence.
-constexpr int32_t lengths[][2] = {{1, 1}, {17, 7}, {70, 33}, {65, 2}, {700, 1}};
+constexpr int32_t kv_heads = 2;
 
-// Finite values only.
-void halves_to_floats(const void * from, float * to, int64_t count) {
-    for (int64_t i = 0; i < count; ++i) {
-        const int bits = static_cast<const uint16_t *>(from)[i];
-        const int exponent = bits >> 10 & 31;
-        const auto digits = static_cast<float>((bits & 1023) + (exponent > 0 ? 1024 : 0));
-        to[i] = std::ldexp(bits & 0x8000 ? -digits : digits, std::max(exponent, 1) - 25);
+struct Case {
+    std::vector<Length> lengths = {{1, 1}, {17, 7}, {70, 2}, {300, 1}};
+    int32_t group = 3;
+    int32_t k_dim = 64;
+    int32_t v_dim = 64;
+    Type k_type = Type::f16;
+    Type v_type = Type::f16;
+    int32_t threads = 3;
+    int32_t window = 0;
+    int32_t chunk = 0;
+    bool causal = true;
+    bool options = false; // a soft cap, ALiBi and sinks
+    bool tuned_only = false;
+    int32_t unused_queries = 0;
+    int32_t first_slot = 0;
+
+    std::unique_ptr<CpuPlan> plan(const char * kernel) const {
+        const SequenceList list(lengths, first_slot);
+        ggml_paged_plan_params params{};
+        params.queries = list.queries() + unused_queries;
+        params.slots = list.slots;
+        params.heads = kv_heads * group;
+        params.kv_heads = kv_heads;
+        params.k_dim = k_dim;
+        params.v_dim = v_dim;
+        params.window = window;
+        params.chunk = chunk;
+        params.threads = threads;
+        params.causal = causal;
+        params.kernel = kernel;
+        return std::make_unique<CpuPlan>(params);
     }
-}
 
-class Case {
-public:
-    Case(int32_t group, int32_t dim, bool options) : options_(options) {
-        params_.kv_heads = 2;
-        params_.heads = 2 * group;
-        params_.k_dim = params_.v_dim = dim;
-        params_.window = options ? 600 : 0;
-        params_.threads = threads;
-        params_.causal = true;
-        make_batch();
-        q_.resize(static_cast<size_t>(params_.queries) * params_.heads * dim);
-        std::generate(q_.begin(), q_.end(), [&] { return std::normal_distribution<float>(0, 4)(random_); });
-        for (std::vector<uint16_t> * pool : {&k_, &v_}) {
-            pool->resize(static_cast<size_t>(params_.slots) * params_.kv_heads * dim);
-            std::generate(pool->begin(), pool->end(), [&] { return random_() & 0xbbff; }); // under 1 in size
-        }
-    }
+    Floats run(CpuPlan & plan) const {
+        const SequenceList list(lengths, first_slot);
+        plan.set(list.batch());
+        const Shape & shape = plan.shape();
+        const RandomRows k(k_type, k_dim, kv_heads, list, first_slot, 1);
+        const RandomRows v(v_type, v_dim, kv_heads, list, first_slot, 2);
+        const size_t rows = static_cast<size_t>(shape.queries) * shape.heads;
+        Floats q(rows * k_dim);
+        std::mt19937 random(k_dim);
+        std::generate(q.begin(), q.end(), [&] { return std::uniform_real_distribution<float>(-6, 6)(random); });
+        const Floats per_head(shape.heads, 0.02F);
+        Floats result(rows * v_dim, NAN);
 
-    std::vector<float> run(const char * kernel) {
-        params_.kernel = kernel;
-        CpuPlan plan(params_);
-        plan.set({static_cast<int32_t>(run_counts_.size()), run_counts_.data(), runs_.data(), params_.queries,
-                  sequences_.data(), positions_.data()});
-
-        const std::vector<float> per_head(params_.heads, 0.02F);
-        std::vector<float> result(q_.size(), NAN);
         Operands operands{};
-        operands.q = reinterpret_cast<const char *>(q_.data());
-        operands.q_head_stride = sizeof(float) * params_.k_dim;
-        operands.q_row_stride = operands.q_head_stride * params_.heads;
-        operands.k = rows_of(k_);
-        operands.v = rows_of(v_);
+        operands.q = reinterpret_cast<const char *>(q.data());
+        operands.q_head_stride = sizeof(float) * k_dim;
+        operands.q_row_stride = operands.q_head_stride * shape.heads;
+        operands.k = k.rows;
+        operands.v = v.rows;
+        if (tuned_only && plan.kernel_name() != std::string("reference")) {
+            operands.k.to_float = operands.v.to_float = [](const void *, float *, int64_t) { CHECK(!"tuned"); };
+        }
         operands.scale = 0.3F;
-        operands.softcap = options_ ? 5 : 0;
-        operands.slopes = operands.sinks = options_ ? per_head.data() : nullptr;
+        operands.softcap = options ? 5 : 0;
+        operands.slopes = operands.sinks = options ? per_head.data() : nullptr;
         operands.result = result.data();
 
         std::vector<std::thread> workers(threads);
@@ -77,64 +87,163 @@ public:
         return result;
     }
 
-private:
-    void make_batch() {
-        std::vector<int32_t> blocks(57);
-        std::iota(blocks.begin(), blocks.end(), 0);
-        std::shuffle(blocks.begin(), blocks.end(), random_);
-        params_.slots = static_cast<int32_t>(blocks.size()) * block_size;
-        for (const auto & [tokens, queries] : lengths) {
-            for (int32_t i = tokens - queries; i < tokens; ++i) {
-                sequences_.push_back(static_cast<int32_t>(run_counts_.size()));
-                positions_.push_back(i);
-            }
-            run_counts_.push_back(0);
-            for (int32_t i = 0; i < tokens; i += block_size, ++run_counts_.back()) {
-                runs_.push_back({blocks.at(runs_.size()) * block_size, std::min(block_size, tokens - i), i});
-            }
-        }
-        params_.queries = static_cast<int32_t>(positions_.size());
-    }
-
-    Rows rows_of(const std::vector<uint16_t> & pool) const {
-        const size_t head_bytes = sizeof(uint16_t) * params_.k_dim;
-        return {reinterpret_cast<const char *>(pool.data()),
-                head_bytes,
-                head_bytes * params_.kv_heads,
-                head_bytes,
-                params_.k_dim,
-                Rows::Type::f16,
-                halves_to_floats};
-    }
-
-    bool options_;
-    std::mt19937 random_{1};
-    ggml_paged_plan_params params_{};
-    std::vector<int32_t> run_counts_, sequences_, positions_;
-    std::vector<ggml_paged_run> runs_;
-    std::vector<float> q_;
-    std::vector<uint16_t> k_, v_;
+    Floats run(const char * kernel) const { return run(*plan(kernel)); }
 };
+
+void for_each_kernel(const std::function<void(const char *)> & visit) {
+    for (const Kernel & kernel : available_kernels()) {
+        if (kernel.run != nullptr) {
+            visit(kernel.name);
+            puts(kernel.name);
+        }
+    }
+}
+
+void compare(const Case & c) {
+    const Floats expected = c.run("reference");
+    const float tolerance = c.k_type == Type::q8_0 || c.k_type == Type::q4_0 ? 2e-4F : 1e-5F;
+    for_each_kernel([&](const char * kernel) {
+        const Floats actual = c.run(kernel);
+        for (size_t i = 0; i < actual.size(); ++i) {
+            CHECK(std::abs(actual[i] - expected[i]) < tolerance);
+        }
+    });
+}
+
+void any_group_size_matches() {
+    Case c;
+    c.lengths = {{40, 4}, {150, 1}};
+    for (const Type type : {Type::f16, Type::q4_0}) {
+        c.k_type = c.v_type = type;
+        for (c.group = 1; c.group <= 17; c.group += c.group < 9 ? 1 : 2) {
+            compare(c);
+        }
+    }
+}
+
+void any_head_size_matches() {
+    Case c;
+    for (const int32_t dim : {1, 8, 20, 40, 72, 80, 576}) {
+        c.k_dim = c.v_dim = dim;
+        c.k_type = dim == 576 ? Type::q8_0 : Type::f16;
+        c.tuned_only = dim % 16 == 0;
+        compare(c);
+    }
+}
+
+void k_and_v_may_differ_in_width_and_type_on_the_tuned_path() {
+    Case c;
+    c.lengths = {{17, 7}, {140, 1}};
+    c.k_dim = 96;
+    c.v_dim = 32;
+    const auto types = {Type::f32, Type::f16, Type::bf16, Type::q8_0, Type::q4_0, Type::other};
+    for (const Type k_type : types) {
+        for (const Type v_type : types) {
+            c.k_type = k_type;
+            c.v_type = v_type;
+            c.tuned_only = k_type != Type::other && v_type != Type::other;
+            compare(c);
+        }
+    }
+}
+
+void each_option_matches() {
+    for (const auto & set : std::initializer_list<std::function<void(Case &)>>{
+             [](Case & c) { c.window = 37; }, [](Case & c) { c.chunk = 23; }, [](Case & c) { c.causal = false; }}) {
+        for (const Type type : {Type::f16, Type::q8_0}) {
+            Case c;
+            c.options = true;
+            c.k_type = type;
+            set(c);
+            compare(c);
+        }
+    }
+}
+
+void a_shared_prefix_matches() {
+    for (const int32_t sequences : {2, 9}) {
+        Case c;
+        c.lengths.assign(sequences, {540, 2, 528});
+        c.lengths[0].shared = 0;
+        compare(c);
+    }
+}
+
+void unwritten_rows_never_reach_a_sum() {
+    Case c;
+    c.lengths = {{17, 17}, {17, 1}};
+    for (const Type type : {Type::f16, Type::q8_0, Type::other}) {
+        c.k_type = c.v_type = type;
+        compare(c);
+    }
+}
+
+void a_block_past_2_to_the_31_elements_reads_as_block_0_does() {
+    const Case near;
+    Case far;
+    far.first_slot = static_cast<int32_t>((int64_t{1} << 31) / kv_heads / far.k_dim);
+    for_each_kernel([&](const char * kernel) { CHECK(far.run(kernel) == near.run(kernel)); });
+}
+
+// One tile of 192 queries is cut in two, and its first query sees none of the second part.
+void a_split_in_which_a_query_sees_no_key_adds_nothing() {
+    Case c;
+    c.lengths = {{600, 192}};
+    c.group = 1;
+    c.k_dim = c.v_dim = 16;
+    c.threads = 8;
+    c.window = 340;
+    compare(c);
+}
+
+void queries_of_1_7_and_33_tokens_match_in_1_and_4_splits() {
+    Case c;
+    c.lengths = {{1051, 1}, {1100, 7}, {1033, 33}};
+    c.group = 1;
+    c.k_dim = c.v_dim = 16;
+    for (const int32_t threads : {1, 32}) {
+        c.threads = threads;
+        compare(c);
+    }
+}
+
+void padded_queries_read_nothing_and_give_zeros() {
+    Case c;
+    c.lengths = {{0, 1}, {0, 20}, {5, 0}};
+    c.unused_queries = 3;
+    for_each_kernel([&](const char * kernel) {
+        const Floats result = c.run(kernel);
+        CHECK(!result.empty() && result == Floats(result.size(), 0));
+    });
+}
+
+void a_small_batch_after_a_large_one_equals_a_fresh_run() {
+    Case large;
+    large.lengths = {{1100, 9}, {900, 1}, {600, 1, 592}};
+    Case small;
+    small.lengths = {{530, 1}, {20, 8}};
+    for_each_kernel([&](const char * kernel) {
+        const auto used = large.plan(kernel);
+        large.run(*used);
+        CHECK(small.run(*used) == small.run(*large.plan(kernel)));
+    });
+}
 
 } // namespace
 
-int main() {
-    for (const int32_t group : {1, 2, 3, 4, 7, 13}) {
-        for (const int32_t dim : {20, 72}) {
-            for (const bool options : {false, true}) {
-                Case test(group, dim, options);
-                const std::vector<float> expected = test.run("reference");
-                for (const Kernel & kernel : available_kernels()) {
-                    const std::vector<float> actual = kernel.run != nullptr ? test.run(kernel.name) : expected;
-                    for (size_t i = 0; i < actual.size(); ++i) {
-                        CHECK(std::abs(actual[i] - expected[i]) < 1e-5F);
-                    }
-                }
-            }
-        }
-    }
-    for (const Kernel & kernel : available_kernels()) {
-        puts(kernel.name);
-    }
-    return 0;
+int main(int argc, char ** argv) {
+    const test tests[] = {
+        TEST(any_group_size_matches),
+        TEST(any_head_size_matches),
+        TEST(k_and_v_may_differ_in_width_and_type_on_the_tuned_path),
+        TEST(each_option_matches),
+        TEST(a_shared_prefix_matches),
+        TEST(unwritten_rows_never_reach_a_sum),
+        TEST(a_block_past_2_to_the_31_elements_reads_as_block_0_does),
+        TEST(a_split_in_which_a_query_sees_no_key_adds_nothing),
+        TEST(queries_of_1_7_and_33_tokens_match_in_1_and_4_splits),
+        TEST(padded_queries_read_nothing_and_give_zeros),
+        TEST(a_small_batch_after_a_large_one_equals_a_fresh_run),
+    };
+    return RUN_TESTS(tests, argc, argv);
 }

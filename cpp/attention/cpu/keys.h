@@ -1,4 +1,4 @@
-// Walks a task's keys, and brings their K and V near.
+// Walks a task's keys.
 #pragma once
 
 #include "cpp/attention/cpu/base.h"
@@ -69,52 +69,5 @@ void for_each_keys(const Task & task, const Visit & visit) {
 inline const char * address_of(const Rows & rows, int32_t slot, int32_t kv_head) {
     return rows.data + slot * rows.slot_stride + kv_head * rows.head_stride;
 }
-
-// The bytes of a slot from the task's first head to its last.
-inline size_t span_of(const Rows & rows, const Task & task) {
-    return (task.head_end - task.head_begin - 1) * rows.head_stride + rows.head_bytes;
-}
-
-// Requests the next keys' memory while the current ones are computed: the hardware cannot guess where the next block
-// lies. It goes in address order through the two halves of the keys at once, which measured faster than one stream or
-// four. Call it often and for little, since a burst of requests stalls the arithmetic.
-class Prefetcher {
-public:
-    template <int size>
-    Prefetcher(const Rows & rows, const Task & task, const Keys<size> & keys)
-        : base_(address_of(rows, 0, task.head_begin)), slot_stride_(rows.slot_stride), span_(span_of(rows, task)),
-          next_slot_(keys.slots), half_(keys.count > 0 ? size / 2 : 0), slots_left_(half_), offset_(span_) {}
-
-    size_t pairs() const { return half_ * ceil_div(span_, line_bytes); }
-
-    // A line from each half, `pairs` times.
-    void advance(size_t pairs) {
-        for (; pairs > 0; --pairs, offset_ += line_bytes) {
-            if (__builtin_expect(offset_ >= span_, 0) != 0) {
-                if (slots_left_ == 0) {
-                    return;
-                }
-                first_ = base_ + next_slot_[0] * slot_stride_;
-                second_ = base_ + next_slot_[half_] * slot_stride_;
-                ++next_slot_;
-                --slots_left_;
-                offset_ = 0;
-            }
-            __builtin_prefetch(first_ + offset_, 0, 2);
-            __builtin_prefetch(second_ + offset_, 0, 2);
-        }
-    }
-
-private:
-    const char * base_;
-    size_t slot_stride_;
-    size_t span_; // of the task's heads in a slot
-    const int32_t * next_slot_;
-    size_t half_;
-    size_t slots_left_;
-    size_t offset_;
-    const char * first_ = nullptr;
-    const char * second_ = nullptr;
-};
 
 } // namespace ggml_paged::GGML_PAGED_ISA

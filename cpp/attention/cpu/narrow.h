@@ -137,7 +137,9 @@ private:
         const Rows & rows = source.rows();
         const auto each_head = [&](const auto & visit_head) {
             for (int32_t turn = 0; turn < source.turns(); turn += step_keys) {
-                next.prefetch(turn, source.turns() - turn);
+                if (source.turns() - turn == 2 * step_keys) {
+                    next.prefetch();
+                }
                 Heads heads = source.step(turn);
                 for (size_t head = 0; head < all_rows_; head += head_rows_, heads.offset += rows.head_stride) {
                     visit_head(heads, head, buffers_.scores + turn * all_rows_ + head * step_keys);

@@ -25,6 +25,16 @@ constexpr int most_integer_rows = 8;
 template <int rows>
 constexpr int tile_width = tile_sums / rows >= 4 ? 4 : 2;
 
+// The processor looks only a few keys ahead, so without this the streams would wait for their lines one after another.
+// It may go past the end of the pool, since a request cannot fault.
+template <typename Format>
+GGML_PAGED_INLINE void request_ahead(const char * group) {
+    GGML_PAGED_UNROLL
+    for (size_t at = 0; at < Format::group_bytes; at += line_bytes) {
+        __builtin_prefetch(group + lead_bytes + at);
+    }
+}
+
 // sums[r][i] += row(r) * column(i). The shorter side stays in registers.
 template <int rows, int width, typename Row, typename Column>
 GGML_PAGED_INLINE void add_outer_product(Vec * sums, const Row & row, const Column & column) {
@@ -80,6 +90,10 @@ GGML_PAGED_APART void score_step(Grouped q, Heads k, size_t dim, float * scores)
         };
         for (; at < whole_bytes; at += Format::group_bytes, query += q.stride) {
             GGML_PAGED_UNROLL
+            for (int t = 0; t < keys; ++t) {
+                request_ahead<Format>(key[t] + at);
+            }
+            GGML_PAGED_UNROLL
             for (size_t i = 0; i < group_vectors; ++i) {
                 add_vector(i);
             }
@@ -114,6 +128,7 @@ GGML_PAGED_APART void score_step_in_integers(const Group * q, size_t q_stride, H
             for (size_t at = 0; at < bytes; at += Format::group_bytes, query += q_stride) {
                 GGML_PAGED_UNROLL
                 for (int t = 0; t < together; ++t) {
+                    request_ahead<Format>(key[t] + at);
                     const Vec scale = splat_f16(scale_of(key[t] + at));
                     const Group integers = Format::read_all(key[t] + at);
                     GGML_PAGED_UNROLL
@@ -142,6 +157,9 @@ GGML_PAGED_INLINE void add_value_tile(const float * weights, const char * const 
     }
     GGML_PAGED_UNROLL
     for (int t = 0; t < step_keys; ++t) {
+        if (width > 1 && t % (group_vectors / width) == static_cast<int>(first)) {
+            request_ahead<Format>(keys[t] + at);
+        }
         add_outer_product<rows, width>(
             sums, [&](int r) { return splat(weights[r * step_keys + t]); },
             [&](size_t i) { return Format::read(keys[t] + at, vector(i)); });

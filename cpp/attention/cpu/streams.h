@@ -15,6 +15,10 @@ constexpr int stream_keys = 16;
 constexpr int chunk_keys = streams * stream_keys;
 constexpr int step_keys = lanes > streams ? lanes : streams;
 
+// How far ahead a stream is requested. From further, the lines of streams that lie a power of two apart evict each
+// other.
+constexpr size_t lead_bytes = 4 * line_bytes;
+
 using Chunk = Keys<chunk_keys>;
 
 // A key's turn is its place in the order of reading. They come to whole steps.
@@ -52,31 +56,18 @@ public:
     // The task's first head.
     Heads step(int32_t turn) const { return {at_ + turn, 0}; }
 
-    // Call it at each turn of the pass before this one, which has `turns_left`.
-    //
-    // The processor's own prefetcher follows a stream better than requests do, once it has found it, so only the start
-    // is requested. Streams of under a page are over before it finds them, and are requested whole.
-    GGML_PAGED_INLINE void prefetch(int32_t turn, int32_t turns_left) const {
-        constexpr size_t page_bytes = 4096;
-        constexpr size_t start_bytes = 4 * line_bytes;
-        if (stream_keys * rows_.slot_stride <= page_bytes) {
-            request(turn, step_keys, span_of(rows_, task_));
-        } else if (turns_left == 2 * step_keys) {
-            request(0, streams, start_bytes);
-        }
-    }
-
-private:
-    // Inlined, or GCC drops the call as having no effect.
-    GGML_PAGED_INLINE void request(int32_t turn, int32_t keys, size_t bytes) const {
-        for (size_t offset = 0; turn < turns_ && offset < bytes; offset += line_bytes) {
+    // Requests the start of each stream, all at once so that their page tables are read side by side. The processor's
+    // own prefetcher does better with the rest. It is inlined because GCC drops a call that does nothing else.
+    GGML_PAGED_INLINE void prefetch() const {
+        for (size_t offset = 0; turns_ > 0 && offset < lead_bytes; offset += line_bytes) {
             GGML_PAGED_UNROLL
-            for (int32_t key = 0; key < keys; ++key) {
-                __builtin_prefetch(at_[turn + key] + offset);
+            for (int32_t stream = 0; stream < streams; ++stream) {
+                __builtin_prefetch(at_[stream] + offset);
             }
         }
     }
 
+private:
     const Rows & rows_;
     const Task & task_;
     int32_t turns_ = 0;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpp/attention/cpu/formats.h"
+#include "cpp/attention/cpu/prefetcher.h"
 #include "cpp/attention/cpu/scores.h"
 
 namespace ggml_paged::GGML_PAGED_ISA {

@@ -1,0 +1,90 @@
+"""`ggml-paged bench`: what it reports and how the figures relate. No test looks at a speed."""
+
+import importlib.util
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from ggml_paged import _bench_attention
+from ggml_paged.cli import main
+from support import cli, with_the_whole_log
+
+
+def words_in(chart):
+    return {element.text for element in ElementTree.parse(chart).iter()}
+
+
+@pytest.fixture
+def attention(monkeypatch, capsys):
+    """Runs the command on rows of the same heads with few tokens. Returns its output."""
+    for name, row in _bench_attention.ATTENTION_ROWS.items():
+        few = _bench_attention.AttentionRow(
+            min(row.sequences, 3), 1024, min(row.queries, 40), row.heads, row.kv_heads, row.dim
+        )
+        monkeypatch.setitem(_bench_attention.ATTENTION_ROWS, name, few)
+
+    def run(*options):
+        assert main(["bench", "attention", "--rounds", "1", *map(str, options)]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_attention_sets_each_row_and_type_against_stock_and_the_roofline(attention, tmp_path):
+    rows = json.loads(attention("--rows", "small", "prefill", "--json", "--plot", tmp_path / "chart.svg"))
+    types = ["f16", "q8_0", "q4_0"]
+    assert [(row["row"], row["kv_type"]) for row in rows] == [(n, t) for n in ("small", "prefill") for t in types]
+    for row in rows:
+        assert row["ratio"] == pytest.approx(row["stock_ms"] / row["paged_ms"])
+        shares = (row["gb_per_second"] / row["read_gb_per_second"], row["gflops"] / row["peak_gflops"])
+        assert row["share"] == pytest.approx(max(shares))
+        assert ("torch_ms" in row) == (row["kv_type"] == "f16" and importlib.util.find_spec("torch") is not None)
+        assert 0 < row["error"] <= max(row["stock_error"], 1e-5)
+    assert {"small", "prefill", "q4_0 KV", "% of the roofline"} <= words_in(tmp_path / "chart.svg")
+
+
+def test_attention_prints_a_table_and_its_geometric_mean(attention):
+    shown = attention("--rows", "no-group", "--kv-type", "q5_0")
+    for part in ("no-group", "q5_0", "Roofline", "Geometric mean", "GB/s"):
+        assert part in shown
+
+
+def test_scaling_sets_each_length_against_the_first(attention):
+    first, idle, _, longest = json.loads(attention("--scaling", "--json"))
+    assert idle["ratio"] == pytest.approx(idle["paged_ms"] / first["paged_ms"])
+    assert longest["ratio"] == pytest.approx(longest["paged_ms"] / 30000 / (first["paged_ms"] / 3008))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--plot", "chart.doc"], "must end in one of .svg"),
+        (["--plot", "no/such/chart.svg"], "a folder that exists"),
+        (["--scaling", "--plot", "chart.svg"], "not allowed with"),
+        (["--rows", "small", "--kv-type", "q9"], "q9"),
+    ],
+)
+def test_bad_options_are_refused_with_their_cause(options, cause):
+    done = cli("bench", "attention", *options, check=False)
+    assert (done.returncode != 0, done.stdout) == (True, "")
+    assert cause in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_decode_compares_with_the_best_stock_mode(tiny_model, tmp_path):
+    options = ["-m", tiny_model(), "--rows", "short", "--rounds", 1, "--json", "--plot", tmp_path / "chart.svg"]
+    rows = json.loads(cli("bench", "decode", *options, env=with_the_whole_log({})).stdout)
+    assert [(row["sequences"], row["phase"]) for row in rows] == [
+        (sequences, phase) for sequences in (1, 2, 16) for phase in ("prefill", "decode")
+    ]
+    for row in rows:
+        stock = [speeds[0] for mode, speeds in row["rounds"].items() if mode != "paged"]
+        assert (len(stock), row["stock"]) == (4, max(stock))
+    assert {"short, 16", "prefill", "decode"} <= words_in(tmp_path / "chart.svg")
+
+
+def test_schedule_gives_the_share_of_a_step(tiny_model):
+    (row,) = json.loads(cli("bench", "schedule", "-m", tiny_model(), "--rows", 32, "--rounds", 1, "--json").stdout)
+    assert row["sequences"] == 32
+    assert 0 < row["share"] < 1
