@@ -47,11 +47,12 @@ void Layout::build(const Shape & shape, const Batch & batch) {
     for (const Task & tile : tiles_) {
         total_cost += cost_of(shape, tile);
     }
+    const int64_t target = std::max<int64_t>(1, target_cost(total_cost, shape.threads));
     work_.clear();
     first_parts_.resize(members_.size());
     states_.assign(shape.queries, {});
     for (const Task & tile : tiles_) {
-        share_out(shape, tile, target_cost(total_cost, shape.threads));
+        share_out(shape, tile, target);
     }
     std::sort(work_.begin(), work_.end(), [](const Work & a, const Work & b) {
         return std::tie(b.cost, a.task.queries, a.task.head_begin, a.part) <

@@ -21,8 +21,8 @@
 #include <functional>
 #include <iostream>
 #include <map>
+#include <memory>
 #include <numeric>
-#include <optional>
 #include <random>
 #include <vector>
 
@@ -234,7 +234,7 @@ private:
         ggml_paged_plan_params params = plan_params();
         if (on_cpu()) {
             ggml_backend_cpu_set_n_threads(backend_.get(), s_.threads);
-            machine_.emplace(backend_.get(), s_.threads);
+            machine_ = std::make_unique<Machine>(backend_.get(), s_.threads);
         } else {
             check(ggml_paged_cuda_device_of(ggml_backend_get_device(backend_.get()), &params.cuda_device) ==
                   GGML_PAGED_OK);
@@ -387,7 +387,7 @@ private:
     std::vector<int32_t> ordered_tables_;
     std::mt19937 random_{1}; // NOLINT(bugprone-random-generator-seed): the same data each time
     std::normal_distribution<float> normal_;
-    std::optional<Machine> machine_; // for the CPU
+    std::unique_ptr<Machine> machine_; // for the CPU
 
     ggml_context_ptr ctx_{
         ggml_init({ggml_tensor_overhead() * 16 * (s_.layers + 1) + 2 * ggml_graph_overhead(), nullptr, true})};

@@ -112,14 +112,14 @@ def _against_stock(timer: _Timer) -> Figures:
     }
 
 
-def _against_the_machine(timer: _Timer) -> Figures:
+def _against_the_machine(timer: _Timer, torch: TorchTimer | None) -> Figures:
     """The read rate is that of the number of streams that did best."""
     by_streams = zip(*(times["bytes_per_second"] for times in timer.rounds), strict=True)
     reads, peaks = max(by_streams, key=statistics.median), timer.each("flops_per_second")
     least = [
         max(timer.summary["kv_bytes"] / read, timer.row.flops / peak) for read, peak in zip(reads, peaks, strict=True)
     ]
-    return {
+    figures = {
         "read_gb_per_second": statistics.median(reads) / 1e9,
         "peak_gflops": statistics.median(peaks) / 1e9,
         "roofline_ms": 1e3 * statistics.median(least),
@@ -129,6 +129,10 @@ def _against_the_machine(timer: _Timer) -> Figures:
         "error": timer.summary["error"],
         "stock_error": timer.summary["stock_error"],
     }
+    if torch:
+        figures["torch_type"], seconds = torch.best()
+        figures |= {"torch_ms": 1e3 * statistics.median(seconds), "torch_share": ratios(least, seconds)["ratio"]}
+    return figures
 
 
 def time_attention(name: str, row: AttentionRow, kv_type: str, rounds: int, **settings: object) -> Figures:
@@ -148,13 +152,13 @@ def time_cpu_row(name: str, kv_types: Sequence[str], rounds: int, threads: int =
         torch = TorchTimer(row, f16.summary["threads"]) if f16 and TorchTimer.installed() else None
         _take_turns([timer.time_round for timer in (*timers.values(), torch) if timer], rounds)
 
-    results = {kind: _against_stock(timer) | _against_the_machine(timer) for kind, timer in timers.items()}
+    results = {
+        kind: _against_stock(timer) | _against_the_machine(timer, torch if timer is f16 else None)
+        for kind, timer in timers.items()
+    }
     if f16:
         for kind, timer in timers.items():
             results[kind]["times_f16"] = ratios(f16.each("paged"), timer.each("paged"))["ratio"]
-    if torch:
-        results["f16"]["torch_type"], seconds = torch.best()
-        results["f16"]["torch_ms"] = 1e3 * seconds
     return list(results.values())
 
 

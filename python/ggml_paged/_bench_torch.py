@@ -42,7 +42,6 @@ class TorchTimer:
             self._attend(*operands, self._mask)
             self._seconds[kind].append(time.perf_counter() - start)
 
-    def best(self) -> tuple[str, float]:
-        """The faster type, and its median."""
-        medians = {kind: statistics.median(seconds) for kind, seconds in self._seconds.items()}
-        return min(medians.items(), key=lambda pair: pair[1])
+    def best(self) -> tuple[str, list[float]]:
+        """The faster type, and the seconds of its rounds."""
+        return min(self._seconds.items(), key=lambda pair: statistics.median(pair[1]))

@@ -52,13 +52,17 @@ def attention(results: list[Figures], path: Path) -> None:
     figure = _figure(1.5 + 2.8 * len(kv_types), 1.5 + 0.5 * len(results) / len(kv_types))
     for kv_type, axes in zip(kv_types, figure.subplots(1, len(kv_types), sharey=True, squeeze=False)[0], strict=True):
         rows = [result for result in results if result["kv_type"] == kv_type]
-        sides = [("ggml-paged", PAGED, "paged_ms"), ("stock ggml", STOCK, "stock_ms"), ("PyTorch", TORCH, "torch_ms")]
+        sides = [
+            ("ggml-paged", PAGED, "share"),
+            ("stock ggml", STOCK, "stock_share"),
+            ("PyTorch", TORCH, "torch_share"),
+        ]
         for i, (label, colour, key) in enumerate(side for side in sides if side[2] in rows[0]):
             places = [place + 0.28 * (i - 1) for place in range(len(rows))]
-            bars = axes.barh(places, [100 * row["roofline_ms"] / row[key] for row in rows], 0.26, color=colour)
+            bars = axes.barh(places, [100 * row[key] for row in rows], 0.26, color=colour)
             if kv_type == kv_types[0]:
                 bars.set_label(label)
-            if key == "paged_ms":
+            if key == "share":
                 axes.bar_label(
                     bars, [f"{row['ratio']:.1f}\N{MULTIPLICATION SIGN} stock" for row in rows], padding=3, fontsize=8
                 )
