@@ -32,7 +32,7 @@ int64_t cost_of(const Shape & shape, const Task & task) {
 // Threads take tasks as they come free, and the last to end holds up the others for up to one task. So each thread gets
 // at least 4, and up to 16 while they stay large enough for their start to cost nothing.
 int64_t target_cost(int64_t total_cost, int64_t threads) {
-    constexpr int64_t large_task = 50000;
+    constexpr int64_t large_task = 100000;
     const auto share = [&](int64_t tasks) { return ceil_div(total_cost, threads * tasks); };
     return threads == 1 ? total_cost : std::clamp(large_task, share(16), share(4));
 }

@@ -4,14 +4,6 @@
 
 using namespace ggml_paged;
 
-namespace {
-
-BlockTables & tables_of(const ggml_paged_cache * cache) {
-    return *required(cache, "cache").tables;
-}
-
-} // namespace
-
 void ggml_paged_cache_defaults(ggml_paged_cache_params * params, size_t size) {
     ggml_paged_cache_params defaults{};
     defaults.block_size = default_block_size;

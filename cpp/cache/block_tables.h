@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpp/cache/tables.h"
+#include "cpp/common/arguments.h"
 
 #include <memory>
 #include <unordered_map>
@@ -54,3 +55,7 @@ private:
 struct ggml_paged_cache {
     std::shared_ptr<ggml_paged::BlockTables> tables;
 };
+
+inline ggml_paged::BlockTables & tables_of(const ggml_paged_cache * cache) {
+    return *ggml_paged::required(cache, "cache").tables;
+}

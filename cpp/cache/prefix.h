@@ -16,6 +16,8 @@ struct GGML_PAGED_API Prefix {
     // Throws on a bad one.
     static Prefix from(const ggml_paged_prefix & given);
 
+    int32_t length() const { return static_cast<int32_t>(tokens.size()); }
+
     // Two blocks that follow equal blocks hold the same KV if their keys are equal. Keys joined end to end stay apart.
     std::string block_key(int32_t index, int32_t block_size) const;
 

@@ -6,10 +6,6 @@ using namespace ggml_paged;
 
 namespace {
 
-BlockTables & tables_of(const ggml_paged_cache * cache) {
-    return *required(cache, "cache").tables;
-}
-
 Prefix read_prefix(const ggml_paged_prefix * prefix) {
     return Prefix::from(read_params(&required(prefix, "prefix"), ggml_paged_prefix_defaults));
 }
@@ -25,8 +21,8 @@ ggml_paged_status ggml_paged_cache_publish(ggml_paged_cache * cache, int32_t seq
     return guard([&] {
         BlockTables & tables = tables_of(cache);
         const Prefix given = read_prefix(prefix);
-        require_range(prefix->length, 1, tables.length(sequence), "the number of the sequence's tokens to publish");
-        tables.prefixes().publish(sequence, given, prefix->length);
+        require_range(given.length(), 1, tables.length(sequence), "the number of the sequence's tokens to publish");
+        tables.prefixes().publish(sequence, given, given.length());
     });
 }
 
@@ -38,7 +34,7 @@ ggml_paged_status ggml_paged_cache_match(ggml_paged_cache * const * caches, int3
         require_array(static_cast<const void *>(caches), count, "caches");
         const Prefix given = read_prefix(prefix);
         const int32_t block_size = tables_of(caches[0]).pool().block_size();
-        int32_t blocks = std::max(0, prefix->length - 1) / block_size;
+        int32_t blocks = std::max(0, given.length() - 1) / block_size;
         std::vector<std::vector<PrefixCache::Place>> places;
         for (int32_t i = 0; i < count; ++i) {
             require_range(tables_of(caches[i]).pool().block_size(), block_size, block_size, "each cache's block_size");
@@ -66,12 +62,10 @@ ggml_paged_status ggml_paged_cache_attach(ggml_paged_cache * cache, int32_t sequ
         if (tables.length(sequence) > 0) {
             fail(GGML_PAGED_EXISTS, "cannot attach a prefix to sequence ", sequence, ", which holds tokens");
         }
-        int32_t blocks = prefix->length / tables.pool().block_size();
-        const std::vector<PrefixCache::Place> places = tables.prefixes().locate(given, blocks);
-        while (!tables.prefixes().can_resume(places, blocks)) {
-            --blocks;
-        }
-        out = tables.prefixes().attach(sequence, given, blocks) * tables.pool().block_size();
+        PrefixCache & prefixes = tables.prefixes();
+        const int32_t block_size = tables.pool().block_size();
+        const int32_t blocks = prefixes.longest_resumable(prefixes.locate(given, given.length() / block_size));
+        out = prefixes.attach(sequence, given, blocks) * block_size;
     });
 }
 
@@ -98,7 +92,6 @@ ggml_paged_status ggml_paged_cache_save(ggml_paged_cache * cache) {
 ggml_paged_status ggml_paged_cache_take_warning(ggml_paged_cache * cache, const char ** text) {
     return guard([&] {
         const char *& out = required(text, "text");
-        Swap * swap = tables_of(cache).prefixes().swap();
-        out = swap != nullptr ? swap->take_warning() : nullptr;
+        out = tables_of(cache).prefixes().take_warning();
     });
 }

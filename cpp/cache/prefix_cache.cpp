@@ -37,6 +37,14 @@ bool PrefixCache::can_resume(const std::vector<Place> & places, int32_t blocks) 
     return std::count(places.begin() + first, places.begin() + blocks, Place::nowhere) == 0;
 }
 
+int32_t PrefixCache::longest_resumable(const std::vector<Place> & places) const {
+    auto blocks = static_cast<int32_t>(places.size());
+    while (!can_resume(places, blocks)) {
+        --blocks;
+    }
+    return blocks;
+}
+
 int32_t PrefixCache::attach(int32_t sequence, const Prefix & prefix, int32_t blocks) {
     const int32_t block_size = tables_.pool().block_size();
     const int32_t first = tables_.first_block_needed(blocks * block_size);

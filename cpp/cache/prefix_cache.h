@@ -24,12 +24,14 @@ public:
 
     void set_swap(std::unique_ptr<Swap> swap) { swap_ = std::move(swap); }
     Swap * swap() const { return swap_.get(); }
+    const char * take_warning() const { return swap_ ? swap_->take_warning() : nullptr; }
 
     // Of the first `blocks`, or of fewer if no later one could be of use.
     std::vector<Place> locate(const Prefix & prefix, int32_t blocks) const;
 
     // Whether all is there that the token after `blocks` needs.
     bool can_resume(const std::vector<Place> & places, int32_t blocks) const;
+    int32_t longest_resumable(const std::vector<Place> & places) const;
 
     // Gives an empty sequence those blocks, which can_resume has approved. Returns how many it got: fewer if one cannot
     // be swapped in.

@@ -86,10 +86,7 @@ Scheduler::Start Scheduler::find_start(const Request & request) const {
     int64_t blocks_in_use = 0;
     if (shares_) {
         const std::vector<Place> places = tables_->prefixes().locate(request.text, most_blocks);
-        auto blocks = static_cast<int32_t>(places.size());
-        while (!tables_->prefixes().can_resume(places, blocks)) {
-            --blocks;
-        }
+        const int32_t blocks = tables_->prefixes().longest_resumable(places);
         start.tokens = blocks * block_size;
         start.waits = blocks < most_blocks && another_computes(request, start.tokens + block_size);
         consider_parent(request, start);

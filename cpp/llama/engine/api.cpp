@@ -119,8 +119,7 @@ ggml_paged_status ggml_paged_engine_save(ggml_paged_engine * engine) {
 ggml_paged_status ggml_paged_engine_take_warning(ggml_paged_engine * engine, const char ** text) {
     return guard([&] {
         const char *& out = required(text, "text");
-        Swap * swap = required(engine, "engine").tables().prefixes().swap();
-        out = swap != nullptr ? swap->take_warning() : nullptr;
+        out = required(engine, "engine").tables().prefixes().take_warning();
     });
 }
 
