@@ -22,7 +22,7 @@ struct Request {
     explicit Request(const ggml_paged_request & given);
 
     int64_t id() const { return rank.id; }
-    int32_t length() const { return static_cast<int32_t>(text.tokens.size()); }
+    int32_t length() const { return text.length(); }
     int32_t uncomputed() const { return length() - computed; }
     int32_t generated() const { return length() - prompt_length; }
     bool stopped() const;

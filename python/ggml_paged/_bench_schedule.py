@@ -5,7 +5,7 @@ import statistics
 from contextlib import ExitStack
 from pathlib import Path
 
-from ._bench import Figures
+from ._bench import Figures, ratios
 from ._engine import Engine
 from ._progress import progress
 
@@ -44,13 +44,11 @@ def time_schedule(name: str, model: Path, rounds: int, threads: int | None) -> F
                 shares.append(spent / steps)
             show(turn + 1)
         running = engines[0].stats().peak_running
-    ratios = [large / small for small, large in zip(*own, strict=True)]
+    in_small_pool, in_large_pool = own
     return {
         "sequences": running,
         "kv_tokens": kv_tokens,
-        "microseconds": 1e6 * statistics.median(own[0]) / new_tokens,
+        "microseconds": 1e6 * statistics.median(in_small_pool) / new_tokens,
         "share": statistics.median(shares),
-        "ratio": statistics.median(ratios),
-        "lowest_ratio": min(ratios),
-        "highest_ratio": max(ratios),
+        **ratios(in_large_pool, in_small_pool),
     }
