@@ -1,38 +1,54 @@
 cmake_minimum_required(VERSION 3.21)
 project(ggml-paged VERSION 0.1.0 LANGUAGES C CXX)
 
+# `ggml-paged patch` leaves a manifest in the copy that it makes.
+if(EXISTS ${PROJECT_SOURCE_DIR}/manifest.json)
+    include(cmake/patched-tree.cmake)
+    return()
+endif()
+if(TARGET ggml-paged::ggml-paged)
+    return() # a patched llama.cpp, or an installed package, has brought it
+endif()
+
+set(brings_ggml ON)
+if(TARGET ggml OR TARGET ggml::ggml)
+    set(brings_ggml OFF)
+endif()
+option(GGML_PAGED_LLAMA "Build a patched llama.cpp and the engine; OFF: the rest alone, on your ggml" ${brings_ggml})
 set(LLAMA_CPP_DIR "" CACHE PATH "A llama.cpp tree to build on; empty: fetch the pinned one")
-option(GGML_PAGED_TOOLS "Build llama.cpp's programs, and the attention benchmark" ON)
+option(GGML_PAGED_TOOLS "Build llama.cpp's programs, and the attention benchmark" ${PROJECT_IS_TOP_LEVEL})
 option(GGML_PAGED_CUDA "Build the CUDA kernels even without ggml-cuda; GGML_CUDA implies them" OFF)
 option(GGML_PAGED_TESTS "Build the C tests, which pytest runs" OFF)
+option(GGML_PAGED_INSTALL "Install the libraries, the headers and the packages" ${PROJECT_IS_TOP_LEVEL})
 
-if(NOT CMAKE_BUILD_TYPE)
-    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+if(PROJECT_IS_TOP_LEVEL)
+    if(NOT CMAKE_BUILD_TYPE)
+        set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+    endif()
+    option(BUILD_SHARED_LIBS "Build shared libraries" ON)
+    set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+    set(CMAKE_PLATFORM_NO_VERSIONED_SONAME ON) # a wheel cannot hold symlinks
+    set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")
+    set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+    set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 endif()
-set(BUILD_SHARED_LIBS ON)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-set(CMAKE_PLATFORM_NO_VERSIONED_SONAME ON) # a wheel cannot hold symlinks
-set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")
-set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
-set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 
-include(cmake/llama-cpp.cmake)
-
-# Settings from here on are for our code alone.
-set(CMAKE_C_STANDARD 11)
-set(CMAKE_CXX_STANDARD 17)
-set(CMAKE_CXX_EXTENSIONS OFF)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wpedantic>")
-
-if(GGML_CUDA OR GGML_PAGED_CUDA)
-    add_subdirectory(cuda)
+if(GGML_PAGED_LLAMA)
+    if(GGML_PAGED_INSTALL AND NOT BUILD_SHARED_LIBS)
+        message(FATAL_ERROR "The installed llama.cpp is shared. For a static one, run `ggml-paged patch` on its tree "
+                            "and build that; for our static library alone, set GGML_PAGED_LLAMA=OFF.")
+    endif()
+    include(cmake/llama-cpp.cmake)
+elseif(brings_ggml)
+    find_package(ggml REQUIRED)
 endif()
+
+include(cmake/core.cmake)
 add_subdirectory(cpp)
-if(GGML_PAGED_TESTS)
+if(GGML_PAGED_TESTS AND GGML_PAGED_LLAMA)
     add_subdirectory(tests/c)
     add_subdirectory(tests/twin)
 endif()
-
-include(cmake/install.cmake)
+if(GGML_PAGED_INSTALL)
+    include(cmake/install.cmake)
+endif()

@@ -10,13 +10,17 @@ export CCACHE_BASEDIR := $(CURDIR)
 
 C_FILES = $(shell find ggml_paged cpp cuda tests examples -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: demo test install cuda-check cuda-kit lint format clean
+.PHONY: demo test test-forks install cuda-check cuda-kit lint format clean
 
 demo: install
 	$(VENV)/bin/ggml-paged demo
 
 test: install $(VENV)/.dev
 	$(VENV)/bin/pytest $(PYTEST_ARGS)
+
+# Builds llama.cpp three more times, in build/forks.
+test-forks: install $(VENV)/.dev
+	$(VENV)/bin/pytest -rP tests/forks/test_forks.py $(PYTEST_ARGS)
 
 # CMake runs first for its progress lines, which pip would hide. pip then finds nothing left to compile.
 install: $(VENV)/.build

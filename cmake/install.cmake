@@ -1,4 +1,37 @@
-# Installs bin, lib, include and the CMake package. The wheel holds the same four.
+# Installs lib, include, and the packages for CMake and pkg-config. With llama.cpp also bin and share, as in the wheel.
+
+set(cuda_libraries "")
+if(TARGET ggml-paged-cuda)
+    find_package(CUDAToolkit REQUIRED)
+    set(cuda_libraries "-L${CUDAToolkit_LIBRARY_DIR} -lcudart_static -ldl -lrt")
+endif()
+list(TRANSFORM CMAKE_CXX_IMPLICIT_LINK_LIBRARIES PREPEND -l OUTPUT_VARIABLE cxx_libraries)
+list(FILTER cxx_libraries INCLUDE REGEX "^-l(.*c\\+\\+.*|m)$")
+list(JOIN cxx_libraries " " cxx_libraries)
+set(static_libraries "${cuda_libraries} ${cxx_libraries} -pthread")
+
+# The CPU back end, unless ggml loads it at run time.
+if((TARGET ggml-cpu OR TARGET ggml::ggml-cpu) AND NOT GGML_BACKEND_DL)
+    set(cpu_library " -lggml-cpu")
+endif()
+
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(ggml-paged-config-version.cmake COMPATIBILITY AnyNewerVersion)
+configure_file(cmake/ggml-paged-config.cmake.in ggml-paged-config.cmake @ONLY)
+configure_file(cmake/ggml-paged.pc.in ggml-paged.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/ggml-paged-config.cmake ${PROJECT_BINARY_DIR}/ggml-paged-config-version.cmake
+    DESTINATION lib/cmake/ggml-paged)
+install(FILES ${PROJECT_BINARY_DIR}/ggml-paged.pc DESTINATION lib/pkgconfig)
+install(DIRECTORY ggml_paged DESTINATION include)
+if(BUILD_SHARED_LIBS)
+    set_target_properties(ggml-paged-static PROPERTIES EXCLUDE_FROM_ALL OFF OUTPUT_NAME ggml-paged)
+    install(TARGETS ggml-paged-static ARCHIVE DESTINATION lib)
+endif()
+
+if(NOT GGML_PAGED_LLAMA)
+    install(TARGETS ggml-paged LIBRARY DESTINATION lib ARCHIVE DESTINATION lib)
+    return()
+endif()
 
 # The shared libraries that `target` needs, itself included.
 function(ggml_paged_collect_libraries target result)
@@ -32,7 +65,8 @@ install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/include/ ${GGML_PAGED_LLAMA_TREE}/ggm
 if(GGML_PAGED_TOOLS)
     install(TARGETS ${GGML_PAGED_LLAMA_TOOLS} ggml-paged-bench-attention ggml-paged-bench-card RUNTIME DESTINATION bin)
 endif()
-install(DIRECTORY ggml_paged DESTINATION include)
-install(FILES cmake/ggml-paged-config.cmake DESTINATION lib/cmake/ggml-paged)
+configure_file(cmake/ggml-paged-llama.pc.in ggml-paged-llama.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/ggml-paged-llama.pc DESTINATION lib/pkgconfig)
+install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/ggml-paged DESTINATION share) # for `ggml-paged patch`
 install(FILES ${GGML_PAGED_LLAMA_TREE}/LICENSE DESTINATION licenses/llama.cpp)
 install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/licenses/ DESTINATION licenses/llama.cpp OPTIONAL)

@@ -1,4 +1,4 @@
-# Adds a hooked copy of llama.cpp to the build. The tree that it was copied from is never written to.
+# Adds a patched copy of llama.cpp to the build. The tree that it was copied from is never written to.
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 
@@ -41,13 +41,15 @@ endif()
 # The real path, because a symlink makes ninja loop.
 file(REAL_PATH ${PROJECT_BINARY_DIR} real_binary_dir)
 set(GGML_PAGED_LLAMA_TREE ${real_binary_dir}/llama.cpp)
-set(hook_script ${PROJECT_SOURCE_DIR}/python/ggml_paged/_hooks.py)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${hook_script})
+file(GLOB patcher ${PROJECT_SOURCE_DIR}/python/ggml_paged/_patcher/*.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${patcher})
+file(REAL_PATH ${stock_tree} stock_tree)
 execute_process(
-    COMMAND ${Python_EXECUTABLE} -I ${hook_script} ${stock_tree} ${GGML_PAGED_LLAMA_TREE}
+    COMMAND ${Python_EXECUTABLE} -B -E -m _patcher ${stock_tree} ${GGML_PAGED_LLAMA_TREE} ${PROJECT_SOURCE_DIR}
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/python/ggml_paged
     RESULT_VARIABLE failed ERROR_VARIABLE log)
 if(failed)
-    message(FATAL_ERROR "Cannot place the hooks: ${log}")
+    message(FATAL_ERROR "Cannot patch llama.cpp: ${log}")
 endif()
 
 # The copy has no repository. Left to ask git, ggml and llama.cpp would take our commit for theirs and rebuild with each.
@@ -61,14 +63,6 @@ option(LLAMA_OPENSSL "llama: use openssl to support HTTPS" OFF)
 option(LLAMA_USE_PREBUILT_UI "llama: download the server's web page" OFF)
 set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
 add_subdirectory(${GGML_PAGED_LLAMA_TREE} llama.cpp-build EXCLUDE_FROM_ALL)
-
-# All three compile ggml-cuda.cu.
-foreach(backend ggml-cuda ggml-hip ggml-musa)
-    if(TARGET ${backend})
-        set_property(SOURCE ${GGML_PAGED_LLAMA_TREE}/ggml/src/ggml-cuda/ggml-cuda.cu TARGET_DIRECTORY ${backend}
-            APPEND PROPERTY INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/cuda/hooks)
-    endif()
-endforeach()
 
 if(GGML_PAGED_TOOLS)
     set(GGML_PAGED_LLAMA_TOOLS llama-server llama-batched-bench llama-perplexity llama-quantize)

@@ -1,10 +1,12 @@
 import functools
 import os
+import shutil
 
 import pytest
 
 import ggml_paged
 from ggml_paged._models import DEFAULT_MODEL
+from support import BUILD, run
 from tiny_models import write_tiny_model
 
 
@@ -19,6 +21,15 @@ def tiny_model(tmp_path_factory):
     """tiny_model(architecture) is the path of a small model with random weights."""
     folder = tmp_path_factory.mktemp("models")
     return functools.cache(lambda architecture="llama": write_tiny_model(folder / f"{architecture}.gguf", architecture))
+
+
+@pytest.fixture(scope="session")
+def architectures(tmp_path_factory):
+    """A folder with llama.cpp's tiny model of each. At its default deviation, 0.1, some ignore a wrong block."""
+    folder = tmp_path_factory.mktemp("architectures")
+    run(BUILD / "bin" / "test-llama-archs", "--out", folder, "--seed", 1, "--stdev", 0.25)
+    yield folder
+    shutil.rmtree(folder)  # over a gigabyte
 
 
 @pytest.fixture(scope="session")

@@ -10,8 +10,11 @@ from ggml_paged._paths import native_path
 ROOT = Path(__file__).parents[1]
 BUILD = Path(os.environ.get("TEST_BUILD_DIR", ROOT / "build"))
 
+# (16 x 5 + 16 x 2 + 8 x 7) / 40 and (16 x 5 + 4 x 0) / 20
+ATTENTION_EXAMPLE_OUTPUT = "0: 4.20\n1: 4.00\n"
 
-def run(*command, env=None, check=True, stdin=""):
+
+def run(*command, env=None, check=True, stdin="", cwd=None):
     done = subprocess.run(
         [str(word) for word in command],
         input=stdin,
@@ -19,6 +22,7 @@ def run(*command, env=None, check=True, stdin=""):
         text=True,
         errors="replace",
         env=os.environ | (env or {}),
+        cwd=cwd,
         timeout=1500,
         check=False,
     )

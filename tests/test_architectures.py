@@ -1,34 +1,94 @@
-"""Whatever the op does not take must fall to stock attention, and never to a different result."""
+"""Every architecture that llama.cpp can write a tiny model of. UPDATE_DOCS=1 rewrites the table in the docs."""
+
+import json
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 import ggml_paged
 from ggml_paged import Engine
-from support import BUILD, run
+from support import BUILD, ROOT, run
+
+PAGE = ROOT / "docs" / "architectures.md"
 
 
-def logits_of(model, **mode):
-    with Engine(model, 1024, 4, **mode) as engine:
-        draw = np.random.default_rng(0).integers
-        lengths = (min(110, engine.info.max_length - 6), 17, 40, 5)
-        prompts = [draw(engine.info.vocabulary_size, size=length) for length in lengths]
-        rows = {}
-        engine.generate(
-            prompts,
-            6,
-            ignore_eos=True,
-            forced_tokens=[[3] * 6] * 4,
-            on_logits=lambda index, position, logits: rows.update({(index, position): logits}),
-        )
-        engine.check()
-        return np.array([rows[key] for key in sorted(rows)]), engine.stats().op_runs
+@pytest.fixture(scope="module")
+def comparisons(architectures):
+    """See c/compare_model.cpp."""
+
+    def compare(model):
+        printed = run(BUILD / "bin" / "ggml-paged-compare-model", env={"TINY_MODEL": str(model)}).stdout
+        result = json.loads(printed.replace(": inf", ": Infinity"))
+        return model.stem, result | {"tolerance": max(2 * result["stock"], 1e-4)}
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(pool.map(compare, sorted(architectures.glob("*.gguf"))))
+
+
+def test_each_gives_stocks_logits(comparisons):
+    assert {name: c for name, c in comparisons.items() if not c["paged"] <= c["tolerance"] < np.inf} == {}
+
+
+def test_nine_in_ten_of_those_with_a_kv_cache_run_the_op(comparisons):
+    with_cache = [c for c in comparisons.values() if "has no KV cache" not in c["description"]]
+    assert sum(c["op_runs"] > 0 for c in with_cache) >= 0.9 * len(with_cache) > 100
+
+
+def test_a_wrong_table_entry_fails_each_that_runs_the_op(comparisons):
+    assert {name: c for name, c in comparisons.items() if c["op_runs"] and c["wrong"] <= c["tolerance"]} == {}
+
+
+def row_of(name, comparison):
+    description = comparison["description"]
+    if not (layers := re.search(r"paged attention in (\d+ of \d+)", description)):
+        return f"| {name} | no | none | {description.removeprefix('nothing is paged: ')} |\n"
+    assert (comparison["op_runs"] > 0) == (not layers[1].startswith("0 "))
+    reasons = "; ".join(re.findall(r"\((.*?)\)", description))
+    return f"| {name} | yes | {layers[1]} | {reasons} |\n"
+
+
+def test_the_docs_table_is_current(comparisons):
+    rule = "|---|---|---|---|\n"
+    head = PAGE.read_text().partition(rule)[0]
+    page = head + rule + "".join(row_of(name, comparison) for name, comparison in comparisons.items())
+    if os.environ.get("UPDATE_DOCS"):
+        PAGE.write_text(page)
+    assert PAGE.read_text() == page
+    assert f"{sum(c['op_runs'] > 0 for c in comparisons.values())} run the paged op" in head
+
+
+def failures_of_llama_cpps_context_test(models, folder, *flags):
+    """As (model, case)."""
+    options = ["--models", models, "-j", os.cpu_count(), "--logs", folder, "--logs-on-fail", "never", *flags]
+    done = run(
+        BUILD / "bin" / "test-llama-context",
+        *options,
+        env={"GGML_SCHED_DEBUG_REALLOC": "1"},
+        check=False,
+        cwd=folder.parent,
+    )
+    rows = [line.split() for line in re.sub(r"\x1b\[[\d;]*m", "", done.stdout).splitlines()]
+    (cases,) = [row for row in rows if row[:1] == ["Model"]]
+    rows = [row for row in rows if row and row[0].endswith(".gguf")]
+    assert len(rows) == len(list(models.glob("*.gguf"))), done.stderr[-3000:]
+    return {(row[0], case) for row in rows for case, verdict in zip(cases, row, strict=True) if verdict == "FAIL"}
+
+
+def test_llama_cpps_context_test_passes_under_the_flag_wherever_it_passes_without(architectures, tmp_path):
+    failures = failures_of_llama_cpps_context_test(architectures, tmp_path / "paged", "--kv-paged")
+    logs = [log.read_text(errors="replace") for log in (tmp_path / "paged").iterdir()]
+    assert sum(bool(re.search("paged attention in [1-9]", log)) for log in logs) > 0.8 * len(logs) > 100
+    assert not failures or failures <= failures_of_llama_cpps_context_test(architectures, tmp_path / "stock")
 
 
 def error_of_reuse(model):
     """A swapped prefix and a fork, against computing all. None if the model shares nothing."""
     try:
-        engine = Engine(model, 1024, 4, swap_bytes=1 << 30, swap_always=True)
-    except ggml_paged.UnsupportedError:
+        engine = Engine(model, 1024, 4, threads=1, swap_bytes=1 << 30, swap_always=True)
+    except (ggml_paged.UnsupportedError, ggml_paged.ModelError):
         return None
     with engine:
         prompt, rows = np.random.default_rng(0).integers(engine.info.vocabulary_size, size=55), []
@@ -40,25 +100,22 @@ def error_of_reuse(model):
         return np.abs(np.array(rows[1:]) - rows[0]).max()
 
 
-def test_every_architecture_that_stock_generates_with_gives_stocks_logits(tmp_path):
-    run(BUILD / "bin" / "test-llama-archs", "-o", tmp_path, "-s", 1)
-    differing, compared, on_the_op, sharing = [], 0, 0, 0
-    for model in sorted(tmp_path.glob("*.gguf")):
+def test_the_engine_swaps_and_forks_most_of_them_and_no_logit_moves(architectures, comparisons):
+    errors = {name: error_of_reuse(architectures / f"{name}.gguf") for name in comparisons}
+    assert {name: error for name, error in errors.items() if not (error or 0) <= comparisons[name]["tolerance"]} == {}
+    assert sum(error is not None for error in errors.values()) >= len(errors) / 2
+
+
+def test_the_engine_finishes_with_each_that_generates(architectures, comparisons):
+    finished = 0
+    for name in comparisons:
         try:
-            stock, _ = logits_of(model, paged=False)
+            engine = Engine(architectures / f"{name}.gguf", 256, 4, threads=1)
         except ggml_paged.ModelError:  # a diffusion model
             continue
-        without_flash, _ = logits_of(model, paged=False, flash_attention=False)
-        paged, op_runs = logits_of(model)
-        reuse = error_of_reuse(model)
-        tolerance = max(2 * np.abs(stock - without_flash).max(), 1e-4)
-        if not (np.abs(paged - without_flash).max() <= tolerance and (reuse or 0) <= tolerance):
-            differing.append(model.stem)
-        compared += 1
-        on_the_op += op_runs > 0
-        sharing += reuse is not None
-        model.unlink()
-    assert differing == []
-    assert on_the_op > compared / 2 > 0, f"{on_the_op} of {compared} ran the op"
-    assert sharing > compared / 2, f"{sharing} of {compared} share prefixes"
-    print(f"{compared} compared, {on_the_op} on the op, {sharing} sharing")
+        with engine:
+            done = engine.generate([[i + 1] * 30 for i in range(3)], 4, ignore_eos=True)
+            assert [len(completion.tokens) for completion in done] == [4] * 3, name
+            engine.check()
+        finished += 1
+    assert finished >= len(comparisons) - 4

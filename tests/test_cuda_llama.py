@@ -18,7 +18,7 @@ def verify(model, *flags, env):
     return json.loads(done.stdout), done.stderr
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "falcon", "starcoder2", "gemma2"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "falcon", "starcoder2", "gemma2", "refact"])
 def test_a_model_on_a_card_is_equivalent_to_stock_while_its_launches_are_replayed(architecture, tiny_model):
     report, log = verify(tiny_model(architecture), env=on_twin())
     assert report["passed"], report

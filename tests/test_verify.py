@@ -52,16 +52,18 @@ def test_the_other_kernels_are_equivalent_too(tiny_model, kernel):
     assert f"{kernel} kernel" in report["runs"][0]["description"]
 
 
-def test_a_model_that_is_paged_in_part_is_equivalent_and_says_why(tiny_model):
-    report = verify(tiny_model("gemma2"))
+@pytest.mark.parametrize("architecture", ["gemma2", "refact"])
+def test_a_sliding_window_and_alibi_are_equivalent_on_the_op(tiny_model, architecture):
+    report = verify(tiny_model(architecture))
     assert_passes(report)
-    assert report["runs"][0]["description"].endswith("stock attention in layers 0,2 (sliding window)")
+    assert "paged attention in 3 of 3 layers" in report["runs"][0]["description"]
 
 
-def test_a_model_that_never_runs_the_op_does_not_pass_though_it_agrees(tiny_model):
-    report = verify(tiny_model("refact"))
+def test_the_pool_over_stock_attention_shares_swaps_and_preempts_and_fails_only_for_the_op(tiny_model):
+    report = verify(tiny_model(), env={"GGML_PAGED_KERNEL": "stock"})
     assert [run["failures"] for run in report["runs"]] == [["the paged op never ran"]] * 6
-    assert report["runs"][0]["description"].endswith("stock attention in layers 0-2 (ALiBi)")
+    assert report["runs"][0]["description"].endswith("stock attention in layers 0-2 (GGML_PAGED_KERNEL is stock)")
+    assert max(run["preemptions"] for run in report["runs"]) > 0
 
 
 def test_a_model_without_a_tokenizer_is_verified_on_random_tokens(tmp_path):

@@ -116,6 +116,12 @@ void PrefixCache::withdraw(int32_t sequence) noexcept {
     }
 }
 
+void PrefixCache::forget(int32_t block) noexcept {
+    if (const auto found = by_block_.find(block); found != by_block_.end()) {
+        unbind(*found->second);
+    }
+}
+
 // From the tail to the head, so that eviction spares the part of a prefix that others are likeliest to share.
 void PrefixCache::rewind(int32_t sequence, int32_t blocks) noexcept {
     const auto found = published_.find(sequence);

@@ -43,6 +43,9 @@ public:
     // Takes back all that the sequence has published or attached.
     void withdraw(int32_t sequence) noexcept;
 
+    // The block is about to change, so it no longer stands for a prefix. It may never have.
+    void forget(int32_t block) noexcept;
+
     // The sequence has just been cut to that many whole blocks.
     void rewind(int32_t sequence, int32_t blocks) noexcept;
 

@@ -44,9 +44,9 @@ ggml_paged_status ggml_paged_llama_get_stats(const llama_context * context, ggml
 ggml_paged_status ggml_paged_llama_check(const llama_context * context) {
     return guard([&] {
         const PagedContext * paged = PagedContext::of(required(context, "context"));
-        if (paged == nullptr || !paged->tables()) {
+        if (paged == nullptr || !paged->has_pools()) {
             fail(GGML_PAGED_UNSUPPORTED, "this context has no pool to check");
         }
-        paged->tables()->check();
+        paged->check();
     });
 }

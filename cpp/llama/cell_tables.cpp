@@ -1,12 +1,8 @@
 #include "cpp/llama/cell_tables.h"
 
 #include "cpp/common/error.h"
-#include "cpp/common/stopwatch.h"
 
-#include <ggml-paged-hooks.h>
-#include <llama-batch.h>
-#include <llama-kv-cells.h>
-#include <llama-memory.h>
+#include <llama-context.h>
 
 #include <algorithm>
 #include <utility>
@@ -41,10 +37,11 @@ std::vector<ggml_paged_run> read_runs(const llama_kv_cells & cells, int32_t sequ
 
 } // namespace
 
-CellTables::CellTables(llama_memory_i & memory, llama_kv_cells & cells, int32_t blocks, int32_t block_size,
-                       std::shared_ptr<const KvBlocks> content, bool shares)
-    : Tables(blocks, block_size), memory_(memory), cells_(cells), content_(std::move(content)), shares_(shares),
-      known_(LLAMA_MAX_SEQ), placed_tails_(LLAMA_MAX_SEQ) {}
+CellTables::CellTables(llama_context & context, llama_kv_cells & cells, int32_t blocks, KvBlocks content, Window sight,
+                       bool shares)
+    : Tables(blocks, content.block_size()), context_(context), cells_(cells), content_(std::move(content)),
+      sight_(sight), shares_(shares), known_(LLAMA_MAX_SEQ), placed_tails_(LLAMA_MAX_SEQ),
+      missed_a_move_(LLAMA_MAX_SEQ) {}
 
 void CellTables::gain(int32_t sequence, int32_t position, int32_t cell) {
     // seq_cp offers a sequence the cells that it already holds.
@@ -61,49 +58,84 @@ void CellTables::gain(int32_t sequence, int32_t position, int32_t cell) {
 }
 
 void CellTables::lose(int32_t sequence, int32_t cell) {
-    KnownRuns & known = known_[sequence];
-    if (known.stale || last_of(known.runs.back()).second != cell) {
-        known.stale = true;
-    } else if (--known.runs.back().length == 0) {
-        known.runs.pop_back();
+    auto & [runs, stale] = known_[sequence];
+    if (!stale && last_of(runs.back()).second == cell) {
+        runs.resize(runs.size() - (--runs.back().length == 0 ? 1 : 0));
+    } else if (!stale && runs[0].slot == cell) {
+        runs[0] = {cell + 1, runs[0].length - 1, runs[0].position + 1};
+        runs.erase(runs.begin(), runs.begin() + (runs[0].length == 0 ? 1 : 0));
+    } else {
+        stale = true;
+    }
+    if (length(sequence) == 1) {
+        missed_a_move_[sequence] = false;
     }
     pool_.release(cell);
 }
 
+// A clear may zero the KV, and a restore writes any cell, so no cached block outlives it.
 void CellTables::clear() {
     std::fill(known_.begin(), known_.end(), KnownRuns());
+    std::fill(missed_a_move_.begin(), missed_a_move_.end(), false);
     pool_.clear();
+    while (pool_.cached_blocks() > 0) {
+        prefixes().forget(pool_.oldest_cached());
+    }
 }
 
-std::vector<uint32_t> CellTables::place(const llama_ubatch & ubatch) {
-    const Stopwatch stopwatch(planning_seconds);
-    std::vector<uint32_t> placed;
-    if (static_cast<int64_t>(ubatch.n_tokens) > pool_.slots() - pool_.used_slots()) {
-        return placed;
-    }
-    placed.reserve(ubatch.n_tokens);
-    for (uint32_t i = 0; i < ubatch.n_seqs_unq; ++i) {
-        placed_tails_[ubatch.seq_id_unq[i]] = tail(ubatch.seq_id_unq[i]);
-    }
-    for (uint32_t i = 0; i < ubatch.n_tokens; ++i) {
-        const llama_seq_id * owners = ubatch.seq_id[i];
-        const std::optional<int32_t> slot = pool_.place(placed_tails_[owners[0]], ubatch.n_seq_id[i]);
-        if (!slot) {
-            break;
+// A block is opened whole, so that the tokens that follow find the rest of it free.
+void CellTables::vacate(const hooks::Cells & chosen) {
+    const uint32_t block_size = pool_.block_size();
+    for (const uint32_t cell : chosen) {
+        for (uint32_t i = 0; sight_.slides() && i < (cell % block_size == 0 ? block_size : 1); ++i) {
+            drop_passed(cell + i);
         }
-        placed.push_back(*slot);
-        for (int32_t owner = 0; owner < ubatch.n_seq_id[i]; ++owner) {
-            pool_.retain(*slot);
-            placed_tails_[owners[owner]] = slot;
+        // A restored cell has no owner if its sequences lay past the saving context's n_seq_max.
+        if (!cells_.is_empty(cell) && pool_.references(static_cast<int32_t>(cell)) == 0) {
+            cells_.rm(cell);
         }
     }
-    for (size_t i = 0; i < placed.size(); ++i) {
-        for (int32_t owner = 0; owner < ubatch.n_seq_id[i]; ++owner) {
-            pool_.release(static_cast<int32_t>(placed[i]));
+}
+
+// With all before it, because llama.cpp's callers take seq_pos_min for the start of an unbroken range.
+void CellTables::drop_passed(uint32_t cell) {
+    for (int32_t owner = 0; owner < LLAMA_MAX_SEQ && !cells_.is_empty(cell); ++owner) {
+        if (cells_.seq_has(cell, owner) && sight_.has_passed(cells_.pos_get(cell), cells_.seq_pos_max(owner))) {
+            while (cells_.seq_has(cell, owner)) {
+                cells_.seq_rm(cells_.seq_pos_get(owner).begin()->second, owner);
+            }
         }
     }
-    placed.resize(placed.size() == ubatch.n_tokens ? placed.size() : 0);
-    return placed;
+}
+
+void CellTables::rehouse(int32_t sequence, const hooks::Cells & sources, const hooks::Cells & targets) {
+    std::vector<KvBlocks::Copy> copies;
+    for (size_t i = 0; i < sources.size(); ++i) {
+        if (cells_.seq_has(sources[i], sequence)) {
+            KvBlocks::add_copy(copies, static_cast<int32_t>(sources[i]), static_cast<int32_t>(targets[i]));
+        }
+    }
+    if (!copies.empty()) {
+        context_.synchronize();
+    }
+    for (const KvBlocks::Copy & copy : copies) {
+        content_.copy(copy);
+        for (int32_t from = copy.from, to = copy.to; from < copy.from + copy.slots; ++from, ++to) {
+            cells_.pos_set(to, cells_.pos_get(from));
+            cells_.ext_set(to, cells_.ext_get(from));
+            cells_.shift[to] = cells_.shift[from]; // a rotation that the keys still await
+            cells_.seq_add(to, sequence);
+            cells_.seq_rm(from, sequence);
+        }
+    }
+}
+
+void CellTables::drop(int32_t sequence, const hooks::Cells & dropped) {
+    for (const uint32_t cell : dropped) {
+        if (cells_.seq_has(cell, sequence)) {
+            cells_.seq_rm(cell, sequence);
+        }
+    }
 }
 
 std::vector<int32_t> CellTables::sequences() const {
@@ -135,7 +167,7 @@ void CellTables::runs(int32_t sequence, std::vector<ggml_paged_run> & out) const
 
 // Through the whole memory, which may have sliding-window or recurrent layers beside these cells.
 void CellTables::drop_after(int32_t sequence, int32_t length) {
-    memory_.seq_rm(sequence, length > 0 ? length : -1, -1);
+    context_.get_memory()->seq_rm(sequence, length > 0 ? length : -1, -1);
 }
 
 int32_t CellTables::whole_block(int32_t sequence, int32_t index) const {
@@ -181,7 +213,7 @@ void CellTables::fork(int32_t parent, int32_t child, int32_t length) {
     }
     prefixes().make_room(1);
     if (const std::optional<int32_t> block = pool_.free_block()) {
-        content_->copy(static_cast<int32_t>(entry->second) / block_size, *block);
+        content_.copy({static_cast<int32_t>(entry->second), *block * block_size, length % block_size});
         for (int32_t i = 0; i < length % block_size; ++i, ++entry) {
             take_cell(child, *block * block_size + i, cells_.ext_get(entry->second).tok);
         }
@@ -211,8 +243,8 @@ void hooks::cells_clear(CellTables & tables) {
     tables.clear();
 }
 
-std::vector<uint32_t> hooks::place(CellTables & tables, const llama_ubatch & ubatch) {
-    return tables.place(ubatch);
+void hooks::vacate(CellTables & tables, const Cells & cells) {
+    tables.vacate(cells);
 }
 
 } // namespace ggml_paged

@@ -3,6 +3,7 @@
 #include "cpp/llama/lazy_memory.h"
 #include "cpp/llama/paged_context.h"
 #include "cpp/llama/plan_input.h"
+#include "cpp/llama/slopes_input.h"
 
 #include <ggml-paged-hooks.h>
 #include <llama-cparams.h>
@@ -14,40 +15,53 @@
 namespace ggml_paged {
 namespace {
 
-const PlanInput & input_for(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
-                            int32_t cuda_device) {
+// The graph's input of that type that `serves`, made from `arguments` if there is none yet.
+template <typename Input, typename Serves, typename... Arguments>
+const Input & input_for(const llm_graph_context & graph, const Serves & serves, const Arguments &... arguments) {
+    for (const llm_graph_input_ptr & input : graph.res->inputs) {
+        if (const auto * known = dynamic_cast<const Input *>(input.get()); known != nullptr && serves(*known)) {
+            return *known;
+        }
+    }
+    return static_cast<const Input &>(*graph.res->add_input(std::make_unique<Input>(arguments...)));
+}
+
+const PlanInput & plan_for(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
+                           const CellTables & tables, int32_t cuda_device) {
     ggml_paged_plan_params params;
     ggml_paged_plan_defaults(&params, sizeof(params));
     params.queries = static_cast<int32_t>(attention.q->ne[2]);
-    params.slots = paged.tables()->pool().slots();
+    params.slots = tables.pool().slots();
     params.heads = static_cast<int32_t>(attention.q->ne[1]);
     params.kv_heads = static_cast<int32_t>(attention.k->ne[1]);
     params.k_dim = static_cast<int32_t>(attention.k->ne[0]);
     params.v_dim = static_cast<int32_t>(attention.v->ne[0]);
+    params.causal = graph.cparams.causal_attn;
+    params.window = tables.sight().type == LLAMA_SWA_TYPE_STANDARD ? static_cast<int32_t>(tables.sight().size) : 0;
+    params.chunk = tables.sight().type == LLAMA_SWA_TYPE_CHUNKED ? tables.sight().size : 0;
     params.threads = threads_for(graph.cparams, graph.ubatch);
     params.run_counter = paged.op_counter();
     params.cuda_device = cuda_device;
+    const auto serves = [&](const PlanInput & known) { return known.serves(tables, params); };
+    return input_for<PlanInput>(graph, serves, graph, tables, params);
+}
 
-    for (const llm_graph_input_ptr & input : graph.res->inputs) {
-        if (const auto * known = dynamic_cast<const PlanInput *>(input.get()); known && known->serves(params)) {
-            return *known;
-        }
-    }
-    auto input = std::make_unique<PlanInput>(graph, *paged.tables(), params);
-    return static_cast<const PlanInput &>(*graph.res->add_input(std::move(input)));
+ggml_tensor * slopes_for(const llm_graph_context & graph, int64_t heads) {
+    const auto serves = [&](const SlopesInput & known) { return known.tensor()->ne[0] == heads; };
+    return input_for<SlopesInput>(graph, serves, graph.ctx0, heads, graph.hparams.f_max_alibi_bias).tensor();
 }
 
 // llama.cpp's view ends near the last cell in use. Over the whole pool, the graph outlives any growth of the sequences.
-ggml_tensor * whole_pool(ggml_context * ctx, const ggml_tensor & view, const PagedContext & paged) {
-    return ggml_view_3d(ctx, view.view_src, view.ne[0], view.ne[1], paged.tables()->pool().slots(), view.nb[1],
-                        view.nb[2], view.view_offs);
+ggml_tensor * whole_pool(ggml_context * ctx, const ggml_tensor & view, const Pool & pool) {
+    return ggml_view_3d(ctx, view.view_src, view.ne[0], view.ne[1], pool.slots(), view.nb[1], view.nb[2],
+                        view.view_offs);
 }
 
 bool can_read(const ggml_tensor & rows) {
     return rows.type == GGML_TYPE_F32 || ggml_get_type_traits(rows.type)->to_float != nullptr;
 }
 
-// The op stands in for one thing: the causal mask that the cache itself fills, unedited.
+// The op stands in for one thing: the mask that the cache itself fills, unedited.
 bool is_plain_mask(const ggml_tensor * mask) {
     return mask != nullptr && mask->op == GGML_OP_NONE && std::strcmp(mask->name, "attn_inp_kq_mask") == 0;
 }
@@ -64,16 +78,21 @@ void keep_plain_masks(const llm_graph_context & graph) {
 
 const char * why_stock(const llm_graph_context & graph, const hooks::Attention & attention,
                        const PagedContext & paged) {
-    const llama_hparams & hparams = graph.hparams;
-    const ggml_tensor * storage = attention.k->view_src;
-    if (!paged.in_pool(storage) || attention.v->view_src == nullptr) {
-        return hparams.is_swa(attention.layer) ? "sliding window" : "keys outside the KV cache";
+    const CellTables * tables = paged.tables_of(attention.k->view_src);
+    if (tables == nullptr || attention.v->view_src == nullptr) {
+        return "keys outside the KV cache";
     }
+    const llama_hparams & hparams = graph.hparams;
+    const Window & window = tables->sight();
+    const bool is_chunked = window.type == LLAMA_SWA_TYPE_CHUNKED;
     const std::pair<bool, const char *> obstacles[] = {
-        {!graph.cparams.causal_attn, "not causal"},
-        {hparams.n_pos_per_embd() > 1, "M-RoPE"},
-        {hparams.use_alibi || hparams.f_max_alibi_bias > 0, "ALiBi"},
-        {hparams.is_mla() || attention.v_mla != nullptr, "MLA"},
+        {paged.keeps_stock_attention(), "GGML_PAGED_KERNEL is stock"},
+        {window.slides() && (window.size == 0 || (window.type != LLAMA_SWA_TYPE_STANDARD && !is_chunked)),
+         "this kind of window"},
+        {!graph.cparams.causal_attn && (is_chunked || hparams.non_causal_type != LLAMA_NON_CAUSAL_TYPE_ALL),
+         "this kind of non-causal attention"},
+        // Both measure distances, which the ranks of an image's tokens would change.
+        {hparams.n_pos_per_embd() > 1 && (window.slides() || hparams.use_alibi), "M-RoPE with a window or ALiBi"},
         {attention.bias != nullptr, "attention bias"},
         {attention.v->nb[1] > attention.v->nb[2], "this architecture has no flash attention"},
         {!is_plain_mask(attention.mask) || attention.q->ne[2] != graph.n_tokens, "the model edits the mask"},
@@ -87,18 +106,26 @@ const char * why_stock(const llm_graph_context & graph, const hooks::Attention &
     return nullptr;
 }
 
+// MLA attends over compressed values, which each head's matrix then expands.
+ggml_tensor * expand_values(ggml_context * ctx, ggml_tensor * matrices, ggml_tensor * output) {
+    ggml_tensor * by_head = ggml_mul_mat(ctx, matrices, ggml_permute(ctx, output, 0, 2, 1, 3));
+    return ggml_cont(ctx, ggml_permute(ctx, by_head, 0, 2, 1, 3));
+}
+
 // `backend` holds the layer's cache.
 ggml_tensor * add_op(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
                      ggml_backend_t backend, int32_t cuda_device) {
-    const PlanInput & input = input_for(graph, attention, paged, cuda_device);
+    const CellTables & tables = *paged.tables_of(attention.k->view_src);
+    const PlanInput & input = plan_for(graph, attention, paged, tables, cuda_device);
     ggml_paged_attention_params params;
     ggml_paged_attention_defaults(&params, sizeof(params));
     params.scale = attention.scale;
     params.softcap = graph.hparams.attn_soft_cap ? graph.hparams.f_attn_logit_softcapping : 0;
+    params.alibi_slopes = graph.hparams.use_alibi ? slopes_for(graph, attention.q->ne[1]) : nullptr;
     params.sinks = attention.sinks;
     params.cuda_tables = input.cuda_tables();
-    ggml_tensor * k = whole_pool(graph.ctx0, *attention.k, paged);
-    ggml_tensor * v = whole_pool(graph.ctx0, *attention.v, paged);
+    ggml_tensor * k = whole_pool(graph.ctx0, *attention.k, tables.pool());
+    ggml_tensor * v = whole_pool(graph.ctx0, *attention.v, tables.pool());
     ggml_tensor * output = ggml_paged_attention(graph.ctx0, attention.q, k, v, input.plan(), &params);
     if (output == nullptr) {
         fail(GGML_PAGED_UNSUPPORTED, ggml_paged_last_error());
@@ -111,6 +138,9 @@ ggml_tensor * add_op(const llm_graph_context & graph, const hooks::Attention & a
 
     // Beside the cache, or the scheduler might copy the cache to the node.
     ggml_backend_sched_set_tensor_backend(graph.sched, node, backend);
+    if (attention.v_mla != nullptr) {
+        output = expand_values(graph.ctx0, attention.v_mla, output);
+    }
     ggml_tensor * result = ggml_reshape_2d(graph.ctx0, output, output->ne[0] * output->ne[1], output->ne[2]);
     ggml_build_forward_expand(graph.gf, result);
     return result;

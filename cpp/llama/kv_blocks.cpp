@@ -2,7 +2,39 @@
 
 #include "cpp/llama/lazy_memory.h"
 
+#include <algorithm>
+
 namespace ggml_paged {
+
+void KvBlocks::add_copy(std::vector<Copy> & copies, int32_t from, int32_t to) {
+    Copy * last = copies.empty() ? nullptr : &copies.back();
+    if (last != nullptr && last->from + last->slots == from && last->to + last->slots == to) {
+        ++last->slots;
+    } else {
+        copies.push_back({from, to, 1});
+    }
+}
+
+bool KvBlocks::holds(const ggml_tensor * tensor) const {
+    return std::find(tensors_.begin(), tensors_.end(), tensor) != tensors_.end();
+}
+
+void KvBlocks::copy(const Copy & copy) const {
+    std::vector<char> bytes;
+    const auto copy_within = [&](ggml_tensor * tensor, size_t start, size_t stride) {
+        bytes.resize(copy.slots * stride);
+        ggml_backend_tensor_get(tensor, bytes.data(), start + copy.from * stride, bytes.size());
+        ggml_backend_tensor_set(tensor, bytes.data(), start + copy.to * stride, bytes.size());
+    };
+    for (ggml_tensor * tensor : tensors_) {
+        copy_within(tensor, 0, tensor->nb[1]);
+    }
+    for (ggml_tensor * tensor : transposed_) {
+        for (int64_t row = 0; row < tensor->ne[0]; ++row) {
+            copy_within(tensor, row * tensor->ne[1] * tensor->nb[0], tensor->nb[0]);
+        }
+    }
+}
 
 size_t KvBlocks::block_bytes() const {
     size_t bytes = 0;
@@ -26,12 +58,6 @@ void KvBlocks::write(int32_t block, const void * from) const {
         ggml_backend_tensor_set(tensor, from, block * bytes, bytes);
         from = static_cast<const char *>(from) + bytes;
     }
-}
-
-void KvBlocks::copy(int32_t from_block, int32_t to_block) const {
-    std::vector<char> content(block_bytes());
-    read(from_block, content.data());
-    write(to_block, content.data());
 }
 
 void KvBlocks::give_back(const Pool & pool) const {

@@ -1,12 +1,14 @@
 #include "cpp/llama/paged_context.h"
 
+#include "cpp/llama/cell_tables.h"
 #include "ggml_paged/cuda.h"
 
 #include <llama-context.h>
 #include <llama-memory.h>
 
+#include <cstdlib>
 #include <sstream>
-#include <vector>
+#include <string_view>
 
 namespace ggml_paged {
 namespace {
@@ -28,6 +30,34 @@ std::string list_of(const std::vector<int> & layers) {
 
 const PagedContext * PagedContext::of(const llama_context & context) {
     return context.get_cparams().paged.get();
+}
+
+PagedContext::PagedContext(std::vector<std::shared_ptr<CellTables>> pools) : pools_(std::move(pools)) {
+    const char * kernel = std::getenv("GGML_PAGED_KERNEL");
+    keeps_stock_attention_ = kernel != nullptr && kernel == std::string_view("stock");
+}
+
+std::shared_ptr<Tables> PagedContext::tables() const {
+    return pools_.empty() || pools_[0]->sight().slides() ? nullptr : pools_[0];
+}
+
+const KvBlocks * PagedContext::content() const {
+    return tables() ? &pools_[0]->content() : nullptr;
+}
+
+const CellTables * PagedContext::tables_of(const ggml_tensor * keys) const {
+    for (const auto & pool : pools_) {
+        if (pool->content().holds(keys)) {
+            return pool.get();
+        }
+    }
+    return nullptr;
+}
+
+void PagedContext::check() const {
+    for (const auto & pool : pools_) {
+        pool->check();
+    }
 }
 
 const PagedContext::Card & PagedContext::card_of(ggml_backend_dev_t device) {
@@ -56,13 +86,15 @@ ggml_paged_llama_stats PagedContext::stats() const {
 }
 
 std::string PagedContext::describe() const {
-    if (!tables_) {
+    if (pools_.empty()) {
         return "nothing is paged: " + why_no_pool_;
     }
     std::ostringstream text;
-    const int32_t paged_layers = stats().paged_layers;
-    text << tables_->pool().blocks() << " blocks of " << tables_->pool().block_size() << " tokens; paged attention in "
-         << paged_layers << " of " << layers_.size() << " layers";
+    text << pools_[0]->pool().blocks() << " blocks of " << pools_[0]->pool().block_size() << " tokens";
+    if (pools_.size() > 1) {
+        text << ", and " << pools_[1]->pool().blocks() << " for the sliding window";
+    }
+    text << "; paged attention in " << stats().paged_layers << " of " << layers_.size() << " layers";
     std::map<std::string, std::vector<int>> by_kernel;
     std::map<std::string, std::vector<int>> by_reason;
     for (const auto & [index, layer] : layers_) {

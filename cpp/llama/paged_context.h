@@ -6,29 +6,39 @@
 
 #include <map>
 #include <memory>
-#include <set>
 #include <string>
+#include <vector>
 
 namespace ggml_paged {
 
-// The paged side of one llama_context: its pool, and which of its layers run the op.
+class CellTables;
+
+// The paged side of one llama_context: its pools, and which of its layers run the op.
 class GGML_PAGED_API PagedContext {
 public:
     // Null for a context that is not paged.
     static const PagedContext * of(const llama_context & context);
 
-    // `key_tensors` are those whose cells `tables` describes.
-    PagedContext(std::shared_ptr<Tables> tables, std::shared_ptr<const KvBlocks> content,
-                 std::set<const ggml_tensor *> key_tensors)
-        : tables_(std::move(tables)), content_(std::move(content)), key_tensors_(std::move(key_tensors)) {}
+    // One for each KV cache, that of the sliding window last. They are valid only while the llama_context lives.
+    explicit PagedContext(std::vector<std::shared_ptr<CellTables>> pools);
 
     // For a model whose cache cannot take a pool.
     explicit PagedContext(std::string why_no_pool) : why_no_pool_(std::move(why_no_pool)) {}
 
-    // Null without a pool. Valid only while the llama_context lives.
-    const std::shared_ptr<Tables> & tables() const { return tables_; }
-    const KvBlocks * content() const { return content_.get(); }
-    bool in_pool(const ggml_tensor * keys) const { return key_tensors_.count(keys) > 0; }
+    // Of the pool that holds whole sequences, by which a scheduler counts. Null if there is none.
+    std::shared_ptr<Tables> tables() const;
+    const KvBlocks * content() const;
+
+    // Null for a tensor of no pool.
+    const CellTables * tables_of(const ggml_tensor * keys) const;
+
+    bool has_pools() const { return !pools_.empty(); }
+
+    // Throws if a pool differs from its cells.
+    void check() const;
+
+    // Whether GGML_PAGED_KERNEL=stock has asked for what a back end with no kernel of ours gets.
+    bool keeps_stock_attention() const { return keeps_stock_attention_; }
 
     struct Card {
         int32_t device = -1; // CUDA's number
@@ -46,10 +56,9 @@ public:
     std::string describe() const;
 
 private:
-    std::shared_ptr<Tables> tables_;
-    std::shared_ptr<const KvBlocks> content_;
-    std::set<const ggml_tensor *> key_tensors_;
+    std::vector<std::shared_ptr<CellTables>> pools_;
     std::string why_no_pool_;
+    bool keeps_stock_attention_ = false;
 
     struct Layer {
         bool paged;

@@ -3,6 +3,7 @@
 #include "cpp/common/error.h"
 #include "cpp/common/stopwatch.h"
 #include "cpp/common/threads.h"
+#include "cpp/llama/image_order.h"
 #include "ggml_paged/cuda.h"
 
 #include <llama-batch.h>
@@ -37,7 +38,7 @@ int32_t threads_for(const llama_cparams & cparams, const llama_ubatch & ubatch) 
     return threads > 0 ? std::min(threads, max_threads) : GGML_DEFAULT_N_THREADS;
 }
 
-PlanInput::PlanInput(const llm_graph_context & graph, const Tables & tables, const ggml_paged_plan_params & params)
+PlanInput::PlanInput(const llm_graph_context & graph, const CellTables & tables, const ggml_paged_plan_params & params)
     : tables_(tables), params_(params) {
     ggml_paged_plan * plan = nullptr;
     check(ggml_paged_plan_create(&params, &plan));
@@ -54,11 +55,11 @@ PlanInput::PlanInput(const llm_graph_context & graph, const Tables & tables, con
     ggml_set_input(ggml_set_name(cuda_tables_, "paged_tables"));
 }
 
-bool PlanInput::serves(const ggml_paged_plan_params & other) const {
+bool PlanInput::serves(const CellTables & tables, const ggml_paged_plan_params & other) const {
     const auto shape = [](const ggml_paged_plan_params & p) {
         return std::tie(p.heads, p.kv_heads, p.k_dim, p.v_dim, p.cuda_device);
     };
-    return shape(params_) == shape(other);
+    return &tables == &tables_ && shape(params_) == shape(other);
 }
 
 bool PlanInput::can_reuse(const llm_graph_params & graph) {
@@ -86,19 +87,36 @@ void PlanInput::set_input(const llama_ubatch * ubatch) {
 // Like stock's mask, a token of several sequences attends as the first of them.
 void PlanInput::plan_batch(const llama_ubatch & ubatch) {
     const Stopwatch stopwatch(tables_.planning_seconds);
+    query_sequences_.clear();
+    for (uint32_t i = 0; i < ubatch.n_tokens; ++i) {
+        query_sequences_.push_back(ubatch.seq_idx[ubatch.seq_id[i][0]]);
+    }
+    query_positions_.assign(ubatch.pos, ubatch.pos + ubatch.n_tokens);
     run_counts_.clear();
     runs_.clear();
     for (uint32_t i = 0; i < ubatch.n_seqs_unq; ++i) {
         const size_t earlier = runs_.size();
         tables_.runs(ubatch.seq_id_unq[i], runs_);
+        if (ubatch.is_pos_2d() && ImageOrder::is_needed(runs_.data() + earlier, runs_.data() + runs_.size())) {
+            rank_images(ubatch, static_cast<int32_t>(i), earlier);
+        }
         run_counts_.push_back(static_cast<int32_t>(runs_.size() - earlier));
     }
-    query_sequences_.clear();
-    for (uint32_t i = 0; i < ubatch.n_tokens; ++i) {
-        query_sequences_.push_back(ubatch.seq_idx[ubatch.seq_id[i][0]]);
-    }
     check(ggml_paged_plan_set_runs(plan(), static_cast<int32_t>(run_counts_.size()), run_counts_.data(), runs_.data(),
-                                   params_.queries, query_sequences_.data(), ubatch.pos));
+                                   params_.queries, query_sequences_.data(), query_positions_.data()));
+}
+
+// Replaces the positions of the batch's sequence `index`, whose runs are the last.
+void PlanInput::rank_images(const llama_ubatch & ubatch, int32_t index, size_t first_run) {
+    const ImageOrder order(tables_.cells(), ubatch.seq_id_unq[index]);
+    runs_.resize(first_run);
+    order.add_runs(runs_);
+    const size_t tokens = ubatch.n_tokens;
+    for (size_t i = 0; i < tokens; ++i) {
+        if (query_sequences_[i] == index) {
+            query_positions_[i] = order.rank_of({ubatch.pos[i], ubatch.pos[tokens + i], ubatch.pos[2 * tokens + i]});
+        }
+    }
 }
 
 int64_t PlanInput::tables_length() const {

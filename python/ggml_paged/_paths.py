@@ -12,3 +12,8 @@ def native_path(kind: str) -> Path:
         if Path(root, "lib").is_dir():
             return Path(root, FOLDERS[kind])
     raise ImportError("ggml_paged's libraries are not built: run `make install` or `pip install .` in its checkout")
+
+
+def sources_path() -> Path:
+    """The C++ that `patch` adds to a tree."""
+    return native_path("lib").parent / "share" / "ggml-paged"

@@ -25,12 +25,24 @@ add_library(wrong-block SHARED wrong_block.c)
 target_link_libraries(wrong-block PRIVATE ggml-paged ${CMAKE_DL_LIBS})
 target_link_options(wrong-block PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-as-needed>)
 
+# These two print what they measured, for test_llama_memory.py and test_architectures.py.
+add_executable(ggml-paged-test-memory test_memory.cpp)
+target_link_libraries(ggml-paged-test-memory PRIVATE llama)
+
+add_executable(ggml-paged-compare-model compare_model.cpp)
+target_link_libraries(ggml-paged-compare-model PRIVATE wrong-block llama)
+
 if(GGML_PAGED_TOOLS)
     add_library(flush-log SHARED flush_log.cpp)
     target_link_libraries(flush-log PRIVATE llama-common)
 
-    # llama.cpp's own, for the tiny model that it writes of each architecture.
-    add_executable(test-llama-archs ${GGML_PAGED_LLAMA_TREE}/tests/test-llama-archs.cpp)
-    target_link_libraries(test-llama-archs PRIVATE llama-common)
-    target_compile_options(test-llama-archs PRIVATE -w)
+    # llama.cpp's own, where the tree has them. The first writes a tiny model of each architecture.
+    foreach(name llama-archs llama-context)
+        file(GLOB sources ${GGML_PAGED_LLAMA_TREE}/tests/test-${name}.cpp ${GGML_PAGED_LLAMA_TREE}/tests/${name}/*.cpp)
+        if(sources)
+            add_executable(test-${name} ${sources})
+            target_link_libraries(test-${name} PRIVATE llama-common)
+            target_compile_options(test-${name} PRIVATE -w -O1)
+        endif()
+    endforeach()
 endif()

@@ -1,94 +1,21 @@
-// llama.cpp's own API on a paged context, beside a stock one. TINY_MODEL names the model.
-#include "ggml_paged/llama.h"
-#include "harness.h"
+// llama.cpp's own API on a paged context, beside a stock one.
+#include "contexts.h"
+#include "cpp/llama/paged_context.h"
 
-#include <llama-cpp.h>
-
-#include <algorithm>
-#include <cmath>
 #include <random>
-#include <vector>
 
 namespace {
 
 constexpr int sequences = 6;
 constexpr int cells = 256;
 
-llama_model * model() {
-    static const llama_model_ptr loaded(llama_model_load_from_file(getenv("TINY_MODEL"), llama_model_default_params()));
-    CHECK(loaded != nullptr);
-    return loaded.get();
-}
-
-struct Token {
-    llama_token id;
-    llama_pos position;
-    std::vector<llama_seq_id> owners;
-};
-
-class Context {
-public:
-    explicit Context(bool paged) {
-        llama_context_params params = llama_context_default_params();
-        params.n_ctx = cells;
-        params.n_ubatch = 32; // so that a batch is placed in several steps
-        params.n_seq_max = sequences;
-        params.n_threads = params.n_threads_batch = 2;
-        params.kv_unified = !paged; // the switch must imply it
-        params.flash_attn_type = paged ? LLAMA_FLASH_ATTN_TYPE_DISABLED : LLAMA_FLASH_ATTN_TYPE_ENABLED;
-        ggml_paged_llama_params options;
-        ggml_paged_llama_defaults(&options, sizeof(options));
-        options.enabled = paged;
-        context_.reset(ggml_paged_llama_init(model(), params, &options));
-        CHECK(context_ != nullptr);
-    }
-
-    llama_context * get() const { return context_.get(); }
-    llama_memory_t memory() const { return llama_get_memory(get()); }
-
-    ggml_paged_llama_stats stats() const {
-        ggml_paged_llama_stats stats;
-        CHECK_OK(ggml_paged_llama_get_stats(get(), &stats, sizeof(stats)));
-        return stats;
-    }
-
-    // Every token's logits, or none if the batch does not fit.
-    std::vector<float> decode(const std::vector<Token> & tokens) const {
-        llama_batch_ext * batch = llama_batch_ext_init(get());
-        for (const Token & token : tokens) {
-            const int32_t row = llama_batch_ext_add_token(batch, token.owners[0], token.id);
-            for (size_t i = 1; i < token.owners.size(); ++i) {
-                llama_batch_ext_add_seq(batch, row, token.owners[i]);
-            }
-            llama_batch_ext_set_pos(batch, row, &token.position);
-            llama_batch_ext_set_output_logits(batch, row, true);
-        }
-        const int32_t result = llama_process(get(), LLAMA_PROCESS_TYPE_DECODE, batch);
-        llama_batch_ext_free(batch);
-        CHECK(result == 0 || result == 1);
-        if (result == 1) {
-            return {};
-        }
-        std::vector<float> logits(tokens.size() * llama_vocab_n_tokens(llama_model_get_vocab(model())));
-        std::copy_n(llama_get_logits(get()), logits.size(), logits.begin());
-        return logits;
-    }
-
-    std::vector<uint8_t> save(llama_seq_id sequence) const {
-        std::vector<uint8_t> state(llama_state_seq_get_size(get(), sequence));
-        CHECK(llama_state_seq_get_data(get(), state.data(), state.size(), sequence) == state.size());
-        return state;
-    }
-
-private:
-    llama_context_ptr context_;
-};
-
 class Pair {
 public:
-    Context paged{true};
-    Context stock{false};
+    Context paged;
+    Context stock;
     std::mt19937 random{1};
+
+    explicit Pair(const llama_context_params & params = stock_params()) : paged(true, params), stock(false, params) {}
 
     int draw(int below) { return static_cast<int>(random() % below); }
 
@@ -99,12 +26,10 @@ public:
         CHECK_OK(ggml_paged_llama_check(paged.get()));
     }
 
-    llama_pos end_of(llama_seq_id sequence) const { return llama_memory_seq_pos_max(stock.memory(), sequence) + 1; }
-
     std::vector<Token> continuation(const std::vector<llama_seq_id> & owners, int count) {
         std::vector<Token> tokens(count);
         for (int i = 0; i < count; ++i) {
-            tokens[i] = {draw(256), end_of(owners[0]) + i, owners};
+            tokens[i] = {draw(256), stock.end_of(owners[0]) + i, owners};
         }
         return tokens;
     }
@@ -113,10 +38,7 @@ public:
     bool decode(const std::vector<Token> & tokens) {
         const std::vector<float> expected = stock.decode(tokens);
         const std::vector<float> actual = paged.decode(tokens);
-        CHECK(actual.size() == expected.size());
-        for (size_t i = 0; i < actual.size(); ++i) {
-            CHECK(std::abs(actual[i] - expected[i]) < 0.02F);
-        }
+        CHECK(largest_difference(actual, expected) < 0.02F);
         CHECK_OK(ggml_paged_llama_check(paged.get()));
         return !actual.empty();
     }
@@ -154,27 +76,95 @@ void a_whole_state_passes_from_stock_to_paged() {
     Pair pair;
     CHECK(pair.decode(pair.continuation({3}, 50)));
     CHECK(!pair.stock.decode(pair.continuation({1}, 19)).empty());
-    std::vector<uint8_t> state(llama_state_get_size(pair.stock.get()));
-    CHECK(llama_state_get_data(pair.stock.get(), state.data(), state.size()) > 0);
-    CHECK(llama_state_set_data(pair.paged.get(), state.data(), state.size()) > 0);
+    CHECK(pair.paged.load(pair.stock.save()));
     CHECK(pair.decode(pair.continuation({1}, 3)));
     CHECK(pair.decode(pair.continuation({3}, 3)));
 }
 
-void a_context_that_stops_being_causal_goes_back_to_stock_attention() {
+void a_context_may_stop_being_causal() {
     Pair pair;
     for (const bool causal : {false, true}) {
         llama_set_causal_attn(pair.paged.get(), causal);
         llama_set_causal_attn(pair.stock.get(), causal);
         CHECK(pair.decode(pair.continuation({0}, 20)));
-        CHECK(pair.paged.stats().op_runs == (causal ? 3 : 0));
+        CHECK(pair.paged.stats().op_runs == (causal ? 6 : 3));
     }
+}
+
+void pooled_embeddings_are_stocks() {
+    for (const auto pooling : {LLAMA_POOLING_TYPE_MEAN, LLAMA_POOLING_TYPE_LAST}) {
+        llama_context_params params = stock_params();
+        params.embeddings = true;
+        params.n_seq_max = 2; // stock aborts here unless it divides n_ubatch
+        params.pooling_type = pooling;
+        Pair pair(params);
+        std::vector<Token> batch = pair.continuation({0}, 19);
+        const std::vector<Token> second = pair.continuation({1}, 9);
+        batch.insert(batch.end(), second.begin(), second.end());
+        CHECK(pair.decode(batch) && pair.paged.stats().op_runs > 0);
+        for (const int sequence : {0, 1}) {
+            const auto embedding = [&](const Context & context) {
+                const float * first = llama_get_embeddings_seq(context.get(), sequence);
+                return std::vector<float>(first, first + llama_model_n_embd(model()));
+            };
+            CHECK(largest_difference(embedding(pair.paged), embedding(pair.stock)) < 0.02F);
+        }
+    }
+}
+
+void shift_context(const Context & context, int sequence) {
+    llama_memory_seq_rm(context.memory(), sequence, 4, 24);
+    llama_memory_seq_add(context.memory(), sequence, 24, -1, -20);
+}
+
+void one_sequences_context_shift_changes_no_bit_of_anothers_logits() {
+    const auto logits_of_the_other = [](bool shifts) {
+        Pair pair;
+        CHECK(pair.decode(pair.continuation({0, 1}, 70)));
+        if (shifts) {
+            shift_context(pair.paged, 0);
+            CHECK(pair.paged.end_of(0) == 50);
+        }
+        return pair.paged.decode(pair.continuation({1}, 3));
+    };
+    CHECK(largest_difference(logits_of_the_other(true), logits_of_the_other(false)) == 0);
+}
+
+void a_shift_with_no_room_moves_nothing_and_can_be_tried_again() {
+    Pair pair;
+    CHECK(pair.decode(pair.continuation({0, 1}, 200)));
+    shift_context(pair.paged, 0);
+    CHECK(pair.paged.end_of(0) == 200 && pair.paged.decode(pair.continuation({0}, 1)).empty());
+    CHECK(pair.decode(pair.continuation({1}, 1)));
+
+    pair.both([](llama_memory_t memory) { llama_memory_seq_rm(memory, 1, -1, -1); });
+    shift_context(pair.paged, 0);
+    shift_context(pair.stock, 0);
+    CHECK(pair.decode(pair.continuation({0}, 5)));
+}
+
+void a_prefix_whose_cells_are_moved_or_cleared_is_no_longer_offered() {
+    Pair pair;
+    ggml_paged::Tables & tables = *ggml_paged::PagedContext::of(*pair.paged.get())->tables();
+    ggml_paged::Prefix prefix;
+    const std::vector<Token> prompt = pair.continuation({0}, 64);
+    for (const Token & token : prompt) {
+        prefix.tokens.push_back(token.id);
+    }
+    const auto blocks_offered = [&] { return tables.prefixes().locate(prefix, 4).size(); };
+    CHECK(pair.decode(prompt));
+    tables.prefixes().publish(0, prefix, 64);
+    CHECK(blocks_offered() == 4);
+    pair.both([](llama_memory_t memory) { llama_memory_seq_add(memory, 0, 40, -1, 3); });
+    CHECK(blocks_offered() == 2);
+    pair.both([](llama_memory_t memory) { llama_memory_clear(memory, true); });
+    CHECK(blocks_offered() == 0 && tables.pool().free_blocks() == tables.pool().blocks());
 }
 
 void change_memory_at_random(Pair & pair) {
     const int sequence = pair.draw(sequences);
     const int other = (sequence + 1 + pair.draw(sequences - 1)) % sequences;
-    const int from = pair.draw(pair.end_of(sequence) + 1);
+    const int from = pair.draw(pair.stock.end_of(sequence) + 1);
     const int count = 1 + pair.draw(20);
     switch (pair.draw(12)) {
         case 0: pair.both([&](llama_memory_t memory) { llama_memory_seq_keep(memory, sequence); }); break;
@@ -184,17 +174,9 @@ void change_memory_at_random(Pair & pair) {
         case 4:
             pair.both([&](llama_memory_t memory) { llama_memory_seq_rm(memory, sequence, from, from + count); });
             break;
-        case 5:
-            pair.both([&](llama_memory_t memory) {
-                llama_memory_seq_rm(memory, sequence, from, from + count);
-                llama_memory_seq_add(memory, sequence, from + count, -1, -count);
-            });
-            pair.decode(pair.continuation({sequence}, 1)); // applies the shift, which a saved state would lose
-            break;
-        case 6: {
-            const std::vector<uint8_t> state = pair.paged.save(sequence);
-            const size_t restored = llama_state_seq_set_data(pair.stock.get(), state.data(), state.size(), other);
-            CHECK(llama_state_seq_set_data(pair.paged.get(), state.data(), state.size(), other) == restored);
+        case 5: {
+            const State state = pair.paged.save(sequence);
+            CHECK(pair.paged.load(state, other) == pair.stock.load(state, other));
             break;
         }
         default:
@@ -205,7 +187,7 @@ void change_memory_at_random(Pair & pair) {
     }
 }
 
-void random_copies_removals_shifts_and_restores_agree_with_stock() {
+void after_random_copies_removals_and_restores_a_batch_fits_just_when_it_fits_stock() {
     Pair pair;
     int refused = 0;
     for (int round = 0; round < 400; ++round) {
@@ -232,8 +214,12 @@ int main(int argc, char ** argv) {
         TEST(whatever_fits_stock_fits_the_pool),
         TEST(a_token_may_belong_to_several_sequences),
         TEST(a_whole_state_passes_from_stock_to_paged),
-        TEST(a_context_that_stops_being_causal_goes_back_to_stock_attention),
-        TEST(random_copies_removals_shifts_and_restores_agree_with_stock),
+        TEST(a_context_may_stop_being_causal),
+        TEST(pooled_embeddings_are_stocks),
+        TEST(one_sequences_context_shift_changes_no_bit_of_anothers_logits),
+        TEST(a_shift_with_no_room_moves_nothing_and_can_be_tried_again),
+        TEST(a_prefix_whose_cells_are_moved_or_cleared_is_no_longer_offered),
+        TEST(after_random_copies_removals_and_restores_a_batch_fits_just_when_it_fits_stock),
     };
     return RUN_TESTS(tests, argc, argv);
 }

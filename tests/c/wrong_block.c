@@ -9,6 +9,9 @@
 
 enum { BLOCK_SIZE = 16 };
 
+// A program that links this library may turn the fault off.
+bool wrong_block_enabled = true;
+
 typedef enum ggml_paged_status (*set_runs)(struct ggml_paged_plan *, int32_t, const int32_t *,
                                            const struct ggml_paged_run *, int32_t, const int32_t *, const int32_t *);
 
@@ -24,23 +27,24 @@ enum ggml_paged_status ggml_paged_plan_set_runs(struct ggml_paged_plan * plan, i
     for (int32_t i = 0; i + 1 < sequences; ++i) {
         before += run_counts[i];
     }
-    if (sequences < 2 || run_counts[0] == 0 || run_counts[sequences - 1] == 0 || runs[0].length < BLOCK_SIZE ||
-        runs[before].length <= BLOCK_SIZE) {
+    if (!wrong_block_enabled || sequences < 2 || run_counts[0] == 0 || run_counts[sequences - 1] == 0 ||
+        runs[0].length < BLOCK_SIZE || runs[before].length < BLOCK_SIZE) {
         return real(plan, sequences, run_counts, runs, queries, query_sequences, query_positions);
     }
 
-    // The victim's first run may span several blocks, so it is cut in two.
+    // If the victim's first run spans several blocks, it is cut in two.
+    const int32_t added = runs[before].length > BLOCK_SIZE ? 1 : 0;
     const int32_t after = run_counts[sequences - 1];
-    struct ggml_paged_run * wrong = malloc((before + after + 1) * sizeof(*wrong));
+    struct ggml_paged_run * wrong = malloc((before + added + after) * sizeof(*wrong));
     int32_t * counts = malloc(sequences * sizeof(*counts));
     memcpy(wrong, runs, before * sizeof(*wrong));
-    memcpy(wrong + before + 1, runs + before, after * sizeof(*wrong));
+    memcpy(wrong + before + added, runs + before, after * sizeof(*wrong));
     memcpy(counts, run_counts, sequences * sizeof(*counts));
+    wrong[before + added].slot += BLOCK_SIZE;
+    wrong[before + added].position += BLOCK_SIZE;
+    wrong[before + added].length -= BLOCK_SIZE;
     wrong[before] = (struct ggml_paged_run){runs[0].slot, BLOCK_SIZE, runs[before].position};
-    wrong[before + 1].slot += BLOCK_SIZE;
-    wrong[before + 1].position += BLOCK_SIZE;
-    wrong[before + 1].length -= BLOCK_SIZE;
-    ++counts[sequences - 1];
+    counts[sequences - 1] += added;
 
     const enum ggml_paged_status status =
         real(plan, sequences, counts, wrong, queries, query_sequences, query_positions);

@@ -176,5 +176,5 @@ ggml_paged_status ggml_paged_engine_get_blocks(const ggml_paged_engine * engine,
 }
 
 ggml_paged_status ggml_paged_engine_check(const ggml_paged_engine * engine) {
-    return guard([&] { required(engine, "engine").tables().check(); });
+    return guard([&] { required(engine, "engine").context().check(); });
 }

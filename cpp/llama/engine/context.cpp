@@ -228,6 +228,16 @@ void Context::trim(bool evict) {
     }
 }
 
+void Context::check() const {
+    const PagedContext * paged = PagedContext::of(*context_);
+    if (paged != nullptr && paged->has_pools()) {
+        paged->check();
+    }
+    if (ledger_ != nullptr) {
+        ledger_->check();
+    }
+}
+
 void Context::describe(ggml_paged_engine_info & info) const {
     if (const PagedContext * paged = PagedContext::of(*context_)) {
         const ggml_paged_llama_stats stats = paged->stats();

@@ -31,6 +31,9 @@ public:
 
     void trim(bool evict);
 
+    // Throws if a pool differs from what its sequences hold.
+    void check() const;
+
     // Fills in the fields that concern the cache and the op.
     void describe(ggml_paged_engine_info & info) const;
 

@@ -14,6 +14,7 @@ public:
 
     Model & model() { return model_; }
     Context & context() { return context_; }
+    const Context & context() const { return context_; }
     const Tables & tables() const { return *context_.tables(); }
     const Scheduler & scheduler() const { return scheduler_; }
     ggml_paged_engine_info info() const;

@@ -1,4 +1,4 @@
-// All that libllama's own files see of ggml-paged. Each hook is one line there; _hooks.py says where.
+// All that libllama's own files see of ggml-paged. Each hook is one line there; docs/forks.md says where.
 // Most of libllama includes this file, so it declares only.
 #pragma once
 
@@ -9,6 +9,7 @@
 
 struct ggml_backend_buffer_type;
 struct ggml_tensor;
+struct llama_context;
 struct llama_context_params;
 struct llama_memory_i;
 struct llama_model;
@@ -28,8 +29,8 @@ void adjust_params(const llama_model & model, llama_context_params & params);
 // On the CPU, memory that is committed only as it is written.
 ggml_backend_buffer_type * kv_buffer_type(ggml_backend_buffer_type * stock);
 
-// Gives a new context's cache its pool. Null if the paged path is off.
-std::shared_ptr<PagedContext> attach(const llama_model & model, llama_memory_i * memory);
+// Gives each of a new context's caches its pool. Null if the paged path is off.
+std::shared_ptr<PagedContext> attach(llama_context & context);
 
 // Logs what is paged, once the first graph has shown it.
 void report(const llama_model & model, const PagedContext & paged);
@@ -39,14 +40,19 @@ void cell_gains(CellTables & tables, int32_t sequence, int32_t position, uint32_
 void cell_loses(CellTables & tables, int32_t sequence, uint32_t cell);
 void cells_clear(CellTables & tables);
 
-// A free cell for each token, or none at all. Changes nothing.
-std::vector<uint32_t> place(CellTables & tables, const llama_ubatch & ubatch);
+using Cells = std::vector<uint32_t>;
 
-// A template only because llama_kv_cache::slot_info is a nested type, which cannot be declared ahead.
+// For each micro-batch, a cell for each token; or nothing at all. Changes nothing.
+std::vector<Cells> place_batch(CellTables & tables, const std::vector<llama_ubatch> & ubatches);
+Cells place_restored(CellTables & tables, const llama_ubatch & ubatch);
+
+// Empties cells that were placed, of tokens that have left the sliding window.
+void vacate(CellTables & tables, const Cells & cells);
+
+// Templates only because llama_kv_cache::slot_info is a nested type, which cannot be declared ahead.
 template <typename SlotInfo>
-SlotInfo find_slot(CellTables & tables, const llama_ubatch & ubatch) {
+SlotInfo slot_info(Cells cells) {
     SlotInfo info{};
-    std::vector<uint32_t> cells = place(tables, ubatch);
     if (!cells.empty()) {
         info.resize(1);
         info.idxs[0] = std::move(cells);
@@ -54,12 +60,19 @@ SlotInfo find_slot(CellTables & tables, const llama_ubatch & ubatch) {
     return info;
 }
 
-// The dry run lets a micro-batch see the cells of those before it, so a lone one needs none. Its cost grows with the
-// limit on sequences.
 template <typename SlotInfo>
-std::vector<SlotInfo> prepare_alone(SlotInfo info) {
-    return info.empty() ? std::vector<SlotInfo>() : std::vector<SlotInfo>{std::move(info)};
+std::vector<SlotInfo> slot_infos(std::vector<Cells> placed) {
+    std::vector<SlotInfo> infos;
+    infos.reserve(placed.size());
+    for (Cells & cells : placed) {
+        infos.push_back(slot_info<SlotInfo>(std::move(cells)));
+    }
+    return infos;
 }
+
+// Gives the sequence its own copy of the shared cells that the call is about to move. False if there is no room.
+bool before_seq_add(llama_memory_i * memory, int32_t sequence, int32_t begin, int32_t end, int32_t delta);
+bool before_seq_div(llama_memory_i * memory, int32_t sequence, int32_t begin, int32_t end, int divisor);
 
 // The arguments of llm_graph_context::build_attn_mha that matter to us.
 struct Attention {

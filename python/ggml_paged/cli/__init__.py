@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .. import Error, __version__
 from .._paths import FOLDERS, native_path
-from . import bench, demo, generate, verify
+from . import bench, demo, generate, patch, verify
 from .terminal import printable
 
 EXIT_ERROR = 2
@@ -24,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ggml-paged", description="Paged attention for ggml and llama.cpp.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"demo": demo, "generate": generate, "verify": verify, "bench": bench}.items():
+    for name, module in {"demo": demo, "generate": generate, "verify": verify, "bench": bench, "patch": patch}.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     path = commands.add_parser("path", help="Print where the programs, headers, libraries or CMake package are.")
     path.add_argument("kind", choices=FOLDERS)

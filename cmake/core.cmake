@@ -1,0 +1,100 @@
+# The op, the cache and the scheduler, as objects for whichever library takes them in. They need ggml, and no llama.cpp.
+
+# Settings from here on are for our code alone.
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wpedantic>")
+
+find_package(Threads REQUIRED)
+if(TARGET ggml)
+    set(ggml_libraries ggml)
+else()
+    set(ggml_libraries ggml::ggml ggml::ggml-base)
+endif()
+
+# The instruction sets for this processor's family, and the flags of each.
+set(isas portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+    list(APPEND isas avx2 avx512)
+    set(avx2_flags -mavx2 -mfma -mf16c)
+    set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+    list(APPEND isas neon)
+endif()
+
+# Compiles one source for each instruction set, and adds the objects to the list `objects`. `target` is told which.
+function(ggml_paged_compile_for_each_isa target source objects)
+    foreach(isa ${isas})
+        add_library(${target}-${isa} OBJECT ${source})
+        target_include_directories(${target}-${isa} PRIVATE ${PROJECT_SOURCE_DIR})
+        target_compile_definitions(${target}-${isa} PRIVATE
+            GGML_PAGED_ISA=${isa} GGML_PAGED_SIMD_HEADER="cpp/attention/simd/${isa}.h")
+        target_compile_options(${target}-${isa} PRIVATE ${${isa}_flags})
+        list(APPEND ${objects} $<TARGET_OBJECTS:${target}-${isa}>)
+        string(TOUPPER ${isa} name)
+        target_compile_definitions(${target} PRIVATE GGML_PAGED_HAS_${name})
+    endforeach()
+    set(${objects} ${${objects}} PARENT_SCOPE)
+endfunction()
+
+set(sources
+    attention/api.cpp
+    attention/arrays.cpp
+    attention/cpu_plan.cpp
+    attention/kernels.cpp
+    attention/layout.cpp
+    attention/node.cpp
+    attention/op.cpp
+    attention/plan.cpp
+    attention/reference.cpp
+    attention/segments.cpp
+    attention/sequences.cpp
+    attention/state.cpp
+    cache/api.cpp
+    cache/block_tables.cpp
+    cache/pool.cpp
+    cache/prefix.cpp
+    cache/prefix_api.cpp
+    cache/prefix_cache.cpp
+    cache/prefix_tree.cpp
+    cache/store.cpp
+    cache/swap.cpp
+    cache/tables.cpp
+    common/error.cpp
+    common/memory.cpp
+    common/threads.cpp
+    gpu/api.cpp
+    gpu/card.cpp
+    gpu/launch.cpp
+    gpu/node.cpp
+    gpu/plan.cpp
+    gpu/pool.cpp
+    gpu/self_check.cpp
+    gpu/tables.cpp
+    scheduler/api.cpp
+    scheduler/planning.cpp
+    scheduler/request.cpp
+    scheduler/scheduler.cpp)
+list(TRANSFORM sources PREPEND cpp/)
+add_library(ggml-paged-core OBJECT ${sources})
+target_include_directories(ggml-paged-core PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(ggml-paged-core PRIVATE ${ggml_libraries})
+set(core_objects $<TARGET_OBJECTS:ggml-paged-core>)
+set(core_libraries Threads::Threads)
+ggml_paged_compile_for_each_isa(ggml-paged-core cpp/attention/cpu/kernel.cpp core_objects)
+
+if(GGML_CUDA OR GGML_PAGED_CUDA)
+    add_subdirectory(cuda)
+    set_property(SOURCE cpp/gpu/card.cpp APPEND PROPERTY COMPILE_DEFINITIONS GGML_PAGED_HAS_CUDA)
+    list(APPEND core_objects $<TARGET_OBJECTS:ggml-paged-cuda>)
+    list(APPEND core_libraries ggml-paged-cuda)
+endif()
+
+function(ggml_paged_add_core_to library)
+    target_sources(${library} PRIVATE ${core_objects})
+    target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
+    target_link_libraries(${library} PRIVATE ${core_libraries})
+endfunction()

@@ -1,0 +1,34 @@
+# Adds the hooks' bodies to the patched tree at GGML_PAGED_LLAMA_TREE. They read libllama's internals, so they join it.
+
+set(sources
+    api.cpp
+    attach.cpp
+    caches.cpp
+    cell_tables.cpp
+    graph.cpp
+    image_order.cpp
+    kv_blocks.cpp
+    lazy_memory.cpp
+    moves.cpp
+    paged_context.cpp
+    placement.cpp
+    plan_input.cpp
+    pool_size.cpp
+    slopes_input.cpp
+    switch.cpp)
+list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/cpp/llama/)
+target_sources(llama PRIVATE ${sources})
+set_source_files_properties(${sources} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_property(SOURCE ${PROJECT_SOURCE_DIR}/cpp/llama/lazy_memory.cpp TARGET_DIRECTORY llama
+    APPEND PROPERTY INCLUDE_DIRECTORIES ${GGML_PAGED_LLAMA_TREE}/ggml/src)
+target_include_directories(llama PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp/llama/hooks>)
+
+# All three compile ggml-cuda.cu.
+foreach(backend ggml-cuda ggml-hip ggml-musa)
+    if(TARGET ${backend})
+        set_property(SOURCE ${GGML_PAGED_LLAMA_TREE}/ggml/src/ggml-cuda/ggml-cuda.cu TARGET_DIRECTORY ${backend}
+            APPEND PROPERTY INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/cuda/hooks)
+    endif()
+endforeach()
+
+add_library(ggml-paged::llama ALIAS llama)

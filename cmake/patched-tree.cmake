@@ -1,0 +1,15 @@
+# Inside a patched llama.cpp. All our code becomes part of libllama, so whatever builds, installs or packages that
+# library needs no change.
+
+if(DEFINED GGML_PAGED_LLAMA_TREE)
+    return() # ggml-paged's own build, which compiles its checkout and keeps libggml-paged apart
+endif()
+get_filename_component(GGML_PAGED_LLAMA_TREE ${PROJECT_SOURCE_DIR} DIRECTORY)
+
+include(cmake/core.cmake)
+include(cmake/hooks.cmake)
+ggml_paged_add_core_to(llama)
+add_library(ggml-paged::ggml-paged ALIAS llama)
+
+include(GNUInstallDirs)
+install(DIRECTORY ggml_paged TYPE INCLUDE)

@@ -1,0 +1,12 @@
+"""For CMake: TREE COPY PROJECT."""
+
+import sys
+from pathlib import Path
+
+from .places import PatchError
+from .stage import stage
+
+try:
+    stage(*(Path(argument).resolve() for argument in sys.argv[1:]))
+except (PatchError, OSError) as error:
+    sys.exit(str(error))

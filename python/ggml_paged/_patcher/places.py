@@ -1,0 +1,80 @@
+"""Finds a hook's place by the structure of the code around it."""
+
+import re
+from dataclasses import dataclass
+
+_COMMENT = r"//[^\n]*|/\*.*?\*/"
+_LITERAL = r"""R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
+_COMMENT_OR_LITERAL = re.compile(f"{_COMMENT}|{_LITERAL}", re.DOTALL)
+_CMAKE_COMMENT = re.compile(r"#\[\[.*?\]\]|#[^\n]*", re.DOTALL)
+
+
+class PatchError(Exception):
+    """The tree cannot be changed as asked, and is as it was."""
+
+
+@dataclass(frozen=True)
+class Hook:
+    """One line of `code`, added to `file`.
+
+    Each pattern of `within` matches the head of one class or function, up to its brace, inside the one before. Each of
+    `after` is then sought in that body, from the end of the one before. The code follows the line where the last ends.
+    A tree in which `only_if` matches nothing has no need of the hook.
+    """
+
+    name: str
+    file: str
+    code: str
+    within: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    only_if: str = ""
+
+
+def _blank(found: re.Match[str]) -> str:
+    return re.sub(r"[^\n]", " ", found[0])
+
+
+class Source:
+    """A file's text. Patterns see it without its comments."""
+
+    def __init__(self, name: str, text: str) -> None:
+        if name.endswith("CMakeLists.txt"):
+            self._code = self._structure = _CMAKE_COMMENT.sub(_blank, text)
+        else:
+            self._code = _COMMENT_OR_LITERAL.sub(lambda found: _blank(found) if found[0][0] == "/" else found[0], text)
+            self._structure = _COMMENT_OR_LITERAL.sub(_blank, text)
+
+    def needs(self, hook: Hook) -> bool:
+        return re.search(hook.only_if, self._code) is not None
+
+    def place_of(self, hook: Hook) -> int:
+        """The offset of the line before which the hook goes."""
+
+        def missing(reason: str) -> PatchError:
+            return PatchError(f"no place for the hook '{hook.name}' in {hook.file}: {reason}")
+
+        start, end = 0, len(self._code)
+        for pattern in hook.within:
+            heads = list(re.compile(pattern).finditer(self._structure, start, end))
+            if len(heads) != 1:
+                raise missing(f"{len(heads) or 'no'} definitions match {pattern}")
+            start = heads[0].end()
+            end = self._end_of_body(start)
+        for pattern in hook.after:
+            found = re.compile(pattern).search(self._code, start, end)
+            if found is None:
+                raise missing(f"nothing there matches {pattern}")
+            start = found.end()
+        line_end = self._code.find("\n", start)
+        if line_end < 0 or self._code[start:line_end].strip():
+            line = self._code.count("\n", 0, start) + 1
+            raise missing(f"it goes in the middle of line {line}, which must be broken there")
+        return line_end + 1
+
+    def _end_of_body(self, start: int) -> int:
+        depth = 1
+        for brace in re.compile(r"[{}]").finditer(self._structure, start):
+            depth += 1 if brace[0] == "{" else -1
+            if depth == 0:
+                return brace.start()
+        return len(self._structure)

@@ -1,0 +1,143 @@
+"""What must change in a tree for it to have ggml-paged, or to be rid of it. Nothing here writes."""
+
+import hashlib
+import json
+import re
+from pathlib import Path, PurePosixPath
+
+from .changes import Changes, content_of, lines_of
+from .hooks import FOLDER, GGML_CUDA, HOOKS
+from .places import PatchError, Source
+
+MANIFEST = f"{FOLDER}/manifest.json"
+MANIFEST_FORMAT = 1
+
+# What a tree needs of the project. The engine stays out: a fork has programs of its own.
+SOURCES = (
+    "CMakeLists.txt",
+    "LICENSE",
+    "cmake/core.cmake",
+    "cmake/hooks.cmake",
+    "cmake/patched-tree.cmake",
+    "ggml_paged/*.h",
+    *(f"cpp/{part}/**/*" for part in ("attention", "cache", "common", "gpu", "scheduler", "llama/hooks")),
+    "cpp/llama/*",
+    "cuda/*",
+    "cuda/hooks/*",
+    "cuda/kernels/*",
+)
+_LEFT_OUT = "ggml_paged/engine.h"
+
+_MARKED = re.compile(rb"\S.* (//|#) ggml-paged\r?\n")
+
+
+def _without_hooks(content: bytes) -> bytes:
+    return b"".join(line for line in lines_of(content) if not _MARKED.search(line))
+
+
+def _with_hooks(name: str, content: bytes, missing: list[str]) -> bytes:
+    """Placed afresh, so that those of an older release, or that a merge has moved, come right."""
+    text = _without_hooks(content).decode(errors="surrogateescape")
+    source, places = Source(name, text), []
+    for hook in HOOKS:
+        try:
+            if hook.file == name and source.needs(hook):
+                places.append((source.place_of(hook), hook.code))
+        except PatchError as error:
+            missing.append(str(error))
+    mark = "# ggml-paged" if name.endswith("CMakeLists.txt") else "// ggml-paged"
+    for place, code in sorted(places, reverse=True):
+        line_end = "\r\n" if text.endswith("\r\n", 0, place) else "\n"
+        text = f"{text[:place]}{code} {mark}{line_end}{text[place:]}"
+    return text.encode(errors="surrogateescape")
+
+
+def _hooked_files(tree: Path) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+    missing: list[str] = []
+    for name in sorted({hook.file for hook in HOOKS}):
+        if (content := content_of(tree / name)) is not None:
+            files[name] = _with_hooks(name, content, missing)
+        elif name != GGML_CUDA or (tree / name).parent.exists():  # a fork may leave out a back end
+            missing += [f"no place for the hook '{h.name}': {name} is missing" for h in HOOKS if h.file == name]
+    if missing:
+        raise PatchError("; ".join(missing))
+    return files
+
+
+def _our_files(project: Path) -> dict[str, bytes]:
+    paths = {path for pattern in SOURCES for path in project.glob(pattern)} - {project / _LEFT_OUT}
+    return {
+        f"{FOLDER}/{path.relative_to(project).as_posix()}": path.read_bytes()
+        for path in sorted(paths)
+        if path.is_file() and not path.name.startswith(".")
+    }
+
+
+def _digest(content: bytes) -> str:
+    """Whatever git has made of the line ends."""
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()
+
+
+def _require_llama_cpp(tree: Path) -> None:
+    if not (tree / "src").is_dir() or not (tree / "include" / "llama.h").is_file():
+        raise PatchError(f"{tree} is no llama.cpp source tree: it lacks src or include/llama.h")
+
+
+def patched_files(tree: Path, project: Path) -> dict[str, bytes]:
+    """Every file that the patch touches, as it is afterwards. `project` holds our sources."""
+    _require_llama_cpp(tree)
+    hooked, ours = _hooked_files(tree), _our_files(project)
+    manifest = {"format": MANIFEST_FORMAT, "hooked": list(hooked), "added": {n: _digest(c) for n, c in ours.items()}}
+    return ours | {MANIFEST: f"{json.dumps(manifest, indent=1)}\n".encode()} | hooked
+
+
+def _read_manifest(tree: Path) -> tuple[list[str], dict[str, str]]:
+    """The files that were given hooks, and the digests of those that were added."""
+    if (content := content_of(tree / MANIFEST)) is None:
+        return [], {}
+    try:
+        manifest = json.loads(content)
+        if manifest["format"] != MANIFEST_FORMAT:
+            raise PatchError(f"{MANIFEST} has format {manifest['format']}: a later release of ggml-paged wrote it")
+        hooked, added = list(manifest["hooked"]), dict(manifest["added"])
+        paths = [PurePosixPath(name) for name in (*hooked, *added)]
+        if any(path.is_absolute() or ".." in path.parts for path in paths):
+            raise ValueError("it names a file outside the tree")
+        if not all(name.startswith(f"{FOLDER}/") for name in added):
+            raise ValueError(f"it claims a file outside {FOLDER}")
+    except (ValueError, KeyError, TypeError) as error:
+        raise PatchError(f"{MANIFEST} is damaged ({error}): remove the folder {FOLDER} and run this again") from None
+    return hooked, added
+
+
+def _changes(tree: Path, files: dict[str, bytes]) -> Changes:
+    """To a tree that has these files, and nothing else of ours."""
+    were_hooked, were_added = _read_manifest(tree)
+    wanted: dict[str, bytes | None] = {MANIFEST: None, **dict.fromkeys(were_added), **files}
+    for name in {*were_hooked, *(hook.file for hook in HOOKS)} - files.keys():
+        if (present := content_of(tree / name)) is not None:
+            wanted[name] = _without_hooks(present)
+    changes = {}
+    for name, new in wanted.items():
+        present = content_of(tree / name)
+        if present is not None and name.startswith(f"{FOLDER}/"):
+            if new is not None and _digest(present) == _digest(new):
+                continue
+            if name != MANIFEST and _digest(present) != were_added.get(name):
+                raise PatchError(f"{name} has changes of yours, which would be lost: move it away and run this again")
+        if new != present:
+            changes[name] = new
+    return changes
+
+
+def to_patch(tree: Path, project: Path) -> Changes:
+    files = patched_files(tree, project)
+    if not (tree / MANIFEST).exists() and any((tree / FOLDER).glob("*")):
+        raise PatchError(f"{tree / FOLDER} is where our sources go, but the patch did not make it: move it away")
+    return _changes(tree, files)
+
+
+def to_revert(tree: Path) -> Changes:
+    _require_llama_cpp(tree)
+    return _changes(tree, {})
