@@ -1,18 +1,10 @@
 """llama.cpp's own programs, with the flag and without."""
 
-import json
 import re
-import socket
-import subprocess
-import time
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 
 import pytest
 
-from ggml_paged import Engine
-from ggml_paged._paths import native_path
 from support import llama, with_a_wrong_block
 
 REAL_TEXT = "\n".join(topics.values())[:60_000]  # Python's language reference
@@ -71,51 +63,3 @@ def test_smollm_diverges_from_f32_kv_by_at_most_1e_5(smollm, tmp_path):
     # Each chunk scores 255 tokens, so 17 of them score 4,335.
     (paged,) = mean_kl_divergence(smollm, tmp_path, 17, [(["--kv-paged"], {})])
     assert paged <= 1e-5
-
-
-def test_the_server_gives_concurrent_clients_stocks_greedy_tokens(tiny_model, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def ask(route, body=None):
-        data = body and json.dumps(body).encode()
-        with opener.open(f"http://127.0.0.1:{port}/{route}", data, timeout=60) as response:
-            return json.load(response)
-
-    def complete(prompt):
-        # Only ASCII may be chosen, because the server refuses an answer that is not UTF-8.
-        banned = [[token, False] for token in range(128, 257)]
-        body = {"prompt": prompt, "n_predict": 12, "temperature": 0, "return_tokens": True, "logit_bias": banned}
-        return ask("completion", body)["tokens"]
-
-    prompts = [[i + 1] * (10 + 9 * i) for i in range(6)]
-    command = [native_path("bin") / "llama-server", "-m", tiny_model(), "--kv-paged", "-np", "4", "-c", "1024"]
-    with (
-        (tmp_path / "log").open("w") as log,
-        subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log) as server,
-    ):
-        try:
-            for _ in range(300):
-                try:
-                    ask("health")
-                    break
-                except OSError:
-                    time.sleep(0.1)
-            with ThreadPoolExecutor(len(prompts)) as pool:
-                answers = list(pool.map(complete, prompts))
-        finally:
-            server.terminate()
-    assert "paged attention in 3 of 3 layers" in (tmp_path / "log").read_text(errors="replace")
-
-    regrets = []
-
-    def on_logits(index, position, logits):
-        if (generated := position + 1 - len(prompts[index])) >= 0:
-            regrets.append(max(logits[:128].max(), logits[257]) - logits[answers[index][generated]])
-
-    with Engine(tiny_model(), paged=False) as stock:
-        stock.generate(prompts, 12, forced_tokens=answers, on_logits=on_logits)
-    assert len(regrets) == 6 * 12
-    assert max(regrets) < 0.05

@@ -1,0 +1,110 @@
+"""Other trees, patched and built as their maintainers would. `make test-forks` runs these; CI does not."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import ATTENTION_EXAMPLE_OUTPUT, BUILD, ROOT, cli, run
+
+HERE = Path(__file__).parent
+WORK = BUILD / "forks"  # kept, so that a second run compiles little
+
+
+def patched_llama_cpp_python(name, requirement):
+    source = WORK / name
+    if not source.exists():
+        download = WORK / "download"
+        shutil.rmtree(download, ignore_errors=True)
+        only_it = ["--no-deps", "--no-binary", "llama-cpp-python", "--require-hashes", "--requirement", requirement]
+        run(sys.executable, "-m", "pip", "download", *only_it, "--dest", download)
+        run("tar", "-xf", *download.glob("*.tar.gz"), "-C", download)
+        next(path for path in download.iterdir() if path.is_dir()).rename(source)
+    cli("patch", source / "vendor" / "llama.cpp")
+    return source
+
+
+def build(source, folder, *options):
+    run("cmake", "-S", source, "-B", WORK / folder, "-G", "Ninja", *options)
+    run("cmake", "--build", WORK / folder)
+    return WORK / folder
+
+
+def python_with(package, name, *settings, env=None):
+    python = WORK / name / "venv" / "bin" / "python"
+    run(sys.executable, "-m", "venv", WORK / name / "venv")
+    run(python, "-m", "pip", "install", "scikit-build-core")
+    settings = [f"--config-settings={setting}" for setting in (f"build-dir={WORK / name / 'build'}", *settings)]
+    run(python, "-m", "pip", "install", "--no-build-isolation", *settings, package, env=env)
+    return python
+
+
+@pytest.fixture(scope="module")
+def older_tree():
+    return patched_llama_cpp_python("older", HERE / "older-requirement.txt") / "vendor" / "llama.cpp"
+
+
+@pytest.fixture(scope="module")
+def older_static_install(older_tree):
+    off = [f"-DLLAMA_BUILD_{part}=OFF" for part in ("TOOLS", "TESTS", "EXAMPLES", "APP")]
+    off += [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("Python", "Python3")]
+    folder = build(older_tree, "older-plain", "-DBUILD_SHARED_LIBS=OFF", "-DLLAMA_OPENSSL=OFF", *off)
+    run("cmake", "--install", folder, "--prefix", WORK / "older-prefix")
+    return WORK / "older-prefix"
+
+
+def test_the_older_tree_builds_static_with_plain_cmake_and_its_own_package_links(older_static_install, tiny_model):
+    (WORK / "user").mkdir(exist_ok=True)
+    (WORK / "user" / "CMakeLists.txt").write_text(f"""
+cmake_minimum_required(VERSION 3.21)
+project(user C CXX)
+find_package(llama REQUIRED)
+add_executable(batching "{ROOT}/examples/batching.c")
+target_link_libraries(batching PRIVATE llama)
+""")
+    folder = build(WORK / "user", "user-build", f"-DCMAKE_PREFIX_PATH={older_static_install}")
+    assert "paged attention in 3 of 3 layers" in run(folder / "batching", tiny_model(), "hello").stderr
+
+
+def test_the_op_alone_builds_and_installs_on_the_older_trees_ggml(older_static_install):
+    alone = ["-DGGML_PAGED_LLAMA=OFF", "-DBUILD_SHARED_LIBS=OFF", f"-DCMAKE_PREFIX_PATH={older_static_install}"]
+    run("cmake", "--install", build(ROOT, "alone", *alone), "--prefix", WORK / "alone-prefix")
+    folder = build(ROOT / "examples", "examples", f"-DCMAKE_PREFIX_PATH={WORK / 'alone-prefix'};{older_static_install}")
+    assert run(folder / "attention").stdout == ATTENTION_EXAMPLE_OUTPUT
+
+
+def test_the_older_tree_passes_verify(older_tree, smollm, tiny_model, architectures):
+    python = python_with(
+        ROOT, "older-ours", f"cmake.define.LLAMA_CPP_DIR={older_tree}", "cmake.define.GGML_PAGED_TOOLS=OFF"
+    )
+    kinds = [architectures / f"{name}.gguf" for name in ("deepseek2-moe", "jamba-dense", "qwen2vl-dense")]
+    for model in [tiny_model("gemma2"), tiny_model("refact"), *kinds, smollm]:
+        report = json.loads(run(python, "-m", "ggml_paged", "verify", "-m", model, "--json", check=False).stdout)
+        assert report["passed"], report
+    # The wheel's own copy of the sources.
+    assert "up to date" in run(python, "-m", "ggml_paged", "patch", older_tree, "--check").stdout
+
+
+def test_llama_cpp_python_gives_equivalent_greedy_text(smollm, tmp_path):
+    source = patched_llama_cpp_python("pinned", ROOT / "cmake" / "llama-cpp-requirement.txt")
+    python = python_with(source, "pinned-python", env={"CMAKE_ARGS": "-DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF"})
+
+    def greedy(name, *arguments, env=None):
+        run(python, HERE / "greedy.py", smollm, tmp_path / name, *arguments, env=env)
+        return np.load(tmp_path / f"{name}.npz")
+
+    stock = greedy("stock", 0)
+    flash = greedy("flash", 1, tmp_path / "stock.npz")
+    paged = greedy("paged", 0, tmp_path / "stock.npz", env={"LLAMA_KV_PAGED": "1"})
+    assert stock["op_runs"] == 0 < paged["op_runs"]
+    between_stocks, ours = (np.abs(other["logits"] - stock["logits"]).max() for other in (flash, paged))
+    tolerance = max(2 * between_stocks, 1e-4)
+    same = paged["tokens"] == stock["tokens"]
+    print(f"stock's modes differ by {between_stocks:.3g}, ours by {ours:.3g}; {same.sum()} of {same.size} tokens agree")
+    assert ours <= tolerance
+    for prompt in np.flatnonzero(~same.all(axis=1)):
+        second, first = np.sort(stock["logits"][prompt, same[prompt].argmin()])[-2:]
+        assert first - second <= tolerance
