@@ -73,8 +73,8 @@ def largest_regret(model, answers, **options):
         if (generated := position + 1 - len(PROMPTS[index])) >= 0:
             regrets.append(logits[:128].max() - logits[tokens[index][generated]])
 
-    with Engine(model, paged=False, **options) as stock:
-        stock.generate(PROMPTS, 12, forced_tokens=tokens, on_logits=on_logits)
+    with Engine(model, paged=False) as stock:
+        stock.generate(PROMPTS, 12, forced_tokens=tokens, on_logits=on_logits, **options)
     assert len(regrets) == 12 * len(PROMPTS)
     return max(regrets)
 
