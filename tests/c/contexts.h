@@ -98,7 +98,7 @@ public:
         return stats;
     }
 
-    // Every token's logits, or none if the batch does not fit.
+    // Every token's logits, or none if the batch does not fit. A context that pools has a 0 in their place.
     std::vector<float> decode(const std::vector<Token> & tokens) const {
         llama_batch_ext * batch = llama_batch_ext_init(get());
         for (const Token & token : tokens) {
@@ -109,6 +109,9 @@ public:
         CHECK(result == 0 || result == 1);
         std::vector<float> logits;
         for (int32_t i = 0; result == 0 && i < static_cast<int32_t>(tokens.size()); ++i) {
+            if (llama_pooling_type(get()) != LLAMA_POOLING_TYPE_NONE) {
+                return {0};
+            }
             const float * row = llama_get_logits_ith(get(), i);
             logits.insert(logits.end(), row, row + vocabulary_size());
         }

@@ -95,7 +95,7 @@ void pooled_embeddings_are_stocks() {
     for (const auto pooling : {LLAMA_POOLING_TYPE_MEAN, LLAMA_POOLING_TYPE_LAST}) {
         llama_context_params params = stock_params();
         params.embeddings = true;
-        params.n_seq_max = 2; // stock aborts here unless it divides n_ubatch
+        params.n_seq_max = 2;
         params.pooling_type = pooling;
         Pair pair(params);
         std::vector<Token> batch = pair.continuation({0}, 19);
