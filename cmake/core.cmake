@@ -75,9 +75,11 @@ set(sources
     gpu/self_check.cpp
     gpu/tables.cpp
     scheduler/api.cpp
-    scheduler/planning.cpp
+    scheduler/planner.cpp
     scheduler/request.cpp
-    scheduler/scheduler.cpp)
+    scheduler/runtime.cpp
+    scheduler/scheduler.cpp
+    scheduler/sequences.cpp)
 list(TRANSFORM sources PREPEND cpp/)
 add_library(ggml-paged-core OBJECT ${sources})
 target_include_directories(ggml-paged-core PRIVATE ${PROJECT_SOURCE_DIR})

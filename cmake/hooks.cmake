@@ -5,6 +5,7 @@ set(sources
     attach.cpp
     caches.cpp
     cell_tables.cpp
+    fingerprint.cpp
     graph.cpp
     image_order.cpp
     kv_blocks.cpp
@@ -14,6 +15,11 @@ set(sources
     placement.cpp
     plan_input.cpp
     pool_size.cpp
+    server/counted_memory.cpp
+    server/indexed_memory.cpp
+    server/metrics.cpp
+    server/slot_memory.cpp
+    server/slot_scheduler.cpp
     slopes_input.cpp
     switch.cpp)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/cpp/llama/)

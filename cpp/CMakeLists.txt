@@ -29,7 +29,6 @@ add_library(ggml-paged-engine
     llama/engine/context.cpp
     llama/engine/engine.cpp
     llama/engine/errors.cpp
-    llama/engine/fingerprint.cpp
     llama/engine/generation.cpp
     llama/engine/model.cpp
     llama/engine/output.cpp

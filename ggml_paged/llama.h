@@ -27,6 +27,9 @@ GGML_PAGED_API void ggml_paged_llama_defaults(struct ggml_paged_llama_params * p
 // Sets the default of `enabled` for this process, over LLAMA_KV_PAGED. This is what --kv-paged does.
 GGML_PAGED_API void ggml_paged_llama_enable_by_default(bool enabled);
 
+// And that of `block_size`, as --kv-block-size does.
+GGML_PAGED_API enum ggml_paged_status ggml_paged_llama_set_default_block_size(int32_t block_size);
+
 // llama_init_from_model, with the paged path on or off as `paged_params` says. NULL takes the defaults.
 // The paged path implies a unified cache and flash attention.
 // Returns NULL on failure; ggml_paged_last_error() says why. Free the context with llama_free.

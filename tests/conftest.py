@@ -7,7 +7,7 @@ import pytest
 import ggml_paged
 from ggml_paged._models import DEFAULT_MODEL
 from support import BUILD, run
-from tiny_models import write_tiny_model
+from tiny_models import with_a_tokenizer, write_tiny_model
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -30,6 +30,12 @@ def architectures(tmp_path_factory):
     run(BUILD / "bin" / "test-llama-archs", "--out", folder, "--seed", 1, "--stdev", 0.25)
     yield folder
     shutil.rmtree(folder)  # over a gigabyte
+
+
+@pytest.fixture(scope="session", params=["gemma3-dense", "jamba-dense", "qwen35-dense", "qwen2vl-dense"])
+def other_kind(request, architectures):
+    """A sliding window, two hybrids and M-RoPE, fit for llama-server."""
+    return with_a_tokenizer(architectures / f"{request.param}.gguf", architectures / f"{request.param}.served")
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ggml_paged import _bench_attention
+from ggml_paged import _bench_attention, _bench_serve
 from ggml_paged.cli import main
 from support import cli, with_the_whole_log
+from tiny_models import write_tiny_model
 
 
 def words_in(chart):
@@ -88,3 +89,31 @@ def test_schedule_gives_the_share_of_a_step(tiny_model):
     (row,) = json.loads(cli("bench", "schedule", "-m", tiny_model(), "--rows", 32, "--rounds", 1, "--json").stdout)
     assert row["sequences"] == 32
     assert 0 < row["share"] < 1
+
+
+def test_serve_compares_with_the_fastest_stock_setting_that_completes(tiny_model, monkeypatch, capsys, tmp_path):
+    def requests(prompts):
+        return prompts.requests(4, (100, 100), (100, 100))
+
+    unified = _bench_serve.UNIFIED[1]
+    row = _bench_serve.ServeRow(requests, 256, 4, [(4, unified), (1, unified)], clients=4)
+    monkeypatch.setitem(_bench_serve.SERVE_ROWS, "pressure", row)
+    monkeypatch.setattr("ggml_paged.cli.bench.SWEEP_ROWS", {"sweep-4": row})
+    model = write_tiny_model(tmp_path / "model.gguf", "llama", ascii_only=True)
+    options = ["-m", model, "--rows", "pressure", "--json", "--plot", tmp_path / "chart.svg"]
+    assert main(["bench", "serve", *map(str, options)]) == 0
+    paged, crowded, alone = json.loads(capsys.readouterr().out)[:3]
+    assert (paged["completed"], alone["completed"], alone["peak_concurrency"]) == (4, 4, 1)
+    assert crowded["completed"] < 4
+    assert (paged["best_stock"], paged["ratio"]) == (alone["side"], pytest.approx(alone["seconds"] / paged["seconds"]))
+    assert paged["tokens_per_second"] == pytest.approx(400 / paged["seconds"])
+    assert 0 < paged["token_ms_50"] <= paged["token_ms_99"]
+    assert {"paged", "stock -np 1 -kvu -fa on"} <= words_in(tmp_path / "chart.svg")
+
+
+def test_a_soak_answers_all_who_stay_and_leaves_no_block_in_use(tmp_path):
+    model = write_tiny_model(tmp_path / "model.gguf", "llama", ascii_only=True)
+    parts = json.loads(cli("bench", "serve", "-m", model, "--soak", 1000, "--json").stdout)
+    assert [(part["completed"], part["hung_up"], part["blocks_used"]) for part in parts] == [(180, 20, 0)] * 5
+    assert min(parts[-1]["preemptions_total"], parts[-1]["op_runs_total"]) > 0
+    assert parts[-1]["resident_mib"] < 1.25 * parts[1]["resident_mib"]

@@ -7,8 +7,9 @@ import shutil
 import pytest
 
 from ggml_paged._patcher import changes
-from ggml_paged._patcher.hooks import FOLDER, GGML_CUDA, HOOKS
+from ggml_paged._patcher.hooks import FOLDER, HOOKS, OPTIONAL_FOLDERS
 from ggml_paged._patcher.places import PatchError
+from ggml_paged._patcher.server_hooks import SERVER_HOOKS
 from ggml_paged._patcher.stage import stage
 from ggml_paged._patcher.tree import MANIFEST, to_patch, to_revert
 from support import BUILD, ROOT, cli, run
@@ -58,12 +59,17 @@ def test_the_command_makes_the_tree_that_the_project_builds_on(tree):
 
 
 def test_llama_cpps_files_gain_as_many_lines_as_the_docs_say_and_lose_none(tree):
-    changed = changes.as_patch(tree, {name: new for name, new in to_patch(tree, ROOT).items() if name in FILES})
-    signs = [line[:1] for line in changed if line[:1] in b"+-" and not line.startswith((b"+++", b"---"))]
-    assert set(signs) == {b"+"}
-    assert len(signs) <= 150
+    def added(names):
+        changed = changes.as_patch(tree, {name: new for name, new in to_patch(tree, ROOT).items() if name in names})
+        signs = [line[:1] for line in changed if line[:1] in b"+-" and not line.startswith((b"+++", b"---"))]
+        assert set(signs) == {b"+"}
+        return len(signs)
+
+    server = added({hook.file for hook in SERVER_HOOKS})
+    assert (added(FILES) - server <= 150, server <= 100) == (True, True)
+    assert f"{server} in llama-server" in (ROOT / "docs/forks.md").read_text()
     for page in ("README.md", "docs/forks.md"):
-        assert f"{len(signs)} added lines" in (ROOT / page).read_text()
+        assert f"{added(FILES)} added lines" in (ROOT / page).read_text()
     assert [hook.name for hook in HOOKS if hook.name not in (ROOT / "docs/forks.md").read_text()] == []
 
 
@@ -158,8 +164,9 @@ def test_a_hook_is_never_placed_by_guess(tree, name, old, new, cause):
         to_patch(tree, ROOT)
 
 
-def test_a_tree_without_the_cuda_back_end_is_patched(tree):
-    shutil.rmtree((tree / GGML_CUDA).parent)
+@pytest.mark.parametrize("folder", OPTIONAL_FOLDERS)
+def test_a_tree_without_the_cuda_back_end_or_the_server_is_patched(tree, folder):
+    shutil.rmtree(tree / folder)
     assert "src/llama-graph.cpp" in to_patch(tree, ROOT)
 
 

@@ -1,118 +1,263 @@
-"""llama-server under the flag."""
+"""llama-server under the flag: it queues and pauses, and its answers stay stock's."""
 
 import contextlib
 import json
-import socket
-import subprocess
-import time
-import urllib.request
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ggml_paged import Engine
-from ggml_paged._paths import native_path
+from ggml_paged._server import ServerError, local_server
+from serving import assert_stocks, body, cached, complete, endless, largest_regret, paged_server, prompts, wait_until
 from tiny_models import write_tiny_lora
 
-PROMPTS = [[i + 1] * (10 + 9 * i) for i in range(6)]
+CROWD = prompts(60, 100, 37, 81)
+TIGHT = ("-c", 512, "-np", 4)
 
 
-class Server:
-    def __init__(self, port, log):
-        self.port, self.log = port, log
-        self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def ask(self, route, body=None):
-        data = body and json.dumps(body).encode()
-        with self.opener.open(f"http://127.0.0.1:{self.port}/{route}", data, timeout=60) as response:
-            return json.load(response)
-
-    def complete(self, prompt, tokens=12, **options):
-        # Only ASCII may be chosen, because the server refuses an answer that is not UTF-8.
-        banned = [[token, False] for token in range(128, 258)]
-        body = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "return_tokens": True, "logit_bias": banned}
-        return self.ask("completion", body | options)
-
-    def complete_together(self, prompts):
-        with ThreadPoolExecutor(len(prompts)) as pool:
-            return list(pool.map(self.complete, prompts))
-
-    def paged_contexts(self):
-        return self.log.read_text(errors="replace").count("paged attention in 3 of 3 layers")
+def drafting(model):
+    return ["-md", model, "--spec-type", "draft-simple", "--spec-draft-p-min", 0]
 
 
-@pytest.fixture
-def serve(tiny_model, tmp_path):
-    @contextlib.contextmanager
-    def started(*flags):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            server = Server(probe.getsockname()[1], tmp_path / "log")
-        address = ["--host", "127.0.0.1", "--port", server.port]
-        command = [str(word) for word in (native_path("bin") / "llama-server", "-m", tiny_model(), *address, *flags)]
-        with server.log.open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
-            try:
-                for _ in range(300):
-                    assert process.poll() is None, server.log.read_text(errors="replace")
-                    with contextlib.suppress(OSError):
-                        server.ask("health")
-                        break
-                    time.sleep(0.1)
-                yield server
-            finally:
-                process.terminate()
-
-    return started
+def test_stock_fails_where_the_pool_is_tight(tiny_model):
+    with local_server("-m", tiny_model(), "-kvu", *TIGHT) as server:
+        with pytest.raises(ServerError, match="Context size has been exceeded"):
+            complete(server, CROWD, 200, priority="ignored", cache_salt=3)
+        assert "blocks" not in server.metrics()
 
 
-def largest_regret(model, answers, **options):
-    """How far below stock's best token the worst of the chosen ones is."""
-    tokens, regrets = [answer["tokens"] for answer in answers], []
+@pytest.mark.parametrize(
+    ("flags", "swaps"),
+    [
+        ([], None),
+        (["--kv-swap", 0], False),
+        (["--kv-swap", 0, "-b", 32, "-ub", 16], False),
+        (["--kv-block-size", 64, "--kv-watermark", 0.2], None),
+        (["--kv-block-size", 1, "--no-cont-batching"], None),
+        (["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 1], None),
+        (["--cache-reuse", 8], True),
+    ],
+    ids=str,
+)
+def test_requests_are_paused_and_all_get_stocks_tokens(tiny_model, flags, swaps):
+    with paged_server(tiny_model(), *TIGHT, *flags) as server:
+        answers = complete(server, CROWD, 200)
+        metrics = server.metrics()
+    assert metrics["preemptions_total"] > 0 == metrics["blocks_used"] == metrics["requests_waiting"]
+    if swaps is not None:
+        assert (metrics["swapped_in_bytes_total"] > 0, metrics["recomputed_tokens_total"] > 0) == (swaps, not swaps)
+    assert_stocks(tiny_model(), CROWD, answers, 200)
 
-    def on_logits(index, position, logits):
-        if (generated := position + 1 - len(PROMPTS[index])) >= 0:
-            regrets.append(logits[:128].max() - logits[tokens[index][generated]])
 
-    with Engine(model, paged=False) as stock:
-        stock.generate(PROMPTS, 12, forced_tokens=tokens, on_logits=on_logits, **options)
-    assert len(regrets) == 12 * len(PROMPTS)
-    return max(regrets)
-
-
-@pytest.mark.parametrize("flags", [[], ["-b", 64, "-ub", 16]], ids=str)
-def test_concurrent_clients_get_stocks_greedy_tokens(serve, tiny_model, flags):
-    with serve("--kv-paged", "-np", 4, "-c", 1024, *flags) as server:
-        answers = server.complete_together(PROMPTS)
-    assert server.paged_contexts() == 1
-    assert largest_regret(tiny_model(), answers) < 0.05
+def test_other_kinds_of_cache_are_parked_whole(other_kind):
+    asked = prompts(30, 50, 17, 41)
+    with paged_server(other_kind, "-c", 256, "-np", 4) as server:
+        answers = complete(server, asked, 70)
+        metrics = server.metrics()
+    assert metrics["swapped_in_bytes_total"] == metrics["swapped_out_bytes_total"] > 0 == metrics["swap_bytes"]
+    assert_stocks(other_kind, asked, answers, 70)
 
 
-def test_a_draft_model_is_paged_too_and_changes_no_answer(serve, tiny_model):
-    drafting = ["-md", tiny_model(), "--spec-type", "draft-simple", "--spec-draft-p-min", 0]
-    with serve("--kv-paged", "-np", 4, "-c", 1024, *drafting) as server:
-        answers = server.complete_together(PROMPTS)
-    assert server.paged_contexts() == 2
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "draft"])
+def test_random_traffic_gets_stocks_tokens(tiny_model, kind):
+    """Prompts share stems, and some ask for several answers, have a priority or hang up."""
+    model, chance = tiny_model("llama" if kind == "draft" else kind), random.Random(1)
+    stems = prompts(150, 150, 70)
+    asked = [
+        chance.choice(stems)[: chance.randint(1, 150)] + prompts(chance.randint(0, 9), seed=i)[0] for i in range(90)
+    ]
+    options = [{"n": chance.choice([1, 1, 3]), "priority": chance.choice([0, 0, 1])} for _ in asked]
+
+    def ask(index):
+        if index % 10 == 0:
+            with endless(server, asked[index]):
+                return []
+        answers = complete(server, asked[index], 20 + index, cache_prompt=index % 7 > 0, **options[index])
+        return [(asked[index], answer) for answer in (answers if isinstance(answers, list) else [answers])]
+
+    flags = drafting(model) if kind == "draft" else ["--kv-swap", 1]
+    with paged_server(model, "-c", 512, "-np", 8, "-b", 128, *flags) as server, ThreadPoolExecutor(12) as pool:
+        done = [pair for pairs in pool.map(ask, range(len(asked))) for pair in pairs]
+        metrics = wait_until(server, requests_processing=0, blocks_used=0)
+    assert min(metrics["preemptions_total"], metrics["prefix_hit_ratio"]) > 0
+    assert len(done) == sum(options[i]["n"] for i in range(len(asked)) if i % 10)
+    assert largest_regret(model, *zip(*done, strict=True)) < 0.05
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_one_request_may_use_the_whole_pool_and_a_larger_is_refused(tiny_model, architecture):
+    asked = prompts(500, 40, 40)
+    with paged_server(tiny_model(architecture), *TIGHT) as server:
+        answers = complete(server, asked, 11)
+        with pytest.raises(ServerError, match=r"400.*\(512 tokens\) exceeds the available context size"):
+            complete(server, prompts(512)[0])
+        assert complete(server, asked[0], 100)["tokens_predicted"] == 12
+    assert_stocks(tiny_model(architecture), asked, answers, 11)
+
+
+def test_a_draft_model_is_paused_too(tiny_model):
+    with paged_server(tiny_model(), *TIGHT, *drafting(tiny_model())) as server:
+        answers = complete(server, CROWD, 200)
+        assert server.metrics()["preemptions_total"] > 0
+        assert server.log().count("paged attention in 3 of 3 layers") == 2
     # The draft does not know which tokens are banned, so some of its guesses are rolled back.
-    drafted, accepted = (sum(a["timings"].get(key, 0) for a in answers) for key in ("draft_n", "draft_n_accepted"))
+    drafted, accepted = (sum(a["timings"][key] for a in answers) for key in ("draft_n", "draft_n_accepted"))
     assert 0 < accepted < drafted
-    assert largest_regret(tiny_model(), answers) < 0.05
+    assert_stocks(tiny_model(), CROWD, answers, 200)
 
 
-def test_an_adapter_applies(serve, tiny_model, tmp_path):
+def test_each_request_has_its_own_adapter_and_takes_no_kv_of_another(tiny_model, tmp_path):
     lora = write_tiny_lora(tmp_path / "lora.gguf", 1)
-    with serve("--kv-paged", "-np", 4, "-c", 1024, "--lora", lora) as server:
-        answers = server.complete_together(PROMPTS)
-    assert server.paged_contexts() == 1
-    assert largest_regret(tiny_model(), answers, lora=lora) < 0.05 < largest_regret(tiny_model(), answers)
+    with paged_server(tiny_model(), "-c", 512, "-np", 8, "--lora", lora) as server, ThreadPoolExecutor(2) as pool:
+        plain, adapted = pool.map(lambda s: complete(server, CROWD, 200, lora=[{"id": 0, "scale": s}]), (0, 1))
+        assert server.metrics()["preemptions_total"] > 0
+        first, again, other = (cached(server, CROWD[1], lora=[{"id": 0, "scale": s}]) for s in (0.5, 0.5, 0.25))
+    assert (first, again, other) == (0, 99, 0)
+    assert_stocks(tiny_model(), CROWD, plain, 200)
+    assert_stocks(tiny_model(), CROWD, adapted, 200, lora=lora)
+    assert largest_regret(tiny_model(), CROWD, adapted) > 0.05
 
 
-def test_an_answer_goes_on_past_a_context_shift_as_in_stock(serve):
-    answers = []
-    for paged in (False, True):
-        with serve(*["--kv-paged"] * paged, "-np", 1, "-c", 256, "--context-shift") as server:
-            answers.append(server.complete([i % 100 for i in range(250)], 20))
-        assert server.paged_contexts() == paged
-    stock, paged = answers
-    assert paged["truncated"]
-    assert len(paged["tokens"]) == 20
-    assert paged["tokens"] == stock["tokens"]
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_context_shifts_under_pressure_are_stocks_and_harm_no_sharer(tiny_model, architecture):
+    model, stem = tiny_model(architecture), prompts(230)[0]
+    asked = [[*stem, token] for token in range(3)]
+    with local_server("-m", model, "-c", 256, "-np", 1, "-fa", "on", "--context-shift") as stock:
+        expected = [complete(stock, prompt, 40, n_keep=5, cache_prompt=False)["tokens"] for prompt in asked]
+    with paged_server(model, "-c", 256, "-np", 4, "--context-shift") as server:
+        answers = complete(server, asked, 40, n_keep=5)
+        long = complete(server, asked, 700, n_keep=5)
+        later = complete(server, stem, 12)
+    assert [(answer["truncated"], answer["tokens"]) for answer in answers] == [(True, tokens) for tokens in expected]
+    assert [answer["tokens_predicted"] for answer in long] == [700] * 3
+    assert_stocks(model, [stem], [later], 12)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_a_slot_is_saved_and_restored_while_others_fill_the_pool(tiny_model, tmp_path, architecture):
+    model, (mine, other) = tiny_model(architecture), prompts(200, 400)
+    flags = ["--slot-save-path", tmp_path, "--context-shift"]
+    with paged_server(model, *TIGHT, *flags) as server:
+        first = complete(server, mine, 10, id_slot=0)
+        with endless(server, other, id_slot=1, n_keep=380):
+            assert server.ask("/slots/0?action=save", {"filename": "mine"})["n_saved"] == 209
+            assert server.ask("/slots/0?action=erase", {})["n_erased"] == 209
+            assert server.ask("/slots/2?action=restore", {"filename": "mine"})["n_restored"] == 209
+            with pytest.raises(ServerError, match="Unable to restore"):
+                server.ask("/slots/3?action=restore", {"filename": "missing"})
+            asked = [*mine, *first["tokens"], 1, 2]
+            second = complete(server, asked, 10, id_slot=2, priority=1000)
+            assert server.metrics()["preemptions_total"] > 0
+    assert second["timings"]["cache_n"] == 209
+    assert_stocks(model, [asked], [second], 10)
+
+
+def test_a_higher_priority_pauses_a_lower_and_passes_it_in_the_queue(tiny_model):
+    first, second = prompts(400, 400)
+    with ThreadPoolExecutor(2) as pool, paged_server(tiny_model(), "-c", 512, "-np", 2, "--context-shift") as server:
+        with endless(server, first, n_keep=380):
+            assert complete(server, second, priority=1000)["tokens_predicted"] == 12
+            assert server.metrics()["preemptions_total"] == 1
+        with endless(server, first[:9], id_slot=0):
+            low = pool.submit(complete, server, second, id_slot=0)
+            wait_until(server, requests_deferred=1)
+            high = pool.submit(complete, server, [*second, 1], id_slot=0, priority=1000, cache_salt="fresh")
+            wait_until(server, requests_deferred=2)
+        assert low.result()["tokens_evaluated"] + 1 == high.result()["tokens_evaluated"]
+        assert server.ask("/slots")[0]["n_prompt_tokens"] == 400 + 11  # that of the last to run
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_a_client_that_leaves_while_paused_frees_what_was_swapped(tiny_model, architecture):
+    first, second = prompts(1000, 1900)
+    with paged_server(tiny_model(architecture), "-c", 2048, "-np", 2, "--context-shift") as server:
+        with contextlib.ExitStack() as leaving:
+            leaving.enter_context(endless(server, first, n_keep=900))
+            with endless(server, second, n_keep=1880, priority=1000):
+                held = wait_until(server, requests_waiting=1)["swap_bytes"]
+                leaving.close()
+                left = wait_until(server, requests_waiting=0, requests_processing=1)["swap_bytes"]
+        wait_until(server, blocks_used=0)
+    token_bytes = 3 * 2 * 32 * 2
+    assert held - left > 800 * token_bytes
+
+
+def test_past_the_queues_limit_the_answer_is_503_with_retry_after(tiny_model):
+    flags = ["-c", 256, "-np", 1, "--kv-queue", 1, "--context-shift"]
+    with ThreadPoolExecutor(1) as pool, paged_server(tiny_model(), *flags) as server:
+        with endless(server, [1]):
+            with server.open("/tokenize", {"content": ""}) as response:
+                assert response.getheader("Retry-After") is None
+            waiting = pool.submit(complete, server, [[2], [3], [4]])
+            wait_until(server, requests_waiting=3)
+            for streams in (False, True):
+                with server.open("/completion", body([5], 1, stream=streams)) as response:
+                    assert (response.status, response.getheader("Retry-After")) == (503, "1")
+                    assert "--kv-queue" in json.load(response)["error"]["message"]
+        assert len(waiting.result()) == 3
+        assert server.metrics()["requests_refused_total"] == 2
+
+
+def test_a_client_that_leaves_the_queue_is_never_computed(tiny_model):
+    with paged_server(tiny_model(), "-c", 256, "-np", 1, "--context-shift") as server:
+        with endless(server, [1]), contextlib.closing(server.connect()) as connection:
+            connection.request("POST", "/completion", json.dumps(body(prompts(100)[0], 5)))
+            wait_until(server, requests_waiting=1)
+            connection.close()
+            wait_until(server, requests_waiting=0)
+        assert wait_until(server, requests_processing=0)["prompt_tokens_total"] == 1
+
+
+def test_1024_slots_serve_1024_answers_at_once(tiny_model):
+    asked = prompts(*[3] * 1024)
+    with paged_server(tiny_model(), "-c", 16384, "-np", 1024, "--kv-watermark", 0) as server:
+        answers = complete(server, asked, 6)
+        assert server.metrics()["requests_running_peak"] == 1024
+    assert_stocks(tiny_model(), asked[::64], answers[::64], 6)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "last"])
+def test_embeddings_wait_their_turn(tiny_model, pooling):
+    asked, flags = prompts(200, 150, 100, 200), ["--embeddings", "--pooling", pooling, "-c", 256]
+    with local_server("-m", tiny_model(), "-np", 1, *flags) as stock:
+        expected = stock.ask("/v1/embeddings", {"input": asked})["data"]
+    with paged_server(tiny_model(), "-np", 4, *flags) as server:
+        given = server.ask("/v1/embeddings", {"input": asked})["data"]
+    for ours, stocks in zip(given, expected, strict=True):
+        assert ours["embedding"] == pytest.approx(stocks["embedding"], abs=2e-3)
+
+
+def test_it_schedules_again_after_sleeping(tiny_model):
+    with paged_server(tiny_model(), *TIGHT, "--sleep-idle-seconds", 1) as server:
+        complete(server, CROWD[0])
+        while not server.ask("/props")["is_sleeping"]:
+            pass
+        answers = complete(server, CROWD, 200)
+    assert_stocks(tiny_model(), CROWD, answers, 200)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--kv-block-size", 24], "a power of two up to 256"),
+        (["--kv-watermark", "1.5"], "from 0 to 1"),
+        (["--kv-watermark", "0.1x"], "from 0 to 1"),
+        (["--kv-swap", -2], "it is -2 but must be from 0"),
+        (["--kv-queue", 10**6], "must be from 0 to 16384"),
+        (["--kv-store", "unused", "--cache-reuse", 8], "--kv-store needs a model with one plain KV cache"),
+    ],
+    ids=str,
+)
+def test_a_bad_flag_is_refused_with_its_cause(tiny_model, flags, cause):
+    with pytest.raises(ServerError, match=cause), local_server("-m", tiny_model(), "--kv-paged", *flags):
+        pass
+
+
+def test_a_bad_field_is_refused_with_its_cause(tiny_model):
+    bad = {"priority": [1001, -1001, 0.5, "high", 2**63], "cache_salt": ["", 7, "x" * 1025]}
+    with paged_server(tiny_model(), *TIGHT) as server:
+        for field, values in bad.items():
+            for value in values:
+                with pytest.raises(ServerError, match=f"400.*{field} must be"):
+                    complete(server, [1], **{field: value})
+        assert complete(server, [1], priority=None, cache_salt=None)["tokens_predicted"] == 12

@@ -58,17 +58,20 @@ def _random_tensor(random, name, shape):
     return (values * (1.0 if name == "token_embd.weight" else 1.5 / np.sqrt(shape[1]))).astype(np.float16)
 
 
-def _add_tokenizer(writer):
+def _add_tokenizer(writer, ascii_only=False):
+    """With `ascii_only`, any tokens make valid UTF-8: those of the upper bytes are pairs of letters."""
+    letters = bytes_to_unicode()
+    tokens = [f"_{letters[byte - 128]}" if ascii_only and byte >= 128 else letters[byte] for byte in range(256)]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([bytes_to_unicode()[byte] for byte in range(256)] + ["<|endoftext|>", "~~"])
+    writer.add_token_list([*tokens, "<|endoftext|>", "~~"])
     writer.add_token_types([gguf.TokenType.NORMAL] * 256 + [gguf.TokenType.CONTROL, gguf.TokenType.NORMAL])
     writer.add_token_merges(["~ ~"])
     writer.add_bos_token_id(END_OF_TEXT)
     writer.add_eos_token_id(END_OF_TEXT)
 
 
-def write_tiny_model(path, architecture, tokenizer=True, seed=0, chat_template=None):
+def write_tiny_model(path, architecture, tokenizer=True, seed=0, chat_template=None, ascii_only=False):
     heads, kv_heads, size = SHAPES[architecture]
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_vocab_size(VOCABULARY)
@@ -88,7 +91,7 @@ def write_tiny_model(path, architecture, tokenizer=True, seed=0, chat_template=N
     if chat_template:
         writer.add_chat_template(chat_template)
     if tokenizer:
-        _add_tokenizer(writer)
+        _add_tokenizer(writer, ascii_only)
     else:
         writer.add_tokenizer_model("none")
 
@@ -102,6 +105,22 @@ def write_tiny_model(path, architecture, tokenizer=True, seed=0, chat_template=N
     random = np.random.default_rng(seed)
     for name, shape in shapes.items():
         writer.add_tensor(name, _random_tensor(random, name, shape))
+    return _write(writer, path)
+
+
+def with_a_tokenizer(source, path):
+    """A copy of one of llama.cpp's test models, whose 128 tokens then are ASCII."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "tokenizer.", "general.architecture")) and field.contents() != []:
+            writer.add_key_value(name, field.contents(), field.types[0], *field.types[1:])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([bytes_to_unicode()[byte] for byte in range(128)])
+    writer.add_token_merges(["~ ~"])
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
     return _write(writer, path)
 
 

@@ -122,6 +122,27 @@ void PrefixCache::forget(int32_t block) noexcept {
     }
 }
 
+void PrefixCache::discard(const Prefix & prefix, int32_t first) {
+    const Pool & pool = tables_.pool();
+    std::vector<int32_t> cached;
+    const Node * node = nullptr;
+    uint64_t hash = 0;
+    for (int32_t i = 0; i < prefix.length() / pool.block_size(); ++i) {
+        const std::string key = prefix.block_key(i, pool.block_size());
+        hash = tree_.hash_after(hash, key);
+        node = i == 0 || node != nullptr ? tree_.find(node, hash, key) : nullptr;
+        if (i >= first && node != nullptr && node->block >= 0 && pool.fill(node->block) == 0) {
+            cached.push_back(node->block);
+        }
+        if (i >= first && swap_) {
+            swap_->drop_from_host(hash);
+        }
+    }
+    for (const int32_t block : cached) {
+        forget(block);
+    }
+}
+
 // From the tail to the head, so that eviction spares the part of a prefix that others are likeliest to share.
 void PrefixCache::rewind(int32_t sequence, int32_t blocks) noexcept {
     const auto found = published_.find(sequence);

@@ -46,6 +46,9 @@ public:
     // The block is about to change, so it no longer stands for a prefix. It may never have.
     void forget(int32_t block) noexcept;
 
+    // Drops the prefix's blocks from `first` on, if they are cached or in host memory.
+    void discard(const Prefix & prefix, int32_t first);
+
     // The sequence has just been cut to that many whole blocks.
     void rewind(int32_t sequence, int32_t blocks) noexcept;
 

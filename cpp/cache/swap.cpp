@@ -35,6 +35,11 @@ Swap::Swap(const ggml_paged_swap_params & params, int32_t block_size) : params_(
     }
 }
 
+void Swap::note_token_seconds(double seconds) {
+    const double measured = seconds * block_size_;
+    block_seconds_ = block_seconds_ == 0 ? measured : block_seconds_ + (measured - block_seconds_) / 4;
+}
+
 // The way back takes about as long as the way out. A tier that is left out is tried again by and by.
 bool Swap::pays(double & store_seconds) const {
     if (params_.always || block_seconds_ == 0 || 2 * store_seconds < block_seconds_) {

@@ -25,9 +25,10 @@ public:
     std::optional<std::string> fetch(uint64_t hash, const std::string & key);
     bool swap_in(const std::string & content, int32_t block);
     void save_host_tier();
+    void drop_from_host(uint64_t hash) { host_.remove(hash); }
 
     // What computing a token takes. A tier that takes longer than that to store a token and bring it back is left out.
-    void set_token_seconds(double seconds) { block_seconds_ = seconds * block_size_; }
+    void note_token_seconds(double seconds);
 
     void add_to(ggml_paged_cache_stats & stats) const;
 

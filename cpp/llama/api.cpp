@@ -20,6 +20,10 @@ void ggml_paged_llama_enable_by_default(bool enabled) {
     enable_by_default(enabled);
 }
 
+ggml_paged_status ggml_paged_llama_set_default_block_size(int32_t block_size) {
+    return guard([&] { set_default_block_size(block_size); });
+}
+
 llama_context * ggml_paged_llama_init(llama_model * model, llama_context_params context_params,
                                       const ggml_paged_llama_params * paged_params) {
     llama_context * context = nullptr;

@@ -138,6 +138,24 @@ void CellTables::drop(int32_t sequence, const hooks::Cells & dropped) {
     }
 }
 
+void CellTables::own_tail(int32_t sequence) {
+    const int32_t count = length(sequence) % pool_.block_size();
+    if (count == 0 || pool_.can_extend(tail(sequence))) {
+        return;
+    }
+    prefixes().make_room(1);
+    if (const std::optional<int32_t> block = pool_.free_block()) {
+        hooks::Cells sources;
+        hooks::Cells targets;
+        auto entry = std::prev(cells_.seq_pos_get(sequence).end(), count);
+        for (int32_t i = 0; i < count; ++i, ++entry) {
+            sources.push_back(entry->second);
+            targets.push_back(*block * pool_.block_size() + i);
+        }
+        rehouse(sequence, sources, targets);
+    }
+}
+
 std::vector<int32_t> CellTables::sequences() const {
     std::vector<int32_t> ids;
     for (int32_t sequence = 0; sequence < LLAMA_MAX_SEQ; ++sequence) {

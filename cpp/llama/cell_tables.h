@@ -37,6 +37,10 @@ public:
     void rehouse(int32_t sequence, const hooks::Cells & sources, const hooks::Cells & targets);
     void drop(int32_t sequence, const hooks::Cells & dropped);
 
+    // Copies a last, unfilled block that the sequence may not extend, if a block is available. Its later tokens then
+    // fill whole blocks, which can be published.
+    void own_tail(int32_t sequence);
+
     // seq_add and seq_div cannot report a failure, so the sequence takes no token until it is moved or removed.
     bool missed_a_move(int32_t sequence) const { return missed_a_move_[sequence]; }
     void set_missed_a_move(int32_t sequence, bool missed) { missed_a_move_[sequence] = missed && length(sequence) > 0; }

@@ -60,6 +60,20 @@ void KvBlocks::write(int32_t block, const void * from) const {
     }
 }
 
+ggml_paged_swap_params KvBlocks::swap_params() const {
+    ggml_paged_swap_params swap;
+    ggml_paged_swap_defaults(&swap, sizeof(swap));
+    swap.block_bytes = block_bytes();
+    swap.user = const_cast<KvBlocks *>(this);
+    swap.read = [](void * content, int32_t block, void * to) {
+        return static_cast<KvBlocks *>(content)->read(block, to), true;
+    };
+    swap.write = [](void * content, int32_t block, const void * from) {
+        return static_cast<KvBlocks *>(content)->write(block, from), true;
+    };
+    return swap;
+}
+
 void KvBlocks::give_back(const Pool & pool) const {
     for (int32_t first = 0, last = 0; first < pool.blocks(); first = ++last) {
         while (last < pool.blocks() && pool.fill(last) == 0 && !pool.is_pinned(last)) {

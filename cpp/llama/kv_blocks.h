@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpp/cache/pool.h"
+#include "ggml_paged/prefix.h"
 
 #include <vector>
 
@@ -34,6 +35,9 @@ public:
     size_t block_bytes() const;
     void read(int32_t block, void * to) const;
     void write(int32_t block, const void * from) const;
+
+    // The defaults, with the means to copy these blocks.
+    ggml_paged_swap_params swap_params() const;
 
     // Returns the pages of free blocks to the system.
     void give_back(const Pool & pool) const;

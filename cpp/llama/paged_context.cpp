@@ -45,6 +45,10 @@ const KvBlocks * PagedContext::content() const {
     return tables() ? &pools_[0]->content() : nullptr;
 }
 
+CellTables * PagedContext::shareable_tables() const {
+    return has_pools() && pools_[0]->can_share() ? pools_[0].get() : nullptr;
+}
+
 const CellTables * PagedContext::tables_of(const ggml_tensor * keys) const {
     for (const auto & pool : pools_) {
         if (pool->content().holds(keys)) {

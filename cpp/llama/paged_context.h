@@ -29,6 +29,9 @@ public:
     std::shared_ptr<Tables> tables() const;
     const KvBlocks * content() const;
 
+    // The same pool, if sequences can share its blocks.
+    CellTables * shareable_tables() const;
+
     // Null for a tensor of no pool.
     const CellTables * tables_of(const ggml_tensor * keys) const;
 

@@ -15,6 +15,7 @@ namespace {
 enum class Flag : uint8_t { unset, off, on };
 
 std::atomic<Flag> flag{Flag::unset};
+std::atomic<int32_t> block_size_flag{default_block_size};
 
 // llama_context_params cannot grow without breaking those who declare it themselves, as ctypes users do. So the
 // options travel beside it, on the thread that makes the call.
@@ -37,11 +38,16 @@ bool enabled_by_environment() {
 
 Options default_options() {
     const Flag given = flag;
-    return {given == Flag::unset ? enabled_by_environment() : given == Flag::on, default_block_size};
+    return {given == Flag::unset ? enabled_by_environment() : given == Flag::on, block_size_flag};
 }
 
 void enable_by_default(bool enabled) {
     flag = enabled ? Flag::on : Flag::off;
+}
+
+void set_default_block_size(int32_t block_size) {
+    check_block_size(block_size);
+    block_size_flag = block_size;
 }
 
 Options current_options() {

@@ -13,9 +13,10 @@ struct Options {
     int32_t max_blocks = INT32_MAX; // for a pool smaller than the cache, whose size llama.cpp rounds up to 256
 };
 
-// What the flag and the environment say.
+// What the flags and the environment say.
 Options default_options();
 void enable_by_default(bool enabled);
+void set_default_block_size(int32_t block_size);
 
 // Those of the context that this thread is creating.
 Options current_options();

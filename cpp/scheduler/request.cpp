@@ -7,8 +7,6 @@
 namespace ggml_paged {
 namespace {
 
-constexpr int32_t max_priority = 1000;
-
 ggml_paged_prefix prefix_of(const ggml_paged_request & request) {
     require_array(request.prompt, request.prompt_length, "prompt");
     if (request.prompt_length == 0) {
@@ -23,14 +21,13 @@ ggml_paged_prefix prefix_of(const ggml_paged_request & request) {
             request.scope_bytes};
 }
 
-// One that no other request has, in this process or a later one that opens the same store.
+} // namespace
+
 std::string private_scope() {
     std::random_device random;
     const uint32_t words[] = {random(), random(), random(), random()};
     return {reinterpret_cast<const char *>(words), sizeof(words)};
 }
-
-} // namespace
 
 Request::Request(const ggml_paged_request & given)
     : text(Prefix::from(prefix_of(given))), prompt_length(given.prompt_length), max_tokens(given.max_tokens),

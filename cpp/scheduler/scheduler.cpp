@@ -1,11 +1,9 @@
-// The requests' lives, from submission to result. planning.cpp decides the steps.
 #include "cpp/scheduler/scheduler.h"
 
 #include "cpp/common/arguments.h"
 #include "cpp/common/stopwatch.h"
 
 #include <algorithm>
-#include <functional>
 #include <numeric>
 
 namespace ggml_paged {
@@ -13,36 +11,26 @@ namespace {
 
 using State = Request::State;
 
-constexpr int32_t max_running = 1 << 16;
-
 } // namespace
 
 Scheduler::Scheduler(std::shared_ptr<Tables> tables, const ggml_paged_scheduler_params & params)
-    : tables_(std::move(tables)), batch_tokens_(params.batch_tokens), ageing_steps_(params.ageing_steps),
-      shares_(params.prefix_cache && tables_->can_share()) {
-    require_at_least(params.batch_tokens, 1, "batch_tokens");
-    require_at_least(params.ageing_steps, 1, "ageing_steps");
-    require_range(params.max_sequences, 1, max_running, "max_sequences");
-    if (!(params.watermark >= 0 && params.watermark <= 1)) {
-        fail(GGML_PAGED_INVALID_ARGUMENT, "watermark is ", params.watermark, " but must be from 0 to 1");
-    }
+    : tables_(std::move(tables)), planner_(*this, tables_->pool().blocks(), tables_->pool().block_size(), params),
+      batch_tokens_(params.batch_tokens), shares_(params.prefix_cache && tables_->can_share()) {
     if (tables_->pool().used_slots() > 0) {
         fail(GGML_PAGED_EXISTS, "a scheduler needs an empty cache, but this one holds ", tables_->pool().used_slots(),
              " tokens");
     }
-    watermark_blocks_ = static_cast<int32_t>(params.watermark * static_cast<float>(tables_->pool().blocks()));
     free_sequences_.resize(params.max_sequences);
     std::iota(free_sequences_.begin(), free_sequences_.end(), 0);
     step_.reserve(params.max_sequences);
-    step_requests_.reserve(params.max_sequences);
-    prefilling_.reserve(params.max_sequences);
 }
 
 Scheduler::~Scheduler() {
-    for (const auto & [rank, request] : running_) {
+    for (const auto & [rank, request] : planner_.running()) {
         tables_->release(request.sequence);
     }
-    while (drop_a_kept_one()) {
+    for (const auto & [id, kept] : kept_) {
+        tables_->release(kept.sequence);
     }
 }
 
@@ -55,12 +43,16 @@ int64_t Scheduler::submit(const ggml_paged_request & given) {
              ": shorten the request or enlarge the pool");
     }
     request.text.tokens.reserve(needed + 1); // so that a commit cannot fail half way
-    request.rank = {stats_.steps - int64_t{request.priority} * ageing_steps_, next_id_};
+    request.rank = {planner_.arrival(request.priority), next_id_};
     request.last_token_time = now_in_seconds();
 
-    Queue arrival;
-    by_id_.emplace(next_id_, &arrival.emplace(request.rank, std::move(request)).first->second);
-    waiting_.merge(arrival);
+    const auto entry = by_id_.emplace(next_id_, nullptr).first;
+    try {
+        entry->second = &planner_.add(std::move(request));
+    } catch (...) {
+        by_id_.erase(entry);
+        throw;
+    }
     return next_id_++;
 }
 
@@ -74,12 +66,12 @@ void Scheduler::abort(int64_t id) {
         }
     }
     const Request & request = find(id);
-    if (request.state == State::running) {
+    if (request.is_running()) {
         withdraw_if_private(request);
         release_sequence(request.sequence);
     }
     by_id_.erase(id);
-    queue_of(request.state).erase(Rank(request.rank));
+    request.state == State::finished ? finished_.extract(request.rank) : planner_.remove(request);
 }
 
 void Scheduler::set_draft(int64_t id, const int32_t * tokens, int32_t count) {
@@ -103,46 +95,48 @@ void Scheduler::stop_after(int64_t id, int32_t generated) {
 const Scheduler::Step & Scheduler::next_step() {
     require_step(false, "open a step");
     const Stopwatch stopwatch(stats_.scheduling_seconds);
-    step_requests_.clear();
-    prefilling_.clear();
-    try {
-        plan_step();
-        // The only running request was preempted, or could not be swapped in after all.
-        if (step_.empty() && !waiting_.empty()) {
-            plan_step();
-        }
-    } catch (...) {
-        step_.clear();
-        throw;
+    for (const Planner::Grant & grant : planner_.plan()) {
+        add_chunk(grant);
     }
-    if (step_.empty() && !waiting_.empty()) {
-        fail(GGML_PAGED_POOL_FULL, "request ", waiting_.begin()->first.id, " cannot run, because sequences that the ",
-             "scheduler did not start hold ", tables_->pool().used_blocks(), " blocks: release them");
+    tables_->prefixes().make_room(planner_.promised_blocks());
+    if (step_.empty() && !planner_.waiting().empty()) {
+        fail(GGML_PAGED_POOL_FULL, "request ", planner_.waiting().begin()->first.id, " cannot run, because sequences ",
+             "that the scheduler did not start hold ", tables_->pool().used_blocks(), " blocks: release them");
     }
     step_start_ = now_in_seconds();
     return step_;
+}
+
+void Scheduler::add_chunk(const Planner::Grant & grant) {
+    Request & request = *grant.request;
+    if (request.cached_tokens < 0) {
+        request.cached_tokens = request.computed;
+        stats_.prompt_tokens += request.prompt_length;
+        stats_.cached_tokens += request.computed;
+    }
+    const int32_t * tokens = grant.drafts > 0 ? request.guess.data() : &request.text.tokens[request.computed];
+    step_.push_back({request.id(), request.sequence, request.computed, tokens, grant.tokens + grant.drafts,
+                     grant.tokens == request.uncomputed(), grant.drafts});
 }
 
 void Scheduler::commit(const int32_t * sampled, int32_t count) {
     const Stopwatch stopwatch(stats_.scheduling_seconds);
     check_commit(sampled, count);
     const double now = now_in_seconds();
-    ++stats_.steps;
+    planner_.count_step();
     stats_.step_seconds += now - step_start_;
-    stats_.peak_running = std::max(stats_.peak_running, static_cast<int32_t>(running_.size()));
+    stats_.peak_running = std::max(stats_.peak_running, static_cast<int32_t>(planner_.running().size()));
     stats_.peak_used_blocks = std::max(stats_.peak_used_blocks, tables_->pool().used_blocks());
 
     int32_t tokens = 0;
     for (size_t i = 0; i < step_.size(); ++i) {
-        advance(*step_requests_[i], step_[i], sampled, now);
+        advance(*planner_.grants()[i].request, step_[i], sampled, now);
         sampled += step_[i].samples ? 1 + step_[i].drafts : 0;
         tokens += step_[i].length;
     }
     // A recompute is a prefill, whose tokens are far cheaper than a lone one.
-    if (Swap * swap = tables_->prefixes().swap(); swap != nullptr && !prefilling_.empty()) {
-        const double measured = (now - step_start_) / tokens;
-        token_seconds_ = token_seconds_ == 0 ? measured : token_seconds_ + (measured - token_seconds_) / 4;
-        swap->set_token_seconds(token_seconds_);
+    if (Swap * swap = tables_->prefixes().swap(); swap != nullptr && planner_.is_prefilling()) {
+        swap->note_token_seconds((now - step_start_) / tokens);
     }
     step_.clear();
 }
@@ -191,7 +185,10 @@ void Scheduler::finish(Request & request) {
     if (!request.keep || !shares_ || guard(keep) != GGML_PAGED_OK) {
         release_sequence(request.sequence);
     }
-    move(request, State::finished);
+    Planner::Queue::node_type node = planner_.remove(request);
+    request.state = State::finished;
+    node.key().arrival = request.rank.arrival = planner_.steps();
+    finished_.insert(std::move(node));
 }
 
 void Scheduler::check_commit(const int32_t * sampled, int32_t count) const {
@@ -213,45 +210,10 @@ void Scheduler::check_commit(const int32_t * sampled, int32_t count) const {
 
 void Scheduler::cancel_step() {
     require_step(true, "cancel a step");
-    while (!running_.empty()) {
-        preempt(running_.rbegin()->second);
+    while (!planner_.running().empty()) {
+        planner_.preempt_last();
     }
     step_.clear();
-}
-
-void Scheduler::preempt(Request & request) {
-    release_sequence(request.sequence);
-    request.computed = 0;
-    move(request, State::waiting);
-    ++stats_.preemptions;
-}
-
-bool Scheduler::drop_a_kept_one() {
-    if (kept_.empty()) {
-        return false;
-    }
-    release_sequence(kept_.begin()->second.sequence);
-    kept_.erase(kept_.begin());
-    return true;
-}
-
-void Scheduler::release_sequence(int32_t sequence) {
-    tables_->release(sequence);
-    free_sequences_.push_back(sequence);
-    std::push_heap(free_sequences_.begin(), free_sequences_.end(), std::greater<>());
-}
-
-void Scheduler::move(Request & request, State state) {
-    Queue::node_type node = queue_of(request.state).extract(request.rank);
-    request.state = state;
-    if (state == State::finished) {
-        node.key().arrival = request.rank.arrival = stats_.steps;
-    }
-    queue_of(state).insert(std::move(node));
-}
-
-Scheduler::Queue & Scheduler::queue_of(State state) {
-    return state == State::waiting ? waiting_ : state == State::running ? running_ : finished_;
 }
 
 Request & Scheduler::find(int64_t id) {
@@ -286,8 +248,10 @@ std::optional<ggml_paged_result> Scheduler::take_result() {
 
 ggml_paged_scheduler_stats Scheduler::stats() const {
     ggml_paged_scheduler_stats stats = stats_;
-    stats.waiting = static_cast<int32_t>(waiting_.size());
-    stats.running = static_cast<int32_t>(running_.size());
+    stats.waiting = static_cast<int32_t>(planner_.waiting().size());
+    stats.running = static_cast<int32_t>(planner_.running().size());
+    stats.steps = planner_.steps();
+    stats.preemptions = planner_.preemptions();
     return stats;
 }
 

@@ -5,14 +5,13 @@
 #include "cpp/common/ggml_types.h"
 #include "cpp/common/threads.h"
 #include "cpp/llama/engine/errors.h"
-#include "cpp/llama/engine/fingerprint.h"
+#include "cpp/llama/fingerprint.h"
 #include "cpp/llama/paged_context.h"
 #include "cpp/llama/pool_size.h"
 #include "cpp/llama/switch.h"
 
 #include <array>
 #include <cmath>
-#include <cstdlib>
 
 namespace ggml_paged {
 namespace {
@@ -140,27 +139,12 @@ void Context::set_up_swap(const ggml_paged_engine_params & params) {
                                      "model with one plain KV cache");
     }
     require_at_least(params.swap_bytes, 0, "swap_bytes");
-    ggml_paged_swap_params swap;
-    ggml_paged_swap_defaults(&swap, sizeof(swap));
-    swap.block_bytes = content_->block_bytes();
-    swap.user = const_cast<KvBlocks *>(content_);
-    swap.read = [](void * content, int32_t block, void * to) {
-        return static_cast<KvBlocks *>(content)->read(block, to), true;
-    };
-    swap.write = [](void * content, int32_t block, const void * from) {
-        return static_cast<KvBlocks *>(content)->write(block, from), true;
-    };
+    ggml_paged_swap_params swap = content_->swap_params();
     swap.host_bytes = params.swap_bytes;
     swap.store_path = params.store_path;
     swap.store_bytes = params.store_bytes;
     swap.always = params.swap_always;
-
-    // llama.cpp rotates quantised KV, unless told not to.
-    const char * unrotated = std::getenv("LLAMA_ATTN_ROT_DISABLE");
-    const std::string model_id = params.store_path == nullptr
-                                     ? ""
-                                     : fingerprint_of(params.model_path) + ", " + params.kv_type +
-                                           (unrotated != nullptr ? std::string(", ") + unrotated : "");
+    const std::string model_id = params.store_path != nullptr ? model_id_of(params.model_path, params.kv_type) : "";
     swap.model_id = model_id.c_str();
     tables_->prefixes().set_swap(std::make_unique<Swap>(swap, tables_->pool().block_size()));
 }

@@ -3,6 +3,7 @@
 #include "cpp/common/arguments.h"
 #include "cpp/common/stopwatch.h"
 #include "cpp/llama/engine/drafts.h"
+#include "cpp/llama/fingerprint.h"
 
 #include <algorithm>
 #include <cmath>
@@ -20,10 +21,8 @@ ggml_paged_scheduler_params scheduler_params(const ggml_paged_engine_params & en
     return params;
 }
 
-// The salt comes last, so that none can pass for an adapter.
 std::string scope_of(const Adapter & adapter, const char * salt) {
-    std::string scope = adapter.lora != nullptr ? adapter.lora->fingerprint + " " : "";
-    scope.append(reinterpret_cast<const char *>(&adapter.scale), adapter.lora != nullptr ? sizeof(float) : 0);
+    const std::string scope = adapter.lora != nullptr ? adapter_scope(adapter.lora->fingerprint, adapter.scale) : "";
     return scope + (salt != nullptr ? std::string("/") + salt : "");
 }
 

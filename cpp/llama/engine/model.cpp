@@ -2,7 +2,7 @@
 
 #include "cpp/common/arguments.h"
 #include "cpp/llama/engine/errors.h"
-#include "cpp/llama/engine/fingerprint.h"
+#include "cpp/llama/fingerprint.h"
 
 #include <cmath>
 #include <filesystem>

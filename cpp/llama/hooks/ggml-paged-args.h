@@ -1,26 +1,99 @@
-// The flag, for llama.cpp's common/arg.cpp.
+// The flags, for llama.cpp's common/arg.cpp.
 #pragma once
 
 #include "arg.h"
 #include "common.h"
 #include "ggml_paged/llama.h"
 
+#include <sstream>
+#include <stdexcept>
+
 namespace ggml_paged::hooks {
 
-// libllama reads the variable. With set_env, a name that lacks LLAMA_ARG_ would be taken for its own negation.
-inline common_arg kv_paged_option() {
-    return {{"--kv-paged"},
-            {"--no-kv-paged"},
-            "keep the KV cache in blocks and use paged attention; implies --kv-unified and flash attention "
-            "(default: disabled)\n(env: LLAMA_KV_PAGED)",
-            [](common_params &, bool enabled) { ggml_paged_llama_enable_by_default(enabled); }};
+constexpr int32_t longest_queue = 16384;
+
+inline int32_t within(int32_t lowest, int32_t highest, int32_t value) {
+    if (value < lowest || value > highest) {
+        throw std::invalid_argument("it is " + std::to_string(value) + " but must be from " + std::to_string(lowest) +
+                                    " to " + std::to_string(highest));
+    }
+    return value;
 }
 
-// The programs size their work by their own copy of kv_unified, so it must agree with the context's.
+inline float share_in(const std::string & text) {
+    std::istringstream stream(text);
+    float share = -1;
+    if (!(stream >> share) || !stream.eof() || share < 0 || share > 1) {
+        throw std::invalid_argument("it is '" + text + "' but must be a number from 0 to 1");
+    }
+    return share;
+}
+
+inline std::vector<common_arg> server_options() {
+    const ServerOptions defaults;
+    return {
+        common_arg({"--kv-watermark"}, "F",
+                   string_format("with --kv-paged, the share of the pool that a new request leaves for running ones to "
+                                 "grow into (default: %g)",
+                                 defaults.watermark),
+                   [](common_params & params, const std::string & value) { params.paged.watermark = share_in(value); })
+            .set_env("LLAMA_ARG_KV_WATERMARK"),
+        common_arg({"--kv-swap"}, "N",
+                   "with --kv-paged, MiB of host memory for KV that leaves the pool; 0: compute it again (default: "
+                   "four times the pool, at most --cache-ram and a quarter of the available memory)",
+                   [](common_params & params, int value) { params.paged.swap_mib = within(0, INT32_MAX, value); })
+            .set_env("LLAMA_ARG_KV_SWAP"),
+        common_arg({"--kv-store"}, "PATH",
+                   "with --kv-paged, a folder that keeps prefixes from one run to the next (default: none)",
+                   [](common_params & params, const std::string & value) { params.paged.store = value; })
+            .set_env("LLAMA_ARG_KV_STORE"),
+        common_arg({"--kv-store-size"}, "N",
+                   string_format("the most MiB that --kv-store keeps (default: %d)", defaults.store_mib),
+                   [](common_params & params, int value) { params.paged.store_mib = within(1, INT32_MAX, value); })
+            .set_env("LLAMA_ARG_KV_STORE_SIZE"),
+        common_arg({"--kv-queue"}, "N",
+                   string_format("with --kv-paged, the most requests that wait for a slot; more are answered with 503 "
+                                 "(default: %d)",
+                                 defaults.queue),
+                   [](common_params & params, int value) { params.paged.queue = within(0, longest_queue, value); })
+            .set_env("LLAMA_ARG_KV_QUEUE"),
+    };
+}
+
+inline std::vector<common_arg> options() {
+    const auto set_block_size = [](common_params &, int value) {
+        if (ggml_paged_llama_set_default_block_size(value) != GGML_PAGED_OK) {
+            throw std::invalid_argument(ggml_paged_last_error());
+        }
+    };
+    std::vector<common_arg> all = {
+        // libllama reads the variable. With set_env, a name that lacks LLAMA_ARG_ would be taken for its own negation.
+        common_arg({"--kv-paged"}, {"--no-kv-paged"},
+                   "keep the KV cache in blocks and use paged attention; implies --kv-unified and flash attention "
+                   "(default: disabled)\n(env: LLAMA_KV_PAGED)",
+                   [](common_params &, bool enabled) { ggml_paged_llama_enable_by_default(enabled); }),
+        common_arg({"--kv-block-size"}, "N",
+                   "with --kv-paged, the tokens in a block: a power of two up to 256 (default: 16)", set_block_size)
+            .set_env("LLAMA_ARG_KV_BLOCK_SIZE"),
+    };
+    for (common_arg & option : server_options()) {
+        all.push_back(option.set_examples({LLAMA_EXAMPLE_SERVER}));
+    }
+    return all;
+}
+
 inline void after_parsing(common_params & params) {
-    ggml_paged_llama_params paged;
-    ggml_paged_llama_defaults(&paged, sizeof(paged));
-    params.kv_unified = params.kv_unified || paged.enabled;
+    if (!is_enabled()) {
+        return;
+    }
+    // The programs size their work by their own copy of kv_unified, so it must agree with the context's.
+    params.kv_unified = true;
+
+    // A waiting request holds one of the server's threads, and the 503 needs another. It starts 1,024 more on demand.
+    const int32_t beyond_those = params.paged.queue - ServerOptions().queue;
+    if (params.n_threads_http < 1 && beyond_those > 0) {
+        params.n_threads_http = std::max(params.n_parallel, 4) + 4 + beyond_those;
+    }
 }
 
 } // namespace ggml_paged::hooks

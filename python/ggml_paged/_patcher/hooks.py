@@ -1,32 +1,19 @@
 """The lines that llama.cpp's own files gain. docs/forks.md says what each is for."""
 
+from .patterns import FIRST_INCLUDE, before, block, function
 from .places import Hook
+from .server_hooks import SERVER_HOOKS
 
 FOLDER = "ggml-paged"  # in the tree, for our sources
 GGML_CUDA = "ggml/src/ggml-cuda/ggml-cuda.cu"
+OPTIONAL_FOLDERS = ("ggml/src/ggml-cuda", "tools/server")  # a fork may leave them out
 
-
-def _function(name: str) -> str:
-    """A definition's head, initialisers and all. No call matches, because its arguments are followed by no brace."""
-    parameters = r"\((?:[^(){};]|\([^(){};]*\))*\)"
-    return rf"\b{name}\s*{parameters}\s*(?:const\s*|noexcept\s*)*(?::[^;{{}}]*)?\{{"
-
-
-def _block(keyword: str, condition: str) -> str:
-    return rf"\b{keyword}\s*\(\s*{condition}[^{{}}]*\{{[^{{}}]*\}}"
-
-
-def _before(statement: str) -> str:
-    return rf"(?=\n[ \t]*{statement})"
-
-
-_FIRST_INCLUDE = r'#\s*include\s*"[^"]+"'
-_CONTEXT = _function("llama_context::llama_context")
+_CONTEXT = function("llama_context::llama_context")
 _CELLS = r"\bclass\s+llama_kv_cells\s*\{"
 
-HOOKS = (
+LIBRARY_HOOKS = (
     Hook("build", "CMakeLists.txt", f"add_subdirectory({FOLDER})", after=(r"add_subdirectory\s*\(\s*src\s*\)",)),
-    Hook("declarations", "src/llama-cparams.h", '#include "ggml-paged-hooks.h"', after=(_FIRST_INCLUDE,)),
+    Hook("declarations", "src/llama-cparams.h", '#include "ggml-paged-hooks.h"', after=(FIRST_INCLUDE,)),
     Hook(
         "sequence limit",
         "src/llama-cparams.h",
@@ -43,8 +30,8 @@ HOOKS = (
         "context parameters",
         "src/llama-context.cpp",
         "    ggml_paged::hooks::adjust_params(*model, params);",
-        within=(_function("llama_init_from_model"),),
-        after=(_block("if", r"!\s*model\b"),),
+        within=(function("llama_init_from_model"),),
+        after=(block("if", r"!\s*model\b"),),
     ),
     Hook(
         "attach",
@@ -64,13 +51,13 @@ HOOKS = (
         "before seq_add",
         "src/llama-context.cpp",
         "    if (!ggml_paged::hooks::before_seq_add(mem, seq_id, p0, p1, delta)) return;",
-        within=(_function("llama_memory_seq_add"),),
+        within=(function("llama_memory_seq_add"),),
     ),
     Hook(
         "before seq_div",
         "src/llama-context.cpp",
         "    if (!ggml_paged::hooks::before_seq_div(mem, seq_id, p0, p1, d)) return;",
-        within=(_function("llama_memory_seq_div"),),
+        within=(function("llama_memory_seq_div"),),
     ),
     Hook("cell access", "src/llama-kv-cells.h", "    friend class ggml_paged::CellTables;", within=(_CELLS,)),
     Hook(
@@ -84,19 +71,19 @@ HOOKS = (
         "cells clear",
         "src/llama-kv-cells.h",
         "        if (paged) ggml_paged::hooks::cells_clear(*paged);",
-        within=(_CELLS, _function("reset")),
+        within=(_CELLS, function("reset")),
     ),
     Hook(
         "cell gains",
         "src/llama-kv-cells.h",
         "        if (paged) ggml_paged::hooks::cell_gains(*paged, s, pos[i], i);",
-        within=(_CELLS, _function("seq_pos_inc")),
+        within=(_CELLS, function("seq_pos_inc")),
     ),
     Hook(
         "cell loses",
         "src/llama-kv-cells.h",
         "        if (paged) ggml_paged::hooks::cell_loses(*paged, s, i);",
-        within=(_CELLS, _function("seq_pos_dec")),
+        within=(_CELLS, function("seq_pos_dec")),
     ),
     Hook(
         "cache access",
@@ -108,34 +95,34 @@ HOOKS = (
         "KV memory",
         "src/llama-kv-cache.cpp",
         "        buft = ggml_paged::hooks::kv_buffer_type(buft);",
-        within=(_function("llama_kv_cache::llama_kv_cache"),),
-        after=(_block("if", r"offload\b"),),
+        within=(function("llama_kv_cache::llama_kv_cache"),),
+        after=(block("if", r"offload\b"),),
     ),
     Hook(
         "placement",
         "src/llama-kv-cache.cpp",
         "    if (v_cells[0].paged) return ggml_paged::hooks::slot_infos<slot_info>("
         "ggml_paged::hooks::place_batch(*v_cells[0].paged, ubatches));",
-        within=(_function("llama_kv_cache::prepare"),),
+        within=(function("llama_kv_cache::prepare"),),
     ),
     Hook(
         "placement on restore",
         "src/llama-kv-cache.cpp",
         "    if (v_cells[0].paged && !cont) return ggml_paged::hooks::slot_info<slot_info>("
         "ggml_paged::hooks::place_restored(*v_cells[0].paged, ubatch));",
-        within=(_function("llama_kv_cache::find_slot"),),
+        within=(function("llama_kv_cache::find_slot"),),
     ),
     Hook(
         "vacate",
         "src/llama-kv-cache.cpp",
         "    if (v_cells[0].paged && !other) ggml_paged::hooks::vacate(*v_cells[0].paged, sinfo.idxs[0]);",
-        within=(_function("llama_kv_cache::apply_ubatch"),),
+        within=(function("llama_kv_cache::apply_ubatch"),),
     ),
     Hook(
         "unused mask",
         "src/llama-kv-cache.cpp",
         "    if (v_cells[0].paged && !dst->buffer) return;",
-        within=(_function("llama_kv_cache::set_input_kq_mask"),),
+        within=(function("llama_kv_cache::set_input_kq_mask"),),
         only_if="llama_kv_cache::set_input_kq_mask",
     ),
     # Two loops over every pair of sequences, which have nothing to do unless a token belongs to several.
@@ -143,51 +130,60 @@ HOOKS = (
         "coupled sequences, checked",
         "src/llama-batch.cpp",
         "        if (has_cpl) /* else none is coupled */",
-        within=(_function("llama_batch_allocr::init"),),
-        after=(_before(r"for\s*\(\s*uint32_t\s+s0\b"),),
+        within=(function("llama_batch_allocr::init"),),
+        after=(before(r"for\s*\(\s*uint32_t\s+s0\b"),),
     ),
     Hook(
         "coupled sequences, cleared",
         "src/llama-batch.cpp",
         "    if (has_cpl) /* else they are clear */",
-        within=(_function("llama_batch_allocr::clear"),),
-        after=(_before(r"for\s*\([^()]*:\s*seq_cpl\s*\)"),),
+        within=(function("llama_batch_allocr::clear"),),
+        after=(before(r"for\s*\([^()]*:\s*seq_cpl\s*\)"),),
     ),
     Hook(
         "attention",
         "src/llama-graph.cpp",
         "    if (auto * paged = ggml_paged::hooks::build_attention(*this, "
         "{ q, k, v, kq_b, kq_mask, sinks, v_mla, kq_scale, il })) return paged;",
-        within=(_function("llm_graph_context::build_attn_mha"),),
+        within=(function("llm_graph_context::build_attn_mha"),),
     ),
-    Hook("flag declarations", "common/arg.cpp", '#include "ggml-paged-args.h"', after=(_FIRST_INCLUDE,)),
+    Hook("option declarations", "common/common.h", '#include "ggml-paged-options.h"', after=(FIRST_INCLUDE,)),
     Hook(
-        "flag",
+        "options",
+        "common/common.h",
+        "    ggml_paged::ServerOptions paged;",
+        within=(r"\bstruct\s+common_params\s*\{",),
+    ),
+    Hook("flag declarations", "common/arg.cpp", '#include "ggml-paged-args.h"', after=(FIRST_INCLUDE,)),
+    Hook(
+        "flags",
         "common/arg.cpp",
-        "    add_opt(ggml_paged::hooks::kv_paged_option());",
-        within=(_function("common_params_parser_init"),),
-        after=(r'"--kv-unified"', _before(r"add_opt\s*\(")),
+        "    for (const auto & option : ggml_paged::hooks::options()) add_opt(option);",
+        within=(function("common_params_parser_init"),),
+        after=(r'"--kv-unified"', before(r"add_opt\s*\(")),
     ),
     Hook(
         "flag's consequences",
         "common/arg.cpp",
         "        ggml_paged::hooks::after_parsing(params);",
-        within=(_function("common_params_parse"),),
-        after=(_block("if", r"!\s*common_params_parse_ex\b"),),
+        within=(function("common_params_parse"),),
+        after=(block("if", r"!\s*common_params_parse_ex\b"),),
     ),
-    Hook("CUDA declarations", GGML_CUDA, '#include "ggml-paged-cuda-hooks.h"', after=(_FIRST_INCLUDE,)),
+    Hook("CUDA declarations", GGML_CUDA, '#include "ggml-paged-cuda-hooks.h"', after=(FIRST_INCLUDE,)),
     Hook(
         "CUDA launch",
         GGML_CUDA,
         "    if (ggml_paged::hooks::is_cuda_attention(dst)) "
         "return ggml_paged::hooks::launch_cuda_attention(dst, ctx.stream());",
-        within=(_function("ggml_cuda_compute_forward"),),
+        within=(function("ggml_cuda_compute_forward"),),
     ),
     Hook(
         "CUDA support",
         GGML_CUDA,
         "    if (ggml_paged::hooks::is_cuda_attention(op)) return true;",
-        within=(_function("ggml_backend_cuda_device_supports_op"),),
-        after=(_before(r"switch\s*\(\s*op->op\s*\)"),),  # and so after the check that the sources are on this device
+        within=(function("ggml_backend_cuda_device_supports_op"),),
+        after=(before(r"switch\s*\(\s*op->op\s*\)"),),  # and so after the check that the sources are on this device
     ),
 )
+
+HOOKS = LIBRARY_HOOKS + SERVER_HOOKS

@@ -6,7 +6,7 @@ import re
 from pathlib import Path, PurePosixPath
 
 from .changes import Changes, content_of, lines_of
-from .hooks import FOLDER, GGML_CUDA, HOOKS
+from .hooks import FOLDER, HOOKS, OPTIONAL_FOLDERS
 from .places import PatchError, Source
 
 MANIFEST = f"{FOLDER}/manifest.json"
@@ -20,7 +20,10 @@ SOURCES = (
     "cmake/hooks.cmake",
     "cmake/patched-tree.cmake",
     "ggml_paged/*.h",
-    *(f"cpp/{part}/**/*" for part in ("attention", "cache", "common", "gpu", "scheduler", "llama/hooks")),
+    *(
+        f"cpp/{part}/**/*"
+        for part in ("attention", "cache", "common", "gpu", "scheduler", "llama/hooks", "llama/server")
+    ),
     "cpp/llama/*",
     "cuda/*",
     "cuda/hooks/*",
@@ -58,7 +61,7 @@ def _hooked_files(tree: Path) -> dict[str, bytes]:
     for name in sorted({hook.file for hook in HOOKS}):
         if (content := content_of(tree / name)) is not None:
             files[name] = _with_hooks(name, content, missing)
-        elif name != GGML_CUDA or (tree / name).parent.exists():  # a fork may leave out a back end
+        elif str(PurePosixPath(name).parent) not in OPTIONAL_FOLDERS or (tree / name).parent.exists():
             missing += [f"no place for the hook '{h.name}': {name} is missing" for h in HOOKS if h.file == name]
     if missing:
         raise PatchError("; ".join(missing))

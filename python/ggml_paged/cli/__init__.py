@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .. import Error, __version__
 from .._paths import FOLDERS, native_path
-from . import bench, demo, generate, patch, verify
+from . import bench, demo, generate, patch, serve, verify
 from .terminal import printable
 
 EXIT_ERROR = 2
@@ -24,7 +24,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ggml-paged", description="Paged attention for ggml and llama.cpp.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"demo": demo, "generate": generate, "verify": verify, "bench": bench, "patch": patch}.items():
+    for module in (demo, generate, serve, verify, bench, patch):
+        name = module.__name__.rpartition(".")[2]
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     path = commands.add_parser("path", help="Print where the programs, headers, libraries or CMake package are.")
     path.add_argument("kind", choices=FOLDERS)
@@ -33,7 +34,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else list(argv)
+    ours, passed_on = serve.split(words[1:]) if words[:1] == ["serve"] else (words[1:], [])
+    args = _parser().parse_args(words[:1] + ours, argparse.Namespace(passed_on=passed_on))
     warnings.formatwarning = lambda message, *_, **__: f"ggml-paged: {printable(str(message))}\n"
     try:
         return int(args.run(args))

@@ -10,6 +10,8 @@ from .._bench import Figures
 from .._bench_attention import ATTENTION_ROWS, KV_TYPES, time_cpu_row, time_scaling
 from .._bench_decode import DECODE_ROWS, time_decode
 from .._bench_schedule import SCHEDULE_ROWS, time_schedule
+from .._bench_serve import SERVE_ROWS, SWEEP_ROWS, time_serve
+from .._bench_soak import soak
 from .._models import DEFAULT_MODEL
 from .._progress import progress
 from . import options, plots
@@ -33,12 +35,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
     schedule = kinds.add_parser("schedule", help="scheduling and planning as a share of the engine's steps")
     options.add_model(schedule, f"{DEFAULT_MODEL}:Q8_0")
     schedule.set_defaults(run=_schedule)
-    for kind, rows, rounds in ((attention, ATTENTION_ROWS, 7), (decode, DECODE_ROWS, 3), (schedule, SCHEDULE_ROWS, 5)):
+    serve = kinds.add_parser(
+        "serve", help="llama-server beside stock's settings, and OpenVINO GenAI if it is installed"
+    )
+    options.add_model(serve, f"{DEFAULT_MODEL}:Q8_0")
+    serve_views = serve.add_mutually_exclusive_group()
+    serve_views.add_argument(
+        "--soak", type=options.positive, metavar="N", help="in place of the rows: N short requests in a small pool"
+    )
+    serve.set_defaults(run=_serve)
+    for kind, rows, rounds in (
+        (attention, ATTENTION_ROWS, 7),
+        (decode, DECODE_ROWS, 3),
+        (schedule, SCHEDULE_ROWS, 5),
+        (serve, [*SERVE_ROWS, "sweep"], 1),
+    ):
         kind.add_argument("--rows", nargs="+", choices=rows, default=list(rows), help="default: all")
         kind.add_argument("--rounds", type=options.positive, default=rounds, metavar="N", help=f"default: {rounds}")
         options.add_threads(kind)
         options.add_json(kind)
-    for plotted in (attention_views, decode):
+    for plotted in (attention_views, decode, serve_views):
         plotted.add_argument("--plot", type=plots.target, metavar="FILE", help="also draw a chart: .svg, .png or .pdf")
 
 
@@ -108,6 +124,40 @@ def _decode(args: argparse.Namespace) -> int:
     _report(results, columns, args.json)
     if args.plot:
         plots.decode(results, args.plot)
+    return 0
+
+
+def _serve(args: argparse.Namespace) -> int:
+    model = resolve_model(args.model)
+    if args.soak:
+        columns = {
+            "Fifth": "{part}",
+            "Completed": "{completed} of {requests}",
+            "Hung up": "{hung_up}",
+            "Tokens/s": "{tokens_per_second:.1f}",
+            "Preemptions so far": "{preemptions_total:.0f}",
+            "Blocks left in use": "{blocks_used:.0f}",
+            "MiB": "{resident_mib:.0f}",
+        }
+        return _report(soak(model, args.soak, args.threads), columns, args.json)
+    rows = {name: SERVE_ROWS[name] for name in args.rows if name != "sweep"}
+    rows |= SWEEP_ROWS if "sweep" in args.rows or args.plot else {}
+    results = [side for name, row in rows.items() for side in time_serve(name, row, model, args.rounds, args.threads)]
+    columns = {
+        "Row": "{row}",
+        "Side": "{side}",
+        "Done": "{completed}/{requests:.0f}",
+        "Tokens/s": "{tokens_per_second:.1f}",
+        "First token s, median/p99": "{first_token_s_50:.1f}/{first_token_s_99:.1f}",
+        "A token ms": "{token_ms_50:.0f}/{token_ms_99:.0f}",
+        "Prefilled": "{prefilled:.0f}",
+        "Peak": "{peak_concurrency:.0f}",
+        "Texts": "{different_texts:.0f}",
+        "MiB": "{resident_mib:.0f}",
+    }
+    _report(results, columns, args.json)
+    if args.plot:
+        plots.serve([result for result in results if result["row"] in SWEEP_ROWS], args.plot)
     return 0
 
 

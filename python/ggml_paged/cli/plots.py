@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 SUFFIXES = (".svg", ".png", ".pdf")
-PAGED, STOCK, TORCH = "#0b6fb8", "#9aa0a6", "#e08a1e"
+PAGED, STOCK, RIVAL = "#0b6fb8", "#9aa0a6", "#e08a1e"
 
 
 def target(text: str) -> Path:
@@ -55,7 +55,7 @@ def attention(results: list[Figures], path: Path) -> None:
         sides = [
             ("ggml-paged", PAGED, "share"),
             ("stock ggml", STOCK, "stock_share"),
-            ("PyTorch", TORCH, "torch_share"),
+            ("PyTorch", RIVAL, "torch_share"),
         ]
         for i, (label, colour, key) in enumerate(side for side in sides if side[2] in rows[0]):
             places = [place + 0.28 * (i - 1) for place in range(len(rows))]
@@ -82,4 +82,26 @@ def decode(results: list[Figures], path: Path) -> None:
         axes.axvline(1, color=STOCK)
         _name_rows(axes, [f"{row['row']}, {row['sequences']}" for row in rows])
         axes.set(title=phase, xlabel="times stock's best mode")
+    _save(figure, path)
+
+
+def serve(results: list[Figures], path: Path) -> None:
+    figure = _figure(7, 3.6)
+    axes = figure.subplots()
+    styles = iter(("-", "--", "-.", ":"))
+    for side in dict.fromkeys(result["side"] for result in results):
+        rows = [result for result in results if result["side"] == side]
+        clients, speeds = [row["clients"] for row in rows], [row.get("tokens_per_second", 0) for row in rows]
+        is_stock = side.startswith("-np")
+        colour = STOCK if is_stock else PAGED if side == "paged" else RIVAL
+        label = f"stock {side}" if is_stock else side
+        axes.plot(clients, speeds, next(styles) if is_stock else "-", color=colour, marker=".", label=label)
+    lost = [row for row in results if row["completed"] < row["requests"]]
+    speeds = [row.get("tokens_per_second", 0) for row in lost]
+    axes.plot([row["clients"] for row in lost], speeds, "x", color="#c5221f", clip_on=False, label="requests failed")
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(clients, map(str, clients))
+    axes.set(xlabel="clients, at equal KV memory", ylabel="tokens a second, of completed requests", ylim=0)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False, fontsize=8)
     _save(figure, path)

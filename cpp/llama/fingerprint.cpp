@@ -1,4 +1,4 @@
-#include "cpp/llama/engine/fingerprint.h"
+#include "cpp/llama/fingerprint.h"
 
 #include "cpp/common/error.h"
 #include "cpp/common/hash.h"
@@ -42,6 +42,12 @@ std::string fingerprint_of(const std::string & path) {
         }
     }
     return std::to_string(hash);
+}
+
+// llama.cpp rotates quantised KV, unless told not to.
+std::string model_id_of(const std::string & path, const std::string & kv_type) {
+    const char * unrotated = std::getenv("LLAMA_ATTN_ROT_DISABLE");
+    return fingerprint_of(path) + ", " + kv_type + (unrotated != nullptr ? std::string(", ") + unrotated : "");
 }
 
 } // namespace ggml_paged

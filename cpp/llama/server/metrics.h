@@ -1,0 +1,33 @@
+#pragma once
+
+#include "ggml_paged/common.h"
+
+#include <string>
+
+namespace ggml_paged {
+
+// metrics.cpp says what each is.
+struct ServerStats {
+    int64_t blocks = 0;
+    int64_t block_size = 0;
+    int64_t used_blocks = 0;
+    int64_t free_blocks = 0;
+    int64_t running = 0;
+    int64_t peak_running = 0;
+    int64_t waiting = 0;
+    int64_t refused = 0;
+    int64_t preemptions = 0;
+    int64_t recomputed_tokens = 0;
+    int64_t prefilled_tokens = 0;
+    int64_t cached_tokens = 0;
+    int64_t swap_bytes = 0;
+    int64_t store_bytes = 0;
+    int64_t swapped_out_bytes = 0;
+    int64_t swapped_in_bytes = 0;
+    int64_t op_runs = 0;
+};
+
+// In Prometheus's text format.
+GGML_PAGED_API std::string as_metrics(const ServerStats & stats);
+
+} // namespace ggml_paged

@@ -1,0 +1,31 @@
+#include "cpp/scheduler/runtime.h"
+
+#include "cpp/common/arithmetic.h"
+
+#include <algorithm>
+
+namespace ggml_paged {
+
+Start start_from_index(const Tables & tables, const Request & request) {
+    using Place = PrefixCache::Place;
+    const int32_t block_size = tables.pool().block_size();
+    const int32_t most_blocks = (request.length() - 1) / block_size; // the last token is computed, for its logits
+    const std::vector<Place> places = tables.prefixes().locate(request.text, most_blocks);
+    const int32_t blocks = tables.prefixes().longest_resumable(places);
+    Start start;
+    start.tokens = blocks * block_size;
+    start.blocks =
+        ceil_div(request.length(), block_size) - std::count(places.begin(), places.begin() + blocks, Place::in_use);
+    start.shares = true;
+    return start;
+}
+
+void consider_fork(const Tables & tables, const Request & request, int32_t sequence, int32_t tokens, Start & start) {
+    if (tokens > start.tokens && tables.window() == 0) {
+        start.tokens = tokens;
+        start.fork_of = sequence;
+        start.blocks = ceil_div(request.length(), tables.pool().block_size()) - tokens / tables.pool().block_size();
+    }
+}
+
+} // namespace ggml_paged

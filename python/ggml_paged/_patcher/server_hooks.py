@@ -1,0 +1,115 @@
+"""The lines that llama-server's files gain. docs/forks.md says what each is for."""
+
+from .patterns import before, function
+from .places import Hook
+
+_CONTEXT = "tools/server/server-context.cpp"
+_TASK = "tools/server/server-task.h"
+
+
+def _struct(name: str) -> str:
+    return rf"\bstruct\s+{name}\s*(?::[^;{{}}]*)?\{{"
+
+
+_IMPL = _struct("server_context_impl")
+_SLOT = _struct("server_slot")
+_PRE_DECODE = (_IMPL, function("pre_decode"))
+_TASKS = (_IMPL, function("process_single_task"))
+
+SERVER_HOOKS = (
+    Hook(
+        "server declarations",
+        _CONTEXT,
+        '#include "ggml-paged-server.h"',
+        after=(before(r"struct\s+server_context_impl\s*\{"),),
+    ),
+    Hook(
+        "server access",
+        _CONTEXT,
+        "    template <typename> friend class ggml_paged::hooks::Server; "
+        "template <typename> friend class ggml_paged::hooks::ServerSlots;",
+        within=(_IMPL,),
+    ),
+    Hook(
+        "server state",
+        _CONTEXT,
+        "    std::unique_ptr<ggml_paged::hooks::Server<server_context_impl>> paged;",
+        within=(_IMPL,),
+    ),
+    Hook(
+        "server start",
+        _CONTEXT,
+        "        if (!ggml_paged::hooks::Server<server_context_impl>::start(*this)) return false;",
+        within=(_IMPL, function("load_model")),
+        after=(r"\bparams\s*=\s*params_base\s*;",),
+    ),
+    Hook("server end", _CONTEXT, "        paged.reset();", within=(_IMPL, function("destroy"))),
+    Hook("queue", _CONTEXT, "        if (paged && paged->takes(task, is_yielding)) return true;", within=_TASKS),
+    Hook("step", _CONTEXT, "        if (paged) paged->before_step();", within=(_IMPL, function("update_slots"))),
+    Hook("turn", _CONTEXT, "    ggml_paged::Turn paged;", within=(_SLOT,)),
+    Hook(
+        "pause",
+        _CONTEXT,
+        "                if (slot.paged.waits && slot.state != SLOT_STATE_DONE_PROMPT) continue;",
+        within=(_IMPL, r"\biterate\s*\(\s*std::vector<\s*server_slot\s*>[^{};]*\{"),
+        after=(before(r"try\b"),),
+    ),
+    Hook(
+        "draft limit",
+        _CONTEXT,
+        "        n_draft_max = std::min(n_draft_max, paged.drafts);",
+        within=(_SLOT, function("get_n_draft_max")),
+        after=(r"\bint\s+n_draft_max\s*=[^;]*;",),
+    ),
+    Hook(
+        "catching up",
+        _CONTEXT,
+        "        if (paged) paged->start_batch();",
+        within=_PRE_DECODE,
+        after=(r"\bbatch\.clear\s*\(\s*\)\s*;",),
+    ),
+    Hook(
+        "prompt start",
+        _CONTEXT,
+        "                        if (paged) paged->before_prompt(slot);",
+        within=_PRE_DECODE,
+        after=(r"\bif\s*\(\s*slot\.state\s*==\s*SLOT_STATE_STARTED\s*\)\s*\{",),
+    ),
+    Hook(
+        "prompt limit",
+        _CONTEXT,
+        "                        if (batch.size() - n_tokens_prev >= slot.paged.prompt_tokens) break;",
+        within=_PRE_DECODE,
+        after=(r"\bwhile\s*\([^{};]*\bbatch\.size\s*\(\s*\)\s*<\s*n_batch\s*\)\s*\{",),
+    ),
+    Hook("request fields", _TASK, "    ggml_paged::RequestOptions paged;", within=(_struct("task_params"),)),
+    Hook(
+        "request fields, read",
+        _CONTEXT,
+        "            task.params.paged = ggml_paged::hooks::request_options(data);",
+        within=(function("server_routes::handle_completions_impl"),),
+        after=(r"\btask\.params\s*=[^;]*;",),
+    ),
+    Hook(
+        "Retry-After",
+        _CONTEXT,
+        "        ggml_paged::hooks::add_retry_after(*this);",
+        within=(_struct("server_res_generator"), function("error")),
+        after=(r"\bstatus\s*=[^;]*;",),
+    ),
+    Hook("metrics", _TASK, "    std::string paged;", within=(_struct("server_task_result_metrics"),)),
+    Hook(
+        "metrics, filled",
+        _CONTEXT,
+        "                    if (paged) paged->report(*res);",
+        within=_TASKS,
+        after=(r"->\s*n_tasks_deferred\s*=[^;]*;",),
+    ),
+    Hook(
+        "metrics, printed",
+        "tools/server/server-task.cpp",
+        "    prometheus << paged;",
+        within=(function("server_task_result_metrics::to_metrics"),),
+        after=(before(r"return\s+prometheus\b"),),
+    ),
+)

@@ -1,0 +1,136 @@
+"""A llama-server on loopback, and a client for it."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from ._errors import Error
+from ._paths import native_path
+
+LOOPBACK = "127.0.0.1"
+START_SECONDS = 1800
+STOP_SECONDS = 60  # it may be writing its store
+
+
+class ServerError(Error):
+    """The server did not start, or refused a request."""
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for probe in probes:
+            probe.bind((LOOPBACK, 0))
+        return [probe.getsockname()[1] for probe in probes]
+
+
+def server_command(flags: Sequence[object]) -> list[str]:
+    return [str(word) for word in (native_path("bin") / "llama-server", *flags)]
+
+
+class Client:
+    def __init__(self, port: int) -> None:
+        self.port = port
+        self.url = f"http://{LOOPBACK}:{port}"
+
+    def connect(self) -> http.client.HTTPConnection:
+        return http.client.HTTPConnection(LOOPBACK, self.port, timeout=3600)
+
+    @contextlib.contextmanager
+    def open(self, route: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
+        """Leaving hangs up."""
+        with contextlib.closing(self.connect()) as connection:
+            data = None if body is None else json.dumps(body)
+            headers = {"Content-Type": "application/json", "Connection": "close"}
+            connection.request("GET" if body is None else "POST", route, data, headers)
+            with connection.getresponse() as response:
+                yield response
+
+    def text(self, route: str, body: object = None) -> str:
+        with self.open(route, body) as response:
+            _require_success(response)
+            return response.read().decode()
+
+    def ask(self, route: str, body: object = None) -> Any:
+        return json.loads(self.text(route, body))
+
+    def stream(self, route: str, body: dict[str, object]) -> Iterator[dict[str, Any]]:
+        with self.open(route, body | {"stream": True}) as response:
+            _require_success(response)
+            for line in response:
+                if line.startswith(b"data: {"):
+                    event = json.loads(line[6:])
+                    if "error" in event:
+                        raise ServerError(event["error"]["message"])
+                    yield event
+
+    def metrics(self) -> dict[str, float]:
+        """By name, less `llamacpp:` and `kv_paged_`."""
+        lines = re.findall(r"^llamacpp:(?:kv_paged_)?(\w+) (\S+)$", self.text("/metrics"), re.MULTILINE)
+        return {name: float(value) for name, value in lines}
+
+    def wait_for(self, process: "subprocess.Popen[bytes]", route: str = "/health") -> bool:
+        """False if the process ends before the route answers."""
+        deadline = time.monotonic() + START_SECONDS
+        while process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError, http.client.HTTPException, ServerError):
+                self.text(route)
+                return True
+            time.sleep(0.05)
+        return False
+
+
+def _require_success(response: http.client.HTTPResponse) -> None:
+    if response.status != 200:
+        raise ServerError(f"{response.status}: {response.read().decode(errors='replace')}")
+
+
+@contextlib.contextmanager
+def running(
+    command: Sequence[str], log: IO[bytes] | None = None, environment: dict[str, str] | None = None
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """In a session of its own, so that Ctrl-C reaches it once, through us: at the second it would quit unsaved."""
+    with subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            try:
+                process.wait(STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+class LocalServer(Client):
+    def __init__(self, port: int, process: "subprocess.Popen[bytes]", log: Path) -> None:
+        super().__init__(port)
+        self.process, self._log = process, log
+
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def resident_mib(self) -> float:
+        pages = int(Path(f"/proc/{self.process.pid}/statm").read_text().split()[1])
+        return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+@contextlib.contextmanager
+def local_server(*flags: object) -> Iterator[LocalServer]:
+    """With these flags alone: llama.cpp's variables do not reach it."""
+    (port,) = free_ports(1)
+    command = server_command([*flags, "--metrics", "--host", LOOPBACK, "--port", port])
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    with tempfile.NamedTemporaryFile() as log, running(command, log, environment) as process:
+        server = LocalServer(port, process, Path(log.name))
+        if not server.wait_for(process):
+            raise ServerError(f"{' '.join(command)} did not start:\n{server.log()[-2000:]}")
+        yield server

@@ -1,0 +1,78 @@
+"""Asking llama-server about the tiny models, and judging its answers."""
+
+import contextlib
+import random
+import time
+
+from ggml_paged import Engine
+from ggml_paged._server import local_server
+
+ASCII = 128
+
+
+@contextlib.contextmanager
+def paged_server(model, *flags):
+    with local_server("-m", model, "--kv-paged", *flags) as server:
+        yield server
+        assert server.metrics()["op_runs_total"] > 0
+
+
+def prompts(*lengths, seed=0):
+    chance = random.Random(seed)
+    return [chance.choices(range(ASCII), k=length) for length in lengths]
+
+
+def body(prompt, tokens, **options):
+    """Only ASCII may be chosen, because the server refuses an answer that is not UTF-8."""
+    banned = [[token, False] for token in range(ASCII, 258)]
+    greedy = {"temperature": 0, "ignore_eos": True, "return_tokens": True, "logit_bias": banned}
+    return {"prompt": prompt, "n_predict": tokens, **greedy, **options}
+
+
+def complete(server, prompt, tokens=12, **options):
+    """A list of prompts arrives all at once, and gives a list."""
+    return server.ask("/completion", body(prompt, tokens, **options))
+
+
+def cached(server, prompt, **options):
+    return complete(server, prompt, 2, **options)["timings"]["cache_n"]
+
+
+@contextlib.contextmanager
+def endless(server, prompt, **options):
+    """An answer that has begun, and that goes on until the block is left. The server must shift its context."""
+    with contextlib.closing(server.stream("/completion", body(prompt, -1, **options))) as events:
+        next(events)
+        yield events
+
+
+def wait_until(server, **wanted):
+    for _ in range(1200):
+        metrics = server.metrics()
+        if all(metrics[name] == value for name, value in wanted.items()):
+            return metrics
+        time.sleep(0.05)
+    raise AssertionError(f"{wanted} never held: {metrics}")
+
+
+def largest_regret(model, asked, answers, **options):
+    """How far below stock's best token the worst of the chosen ones is. Stock computes each prompt alone."""
+    regrets = []
+    with Engine(model, 2048, 1, paged=False) as stock:
+        for prompt, answer in zip(asked, answers, strict=True):
+
+            def on_logits(_, position, logits, prompt=prompt, tokens=answer["tokens"]):
+                if (generated := position + 1 - len(prompt)) >= 0:
+                    regrets.append(logits[:ASCII].max() - logits[tokens[generated]])
+
+            forced = [answer["tokens"]]
+            stock.generate(
+                [prompt], len(forced[0]), ignore_eos=True, forced_tokens=forced, on_logits=on_logits, **options
+            )
+    assert len(regrets) == sum(answer["tokens_predicted"] for answer in answers)
+    return max(regrets)
+
+
+def assert_stocks(model, asked, answers, tokens, **options):
+    assert [len(answer["tokens"]) for answer in answers] == [tokens] * len(asked)
+    assert largest_regret(model, asked, answers, **options) < 0.05

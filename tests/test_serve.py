@@ -1,0 +1,114 @@
+"""`ggml-paged serve`, alone and with replicas."""
+
+import contextlib
+import os
+import random
+import re
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from ggml_paged._replicas import router_command
+from ggml_paged._server import LOOPBACK, Client, free_ports, running
+from ggml_paged.cli import main, serve
+from serving import complete, paged_server
+from support import cli
+
+
+@contextlib.contextmanager
+def served(log, *flags):
+    client = Client(*free_ports(1))
+    command = [sys.executable, "-m", "ggml_paged", "serve", *map(str, flags), "--port", str(client.port)]
+    with log.open("wb") as file, running(command, file) as process:
+        assert client.wait_for(process, "/v1/models"), log.read_text()
+        yield client, process
+
+
+def listening_addresses(pid):
+    """In the kernel's notation."""
+    sockets = {link.readlink().name for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()}
+    tables = [path.read_text() for path in Path("/proc/net").glob("tcp*")]
+    rows = [line.split() for table in tables for line in table.splitlines()[1:]]
+    return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
+
+
+def test_it_serves_paged_on_loopback_with_a_pool_for_its_slots(tiny_model, tmp_path):
+    with served(tmp_path / "log", "-m", tiny_model()) as (server, process):
+        assert complete(server, [1, 2, 3])["tokens_predicted"] == 12
+        metrics = server.metrics()
+        assert (metrics["op_runs_total"] > 0, metrics["blocks"] * 16) == (True, 32 * 2048)
+        assert server.ask("/props")["total_slots"] == 32
+        assert listening_addresses(process.pid) == {"0100007F"}
+
+
+def test_llama_servers_flags_pass_through_and_replace_the_defaults(tiny_model, monkeypatch):
+    ours, theirs = serve.split(["-md", "d", "-m", "m", "-mg", "0", "--port=1", "-np", "2", "--ctx_size", "512"])
+    assert (ours, theirs) == (["-m", "m", "--port=1"], ["-md", "d", "-mg", "0", "-np", "2", "--ctx_size", "512"])
+    assert serve.with_defaults(Path("m"), theirs, 1) == ["-m", "m", "--kv-paged", "--metrics", *theirs]
+    monkeypatch.setenv("LLAMA_ARG_N_PARALLEL", "3")
+    assert serve.with_defaults(tiny_model(), ["-t", "1"], 2)[4:] == ["-c", "3072", "-t", "1"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["-m", "no such.gguf"], "no such file"),
+        (["--replicas", 0], "1 or more"),
+        (["--replicas", 2, "-x"], "did not start"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(tiny_model, flags, cause):
+    done = cli("serve", "-m", tiny_model(), *flags, check=False)
+    assert done.returncode == 2
+    assert cause in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_replicas_without_the_router_say_what_to_install(tiny_model, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "sglang_router", None)
+    assert main(["serve", "-m", str(tiny_model()), "--replicas", "2"]) == 2
+    assert "pip install 'sglang-router" in capsys.readouterr().err
+
+
+def ask_about_six_prefixes(server, seed, rounds=4):
+    """The share of the prompts' tokens that were cached."""
+    chance = random.Random(seed)
+    words = ["page", "table", "block", "slot", "token", "queue", "cache", "layer", "key", "value"]
+    systems = [f"{chance.random()} " + " ".join(chance.choices(words, k=120)) for _ in range(6)]
+
+    def ask(system):
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": str(chance.random())[2:6]}]
+        return server.ask("/v1/chat/completions", {"model": "any", "messages": messages, "max_tokens": 2})["usage"]
+
+    with ThreadPoolExecutor(3) as pool:
+        usages = [usage for _ in range(rounds) for usage in pool.map(ask, chance.sample(systems, 6))]
+    return sum(u["prompt_tokens_details"]["cached_tokens"] for u in usages) / sum(u["prompt_tokens"] for u in usages)
+
+
+@pytest.mark.real_model
+def test_replicas_keep_prefixes_together_and_outlive_one_of_them(smollm_q8, tmp_path):
+    with paged_server(smollm_q8, "-c", 4096) as alone:
+        one_servers = ask_about_six_prefixes(alone, 0)
+    with served(tmp_path / "log", "-m", smollm_q8, "-c", 4096, "--replicas", 3) as (router, supervisor):
+        found = re.findall(r"a replica is at \S+:(\d+), as process (\d+)", (tmp_path / "log").read_text())
+        replicas = {int(pid): Client(int(port)) for port, pid in found}
+        children = Path(f"/proc/{supervisor.pid}/task/{supervisor.pid}/children").read_text().split()
+        assert [listening_addresses(pid) for pid in children] == [{"0100007F"}] * 4
+
+        routed = ask_about_six_prefixes(router, 0)
+        busy = [pid for pid, replica in replicas.items() if replica.metrics()["op_runs_total"] > 0]
+        rival = Client(*free_ports(1))
+        with running(router_command(list(replicas.values()), LOOPBACK, rival.port, "round_robin")) as process:
+            assert rival.wait_for(process, "/v1/models")
+            in_turn = ask_about_six_prefixes(rival, 1)
+        print(f"hit rates: one server {one_servers:.2f}, cache_aware {routed:.2f}, round_robin {in_turn:.2f}")
+        assert len(busy) > 1
+        assert routed >= 0.9 * one_servers
+        assert routed >= 1.25 * in_turn
+
+        os.kill(busy[0], signal.SIGKILL)
+        assert ask_about_six_prefixes(router, 0, rounds=1) > 0
+    assert not [pid for pid in children if Path(f"/proc/{pid}").exists()]
