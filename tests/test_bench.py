@@ -95,7 +95,7 @@ def test_serve_compares_with_the_fastest_stock_setting_that_completes(tiny_model
     def requests(prompts):
         return prompts.requests(4, (100, 100), (100, 100))
 
-    unified = _bench_serve.UNIFIED[1]
+    unified = _bench_serve.UNIFIED[0]
     row = _bench_serve.ServeRow(requests, 256, 4, [(4, unified), (1, unified)], clients=4)
     monkeypatch.setitem(_bench_serve.SERVE_ROWS, "pressure", row)
     monkeypatch.setattr("ggml_paged.cli.bench.SWEEP_ROWS", {"sweep-4": row})

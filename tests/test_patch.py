@@ -112,7 +112,7 @@ def test_hooks_find_their_places_in_code_that_was_reformatted_and_moved(tree):
         text = (tree / name).read_text()
         decoy = '/* void llama_kv_cache::prepare(int a) { } */\nconst char * s = "llama_init_from_model(m) {";\n'
         (tree / name).write_text(
-            decoy * 40 + re.sub(r"\) (const )?\{\n", r") \1\n{ // }\n", text.replace("if (", "if("))
+            decoy * 40 + re.sub(r"(?m)^([^/\n]*)\) (const )?\{\n", r"\1) \2\n{ // }\n", text.replace("if (", "if("))
         )
     patch(tree)
     text = (tree / "src/llama-kv-cache.cpp").read_text()

@@ -1,6 +1,7 @@
 """llama-server under the flag: it queues and pauses, and its answers stay stock's."""
 
 import contextlib
+import itertools
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -170,15 +171,18 @@ def test_a_higher_priority_pauses_a_lower_and_passes_it_in_the_queue(tiny_model)
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_a_client_that_leaves_while_paused_frees_what_was_swapped(tiny_model, architecture):
     first, second = prompts(1000, 1900)
-    with paged_server(tiny_model(architecture), "-c", 2048, "-np", 2, "--context-shift") as server:
+    flags = ["-c", 2048, "-np", 2, "--context-shift", "--swa-full"]
+    with paged_server(tiny_model(architecture), *flags) as server:
         with contextlib.ExitStack() as leaving:
             leaving.enter_context(endless(server, first, n_keep=900))
-            with endless(server, second, n_keep=1880, priority=1000):
+            with endless(server, second, n_keep=1880, priority=1000) as events:
+                # By then it has filled the pool, and swaps nothing more out.
+                assert len(list(itertools.islice(events, 600))) == 600
                 held = wait_until(server, requests_waiting=1)["swap_bytes"]
                 leaving.close()
                 left = wait_until(server, requests_waiting=0, requests_processing=1)["swap_bytes"]
         wait_until(server, blocks_used=0)
-    token_bytes = 3 * 2 * 32 * 2
+    token_bytes = 256  # at least, in either model
     assert held - left > 800 * token_bytes
 
 

@@ -16,7 +16,9 @@ from ._stock import STOCK_MODES, StockMode
 
 PAGED, OPENVINO = "paged", "OpenVINO GenAI"
 SPLIT = tuple(mode for mode in STOCK_MODES if not mode.unified)
-UNIFIED = tuple(mode for mode in STOCK_MODES if mode.unified)
+# Without flash attention a unified cache multiplies each token by every sequence's keys, and `mixed` takes several
+# times as long as in any other mode.
+UNIFIED = (StockMode(unified=True, flash=True),)
 
 
 class Prompts(random.Random):
@@ -72,13 +74,13 @@ SERVE_ROWS = {
     "alone": ServeRow(lambda p: p.requests(2, (200, 200), (200, 200)), 4096, 4, clients=1),
     "pressure": ServeRow(lambda p: p.requests(4, (200, 200), (400, 400)), 1024, 4),
     "skewed": ServeRow(lambda p: [Request(p.tokens(length), 16) for length in (3000, *[100] * 7)], 4096, 8),
-    "shared": ServeRow(_shared, 4096, 16, _settings(1, SPLIT) + _settings(16, UNIFIED[1:])),
-    "mixed": ServeRow(_mixed, 40960, 32),
+    "shared": ServeRow(_shared, 4096, 16, _settings(1, SPLIT) + _settings(16, UNIFIED)),
+    "mixed": ServeRow(_mixed, 40960, 32, _settings(32, SPLIT + UNIFIED)),
     # 8 slots of 1,280 tokens, which is what the longest request may need.
-    "equal-kv": ServeRow(_mixed, 10240, 32, _settings(8, STOCK_MODES) + _settings(32, UNIFIED[1:])),
+    "equal-kv": ServeRow(_mixed, 10240, 32, _settings(8, SPLIT + UNIFIED) + _settings(32, UNIFIED)),
     "repeat": ServeRow(_repeat, 16384, 8, _settings(8, SPLIT[1:])),
-    "idle": ServeRow(lambda p: [Request(p.tokens(12), 16)], 262144, 32, _settings(32, UNIFIED[1:])),
-    "many": ServeRow(lambda p: p.requests(1024, (8, 8), (8, 8)), 32768, 1024, _settings(256, UNIFIED[1:])),
+    "idle": ServeRow(lambda p: [Request(p.tokens(12), 16)], 262144, 32, _settings(32, UNIFIED)),
+    "many": ServeRow(lambda p: p.requests(1024, (8, 8), (8, 8)), 32768, 1024, _settings(256, UNIFIED)),
 }
 SWEEP_ROWS = {f"sweep-{clients}": _sweep(clients) for clients in (1, 2, 4, 8, 16, 32)}
 

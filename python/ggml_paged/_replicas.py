@@ -52,7 +52,7 @@ def serve_replicas(count: int, flags: Sequence[str], host: str, port: int) -> No
                 raise ServerError("a replica did not start: its log, above, says why")
             _say(f"a replica is at {replica.url}, as process {process.pid}")
         router = stack.enter_context(running(router_command(list(replicas), host, port)))
-        _say(f"the router is at http://{host}:{port}")
+        _say(f"the router is at http://{host}:{port}; it drops cache_salt and priority from chat requests")
         while router.poll() is None and replicas:
             time.sleep(0.2)
             for replica in [replica for replica, process in replicas.items() if process.poll() is not None]:

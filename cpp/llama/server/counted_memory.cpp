@@ -64,7 +64,9 @@ void CountedMemory::account(int32_t slot) {
         const llama_pos last = llama_memory_seq_pos_max(llama_get_memory(slots_.contexts()[0]), slot);
         set_count(slot, {blocks_of(last + 1), 0});
     } else if (status.held == 0 && status.phase == Slots::Phase::idle) {
-        clear(slot);
+        if (counts_[slot].blocks > 0 || seat.is_anyones) { // for it searches all the cells
+            clear(slot);
+        }
     } else if (seat.parked.empty()) {
         set_count(slot, {blocks_of(status.held), status.held});
     }

@@ -28,9 +28,8 @@ int64_t SlotMemory::blocks_of(int32_t tokens) const {
     return std::min(ceil_div(tokens, block_size_), blocks_);
 }
 
-// A slot's file does not say whose it was.
 bool SlotMemory::may_reuse(int32_t slot, const Scope & scope) const {
-    return scope.shares && (seats_[slot].origin == Seat::Origin::restored || seats_[slot].scope == scope);
+    return scope.shares && (seats_[slot].is_anyones || seats_[slot].scope == scope);
 }
 
 void SlotMemory::clear(int32_t slot) {
@@ -42,6 +41,7 @@ void SlotMemory::erase(int32_t slot) {
     release(slot);
     drop_parked(slot);
     seats_[slot].origin = Seat::Origin::computed;
+    seats_[slot].is_anyones = false;
 }
 
 void SlotMemory::park(int32_t slot) {

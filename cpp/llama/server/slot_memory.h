@@ -13,6 +13,7 @@ struct Seat {
     int task = -1;
     Request * request = nullptr; // null if the task is not scheduled, or not yet
     Scope scope;
+    bool is_anyones = false; // restored from a file, which does not say whose it was, and not taken since
     Origin origin = Origin::computed;
     std::vector<std::vector<uint8_t>> parked; // while its KV is in host memory: a state for each context
     bool lost = false;                        // its KV, on the way out or back

@@ -75,10 +75,7 @@ void SlotScheduler::update(int32_t slot) {
     if (seat.request != nullptr && seat.request->is_running()) {
         follow(*seat.request, status);
     }
-    // An idle slot changes only when it is restored, which leaves it so marked.
-    if (seat.task >= 0 || seat.origin == Seat::Origin::restored) {
-        memory_->account(slot);
-    }
+    memory_->account(slot);
     if (status.shifts && seat.request != nullptr && seat.request->is_running()) {
         before_shift(slot);
     }
@@ -96,6 +93,7 @@ void SlotScheduler::begin(int32_t slot, const Slots::Status & status) {
     }
     seat.task = status.task;
     seat.scope = order.scope;
+    seat.is_anyones = false;
     awaits_parent_[slot] = true;
 }
 
@@ -238,6 +236,7 @@ void SlotScheduler::before_restore(int32_t slot, int32_t tokens) {
     planner_->free_up(memory_->blocks_of(tokens));
     memory_->make_room(memory_->blocks_of(tokens));
     memory_->seat(slot).origin = Seat::Origin::restored;
+    memory_->seat(slot).is_anyones = true;
 }
 
 void SlotScheduler::before_erase(int32_t slot) {

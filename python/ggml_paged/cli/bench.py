@@ -148,14 +148,16 @@ def _serve(args: argparse.Namespace) -> int:
         "Side": "{side}",
         "Done": "{completed}/{requests:.0f}",
         "Tokens/s": "{tokens_per_second:.1f}",
-        "First token s, median/p99": "{first_token_s_50:.1f}/{first_token_s_99:.1f}",
-        "A token ms": "{token_ms_50:.0f}/{token_ms_99:.0f}",
+        "First s": "{first_token_s_50:.1f}/{first_token_s_99:.1f}",
+        "Next ms": "{token_ms_50:.0f}/{token_ms_99:.0f}",
         "Prefilled": "{prefilled:.0f}",
         "Peak": "{peak_concurrency:.0f}",
         "Texts": "{different_texts:.0f}",
         "MiB": "{resident_mib:.0f}",
     }
     _report(results, columns, args.json)
+    if not args.json:
+        console().print("The times to the first token and to each next one are the median and the 99th percentile.")
     if args.plot:
         plots.serve([result for result in results if result["row"] in SWEEP_ROWS], args.plot)
     return 0

@@ -16,7 +16,7 @@ def console() -> Console:
     """Prints text as it is, never as markup."""
     out = Console(markup=False, highlight=False, emoji=False)
     if not out.is_terminal:
-        out.width = 120
+        out.width = 160
     return out
 
 
