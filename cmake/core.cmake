@@ -32,7 +32,8 @@ function(ggml_paged_compile_for_each_isa target source objects)
         target_include_directories(${target}-${isa} PRIVATE ${PROJECT_SOURCE_DIR})
         target_compile_definitions(${target}-${isa} PRIVATE
             GGML_PAGED_ISA=${isa} GGML_PAGED_SIMD_HEADER="cpp/attention/simd/${isa}.h")
-        target_compile_options(${target}-${isa} PRIVATE ${${isa}_flags})
+        # Exact mode needs two loops to round alike, so the compiler may fuse nothing by itself.
+        target_compile_options(${target}-${isa} PRIVATE ${${isa}_flags} -ffp-contract=off)
         list(APPEND ${objects} $<TARGET_OBJECTS:${target}-${isa}>)
         string(TOUPPER ${isa} name)
         target_compile_definitions(${target} PRIVATE GGML_PAGED_HAS_${name})

@@ -5,6 +5,10 @@ set(sources
     attach.cpp
     caches.cpp
     cell_tables.cpp
+    exact/exact_graphs.cpp
+    exact/product_trial.cpp
+    exact/product_ways.cpp
+    exact/unshifted_keys.cpp
     fingerprint.cpp
     graph.cpp
     image_order.cpp
@@ -28,6 +32,12 @@ set_source_files_properties(${sources} TARGET_DIRECTORY llama PROPERTIES SKIP_UN
 set_property(SOURCE ${PROJECT_SOURCE_DIR}/cpp/llama/lazy_memory.cpp TARGET_DIRECTORY llama
     APPEND PROPERTY INCLUDE_DIRECTORIES ${GGML_PAGED_LLAMA_TREE}/ggml/src)
 target_include_directories(llama PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp/llama/hooks>)
+
+# Every variant of the CPU back end is a target of that directory.
+if(TARGET ggml-base)
+    set_property(SOURCE ${GGML_PAGED_LLAMA_TREE}/ggml/src/ggml-cpu/ggml-cpu.c TARGET_DIRECTORY ggml-base
+        APPEND PROPERTY INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/cpp/llama/hooks)
+endif()
 
 # All three compile ggml-cuda.cu.
 foreach(backend ggml-cuda ggml-hip ggml-musa)

@@ -32,6 +32,10 @@ struct ggml_paged_plan_params {
         run_counter; // if set, raised by one each time that the op runs on this plan, but for a CUDA graph's replays
     int32_t cuda_device; // the card that the op runs on; -1, the default: the CPU. See cuda.h
     int64_t chunk;       // positions are cut into chunks of this many, and a query sees only its own; 0: no chunks
+
+    // A query's result is the same bits whatever else is in the batch, and for any number of threads. On the CPU alone.
+    // Positions must be below 2^30, and those from the batch's first query of a sequence to its last key consecutive.
+    bool exact;
 };
 
 GGML_PAGED_API void ggml_paged_plan_defaults(struct ggml_paged_plan_params * params, size_t size);

@@ -42,6 +42,8 @@ struct ggml_paged_engine_params {
     int64_t swap_bytes;
     const char * store_path;
     int64_t store_bytes;
+
+    bool exact; // as in ggml_paged_llama_params; default false
 };
 
 struct ggml_paged_engine_request {

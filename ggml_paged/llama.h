@@ -14,6 +14,10 @@ struct ggml_paged_llama_params {
     size_t size;
     bool enabled;       // default: as --kv-paged or LLAMA_KV_PAGED says, or else false
     int32_t block_size; // a power of two up to 256; default 16
+
+    // A sequence's logits are the same bits in any batch; see docs/exact.md. It implies `enabled`. A context that
+    // cannot keep the promise is refused. Default: as --kv-exact or LLAMA_KV_EXACT says, or else false.
+    bool exact;
 };
 
 struct ggml_paged_llama_stats {
@@ -26,6 +30,9 @@ GGML_PAGED_API void ggml_paged_llama_defaults(struct ggml_paged_llama_params * p
 
 // Sets the default of `enabled` for this process, over LLAMA_KV_PAGED. This is what --kv-paged does.
 GGML_PAGED_API void ggml_paged_llama_enable_by_default(bool enabled);
+
+// That of `exact`, over LLAMA_KV_EXACT, as --kv-exact does. Turning `enabled` off afterwards turns off both.
+GGML_PAGED_API void ggml_paged_llama_set_exact_by_default(bool exact);
 
 // And that of `block_size`, as --kv-block-size does.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_llama_set_default_block_size(int32_t block_size);

@@ -186,7 +186,7 @@ def test_calls_from_several_threads_each_get_their_own_answers(engine):
         ({"threads": -2}, "threads is -2"),
         ({"swap_bytes": 1, "paged": False}, "need the prefix cache"),
         ({"swap_bytes": -1}, "swap_bytes is -1"),
-        ({"exact": True}, "no exact mode"),
+        ({"exact": True, "paged": False}, "exact mode needs the paged path"),
     ],
 )
 def test_bad_settings_name_their_cause(tiny_model, options, cause):

@@ -28,7 +28,7 @@ def build(folder, compiler, kernels, flags, defines=None):
     units = []
     for isa, isa_flags in kernels.items():
         names = [f"-DGGML_PAGED_ISA={isa}", f'-DGGML_PAGED_SIMD_HEADER="cpp/attention/simd/{isa}.h"']
-        units.append([ROOT / "cpp/attention/cpu/kernel.cpp", *names, *isa_flags])
+        units.append([ROOT / "cpp/attention/cpu/kernel.cpp", *names, "-ffp-contract=off", *isa_flags])
     defines = defines or [f"-DGGML_PAGED_HAS_{isa.upper()}" for isa in kernels]
     units += [[ROOT / source, *defines] for source in SOURCES]
     objects = [folder / f"{i}.o" for i in range(len(units))]

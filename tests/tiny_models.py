@@ -24,29 +24,35 @@ SHAPES = {
 }
 
 
-def _layer_shapes(architecture):
+def _layer_shapes(architecture, width, hidden, experts):
     heads, kv_heads, size = SHAPES[architecture]
     q, kv = heads * size, kv_heads * size
     shapes = {
-        "attn_norm.weight": (WIDTH,),
-        "attn_output.weight": (WIDTH, q),
-        "ffn_up.weight": (HIDDEN, WIDTH),
-        "ffn_down.weight": (WIDTH, HIDDEN),
+        "attn_norm.weight": (width,),
+        "attn_output.weight": (width, q),
+        "ffn_up.weight": (hidden, width),
+        "ffn_down.weight": (width, hidden),
     }
     if architecture == "falcon":
-        return shapes | {"attn_norm.bias": (WIDTH,), "attn_qkv.weight": (q + 2 * kv, WIDTH)}
+        return shapes | {"attn_norm.bias": (width,), "attn_qkv.weight": (q + 2 * kv, width)}
     rows = {"attn_q": q, "attn_k": kv, "attn_v": kv}
-    shapes |= {f"{name}.weight": (count, WIDTH) for name, count in rows.items()} | {"ffn_norm.weight": (WIDTH,)}
+    shapes |= {f"{name}.weight": (count, width) for name, count in rows.items()} | {"ffn_norm.weight": (width,)}
     if architecture in ("qwen2", "starcoder2"):
         shapes |= {f"{name}.bias": (count,) for name, count in rows.items()}
     if architecture == "starcoder2":
-        shapes |= {f"{name}.bias": (WIDTH,) for name in ("attn_norm", "attn_output", "ffn_norm", "ffn_down")}
-        return shapes | {"ffn_up.bias": (HIDDEN,)}
+        shapes |= {f"{name}.bias": (width,) for name in ("attn_norm", "attn_output", "ffn_norm", "ffn_down")}
+        return shapes | {"ffn_up.bias": (hidden,)}
     if architecture == "qwen3":
         shapes |= {"attn_q_norm.weight": (size,), "attn_k_norm.weight": (size,)}
     if architecture == "gemma2":
-        shapes |= {"post_attention_norm.weight": (WIDTH,), "post_ffw_norm.weight": (WIDTH,)}
-    return shapes | {"ffn_gate.weight": (HIDDEN, WIDTH)}
+        shapes |= {"post_attention_norm.weight": (width,), "post_ffw_norm.weight": (width,)}
+    shapes["ffn_gate.weight"] = (hidden, width)
+    if experts:
+        shapes |= {
+            f"ffn_{part}_exps.weight": (experts, *shapes.pop(f"ffn_{part}.weight")) for part in ("up", "down", "gate")
+        }
+        shapes["ffn_gate_inp.weight"] = (experts, width)
+    return shapes
 
 
 def _random_tensor(random, name, shape):
@@ -55,7 +61,7 @@ def _random_tensor(random, name, shape):
         return 1 + values / 10
     if name.endswith(".bias"):
         return values / 10
-    return (values * (1.0 if name == "token_embd.weight" else 1.5 / np.sqrt(shape[1]))).astype(np.float16)
+    return (values * (1.0 if name == "token_embd.weight" else 1.5 / np.sqrt(shape[-1]))).astype(np.float16)
 
 
 def _add_tokenizer(writer, ascii_only=False):
@@ -71,14 +77,18 @@ def _add_tokenizer(writer, ascii_only=False):
     writer.add_eos_token_id(END_OF_TEXT)
 
 
-def write_tiny_model(path, architecture, tokenizer=True, seed=0, chat_template=None, ascii_only=False):
+def write_tiny_model(
+    path, architecture, tokenizer=True, seed=0, chat_template=None, ascii_only=False, *, wide=False, experts=0
+):
+    """`wide` is enough for K-quants."""
+    width, hidden = (256, 256) if wide else (WIDTH, HIDDEN)
     heads, kv_heads, size = SHAPES[architecture]
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_vocab_size(VOCABULARY)
     writer.add_context_length(CONTEXT)
     writer.add_block_count(LAYERS)
-    writer.add_embedding_length(WIDTH)
-    writer.add_feed_forward_length(HIDDEN)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(hidden)
     writer.add_head_count(heads)
     writer.add_head_count_kv(kv_heads)
     writer.add_key_length(size)
@@ -88,6 +98,9 @@ def write_tiny_model(path, architecture, tokenizer=True, seed=0, chat_template=N
     if architecture == "gemma2":
         writer.add_sliding_window(24)
         writer.add_attn_logit_softcapping(2.0)
+    if experts:
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(2)
     if chat_template:
         writer.add_chat_template(chat_template)
     if tokenizer:
@@ -95,13 +108,15 @@ def write_tiny_model(path, architecture, tokenizer=True, seed=0, chat_template=N
     else:
         writer.add_tokenizer_model("none")
 
-    shapes = {"token_embd.weight": (VOCABULARY, WIDTH), "output_norm.weight": (WIDTH,)}
+    shapes = {"token_embd.weight": (VOCABULARY, width), "output_norm.weight": (width,)}
     if architecture != "gemma2":
-        shapes["output.weight"] = (VOCABULARY, WIDTH)
+        shapes["output.weight"] = (VOCABULARY, width)
     if architecture in ("falcon", "starcoder2"):
-        shapes["output_norm.bias"] = (WIDTH,)
+        shapes["output_norm.bias"] = (width,)
     for layer in range(LAYERS):
-        shapes |= {f"blk.{layer}.{name}": shape for name, shape in _layer_shapes(architecture).items()}
+        shapes |= {
+            f"blk.{layer}.{name}": shape for name, shape in _layer_shapes(architecture, width, hidden, experts).items()
+        }
     random = np.random.default_rng(seed)
     for name, shape in shapes.items():
         writer.add_tensor(name, _random_tensor(random, name, shape))

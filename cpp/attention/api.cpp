@@ -88,6 +88,9 @@ ggml_paged_status ggml_paged_plan_create(const ggml_paged_plan_params * params, 
     return guard([&] {
         auto & out = required(plan, "plan");
         const ggml_paged_plan_params given = read_params(params, ggml_paged_plan_defaults);
+        if (given.exact && given.cuda_device != -1) {
+            fail(GGML_PAGED_UNSUPPORTED, "exact mode runs on the CPU alone, but cuda_device is ", given.cuda_device);
+        }
         out = given.cuda_device == -1 ? static_cast<Plan *>(new CpuPlan(given)) : new gpu::CardPlan(given);
     });
 }

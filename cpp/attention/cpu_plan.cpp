@@ -84,9 +84,12 @@ void CpuPlan::hand_in(const Operands & operands, const Query & query, int32_t kv
             return;
         }
         done.store(0, std::memory_order_relaxed);
+        for (int32_t next = 1; shape().exact && next < count; ++next) {
+            kernel_.fold(shape(), waiting, waiting + next * group_floats());
+        }
         states = waiting;
     }
-    write_result(shape(), operands, query, kv_head, states, count);
+    write_result(shape(), operands, query, kv_head, states, shape().exact ? 1 : count);
 }
 
 } // namespace ggml_paged

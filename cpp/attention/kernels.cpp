@@ -47,7 +47,7 @@ std::vector<Kernel> detect_kernels() {
     kernels.push_back(neon::kernel);
 #endif
     kernels.push_back(portable::kernel);
-    kernels.push_back({"reference", 1, [](const Shape &) { return size_t{0}; }, nullptr});
+    kernels.push_back({"reference", 1, [](const Shape &) { return size_t{0}; }, nullptr, nullptr, nullptr});
     return kernels;
 }
 

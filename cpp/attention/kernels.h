@@ -8,7 +8,7 @@
 namespace ggml_paged {
 
 // Those that this processor can run, fastest first.
-const std::vector<Kernel> & available_kernels();
+GGML_PAGED_API const std::vector<Kernel> & available_kernels();
 
 // GGML_PAGED_KERNEL names one kernel, and a model may have layers on both sides. The other side then takes its fastest.
 constexpr const char * cuda_tensor_kernel = "cuda-tensor";

@@ -18,6 +18,10 @@ int32_t rows_of(const Shape & shape, const Task & task) {
     return task.query_count * shape.group;
 }
 
+bool is_wide(const Shape & shape, const Task & task) {
+    return rows_of(shape, task) >= wide_task_rows;
+}
+
 int32_t tile_queries(const Shape & shape) {
     return most_rows(shape) / shape.group;
 }
@@ -52,7 +56,13 @@ void Layout::build(const Shape & shape, const Batch & batch) {
     first_parts_.resize(members_.size());
     states_.assign(shape.queries, {});
     for (const Task & tile : tiles_) {
-        share_out(shape, tile, target);
+        const int64_t pieces = ceil_div(cost_of(shape, tile), target);
+        if (shape.exact) {
+            cut_exactly(shape, tile, total_cost);
+        } else {
+            cut_evenly(shape, tile, pieces);
+        }
+        share_out(shape, tile, pieces);
     }
     std::sort(work_.begin(), work_.end(), [](const Work & a, const Work & b) {
         return std::tie(b.cost, a.task.queries, a.task.head_begin, a.part) <
@@ -69,7 +79,8 @@ void Layout::build(const Shape & shape, const Batch & batch) {
 void Layout::cut_into_tiles(const Shape & shape) {
     members_.clear();
     std::vector<size_t> ends;
-    for (const Segment & segment : find_segments(sequences_, {tile_queries(shape) / 2, sharing_states(shape)})) {
+    const SharingLimits limits = {tile_queries(shape) / 2, sharing_states(shape), shape.exact};
+    for (const Segment & segment : find_segments(sequences_, limits)) {
         const auto first = static_cast<ptrdiff_t>(members_.size());
         for_each_member(segment, [&](const Query & member) { members_.push_back(member); });
         std::sort(members_.begin() + first, members_.end(), [](const Query & a, const Query & b) {
@@ -99,24 +110,38 @@ void Layout::cut_into_tiles(const Shape & shape) {
 
 // A wide task takes one head, so that its rows stay in the cache. A narrow one keeps its heads together for as long as
 // the keys can be split instead, because the heads of a slot lie side by side in memory.
-void Layout::share_out(const Shape & shape, const Task & tile, int64_t target_cost) {
+void Layout::cut_evenly(const Shape & shape, const Task & tile, int64_t pieces) {
     const int32_t keys = tile.key_end - tile.key_begin;
-    const int64_t pieces = ceil_div(cost_of(shape, tile), target_cost);
-    const bool wide = rows_of(shape, tile) >= wide_task_rows;
-    const int64_t most_parts = std::max(1, keys / min_part_keys);
-    const auto parts = static_cast<int32_t>(
-        std::clamp<int64_t>(wide ? ceil_div<int64_t>(pieces, shape.kv_heads) : pieces, 1, most_parts));
-    const int64_t head_groups =
-        wide ? shape.kv_heads : std::min<int64_t>(shape.kv_heads, ceil_div<int64_t>(pieces, parts));
-
+    const int64_t wanted = is_wide(shape, tile) ? ceil_div<int64_t>(pieces, shape.kv_heads) : pieces;
+    const int64_t parts = std::clamp<int64_t>(wanted, 1, std::max(1, keys / min_part_keys));
     const int64_t units = ceil_div(keys, part_alignment);
-    const auto cut = [&](int32_t part) {
-        return tile.key_begin + std::min(keys, static_cast<int32_t>(units * part / parts * part_alignment));
-    };
+    cuts_.clear();
+    for (int64_t part = 0; part <= parts; ++part) {
+        cuts_.push_back(tile.key_begin + std::min(keys, static_cast<int32_t>(units * part / parts * part_alignment)));
+    }
+}
+
+// A wide task can fold the parts by itself, if its queries have no earlier ones and the threads have enough to share.
+void Layout::cut_exactly(const Shape & shape, const Task & tile, int64_t total_cost) {
+    const auto is_first = [&](const Query & query) { return states_of(query).count == 0; };
+    const bool stays_whole =
+        is_wide(shape, tile) && std::all_of(tile.queries, tile.queries + tile.query_count, is_first) &&
+        (shape.threads == 1 || cost_of(shape, tile) / shape.kv_heads * 4 * shape.threads <= total_cost);
+    cuts_.assign(1, tile.key_begin);
+    do {
+        const int32_t part_end = exact_part_begin(cuts_.back()) + exact_part_keys(cuts_.back());
+        cuts_.push_back(stays_whole ? tile.key_end : std::min(part_end, tile.key_end));
+    } while (cuts_.back() < tile.key_end);
+}
+
+void Layout::share_out(const Shape & shape, const Task & tile, int64_t pieces) {
+    const auto parts = static_cast<int32_t>(cuts_.size() - 1);
+    const int64_t head_groups =
+        is_wide(shape, tile) ? shape.kv_heads : std::min<int64_t>(shape.kv_heads, ceil_div<int64_t>(pieces, parts));
     for (int32_t part = 0; part < parts; ++part) {
         Task task = tile;
-        task.key_begin = cut(part);
-        task.key_end = cut(part + 1);
+        task.key_begin = cuts_[part];
+        task.key_end = cuts_[part + 1];
         const Cursor first = sequences_.seek(task.queries->sequence, task.key_begin);
         task.run = first.run;
         task.run_offset = first.offset;

@@ -42,13 +42,16 @@ public:
 
 private:
     void cut_into_tiles(const Shape & shape);
-    void share_out(const Shape & shape, const Task & tile, int64_t target_cost);
+    void cut_evenly(const Shape & shape, const Task & tile, int64_t pieces);
+    void cut_exactly(const Shape & shape, const Task & tile, int64_t total_cost);
+    void share_out(const Shape & shape, const Task & tile, int64_t pieces);
 
     Sequences sequences_;
     std::vector<Query> members_;       // a query once for each of its segments, with the keys that it sees there
     std::vector<int32_t> first_parts_; // [members]
     std::vector<States> states_;       // [rows of q]
     std::vector<Task> tiles_;          // each with all of its keys and heads
+    std::vector<int32_t> cuts_;        // where one tile's parts begin, and then its end
     std::vector<Work> work_;
     size_t waiting_states_ = 0;
 };

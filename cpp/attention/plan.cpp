@@ -34,7 +34,8 @@ Shape checked_shape(const ggml_paged_plan_params & params) {
             params.window,
             static_cast<int32_t>(params.chunk),
             resolve_threads(params.threads),
-            params.causal};
+            params.causal,
+            params.exact};
 }
 
 } // namespace

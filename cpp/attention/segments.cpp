@@ -74,7 +74,7 @@ std::vector<Group> branches_of(const Group & group) {
 
 class Finder {
 public:
-    explicit Finder(int64_t extra_states) : states_left_(extra_states) {}
+    explicit Finder(const SharingLimits & limits) : states_left_(limits.extra_states), exact_(limits.exact_parts) {}
 
     void add_alone(const Walker & walker, int32_t begin) {
         segments_.push_back({{walker.reader}, begin, walker.length});
@@ -98,8 +98,8 @@ public:
     }
 
 private:
-    void add(const Group & group) {
-        Segment segment{{}, group.begin, group.key};
+    void add(const Group & group, int32_t end) {
+        Segment segment{{}, group.begin, end};
         for (const Walker & walker : group.walkers) {
             segment.readers.push_back(walker.reader);
         }
@@ -119,15 +119,16 @@ private:
         walk_while_agreed(group);
         std::vector<Group> branches = branches_of(group);
         if (branches.size() == 1) { // all have ended
-            add(group);
+            add(group, group.key);
             return;
         }
-        const int64_t reread = group.reread + static_cast<int64_t>(branches.size() - 1) * (group.key - group.begin);
+        const int32_t end = exact_ ? exact_part_begin(group.key) : group.key;
+        const int64_t reread = group.reread + static_cast<int64_t>(branches.size() - 1) * (end - group.begin);
         if (reread >= state_cost * queries && queries <= states_left_) {
-            add(group);
+            add(group, end);
             states_left_ -= queries;
             for (Group & branch : branches) {
-                branch.begin = group.key;
+                branch.begin = end;
             }
         } else {
             branches.back().reread = reread;
@@ -136,6 +137,7 @@ private:
     }
 
     int64_t states_left_;
+    bool exact_;
     std::vector<Group> open_;
     std::vector<Segment> segments_;
 };
@@ -143,7 +145,7 @@ private:
 } // namespace
 
 std::vector<Segment> find_segments(const Sequences & sequences, const SharingLimits & limits) {
-    Finder finder(limits.extra_states);
+    Finder finder(limits);
     Group all{};
     const std::vector<Query> & queries = sequences.queries();
     for (size_t first = 0, last = 0; first < queries.size(); first = last) {
@@ -153,7 +155,7 @@ std::vector<Segment> find_segments(const Sequences & sequences, const SharingLim
         }
         const Reader reader = {&queries[first], static_cast<int32_t>(last - first)};
         const Walker walker = {reader, sequences.seek(sequence, 0), sequences.length(sequence)};
-        if (reader.query_count <= limits.reader_queries) {
+        if (reader.query_count <= limits.reader_queries && sequences.first_key(sequence) == 0) {
             all.walkers.push_back(walker);
         } else {
             finder.add_alone(walker, 0);

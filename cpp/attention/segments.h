@@ -21,8 +21,9 @@ struct Segment {
 };
 
 struct SharingLimits {
-    int32_t reader_queries; // a sequence with more fills tasks of its own, and gains nothing
-    int32_t extra_states;   // a query needs one for each segment past its first
+    int32_t reader_queries;   // a sequence with more fills tasks of its own, and gains nothing
+    int32_t extra_states;     // a query needs one for each segment past its first
+    bool exact_parts = false; // segments meet only where exact mode's parts do
 };
 
 // Room for two shared prefixes, one within the other, for each of up to 1,024 queries.

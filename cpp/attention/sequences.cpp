@@ -17,6 +17,10 @@ void Sequences::read(const Shape & shape, const Batch & batch) {
     read_queries(shape, batch);
 }
 
+int32_t Sequences::first_key(int32_t sequence) const {
+    return length(sequence) > 0 ? first_key_[first_run_[sequence]] : 0;
+}
+
 int32_t Sequences::length(int32_t sequence) const {
     const size_t end = first_run_[sequence + 1];
     return end > first_run_[sequence] ? first_key_[end - 1] + runs_[end - 1].length : 0;
@@ -26,10 +30,11 @@ Cursor Sequences::seek(int32_t sequence, int32_t key) const {
     if (length(sequence) == 0) {
         return {nullptr, 0};
     }
-    const int32_t * first_key =
+    key = std::max(key, first_key(sequence));
+    const int32_t * start =
         std::upper_bound(first_key_.data() + first_run_[sequence], first_key_.data() + first_run_[sequence + 1], key) -
         1;
-    return {&runs_[first_key - first_key_.data()], key - *first_key};
+    return {&runs_[start - first_key_.data()], key - *start};
 }
 
 Runs Sequences::runs(int32_t sequence) const {
@@ -61,6 +66,13 @@ void Sequences::read_runs(const Shape & shape, const Batch & batch) {
             keys += run.length;
             require_range(last_position, 0, INT32_MAX, "a key's position");
             require_range(keys, 0, max_keys, "a sequence's length");
+        }
+        // Counted back from the last, so that no number changes when a window's old keys are dropped.
+        if (shape.exact && last_position >= keys) {
+            require_range(last_position, 0, max_keys - 1, "in exact mode, a key's position");
+            for (size_t run = first_run_.back(); run < runs_.size(); ++run) {
+                first_key_[run] += static_cast<int32_t>(last_position + 1 - keys);
+            }
         }
         first_run_.push_back(runs_.size());
     }
@@ -94,7 +106,7 @@ int32_t Sequences::keys_before(int32_t sequence, int64_t position) const {
     const ggml_paged_run * run =
         std::partition_point(all.begin(), all.end(), [&](const ggml_paged_run & r) { return r.position < position; });
     if (run == all.begin()) {
-        return 0;
+        return first_key(sequence);
     }
     --run;
     return first_key_[run - runs_.data()] +

@@ -64,6 +64,9 @@ public:
     // One for every row of q, by sequence and position. Unused rows belong to a sequence with no keys.
     const std::vector<Query> & queries() const { return queries_; }
     Runs runs(int32_t sequence) const;
+
+    // Its keys' numbers run from the first to before the second. The first is 0, but for exact mode.
+    int32_t first_key(int32_t sequence) const;
     int32_t length(int32_t sequence) const;
 
     // Its run is null if the sequence has no keys.

@@ -18,6 +18,7 @@ struct Shape {
     int32_t chunk;
     int32_t threads;
     bool causal;
+    bool exact;
 };
 
 // K or V.
@@ -75,6 +76,20 @@ constexpr int32_t wide_task_rows = 16;
 // A task has at most this many rows, unless a single query has more.
 constexpr int32_t max_task_rows = 192;
 
+// In exact mode a key's number is its position, and each query's keys are cut into the same parts in any batch. Each
+// part gives a softmax state, and those are folded together in order. Later parts are longer, so that there are few.
+static constexpr int32_t exact_part_keys(int32_t key) {
+    int32_t keys = 512;
+    while (key / 16 >= keys) {
+        keys *= 2;
+    }
+    return keys;
+}
+
+static constexpr int32_t exact_part_begin(int32_t key) {
+    return key / exact_part_keys(key) * exact_part_keys(key);
+}
+
 // Floats in a cache line. Buffers and their rows are padded to it, which is a whole number of vectors on any machine.
 constexpr int32_t line_floats = 16;
 
@@ -101,6 +116,18 @@ static constexpr int32_t most_rows(const Shape & shape) {
     return shape.group > max_task_rows ? shape.group : max_task_rows;
 }
 
+// result[row][i] = x[row] . weights[i], for `i` from `first` to before `last`.
+struct Product {
+    Rows weights; // f32, f16 or bf16: `slot_stride` apart, of any `dim`
+    int64_t first;
+    int64_t last;
+    const float * x;
+    size_t x_stride; // in floats
+    int64_t rows;
+    float * result;
+    size_t result_stride;
+};
+
 struct Kernel {
     const char * name;
     int32_t dim_multiple; // a head of another size is converted to f32 first, which is slower
@@ -108,6 +135,12 @@ struct Kernel {
 
     // `scratch` and `states` are aligned to a line. Null for the reference, which takes no tasks.
     void (*run)(const Shape & shape, const Operands & operands, const Task & task, float * scratch, float * states);
+
+    // For exact mode. Adds the states of a query's next part to those of its parts so far, for one KV head.
+    void (*fold)(const Shape & shape, float * states, const float * next);
+
+    // For exact mode too: each value depends on its two vectors alone, which ggml's products do not promise.
+    void (*multiply)(const Product & product);
 };
 
 } // namespace ggml_paged

@@ -127,7 +127,8 @@ void Store::scan() {
         files_.add({name, {}, bytes});
     }
     if (!found.empty() && !any_for_this_model) {
-        remarks_.push_back("the prefix store " + folder_.string() + " is from another model, KV type or block size");
+        remarks_.push_back("the prefix store " + folder_.string() +
+                           " is from another model, KV type, block size or mode");
     }
 }
 

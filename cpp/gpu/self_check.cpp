@@ -26,7 +26,7 @@ constexpr float tolerance = 0.03F;
 class Trial {
 public:
     Trial(const Rows & k, const Rows & v) {
-        const Shape shape = {queries, slots, heads, 1, heads, k.dim, v.dim, 0, 0, 1, true};
+        const Shape shape = {queries, slots, heads, 1, heads, k.dim, v.dim, 0, 0, 1, true, false};
         a_.grid = grid_for(shape, 2);
         a_.tables = upload(write_tables(shape, a_.grid, batch(shape)));
         a_.q = reinterpret_cast<const char *>(upload(noise(queries * heads * k.dim)));

@@ -13,11 +13,16 @@ void ggml_paged_llama_defaults(ggml_paged_llama_params * params, size_t size) {
     ggml_paged_llama_params defaults{};
     defaults.enabled = options.enabled;
     defaults.block_size = options.block_size;
+    defaults.exact = options.exact;
     write_defaults(defaults, params, size);
 }
 
 void ggml_paged_llama_enable_by_default(bool enabled) {
     enable_by_default(enabled);
+}
+
+void ggml_paged_llama_set_exact_by_default(bool exact) {
+    set_exact_by_default(exact);
 }
 
 ggml_paged_status ggml_paged_llama_set_default_block_size(int32_t block_size) {
@@ -29,7 +34,8 @@ llama_context * ggml_paged_llama_init(llama_model * model, llama_context_params 
     llama_context * context = nullptr;
     guard([&] {
         const auto chosen = read_params(paged_params, ggml_paged_llama_defaults);
-        context = init_context(required(model, "model"), context_params, {chosen.enabled, chosen.block_size});
+        context = init_context(required(model, "model"), context_params,
+                               {chosen.enabled || chosen.exact, chosen.exact, chosen.block_size});
         if (context == nullptr) {
             fail(GGML_PAGED_INVALID_ARGUMENT, "llama.cpp could not create the context: its log says why");
         }

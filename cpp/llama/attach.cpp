@@ -1,5 +1,6 @@
 // The hooks that run while a context is created.
 #include "cpp/llama/cell_tables.h"
+#include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/paged_context.h"
 #include "cpp/llama/switch.h"
 
@@ -39,6 +40,17 @@ const char * why_no_pool(const llama_model & model, llama_memory_i * memory) {
         return "this architecture has a KV cache of its own kind";
     }
     return Access::borrows_cells(*caches[0]) ? "this context shares another's cells" : nullptr;
+}
+
+const char * why_not_exact(const llama_context & context) {
+    if (!context.get_cparams().causal_attn) {
+        return "without causal attention, a token sees the rest of its batch";
+    }
+    const std::string name = context.get_model().arch_name();
+    if (name == "minimax-01" || name == "plamo2") {
+        return "the result of this architecture's recurrent layers depends on where a batch ends";
+    }
+    return nullptr;
 }
 
 KvBlocks content_of(const llama_kv_cache & cache, int32_t block_size) {
@@ -100,17 +112,26 @@ std::shared_ptr<PagedContext> hooks::attach(llama_context & context) {
         return nullptr;
     }
     if (const char * reason = why_no_pool(context.get_model(), context.get_memory())) {
+        if (options.exact) {
+            refuse_exact_mode(reason);
+        }
         return std::make_shared<PagedContext>(reason);
+    }
+    if (const char * reason = options.exact ? why_not_exact(context) : nullptr) {
+        refuse_exact_mode(reason);
     }
     std::vector<std::shared_ptr<CellTables>> pools;
     for (const llama_kv_cache * cache : caches_of(*context.get_memory())) {
         pools.push_back(add_pool(context, *cache, options));
     }
-    return std::make_shared<PagedContext>(std::move(pools));
+    return std::make_shared<PagedContext>(std::move(pools), options.exact);
 }
 
 // As a warning, because llama.cpp's programs hide the library's lesser lines unless asked.
 void hooks::report(const llama_model & model, const PagedContext & paged) {
+    if (paged.is_exact() && (paged.stats().stock_layers > 0 || paged.stats().paged_layers == 0)) {
+        refuse_exact_mode("every attention layer must run the paged op, but there are " + paged.describe());
+    }
     if (!is_only_measured(model)) {
         LLAMA_LOG_WARN("ggml-paged: %s\n", paged.describe().c_str());
     }

@@ -2,6 +2,7 @@
 
 #include "cpp/common/error.h"
 #include "cpp/common/hash.h"
+#include "cpp/llama/paged_context.h"
 
 #include <llama.h>
 
@@ -45,9 +46,11 @@ std::string fingerprint_of(const std::string & path) {
 }
 
 // llama.cpp rotates quantised KV, unless told not to.
-std::string model_id_of(const std::string & path, const std::string & kv_type) {
+std::string model_id_of(const std::string & path, const std::string & kv_type, const llama_context & context) {
     const char * unrotated = std::getenv("LLAMA_ATTN_ROT_DISABLE");
-    return fingerprint_of(path) + ", " + kv_type + (unrotated != nullptr ? std::string(", ") + unrotated : "");
+    const PagedContext * paged = PagedContext::of(context);
+    return fingerprint_of(path) + ", " + kv_type + (unrotated != nullptr ? std::string(", ") + unrotated : "") +
+           (paged != nullptr ? paged->arithmetic() : "");
 }
 
 } // namespace ggml_paged

@@ -4,13 +4,16 @@
 
 #include <string>
 
+struct llama_context;
+
 namespace ggml_paged {
 
 // A hash of all the bytes of a GGUF file, and of its other parts if it is the first of several.
 GGML_PAGED_API std::string fingerprint_of(const std::string & path);
 
-// What binds a store's files to the weights and the KV type.
-GGML_PAGED_API std::string model_id_of(const std::string & path, const std::string & kv_type);
+// What binds a store's files to the weights, the KV type and, in exact mode, the arithmetic.
+GGML_PAGED_API std::string model_id_of(const std::string & path, const std::string & kv_type,
+                                       const llama_context & context);
 
 // An adapter's part of a prefix's scope. The salt comes after all of them, so that none can pass for an adapter.
 inline std::string adapter_scope(const std::string & fingerprint, float scale) {

@@ -1,5 +1,6 @@
-// The hook that puts the op in a graph.
+// The hooks that put the op in a graph, and that finish it.
 #include "cpp/common/error.h"
+#include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/lazy_memory.h"
 #include "cpp/llama/paged_context.h"
 #include "cpp/llama/plan_input.h"
@@ -42,6 +43,7 @@ const PlanInput & plan_for(const llm_graph_context & graph, const hooks::Attenti
     params.threads = threads_for(graph.cparams, graph.ubatch);
     params.run_counter = paged.op_counter();
     params.cuda_device = cuda_device;
+    params.exact = paged.is_exact();
     const auto serves = [&](const PlanInput & known) { return known.serves(tables, params); };
     return input_for<PlanInput>(graph, serves, graph, tables, params);
 }
@@ -167,6 +169,12 @@ ggml_tensor * leave_to_stock(const llm_graph_context & graph, const hooks::Atten
 }
 
 } // namespace
+
+void hooks::finish_graph(const llm_graph_context & graph) {
+    if (PagedContext * paged = graph.cparams.paged.get(); paged != nullptr && paged->is_exact()) {
+        paged->exact_graphs().hold(graph);
+    }
+}
 
 ggml_tensor * hooks::build_attention(const llm_graph_context & graph, const Attention & attention) {
     PagedContext * paged = graph.cparams.paged.get();

@@ -1,6 +1,7 @@
 #include "cpp/llama/paged_context.h"
 
 #include "cpp/llama/cell_tables.h"
+#include "cpp/llama/exact/exact_graphs.h"
 #include "ggml_paged/cuda.h"
 
 #include <llama-context.h>
@@ -32,7 +33,8 @@ const PagedContext * PagedContext::of(const llama_context & context) {
     return context.get_cparams().paged.get();
 }
 
-PagedContext::PagedContext(std::vector<std::shared_ptr<CellTables>> pools) : pools_(std::move(pools)) {
+PagedContext::PagedContext(std::vector<std::shared_ptr<CellTables>> pools, bool exact)
+    : pools_(std::move(pools)), exact_graphs_(exact ? std::make_shared<ExactGraphs>() : nullptr) {
     const char * kernel = std::getenv("GGML_PAGED_KERNEL");
     keeps_stock_attention_ = kernel != nullptr && kernel == std::string_view("stock");
 }
@@ -72,6 +74,15 @@ const PagedContext::Card & PagedContext::card_of(ggml_backend_dev_t device) {
     return entry->second;
 }
 
+std::string PagedContext::arithmetic() const {
+    if (!is_exact()) {
+        return "";
+    }
+    static const std::string features = llama_print_system_info();
+    return ", exact: " + layers_.begin()->second.detail + ", " + exact_graphs_->describe() + ", " + features +
+           ggml_version();
+}
+
 void PagedContext::record_paged(int layer, const char * kernel) {
     layers_[layer] = {true, kernel};
 }
@@ -109,6 +120,9 @@ std::string PagedContext::describe() const {
     }
     for (const auto & [reason, layers] : by_reason) {
         text << "; stock attention in " << list_of(layers) << " (" << reason << ")";
+    }
+    if (is_exact()) {
+        text << "; exact, with " << exact_graphs_->describe();
     }
     return text.str();
 }

@@ -12,6 +12,7 @@
 namespace ggml_paged {
 
 class CellTables;
+class ExactGraphs;
 
 // The paged side of one llama_context: its pools, and which of its layers run the op.
 class GGML_PAGED_API PagedContext {
@@ -20,7 +21,7 @@ public:
     static const PagedContext * of(const llama_context & context);
 
     // One for each KV cache, that of the sliding window last. They are valid only while the llama_context lives.
-    explicit PagedContext(std::vector<std::shared_ptr<CellTables>> pools);
+    PagedContext(std::vector<std::shared_ptr<CellTables>> pools, bool exact);
 
     // For a model whose cache cannot take a pool.
     explicit PagedContext(std::string why_no_pool) : why_no_pool_(std::move(why_no_pool)) {}
@@ -43,6 +44,12 @@ public:
     // Whether GGML_PAGED_KERNEL=stock has asked for what a back end with no kernel of ours gets.
     bool keeps_stock_attention() const { return keeps_stock_attention_; }
 
+    bool is_exact() const { return exact_graphs_ != nullptr; }
+    ExactGraphs & exact_graphs() { return *exact_graphs_; }
+
+    // What a stored prefix's model_id must add, if it is to be exact mode's own bits. Empty outside that mode.
+    std::string arithmetic() const;
+
     struct Card {
         int32_t device = -1; // CUDA's number
         std::string why_not;
@@ -62,6 +69,7 @@ private:
     std::vector<std::shared_ptr<CellTables>> pools_;
     std::string why_no_pool_;
     bool keeps_stock_attention_ = false;
+    std::shared_ptr<ExactGraphs> exact_graphs_;
 
     struct Layer {
         bool paged;

@@ -15,21 +15,25 @@ namespace {
 enum class Flag : uint8_t { unset, off, on };
 
 std::atomic<Flag> flag{Flag::unset};
+std::atomic<Flag> exact_flag{Flag::unset};
 std::atomic<int32_t> block_size_flag{default_block_size};
 
 // llama_context_params cannot grow without breaking those who declare it themselves, as ctypes users do. So the
 // options travel beside it, on the thread that makes the call.
 thread_local const Options * options_in_force = nullptr;
 
-// The words are those that llama.cpp's programs take for a switch.
-bool enabled_by_environment() {
-    const char * given = std::getenv("LLAMA_KV_PAGED");
+// A flag goes before its variable. The words are those that llama.cpp's programs take for a switch.
+bool is_on(Flag set, const char * variable) {
+    if (set != Flag::unset) {
+        return set == Flag::on;
+    }
+    const char * given = std::getenv(variable);
     const std::string_view value = given != nullptr ? given : "";
     if (value == "1" || value == "on" || value == "true" || value == "enabled") {
         return true;
     }
     if (!(value.empty() || value == "0" || value == "off" || value == "false" || value == "disabled")) {
-        LLAMA_LOG_WARN("ggml-paged: LLAMA_KV_PAGED is '%s', which is neither 1 nor 0; taking it for 0\n", given);
+        LLAMA_LOG_WARN("ggml-paged: %s is '%s', which is neither 1 nor 0; taking it for 0\n", variable, given);
     }
     return false;
 }
@@ -37,12 +41,19 @@ bool enabled_by_environment() {
 } // namespace
 
 Options default_options() {
-    const Flag given = flag;
-    return {given == Flag::unset ? enabled_by_environment() : given == Flag::on, block_size_flag};
+    const bool exact = flag != Flag::off && is_on(exact_flag, "LLAMA_KV_EXACT");
+    return {exact || is_on(flag, "LLAMA_KV_PAGED"), exact, block_size_flag};
 }
 
 void enable_by_default(bool enabled) {
     flag = enabled ? Flag::on : Flag::off;
+}
+
+void set_exact_by_default(bool exact) {
+    exact_flag = exact ? Flag::on : Flag::off;
+    if (exact) {
+        enable_by_default(true);
+    }
 }
 
 void set_default_block_size(int32_t block_size) {

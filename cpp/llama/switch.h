@@ -9,6 +9,7 @@ namespace ggml_paged {
 
 struct Options {
     bool enabled;
+    bool exact; // only if enabled
     int32_t block_size;
     int32_t max_blocks = INT32_MAX; // for a pool smaller than the cache, whose size llama.cpp rounds up to 256
 };
@@ -16,6 +17,7 @@ struct Options {
 // What the flags and the environment say.
 Options default_options();
 void enable_by_default(bool enabled);
+void set_exact_by_default(bool exact);
 void set_default_block_size(int32_t block_size);
 
 // Those of the context that this thread is creating.

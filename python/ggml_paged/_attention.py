@@ -122,6 +122,7 @@ def attention(
     sinks: ArrayLike | None = None,
     threads: int | None = None,
     kernel: str | None = None,
+    exact: bool = False,
 ) -> Any:
     """Attention of a ragged batch over KV that lies in blocks. Returns f32 [queries, heads, v_dim].
 
@@ -134,6 +135,7 @@ def attention(
     chunk: the tokens are cut into chunks of this many, and a query sees only its own.
     alibi_slopes, sinks: [heads].
     kernel: one of `kernels()`; on a card, "cuda-tensor" or "cuda-plain".
+    exact: a query's result is the same bits in any batch and for any number of threads. On the CPU alone.
 
     q, k and v may all be torch's or CuPy's arrays on one card. The result is then of q's kind, and complete on return.
     """
@@ -168,6 +170,7 @@ def attention(
         threads=threads,
         causal=bool(causal),
         kernel=kernel,
+        exact=bool(exact),
         cuda_device=queries.device,
     )
     arrays = Struct(

@@ -15,7 +15,7 @@ Figures = dict[str, Any]
 
 def run_program(program: str, arguments: Sequence[object], line_count: int) -> tuple[list[Figures], str]:
     """The JSON lines that the program prints, and its log."""
-    environment = {name: value for name, value in os.environ.items() if name != "LLAMA_KV_PAGED"}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_KV_")}
     command = [str(word) for word in (native_path("bin") / program, *arguments)]
     for _ in range(3):  # llama.cpp's programs now and then exit before their last lines are out
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)

@@ -44,18 +44,23 @@ def _description_in(log: str) -> str:
     return found[1]
 
 
-def time_decode(name: str, row: DecodeRow, model: Path, round_count: int, threads: int | None = None) -> list[Figures]:
+def time_decode(
+    name: str, row: DecodeRow, model: Path, round_count: int, threads: int | None = None, exact: bool = False
+) -> list[Figures]:
+    """With `exact`, that mode is timed too, against the paged path and against stock."""
     common = ["-m", model, *row.arguments(), "--output-format", "jsonl"]
     common += ["-t", threads] if threads else []
     # A quantised V needs flash attention.
-    modes = {"paged": ["--kv-paged"]} | {str(m): m.flags for m in STOCK_MODES if m.flash or "-ctv" not in row.flags}
+    stock = {str(mode): mode.flags for mode in STOCK_MODES if mode.flash or "-ctv" not in row.flags}
+    modes = {"paged": ["--kv-paged"]} | ({"exact": ["--kv-exact"]} if exact else {}) | stock
     rounds: dict[str, list[list[Figures]]] = {mode: [] for mode in modes}
+    descriptions = {}
     with progress(f"Timing {name}", round_count * len(modes)) as show:
         for turn in range(round_count * len(modes)):
             mode = list(modes)[(turn + turn // len(modes)) % len(modes)]  # each round starts with another
             lines, log = run_program("llama-batched-bench", common + modes[mode], len(row.sequences))
-            if mode == "paged":
-                description = _description_in(log)
+            if mode not in stock:
+                descriptions[mode] = _description_in(log)
             rounds[mode].append(lines)
             show(turn + 1)
 
@@ -64,9 +69,16 @@ def time_decode(name: str, row: DecodeRow, model: Path, round_count: int, thread
         for phase, key in {"prefill": "speed_pp", "decode": "speed_tg"}.items():
             speeds = {mode: [lines[i][key] for lines in done] for mode, done in rounds.items()}
             medians = {mode: statistics.median(values) for mode, values in speeds.items()}
-            best = max(medians.keys() - {"paged"}, key=medians.__getitem__)
+            best = max(stock, key=medians.__getitem__)
             figures = {"paged": medians["paged"], "stock": medians[best], "best_mode": best, "rounds": speeds}
-            figures["description"] = description
+            figures["description"] = descriptions["paged"]
+            if exact:
+                figures["exact"] = {
+                    "speed": medians["exact"],
+                    "description": descriptions["exact"],
+                    "to_paged": ratios(speeds["exact"], speeds["paged"]),
+                    "to_stock": ratios(speeds["exact"], speeds[best]),
+                }
             results.append(
                 {
                     "row": name,

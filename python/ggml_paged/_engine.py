@@ -123,8 +123,6 @@ class Engine(Driver):
         store_bytes: int | None = None,
         swap_always: bool = False,
     ) -> None:
-        if exact:
-            raise UnsupportedError("this release has no exact mode: results may depend on the batch in their last bits")
         params = Struct(
             "engine_params",
             model_path=os.fsencode(resolve_model(model)),
@@ -135,6 +133,7 @@ class Engine(Driver):
             batch_tokens=batch_tokens,
             threads=threads,
             paged=bool(paged),
+            exact=bool(exact),
             flash_attention=bool(flash_attention),
             kv_unified=bool(kv_unified),
             gpu_layers=gpu_layers,

@@ -1,5 +1,6 @@
 """Checks that the paged path is equivalent to stock. docs/equivalence.md defines the word."""
 
+import hashlib
 import random
 import tempfile
 from dataclasses import dataclass, field
@@ -19,6 +20,16 @@ TOLERANCE_FLOOR = 1e-4
 
 # Around the edges of blocks and of the kernel's tiles.
 PROMPT_LENGTHS = (1, 129, 16, 47, 5, 64, 17, 190, 31, 15, 80, 33, 9, 63, 100, 23)
+
+# Exact mode cuts keys into parts of 512, so its first prompt is longer.
+EXACT_PROMPT_LENGTHS = (530, *PROMPT_LENGTHS)
+
+# In exact mode these come first, teacher-forced. The first gives the bits that every other run must.
+EXACT_RUNS: dict[str, dict[str, Any]] = {
+    "alone": {"max_sequences": 1},
+    "steps of 7, blocks of 4, 1 thread": {"batch_tokens": 7, "max_sequences": 3, "block_size": 4, "threads": 1},
+    "steps of 61, blocks of 64, 3 threads": {"batch_tokens": 61, "max_sequences": 5, "block_size": 64, "threads": 3},
+}
 
 # These take the first few prompts, teacher-forced.
 REUSE_RUNS = ("prefix hits", "host swap", "disk swap", "forks")
@@ -49,6 +60,7 @@ class PagedRun:
     swapped_in_bytes: int = 0
     positions: int = 0
     largest_difference: float = 0.0
+    unequal_positions: int | None = None  # in exact mode: where the logits are not the bits of the sequence alone
     diverged: list[TokenDifference] = field(default_factory=list)  # free-running: each sequence's first difference
     flipped: list[TokenDifference] = field(default_factory=list)  # teacher-forced: every position's
     failures: list[str] = field(default_factory=list)
@@ -63,6 +75,7 @@ class Report:
     tolerance: float
     runs: list[PagedRun]
     passed: bool
+    exact: bool
 
 
 class _Reference:
@@ -72,6 +85,7 @@ class _Reference:
         self.prompts = prompts
         self.new_tokens = new_tokens
         self.tokens: list[list[int]] = []
+        self.digests: dict[tuple[int, int], bytes] | None = None  # of exact mode's logits, as they first were
         self._first_rows = np.cumsum([0] + [len(prompt) + new_tokens - 1 for prompt in prompts])
         self._row_bytes = 4 * vocabulary_size
         self._file = file
@@ -103,6 +117,7 @@ class _Comparison:
         self._reference = reference
         self.seen: set[tuple[int, int]] = set()
         self.largest = 0.0
+        self.unequal: set[tuple[int, int]] = set()
         self.flipped: dict[tuple[int, int], TokenDifference] = {}
 
     def __call__(self, sequence: int, position: int, logits: NDArray[np.float32]) -> None:
@@ -111,33 +126,55 @@ class _Comparison:
         gaps = np.abs(np.subtract(logits, expected, out=np.zeros_like(logits), where=logits != expected))
         self.largest = max(self.largest, float(np.nan_to_num(gaps.max(), nan=float(np.finfo(np.float32).max))))
         self.seen.add((sequence, position))
+        if (digests := self._reference.digests) is not None:
+            digest = hashlib.sha256(logits.tobytes()).digest()
+            if digests.setdefault((sequence, position), digest) != digest:
+                self.unequal.add((sequence, position))
         if (token := int(logits.argmax())) != expected.argmax():
             self.flipped[sequence, position] = self._reference.difference(sequence, position, token)
 
 
 def verify(
-    model: Path, sequences: int = 32, new_tokens: int = 64, threads: int | None = None, gpu_layers: int | None = None
+    model: Path,
+    sequences: int = 32,
+    new_tokens: int = 64,
+    threads: int | None = None,
+    gpu_layers: int | None = None,
+    exact: bool = False,
 ) -> Report:
     if sequences < 2 or new_tokens < 17:
         raise InvalidArgumentError("to force a preemption, verify needs at least 2 sequences and 17 new tokens")
-    room = room_for(sequences, max(PROMPT_LENGTHS) + new_tokens)
+    lengths = EXACT_PROMPT_LENGTHS if exact else PROMPT_LENGTHS
+    room = room_for(sequences, max(lengths) + new_tokens)
+
+    def paged(kv_tokens: int, **settings: Any) -> Engine:
+        defaults = {"max_sequences": sequences, "threads": threads, "gpu_layers": gpu_layers, "exact": exact}
+        return Engine(model, kv_tokens, **defaults | settings)
+
+    if exact:
+        paged(room).close()  # so that a refusal comes at once
     with tempfile.TemporaryFile() as file:
         with REFERENCE_MODE.engine(model, room, sequences, threads, gpu_layers) as engine:
             reference = _Reference(
-                _prompts(engine, sequences, new_tokens), new_tokens, engine.info.vocabulary_size, file
+                _prompts(engine, sequences, lengths, new_tokens), new_tokens, engine.info.vocabulary_size, file
             )
             reference.tokens = _generate(engine, reference, f"Stock, {REFERENCE_MODE}", reference.record)
 
         among_stock = _Comparison(reference)
-        for mode in OTHER_MODES:
-            with mode.engine(model, room, sequences, threads, gpu_layers) as engine:
+        # Exact mode rounds as in no batch of stock's, so then the batch counts among stock's differences.
+        for mode, at_once in [(mode, sequences) for mode in OTHER_MODES] + ([(REFERENCE_MODE, 1)] if exact else []):
+            with mode.engine(model, room, at_once, threads, gpu_layers) as engine:
                 _generate(engine, reference, f"Stock, {mode}", among_stock, forced=True)
         tolerance = max(2 * among_stock.largest, TOLERANCE_FLOOR)
 
         longest = max(map(len, reference.prompts)) + new_tokens
-        runs = [PagedRun("room", room), PagedRun("pressure", max(longest, reference.positions // 4))]
+        reference.digests = {} if exact else None
+        runs = [PagedRun(name, room) for name in EXACT_RUNS if exact]
+        runs += [PagedRun("room", room), PagedRun("pressure", max(longest, reference.positions // 4))]
         for run in runs:
-            with Engine(model, run.kv_tokens, sequences, threads=threads, gpu_layers=gpu_layers) as engine:
+            with paged(run.kv_tokens, **EXACT_RUNS.get(run.name, {})) as engine:
+                if run.name not in EXACT_RUNS:
+                    _run_freely(run, engine, reference)
                 _measure(run, engine, reference)
                 shares = engine.info.shares_prefixes
             run.failures = _failures(run, reference.positions, tolerance)
@@ -146,21 +183,20 @@ def verify(
             run = PagedRun(name, longest + 16 if "swap" in name else room)
             with tempfile.TemporaryDirectory() as folder:
                 tier = {"swap_bytes": 1 << 32} if name == "host swap" else {"store": folder} if "swap" in name else {}
-                settings: dict[str, Any] = {"threads": threads, "gpu_layers": gpu_layers, "swap_always": True, **tier}
-                with Engine(model, run.kv_tokens, 2 * REUSE_SEQUENCES, **settings) as engine:
+                with paged(run.kv_tokens, max_sequences=2 * REUSE_SEQUENCES, swap_always=True, **tier) as engine:
                     _measure_reuse(run, engine, reference)
             run.failures = _failures(run, min(sequences, REUSE_SEQUENCES) * new_tokens, tolerance)
             runs.append(run)
     passed = not any(run.failures for run in runs)
-    return Report(str(model), sequences, new_tokens, among_stock.largest, tolerance, runs, passed)
+    return Report(str(model), sequences, new_tokens, among_stock.largest, tolerance, runs, passed, exact)
 
 
-def _prompts(engine: Engine, count: int, new_tokens: int) -> list[list[int]]:
+def _prompts(engine: Engine, count: int, wanted: tuple[int, ...], new_tokens: int) -> list[list[int]]:
     """Stretches of real text if the model has a tokenizer, or else random tokens."""
     longest = engine.info.max_length - new_tokens
     if longest < 1:
         raise InvalidArgumentError(f"the model takes {engine.info.max_length} tokens in all: ask for fewer new ones")
-    lengths = [min(PROMPT_LENGTHS[i % len(PROMPT_LENGTHS)], longest) for i in range(count)]
+    lengths = [min(wanted[i % len(wanted)], longest) for i in range(count)]
     if not engine.info.has_tokenizer:
         draw = random.Random(0)
         return [[draw.randrange(engine.info.vocabulary_size) for _ in range(length)] for length in lengths]
@@ -184,7 +220,7 @@ def _generate(
     return [completion.tokens for completion in completions]
 
 
-def _measure(run: PagedRun, engine: Engine, reference: _Reference) -> None:
+def _run_freely(run: PagedRun, engine: Engine, reference: _Reference) -> None:
     for sequence, tokens in enumerate(_generate(engine, reference, f"Paged, {run.name}, free-running")):
         differing = np.flatnonzero(np.not_equal(tokens, reference.tokens[sequence]))
         if differing.size > 0:
@@ -193,9 +229,11 @@ def _measure(run: PagedRun, engine: Engine, reference: _Reference) -> None:
             run.diverged.append(reference.difference(sequence, position, tokens[first]))
     run.preemptions = engine.stats().preemptions
 
+
+def _measure(run: PagedRun, engine: Engine, reference: _Reference) -> None:
     comparison = _Comparison(reference)
     _generate(engine, reference, f"Paged, {run.name}, teacher-forced", comparison, forced=True)
-    _record(run, engine, comparison)
+    _record(run, engine, comparison, reference)
 
 
 def _measure_reuse(run: PagedRun, engine: Engine, reference: _Reference) -> None:
@@ -215,15 +253,16 @@ def _measure_reuse(run: PagedRun, engine: Engine, reference: _Reference) -> None
         stats.cached_tokens,
         stats.swapped_in_bytes,
     )
-    _record(run, engine, comparison)
+    _record(run, engine, comparison, reference)
 
 
-def _record(run: PagedRun, engine: Engine, comparison: _Comparison) -> None:
+def _record(run: PagedRun, engine: Engine, comparison: _Comparison, reference: _Reference) -> None:
     engine.check()
     run.description = engine.info.description
     run.op_runs = engine.stats().op_runs
     run.positions = len(comparison.seen)
     run.largest_difference = comparison.largest
+    run.unequal_positions = None if reference.digests is None else len(comparison.unequal)
     run.flipped = [comparison.flipped[key] for key in sorted(comparison.flipped)]
 
 
@@ -237,5 +276,6 @@ def _failures(run: PagedRun, positions: int, tolerance: float) -> list[str]:
         "nothing was preempted": run.name != "pressure" or run.preemptions > 0,
         f"a logit differs by {run.largest_difference:.3g}": run.largest_difference <= tolerance,
         f"{unexplained} tokens differ where stock's choice was clear": unexplained == 0,
+        f"at {run.unequal_positions} positions the logits are not the bits of the sequence alone": not run.unequal_positions,
     }
     return [failure for failure, holds in checks.items() if not holds]

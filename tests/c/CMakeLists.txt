@@ -25,7 +25,10 @@ add_library(wrong-block SHARED wrong_block.c)
 target_link_libraries(wrong-block PRIVATE ggml-paged ${CMAKE_DL_LIBS})
 target_link_options(wrong-block PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-as-needed>)
 
-# These two print what they measured, for test_llama_memory.py and test_architectures.py.
+# These print what they measured, for test_llama_memory.py, test_exact.py and test_architectures.py.
+add_executable(ggml-paged-test-exact test_exact.cpp)
+target_link_libraries(ggml-paged-test-exact PRIVATE llama)
+
 add_executable(ggml-paged-test-memory test_memory.cpp)
 target_link_libraries(ggml-paged-test-memory PRIVATE llama)
 

@@ -87,6 +87,8 @@ public:
         CHECK(context_ != nullptr);
     }
 
+    explicit Context(llama_context * context) : context_(context) {}
+
     llama_context * get() const { return context_.get(); }
     llama_memory_t memory() const { return llama_get_memory(get()); }
     llama_pos end_of(llama_seq_id sequence) const { return llama_memory_seq_pos_max(memory(), sequence) + 1; }

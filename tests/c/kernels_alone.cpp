@@ -30,6 +30,7 @@ struct Case {
     bool causal = true;
     bool options = false; // a soft cap, ALiBi and sinks
     bool tuned_only = false;
+    bool exact = false;
     int32_t unused_queries = 0;
     int32_t first_slot = 0;
 
@@ -47,6 +48,7 @@ struct Case {
         params.threads = threads;
         params.causal = causal;
         params.kernel = kernel;
+        params.exact = exact;
         return std::make_unique<CpuPlan>(params);
     }
 
@@ -58,8 +60,13 @@ struct Case {
         const RandomRows v(v_type, v_dim, kv_heads, list, first_slot, 2);
         const size_t rows = static_cast<size_t>(shape.queries) * shape.heads;
         Floats q(rows * k_dim);
-        std::mt19937 random(k_dim);
-        std::generate(q.begin(), q.end(), [&] { return std::uniform_real_distribution<float>(-6, 6)(random); });
+        // By position, so that a query is the same in any batch.
+        const auto floats = static_cast<ptrdiff_t>(shape.heads) * k_dim;
+        for (int32_t row = 0; row < list.queries(); ++row) {
+            std::minstd_rand random(list.batch().query_positions[row] + 1);
+            std::generate_n(q.begin() + row * floats, floats,
+                            [&] { return std::uniform_real_distribution<float>(-6, 6)(random); });
+        }
         const Floats per_head(shape.heads, 0.02F);
         Floats result(rows * v_dim, NAN);
 
@@ -229,6 +236,59 @@ void a_small_batch_after_a_large_one_equals_a_fresh_run() {
     });
 }
 
+// The last query is alone in a narrow task, and then among others in a wide one, whole or cut in parts.
+void exact_mode_gives_a_query_the_same_bits_in_any_task() {
+    for (const Type type : {Type::f16, Type::q8_0, Type::other}) {
+        Case c;
+        c.exact = true;
+        c.k_type = c.v_type = type;
+        c.k_dim = c.v_dim = type == Type::f16 ? 40 : 32;
+        c.options = type == Type::q8_0;
+        c.window = type == Type::other ? 600 : 0;
+        c.lengths = {{1030, 9}};
+        compare(c);
+        for_each_kernel([&](const char * kernel) {
+            c.lengths = {{1030, 1}};
+            const Floats alone = c.run(kernel);
+            for (const auto & [queries, threads] : {std::pair(9, 1), {9, 4}, {3, 2}}) {
+                c.lengths = {{1030, queries}};
+                c.threads = threads;
+                const Floats among = c.run(kernel);
+                CHECK(std::equal(alone.rbegin(), alone.rend(), among.rbegin()));
+            }
+        });
+    }
+}
+
+void a_product_is_right_and_the_same_bits_in_any_tile() {
+    constexpr int32_t columns = 7;
+    constexpr int32_t rows = 80;
+    const SequenceList list({{16, 1}});
+    for (const Type type : {Type::f16, Type::bf16, Type::f32}) {
+        for (const int32_t dim : {3, 32, 77}) {
+            const RandomRows weights(type, dim, 1, list, 0, 1);
+            Floats x(size_t{rows} * dim);
+            std::mt19937 random(dim);
+            std::generate(x.begin(), x.end(), [&] { return std::uniform_real_distribution<float>(-1, 1)(random); });
+            for_each_kernel([&](const char * name) {
+                const auto multiply = choose_kernel(name, {}).multiply;
+                Floats all(size_t{rows} * columns, NAN);
+                multiply({weights.rows, 0, columns, x.data(), static_cast<size_t>(dim), rows, all.data(), columns});
+                Floats w(dim);
+                for (int64_t i = 0; i < int64_t{rows} * columns; ++i) {
+                    const float * row = &x[i / columns * dim];
+                    const int64_t column = i % columns;
+                    weights.rows.to_float(weights.rows.data + column * weights.rows.slot_stride, w.data(), dim);
+                    CHECK(std::abs(all[i] - std::inner_product(w.begin(), w.end(), row, 0.0)) < 1e-5);
+                    Floats one(columns);
+                    multiply({weights.rows, column, column + 1, row, 0, 1, one.data(), 0});
+                    CHECK(one[column] == all[i]);
+                }
+            });
+        }
+    }
+}
+
 } // namespace
 
 int main(int argc, char ** argv) {
@@ -244,6 +304,8 @@ int main(int argc, char ** argv) {
         TEST(queries_of_1_7_and_33_tokens_match_in_1_and_4_splits),
         TEST(padded_queries_read_nothing_and_give_zeros),
         TEST(a_small_batch_after_a_large_one_equals_a_fresh_run),
+        TEST(exact_mode_gives_a_query_the_same_bits_in_any_task),
+        TEST(a_product_is_right_and_the_same_bits_in_any_tile),
     };
     return RUN_TESTS(tests, argc, argv);
 }

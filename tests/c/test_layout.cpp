@@ -11,7 +11,8 @@ struct Planned {
     Planned(const std::vector<Length> & lengths, int32_t heads, int32_t kv_heads, int32_t threads, int32_t window = 0,
             int32_t chunk = 0) {
         const SequenceList list(lengths);
-        shape = {list.queries(), list.slots, heads, kv_heads, heads / kv_heads, 128, 128, window, chunk, threads, true};
+        shape = {list.queries(), list.slots, heads, kv_heads, heads / kv_heads, 128, 128, window,
+                 chunk,          threads,    true,  false};
         layout.build(shape, list.batch());
     }
 

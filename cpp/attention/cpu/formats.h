@@ -70,6 +70,15 @@ struct Q4 {
     static Group read_all(const char * group) { return load_int4_group(group + scale_bytes); }
 };
 
+// A quantised format, read as the floats that `convert` gives.
+template <typename Format>
+struct Scaled {
+    static constexpr bool quantised = false;
+    static constexpr size_t group_bytes = Format::group_bytes;
+
+    static Vec read(const char * group, size_t i) { return Format::read(group, i) * splat_f16(scale_of(group)); }
+};
+
 // Calls visit(the format of `rows`). Returns false if it has none, and ggml must convert it.
 template <typename Visit>
 bool with_format(const Rows & rows, const Visit & visit) {

@@ -63,8 +63,8 @@ public:
         Streams k(operands_.k, task_);
         Streams v(operands_.v, task_);
         start();
-        for_each_keys<chunk_keys>(task_, [&](const Chunk & chunk, const Chunk & next) {
-            if (chunk.first == task_.key_begin) {
+        for_each_keys<chunk_keys>(shape_, task_, [&](const Chunk & chunk, const Chunk & next) {
+            if (chunk.first <= task_.key_begin) {
                 k.point_at(chunk);
             }
             v.point_at(chunk);
@@ -96,9 +96,23 @@ private:
         }
     }
 
+    // Integers would round otherwise than a wide task does.
+    template <typename Visit>
+    bool with_fitting_format(const Rows & rows, const Visit & visit) const {
+        return with_format(rows, [&](auto format) {
+            if constexpr (decltype(format)::quantised) {
+                if (shape_.exact) {
+                    visit(Scaled<decltype(format)>());
+                    return;
+                }
+            }
+            visit(format);
+        });
+    }
+
     void start() {
         bool quantised = false;
-        with_format(operands_.k, [&](auto format) { quantised = decltype(format)::quantised; });
+        with_fitting_format(operands_.k, [&](auto format) { quantised = decltype(format)::quantised; });
         float * const q = buffers_.converted;
         fill(q, buffers_.k_groups * group_values, 0);
         fill(reinterpret_cast<float *>(buffers_.values), all_rows_ * buffers_.v_groups * group_values, 0);
@@ -146,7 +160,7 @@ private:
                 }
             }
         };
-        const bool in_place = with_format(rows, [&](auto format) {
+        const bool in_place = with_fitting_format(rows, [&](auto format) {
             each_head([&](Heads heads, size_t head, float * scores) { visit(format, heads, rows.dim, head, scores); });
         });
         if (in_place) {

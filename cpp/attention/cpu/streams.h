@@ -23,7 +23,7 @@ using Chunk = Keys<chunk_keys>;
 
 // A key's turn is its place in the order of reading. They come to whole steps.
 inline int32_t turns_of(const Chunk & chunk) {
-    return round_up(chunk.count, step_keys);
+    return round_up(chunk.span, step_keys);
 }
 
 // Calls visit(turn, index in the chunk). An index may be past the chunk's count.

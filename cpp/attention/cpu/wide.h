@@ -5,65 +5,26 @@
 // across lanes, and both products are the same loop.
 #pragma once
 
+#include "cpp/attention/cpu/exact.h"
 #include "cpp/attention/cpu/formats.h"
 #include "cpp/attention/cpu/prefetcher.h"
 #include "cpp/attention/cpu/scores.h"
 
 namespace ggml_paged::GGML_PAGED_ISA {
 
-constexpr int tile_keys = 64;
-
-// The rows are cut into panels. A product keeps a strip of a panel in registers.
-constexpr int panel_vectors = 3;
-constexpr int panel_rows = panel_vectors * lanes;
-constexpr int longest_strip = 8;
-
-template <int vectors>
-constexpr int strip_of = longest_strip * vectors <= tile_sums ? longest_strip : longest_strip / 2;
-
-// c[i][row] = (c[i][row] * keep[row], or 0 without `keep`) + sum over j < depth of a(i, j) * b[j][row], for i < strip.
-// `b` and `c` are `panel_rows` wide, of which `vectors` are used.
-template <int vectors>
-void multiply_strip(const float * a, size_t a_i_stride, size_t a_j_stride, const float * b, int32_t depth,
-                    const float * keep, float * c) {
-    constexpr int strip = strip_of<vectors>;
-    Vec sums[strip * vectors];
-    const auto out = [&](int n) { return c + n / vectors * panel_rows + n % vectors * lanes; };
-    GGML_PAGED_UNROLL
-    for (int n = 0; n < strip * vectors; ++n) {
-        sums[n] = keep != nullptr ? load(out(n)) * load(keep + n % vectors * lanes) : splat(0);
-    }
-    GGML_PAGED_UNROLL_TWICE
-    for (int32_t j = 0; j < depth; ++j, a += a_j_stride, b += panel_rows) {
-        Vec row[vectors];
-        GGML_PAGED_UNROLL
-        for (int v = 0; v < vectors; ++v) {
-            row[v] = load(b + v * lanes);
-        }
-        GGML_PAGED_UNROLL
-        for (int i = 0; i < strip; ++i) {
-            const Vec x = splat(a[i * a_i_stride]);
-            GGML_PAGED_UNROLL
-            for (int v = 0; v < vectors; ++v) {
-                sums[i * vectors + v] = fma(x, row[v], sums[i * vectors + v]);
-            }
-        }
-    }
-    GGML_PAGED_UNROLL
-    for (int n = 0; n < strip * vectors; ++n) {
-        store(out(n), sums[n]);
-    }
-}
-
+template <bool exact>
 class WideTask {
 public:
+    static constexpr int tile_keys = exact ? chunk_keys : 64;
+
     struct Buffers {
         Buffers(const Shape & shape, Arena & arena)
             : rows(round_up(most_rows(shape), panel_rows)), k_stride(padded(shape.k_dim) + line_floats),
               v_stride(padded(shape.v_dim) + line_floats), q(arena.take(rows * shape.k_dim)),
               values(arena.take(rows * padded(shape.v_dim))), maxes(arena.take(rows)), sums(arena.take(rows)),
               keep(arena.take(panel_rows)), scores(arena.take(size_t{tile_keys} * panel_rows)),
-              k(arena.take(tile_keys * k_stride)), v(arena.take(tile_keys * v_stride)) {}
+              k(arena.take(tile_keys * k_stride)), v(arena.take(tile_keys * v_stride)),
+              parts(exact ? rows : 0, padded(shape.v_dim), arena) {}
 
         size_t rows;
         size_t k_stride; // a line more than the row, or a power of two would crowd a column into few cache sets
@@ -76,6 +37,7 @@ public:
         float * scores; // [tile_keys][panel_rows]
         float * k;      // [tile_keys][k_stride]
         float * v;      // [tile_keys][v_stride]
+        ExactParts parts;
     };
 
     WideTask(const Shape & shape, const Operands & operands, const Task & task, Arena & arena, float * states)
@@ -84,7 +46,12 @@ public:
 
     void run() {
         start();
-        for_each_keys<tile_keys>(task_, [&](const Tile & tile, const Tile & next) { attend(tile, next); });
+        for_each_keys<tile_keys>(shape_, task_, [&](const Tile & tile, const Tile & next) {
+            attend(tile, next);
+            if (exact && (next.count == 0 || next.first == exact_part_begin(next.first))) {
+                buffers_.parts.close(padded_rows(), buffers_.maxes, buffers_.values);
+            }
+        });
         finish();
     }
 
@@ -102,15 +69,20 @@ private:
         void advance() { prefetcher.advance(pairs_per_strip); }
     };
 
+    // Where a tile's key `i` lies in the buffers.
+    static size_t place_of(size_t i) { return exact ? whole_chunk_turn(i) : i; }
+
+    size_t padded_rows() const { return round_up(rows_.count(), panel_rows); }
     float * q_of(int32_t first_row) const { return buffers_.q + static_cast<size_t>(first_row) * shape_.k_dim; }
     float * values_of(int32_t first_row) const { return buffers_.values + first_row * padded(shape_.v_dim); }
 
     void start() {
-        const size_t rows = round_up(rows_.count(), panel_rows);
+        const size_t rows = padded_rows();
         fill(buffers_.q, rows * shape_.k_dim, 0);
         fill(buffers_.values, rows * padded(shape_.v_dim), 0);
         fill(buffers_.maxes, rows, no_score);
         fill(buffers_.sums, rows, 0);
+        buffers_.parts.clear(exact ? rows : 0);
         for (int32_t row = 0; row < rows_.count(); ++row) {
             const int32_t lane = row % panel_rows;
             rows_.read_q(row, task_.head_begin, q_of(row - lane) + lane, panel_rows);
@@ -120,9 +92,9 @@ private:
     void convert_tile(const Rows & source, const Tile & tile, float * to, size_t stride) const {
         const char * heads[tile_keys];
         for (int32_t i = 0; i < tile_keys; ++i) {
-            heads[i] = address_of(source, tile.slots[i], task_.head_begin);
+            heads[place_of(i)] = address_of(source, tile.slots[i], task_.head_begin);
         }
-        convert(source, {heads, 0}, round_up(tile.count, longest_strip), to, stride);
+        convert(source, {heads, 0}, round_up(tile.span, longest_strip), to, stride);
     }
 
     void attend(const Tile & tile, const Tile & next) {
@@ -143,16 +115,23 @@ private:
     GGML_PAGED_APART void attend_panel(const Tile & tile, int32_t first, Ahead & k_ahead, Ahead & v_ahead) {
         constexpr int strip = strip_of<vectors>;
         const int32_t last = smaller(first + panel_rows, rows_.count()) - 1;
-        const int32_t keys = clamped(rows_.query(last).key_end - tile.first, tile.count);
-        if (keys == 0 || rows_.query(first).key_begin >= tile.first + keys) {
+        const int32_t seen = clamped(rows_.query(last).key_end - tile.first, tile.count);
+        if (seen == 0 || rows_.query(first).key_begin >= tile.first + seen) {
             return;
         }
+        const int32_t keys = exact ? tile_keys : seen;
 
         float * scores = buffers_.scores;
         for (size_t key = 0; key < static_cast<size_t>(keys); key += strip) {
             k_ahead.advance();
-            multiply_strip<vectors>(buffers_.k + key * buffers_.k_stride, buffers_.k_stride, 1, q_of(first),
-                                    shape_.k_dim, nullptr, scores + key * panel_rows);
+            const float * k = buffers_.k + key * buffers_.k_stride;
+            if constexpr (exact) {
+                score_strip_by_lanes<vectors>(k, buffers_.k_stride, q_of(first), shape_.k_dim,
+                                              scores + key * panel_rows);
+            } else {
+                multiply_strip<vectors>(k, buffers_.k_stride, 1, q_of(first), shape_.k_dim, nullptr,
+                                        scores + key * panel_rows);
+            }
         }
         if (operands_.softcap != 0) {
             for (size_t key = 0; key < static_cast<size_t>(keys); ++key) {
@@ -175,18 +154,18 @@ private:
     // Adds ALiBi to a row's scores, and hides those that its query may not see.
     void mask(int32_t row, const Tile & tile, int32_t keys, float * scores) const {
         const Query & query = rows_.query(row);
-        const size_t end = clamped(query.key_end - tile.first, keys);
+        const size_t end = clamped(query.key_end - tile.first, smaller(keys, tile.count));
         const size_t begin = clamped(query.key_begin - tile.first, static_cast<int32_t>(end));
         for (size_t i = 0; i < begin; ++i) {
-            scores[i * panel_rows] = minus_infinity;
+            scores[place_of(i) * panel_rows] = minus_infinity;
         }
         if (const float slope = rows_.slope(row, task_.head_begin); slope != 0) {
             for (size_t i = begin; i < end; ++i) {
-                scores[i * panel_rows] -= slope * distance(query, tile.positions[i]);
+                scores[place_of(i) * panel_rows] -= slope * distance(query, tile.positions[i]);
             }
         }
         for (size_t i = end; i < static_cast<size_t>(keys); ++i) {
-            scores[i * panel_rows] = minus_infinity;
+            scores[place_of(i) * panel_rows] = minus_infinity;
         }
     }
 
@@ -196,7 +175,6 @@ private:
         float * const scores = buffers_.scores;
         float * const end = scores + static_cast<size_t>(keys) * panel_rows;
         float * const maxes = buffers_.maxes + first;
-        float * const sums = buffers_.sums + first;
         Vec top[vectors];
         GGML_PAGED_UNROLL
         for (int v = 0; v < vectors; ++v) {
@@ -210,26 +188,35 @@ private:
         }
         GGML_PAGED_UNROLL
         for (int v = 0; v < vectors; ++v) {
-            Vec sum = splat(0);
-            for (float * at = scores + v * lanes; at < end; at += panel_rows) {
-                const Vec weight = exp2(load(at) - top[v]);
-                store(at, weight);
-                sum = sum + weight;
-            }
             const Vec keep = exp2(load(maxes + v * lanes) - top[v]);
             store(buffers_.keep + v * lanes, keep);
             store(maxes + v * lanes, top[v]);
-            store(sums + v * lanes, fma(load(sums + v * lanes), keep, sum));
+            // As many sums as a narrow task has lanes, or one.
+            constexpr size_t ways = exact ? lanes : 1;
+            float * const sums =
+                exact ? buffers_.parts.lane_sums(first + v * lanes) : buffers_.sums + first + v * lanes;
+            for (size_t way = 0; way < ways; ++way) {
+                const Vec kept = load(sums + way * lanes) * keep;
+                Vec sum = exact ? kept : splat(0);
+                for (float * at = scores + way * panel_rows + v * lanes; at < end; at += ways * panel_rows) {
+                    const Vec weight = exp2(load(at) - top[v]);
+                    store(at, weight);
+                    sum = sum + weight;
+                }
+                store(sums + way * lanes, exact ? sum : kept + sum);
+            }
         }
     }
 
     void finish() {
+        const RowStates all =
+            exact ? buffers_.parts.folded() : RowStates{buffers_.maxes, buffers_.sums, buffers_.values};
         for (int32_t row = 0; row < rows_.count(); ++row) {
             const int32_t lane = row % panel_rows;
-            const float * values = values_of(row - lane) + lane;
+            const float * values = all.values + (row - lane) * padded(shape_.v_dim) + lane;
             float * state = states_ + row * state_floats(shape_);
-            state[state_max] = buffers_.maxes[row];
-            state[state_sum] = buffers_.sums[row];
+            state[state_max] = all.maxes[row];
+            state[state_sum] = all.sums[row];
             for (size_t d = 0; d < static_cast<size_t>(shape_.v_dim); ++d) {
                 state[state_values + d] = values[d * panel_rows];
             }

@@ -49,6 +49,8 @@ inline Vec max_across(Vec x) {
     return max(x, _mm256_shuffle_ps(x, x, 0xb1));
 }
 
+constexpr int sum_order[lanes] = {0, 2, 1, 3, 4, 6, 5, 7};
+
 inline void store_sums(Vec a, Vec b, Vec c, Vec d, float * ab, float * cd) {
     const Vec pairs_ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
     const Vec pairs_cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);

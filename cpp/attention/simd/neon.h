@@ -80,6 +80,8 @@ inline Vec low_bits_to_exponent(Vec x) {
             vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(x.high), 23))};
 }
 
+constexpr int sum_order[lanes] = {0, 4, 1, 5, 2, 6, 3, 7};
+
 inline void store_sums(Vec a, Vec b, Vec c, Vec d, float * ab, float * cd) {
     const float32x4_t sums =
         vpaddq_f32(vpaddq_f32(a.low + a.high, b.low + b.high), vpaddq_f32(c.low + c.high, d.low + d.high));

@@ -83,6 +83,9 @@ inline Vec zero_where_less(Vec x, Vec a, Vec b) { return a < b ? splat(0) : x; }
 // The float whose exponent field holds the lowest bits of `x`.
 inline Vec low_bits_to_exponent(Vec x) { return from_bits(bits_of(x) << 23); }
 
+// store_sums adds neighbours in this list of lanes, then neighbouring sums, and so on.
+constexpr int sum_order[lanes] = {0, 2, 1, 3};
+
 // Sums the lanes of each vector. Writes the sums of a and b at `ab`, and those of c and d at `cd`.
 inline void store_sums(Vec a, Vec b, Vec c, Vec d, float * ab, float * cd) {
     const auto sum = [](Vec x) { return (x[0] + x[2]) + (x[1] + x[3]); };

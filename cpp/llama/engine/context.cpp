@@ -72,6 +72,9 @@ int32_t kv_tokens_for(const Model & model, const ggml_paged_engine_params & para
 
 llama_context_ptr open(const Model & model, const ggml_paged_engine_params & params, int32_t kv_tokens) {
     check_block_size(params.block_size);
+    if (params.exact && !params.paged) {
+        fail(GGML_PAGED_UNSUPPORTED, "exact mode needs the paged path");
+    }
     llama_context_params wanted = llama_context_default_params();
     wanted.n_seq_max = params.max_sequences;
     // llama.cpp needs a batch, and so a context, with room for one token of each sequence.
@@ -86,8 +89,8 @@ llama_context_ptr open(const Model & model, const ggml_paged_engine_params & par
     }
 
     const LlamaErrors errors(LlamaErrors::Aborts::become_exceptions);
-    llama_context_ptr context(
-        init_context(model.get(), wanted, {params.paged, params.block_size, ceil_div(kv_tokens, params.block_size)}));
+    llama_context_ptr context(init_context(
+        model.get(), wanted, {params.paged, params.exact, params.block_size, ceil_div(kv_tokens, params.block_size)}));
     if (!context) {
         fail(GGML_PAGED_UNSUPPORTED, "cannot make a context of ", kv_tokens, " tokens: ", errors.cause());
     }
@@ -144,7 +147,8 @@ void Context::set_up_swap(const ggml_paged_engine_params & params) {
     swap.store_path = params.store_path;
     swap.store_bytes = params.store_bytes;
     swap.always = params.swap_always;
-    const std::string model_id = params.store_path != nullptr ? model_id_of(params.model_path, params.kv_type) : "";
+    const std::string model_id =
+        params.store_path != nullptr ? model_id_of(params.model_path, params.kv_type, *context_) : "";
     swap.model_id = model_id.c_str();
     tables_->prefixes().set_swap(std::make_unique<Swap>(swap, tables_->pool().block_size()));
 }

@@ -72,6 +72,10 @@ inline std::vector<common_arg> options() {
                    "keep the KV cache in blocks and use paged attention; implies --kv-unified and flash attention "
                    "(default: disabled)\n(env: LLAMA_KV_PAGED)",
                    [](common_params &, bool enabled) { ggml_paged_llama_enable_by_default(enabled); }),
+        common_arg({"--kv-exact"}, {"--no-kv-exact"},
+                   "--kv-paged, with logits that are the same bits in any batch; on the CPU alone "
+                   "(default: disabled)\n(env: LLAMA_KV_EXACT)",
+                   [](common_params &, bool exact) { ggml_paged_llama_set_exact_by_default(exact); }),
         common_arg({"--kv-block-size"}, "N",
                    "with --kv-paged, the tokens in a block: a power of two up to 256 (default: 16)", set_block_size)
             .set_env("LLAMA_ARG_KV_BLOCK_SIZE"),
@@ -88,6 +92,11 @@ inline void after_parsing(common_params & params) {
     }
     // The programs size their work by their own copy of kv_unified, so it must agree with the context's.
     params.kv_unified = true;
+
+    if (default_params().exact && params.n_cache_reuse > 0) {
+        throw std::invalid_argument(
+            "error: --cache-reuse gives a prompt KV that was computed for another, so it cannot go with --kv-exact");
+    }
 
     // A waiting request holds one of the server's threads, and the 503 needs another. It starts 1,024 more on demand.
     const int32_t beyond_those = params.paged.queue - ServerOptions().queue;

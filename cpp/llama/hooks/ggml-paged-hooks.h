@@ -15,6 +15,7 @@ struct llama_memory_i;
 struct llama_model;
 struct llama_ubatch;
 struct llm_graph_context;
+class llama_kv_cache;
 
 namespace ggml_paged {
 
@@ -32,7 +33,7 @@ ggml_backend_buffer_type * kv_buffer_type(ggml_backend_buffer_type * stock);
 // Gives each of a new context's caches its pool. Null if the paged path is off.
 std::shared_ptr<PagedContext> attach(llama_context & context);
 
-// Logs what is paged, once the first graph has shown it.
+// Logs what is paged, once the first graph has shown it. Throws if exact mode cannot keep its promise.
 void report(const llama_model & model, const PagedContext & paged);
 
 // Each is called just before the cells change.
@@ -74,6 +75,9 @@ std::vector<SlotInfo> slot_infos(std::vector<Cells> placed) {
 bool before_seq_add(llama_memory_i * memory, int32_t sequence, int32_t begin, int32_t end, int32_t delta);
 bool before_seq_div(llama_memory_i * memory, int32_t sequence, int32_t begin, int32_t end, int divisor);
 
+// In exact mode, the keys that are not to be shifted return to what they are now when the result is dropped.
+std::shared_ptr<void> keep_unshifted_keys(const llama_context & context, const llama_kv_cache & cache);
+
 // The arguments of llm_graph_context::build_attn_mha that matter to us.
 struct Attention {
     ggml_tensor * q;
@@ -89,6 +93,9 @@ struct Attention {
 
 // The layer's attention on the paged op, or null to leave it to stock.
 ggml_tensor * build_attention(const llm_graph_context & graph, const Attention & attention);
+
+// In exact mode, holds each of a finished graph's matrix products to one way of rounding.
+void finish_graph(const llm_graph_context & graph);
 
 } // namespace hooks
 } // namespace ggml_paged

@@ -8,10 +8,14 @@
 
 namespace ggml_paged {
 
-inline bool is_enabled() {
+inline ggml_paged_llama_params default_params() {
     ggml_paged_llama_params params;
     ggml_paged_llama_defaults(&params, sizeof(params));
-    return params.enabled;
+    return params;
+}
+
+inline bool is_enabled() {
+    return default_params().enabled;
 }
 
 // llama-server's flags.

@@ -141,10 +141,12 @@ private:
             return;
         }
         const Rank rank = {scheduler_.arrival(task.params.paged.priority), task.id};
-        task.params.paged.arrival = rank.arrival;
-        for (server_task & child : task.child_tasks) {
-            child.params.paged.arrival = rank.arrival;
-        }
+        const auto settle = [&](server_task & each) {
+            each.params.paged.arrival = rank.arrival;
+            each.params.n_cache_reuse = exact_ ? 0 : each.params.n_cache_reuse;
+        };
+        settle(task);
+        std::for_each(task.child_tasks.begin(), task.child_tasks.end(), settle);
         ranks_[task.id] = rank;
         queue_.emplace(rank, std::move(task));
     }
@@ -235,6 +237,7 @@ private:
     SlotScheduler scheduler_;
     std::map<Rank, server_task> queue_;
     std::unordered_map<int, Rank> ranks_; // by task
+    bool exact_ = default_params().exact;
     bool launching_ = false;
     int64_t refused_ = 0;
     ServerStats stats_; // as of the latest step, so that they can be read during one

@@ -66,11 +66,12 @@ inline std::string kv_settings(const common_params & params) {
 }
 
 // With the defaults it is the engine's, so that the two can share a store.
-inline std::string model_id(const common_params & params) {
+inline std::string model_id(const common_params & params, const llama_context & context) {
     std::string kv = ggml_type_name(params.cache_type_k);
     kv += params.cache_type_v != params.cache_type_k ? std::string("/") + ggml_type_name(params.cache_type_v) : "";
     const std::string settings = kv_settings(params);
-    return model_id_of(params.model.path, kv) + (settings != kv_settings(common_params()) ? ", " + settings : "");
+    return model_id_of(params.model.path, kv, context) +
+           (settings != kv_settings(common_params()) ? ", " + settings : "");
 }
 
 inline bool is_activated(const common_adapter_lora_info & adapter) {
@@ -97,7 +98,8 @@ public:
         setup.only_text = impl_.mctx == nullptr && !params.embedding && params.n_cache_reuse == 0 &&
                           !by_version::decides(impl_, 0) &&
                           std::none_of(params.lora_adapters.begin(), params.lora_adapters.end(), is_activated);
-        setup.model_id = params.paged.store.empty() ? "" : model_id(params);
+        setup.model_id = params.paged.store.empty() ? "" : model_id(params, *impl_.ctx_tgt);
+        setup.exact = default_params().exact;
         return setup;
     }
 

@@ -46,7 +46,7 @@ void CountedMemory::release(int32_t slot) {
 }
 
 void CountedMemory::stash(int32_t slot) {
-    if (uses_stash(slot) && counts_[slot].computed > 0) {
+    if (uses_stash(slot) && counts_[slot].computed > 0 && may_outlive_its_request(slot)) {
         slots_.stash(slot);
     }
 }

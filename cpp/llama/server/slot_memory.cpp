@@ -22,14 +22,18 @@ int64_t swap_bytes_for(const llama_context & context, const ServerSetup & setup)
 
 SlotMemory::SlotMemory(Slots & slots, const ServerSetup & setup, int32_t blocks, int32_t block_size)
     : slots_(slots), seats_(slots.count()), swap_bytes_(swap_bytes_for(*slots.contexts()[0], setup)), blocks_(blocks),
-      block_size_(block_size), saves_slots_(setup.saves_slots) {}
+      block_size_(block_size), saves_slots_(setup.saves_slots), exact_(setup.exact) {}
 
 int64_t SlotMemory::blocks_of(int32_t tokens) const {
     return std::min(ceil_div(tokens, block_size_), blocks_);
 }
 
 bool SlotMemory::may_reuse(int32_t slot, const Scope & scope) const {
-    return scope.shares && (seats_[slot].is_anyones || seats_[slot].scope == scope);
+    return scope.shares && may_outlive_its_request(slot) && (seats_[slot].is_anyones || seats_[slot].scope == scope);
+}
+
+bool SlotMemory::may_outlive_its_request(int32_t slot) const {
+    return !exact_ || seats_[slot].origin == Seat::Origin::computed;
 }
 
 void SlotMemory::clear(int32_t slot) {

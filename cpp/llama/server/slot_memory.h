@@ -59,6 +59,9 @@ public:
     bool drop_a_kept_one() override;
 
 protected:
+    // False in exact mode for KV that was shifted or read from a file, which computing it again might not give.
+    bool may_outlive_its_request(int32_t slot) const;
+
     // Takes the slot's cells, in every context.
     virtual void release(int32_t slot) = 0;
     void park(int32_t slot);
@@ -76,6 +79,7 @@ private:
     int32_t blocks_;
     int32_t block_size_;
     bool saves_slots_;
+    bool exact_;
     int64_t parked_bytes_ = 0;
     int64_t bytes_out_ = 0;
     int64_t bytes_in_ = 0;

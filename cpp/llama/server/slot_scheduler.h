@@ -16,7 +16,8 @@ struct ServerSetup {
     int32_t cache_ram_mib = 0;
     bool saves_slots = false;
     bool only_text = false; // every slot's KV will follow from its tokens and its Scope
-    std::string model_id;   // for the store
+    bool exact = false;
+    std::string model_id; // for the store
 };
 
 // As a prefix's scope. Each that does not share gets another.

@@ -6,7 +6,8 @@ from .server_hooks import SERVER_HOOKS
 
 FOLDER = "ggml-paged"  # in the tree, for our sources
 GGML_CUDA = "ggml/src/ggml-cuda/ggml-cuda.cu"
-OPTIONAL_FOLDERS = ("ggml/src/ggml-cuda", "tools/server")  # a fork may leave them out
+GGML_CPU = "ggml/src/ggml-cpu/ggml-cpu.c"
+OPTIONAL_FOLDERS = ("ggml/src/ggml-cpu", "ggml/src/ggml-cuda", "tools/server")  # a fork may leave them out
 
 _CONTEXT = function("llama_context::llama_context")
 _CELLS = r"\bclass\s+llama_kv_cells\s*\{"
@@ -146,6 +147,27 @@ LIBRARY_HOOKS = (
         "    if (auto * paged = ggml_paged::hooks::build_attention(*this, "
         "{ q, k, v, kq_b, kq_mask, sinks, v_mla, kq_scale, il })) return paged;",
         within=(function("llm_graph_context::build_attn_mha"),),
+    ),
+    Hook(
+        "finished graph",
+        "src/llama-model.cpp",
+        "    ggml_paged::hooks::finish_graph(*llm);",
+        within=(function("llama_model::build_graph"),),
+        after=(before(r"return\s+llm\b"),),
+    ),
+    Hook(
+        "unshifted keys",
+        "src/llama-kv-cache.cpp",
+        "        const auto unshifted = ggml_paged::hooks::keep_unshifted_keys(*lctx, *this);",
+        within=(function("llama_kv_cache::update"),),
+        after=(r"\bif\s*\(\s*do_shift\s*\)\s*\{",),
+    ),
+    Hook("CPU declarations", GGML_CPU, '#include "ggml-paged-cpu-hooks.h"', after=(FIRST_INCLUDE,)),
+    Hook(
+        "CPU products",
+        GGML_CPU,
+        "    if (ggml_paged_cpu_takes(params, tensor)) return;",
+        within=(function("ggml_compute_forward"),),
     ),
     Hook("option declarations", "common/common.h", '#include "ggml-paged-options.h"', after=(FIRST_INCLUDE,)),
     Hook(

@@ -31,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     attention.set_defaults(run=_attention)
     decode = kinds.add_parser("decode", help="llama-batched-bench beside stock's best mode")
     options.add_model(decode, f"{DEFAULT_MODEL}:Q8_0")
+    decode.add_argument("--exact", action="store_true", help="also time exact mode")
     decode.set_defaults(run=_decode)
     schedule = kinds.add_parser("schedule", help="scheduling and planning as a share of the engine's steps")
     options.add_model(schedule, f"{DEFAULT_MODEL}:Q8_0")
@@ -117,9 +118,12 @@ def _decode(args: argparse.Namespace) -> int:
         "Best stock mode": "{best_mode}",
         "Stock tokens/s": "{stock:.1f}",
         "Paged tokens/s": "{paged:.1f}",
+        "Exact tokens/s": "{exact[speed]:.1f}",
+        "Exact, of paged": "{exact[to_paged][ratio]:.0%}",
+        "Exact, times stock": "{exact[to_stock][ratio]:.2f}",
     }
     model = resolve_model(args.model)
-    rows = [time_decode(name, DECODE_ROWS[name], model, args.rounds, args.threads) for name in args.rows]
+    rows = [time_decode(name, DECODE_ROWS[name], model, args.rounds, args.threads, args.exact) for name in args.rows]
     results = [result for row in rows for result in row]
     _report(results, columns, args.json)
     if args.plot:

@@ -5,7 +5,7 @@ import dataclasses
 import json
 
 from .. import resolve_model
-from .._verify import REUSE_RUNS, Report, verify
+from .._verify import EXACT_RUNS, REUSE_RUNS, Report, verify
 from . import options
 from .terminal import console, printable, table
 
@@ -16,12 +16,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_tokens(parser, 64)
     options.add_threads(parser)
     parser.add_argument("-ngl", "--gpu-layers", type=int, metavar="N", help="default: all, if there is a GPU")
+    parser.add_argument(
+        "--exact", action="store_true", help="in exact mode, and every run must give the bits of each sequence alone"
+    )
     options.add_json(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    report = verify(resolve_model(args.model), args.sequences, args.max_tokens, args.threads, args.gpu_layers)
+    model = resolve_model(args.model)
+    report = verify(model, args.sequences, args.max_tokens, args.threads, args.gpu_layers, args.exact)
     if args.json:
         print(json.dumps(dataclasses.asdict(report)))
     else:
@@ -36,8 +40,10 @@ def _show(report: Report) -> None:
         f"{report.sequences} sequences, {report.new_tokens} new tokens each. Stock's own modes differ by up to "
         f"{report.stock_difference:.3g} in a logit, so ours may by {report.tolerance:.3g}."
     )
-    figures = table("Run", "Tokens", "Preemptions", "Op runs", "Largest difference", "Same top token", "Same text")
+    columns = ["Run", "Tokens", "Preemptions", "Op runs", "Largest difference", "Same top token", "Same text"]
+    figures = table(*columns, *(["Same bits"] if report.exact else []))
     for run in report.runs:
+        same_bits = f"{run.positions - (run.unequal_positions or 0):,} of {run.positions:,}"
         figures.add_row(
             run.name,
             f"{run.kv_tokens:,}",
@@ -45,7 +51,10 @@ def _show(report: Report) -> None:
             f"{run.op_runs:,}",
             f"{run.largest_difference:.3g}",
             f"{run.positions - len(run.flipped):,} of {run.positions:,}",
-            "" if run.name in REUSE_RUNS else f"{report.sequences - len(run.diverged)} of {report.sequences}",
+            ""
+            if run.name in (*EXACT_RUNS, *REUSE_RUNS)
+            else f"{report.sequences - len(run.diverged)} of {report.sequences}",
+            *([same_bits] if report.exact else []),
         )
     out.print(figures)
 

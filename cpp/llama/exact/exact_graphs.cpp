@@ -1,0 +1,98 @@
+#include "cpp/llama/exact/exact_graphs.h"
+
+#include "cpp/common/error.h"
+#include "cpp/llama/exact/product_trial.h"
+
+#include <llama-cparams.h>
+#include <llama-graph.h>
+
+#include <algorithm>
+#include <set>
+
+namespace ggml_paged {
+namespace {
+
+bool is_product(const ggml_tensor & node) {
+    // The one hint is that of a Hadamard transform, which ggml computes row by row.
+    const bool has_hint = node.op_params[1] != 0;
+    return !ggml_is_empty(&node) && (node.op == GGML_OP_MUL_MAT_ID || (node.op == GGML_OP_MUL_MAT && !has_hint));
+}
+
+void require_no_accelerator(ggml_backend_sched_t scheduler) {
+    for (int i = 0; i < ggml_backend_sched_get_n_backends(scheduler); ++i) {
+        ggml_backend_dev_t device = ggml_backend_get_device(ggml_backend_sched_get_backend(scheduler, i));
+        if (ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_ACCEL) {
+            refuse_exact_mode(std::string(ggml_backend_dev_name(device)) +
+                              " would multiply large batches in its own way: use a build without it");
+        }
+    }
+}
+
+void require_on_the_cpu(const ggml_tensor & tensor) {
+    ggml_backend_buffer_t buffer = buffer_of(tensor);
+    if (buffer == nullptr || ggml_backend_buffer_is_host(buffer)) {
+        return;
+    }
+    ggml_backend_dev_t device = ggml_backend_buft_get_device(ggml_backend_buffer_get_type(buffer));
+    if (device != nullptr && ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_CPU) {
+        refuse_exact_mode(std::string("it runs on the CPU alone, but ") + tensor.name + " is on " +
+                          ggml_backend_dev_name(device) + ": offload no layers (-ngl 0)");
+    }
+}
+
+} // namespace
+
+void refuse_exact_mode(const std::string & reason) {
+    fail(GGML_PAGED_UNSUPPORTED, "exact mode is refused: ", reason);
+}
+
+void ExactGraphs::hold(const llm_graph_context & graph) {
+    require_no_accelerator(graph.sched);
+    const bool has_gpu = ggml_backend_sched_get_n_backends(graph.sched) > 1;
+    for (int i = 0; i < ggml_graph_n_nodes(graph.gf); ++i) {
+        ggml_tensor & node = *ggml_graph_node(graph.gf, i);
+        if (has_gpu) { // which would be lent the large batches
+            for (const ggml_tensor * source : node.src) {
+                require_on_the_cpu(source != nullptr ? *source : node);
+            }
+            ggml_backend_sched_set_tensor_backend(graph.sched, &node, graph.backend_cpu);
+        }
+        if (is_product(node)) {
+            hold_to(way_for(node, std::max(1, graph.cparams.n_threads_batch)), node, room_);
+        }
+    }
+}
+
+Way ExactGraphs::way_for(const ggml_tensor & node, int32_t threads) {
+    const ggml_tensor & weights = *node.src[0];
+    if (buffer_of(weights) == nullptr || weights.data == nullptr) {
+        return ways_for(node).back();
+    }
+    const Kind kind = {weights.type,  node.op,       ggml_backend_buffer_get_type(buffer_of(weights)),
+                       weights.ne[0], weights.ne[1], node.src[1]->type};
+    if (const auto known = ways_.find(kind); known != ways_.end()) {
+        return known->second;
+    }
+    for (const Way way : ways_for(node)) {
+        if (is_invariant(node, way, threads)) {
+            return ways_[kind] = way;
+        }
+    }
+    refuse_exact_mode(std::string("the product of ") + weights.name + ", in " + ggml_type_name(weights.type) +
+                      ", depends on the batch: is this ggml built with our hooks?");
+}
+
+std::string ExactGraphs::describe() const {
+    std::set<std::string> entries;
+    for (const auto & [kind, way] : ways_) {
+        const char * what = std::get<1>(kind) == GGML_OP_MUL_MAT_ID ? " experts " : " ";
+        entries.insert(ggml_type_name(std::get<0>(kind)) + std::string(what) + name_of(way));
+    }
+    std::string text;
+    for (const std::string & entry : entries) {
+        text += (text.empty() ? "" : ", ") + entry;
+    }
+    return text;
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,43 @@
+// All that ggml-cpu.c sees of ggml-paged.
+#ifndef GGML_PAGED_CPU_HOOKS_H
+#define GGML_PAGED_CPU_HOOKS_H
+
+#include "ggml-cpu-impl.h"
+#include "ggml-paged-cpu-tag.h"
+
+#include <string.h>
+
+static void ggml_compute_forward(struct ggml_compute_params * params, struct ggml_tensor * tensor);
+
+static void ggml_paged_cpu_wait(const struct ggml_paged_cpu_thread * thread) {
+    ggml_barrier(((const struct ggml_compute_params *)thread->params)->threadpool);
+}
+
+static void ggml_paged_cpu_compute(const struct ggml_paged_cpu_thread * thread, struct ggml_tensor * node,
+                                   bool reference, void * work, size_t work_bytes) {
+    struct ggml_compute_params params = *(const struct ggml_compute_params *)thread->params;
+    params.use_ref = reference;
+    if (work != NULL) {
+        params.wdata = work;
+        params.wsize = work_bytes;
+    }
+    ggml_compute_forward(&params, node);
+}
+
+// True if the node is a product that exact mode has tagged, and is now computed.
+static inline bool ggml_paged_cpu_takes(const struct ggml_compute_params * params, const struct ggml_tensor * node) {
+    if (node->op != GGML_OP_MUL_MAT && node->op != GGML_OP_MUL_MAT_ID) {
+        return false;
+    }
+    struct ggml_paged_cpu_tag tag;
+    memcpy(&tag, (const char *)node->op_params + GGML_PAGED_CPU_TAG_OFFSET, sizeof(tag));
+    if (tag.magic != GGML_PAGED_CPU_MAGIC) {
+        return false;
+    }
+    const struct ggml_paged_cpu_thread thread = {params->ith, params->nth, params, ggml_paged_cpu_wait,
+                                                 ggml_paged_cpu_compute};
+    tag.run(&thread, node, tag.data);
+    return true;
+}
+
+#endif
