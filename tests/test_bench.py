@@ -85,6 +85,16 @@ def test_decode_compares_with_the_best_stock_mode(tiny_model, tmp_path):
     assert {"short, 16", "prefill", "decode"} <= words_in(tmp_path / "chart.svg")
 
 
+def test_decode_sets_exact_mode_against_the_paged_path_and_stock(tiny_model):
+    options = ["bench", "decode", "-m", tiny_model(), "--rows", "short", "--rounds", 1, "--exact"]
+    for row in json.loads(cli(*options, "--json", env=with_the_whole_log({})).stdout):
+        assert "; exact, with" in row["description"]
+        assert row["exact"]["to_paged"]["ratio"] == pytest.approx(row["exact"]["speed"] / row["paged"])
+        assert row["exact"]["to_stock"]["ratio"] == pytest.approx(row["exact"]["speed"] / row["stock"])
+    shown = cli(*options, "--no-stock", env=with_the_whole_log({})).stdout
+    assert ("Exact, of paged" in shown, "tock" in shown) == (True, False)
+
+
 def test_schedule_gives_the_share_of_a_step(tiny_model):
     (row,) = json.loads(cli("bench", "schedule", "-m", tiny_model(), "--rows", 32, "--rounds", 1, "--json").stdout)
     assert row["sequences"] == 32

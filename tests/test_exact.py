@@ -1,4 +1,4 @@
-"""Exact mode: a sequence's logits are the bits that it gives alone. Each comparison has a control, with the mode off."""
+"""Exact mode: a sequence's logits are the bits that it gives alone. The controls have the mode off."""
 
 import collections
 import functools
@@ -201,4 +201,4 @@ def test_verify_compares_every_run_with_the_sequences_alone(tiny_model, architec
 def test_verify_fails_when_a_run_gives_other_bits(tiny_model):
     done = cli("verify", "--exact", "-m", tiny_model(), "--sequences", 8, env=with_a_wrong_block(), check=False)
     assert done.returncode == 1
-    assert "the logits are not the bits of the sequence alone" in done.stdout
+    assert "positions lack the bits of the sequence alone" in done.stdout

@@ -10,6 +10,8 @@ from ._errors import Error
 from ._progress import progress
 from ._stock import STOCK_MODES, room_for
 
+OUR_MODES = {"paged": ["--kv-paged"], "exact": ["--kv-exact"]}
+
 
 @dataclass(frozen=True)
 class DecodeRow:
@@ -44,48 +46,48 @@ def _description_in(log: str) -> str:
     return found[1]
 
 
+def _compared(speeds: dict[str, list[float]]) -> Figures:
+    """From each mode's speeds, round by round."""
+    medians = {mode: statistics.median(values) for mode, values in speeds.items()}
+    figures: Figures = {"paged": medians["paged"], "rounds": speeds}
+    if "exact" in speeds:
+        figures["exact"] = {"speed": medians["exact"], "to_paged": ratios(speeds["exact"], speeds["paged"])}
+    if best := max(medians.keys() - OUR_MODES.keys(), key=medians.__getitem__, default=None):
+        figures |= {"stock": medians[best], "best_mode": best, **ratios(speeds["paged"], speeds[best])}
+        if "exact" in speeds:
+            figures["exact"]["to_stock"] = ratios(speeds["exact"], speeds[best])
+    return figures
+
+
 def time_decode(
-    name: str, row: DecodeRow, model: Path, round_count: int, threads: int | None = None, exact: bool = False
+    name: str,
+    row: DecodeRow,
+    model: Path,
+    round_count: int,
+    threads: int | None = None,
+    *,
+    exact: bool = False,
+    stock: bool = True,
 ) -> list[Figures]:
-    """With `exact`, that mode is timed too, against the paged path and against stock."""
+    """The paged path beside exact mode, stock's modes, or both."""
     common = ["-m", model, *row.arguments(), "--output-format", "jsonl"]
     common += ["-t", threads] if threads else []
+    modes = {mode: flags for mode, flags in OUR_MODES.items() if exact or mode != "exact"}
     # A quantised V needs flash attention.
-    stock = {str(mode): mode.flags for mode in STOCK_MODES if mode.flash or "-ctv" not in row.flags}
-    modes = {"paged": ["--kv-paged"]} | ({"exact": ["--kv-exact"]} if exact else {}) | stock
+    modes |= {str(m): m.flags for m in STOCK_MODES if stock and (m.flash or "-ctv" not in row.flags)}
     rounds: dict[str, list[list[Figures]]] = {mode: [] for mode in modes}
-    descriptions = {}
     with progress(f"Timing {name}", round_count * len(modes)) as show:
         for turn in range(round_count * len(modes)):
             mode = list(modes)[(turn + turn // len(modes)) % len(modes)]  # each round starts with another
             lines, log = run_program("llama-batched-bench", common + modes[mode], len(row.sequences))
-            if mode not in stock:
-                descriptions[mode] = _description_in(log)
+            if mode == ("exact" if exact else "paged"):
+                description = _description_in(log)
             rounds[mode].append(lines)
             show(turn + 1)
 
     results = []
     for i, sequences in enumerate(row.sequences):
         for phase, key in {"prefill": "speed_pp", "decode": "speed_tg"}.items():
-            speeds = {mode: [lines[i][key] for lines in done] for mode, done in rounds.items()}
-            medians = {mode: statistics.median(values) for mode, values in speeds.items()}
-            best = max(stock, key=medians.__getitem__)
-            figures = {"paged": medians["paged"], "stock": medians[best], "best_mode": best, "rounds": speeds}
-            figures["description"] = descriptions["paged"]
-            if exact:
-                figures["exact"] = {
-                    "speed": medians["exact"],
-                    "description": descriptions["exact"],
-                    "to_paged": ratios(speeds["exact"], speeds["paged"]),
-                    "to_stock": ratios(speeds["exact"], speeds[best]),
-                }
-            results.append(
-                {
-                    "row": name,
-                    "sequences": sequences,
-                    "phase": phase,
-                    **figures,
-                    **ratios(speeds["paged"], speeds[best]),
-                }
-            )
+            figures = _compared({mode: [lines[i][key] for lines in done] for mode, done in rounds.items()})
+            results.append({"row": name, "sequences": sequences, "phase": phase, "description": description, **figures})
     return results

@@ -148,8 +148,8 @@ def verify(
     room = room_for(sequences, max(lengths) + new_tokens)
 
     def paged(kv_tokens: int, **settings: Any) -> Engine:
-        defaults = {"max_sequences": sequences, "threads": threads, "gpu_layers": gpu_layers, "exact": exact}
-        return Engine(model, kv_tokens, **defaults | settings)
+        settings = {"max_sequences": sequences, "threads": threads} | settings
+        return Engine(model, kv_tokens, exact=exact, gpu_layers=gpu_layers, **settings)
 
     if exact:
         paged(room).close()  # so that a refusal comes at once
@@ -276,6 +276,6 @@ def _failures(run: PagedRun, positions: int, tolerance: float) -> list[str]:
         "nothing was preempted": run.name != "pressure" or run.preemptions > 0,
         f"a logit differs by {run.largest_difference:.3g}": run.largest_difference <= tolerance,
         f"{unexplained} tokens differ where stock's choice was clear": unexplained == 0,
-        f"at {run.unequal_positions} positions the logits are not the bits of the sequence alone": not run.unequal_positions,
+        f"{run.unequal_positions} positions lack the bits of the sequence alone": not run.unequal_positions,
     }
     return [failure for failure, holds in checks.items() if not holds]

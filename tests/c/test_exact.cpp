@@ -3,6 +3,7 @@
 //
 // Arguments: the longest's length, the rounds, the KV type, and "off" to leave exact mode off.
 #include "contexts.h"
+#include "cpp/common/ggml_types.h"
 
 #include <random>
 
@@ -68,6 +69,9 @@ private:
         params.n_ubatch = ubatch;
         params.n_threads = params.n_threads_batch = threads;
         params.type_k = params.type_v = kv_type_;
+        // Under YaRN, a shift by nothing still scales a key.
+        params.rope_scaling_type = LLAMA_ROPE_SCALING_TYPE_YARN;
+        params.rope_freq_scale = 0.5F;
         params.swa_full = keeps_passed_tokens;
         const ggml_paged_llama_params options = {sizeof(options), true, block_size, exact_};
         return ggml_paged_llama_init(model(), params, &options);
@@ -119,7 +123,7 @@ private:
 int main(int argc, char ** argv) {
     CHECK(argc >= 4);
     count_errors();
-    Trial trial(std::stoi(argv[1]), strcmp(argv[3], "q8_0") == 0 ? GGML_TYPE_Q8_0 : GGML_TYPE_F16, argc == 4);
+    Trial trial(std::stoi(argv[1]), ggml_paged::type_named(argv[3], "the KV type"), argc == 4);
     for (int round = trial.run_alone() ? std::stoi(argv[2]) : 0; round > 0; --round) {
         trial.run_together();
     }

@@ -35,12 +35,11 @@ GGML_PAGED_APART void score_strip_by_lanes(const float * k, size_t k_stride, con
     GGML_PAGED_ROLLED
     for (int done = 0; done < lanes; ++done) {
         Vec sums[count];
-        GGML_PAGED_UNROLL
-        for (int n = 0; n < count; ++n) {
-            sums[n] = splat(0);
-        }
+        size_t d = sum_order[done];
+        // In a head shorter than a vector, K is padded with zeros and q is not.
+        add_to_strip<vectors, true>(sums, k + d, k_stride, q + (d < dim ? d : 0) * panel_rows);
         GGML_PAGED_ROLLED
-        for (size_t d = sum_order[done]; d < dim; d += lanes) {
+        for (d += lanes; d < dim; d += lanes) {
             add_to_strip<vectors>(sums, k + d, k_stride, q + d * panel_rows);
         }
         int level = 0;

@@ -19,8 +19,8 @@ constexpr int strip_offset(int n) {
     return n / vectors * panel_rows + n % vectors * lanes;
 }
 
-// sums[i][row] += a[i * a_stride] * b[row]
-template <int vectors>
+// sums[i][row] += a[i * a_stride] * b[row], or = if it `starts` them.
+template <int vectors, bool starts = false>
 GGML_PAGED_INLINE void add_to_strip(Vec * sums, const float * a, size_t a_stride, const float * b) {
     Vec row[vectors];
     GGML_PAGED_UNROLL
@@ -32,7 +32,7 @@ GGML_PAGED_INLINE void add_to_strip(Vec * sums, const float * a, size_t a_stride
         const Vec x = splat(a[i * a_stride]);
         GGML_PAGED_UNROLL
         for (int v = 0; v < vectors; ++v) {
-            sums[i * vectors + v] = fma(x, row[v], sums[i * vectors + v]);
+            sums[i * vectors + v] = starts ? x * row[v] : fma(x, row[v], sums[i * vectors + v]);
         }
     }
 }

@@ -1,5 +1,5 @@
-// To shift one sequence, llama.cpp rotates every key in the cache, most of them by nothing. That rounds a quantised key
-// again, so exact mode puts the others back.
+// To shift one sequence, llama.cpp rotates every key in the cache, most of them by nothing. That may round a key again,
+// and under YaRN it scales it, so exact mode puts the others back.
 #include "cpp/llama/cell_tables.h"
 #include "cpp/llama/paged_context.h"
 
@@ -52,7 +52,7 @@ std::shared_ptr<void> hooks::keep_unshifted_keys(const llama_context & context, 
     try {
         return std::make_shared<UnshiftedKeys>(cache, *ggml_paged_cache_access::cells(cache).paged);
     } catch (const std::bad_alloc &) {
-        LLAMA_LOG_ERROR("ggml-paged: no memory to keep the keys that a shift leaves: their last bits may change\n");
+        LLAMA_LOG_ERROR("ggml-paged: no memory to keep the keys that a shift leaves: they may change\n");
         return nullptr;
     }
 }

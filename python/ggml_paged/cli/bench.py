@@ -32,6 +32,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     decode = kinds.add_parser("decode", help="llama-batched-bench beside stock's best mode")
     options.add_model(decode, f"{DEFAULT_MODEL}:Q8_0")
     decode.add_argument("--exact", action="store_true", help="also time exact mode")
+    decode_views = decode.add_mutually_exclusive_group()
+    decode_views.add_argument(
+        "--no-stock", action="store_true", help="leave out stock's modes, which take most of the time"
+    )
     decode.set_defaults(run=_decode)
     schedule = kinds.add_parser("schedule", help="scheduling and planning as a share of the engine's steps")
     options.add_model(schedule, f"{DEFAULT_MODEL}:Q8_0")
@@ -55,7 +59,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         kind.add_argument("--rounds", type=options.positive, default=rounds, metavar="N", help=f"default: {rounds}")
         options.add_threads(kind)
         options.add_json(kind)
-    for plotted in (attention_views, decode, serve_views):
+    for plotted in (attention_views, decode_views, serve_views):
         plotted.add_argument("--plot", type=plots.target, metavar="FILE", help="also draw a chart: .svg, .png or .pdf")
 
 
@@ -123,7 +127,8 @@ def _decode(args: argparse.Namespace) -> int:
         "Exact, times stock": "{exact[to_stock][ratio]:.2f}",
     }
     model = resolve_model(args.model)
-    rows = [time_decode(name, DECODE_ROWS[name], model, args.rounds, args.threads, args.exact) for name in args.rows]
+    sides = {"exact": args.exact, "stock": not args.no_stock}
+    rows = [time_decode(name, DECODE_ROWS[name], model, args.rounds, args.threads, **sides) for name in args.rows]
     results = [result for row in rows for result in row]
     _report(results, columns, args.json)
     if args.plot:
