@@ -15,8 +15,9 @@ C_FILES = $(shell find ggml_paged cpp cuda tests examples -name '*.c' -o -name '
 demo: install
 	$(VENV)/bin/ggml-paged demo
 
+# Files run side by side, so a thread that waits must leave its core to the others.
 test: install $(VENV)/.dev
-	$(VENV)/bin/pytest $(PYTEST_ARGS)
+	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(PYTEST_ARGS)
 
 # Builds llama.cpp three more times, in build/forks.
 test-forks: install $(VENV)/.dev

@@ -16,6 +16,13 @@ def _default_settings():
         del os.environ[name]
 
 
+@pytest.fixture(autouse=True)
+def _one_thread_for_a_real_model(request, monkeypatch):
+    """In the programs that it starts. Other files run beside it, and two threads would wait for each other's turns."""
+    if request.node.get_closest_marker("real_model") and os.environ.get("PYTEST_XDIST_WORKER_COUNT") == "2":
+        monkeypatch.setenv("OMP_THREAD_LIMIT", "1")
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """tiny_model(architecture) is the path of a small model with random weights."""

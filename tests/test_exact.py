@@ -191,6 +191,11 @@ def test_the_flag_or_the_variable_turns_it_on_with_the_paged_path(tiny_model, fl
     assert ("; exact, with f16 on our kernel" in log) == exact
 
 
+def test_generate_takes_it(tiny_model):
+    options = ["generate", "-m", tiny_model(), "--prompts", "-", "-n", 2, "--kv-tokens", 256, "--exact"]
+    assert "; exact, with" in cli(*options, stdin="one\n", env={"GGML_PAGED_VERBOSE": "1"}).stderr
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "refact"])
 def test_verify_compares_every_run_with_the_sequences_alone(tiny_model, architecture):
     report = json.loads(cli("verify", "--exact", "--json", "-m", tiny_model(architecture), "--sequences", 8).stdout)

@@ -33,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kv-type", default="f16", metavar="TYPE", help="default: f16")
     parser.add_argument("--store", type=Path, metavar="DIR", help="keep the KV of prefixes there, for later runs")
     parser.add_argument("--no-paged", action="store_true", help="use stock placement and attention")
+    parser.add_argument("--exact", action="store_true", help="make each answer independent of the other prompts")
     options.add_threads(parser)
     parser.set_defaults(run=run)
 
@@ -46,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
                 args.kv_tokens,
                 args.max_sequences,
                 not args.no_paged,
+                exact=args.exact,
                 kv_type=args.kv_type,
                 threads=args.threads,
                 store=args.store,
