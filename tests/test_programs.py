@@ -59,7 +59,8 @@ def test_a_wrong_block_reaches_llama_cpps_programs_only_under_the_flag(tiny_mode
 
 
 @pytest.mark.real_model
-def test_smollm_diverges_from_f32_kv_by_at_most_1e_5(smollm, tmp_path):
+@pytest.mark.parametrize("chunks", [3, pytest.param(17, marks=pytest.mark.slow)])
+def test_smollm_diverges_from_f32_kv_by_at_most_1e_5(smollm, tmp_path, chunks):
     # Each chunk scores 255 tokens, so 17 of them score 4,335.
-    (paged,) = mean_kl_divergence(smollm, tmp_path, 17, [(["--kv-paged"], {})])
+    (paged,) = mean_kl_divergence(smollm, tmp_path, chunks, [(["--kv-paged"], {})])
     assert paged <= 1e-5

@@ -57,6 +57,7 @@ def test_kv_is_not_moved_from_one_prompt_to_another(tiny_model):
         assert cached(server, start + end, n_cache_reuse=16) == 40
 
 
+@pytest.mark.slow
 @pytest.mark.real_model
 def test_the_repeat_workload_gives_one_text_greedy_and_one_sampled_under_preemption(smollm_q8):
     with paged_server(smollm_q8, "--kv-exact", "-c", 1024, "-np", 8) as server:

@@ -78,6 +78,16 @@ def test_the_report_for_people_ends_with_the_verdict(tiny_model):
 
 
 @pytest.mark.real_model
+@pytest.mark.parametrize(("model", "sequences"), [("smollm", 8), ("smollm_q8", 4)])
+def test_smollm_is_equivalent_on_a_few_prompts(request, model, sequences):
+    report = verify(request.getfixturevalue(model), "--sequences", sequences, "-n", 24)
+    assert report["passed"], report
+    assert_reuse_was_tried(report)
+    assert "paged attention in 30 of 30 layers" in report["runs"][0]["description"]
+
+
+@pytest.mark.slow
+@pytest.mark.real_model
 @pytest.mark.parametrize("model", ["smollm", "smollm_q8"])
 def test_smollm_is_equivalent(request, model):
     report = verify(request.getfixturevalue(model))

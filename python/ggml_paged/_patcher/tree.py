@@ -20,16 +20,12 @@ SOURCES = (
     "cmake/hooks.cmake",
     "cmake/patched-tree.cmake",
     "ggml_paged/*.h",
-    *(
-        f"cpp/{part}/**/*"
-        for part in ("attention", "cache", "common", "gpu", "scheduler", "llama/hooks", "llama/server")
-    ),
-    "cpp/llama/*",
+    *(f"cpp/{part}/**/*" for part in ("attention", "cache", "common", "gpu", "llama", "scheduler")),
     "cuda/*",
     "cuda/hooks/*",
     "cuda/kernels/*",
 )
-_LEFT_OUT = "ggml_paged/engine.h"
+_LEFT_OUT = ("ggml_paged/engine.h", "cpp/llama/engine/*")
 
 _MARKED = re.compile(rb"\S.* (//|#) ggml-paged\r?\n")
 
@@ -69,7 +65,8 @@ def _hooked_files(tree: Path) -> dict[str, bytes]:
 
 
 def _our_files(project: Path) -> dict[str, bytes]:
-    paths = {path for pattern in SOURCES for path in project.glob(pattern)} - {project / _LEFT_OUT}
+    paths = {path for pattern in SOURCES for path in project.glob(pattern)}
+    paths -= {path for pattern in _LEFT_OUT for path in project.glob(pattern)}
     return {
         f"{FOLDER}/{path.relative_to(project).as_posix()}": path.read_bytes()
         for path in sorted(paths)
