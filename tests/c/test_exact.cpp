@@ -120,7 +120,7 @@ private:
 
 } // namespace
 
-int main(int argc, char ** argv) {
+int main(int argc, char ** argv) try {
     CHECK(argc >= 4);
     count_errors();
     Trial trial(std::stoi(argv[1]), ggml_paged::type_named(argv[3], "the KV type"), argc == 4);
@@ -129,4 +129,7 @@ int main(int argc, char ** argv) {
     }
     printf(R"({"rows": %d, "unequal": %d, "shifts": %d, "op_runs": %lld})", trial.rows, trial.unequal, trial.shifts,
            static_cast<long long>(trial.op_runs));
+} catch (const std::exception & error) {
+    fputs(error.what(), stderr);
+    return 1;
 }

@@ -1,6 +1,5 @@
 """Other trees, patched and built as their maintainers would. `make test-forks` runs these; CI does not."""
 
-import json
 import shutil
 import sys
 from pathlib import Path
@@ -64,6 +63,7 @@ project(user C CXX)
 find_package(llama REQUIRED)
 add_executable(batching "{ROOT}/examples/batching.c")
 target_link_libraries(batching PRIVATE llama)
+set_target_properties(batching PROPERTIES LINKER_LANGUAGE CXX) # as for any static libllama
 """)
     folder = build(WORK / "user", "user-build", f"-DCMAKE_PREFIX_PATH={older_static_install}")
     assert "paged attention in 3 of 3 layers" in run(folder / "batching", tiny_model(), "hello").stderr
@@ -76,14 +76,17 @@ def test_the_op_alone_builds_and_installs_on_the_older_trees_ggml(older_static_i
     assert run(folder / "attention").stdout == ATTENTION_EXAMPLE_OUTPUT
 
 
-def test_the_older_tree_passes_verify(older_tree, smollm, tiny_model, architectures):
+def test_the_older_tree_passes_verify(older_tree, smollm, tiny_model):
     python = python_with(
         ROOT, "older-ours", f"cmake.define.LLAMA_CPP_DIR={older_tree}", "cmake.define.GGML_PAGED_TOOLS=OFF"
     )
-    kinds = [architectures / f"{name}.gguf" for name in ("deepseek2-moe", "jamba-dense", "qwen2vl-dense")]
-    for model in [tiny_model("gemma2"), tiny_model("refact"), *kinds, smollm]:
-        report = json.loads(run(python, "-m", "ggml_paged", "verify", "-m", model, "--json", check=False).stdout)
-        assert report["passed"], report
+    for arguments in (
+        [tiny_model("gemma2")],
+        [tiny_model("refact")],
+        [tiny_model(), "--exact", "--sequences", 8],
+        [smollm, "--sequences", 8, "-n", 24],
+    ):
+        assert run(python, "-m", "ggml_paged", "verify", "-m", *arguments).stdout.endswith("PASSED\n")
     # The wheel's own copy of the sources.
     assert "up to date" in run(python, "-m", "ggml_paged", "patch", older_tree, "--check").stdout
 

@@ -17,7 +17,7 @@ constexpr int64_t all_rows = 39;
 
 // Every other row lies halfway between the steps of 8 bits, where two ways to quantise it would part.
 std::vector<float> telling_rows(int64_t dim) {
-    std::mt19937 random; // NOLINT(cert-msc51-cpp): the same trial at each start
+    std::mt19937 random; // NOLINT(bugprone-random-generator-seed): the same trial at each start
     std::uniform_real_distribution<float> uniform(-127, 127);
     std::vector<float> x;
     for (int64_t row = 0; row < all_rows; ++row) {
