@@ -3,6 +3,8 @@
 from ggml_paged import Scheduler
 from storage import Storage
 
+MOST_STEPS = 100_000
+
 
 def next_token(tokens):
     """A made-up model, whose answer depends on every token that it reads."""
@@ -38,8 +40,7 @@ class Runtime:
         return [next_token(read[:end][-(self.window or 0) :]) for end in range(len(read) - chunk.drafts, len(read) + 1)]
 
     def finish(self):
-        while self.step():
-            pass
+        assert any(not self.step() for _ in range(MOST_STEPS)), f"requests are unfinished after {MOST_STEPS:,} steps"
         self.cache.check()
         assert self.cache.stats().used_blocks == 0
         return {request: result.tokens for request, result in self.results.items()}

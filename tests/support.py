@@ -32,6 +32,13 @@ def run(*command, env=None, check=True, stdin="", cwd=None):
     return done
 
 
+def names_of_c_tests(program):
+    """See c/harness.h. pytest would skip an empty list of cases, so a program with no tests is an error here."""
+    names = run(program).stdout.split()
+    assert names, f"{program} lists no tests"
+    return names
+
+
 def stock_tree():
     """The llama.cpp that the build copied."""
     (given,) = re.findall(r"^LLAMA_CPP_DIR:\w+=(.*)$", (BUILD / "CMakeCache.txt").read_text(), re.MULTILINE)

@@ -97,6 +97,7 @@ def error_of_reuse(model):
         engine.trim(evict=True)
         done = engine.generate([prompt], 4, ignore_eos=True, n=2, share=True, **options)
         assert [completion.cached_tokens for completion in done] == [48, 54]
+        assert (len(rows), engine.stats().swapped_in_bytes > 0) == (3, True), model.name
         return np.abs(np.array(rows[1:]) - rows[0]).max()
 
 
@@ -116,6 +117,7 @@ def test_the_engine_finishes_with_each_that_generates(architectures, comparisons
         with engine:
             done = engine.generate([[i + 1] * 30 for i in range(3)], 4, ignore_eos=True)
             assert [len(completion.tokens) for completion in done] == [4] * 3, name
+            assert (engine.stats().op_runs > 0) == (comparisons[name]["op_runs"] > 0), name
             engine.check()
         finished += 1
     assert finished >= len(comparisons) - 4

@@ -215,13 +215,16 @@ def test_a_block_past_2_to_the_31_elements_reads_as_block_0_does(kernel):
             pool = np.frombuffer(memory, np.float16).reshape(blocks, *batch.k.shape[1:])
             pool[-len(batch.k) :] = getattr(batch, name)
         setattr(moved, name, pool)
-    np.testing.assert_array_equal(moved.paged(kernel=kernel), batch.paged(kernel=kernel))
+    result = moved.paged(kernel=kernel)
+    assert_close(result, batch.expected(), kernel)
+    np.testing.assert_array_equal(result, batch.paged(kernel=kernel))
 
 
 @every_kernel
 def test_where_the_blocks_lie_changes_no_bit(kernel):
     lengths = [*RAGGED, (1500, 1)]
     first = Batch.random(lengths).paged(kernel=kernel, threads=4)
+    assert np.isfinite(first).all()  # A wrong block gives NaN, and numpy counts two NaNs as equal.
     for layout in ({"placement": 1}, {"placement": 2, "block_size": 7}):
         np.testing.assert_array_equal(Batch.random(lengths, **layout).paged(kernel=kernel, threads=4), first)
 
@@ -262,6 +265,7 @@ def test_where_shared_blocks_lie_changes_no_bit(kernel):
         for child in range(1, 12):
             share(batch, child, child // 3, 10 + 5 * (child % 4))
         results.append(batch.paged(kernel=kernel))
+    assert_close(results[-1], batch.expected(), kernel)
     np.testing.assert_array_equal(results[0], results[1])
     np.testing.assert_array_equal(results[0], results[2])
 
@@ -294,8 +298,10 @@ def test_one_wrong_table_entry_shows(kernel):
     batch = Batch.random([(64, 1), (64, 1)])
     expected = batch.expected()
     batch.tables[0, 2] = batch.tables[1, 2]
-    with pytest.raises(AssertionError):
-        assert_close(batch.paged(kernel=kernel), expected, kernel)
+    result = batch.paged(kernel=kernel)
+    assert_close(result, batch.expected(), kernel)
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        assert_close(result, expected, kernel)
 
 
 def test_each_sequence_has_one_query_by_default():

@@ -16,14 +16,26 @@ def zero(kind):
     return ffi.NULL if kind.kind == "pointer" else 0
 
 
+def last_error():
+    return text_of(lib.ggml_paged_last_error())
+
+
+def replace_last_error():
+    """The last error stays until the next, so without this an earlier call's message would pass for a new one."""
+    with pytest.raises(ValueError, match="blocks is -77"):
+        Cache(-77)
+    return last_error()
+
+
 @pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - {"engine_set_quiet"}))
 def test_a_call_with_nothing_but_zeros_is_survived(name):
     function = FUNCTIONS[name]
     kinds = ffi.typeof(function).args
+    replace_last_error()
     result = function(*map(zero, kinds))
     if name in WITH_A_STATUS and name != "cuda_wait":
         assert result == lib.GGML_PAGED_INVALID_ARGUMENT
-        assert "NULL" in text_of(lib.ggml_paged_last_error())
+        assert "NULL" in last_error()
     elif name in ("attention", "plan_kernel"):
         assert result == ffi.NULL
 
@@ -56,22 +68,27 @@ ON_A_HANDLE = [
 def test_a_refused_argument_is_named_and_changes_nothing(name, handles):
     first, *kinds = ffi.typeof(FUNCTIONS[name]).args
     handle = handles[kind_of_handle(first)]
+    if name == "scheduler_commit":  # With no step open, it would refuse before it looked at its arguments.
+        handle.next_step()
     state = getattr(handle, "stats", lambda: None)
     room = ffi.new("int64_t[]", 1 << 12)
     fair = [ffi.cast(k, room) if k.kind == "pointer" else 8 if k.cname == "size_t" else 1 for k in kinds]
     pointers = [at for at, kind in enumerate(kinds) if kind.kind == "pointer"]
-    refused = 0
+    messages = []
     for at, kind in enumerate(kinds):
         for value in [ffi.NULL] if kind.kind == "pointer" else WORST.get(kind.cname, []):
             arguments = [*fair[:at], value, *fair[at + 1 :]]
             if kind.kind != "pointer" and value > 0:  # it may be the length of an array
                 arguments = [ffi.NULL if i in pointers else argument for i, argument in enumerate(arguments)]
             ffi.buffer(room)[:] = bytes(ffi.sizeof(room))
-            before = state()
+            before, earlier_error = state(), replace_last_error()
             status = FUNCTIONS[name](handle._pointer, *arguments)
-            assert status != lib.GGML_PAGED_INTERNAL, text_of(lib.ggml_paged_last_error())
+            assert status != lib.GGML_PAGED_INTERNAL, last_error()
             if status != lib.GGML_PAGED_OK:
-                refused += 1
-                assert text_of(lib.ggml_paged_last_error())
+                assert last_error() not in ("", earlier_error)
+                messages.append(("NULL" if value == ffi.NULL else str(value), last_error()))
                 assert state() == before
-    assert refused > 0 or name in ("cache_set_swap", "engine_run", "engine_trim")  # to which any value means something
+    if name.startswith("cuda_"):
+        assert ["the plan is for the CPU" in message for _, message in messages] == [True]
+    elif name not in ("cache_set_swap", "engine_run", "engine_trim"):  # To these, any value means something.
+        assert any(value in message for value, message in messages), messages

@@ -2,13 +2,13 @@
 
 import pytest
 
-from support import BUILD, run
+from support import BUILD, names_of_c_tests, run
 
 PROGRAMS = {name: BUILD / "bin" / f"ggml-paged-test-{name}" for name in ("api", "pool", "layout", "threads", "llama")}
 
 
 @pytest.mark.parametrize(
-    ("program", "name"), [(program, name) for program, path in PROGRAMS.items() for name in run(path).stdout.split()]
+    ("program", "name"), [(program, name) for program, path in PROGRAMS.items() for name in names_of_c_tests(path)]
 )
 def test_c(program, name, tiny_model, tmp_path):
     done = run(PROGRAMS[program], name, env={"TINY_MODEL": str(tiny_model()), "TMPDIR": str(tmp_path)}, check=False)

@@ -125,9 +125,18 @@ def test_a_refused_call_names_its_cause_and_changes_nothing(call, error, cause):
     cache.check()
 
 
-@pytest.mark.parametrize(("blocks", "block_size"), [(0, 16), (-1, 16), (4, 0), (2**31 - 1, 16), (2**40, 16)])
-def test_an_impossible_pool_is_refused(blocks, block_size):
-    with pytest.raises(ValueError, match="block"):
+@pytest.mark.parametrize(
+    ("blocks", "block_size", "cause"),
+    [
+        (0, 16, "blocks is 0 but must be from 1"),
+        (-1, 16, "blocks is -1"),
+        (4, 0, "block_size is 0"),
+        (2**31 - 1, 16, "blocks is 2147483647 but must be from 1 to 16777216"),
+        (2**40, 16, "blocks cannot be 1099511627776"),
+    ],
+)
+def test_an_impossible_pool_is_refused(blocks, block_size, cause):
+    with pytest.raises(ValueError, match=cause):
         Cache(blocks, block_size)
 
 
@@ -163,7 +172,7 @@ def test_under_random_calls_each_sequence_reads_its_own_tokens_and_nothing_leaks
         cache.check()
         assert {key: storage.read(key) for key in expected} == expected
     assert refusals > 0
-    assert storage.copies > 0 or cache.stats().block_size == 1
+    assert (storage.copies > 0) == (cache.stats().block_size > 1)
     for sequence in expected:
         cache.free(sequence)
     assert cache.stats().used_blocks == 0

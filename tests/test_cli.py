@@ -1,7 +1,9 @@
+import re
 from pathlib import Path
 
 import pytest
 
+from ggml_paged._stock import STOCK_MODES
 from ggml_paged.cli.terminal import printable
 from support import cli
 
@@ -36,3 +38,6 @@ def test_the_demo_shows_answers_the_pool_and_every_mode(tiny_model):
     for part in ("paged attention in 3 of 3 layers", "> What is the capital", "█", "stock -no-kvu -fa off", "MiB"):
         assert part in shown
     assert shown == printable(shown)
+    agreeing = dict(re.findall(r"(paged|stock -\S+ -fa \w+)\W+\d+\W+(\d+) of 32", shown))
+    assert list(agreeing) == ["paged", *(f"stock {mode}" for mode in STOCK_MODES)]
+    assert int(agreeing["paged"]) >= 30  # Rounding may decide a near tie otherwise.

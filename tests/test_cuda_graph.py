@@ -3,12 +3,12 @@
 import pytest
 
 import cards
-from support import BUILD, run
+from support import BUILD, names_of_c_tests, run
 
 PROGRAM = BUILD / "bin" / "ggml-paged-test-cuda"
 
 
-@pytest.mark.parametrize("name", run(PROGRAM).stdout.split())
+@pytest.mark.parametrize("name", names_of_c_tests(PROGRAM))
 def test_c(name):
     if cards.REAL and "large_card" in name:
         pytest.skip("it counts on the twin's 132 multiprocessors")

@@ -31,7 +31,9 @@ def test_one_wrong_table_entry_fails_it(tiny_model):
     env = on_twin()
     env["LD_PRELOAD"] = f"{with_a_wrong_block()['LD_PRELOAD']} {env['LD_PRELOAD']}"
     report, _ = verify(tiny_model(), env=env)
-    assert not report["passed"]
+    room = report["runs"][0]
+    assert (report["passed"], "cuda-tensor kernel" in room["description"]) == (False, True)
+    assert room["largest_difference"] > 2 * report["tolerance"]
 
 
 def test_with_partial_offload_each_layer_runs_where_its_cache_is(tiny_model):
@@ -50,6 +52,7 @@ def test_layers_may_be_split_over_cards_of_different_kinds(tiny_model):
 
 def test_a_ggml_cuda_without_the_hooks_keeps_stock_attention_on_the_card(tiny_model):
     report, _ = verify(tiny_model(), env=on_twin(TWIN_UNHOOKED="1"))
+    assert len(report["runs"]) == 6
     for paged in report["runs"]:
         assert "stock attention in layers 0-2 (this ggml-cuda was built without our hooks)" in paged["description"]
         assert paged["failures"] == ["the paged op never ran"]

@@ -1,4 +1,5 @@
 import random
+import re
 import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +64,7 @@ def test_preempted_requests_finish_with_the_same_tokens(tiny_model, paged):
         expected = tokens_of(roomy.generate(prompts, 30, ignore_eos=True))
         assert tokens_of(tight.generate(prompts, 30, ignore_eos=True)) == expected
         assert tight.stats().preemptions > 0 == roomy.stats().preemptions
+        assert tight.stats().op_runs == (tight.stats().steps * LAYERS if paged else 0)
 
 
 def test_the_block_size_changes_no_bit(tiny_model):
@@ -221,9 +223,9 @@ def with_field(data, key, value):
 def test_a_damaged_model_names_the_file_and_the_cause(tiny_model, engine, tmp_path, damage, cause):
     path = tmp_path / "broken.gguf"
     path.write_bytes(damage(tiny_model().read_bytes()))
-    with pytest.raises(ggml_paged.ModelError, match=cause) as error:
+    with pytest.raises(ggml_paged.ModelError, match=re.escape(str(path))) as error:
         Engine(path)
-    assert str(path) in str(error.value)
+    assert re.search(cause, str(error.value).replace(str(path), ""))  # The path has this test's name in it.
     assert_empty_and_working(engine)
 
 
@@ -238,7 +240,7 @@ def test_no_damage_to_a_models_header_ends_the_process(tiny_model, tmp_path):
     ]
     for at in draw.sample(range(reader.data_offset), 150):
         damaged.append(data[:at] + bytes([data[at] ^ 1 << draw.randrange(8)]) + data[at + 1 :])
-    for i, content in enumerate(damaged):
+    for i, content in enumerate([*damaged, data]):
         (tmp_path / f"{i}.gguf").write_bytes(content)
     script = """
 import sys, ggml_paged
@@ -250,8 +252,9 @@ for i in range(int(sys.argv[2])):
     except ggml_paged.Error:
         print("refused")
 """
-    outcomes = run(sys.executable, "-c", script, tmp_path, len(damaged)).stdout
+    outcomes = run(sys.executable, "-c", script, tmp_path, len(damaged) + 1).stdout
     assert outcomes.count("refused") > len(damaged) / 3
+    assert outcomes.endswith(f"\n{len(damaged)} ran\n")  # The last file is the undamaged one.
 
 
 @pytest.mark.parametrize(

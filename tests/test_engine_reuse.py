@@ -85,13 +85,16 @@ def test_the_shared_workload_prefills_its_prefix_once_in_a_pool_of_4096(tiny_mod
 
 
 def test_in_the_mixed_workload_96_percent_of_the_used_slots_hold_a_token(tiny_model):
-    draw, wastes = np.random.default_rng(0), []
+    draw, steps = np.random.default_rng(0), []
     with Engine(tiny_model(), 40960, 32) as engine:
         prompts = [text(draw.integers(64, 1024), seed) for seed in range(32)]
         ends = [[1] * int(draw.integers(31, 191)) + [engine.info.end_tokens[0]] * 191 for _ in prompts]
         forced = [tokens[:191] for tokens in ends]
-        engine.generate(prompts, 191, forced_tokens=forced, on_step=lambda: wastes.append(engine.stats().waste))
-    assert 0 < np.mean(wastes) <= 0.04
+        engine.generate(prompts, 191, forced_tokens=forced, on_step=lambda: steps.append(engine.stats()))
+    assert np.mean([stats.waste for stats in steps]) <= 0.04
+    # Only a sequence's last block has empty slots, from 0 to 15 of them.
+    empty = [stats.waste * stats.used_blocks * 16 / stats.sequences for stats in steps if stats.sequences]
+    assert np.mean(empty) == pytest.approx(7.5, abs=0.5)
 
 
 def test_16_samples_of_a_1000_token_prompt_store_it_once(tiny_model):
@@ -141,19 +144,22 @@ def test_beam_search_on_smollm_agrees_with_a_naive_one(smollm):
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.4, "seed": 1, "repeat_penalty": 0.8}], ids=str)
 def test_drafts_change_no_token_and_the_right_ones_save_steps(tiny_model, options):
-    prompts = [text(6, seed) * 4 for seed in range(3)]
+    prompts, running = [text(6, seed) * 4 for seed in range(3)], []
     with Engine(tiny_model()) as plain, Engine(tiny_model()) as drafting:
         expected = plain.generate(prompts, 120, ignore_eos=True, **options)
-        assert drafting.generate(prompts, 120, ignore_eos=True, draft_tokens=5, **options) == expected
+        watched = options | {"on_step": lambda: running.append(drafting.stats().running)}
+        assert drafting.generate(prompts, 120, ignore_eos=True, draft_tokens=5, **watched) == expected
         stats = drafting.stats()
         drafting.check()
     assert 0 < stats.accepted_tokens < stats.drafted_tokens
+    assert sum(running) == 3 * 119 - stats.accepted_tokens  # A request is still running after each step but its last.
 
 
 def test_a_sliding_window_model_shares_nothing_and_still_finishes(tiny_model):
     with Engine(tiny_model("gemma2"), 128) as engine:
         first, second = engine.generate([text(20) * 3], 30, ignore_eos=True, n=2, draft_tokens=4)
         assert (engine.info.shares_prefixes, second.cached_tokens, second.tokens) == (False, 0, first.tokens)
+        assert (len(first.tokens), engine.stats().op_runs > 0) == (30, True)
 
 
 def test_1024_sequences_run_at_once_and_agree_with_small_batches(tiny_model):

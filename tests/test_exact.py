@@ -168,7 +168,9 @@ def test_stock_attention_is_refused(tiny_model, monkeypatch):
 def test_layers_on_a_card_are_refused_and_with_none_the_card_is_left_alone(tiny_model):
     code = f"import ggml_paged; ggml_paged.Engine({str(tiny_model())!r}, 256, exact=True)"
     assert "exact mode is refused: it runs on the CPU alone" in python(code, cards.on_twin(), check=False).stderr
-    cli("verify", "--exact", "-m", tiny_model(), "--sequences", 4, "-ngl", 0, env=cards.on_twin())
+    done = cli("verify", "--exact", "--json", "-m", tiny_model(), "--sequences", 4, "-ngl", 0, env=cards.on_twin())
+    description = json.loads(done.stdout)["runs"][0]["description"]
+    assert f"paged attention in 3 of 3 layers, {ggml_paged.kernels()[0]} kernel; exact" in description
 
 
 @pytest.mark.filterwarnings("ignore:.*block size or mode")

@@ -43,8 +43,9 @@ def test_a_folder_includes_only_those_below_it():
 
 def test_the_cache_and_the_scheduler_know_neither_ggml_nor_the_op():
     foreign = r"ggml[.-]|llama|cuda/|cpp/(attention|gpu|op)/"
-    found = [pair for pair in includes() if re.match("cpp/(cache|scheduler)/", pair[0]) and re.match(foreign, pair[1])]
-    assert found == []
+    theirs = [(path, name) for path, name in includes() if re.match("cpp/(cache|scheduler)/", path)]
+    assert len(theirs) > 50
+    assert [(path, name) for path, name in theirs if re.match(foreign, name)] == []
 
 
 def test_no_python_modules_import_each_other():
@@ -58,4 +59,5 @@ def test_no_python_modules_import_each_other():
                 for alias in node.names:
                     choices = [base / f"{alias.name}.py", base / alias.name / "__init__.py", base / "__init__.py"]
                     imports[path].add(next(filter(lambda choice: choice.exists(), choices), base.with_suffix(".py")))
+    assert package / "_engine.py" in imports[package / "__init__.py"]
     assert set(graphlib.TopologicalSorter(imports).static_order()) == imports.keys()

@@ -18,25 +18,27 @@ resource.setrlimit(resource.RLIMIT_CPU, (int(sum(resource.getrusage(resource.RUS
 """
 
 CALLS = {
-    "Cache(2**31 - 1)": "blocks",
-    "Cache(2**20, 2**20)": "block",
-    "Cache(4).append(0, 2**31 - 1)": "2147483647",
-    "Cache(4, swap=Swap(8, bytes, print, store=FOLDER, model_id='m', store_bytes=2**62))": "store_bytes",
-    "Cache(4).match([1], scope=bytes(10**8))": "scope",
-    "Scheduler(Cache(4), max_sequences=2**31 - 1)": "max_sequences",
+    "Cache(2**31 - 1)": "blocks is 2147483647 but must be from 1 to 16777216",
+    "Cache(2**20, 2**20)": "blocks is 1048576 but must be from 1 to 256",
+    "Cache(4).append(0, 2**31 - 1)": "for 2147483647 tokens but 4 of 4 are free",
+    "Cache(4, swap=Swap(8, bytes, print, store=FOLDER, model_id='m', store_bytes=2**62))": (
+        f"store_bytes is {2**62} but the limit is {16 << 40}"
+    ),
+    "Cache(4).match([1], scope=bytes(10**8))": "scope is 100000000 but must be from 0 to 65536",
+    "Scheduler(Cache(4), max_sequences=2**31 - 1)": "max_sequences is 2147483647 but must be from 1 to 65536",
     "Scheduler(Cache(4)).submit(np.zeros(10**7, np.int32))": "the pool holds 64",
-    "Scheduler(Cache(4)).submit([1], 2**31 - 1)": "2147483647",
-    "Engine(MODEL, 2**31 - 1)": "kv_tokens",
-    "Engine(MODEL, max_sequences=10**6)": "max_sequences",
-    "Engine(MODEL, 256, threads=10**6)": "threads",
+    "Scheduler(Cache(4)).submit([1], 2**31 - 1)": "needs 2147483647 tokens of KV but the pool holds 64",
+    "Engine(MODEL, 2**31 - 1)": "kv_tokens is 2147483647 but must be from 1 to 16777216",
+    "Engine(MODEL, max_sequences=10**6)": "max_sequences is 1000000 but must be from 1 to 1024",
+    "Engine(MODEL, 256, threads=10**6)": "threads is 1000000 but must be from 0 to 512",
     "engine.generate('a ' * 10**8)": "200,000,000 characters cannot fit",
     "engine.generate([np.zeros(10**7, np.int32)])": "the pool holds 256",
     "engine.generate('a', 2**31 - 1)": "the pool holds 256",
-    "engine.generate('a', n=10**9)": "4096",
-    "engine.generate('a', stop=['b'] * 1000)": "stop",
-    "engine.generate('a', grammar='a' * 10**8)": "grammar",
-    "engine.beam_search('a', 10**9)": "1024",
-    "engine.tokenize('a' * 10**8)": "past the limit",
+    "engine.generate('a', n=10**9)": "n is 1000000000 but must be from 1 to 4096",
+    "engine.generate('a', stop=['b'] * 1000)": "stop strings is 1000 but must be from 0 to 64",
+    "engine.generate('a', grammar='a' * 10**8)": "grammar's length is 100000000 but must be from 1 to 1048576",
+    "engine.beam_search('a', 10**9)": "width to 1024",
+    "engine.tokenize('a' * 10**8)": f"100000000 bytes is past the limit of {64 << 20}",
 }
 
 

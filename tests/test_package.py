@@ -34,14 +34,18 @@ def test_find_package_links_the_op_shared_and_static(examples):
     assert_attends(examples / "attention-static", shared=False)
 
 
+def assert_prints_pythons_answers(printed, model, prompts):
+    """The examples print a line for each answer as it ends, with spaces for its control characters."""
+    with Engine(model) as engine:
+        expected = [re.sub(r"[\0-\x1f\x7f]", " ", f"{c.index}: {c.text}") for c in engine.generate(prompts)]
+    assert sorted(printed.removesuffix("\n").split("\n")) == expected
+
+
 @pytest.mark.parametrize("program", ["batching", "generate"])
 def test_the_examples_that_generate_agree_with_python(examples, tiny_model, program):
     prompts = ["hello", "a longer prompt, of several blocks of tokens", "b", "the fourth"]
-    with Engine(tiny_model()) as engine:
-        expected = engine.generate(prompts)
     done = run(examples / program, tiny_model(), *prompts)
-    for index, completion in enumerate(expected):
-        assert re.sub(r"[\0- \x7f]", "", f"{index}: {completion.text}") in done.stdout.replace(" ", "")
+    assert_prints_pythons_answers(done.stdout, tiny_model(), prompts)
     assert program == "generate" or "paged attention in 3 of 3 layers" in done.stderr
 
 
@@ -61,7 +65,9 @@ def test_pkg_config_links_the_op(tmp_path, flags):
 
 def test_pkg_config_links_libllama(tmp_path, tiny_model):
     program = compile_with_pkg_config("batching.c", tmp_path / "a", "ggml-paged-llama")
-    assert run(program, tiny_model(), "hello", env={"LD_LIBRARY_PATH": str(LIB)}).stdout.startswith("0: ")
+    done = run(program, tiny_model(), "hello", env={"LD_LIBRARY_PATH": str(LIB)})
+    assert_prints_pythons_answers(done.stdout, tiny_model(), ["hello"])
+    assert "paged attention in 3 of 3 layers" in done.stderr
 
 
 def test_add_subdirectory_takes_the_parents_ggml_and_fetches_nothing(tmp_path):

@@ -145,7 +145,7 @@ def test_a_prefix_that_another_is_computing_is_computed_once(batch_tokens):
     runtime = Runtime(32, batch_tokens=batch_tokens)
     prompts = [A + B + [i] for i in range(4)] + [B]
     ids = [runtime.submit(prompt, 3) for prompt in prompts]
-    assert batch_tokens == 10 or runtime.step() == [(ids[0], 81), (ids[4], 40)]
+    assert runtime.step() == ([(ids[0], 10)] if batch_tokens == 10 else [(ids[0], 81), (ids[4], 40)])
     assert runtime.finish() == {i: run_alone(prompt, 3) for i, prompt in zip(ids, prompts, strict=True)}
     assert runtime.scheduler.stats().prefill_tokens == 80 + 4 + 40
 
@@ -167,9 +167,9 @@ def test_with_5_free_blocks_of_which_2_are_hits_a_request_for_4_more_waits_and_n
 def preempt_one(runtime):
     """The second has 4 blocks when it is preempted, and the first then takes the whole pool."""
     first, second = runtime.submit(A, 88), runtime.submit(B, 60)
-    while first not in runtime.results:
+    for _ in range(88):
         runtime.step()
-    assert runtime.scheduler.stats().preemptions == 1
+    assert (list(runtime.results), runtime.scheduler.stats().preemptions) == ([first], 1)
     return second
 
 
@@ -187,8 +187,10 @@ def test_a_preempted_request_comes_back_from_each_tier(tier, tmp_path):
 
 def test_an_abort_while_swapped_out_releases_everything_once():
     runtime = Runtime(8, swap=ROOMY)
-    runtime.scheduler.abort(preempt_one(runtime))
-    assert len(runtime.finish()) == 1
+    second = preempt_one(runtime)
+    assert runtime.cache.stats().swapped_out_bytes == 4 * 128
+    runtime.scheduler.abort(second)
+    assert list(runtime.finish().values()) == [run_alone(A, 88)]
 
 
 @pytest.mark.parametrize("way", ["out of", "into"])

@@ -44,7 +44,8 @@ def mean_kl_divergence(model, folder, chunks, runs):
     results = []
     for flags, env in runs:
         done = llama("llama-perplexity", *common, "--kl-divergence", *flags, env=env)
-        assert bool(report_lines(done)) == ("--kv-paged" in flags)
+        all_on_the_op = [bool(re.search(r"paged attention in (\d+) of \1 layers", line)) for line in report_lines(done)]
+        assert all_on_the_op == [True] * ("--kv-paged" in flags)
         results.append(float(re.search(r"Mean\s+KLD:\s+(\S+)", done.stdout + done.stderr)[1]))
     (folder / "logits").unlink()
     return results

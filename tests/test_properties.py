@@ -131,7 +131,7 @@ class Caching(WithCache):
     @initialize(**caches)
     def start(self, **cache):
         self.storage = Storage.with_cache(*self.cache_options(**cache))
-        self.cache, self.held = self.storage.cache, {}
+        self.cache, self.held, self.swaps = self.storage.cache, {}, cache["tier"] is not None
 
     def write(self, sequence, tokens):
         """A slot's content depends on all the tokens before it, as KV does."""
@@ -139,6 +139,8 @@ class Caching(WithCache):
         try:
             self.storage.append(sequence, self.contents(before + tokens)[len(before) :])
         except ggml_paged.PoolFullError:
+            stats = self.cache.stats()  # The tokens need at most their own blocks, and one for a copy.
+            assert stats.total_blocks - stats.used_blocks <= -(-len(tokens) // stats.block_size)
             return
         self.held[sequence] = before + tokens
 
@@ -150,7 +152,9 @@ class Caching(WithCache):
     def append(self, sequence, tokens, publish):
         if sequence not in self.held:
             matched = self.cache.match(tokens)
-            assert self.cache.attach(sequence, tokens[:matched]) <= matched
+            attached = self.cache.attach(sequence, tokens[:matched])
+            assert attached == self.cache.length(sequence) <= matched
+            assert attached == matched or self.swaps  # The pool may have no room for a block that is swapped out.
             if length := self.cache.length(sequence):
                 self.held[sequence], tokens = tokens[:length], tokens[length:]
         self.write(sequence, tokens)

@@ -1,4 +1,5 @@
 import random
+import time
 
 import pytest
 
@@ -64,7 +65,7 @@ def test_a_stop_token_ends_a_request_but_not_from_its_prompt():
 
 
 def test_statistics_count_a_recomputed_prompt_again():
-    runtime = Runtime(2)
+    runtime, start = Runtime(2), time.monotonic()
     runtime.submit(range(16), 2)
     runtime.submit(range(15), 4)
     runtime.finish()
@@ -72,7 +73,12 @@ def test_statistics_count_a_recomputed_prompt_again():
     assert (stats.waiting, stats.running, stats.peak_running, stats.peak_used_blocks) == (0, 0, 2, 2)
     assert (stats.steps, stats.prefill_tokens, stats.generated_tokens, stats.preemptions) == (5, 16 + 15 + 15, 6, 1)
     assert (stats.prompt_tokens, stats.first_tokens, stats.hit_rate) == (31, 2, 0)
-    assert min(stats.time_to_first_token, stats.time_per_token, stats.step_seconds, stats.scheduling_seconds) > 0
+    # These hold at any speed: in each step a request waits for a token, and neither request outlasts the test.
+    waited, elapsed = 2 * stats.time_to_first_token + 4 * stats.time_per_token, time.monotonic() - start
+    assert waited == pytest.approx(stats.first_token_seconds + stats.later_token_seconds)
+    assert 0 < stats.step_seconds < waited < 2 * elapsed
+    assert 0 < stats.scheduling_seconds < elapsed
+    assert min(stats.first_token_seconds, stats.later_token_seconds) > 0
 
 
 def test_an_abort_between_chunks_or_while_waiting_releases_everything_once():
@@ -191,7 +197,7 @@ def test_a_long_request_ends_under_a_steady_stream_of_short_ones_of_high_priorit
             break
         runtime.submit([step], 1, priority=5)
         runtime.step()
-    assert 50 < step < 100
+    assert step == 5 * 10 + 20  # It waits 10 steps for each level of priority, and then takes one for each token.
     assert runtime.results[long].tokens == run_alone(range(40), 20)
 
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import ggml_paged
+from ggml_paged._verify import PROMPT_LENGTHS, REUSE_SEQUENCES
 from support import cli, with_a_wrong_block
 from tiny_models import write_tiny_model
 
@@ -30,7 +31,7 @@ def assert_reuse_was_tried(report):
     assert (
         hits["swapped_in_bytes"] == 0 < min(hits["cached_tokens"], host["swapped_in_bytes"], disk["swapped_in_bytes"])
     )
-    assert forks["cached_tokens"] % 16 != 0
+    assert forks["cached_tokens"] == sum(length - 1 for length in PROMPT_LENGTHS[:REUSE_SEQUENCES])
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "falcon", "starcoder2"])
@@ -57,6 +58,8 @@ def test_a_sliding_window_and_alibi_are_equivalent_on_the_op(tiny_model, archite
     report = verify(tiny_model(architecture))
     assert_passes(report)
     assert "paged attention in 3 of 3 layers" in report["runs"][0]["description"]
+    # The report's own tolerance follows stock's differences, however large they are.
+    assert max(run["largest_difference"] for run in report["runs"]) < 0.05
 
 
 def test_the_pool_over_stock_attention_shares_swaps_and_preempts_and_fails_only_for_the_op(tiny_model):

@@ -37,7 +37,9 @@ def test_its_programs_and_libraries_need_nothing_of_the_checkout(package):
         (package / "lib").resolve()
     }
     assert str(ROOT) not in run("readelf", "--dynamic", *binaries).stdout
-    assert [path for path in package.glob("lib/[cp]*/**/*.*") if str(ROOT) in path.read_text()] == []
+    settings = list(package.glob("lib/[cp]*/**/*.*"))
+    assert {".cmake", ".pc"} <= {path.suffix for path in settings}
+    assert [path for path in settings if str(ROOT) in path.read_text()] == []
 
 
 def test_the_demo_runs(venv, tiny_model):

@@ -140,6 +140,7 @@ static void a_refused_batch_leaves_the_plan_as_it_was(void) {
     CHECK(ggml_paged_plan_set_runs(graph.plan, 1, &one, backwards, 1, &one, &zero) != GGML_PAGED_OK);
     CHECK_ERROR("a query's sequence is 1");
 
+    memset(graph.result->data, 0xff, sizeof(before)); // An op that wrote nothing would leave the earlier result.
     CHECK(memcmp(before, compute(&graph, 2), sizeof(before)) == 0);
     free_graph(&graph);
 }

@@ -111,6 +111,7 @@ void the_lanes_of_a_large_card_get_equal_shares() {
         const PlanPointer plan = make_plan(32, 1 << 20, 32, 8);
         set_batch(plan.get(), lengths, 1);
         const std::vector<int64_t> keys = lane_keys(plan.get());
+        CHECK(sum(keys) == std::accumulate(lengths.begin(), lengths.end(), int64_t{0}));
         constexpr int64_t lanes = 2 * 132 / 8;
         CHECK(*std::max_element(keys.begin(), keys.end()) <= sum(keys) / lanes * 11 / 10);
     }

@@ -37,8 +37,10 @@ public:
     // Whether it fitted, which it must in both or in neither. Rounding moves a logit by about a thousandth.
     bool decode(const std::vector<Token> & tokens) {
         const std::vector<float> expected = stock.decode(tokens);
+        const int64_t earlier_runs = paged.stats().op_runs;
         const std::vector<float> actual = paged.decode(tokens);
         CHECK(largest_difference(actual, expected) < 0.02F);
+        CHECK((paged.stats().op_runs > earlier_runs) == !actual.empty());
         CHECK_OK(ggml_paged_llama_check(paged.get()));
         return !actual.empty();
     }
@@ -127,7 +129,8 @@ void one_sequences_context_shift_changes_no_bit_of_anothers_logits() {
         }
         return pair.paged.decode(pair.continuation({1}, 3));
     };
-    CHECK(largest_difference(logits_of_the_other(true), logits_of_the_other(false)) == 0);
+    const std::vector<float> unshifted = logits_of_the_other(false);
+    CHECK(!unshifted.empty() && logits_of_the_other(true) == unshifted);
 }
 
 void a_shift_with_no_room_moves_nothing_and_can_be_tried_again() {

@@ -131,7 +131,11 @@ void test_separate_caches_run_at_once_on_one_store() {
 void test_separate_plans_compute_at_once_on_the_same_kv() {
     constexpr int32_t dim = 32;
     constexpr int32_t slots = 64;
-    const std::vector<float> kv(size_t{slots} * dim, 0.5F);
+    // Each slot's values are its number. The query is slot 0, all zeros, so the result is the mean of all the slots.
+    std::vector<float> kv;
+    for (int32_t slot = 0; slot < slots; ++slot) {
+        kv.insert(kv.end(), dim, static_cast<float>(slot));
+    }
     on_each_thread([&](int) {
         ggml_paged_plan_params params;
         ggml_paged_plan_defaults(&params, sizeof(params));
@@ -150,7 +154,7 @@ void test_separate_plans_compute_at_once_on_the_same_kv() {
         arrays.k_type = arrays.v_type = "f32";
         float result[dim] = {};
         CHECK_OK(ggml_paged_attention_compute(plan, &arrays, result));
-        CHECK(std::abs(result[dim - 1] - 0.5F) < 1e-5F);
+        CHECK(std::abs(result[dim - 1] - 31.5F) < 1e-4F);
         ggml_paged_plan_free(plan);
     });
 }
