@@ -10,7 +10,7 @@ export CCACHE_BASEDIR := $(CURDIR)
 
 C_FILES = $(shell find ggml_paged cpp cuda tests examples -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: demo test test-forks fuzz install wheel cuda-check cuda-kit lint format clean
+.PHONY: demo test test-differential test-forks test-upstream fuzz install wheel cuda-check cuda-kit lint format clean
 
 demo: install
 	$(VENV)/bin/ggml-paged demo
@@ -18,6 +18,15 @@ demo: install
 # Files run side by side, so a thread that waits must leave its core to the others.
 test: wheel $(VENV)/.dev
 	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(PYTEST_ARGS)
+
+# The long form: 4,000 of the server's answers for each kind of model, and 1,000 of the engine's.
+test-differential: install $(VENV)/.dev
+	$(VENV)/bin/pytest -rP -m slow --numprocesses=auto tests/test_differential.py $(PYTEST_ARGS)
+
+# llama.cpp's own server tests, in stock and under the flag.
+test-upstream: install $(VENV)/.dev
+	$(VENV)/bin/pip install --quiet prometheus-client requests wget
+	$(VENV)/bin/pytest -rP tests/upstream/test_upstream.py $(PYTEST_ARGS)
 
 # Builds llama.cpp three more times, in build/forks.
 test-forks: wheel $(VENV)/.dev

@@ -23,6 +23,7 @@ set(sources
     server/metrics.cpp
     server/slot_memory.cpp
     server/slot_scheduler.cpp
+    server/slot_state.cpp
     slopes_input.cpp
     switch.cpp
     unshifted_keys.cpp)

@@ -164,6 +164,11 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_abort(struct ggml_paged_
 // Does nothing if no request is left. If it fails, every request stays queued.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_step(struct ggml_paged_engine * engine);
 
+// The requests through whose own fault the latest step failed, such as by logits that overflow under their adapter.
+// Abort them, and the others go on. `*count` is 0 if there are none. `*ids` is valid until the next step.
+GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_get_failed(const struct ggml_paged_engine * engine,
+                                                                   const int64_t ** ids, int32_t * count);
+
 // Steps until a request ends, streams a token or keeps logits, none is left, or the time is up. At least once.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_run(struct ggml_paged_engine * engine, double seconds);
 

@@ -13,6 +13,7 @@ ASCII = 128
 @contextlib.contextmanager
 def paged_server(model, *flags):
     with local_server("-m", model, "--kv-paged", *flags) as server:
+        server.timeout_seconds = 600
         yield server
         assert server.metrics()["op_runs_total"] > 0
 
@@ -46,13 +47,21 @@ def endless(server, prompt, **options):
         yield events
 
 
+def eventually(condition, describe=lambda: "the condition"):
+    """Returns the condition's first true value. It gives up after a minute."""
+    for _ in range(6000):
+        if found := condition():
+            return found
+        time.sleep(0.01)
+    raise AssertionError(f"{describe()} never held")
+
+
 def wait_until(server, **wanted):
-    for _ in range(1200):
+    def metrics_if_wanted():
         metrics = server.metrics()
-        if all(metrics[name] == value for name, value in wanted.items()):
-            return metrics
-        time.sleep(0.05)
-    raise AssertionError(f"{wanted} never held: {metrics}")
+        return all(metrics[name] == value for name, value in wanted.items()) and metrics
+
+    return eventually(metrics_if_wanted, lambda: f"in {server.metrics()}, {wanted}")
 
 
 def largest_regret(model, asked, answers, **options):

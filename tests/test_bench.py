@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 from xml.etree import ElementTree
 
 import pytest
@@ -38,6 +39,8 @@ def test_attention_sets_each_row_and_type_against_stock_and_the_roofline(attenti
     types = ["f16", "q8_0", "q4_0"]
     assert [(row["row"], row["kv_type"]) for row in rows] == [(n, t) for n in ("small", "prefill") for t in types]
     for row in rows:
+        assert ("unfused_ms" in row) == (row["kv_type"] == "f16")
+        assert row["stock_ms"] == row[f"{row['best_stock']}_ms"] == min(row["flash_ms"], row.get("unfused_ms", math.inf))
         assert row["ratio"] == pytest.approx(row["stock_ms"] / row["paged_ms"])
         shares = (row["gb_per_second"] / row["read_gb_per_second"], row["gflops"] / row["peak_gflops"])
         assert row["share"] == pytest.approx(max(shares))
@@ -88,7 +91,9 @@ def test_decode_compares_with_the_best_stock_mode(tiny_model, tmp_path):
 
 def test_decode_sets_exact_mode_against_the_paged_path_and_stock(tiny_model):
     options = ["bench", "decode", "-m", tiny_model(), "--rows", "short", "--rounds", 1, "--exact"]
-    for row in json.loads(cli(*options, "--json", env=with_the_whole_log({})).stdout):
+    rows = json.loads(cli(*options, "--json", env=with_the_whole_log({})).stdout)
+    assert len(rows) == 6
+    for row in rows:
         assert "; exact, with" in row["description"]
         assert row["exact"]["to_paged"]["ratio"] == pytest.approx(row["exact"]["speed"] / row["paged"])
         assert row["exact"]["to_stock"]["ratio"] == pytest.approx(row["exact"]["speed"] / row["stock"])
@@ -96,10 +101,18 @@ def test_decode_sets_exact_mode_against_the_paged_path_and_stock(tiny_model):
     assert ("Exact, of paged" in shown, "tock" in shown) == (True, False)
 
 
-def test_schedule_gives_the_share_of_a_step(tiny_model):
-    (row,) = json.loads(cli("bench", "schedule", "-m", tiny_model(), "--rows", 32, "--rounds", 1, "--json").stdout)
-    assert row["sequences"] == 32
-    assert 0 < row["share"] < 1
+def test_schedule_gives_the_share_of_a_step(tiny_model, monkeypatch, capsys):
+    """The engine's clocks are replaced by its counts: a prompt's 257 tokens take a second, and a new token another."""
+
+    def seconds(engine):
+        stats = engine.stats()
+        return stats.prompt_tokens / 257 * stats.total_blocks / 256, stats.generated_tokens
+
+    monkeypatch.setattr("ggml_paged._bench.schedule._seconds", seconds)
+    assert main(["bench", "schedule", "-m", str(tiny_model()), "--rows", "32", "--rounds", "1", "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)
+    assert (row["sequences"], row["microseconds"], row["ratio"]) == pytest.approx((32, 1e6, 10))
+    assert row["share"] == pytest.approx((1 + 10) / 2 / 32)
 
 
 def test_scale_sets_each_size_against_the_first(monkeypatch, capsys):

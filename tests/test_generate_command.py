@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ import pytest
 from ggml_paged import Engine
 from ggml_paged.cli import main
 from ggml_paged.cli.terminal import printable
+from serving import eventually
 from support import cli
 from tiny_models import VOCABULARY, write_tiny_model
 
@@ -166,8 +166,7 @@ def test_results_come_as_they_finish_and_a_run_that_is_stopped_resumes(generate,
     whole = generate(text, *options)[1]
     words = ["-m", "ggml_paged", "generate", "-m", tiny_model(), "--prompts", tmp_path / "prompts.txt", "-o", out]
     with subprocess.Popen([sys.executable, *words, *options], stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and not (out.exists() and out.stat().st_size):
-            time.sleep(0.001)
+        eventually(lambda: process.poll() is not None or (out.exists() and out.stat().st_size))
         process.send_signal(stop)
         assert ("--resume goes on" in process.communicate()[1]) == (stop == signal.SIGINT)
     done = out.read_text()
@@ -205,5 +204,6 @@ def test_a_note_of_format_1_is_resumed(generate, out, expected):
 
 
 def test_generate_does_not_write_over_its_prompts(generate, tmp_path):
-    assert generate(TEXT, "-o", str(tmp_path / "prompts.txt"))[0] == 2
+    status, _, errors = generate(TEXT, "-o", str(tmp_path / "prompts.txt"))
+    assert (status, "is the file of prompts" in errors) == (2, True)
     assert (tmp_path / "prompts.txt").read_bytes() == TEXT.encode()

@@ -13,6 +13,7 @@ import pytest
 
 import ggml_paged
 from ggml_paged import Engine
+from serving import eventually
 from support import python
 from tiny_models import END_OF_TEXT, write_tiny_lora, write_tiny_model
 
@@ -42,8 +43,18 @@ def test_each_filter_at_its_narrowest_is_greedy(engine, narrowest):
     )
 
 
-def test_typical_sampling_changes_the_draw(engine):
-    assert tokens(engine, temperature=1, seed=1, typical_p=0.1) != tokens(engine, temperature=1, seed=1)
+def test_typical_sampling_draws_the_tokens_whose_surprise_is_nearest_the_entropy(engine):
+    def largest_mass_ahead(**options):
+        """The probability of all the tokens that are more typical than a drawn one, at its largest."""
+        rows, masses = [], []
+        drawn = tokens(engine, temperature=1, seed=1, on_logits=lambda *a: rows.append(a[2]), **options)
+        for row, token in zip(rows[2:], drawn, strict=True):
+            logprobs = row.astype(np.float64) - np.logaddexp.reduce(row.astype(np.float64))
+            distances = np.abs(logprobs - np.exp(logprobs) @ logprobs)
+            masses.append(np.exp(logprobs[distances < distances[token] - 1e-4]).sum())
+        return max(masses)
+
+    assert 0.2 < largest_mass_ahead(typical_p=0.3) < 0.301 < largest_mass_ahead()
 
 
 @pytest.mark.parametrize("penalty", ["repeat_penalty", "frequency_penalty", "presence_penalty"])
@@ -83,6 +94,7 @@ def test_the_text_ends_before_the_first_stop_string(engine, stop, text, length, 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_grammar_is_followed_to_its_end(engine, temperature):
     done = engine.generate(["a", "b"], 40, temperature, n=2, grammar='root ::= "(" [0-9]{2,5} ")" ("yes" | "no")')
+    assert [completion.index for completion in done] == [0, 0, 1, 1]
     assert all(re.fullmatch(r"\(\d{2,5}\)(yes|no)", c.text) and c.tokens[-1] == END_OF_TEXT for c in done)
 
 
@@ -121,8 +133,7 @@ def in_one_batch(engine, calls):
     def hold():
         if not futures:
             futures.extend(pool.submit(call) for call in calls)
-            while engine.stats().waiting < len(calls) and not any(future.done() for future in futures):
-                os.sched_yield()
+            eventually(lambda: engine.stats().waiting == len(calls) or any(future.done() for future in futures))
 
     futures = []
     with ThreadPoolExecutor(len(calls)) as pool:
@@ -146,11 +157,11 @@ def test_a_bad_adapter_names_its_cause(engine, tiny_model, tmp_path):
 def test_asyncio_tasks_are_batched_together_and_a_cancelled_one_is_aborted(engine):
     async def main():
         background = asyncio.create_task(engine.agenerate(["x"] * 4, **LONG))
-        while engine.stats().running == 0:
-            await asyncio.sleep(0)
+        await asyncio.to_thread(eventually, lambda: engine.stats().running > 0)
         (done,), streamed = await asyncio.gather(engine.agenerate(["abc"], 40, ignore_eos=True), collect())
         background.cancel()
-        await asyncio.wait([background])
+        await asyncio.wait([background], timeout=60)
+        assert background.cancelled()
         return done.tokens, streamed
 
     async def collect():
@@ -163,8 +174,7 @@ def test_asyncio_tasks_are_batched_together_and_a_cancelled_one_is_aborted(engin
 
 def once_running(engine, action):
     def wait():
-        while engine.stats().running == 0:
-            os.sched_yield()
+        eventually(lambda: engine.stats().running > 0)
         action()
 
     thread = threading.Thread(target=wait)

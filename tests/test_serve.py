@@ -1,6 +1,7 @@
 """`ggml-paged serve`, alone and with replicas."""
 
 import contextlib
+import itertools
 import os
 import random
 import re
@@ -12,10 +13,11 @@ from pathlib import Path
 import pytest
 
 from ggml_paged._replicas import router_command
-from ggml_paged._server import LOOPBACK, Client, free_ports, running
+from ggml_paged._server import LOOPBACK, Client, ServerError, free_ports, running
 from ggml_paged.cli import main, serve
-from serving import complete, paged_server
+from serving import complete, eventually, paged_server
 from support import cli
+from tiny_models import write_tiny_model
 
 
 @contextlib.contextmanager
@@ -52,6 +54,12 @@ def test_llama_servers_flags_pass_through_and_replace_the_defaults(tiny_model, m
     assert serve.with_defaults(tiny_model(), ["-t", "1"], 2)[4:] == ["-c", "3072", "-t", "1"]
 
 
+def test_a_small_batch_lowers_the_default_number_of_slots(tiny_model, tmp_path):
+    with served(tmp_path / "log", "-m", tiny_model(), "-b", 16) as (server, _):
+        assert complete(server, [1, 2, 3])["tokens_predicted"] == 12
+        assert server.ask("/props")["total_slots"] == 16
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -71,6 +79,55 @@ def test_replicas_without_the_router_say_what_to_install(tiny_model, monkeypatch
     monkeypatch.setitem(sys.modules, "sglang_router", None)
     assert main(["serve", "-m", str(tiny_model()), "--replicas", "2"]) == 2
     assert "pip install 'sglang-router" in capsys.readouterr().err
+
+
+def replicas_in(log):
+    """By process."""
+    found = re.findall(r"a replica is at \S+:(\d+), as process (\d+)", log.read_text())
+    return {int(pid): Client(int(port)) for port, pid in found}
+
+
+def chat(router, text="Hello. " * 20, **fields):
+    request = {"model": "any", "messages": [{"role": "user", "content": text}], "max_tokens": 2}
+    return router.ask("/v1/chat/completions", request | fields)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.fixture
+def chat_model(tmp_path):
+    return write_tiny_model(tmp_path / "model.gguf", "llama", ascii_only=True)
+
+
+def test_bad_requests_cost_the_others_nothing_and_a_killed_replica_comes_back(chat_model, tmp_path):
+    log = tmp_path / "log"
+    with served(log, "-m", chat_model, "-c", 512, "--replicas", 3) as (router, _):
+        assert "SHARE ONE CACHE: to keep users apart, add --kv-require-salt" in log.read_text()
+        for round_ in range(10):
+            for _ in range(8):
+                with pytest.raises(ServerError, match=r"400.*exceeds the available context size"):
+                    chat(router, f"{round_} is too long. " * 50)
+            assert (chat(router) > 100) == (round_ > 0)
+
+        pid, replica = next((pid, r) for pid, r in replicas_in(log).items() if r.metrics()["op_runs_total"] > 0)
+        os.kill(pid, signal.SIGKILL)
+        assert chat(router) == 0
+        eventually(lambda: len(replicas_in(log)) == 4)
+        texts = (f"{number} " * 30 for number in itertools.count())
+
+        def is_serving_again():
+            chat(router, next(texts))
+            with contextlib.suppress(OSError, ServerError):
+                return replica.metrics()["op_runs_total"] > 0
+            return False
+
+        eventually(is_serving_again)
+    assert not [pid for pid in replicas_in(log) if Path(f"/proc/{pid}").exists()]
+
+
+def test_replicas_that_require_a_salt_keep_chats_apart(chat_model, tmp_path):
+    with served(tmp_path / "log", "-m", chat_model, "-c", 512, "--replicas", 2, "--kv-require-salt") as (router, _):
+        assert "without a salt shares no KV" in (tmp_path / "log").read_text()
+        assert [chat(router, cache_salt=salt) for salt in "ab"] == [0, 0]
+        assert [chat(router, metadata={"cache_salt": salt}) > 100 for salt in "aab"] == [False, True, False]
 
 
 def ask_about_six_prefixes(server, seed, rounds=4):
@@ -93,8 +150,7 @@ def test_replicas_keep_prefixes_together_and_outlive_one_of_them(smollm_q8, tmp_
     with paged_server(smollm_q8, "-c", 4096) as alone:
         one_servers = ask_about_six_prefixes(alone, 0)
     with served(tmp_path / "log", "-m", smollm_q8, "-c", 4096, "--replicas", 3) as (router, supervisor):
-        found = re.findall(r"a replica is at \S+:(\d+), as process (\d+)", (tmp_path / "log").read_text())
-        replicas = {int(pid): Client(int(port)) for port, pid in found}
+        replicas = replicas_in(tmp_path / "log")
         children = Path(f"/proc/{supervisor.pid}/task/{supervisor.pid}/children").read_text().split()
         assert [listening_addresses(pid) for pid in children] == [{"0100007F"}] * 4
 

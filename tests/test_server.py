@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ggml_paged._server import ServerError, local_server
-from serving import assert_stocks, body, cached, complete, endless, largest_regret, paged_server, prompts, wait_until
+from serving import assert_stocks, body, cached, complete, endless, eventually, largest_regret, paged_server, prompts, wait_until
 from tiny_models import write_tiny_lora
 
 CROWD = prompts(60, 100, 37, 81)
@@ -153,6 +153,18 @@ def test_a_slot_is_saved_and_restored_while_others_fill_the_pool(tiny_model, tmp
     assert_stocks(model, [asked], [second], 10)
 
 
+def test_every_action_that_waits_for_a_slot_runs_before_the_next_request_takes_it(tiny_model, tmp_path):
+    flags = ["-c", 256, "-np", 1, "--slot-save-path", tmp_path, "--context-shift"]
+    with ThreadPoolExecutor(4) as pool, paged_server(tiny_model(), *flags) as server:
+        server.timeout_seconds = 60
+        with endless(server, prompts(200)[0], n_keep=190):
+            saves = [pool.submit(server.ask, "/slots/0?action=save", {"filename": name}) for name in "abc"]
+            later = pool.submit(complete, server, [1], 1)
+            wait_until(server, requests_deferred=4)
+        assert [save.result()["n_saved"] > 190 for save in saves] == [True] * 3
+        assert later.result()["tokens_predicted"] == 1
+
+
 def test_a_higher_priority_pauses_a_lower_and_passes_it_in_the_queue(tiny_model):
     first, second = prompts(400, 400)
     with ThreadPoolExecutor(2) as pool, paged_server(tiny_model(), "-c", 512, "-np", 2, "--context-shift") as server:
@@ -231,13 +243,51 @@ def test_embeddings_wait_their_turn(tiny_model, pooling):
         assert ours["embedding"] == pytest.approx(stocks["embedding"], abs=2e-3)
 
 
-def test_it_schedules_again_after_sleeping(tiny_model):
+def test_it_schedules_again_after_sleeping_and_its_counters_go_on(tiny_model):
+    def counters():
+        return {name: value for name, value in server.metrics().items() if name.endswith(("_total", "_peak"))}
+
     with paged_server(tiny_model(), *TIGHT, "--sleep-idle-seconds", 1) as server:
-        complete(server, CROWD[0])
-        while not server.ask("/props")["is_sleeping"]:
-            pass
+        complete(server, CROWD, 200)
+        before = counters()
+        eventually(lambda: server.ask("/props")["is_sleeping"])
+        assert (counters(), server.metrics()["blocks_free"]) == (before, 32)
         answers = complete(server, CROWD, 200)
+        after = counters()
+    for name in ("preemptions_total", "swapped_out_bytes_total", "op_runs_total"):
+        assert after[name] == 2 * before[name] > 0
     assert_stocks(tiny_model(), CROWD, answers, 200)
+
+
+@pytest.mark.parametrize("route", ["/completion", "/v1/completions", "/v1/chat/completions"])
+@pytest.mark.parametrize("limit", ["n_predict", "context"])
+def test_a_stream_that_ends_at_a_limit_sends_what_it_held_back_for_a_stop_string(tiny_model, route, limit):
+    def text_in(part):
+        choice = (part.get("choices") or [part])[0]
+        return choice.get("text") or choice.get("delta", choice.get("message", choice)).get("content") or ""
+
+    request = body("x" * 180, 6 if limit == "n_predict" else -1, messages=[{"role": "user", "content": "x" * 180}])
+    if "chat" in route:
+        del request["prompt"]
+    with paged_server(tiny_model(), "--kv-exact", "-c", 256) as server:
+        whole = text_in(server.ask(route, request))
+        assert len(whole) >= 6
+        events = server.stream(route, request | {"stop": [whole[-3:] + "never"]})
+        assert "".join(map(text_in, events)) == whole
+
+
+def test_held_back_text_is_sent_though_the_last_character_is_unfinished(tiny_model):
+    request = {"prompt": "a", "n_predict": 2, "grammar": 'root ::= "xé"', "stop": ["xy"]}
+    with paged_server(tiny_model(), *TIGHT) as server:
+        events = list(server.stream("/completion", request))
+    assert ("".join(event["content"] for event in events), events[-1]["stop_type"]) == ("x", "limit")
+
+
+@pytest.mark.parametrize("flags", [["-b", 4], ["-ub", 4], ["-ub", 4, "--embeddings"]], ids=str)
+def test_a_batch_that_is_smaller_than_the_slots_does_not_abort(tiny_model, flags):
+    with paged_server(tiny_model(), "-c", 512, "-np", 8, *flags) as server:
+        answers = complete(server, CROWD, 5)
+    assert_stocks(tiny_model(), CROWD, answers, 5)
 
 
 @pytest.mark.parametrize(
@@ -246,6 +296,7 @@ def test_it_schedules_again_after_sleeping(tiny_model):
         (["--kv-block-size", 24], "a power of two up to 256"),
         (["--kv-watermark", "1.5"], "from 0 to 1"),
         (["--kv-watermark", "0.1x"], "from 0 to 1"),
+        (["-c", 256, "-np", 300], "less than a token for each of -np 300"),
         (["--kv-swap", -2], "it is -2 but must be from 0"),
         (["--kv-queue", 10**6], "must be from 0 to 16384"),
         (["--kv-store", "unused", "--cache-reuse", 8], "--kv-store needs a model with one plain KV cache"),

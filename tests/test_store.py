@@ -54,6 +54,52 @@ def test_it_keeps_to_its_cap_by_dropping_tails_and_leaves_other_files_alone(tmp_
     assert (tmp_path / "notes.kv").stat().st_size == 5000
 
 
+def test_a_save_that_is_cut_short_has_written_the_head_of_the_prefix(tmp_path):
+    """A file holds its whole prefix, so a limit on its size kills the process at the third block."""
+    serve(tmp_path / "whole")
+    size = sorted(path.stat().st_size for path in (tmp_path / "whole").iterdir())[1]
+    limit = f"resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size})); signal.signal(signal.SIGXFSZ, signal.SIG_DFL)"
+    assert serve_elsewhere(tmp_path / "cut", limit, check=False).returncode == -signal.SIGXFSZ
+    with pytest.warns(ggml_paged.SwapWarning, match="never finished"):
+        assert serve(tmp_path / "cut") == 70 - 32
+
+
+def test_a_smaller_cap_drops_the_tail_of_what_was_saved(tmp_path):
+    serve(tmp_path)
+    assert serve(tmp_path, store_bytes=750) == 70 - 32
+
+
+@pytest.mark.parametrize("end", ["finish", "abort", "close"])
+@pytest.mark.parametrize("host_bytes", [0, 300, 1 << 20])
+def test_private_requests_leave_nothing_in_any_tier(tmp_path, host_bytes, end):
+    runtime = Runtime(8, swap={"store": tmp_path, "host_bytes": host_bytes, "always": True})
+    requests = [runtime.submit(PROMPT[i : i + 40], 60, share=False) for i in range(2)]
+    for _ in range(50):
+        runtime.step()
+    assert (runtime.scheduler.stats().waiting, runtime.cache.stats().host_bytes > 0) == (1, host_bytes > 0)
+    runtime.cache.save()
+    if end == "finish":
+        assert runtime.finish() == {request: run_alone(PROMPT[i : i + 40], 60) for i, request in enumerate(requests)}
+    elif end == "abort":
+        for request in requests:
+            runtime.scheduler.abort(request)
+    else:
+        runtime.scheduler.close()
+    stats = runtime.cache.stats()
+    assert (stats.free_blocks, stats.host_bytes, list(tmp_path.iterdir())) == (8, 0, [])
+
+
+def test_host_memory_grows_with_a_prefixs_length_and_not_its_square():
+    def host_bytes(blocks):
+        runtime = Runtime(blocks, swap={"host_bytes": 1 << 30, "always": True})
+        for first in (0, 1):
+            runtime.submit(list(range(first, first + 16 * blocks)), 1)
+            runtime.finish()
+        return runtime.cache.stats().host_bytes
+
+    assert host_bytes(100) == 10 * host_bytes(10) > 0
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [

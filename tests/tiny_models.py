@@ -21,7 +21,69 @@ SHAPES = {
     "starcoder2": (4, 4, 24),
     "gemma2": (4, 2, 32),  # a soft cap, and a sliding window in every other layer
     "refact": (4, 1, 24),  # ALiBi
+    "gemma3": (4, 2, 32),  # a sliding window in every other layer
+    "qwen2vl": (3, 1, 32),  # M-RoPE
+    "qwen35": (2, 1, 32),  # hybrid: gated delta net
+    "lfm2": (3, 1, 32),  # hybrid: short convolutions
 }
+
+WINDOW = 24
+DELTA_HEADS, DELTA_SIZE = 2, 16
+
+
+def _recurrent_shapes(architecture, width):
+    if architecture == "lfm2":
+        rows = {"shortconv.in_proj": 3 * width, "shortconv.out_proj": width}
+        return {f"{name}.weight": (count, width) for name, count in rows.items()} | {
+            "shortconv.conv.weight": (width, 3)
+        }
+    values = DELTA_HEADS * DELTA_SIZE
+    channels = 2 * DELTA_SIZE + values
+    rows = {"attn_qkv": channels, "attn_gate": values, "ssm_beta": DELTA_HEADS, "ssm_alpha": DELTA_HEADS}
+    return {f"{name}.weight": (count, width) for name, count in rows.items()} | {
+        "ssm_conv1d.weight": (channels, 4),
+        "ssm_norm.weight": (DELTA_SIZE,),
+        "ssm_out.weight": (width, values),
+        "ssm_dt.bias": (DELTA_HEADS,),
+        "ssm_a": (DELTA_HEADS,),
+    }
+
+
+def _hybrid_layer_shapes(architecture, width, hidden, layer):
+    """The even layers are recurrent. A layer after the model's own is the head for multi-token prediction (MTP)."""
+    shapes = _layer_shapes(architecture, width, hidden, 0)
+    if architecture == "qwen35":
+        shapes["post_attention_norm.weight"] = shapes.pop("ffn_norm.weight")
+        shapes["attn_q.weight"] = (2 * shapes["attn_q.weight"][0], width)  # with its gate
+    if layer == LAYERS:
+        norms = {f"nextn.{name}.weight": (width,) for name in ("enorm", "hnorm")}
+        return shapes | norms | {"nextn.eh_proj.weight": (width, 2 * width)}
+    if layer % 2 == 1:
+        return shapes
+    others = {name: shape for name, shape in shapes.items() if name == "attn_norm.weight" or name[:5] != "attn_"}
+    return others | _recurrent_shapes(architecture, width)
+
+
+def _describe_memory(writer, architecture, mtp):
+    if architecture in ("gemma2", "gemma3"):
+        writer.add_sliding_window(WINDOW)
+    if architecture == "gemma2":
+        writer.add_attn_logit_softcapping(2.0)
+    if architecture == "gemma3":
+        writer.add_uint32("gemma3.attention.sliding_window_pattern", 2)
+    if architecture in ("qwen2vl", "qwen35"):
+        writer.add_rope_dimension_sections([6, 5, 5, 0])
+    if architecture == "lfm2":
+        writer.add_shortconv_l_cache(3)
+    if architecture == "qwen35":
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_inner_size(DELTA_HEADS * DELTA_SIZE)
+        writer.add_ssm_state_size(DELTA_SIZE)
+        writer.add_ssm_time_step_rank(DELTA_HEADS)
+        writer.add_ssm_group_count(1)
+        writer.add_uint32("qwen35.full_attention_interval", 2)
+    if mtp:
+        writer.add_uint32(f"{architecture}.nextn_predict_layers", 1)
 
 
 def _layer_shapes(architecture, width, hidden, experts):
@@ -37,14 +99,14 @@ def _layer_shapes(architecture, width, hidden, experts):
         return shapes | {"attn_norm.bias": (width,), "attn_qkv.weight": (q + 2 * kv, width)}
     rows = {"attn_q": q, "attn_k": kv, "attn_v": kv}
     shapes |= {f"{name}.weight": (count, width) for name, count in rows.items()} | {"ffn_norm.weight": (width,)}
-    if architecture in ("qwen2", "starcoder2"):
+    if architecture in ("qwen2", "qwen2vl", "starcoder2"):
         shapes |= {f"{name}.bias": (count,) for name, count in rows.items()}
     if architecture == "starcoder2":
         shapes |= {f"{name}.bias": (width,) for name in ("attn_norm", "attn_output", "ffn_norm", "ffn_down")}
         return shapes | {"ffn_up.bias": (hidden,)}
-    if architecture == "qwen3":
+    if architecture in ("qwen3", "gemma3", "qwen35", "lfm2"):
         shapes |= {"attn_q_norm.weight": (size,), "attn_k_norm.weight": (size,)}
-    if architecture == "gemma2":
+    if architecture in ("gemma2", "gemma3"):
         shapes |= {"post_attention_norm.weight": (width,), "post_ffw_norm.weight": (width,)}
     shapes["ffn_gate.weight"] = (hidden, width)
     if experts:
@@ -61,6 +123,10 @@ def _random_tensor(random, name, shape):
         return 1 + values / 10
     if name.endswith(".bias"):
         return values / 10
+    if name.endswith("ssm_a"):  # a slow decay, so that a wrong state shows for long
+        return values / 100 - 0.05
+    if name.endswith(("conv.weight", "conv1d.weight")):  # ggml convolves in f32 alone
+        return values / 2
     return (values * (1.0 if name == "token_embd.weight" else 1.5 / np.sqrt(shape[-1]))).astype(np.float16)
 
 
@@ -78,26 +144,43 @@ def _add_tokenizer(writer, ascii_only=False):
 
 
 def write_tiny_model(
-    path, architecture, tokenizer=True, seed=0, chat_template=None, ascii_only=False, *, wide=False, experts=0
+    path,
+    architecture,
+    tokenizer=True,
+    seed=0,
+    chat_template=None,
+    ascii_only=False,
+    *,
+    wide=False,
+    experts=0,
+    mtp=False,
+    longrope=None,
+    letters=None,
 ):
-    """`wide` is enough for K-quants."""
+    """`wide` is enough for K-quants. Past a context of `longrope` tokens, the model takes other RoPE factors.
+
+    With `letters` it writes little else, so that drafts are often right and stop strings are often met.
+    """
     width, hidden = (256, 256) if wide else (WIDTH, HIDDEN)
     heads, kv_heads, size = SHAPES[architecture]
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_vocab_size(VOCABULARY)
     writer.add_context_length(CONTEXT)
-    writer.add_block_count(LAYERS)
+    writer.add_block_count(LAYERS + mtp)
     writer.add_embedding_length(width)
     writer.add_feed_forward_length(hidden)
     writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
+    writer.add_head_count_kv([kv_heads * (i % 2) for i in range(LAYERS)] if architecture == "lfm2" else kv_heads)
     writer.add_key_length(size)
     writer.add_value_length(size)
     writer.add_layer_norm_eps(1e-5)
     writer.add_layer_norm_rms_eps(1e-5)
-    if architecture == "gemma2":
-        writer.add_sliding_window(24)
-        writer.add_attn_logit_softcapping(2.0)
+    _describe_memory(writer, architecture, mtp)
+    if longrope:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)
+        writer.add_rope_scaling_orig_ctx_len(longrope)
+        writer.add_tensor("rope_factors_long.weight", np.linspace(1, 8, size // 2, dtype=np.float32))
+        writer.add_tensor("rope_factors_short.weight", np.ones(size // 2, dtype=np.float32))
     if experts:
         writer.add_expert_count(experts)
         writer.add_expert_used_count(2)
@@ -108,18 +191,25 @@ def write_tiny_model(
     else:
         writer.add_tokenizer_model("none")
 
-    shapes = {"token_embd.weight": (VOCABULARY, width), "output_norm.weight": (width,)}
+    last_norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
+    shapes = {"token_embd.weight": (VOCABULARY, width), f"{last_norm}.weight": (width,)}
     if architecture != "gemma2":
         shapes["output.weight"] = (VOCABULARY, width)
     if architecture in ("falcon", "starcoder2"):
         shapes["output_norm.bias"] = (width,)
-    for layer in range(LAYERS):
-        shapes |= {
-            f"blk.{layer}.{name}": shape for name, shape in _layer_shapes(architecture, width, hidden, experts).items()
-        }
+    for layer in range(LAYERS + mtp):
+        if architecture in ("qwen35", "lfm2"):
+            own = _hybrid_layer_shapes(architecture, width, hidden, layer)
+        else:
+            own = _layer_shapes(architecture, width, hidden, experts)
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in own.items()}
     random = np.random.default_rng(seed)
     for name, shape in shapes.items():
-        writer.add_tensor(name, _random_tensor(random, name, shape))
+        tensor = _random_tensor(random, name, shape)
+        if letters and name == "output.weight":
+            tensor[list(letters.encode())] *= 20
+            tensor /= 10
+        writer.add_tensor(name, tensor)
     return _write(writer, path)
 
 
@@ -139,15 +229,15 @@ def with_a_tokenizer(source, path):
     return _write(writer, path)
 
 
-def write_tiny_lora(path, seed):
-    """For the tiny llama. It changes the keys, so KV from without it is wrong."""
-    writer = gguf.GGUFWriter(path, "llama")
+def write_tiny_lora(path, seed, architecture="llama", layer=0):
+    """For a tiny model with one KV head of 32. It changes the keys, so KV from without it is wrong."""
+    writer = gguf.GGUFWriter(path, architecture)
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", 4)
     random = np.random.default_rng(seed)
     for part, shape in {"a": (4, WIDTH), "b": (32, 4)}.items():
-        writer.add_tensor(f"blk.0.attn_k.weight.lora_{part}", _random_tensor(random, part, shape))
+        writer.add_tensor(f"blk.{layer}.attn_k.weight.lora_{part}", _random_tensor(random, part, shape))
     return _write(writer, path)
 
 

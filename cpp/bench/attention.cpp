@@ -1,11 +1,12 @@
-// Times the paged op beside ggml_flash_attn_ext on one shape. It prints a line of JSON when it is ready, and then times
-// a round for each line of its input, so that several can take turns. `ggml-paged bench attention` and `make
-// cuda-check` run it for each row of their tables.
+// Times the paged op on one shape beside stock's two kinds of attention: ggml_flash_attn_ext, and the unfused matmuls
+// and softmax of `-fa off`. It prints a line of JSON when it is ready, and then times a round for each line of its
+// input, so that several can take turns. `ggml-paged bench attention` and `make cuda-check` run it for each row.
 //
 // The paged op reads blocks of 16 in shuffled order, and its time includes planning. Stock reads the same tokens from
 // contiguous memory: a sequence after another, as in llama.cpp's split cache, or if they share a prefix, one copy of it
-// under a mask, as in the unified cache. The two take turns. The processor's caches are flushed before each turn. On a
-// card a turn goes round several layers instead, which together must not fit its cache, and plans once as a model does.
+// under a mask, as in the unified cache. The sides take turns. The processor's caches are flushed before each turn. On
+// a card a turn goes round several layers instead, which together must not fit its cache, and plans once as a model
+// does.
 #include "cpp/bench/attention_batch.h"
 #include "cpp/bench/machine.h"
 #include "cpp/common/ggml_types.h"
@@ -18,6 +19,7 @@
 
 #include <chrono>
 #include <cmath>
+#include <cstring>
 #include <functional>
 #include <iostream>
 #include <memory>
@@ -53,11 +55,17 @@ public:
         // A side's first turn commits its memory, and ggml-cuda captures its graph in the second.
         for (int i = 0; i < (on_cpu() ? 1 : 2); ++i) {
             time_paged(Order::shuffled);
-            time_stock();
+            time_stock(stock_);
+            if (has_unfused()) {
+                time_stock(unfused_);
+            }
         }
         std::cout << R"({"kernel": ")" << ggml_paged_plan_kernel(plan_.get()) << R"(", "threads": )" << s_.threads
                   << R"(, "kv_bytes": )" << 2 * ggml_nbytes(stock_.kv[0]) << R"(, "difference": )"
-                  << finite(difference());
+                  << finite(difference(stock_));
+        if (has_unfused()) {
+            std::cout << R"(, "unfused_difference": )" << finite(difference(unfused_));
+        }
         if (on_cpu()) {
             const std::vector<float> expected = batch_.last_results(static_cast<const float *>(q_->data),
                                                                     paged_.kv.end()[-2]->data, paged_.kv.back()->data);
@@ -69,7 +77,10 @@ public:
 
     // Times are in seconds. With its blocks in order, the op reads the same memory through another table.
     void print_round() {
-        std::cout << R"({"stock": )" << time_stock() << R"(, "paged": )" << time_paged(Order::shuffled);
+        std::cout << R"({"stock": )" << time_stock(stock_) << R"(, "paged": )" << time_paged(Order::shuffled);
+        if (has_unfused()) {
+            std::cout << R"(, "unfused": )" << time_stock(unfused_);
+        }
         if (machine_) {
             std::cout << R"(, "in_order": )" << time_paged(Order::in_order) << R"(, "flops_per_second": )"
                       << machine_->flops_per_second() << R"(, "bytes_per_second": [)";
@@ -90,6 +101,9 @@ private:
 
     bool on_cpu() const { return ggml_backend_is_cpu(backend_.get()); }
 
+    // llama.cpp refuses a quantised V without flash attention.
+    bool has_unfused() const { return on_cpu() && !ggml_is_quantized(type_); }
+
     double time_paged(Order order) {
         return seconds(paged_, [&] {
             batch_.set(*plan_, order);
@@ -99,16 +113,16 @@ private:
         });
     }
 
-    double time_stock() {
-        return seconds(stock_, [] {});
+    double time_stock(const Side & side) {
+        return seconds(side, [] {});
     }
 
     // The root mean square difference of the two results, over that of ours.
-    double difference() const {
+    double difference(const Side & side) const {
         std::vector<float> ours(ggml_nelements(q_));
         std::vector<float> theirs(ours.size());
         ggml_backend_tensor_get(paged_.result, ours.data(), 0, ggml_nbytes(q_));
-        ggml_backend_tensor_get(stock_.result, theirs.data(), 0, ggml_nbytes(q_));
+        ggml_backend_tensor_get(side.result, theirs.data(), 0, ggml_nbytes(q_));
         double squares = 0;
         double scale = 0;
         for (size_t i = 0; i < ours.size(); ++i) {
@@ -172,10 +186,25 @@ private:
             }
             return result;
         });
+        if (has_unfused()) {
+            add_layers(unfused_, s_.slots(), [&](ggml_tensor * k, ggml_tensor * v) {
+                return unfused_attention(by_stream(q_), by_stream(k), v);
+            });
+        }
         buffer_.reset(ggml_backend_alloc_ctx_tensors(ctx, backend_.get()));
         if (!buffer_) {
             throw std::bad_alloc();
         }
+    }
+
+    // As llama.cpp builds it. Each stream's V is stored transposed, and the softmax works in place, as it does there.
+    ggml_tensor * unfused_attention(ggml_tensor * q, ggml_tensor * k, ggml_tensor * v) {
+        ggml_context * ctx = ctx_.get();
+        ggml_tensor * scores = ggml_mul_mat(ctx, k, q);
+        ggml_prec_set_acc(scores, GGML_PREC_F32);
+        scores = ggml_soft_max_ext_inplace(ctx, scores, mask_, 1 / std::sqrt(static_cast<float>(s_.dim)), 0);
+        ggml_tensor * transposed = ggml_reshape_4d(ctx, v, k->ne[1], s_.dim, s_.kv_heads, k->ne[3]);
+        return ggml_cont(ctx, ggml_permute(ctx, ggml_mul_mat(ctx, transposed, scores), 0, 2, 1, 3));
     }
 
     void add_layers(Side & side, int64_t slots,
@@ -223,6 +252,23 @@ private:
             in_order.resize(s_.slots() / block_size);
             upload(in_order, stock_.kv[i]);
             upload(shuffled, paged_.kv[i]);
+            if (has_unfused() && i % 2 == 0) {
+                upload(in_order, unfused_.kv[i]);
+            } else if (has_unfused()) {
+                transpose(*stock_.kv[i], *unfused_.kv[i]);
+            }
+        }
+    }
+
+    void transpose(const ggml_tensor & from, ggml_tensor & to) const {
+        const int64_t width = from.ne[0] * from.ne[1];
+        const int64_t keys = mask_->ne[0]; // in a stream
+        const size_t bytes = from.nb[0];
+        for (int64_t slot = 0; slot < from.ne[2]; ++slot) {
+            for (int64_t i = 0; i < width; ++i) {
+                std::memcpy(static_cast<char *>(to.data) + ((slot / keys * width + i) * keys + slot % keys) * bytes,
+                            static_cast<const char *>(from.data) + (slot * width + i) * bytes, bytes);
+            }
         }
     }
 
@@ -263,7 +309,7 @@ private:
     std::unique_ptr<Machine> machine_; // for the CPU
 
     ggml_context_ptr ctx_{
-        ggml_init({ggml_tensor_overhead() * 16 * (s_.layers + 1) + 2 * ggml_graph_overhead(), nullptr, true})};
+        ggml_init({ggml_tensor_overhead() * 32 * (s_.layers + 1) + 3 * ggml_graph_overhead(), nullptr, true})};
     ggml_backend_buffer_ptr buffer_;
     PlanPointer plan_{nullptr, ggml_paged_plan_free};
     ggml_tensor * q_ = nullptr;
@@ -271,6 +317,7 @@ private:
     ggml_tensor * tables_ = nullptr;
     Side paged_;
     Side stock_;
+    Side unfused_;
 };
 
 void run(const Settings & settings) {

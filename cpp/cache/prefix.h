@@ -14,6 +14,7 @@ struct GGML_PAGED_API Prefix {
     std::vector<int32_t> tokens;
     std::string scope;
     std::vector<ggml_paged_input> inputs; // by position
+    bool storable = true;                 // False keeps its blocks out of the store. A scope never has both kinds.
 
     // Throws on a bad one.
     static Prefix from(const ggml_paged_prefix & given);

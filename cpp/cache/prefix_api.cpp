@@ -79,11 +79,12 @@ void ggml_paged_swap_defaults(ggml_paged_swap_params * params, size_t size) {
 
 ggml_paged_status ggml_paged_cache_set_swap(ggml_paged_cache * cache, const ggml_paged_swap_params * params) {
     return guard([&] {
-        BlockTables & tables = tables_of(cache);
-        tables.prefixes().set_swap(
-            params != nullptr
-                ? std::make_unique<Swap>(read_params(params, ggml_paged_swap_defaults), tables.pool().block_size())
-                : nullptr);
+        PrefixCache & prefixes = tables_of(cache).prefixes();
+        if (params != nullptr) {
+            prefixes.set_swap(read_params(params, ggml_paged_swap_defaults));
+        } else {
+            prefixes.remove_swap();
+        }
     });
 }
 

@@ -8,6 +8,11 @@
 
 namespace ggml_paged {
 
+Swap & PrefixCache::set_swap(const ggml_paged_swap_params & params) {
+    swap_ = std::make_unique<Swap>(params, tables_.pool().block_size(), tree_);
+    return *swap_;
+}
+
 std::vector<PrefixCache::Place> PrefixCache::locate(const Prefix & prefix, int32_t blocks) const {
     const Pool & pool = tables_.pool();
     std::vector<Place> places;
@@ -52,7 +57,7 @@ int32_t PrefixCache::attach(int32_t sequence, const Prefix & prefix, int32_t blo
     int32_t attached = 0;
     try {
         for (Node *& last = published_[sequence]; attached < blocks; ++attached) {
-            last = tree_.descend(last, prefix.block_key(attached, block_size));
+            last = tree_.descend(last, prefix.block_key(attached, block_size), prefix.storable);
             if (attached >= first && !bring(*last)) {
                 break;
             }
@@ -76,7 +81,7 @@ bool PrefixCache::bring(Node & node) {
         return node.block >= 0;
     }
     // Read before anything is evicted, which could push this very block out of its tier.
-    const std::optional<std::string> content = swap_->fetch(node.hash, PrefixTree::whole_key(node));
+    const std::optional<std::string> content = swap_->fetch(node);
     if (!content) {
         return false;
     }
@@ -97,7 +102,7 @@ void PrefixCache::publish(int32_t sequence, const Prefix & prefix, int32_t compu
     try {
         bound.reserve(std::max(0, computed / block_size - first));
         for (int32_t i = first; i < computed / block_size; ++i) {
-            last = tree_.descend(last, prefix.block_key(i, block_size));
+            last = tree_.descend(last, prefix.block_key(i, block_size), prefix.storable);
             if (offer(*last, tables_.whole_block(sequence, i))) {
                 bound.push_back(last);
             }
@@ -144,6 +149,7 @@ void PrefixCache::forget(int32_t block) noexcept {
 void PrefixCache::discard(const Prefix & prefix, int32_t first) {
     const Pool & pool = tables_.pool();
     std::vector<int32_t> cached;
+    std::vector<const Node *> known;
     const Node * node = nullptr;
     uint64_t hash = 0;
     for (int32_t i = 0; i < prefix.length() / pool.block_size(); ++i) {
@@ -153,13 +159,24 @@ void PrefixCache::discard(const Prefix & prefix, int32_t first) {
         if (i >= first && node != nullptr && node->block >= 0 && pool.fill(node->block) == 0) {
             cached.push_back(node->block);
         }
-        if (i >= first && swap_) {
-            swap_->drop_from_host(hash);
+        if (i >= first && node != nullptr && swap_) {
+            known.push_back(node);
         }
+    }
+    // From the head, because dropping a node may free those before it, but never one after it.
+    for (const Node * dropped : known) {
+        swap_->drop_from_host(*dropped);
     }
     for (const int32_t block : cached) {
         forget(block);
     }
+}
+
+void PrefixCache::purge(const Prefix & prefix, std::optional<int32_t> sequence) noexcept {
+    if (sequence) {
+        withdraw(*sequence);
+    }
+    or_go_without([&] { discard(prefix, 0); });
 }
 
 // From the tail to the head, so that eviction spares the part of a prefix that others are likeliest to share.
@@ -186,7 +203,7 @@ void PrefixCache::make_room(int64_t blocks) noexcept {
     while (pool.free_blocks() < blocks && pool.cached_blocks() > 0) {
         Node & node = *by_block_[pool.oldest_cached()];
         if (swap_) {
-            or_go_without([&] { swap_->swap_out(node, false); });
+            or_go_without([&] { swap_->swap_out(node); });
         }
         unbind(node);
     }
@@ -196,14 +213,9 @@ void PrefixCache::save() const {
     if (!swap_ || !swap_->has_store()) {
         return;
     }
-    // The deepest first, so that a full store keeps the heads.
-    std::vector<const Node *> nodes;
-    std::remove_copy(by_block_.begin(), by_block_.end(), std::back_inserter(nodes), nullptr);
-    std::sort(nodes.begin(), nodes.end(), [](const Node * a, const Node * b) { return a->blocks > b->blocks; });
-    swap_->save_host_tier();
-    for (const Node * node : nodes) {
-        swap_->swap_out(*node, true);
-    }
+    std::vector<const Node *> in_pool;
+    std::remove_copy(by_block_.begin(), by_block_.end(), std::back_inserter(in_pool), nullptr);
+    swap_->save(std::move(in_pool));
 }
 
 void PrefixCache::bind(Node & node, int32_t block) {

@@ -22,7 +22,9 @@ public:
 
     PrefixCache(Tables & tables, HashFunction hash) : tables_(tables), tree_(hash) {}
 
-    void set_swap(std::unique_ptr<Swap> swap) { swap_ = std::move(swap); }
+    // Replaces the tiers below the pool. Throws on bad `params`, and then changes nothing.
+    Swap & set_swap(const ggml_paged_swap_params & params);
+    void remove_swap() { swap_.reset(); }
     Swap * swap() const { return swap_.get(); }
     const char * take_warning() const { return swap_ ? swap_->take_warning() : nullptr; }
 
@@ -40,14 +42,14 @@ public:
     // Offers the whole blocks among the sequence's first `computed` tokens: all, or if it throws none.
     void publish(int32_t sequence, const Prefix & prefix, int32_t computed);
 
-    // Takes back all that the sequence has published or attached.
-    void withdraw(int32_t sequence) noexcept;
-
     // The block is about to change, so it no longer stands for a prefix. It may never have.
     void forget(int32_t block) noexcept;
 
     // Drops the prefix's blocks from `first` on, if they are cached or in host memory.
     void discard(const Prefix & prefix, int32_t first);
+
+    // Leaves nothing of a private request in the pool's cache or in host memory. `sequence` is its own, if it has one.
+    void purge(const Prefix & prefix, std::optional<int32_t> sequence) noexcept;
 
     // The sequence has just been cut to that many whole blocks.
     void rewind(int32_t sequence, int32_t blocks) noexcept;
@@ -55,12 +57,13 @@ public:
     // Evicts, the least recently used first, until that many blocks are free or none is cached.
     void make_room(int64_t blocks) noexcept;
 
-    // Writes every known block to the store on disk.
+    // Writes every known block that is storable to the store on disk.
     void save() const;
 
 private:
     using Node = PrefixTree::Node;
 
+    void withdraw(int32_t sequence) noexcept;
     bool bring(Node & node);
     bool offer(Node & node, int32_t block);
     void bind(Node & node, int32_t block);

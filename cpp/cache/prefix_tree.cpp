@@ -26,12 +26,13 @@ const PrefixTree::Node * PrefixTree::find(const Node * parent, uint64_t hash, co
     return nullptr;
 }
 
-PrefixTree::Node * PrefixTree::descend(Node * parent, std::string key) {
+PrefixTree::Node * PrefixTree::descend(Node * parent, std::string key, bool storable) {
     const uint64_t hash = hash_after(parent != nullptr ? parent->hash : 0, key);
     auto * child = const_cast<Node *>(find(parent, hash, key));
     if (child == nullptr) {
-        auto made =
-            std::make_unique<Node>(Node{parent, std::move(key), hash, parent != nullptr ? parent->blocks + 1 : 1});
+        const int32_t blocks = parent != nullptr ? parent->blocks + 1 : 1;
+        const size_t bytes = key.size() + (parent != nullptr ? parent->whole_key_bytes : 0);
+        auto made = std::make_unique<Node>(Node{parent, std::move(key), hash, bytes, blocks, storable});
         child = made.get();
         if (parent != nullptr && !parent->child) {
             parent->child = std::move(made);

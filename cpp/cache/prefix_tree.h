@@ -17,8 +17,10 @@ public:
     struct Node {
         Node * parent;
         std::string key;
-        uint64_t hash;      // of all the keys from the first
+        uint64_t hash; // of all the keys from the first
+        size_t whole_key_bytes;
         int32_t blocks;     // up to and with this one
+        bool storable;      // as its prefix is
         int32_t block = -1; // in the pool
         int32_t holders = 0;
         std::unique_ptr<Node> child = nullptr; // any further ones are in `branches_`
@@ -37,7 +39,7 @@ public:
     const Node * find(const Node * parent, uint64_t hash, const std::string & key) const;
 
     // Makes the child if need be. The caller's hold on `parent` becomes one on the child.
-    Node * descend(Node * parent, std::string key);
+    Node * descend(Node * parent, std::string key, bool storable);
 
     static void hold(Node * node) noexcept;
     void let_go(Node * node) noexcept;

@@ -143,6 +143,21 @@ void Store::scan() {
     }
 }
 
+int64_t Store::file_bytes(size_t key_bytes) const {
+    return static_cast<int64_t>(sizeof(Header) + model_.size() + key_bytes + block_bytes_ + sizeof(uint64_t));
+}
+
+// The next process reads the order of use from the files' times. The system's own stamps are too coarse for that.
+bool Store::touch(uint64_t hash) {
+    const std::string name = name_of(hash);
+    if (files_.use(name) == nullptr) {
+        return false;
+    }
+    std::error_code error;
+    fs::last_write_time(folder_ / name, fs::file_time_type::clock::now(), error);
+    return error != std::errc::no_such_file_or_directory;
+}
+
 // Under its name only once it is whole. It is not synced: after a power cut, the checksum tells.
 void Store::write(uint64_t hash, const std::string & key, const std::string & content) {
     Header header = {{}, format_version, static_cast<uint32_t>(model_.size()), key.size(), content.size()};
@@ -182,7 +197,7 @@ std::optional<std::string> Store::read(uint64_t hash, const std::string & key) {
         return std::nullopt;
     }
     // A byte more than the right file has, so that a longer one shows.
-    std::string file(sizeof(Header) + model_.size() + key.size() + block_bytes_ + sizeof(uint64_t) + 1, '\0');
+    std::string file(file_bytes(key.size()) + 1, '\0');
     file.resize(std::fread(file.data(), 1, file.size(), in.get()));
     if (const char * fault = fault_in(file, model_, block_bytes_)) {
         remove(name);
@@ -194,7 +209,7 @@ std::optional<std::string> Store::read(uint64_t hash, const std::string & key) {
         remove(name);
         return std::nullopt;
     }
-    futimens(fileno(in.get()), nullptr); // the next process reads the order of use from the times
+    touch(hash);
     return file.substr(content_at, block_bytes_);
 }
 

@@ -25,6 +25,11 @@ public:
     int64_t bytes() const { return files_.bytes(); }
     bool has(uint64_t hash) const { return files_.has(name_of(hash)); }
 
+    int64_t file_bytes(size_t key_bytes) const;
+
+    // Makes the block's file the last used, for later processes too. False if there is none.
+    bool touch(uint64_t hash);
+
     // Both throw, with the file and the cause. A file that cannot be trusted is removed.
     void write(uint64_t hash, const std::string & key, const std::string & content);
     std::optional<std::string> read(uint64_t hash, const std::string & key);

@@ -3,6 +3,8 @@
 #include "cpp/common/arguments.h"
 #include "cpp/common/stopwatch.h"
 
+#include <algorithm>
+
 namespace ggml_paged {
 namespace {
 
@@ -16,7 +18,8 @@ void blend(double & estimate, double measured) {
 
 } // namespace
 
-Swap::Swap(const ggml_paged_swap_params & params, int32_t block_size) : params_(params), block_size_(block_size) {
+Swap::Swap(const ggml_paged_swap_params & params, int32_t block_size, PrefixTree & tree)
+    : params_(params), block_size_(block_size), tree_(tree) {
     require_range(static_cast<int64_t>(params.block_bytes), 1, int64_t{1} << 32, "block_bytes");
     require_at_least(params.host_bytes, 0, "host_bytes");
     if (params.read == nullptr || params.write == nullptr) {
@@ -37,6 +40,12 @@ Swap::Swap(const ggml_paged_swap_params & params, int32_t block_size) : params_(
     }
 }
 
+Swap::~Swap() {
+    for (const auto & entry : host_.entries()) {
+        tree_.let_go(entry.value.node);
+    }
+}
+
 void Swap::note_token_seconds(double seconds) {
     const double measured = seconds * block_size_;
     block_seconds_ = block_seconds_ == 0 ? measured : block_seconds_ + (measured - block_seconds_) / 4;
@@ -51,63 +60,112 @@ bool Swap::pays(double & store_seconds) const {
     return false;
 }
 
-void Swap::swap_out(const PrefixTree::Node & node, bool to_store) {
-    const bool to_host = !to_store && params_.host_bytes > 0;
-    if (to_store ? store_->has(node.hash) : has(node.hash)) {
+bool Swap::belongs_in_store(const Node & node) {
+    return store_ && node.storable && !store_->has(node.hash) && pays(disk_seconds_);
+}
+
+void Swap::swap_out(Node & node) {
+    const bool to_host = params_.host_bytes > 0;
+    if (has(node.hash) || !(to_host ? always_uses_host_ || pays(copy_seconds_) : belongs_in_store(node))) {
         return;
     }
-    if (!to_store && !(to_host ? pays(copy_seconds_) : store_ && pays(disk_seconds_))) {
-        return;
+    std::optional<std::string> content = copy_out(node);
+    if (content && to_host) {
+        hold(node, std::move(*content));
+    } else if (content) {
+        write_to_store(node, *content);
     }
+}
+
+std::optional<std::string> Swap::copy_out(const Node & node) {
     const double start = now_in_seconds();
-    Held held = {PrefixTree::whole_key(node), std::string(params_.block_bytes, '\0')};
-    if (!params_.read(params_.user, node.block, held.content.data())) {
+    std::string content(params_.block_bytes, '\0');
+    if (!params_.read(params_.user, node.block, content.data())) {
         warn("a block could not be copied out of the pool");
-        return;
+        return std::nullopt;
     }
     blend(copy_seconds_, now_in_seconds() - start);
     bytes_out_ += static_cast<int64_t>(params_.block_bytes);
-    to_host ? hold(node.hash, std::move(held)) : write_to_store(node.hash, held);
+    return content;
 }
 
-void Swap::hold(uint64_t hash, Held held) {
-    const auto bytes = static_cast<int64_t>(held.key.size() + held.content.size());
-    host_.add({hash, std::move(held), bytes});
+void Swap::hold(Node & node, std::string content) {
+    const auto bytes = static_cast<int64_t>(node.key.size() + content.size());
+    host_.add({node.hash, {&node, std::move(content)}, bytes});
+    PrefixTree::hold(&node);
     while (host_.bytes() > params_.host_bytes) {
-        const auto & oldest = host_.entries().front();
+        const Held & oldest = host_.entries().front().value;
         or_go_without([&] {
-            if (store_ && !store_->has(oldest.key) && pays(disk_seconds_)) {
-                write_to_store(oldest.key, oldest.value);
+            if (belongs_in_store(*oldest.node)) {
+                write_to_store(*oldest.node, oldest.content);
             }
         });
-        host_.remove(oldest.key);
+        drop_from_host(*oldest.node);
     }
 }
 
-void Swap::write_to_store(uint64_t hash, const Held & held) {
+// Counts as a use of the block.
+const Swap::Held * Swap::in_host(const Node & node) {
+    const auto * entry = host_.use(node.hash);
+    return entry != nullptr && entry->value.node == &node ? &entry->value : nullptr;
+}
+
+void Swap::drop_from_host(const Node & node) {
+    if (const Held * held = in_host(node)) {
+        Node * const dropped = held->node;
+        host_.remove(node.hash);
+        tree_.let_go(dropped);
+    }
+}
+
+void Swap::write_to_store(const Node & node, const std::string & content) {
     try {
         const double start = now_in_seconds();
-        store_->write(hash, held.key, held.content);
+        store_->write(node.hash, PrefixTree::whole_key(node), content);
         blend(disk_seconds_, copy_seconds_ + now_in_seconds() - start);
     } catch (const Error & error) {
         warn(error.what());
     }
 }
 
-void Swap::save_host_tier() {
+// A block is of no use without those before it. So the heads are written first, in case the process is killed or the
+// store fills, and are then marked as the last used, so that they are also the last to be evicted.
+void Swap::save(std::vector<const Node *> nodes) {
     for (const auto & entry : host_.entries()) {
-        if (!store_->has(entry.key)) {
-            write_to_store(entry.key, entry.value);
+        if (entry.value.node->block < 0) {
+            nodes.push_back(entry.value.node);
         }
+    }
+    nodes.erase(std::remove_if(nodes.begin(), nodes.end(), [](const Node * node) { return !node->storable; }),
+                nodes.end());
+    std::sort(nodes.begin(), nodes.end(), [](const Node * a, const Node * b) { return a->blocks < b->blocks; });
+
+    size_t saved = 0;
+    for (int64_t room = params_.store_bytes; saved < nodes.size(); ++saved) {
+        const Node & node = *nodes[saved];
+        room -= store_->file_bytes(node.whole_key_bytes);
+        if (room < 0 && saved > 0) { // A store that is too small for one block gets the write's warning.
+            break;
+        }
+        if (store_->touch(node.hash)) {
+            continue;
+        }
+        const std::optional<std::string> content = node.block >= 0 ? copy_out(node) : fetch(node);
+        if (content) {
+            write_to_store(node, *content);
+        }
+    }
+    while (saved > 0) {
+        store_->touch(nodes[--saved]->hash);
     }
 }
 
-std::optional<std::string> Swap::fetch(uint64_t hash, const std::string & key) {
-    if (const auto * entry = host_.use(hash); entry != nullptr && entry->value.key == key) {
-        return entry->value.content;
+std::optional<std::string> Swap::fetch(const Node & node) {
+    if (const Held * held = in_host(node)) {
+        return held->content;
     }
     try {
-        return store_ ? store_->read(hash, key) : std::nullopt;
+        return store_ ? store_->read(node.hash, PrefixTree::whole_key(node)) : std::nullopt;
     } catch (const Error & error) {
         warn(error.what());
         return std::nullopt;

@@ -13,22 +13,32 @@ namespace ggml_paged {
 // recompute, and leaves a warning.
 class GGML_PAGED_API Swap {
 public:
-    Swap(const ggml_paged_swap_params & params, int32_t block_size);
+    using Node = PrefixTree::Node;
+
+    // A block in host memory holds its node in `tree`, which must outlive this object.
+    Swap(const ggml_paged_swap_params & params, int32_t block_size, PrefixTree & tree);
+    Swap(const Swap &) = delete;
+    Swap & operator=(const Swap &) = delete;
+    ~Swap();
 
     bool has_store() const { return store_ != nullptr; }
 
     // By the hash alone. `fetch` compares the key.
     bool has(uint64_t hash) const { return host_.has(hash) || (store_ && store_->has(hash)); }
 
-    // `to_store` is for saving: it passes over the host, whatever that costs.
-    void swap_out(const PrefixTree::Node & node, bool to_store);
-    std::optional<std::string> fetch(uint64_t hash, const std::string & key);
+    void swap_out(Node & node);
+    std::optional<std::string> fetch(const Node & node);
     bool swap_in(const std::string & content, int32_t block);
-    void save_host_tier();
-    void drop_from_host(uint64_t hash) { host_.remove(hash); }
+    void drop_from_host(const Node & node);
+
+    // Writes these blocks of the pool to the store, and those in host memory, whatever that costs.
+    void save(std::vector<const Node *> nodes);
 
     // What computing a token takes. A tier that takes longer than that to store a token and bring it back is left out.
     void note_token_seconds(double seconds);
+
+    // Exempts host memory from that rule.
+    void always_use_host() { always_uses_host_ = true; }
 
     void add_to(ggml_paged_cache_stats & stats) const;
 
@@ -37,17 +47,22 @@ public:
 
 private:
     struct Held {
-        std::string key;
+        Node * node;
         std::string content;
     };
 
     bool pays(double & store_seconds) const;
-    void hold(uint64_t hash, Held held);
-    void write_to_store(uint64_t hash, const Held & held);
+    std::optional<std::string> copy_out(const Node & node);
+    const Held * in_host(const Node & node);
+    void hold(Node & node, std::string content);
+    bool belongs_in_store(const Node & node);
+    void write_to_store(const Node & node, const std::string & content);
     void warn(const std::string & text);
 
     ggml_paged_swap_params params_;
     int32_t block_size_;
+    PrefixTree & tree_;
+    bool always_uses_host_ = false;
     Lru<uint64_t, Held> host_;
     std::unique_ptr<Store> store_; // may be null
 

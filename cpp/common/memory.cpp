@@ -23,12 +23,12 @@ struct CgroupFiles {
     const char * mount;
     const char * limit;
     const char * usage;
-    const char * reclaimable;
+    const char * statistic_prefix;
 };
 
 constexpr CgroupFiles versions[] = {
-    {"::", "/sys/fs/cgroup", "/memory.max", "/memory.current", "inactive_file"},
-    {":memory:", "/sys/fs/cgroup/memory", "/memory.limit_in_bytes", "/memory.usage_in_bytes", "total_inactive_file"},
+    {"::", "/sys/fs/cgroup", "/memory.max", "/memory.current", ""},
+    {":memory:", "/sys/fs/cgroup/memory", "/memory.limit_in_bytes", "/memory.usage_in_bytes", "total_"},
 };
 
 // A limit may be on any of the group's ancestors.
@@ -38,8 +38,10 @@ int64_t left_in_cgroup(const std::string & root, const CgroupFiles & files, std:
         std::string folder = root;
         folder.append(files.mount).append(group);
         if (const std::optional<int64_t> limit = number_in(folder + files.limit)) {
-            const int64_t used = number_in(folder + files.usage).value_or(0) -
-                                 number_in(folder + "/memory.stat", files.reclaimable).value_or(0);
+            int64_t used = number_in(folder + files.usage).value_or(0);
+            for (const char * pages : {"active_file", "inactive_file"}) { // MemAvailable counts both too.
+                used -= number_in(folder + "/memory.stat", files.statistic_prefix + std::string(pages)).value_or(0);
+            }
             left = std::min(left, *limit - std::max<int64_t>(used, 0));
         }
         if (group.find('/') == std::string::npos) {

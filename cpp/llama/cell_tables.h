@@ -41,6 +41,10 @@ public:
     // fill whole blocks, which can be published.
     void own_tail(int32_t sequence);
 
+    // A restored sequence then lies in whole blocks, which can be published. Saving it again gives other bytes.
+    void restore_in_position_order() { restores_in_position_order_ = true; }
+    bool restores_in_position_order() const { return restores_in_position_order_; }
+
     // seq_add and seq_div cannot report a failure, so the sequence takes no token until it is moved or removed.
     bool missed_a_move(int32_t sequence) const { return missed_a_move_[sequence]; }
     void set_missed_a_move(int32_t sequence, bool missed) { missed_a_move_[sequence] = missed && length(sequence) > 0; }
@@ -75,6 +79,7 @@ private:
     KvBlocks content_;
     Window sight_;
     bool shares_;
+    bool restores_in_position_order_ = false;
     mutable std::vector<KnownRuns> known_; // [sequence]
     std::vector<Tail> placed_tails_;       // [sequence], during a Placement
     std::vector<bool> missed_a_move_;      // [sequence]

@@ -4,8 +4,11 @@
 #include "cpp/common/hash.h"
 #include "cpp/llama/paged_context.h"
 
+#include <llama-context.h>
+#include <llama-model.h>
 #include <llama.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <vector>
@@ -28,6 +31,16 @@ std::vector<std::string> parts_of(const std::string & path) {
     return parts;
 }
 
+// A LongRoPE model has two sets of factors, and llama.cpp chooses by the size of the context.
+const char * rope_factors_of(const llama_context & context) {
+    const llama_model & model = context.get_model();
+    const auto chooses = [](const llama_layer & layer) { return !layer.rope_freqs && layer.rope_long; };
+    if (std::none_of(model.layers.begin(), model.layers.end(), chooses)) {
+        return "";
+    }
+    return llama_n_ctx_seq(&context) > model.hparams.n_ctx_orig_yarn ? ", long RoPE factors" : ", short RoPE factors";
+}
+
 } // namespace
 
 std::string fingerprint_of(const std::string & path) {
@@ -48,8 +61,12 @@ std::string fingerprint_of(const std::string & path) {
 // llama.cpp rotates quantised KV, unless told not to.
 std::string model_id_of(const std::string & path, const std::string & kv_type, const llama_context & context) {
     const char * unrotated = std::getenv("LLAMA_ATTN_ROT_DISABLE");
+    const char * misrouted = std::getenv("LLAMA_MOE_RANDOM_ROUTING");
+    const bool routes_at_random =
+        misrouted != nullptr && std::strtol(misrouted, nullptr, 10) != 0 && context.get_model().hparams.n_expert > 0;
     const PagedContext * paged = PagedContext::of(context);
     return fingerprint_of(path) + ", " + kv_type + (unrotated != nullptr ? std::string(", ") + unrotated : "") +
+           rope_factors_of(context) + (routes_at_random ? ", random experts" : "") +
            (paged != nullptr ? paged->arithmetic() : "");
 }
 

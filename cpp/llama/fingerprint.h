@@ -11,7 +11,7 @@ namespace ggml_paged {
 // A hash of all the bytes of a GGUF file, and of its other parts if it is the first of several.
 GGML_PAGED_API std::string fingerprint_of(const std::string & path);
 
-// What binds a store's files to the weights, the KV type and, in exact mode, the arithmetic.
+// What binds a store's files to the weights, the KV type, the RoPE factors and, in exact mode, the arithmetic.
 GGML_PAGED_API std::string model_id_of(const std::string & path, const std::string & kv_type,
                                        const llama_context & context);
 

@@ -6,6 +6,7 @@
 #include <llama-impl.h>
 
 #include <algorithm>
+#include <numeric>
 
 namespace ggml_paged {
 
@@ -127,7 +128,18 @@ std::vector<hooks::Cells> hooks::place_batch(CellTables & tables, const std::vec
 hooks::Cells hooks::place_restored(CellTables & tables, const llama_ubatch & ubatch) {
     Cells cells = Placement(tables).place_apart(ubatch.n_tokens);
     std::sort(cells.begin(), cells.end());
-    return cells;
+    if (!tables.restores_in_position_order()) {
+        return cells;
+    }
+    std::vector<uint32_t> by_position(cells.size());
+    std::iota(by_position.begin(), by_position.end(), 0);
+    std::sort(by_position.begin(), by_position.end(),
+              [&](uint32_t a, uint32_t b) { return ubatch.pos[a] < ubatch.pos[b]; });
+    Cells placed(cells.size());
+    for (size_t i = 0; i < cells.size(); ++i) {
+        placed[by_position[i]] = cells[i];
+    }
+    return placed;
 }
 
 } // namespace ggml_paged

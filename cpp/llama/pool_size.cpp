@@ -7,8 +7,24 @@
 
 #include <algorithm>
 #include <map>
+#include <string_view>
 
 namespace ggml_paged {
+namespace {
+
+// The system counts mapped weights as available, though evicting them would be ruinous. Weights that were repacked or
+// read without mmap have been taken from the available memory already.
+double mapped_weight_bytes(const llama_model & model) {
+    double bytes = 0;
+    for (const auto & [name, tensor] : model.tensors_by_name) {
+        if (tensor->buffer != nullptr && std::string_view(ggml_backend_buffer_name(tensor->buffer)) == "CPU_Mapped") {
+            bytes += static_cast<double>(ggml_nbytes(tensor));
+        }
+    }
+    return bytes;
+}
+
+} // namespace
 
 int64_t tokens_that_fit(const llama_model & model, ggml_type type, int32_t batch_tokens) {
     constexpr double cell_bytes = LLAMA_MAX_SEQ / 8.0 + 32;
@@ -23,9 +39,8 @@ int64_t tokens_that_fit(const llama_model & model, ggml_type type, int32_t batch
     double tokens = INT32_MAX;
     for (const auto & [device, bytes] : token_bytes) {
         if (device == nullptr) {
-            // Mapped weights count as available, though evicting them would be ruinous.
-            const double weights = token_bytes.size() == 1 ? static_cast<double>(llama_model_size(&model)) : 0;
-            tokens = std::min(tokens, (static_cast<double>(available_host_bytes()) - weights) / 2 / bytes);
+            const double spare = static_cast<double>(available_host_bytes()) - mapped_weight_bytes(model);
+            tokens = std::min(tokens, spare / 2 / bytes);
         } else {
             // A layer on stock attention needs a mask over the whole pool.
             constexpr double headroom = 1 << 30;

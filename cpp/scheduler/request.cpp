@@ -41,6 +41,7 @@ Request::Request(const ggml_paged_request & given)
     stop_tokens.assign(given.stop_tokens, given.stop_tokens + given.stop_token_count);
     if (!given.share) {
         text.scope = private_scope();
+        text.storable = false;
     }
 }
 

@@ -27,7 +27,11 @@ Scheduler::Scheduler(std::shared_ptr<Tables> tables, const ggml_paged_scheduler_
 
 Scheduler::~Scheduler() {
     for (const auto & [rank, request] : planner_.running()) {
+        purge_if_private(request);
         tables_->release(request.sequence);
+    }
+    for (const auto & [rank, request] : planner_.waiting()) {
+        purge_if_private(request);
     }
     for (const auto & [id, kept] : kept_) {
         tables_->release(kept.sequence);
@@ -67,8 +71,8 @@ void Scheduler::abort(int64_t id) {
         }
     }
     const Request & request = find(id);
+    purge_if_private(request);
     if (request.is_running()) {
-        withdraw_if_private(request);
         release_sequence(request.sequence);
     }
     by_id_.erase(id);
@@ -174,14 +178,14 @@ void Scheduler::advance(Request & request, const ggml_paged_chunk & chunk, const
     }
 }
 
-void Scheduler::withdraw_if_private(const Request & request) {
+void Scheduler::purge_if_private(const Request & request) {
     if (!request.share) {
-        tables_->prefixes().withdraw(request.sequence);
+        tables_->prefixes().purge(request.text, request.is_running() ? std::optional(request.sequence) : std::nullopt);
     }
 }
 
 void Scheduler::finish(Request & request) {
-    withdraw_if_private(request);
+    purge_if_private(request);
     const auto keep = [&] { kept_.emplace(request.id(), Kept{request.text, request.sequence, request.computed}); };
     if (!request.keep || !shares_ || !or_go_without(keep)) {
         release_sequence(request.sequence);

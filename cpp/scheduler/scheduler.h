@@ -58,7 +58,7 @@ private:
     Request & find(int64_t id);
     void check_commit(const int32_t * sampled, int32_t count) const;
     void advance(Request & request, const ggml_paged_chunk & chunk, const int32_t * sampled, double now);
-    void withdraw_if_private(const Request & request);
+    void purge_if_private(const Request & request);
     void finish(Request & request);
     void require_step(bool open, const char * action) const;
 

@@ -134,7 +134,7 @@ class Engine(Submitter):
     def generate_each(
         self, prompts: Iterable[Prompt] | str, max_tokens: int = 16, temperature: float = 0.0, **options: Any
     ) -> Iterator[Completion | Error]:
-        """For each prompt in turn, as soon as it is there: its completion, or the Error that refused it.
+        """For each prompt in turn, as soon as it is there: its completion, or the Error that refused or ended it.
 
         It reads `prompts` as it goes, so they may be endless. Closing the iterator aborts what is under way.
         """
@@ -162,7 +162,12 @@ class Engine(Submitter):
                     break
                 job, outcome = pending[0]
                 if not isinstance(outcome, Error):
-                    list(outcome)
+                    try:
+                        list(outcome)
+                    except Error as error:
+                        if error.prompt_index is None:
+                            raise
+                        outcome = error
                 pending.popleft()
                 yield outcome if isinstance(outcome, Error) else completions_of(job)[0]
         finally:

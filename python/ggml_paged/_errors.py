@@ -4,7 +4,7 @@
 class Error(RuntimeError):
     """The base of them all."""
 
-    prompt_index: int | None = None  # set if Engine.generate refused one of its prompts
+    prompt_index: int | None = None  # set if Engine.generate refused one of its prompts, or failed on it
 
 
 class InvalidArgumentError(Error, ValueError):
@@ -29,3 +29,9 @@ class UnsupportedError(Error):
 
 class ModelError(Error):
     """The model is missing, damaged or of no use here."""
+
+
+def naming_prompt(error: Error, index: int) -> Error:
+    named = type(error)(f"prompt {index}: {error}")
+    named.prompt_index = index
+    return named

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._errors import Error, NotFoundError
+from ._errors import Error, NotFoundError, naming_prompt
 from ._native import Handle, ffi, int32_array, pointer_to
 from ._scheduler import FinishReason, Result, take_results
 
@@ -72,6 +72,8 @@ class Job:
 
 
 class Driver(Handle):
+    _LAST_CALLS = ("save", "free")
+
     def __init__(self, *args: object) -> None:
         self._jobs: set[Job] = set()
         self._job_of: dict[int, Job] = {}
@@ -89,15 +91,22 @@ class Driver(Handle):
             return str(ffi.unpack(text[0], size).decode(errors="replace"))
 
     @contextmanager
-    def _locked(self) -> Iterator[Any]:
+    def _between_calls(self) -> Iterator[None]:
         """A lock is not fair, so a caller makes itself known, and the worker lets it in."""
         caller = object()
         try:
             self._callers.add(caller)
-            with super()._locked() as pointer:
-                yield pointer
+            with self._lock:
+                yield
         finally:
             self._callers.discard(caller)
+
+    def _forget_other_threads(self) -> None:
+        self._callers.clear()
+        self._worker = None
+        for job in self._jobs:
+            job.seen = threading.Event()  # The worker may have held the old event's lock.
+        self._fail(self._jobs, Error("the call began before the fork, and goes on in the parent process alone"))
 
     def _start(self, job: Job, submit: Callable[[], None]) -> None:
         """`submit` fills `job.requests`. Whatever happens, the caller must `_cancel` the job in the end."""
@@ -160,7 +169,11 @@ class Driver(Handle):
         if not (main := threading.main_thread()).is_alive():  # a stream that it left open would hold up the exit
             self._fail([job for job in self._jobs if job.owner is main], Error("the main thread has ended"))
         jobs = list(self._jobs)
-        self._call("run", 0 if any(job.lockstep for job in jobs) else SLICE_SECONDS)
+        try:
+            self._call("run", 0 if any(job.lockstep for job in jobs) else SLICE_SECONDS)
+        except Error as error:
+            self._fail_those_at_fault(error)
+            return []
         self._post_logits()
         fresh = self._take_tokens()
         for result in take_results(self):
@@ -178,6 +191,18 @@ class Driver(Handle):
                 self._jobs.discard(job)
                 job.post(None)
         return [job for job in jobs if job.lockstep]
+
+    def _fail_those_at_fault(self, error: Error) -> None:
+        """Raises the error of a step that has failed through no request's fault."""
+        requests = ffi.new("int64_t **")
+        count = self._value("get_failed", "int32_t", requests)
+        if count == 0:
+            raise error
+        for request in list(requests[0][0:count]):
+            if (job := self._job_of.get(request)) is not None:
+                self._fail([job], naming_prompt(error, job.requests[request].index))
+            with suppress(NotFoundError):  # It has gone with its job, if it had one.
+                self._call("abort", request)
 
     def _post_logits(self) -> None:
         row = 0

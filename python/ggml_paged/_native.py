@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ import cffi
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import _errors
+from . import _errors, _fork
 from ._errors import Error, InvalidArgumentError
 from ._paths import native_path
 
@@ -136,14 +136,17 @@ def to_dataclass(kind: type[T], struct: Any, **given: object) -> T:
 class Handle:
     """Owns a C object. A lock keeps to the rule of one call at a time, since cffi lets go of the GIL."""
 
+    _LAST_CALLS: tuple[str, ...] = ("free",)  # when it is closed or collected
+
     def __init__(self, kind: str, *args: object, lock: "threading.RLock | None" = None) -> None:
         self._kind = kind
         self._lock = lock or threading.RLock()
         out = ffi.new(f"struct ggml_paged_{kind} **")
         with self._lock:
             call(f"{kind}_create", *args, out)
-        free: Callable[[Any], None] = getattr(lib, f"ggml_paged_{kind}_free")
-        self._pointer = ffi.gc(out[0], _holding(self._lock, free))
+        endings = [getattr(lib, f"ggml_paged_{kind}_{name}") for name in self._LAST_CALLS]
+        self._pointer = ffi.gc(out[0], _holding(self._lock, endings))
+        _fork.register(self)
 
     def close(self) -> None:
         """Frees the C object now rather than when this one is collected."""
@@ -158,9 +161,15 @@ class Handle:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self.close()
 
+    def _between_calls(self) -> AbstractContextManager[object]:
+        return self._lock
+
+    def _forget_other_threads(self) -> None:
+        """Called in the child of a fork."""
+
     @contextmanager
     def _locked(self) -> Iterator[Any]:
-        with self._lock:
+        with self._between_calls():
             if self._pointer is None:
                 raise Error(f"the {self._kind} is closed")
             yield self._pointer
@@ -184,9 +193,10 @@ class Handle:
         return out if self._value(function, "bool", *args, out, ffi.sizeof(out[0])) else None
 
 
-def _holding(lock: "threading.RLock", function: Callable[[Any], None]) -> Callable[[Any], None]:
+def _holding(lock: "threading.RLock", functions: Sequence[Callable[[Any], object]]) -> Callable[[Any], None]:
     def locked(pointer: Any) -> None:
         with lock:
-            function(pointer)
+            for function in functions:
+                function(pointer)
 
     return locked

@@ -17,7 +17,7 @@ Inputs = Mapping[int, bytes]
 
 
 class SwapWarning(RuntimeWarning):
-    """A copy, or a file of the store, has failed. The prefix is computed again, and no answer changes."""
+    """A copy or a file of the store has failed, or memory is short for the pool. No answer changes."""
 
 
 def key_fields(scope: Scope, inputs: Inputs | None) -> dict[str, object]:

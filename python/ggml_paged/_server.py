@@ -40,10 +40,11 @@ def server_command(flags: Sequence[object]) -> list[str]:
 class Client:
     def __init__(self, port: int) -> None:
         self.port = port
+        self.timeout_seconds = 3600
         self.url = f"http://{LOOPBACK}:{port}"
 
     def connect(self) -> http.client.HTTPConnection:
-        return http.client.HTTPConnection(LOOPBACK, self.port, timeout=3600)
+        return http.client.HTTPConnection(LOOPBACK, self.port, timeout=self.timeout_seconds)
 
     @contextlib.contextmanager
     def open(self, route: str, body: object = None) -> Iterator[http.client.HTTPResponse]:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ._errors import Error, InvalidArgumentError, ModelError, TooLargeError
+from ._errors import Error, InvalidArgumentError, ModelError, TooLargeError, naming_prompt
 from ._jobs import Driver, Job, News, Request, Token
 from ._native import Struct, ffi, int32_array, text_of, to_c, to_dataclass
 from ._options import Options
@@ -21,16 +21,6 @@ from ._results import EngineInfo
 Prompt = str | Sequence[int] | NDArray[np.integer]
 
 MAX_SAMPLES = 4096
-
-
-@contextmanager
-def _naming_prompt(index: int) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        named = type(error)(f"prompt {index}: {error}")
-        named.prompt_index = index
-        raise named from None
 
 
 def news_of(job: Job) -> Iterator[News]:
@@ -129,8 +119,10 @@ class Submitter(Driver):
         if not 1 <= n <= MAX_SAMPLES:
             raise InvalidArgumentError(f"n is {n} but must be from 1 to {MAX_SAMPLES}")
         for index, prompt in enumerate(prompts):
-            with _naming_prompt(index):
+            try:
                 self._submit_prompt(job, index, prompt, options, n, fields(index))
+            except Error as error:
+                raise naming_prompt(error, index) from None
 
     def _submit_prompt(
         self, job: Job, index: int, prompt: Prompt, options: Options, n: int, fields: dict[str, object]

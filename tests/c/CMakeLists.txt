@@ -14,6 +14,9 @@ add_library(wrong-block SHARED wrong_block.c)
 target_link_libraries(wrong-block PRIVATE ggml-paged ${CMAKE_DL_LIBS})
 target_link_options(wrong-block PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-as-needed>)
 
+add_library(fake-meminfo SHARED fake_meminfo.cpp)
+target_link_libraries(fake-meminfo PRIVATE ${CMAKE_DL_LIBS})
+
 # These print what they measured, for test_llama_memory.py, test_exact.py and test_architectures.py.
 add_executable(ggml-paged-test-exact test_exact.cpp)
 target_link_libraries(ggml-paged-test-exact PRIVATE llama)

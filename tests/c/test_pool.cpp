@@ -55,8 +55,8 @@ void available_memory_is_the_least_that_any_cgroup_leaves() {
     CHECK(available_host_bytes(root) == 1024000);
     write("/sys/fs/cgroup/outer/memory.max", "5000\n");
     write("/sys/fs/cgroup/outer/memory.current", "3000\n");
-    write("/sys/fs/cgroup/outer/memory.stat", "anon 2000\ninactive_file 500\n");
-    CHECK(available_host_bytes(root) == 2500);
+    write("/sys/fs/cgroup/outer/memory.stat", "anon 2000\ninactive_file 500\nactive_file 300\n");
+    CHECK(available_host_bytes(root) == 2800);
     write("/sys/fs/cgroup/memory/old/memory.limit_in_bytes", "700\n");
     CHECK(available_host_bytes(root) == 700);
 }

@@ -99,6 +99,17 @@ ggml_paged_status ggml_paged_engine_step(ggml_paged_engine * engine) {
     return guard([&] { required(engine, "engine").step(); });
 }
 
+ggml_paged_status ggml_paged_engine_get_failed(const ggml_paged_engine * engine, const int64_t ** ids,
+                                               int32_t * count) {
+    return guard([&] {
+        const std::vector<int64_t> & failed = required(engine, "engine").failed();
+        required(ids, "ids");
+        required(count, "count");
+        *ids = failed.data();
+        *count = static_cast<int32_t>(failed.size());
+    });
+}
+
 ggml_paged_status ggml_paged_engine_run(ggml_paged_engine * engine, double seconds) {
     return guard([&] { required(engine, "engine").run(seconds); });
 }
@@ -123,7 +134,7 @@ ggml_paged_status ggml_paged_engine_save(ggml_paged_engine * engine) {
 ggml_paged_status ggml_paged_engine_take_warning(ggml_paged_engine * engine, const char ** text) {
     return guard([&] {
         const char *& out = required(text, "text");
-        out = required(engine, "engine").tables().prefixes().take_warning();
+        out = required(engine, "engine").context().take_warning();
     });
 }
 

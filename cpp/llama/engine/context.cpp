@@ -11,13 +11,14 @@
 #include "cpp/llama/switch.h"
 
 #include <array>
-#include <cmath>
+#include <utility>
 
 namespace ggml_paged {
 namespace {
 
 constexpr int32_t max_kv_tokens = 1 << 24;
 constexpr int32_t most_chosen_kv_tokens = 1 << 20;
+constexpr int32_t least_chosen_kv_tokens = 4096; // llama.cpp shrinks a context no further either.
 constexpr int32_t modest_kv_tokens = 8192;
 constexpr int32_t max_batch_tokens = 1 << 16;
 
@@ -57,7 +58,7 @@ int32_t batch_tokens_for(const ggml_paged_engine_params & params) {
 }
 
 // Stock commits its whole cache at the start.
-int32_t kv_tokens_for(const Model & model, const ggml_paged_engine_params & params) {
+int32_t kv_tokens_for(const Model & model, const ggml_paged_engine_params & params, std::string & warning) {
     if (params.kv_tokens != -1) {
         require_range(params.kv_tokens, 1, max_kv_tokens, "kv_tokens");
         return params.kv_tokens;
@@ -67,7 +68,13 @@ int32_t kv_tokens_for(const Model & model, const ggml_paged_engine_params & para
     }
     const int64_t fit = tokens_that_fit(model.get(), checked_kv_type(params.kv_type), batch_tokens_for(params));
     const int64_t usable = int64_t{params.max_sequences} * std::max(1, llama_model_n_ctx_train(&model.get()));
-    return static_cast<int32_t>(std::clamp<int64_t>(std::min(fit / 256 * 256, usable), 256, most_chosen_kv_tokens));
+    if (fit < std::min<int64_t>(usable, least_chosen_kv_tokens)) {
+        warning = "memory is short: there is room for " + std::to_string(fit) +
+                  " tokens of KV beside the weights, but the pool takes up to " +
+                  std::to_string(least_chosen_kv_tokens) + " as it fills. Free some memory, or set its size yourself";
+    }
+    const int64_t chosen = std::clamp<int64_t>(fit / 256 * 256, least_chosen_kv_tokens, most_chosen_kv_tokens);
+    return static_cast<int32_t>(std::min(chosen, std::max<int64_t>(usable, 256)));
 }
 
 llama_context_ptr open(const Model & model, const ggml_paged_engine_params & params, int32_t kv_tokens) {
@@ -114,8 +121,8 @@ llama_context_ptr open_or_shrink(const Model & model, const ggml_paged_engine_pa
 } // namespace
 
 Context::Context(const Model & model, const ggml_paged_engine_params & params)
-    : vocabulary_size_(model.vocabulary_size()), batch_tokens_(batch_tokens_for(params)),
-      kv_tokens_(kv_tokens_for(model, params)), context_(open_or_shrink(model, params, kv_tokens_)),
+    : batch_tokens_(batch_tokens_for(params)), kv_tokens_(kv_tokens_for(model, params, size_warning_)),
+      context_(open_or_shrink(model, params, kv_tokens_)),
       batch_(llama_batch_ext_init(context_.get()), llama_batch_ext_free) {
     const PagedContext * paged = PagedContext::of(*context_);
     description_ = paged != nullptr ? paged->describe() : "nothing is paged: the paged path is off";
@@ -150,7 +157,7 @@ void Context::set_up_swap(const ggml_paged_engine_params & params) {
     const std::string model_id =
         params.store_path != nullptr ? model_id_of(params.model_path, params.kv_type, *context_) : "";
     swap.model_id = model_id.c_str();
-    tables_->prefixes().set_swap(std::make_unique<Swap>(swap, tables_->pool().block_size()));
+    tables_->prefixes().set_swap(swap);
 }
 
 void Context::start_batch(const Adapter & adapter) {
@@ -191,22 +198,28 @@ void Context::compute() {
     llama_synchronize(context_.get()); // its blocks may be copied next
 }
 
-const float * Context::logits(int32_t row, bool to_choose_from) const {
+const float * Context::logits(int32_t row) const {
     const float * logits = llama_get_logits_ith(context_.get(), row);
     if (logits == nullptr) {
         fail(GGML_PAGED_BAD_MODEL, "this model gives no logits, so it cannot generate");
     }
-    // A model may rule tokens out with -infinity.
-    int32_t finite = 0;
-    int32_t broken = 0;
-    for (int32_t i = 0; i < (to_choose_from ? vocabulary_size_ : 0); ++i) {
-        finite |= logits[i] > -INFINITY ? 1 : 0;
-        broken |= logits[i] < INFINITY ? 0 : 1;
-    }
-    if (to_choose_from && (finite == 0 || broken != 0)) {
-        fail(GGML_PAGED_BAD_MODEL, "the logits hold nan or inf: the model may be damaged");
-    }
     return logits;
+}
+
+// The op never reads another sequence's cells. But stock attention masks them, and a recurrent layer resets its state,
+// by multiplying with zero, which keeps a NaN.
+void Context::erase_overflow() {
+    const PagedContext * paged = PagedContext::of(*context_);
+    if (!tables_->can_share() || paged->stats().stock_layers > 0) {
+        llama_memory_clear(llama_get_memory(context_.get()), true);
+    }
+}
+
+const char * Context::take_warning() {
+    if (!std::exchange(has_warned_, true) && !size_warning_.empty()) {
+        return size_warning_.c_str();
+    }
+    return tables_->prefixes().take_warning();
 }
 
 void Context::trim(bool evict) {

@@ -26,8 +26,13 @@ public:
     void add(const ggml_paged_chunk & chunk, int32_t outputs);
     void compute();
 
-    // Throws if a token is to be chosen from them, and cannot be.
-    const float * logits(int32_t row, bool to_choose_from) const;
+    const float * logits(int32_t row) const;
+
+    // Call it after a sequence has overflowed, once no sequence runs, so that its NaN reaches no later one.
+    void erase_overflow();
+
+    // Null if there is none. Valid until the next call.
+    const char * take_warning();
 
     void trim(bool evict);
 
@@ -40,7 +45,8 @@ public:
 private:
     void set_up_swap(const ggml_paged_engine_params & params);
 
-    int32_t vocabulary_size_;
+    std::string size_warning_;
+    bool has_warned_ = false;
     int32_t batch_tokens_;
     int32_t kv_tokens_;
     llama_context_ptr context_;

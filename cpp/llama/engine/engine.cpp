@@ -26,6 +26,17 @@ std::string scope_of(const Adapter & adapter, const char * salt) {
     return scope + (salt != nullptr ? std::string("/") + salt : "");
 }
 
+// A model may rule tokens out with -infinity.
+bool can_choose_from(const float * logits, int32_t count) {
+    int32_t finite = 0;
+    int32_t broken = 0;
+    for (int32_t i = 0; i < count; ++i) {
+        finite |= logits[i] > -INFINITY ? 1 : 0;
+        broken |= logits[i] < INFINITY ? 0 : 1;
+    }
+    return finite != 0 && broken == 0;
+}
+
 } // namespace
 
 Engine::Engine(const ggml_paged_engine_params & params)
@@ -116,6 +127,7 @@ void Engine::step() {
     saved_logits_.clear();
     sampled_.clear();
     drafting_.clear();
+    failed_.clear();
     streamed_ = false;
     const Scheduler::Step & step = scheduler_.next_step();
     if (step.empty()) {
@@ -123,6 +135,10 @@ void Engine::step() {
     }
     try {
         compute(step);
+        if (!failed_.empty()) {
+            fail(GGML_PAGED_BAD_MODEL, "the logits hold nan or inf: the model or the adapter may be damaged, or the "
+                                       "adapter's scale too large");
+        }
         for (size_t i = 0; i < step.size(); ++i) {
             sample(step[i], &logits_[first_logits_[i]]);
         }
@@ -130,6 +146,9 @@ void Engine::step() {
     } catch (...) {
         kept_logits_.clear();
         scheduler_.cancel_step();
+        if (!failed_.empty()) {
+            context_.erase_overflow();
+        }
         throw;
     }
     for (const int64_t id : drafting_) {
@@ -172,7 +191,11 @@ void Engine::compute_together(const Scheduler::Step & step, size_t first, size_t
         first_logits_[order_[i]] = logits_.size();
         for (int32_t t = 0; t < chunk.length; ++t, ++row) {
             const bool chooses = chunk.samples && t >= chunk.length - 1 - chunk.drafts;
-            const float * logits = t >= first_output ? context_.logits(row, chooses) : nullptr;
+            const float * logits = t >= first_output ? context_.logits(row) : nullptr;
+            if (chooses && !can_choose_from(logits, model_.vocabulary_size()) &&
+                (failed_.empty() || failed_.back() != chunk.request)) {
+                failed_.push_back(chunk.request);
+            }
             if (logits != nullptr && last < step.size()) {
                 logits = saved_logits_.emplace_back(logits, logits + model_.vocabulary_size()).data();
             }

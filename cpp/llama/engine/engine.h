@@ -24,6 +24,7 @@ public:
     void step();
     void run(double seconds);
 
+    const std::vector<int64_t> & failed() const { return failed_; }
     const std::vector<ggml_paged_logits> & kept_logits() const { return kept_logits_; }
     std::optional<ggml_paged_token> take_token();
     std::optional<ggml_paged_result> take_result();
@@ -49,6 +50,7 @@ private:
     std::deque<std::vector<float>> saved_logits_; // of all but its last batch
     std::vector<int32_t> sampled_;
     std::vector<int64_t> drafting_;
+    std::vector<int64_t> failed_;
     std::vector<ggml_paged_logits> kept_logits_;
     std::vector<llama_token_data> candidates_;
     bool streamed_ = false;

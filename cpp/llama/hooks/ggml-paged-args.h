@@ -4,6 +4,7 @@
 #include "arg.h"
 #include "common.h"
 #include "ggml_paged/llama.h"
+#include "log.h"
 
 #include <sstream>
 #include <stdexcept>
@@ -40,7 +41,7 @@ inline std::vector<common_arg> server_options() {
             .set_env("LLAMA_ARG_KV_WATERMARK"),
         common_arg({"--kv-swap"}, "N",
                    "with --kv-paged, MiB of host memory for KV that leaves the pool; 0: compute it again (default: "
-                   "four times the pool, at most --cache-ram and a quarter of the available memory)",
+                   "--cache-ram, but at most half of the memory that the pool leaves)",
                    [](common_params & params, int value) { params.paged.swap_mib = within(0, INT32_MAX, value); })
             .set_env("LLAMA_ARG_KV_SWAP"),
         common_arg({"--kv-store"}, "PATH",
@@ -57,6 +58,11 @@ inline std::vector<common_arg> server_options() {
                                  defaults.queue),
                    [](common_params & params, int value) { params.paged.queue = within(0, longest_queue, value); })
             .set_env("LLAMA_ARG_KV_QUEUE"),
+        common_arg({"--kv-require-salt"},
+                   "with --kv-paged, a request without a cache_salt reuses no KV and leaves none for others; for a "
+                   "proxy that may drop the field (default: disabled)",
+                   [](common_params & params) { params.paged.requires_salt = true; })
+            .set_env("LLAMA_ARG_KV_REQUIRE_SALT"),
     };
 }
 
@@ -86,12 +92,30 @@ inline std::vector<common_arg> options() {
     return all;
 }
 
+// llama.cpp aborts unless a batch, and so the context, has room for one token of each sequence.
+inline void fit_batch_to_sequences(common_params & params) {
+    const int32_t sequences = params.n_parallel < 0 ? 4 : params.n_parallel; // The server's automatic number is 4.
+    if (params.n_ctx > 0 && GGML_PAD(params.n_ctx, 256) < sequences) {
+        throw std::invalid_argument(
+            string_format("error: -c is %d, which is less than a token for each of -np %d", params.n_ctx, sequences));
+    }
+    if (params.n_batch < sequences || (params.embedding && params.n_ubatch < sequences)) {
+        LOG_WRN("ggml-paged: a batch needs a token for each of -np %d, so it is raised to that\n", sequences);
+        params.n_batch = std::max(params.n_batch, sequences);
+        params.n_ubatch = params.embedding ? std::max(params.n_ubatch, sequences) : params.n_ubatch;
+    }
+}
+
 inline void after_parsing(common_params & params) {
     if (!is_enabled()) {
+        if (params.paged.requires_salt) {
+            throw std::invalid_argument("error: --kv-require-salt needs --kv-paged, since stock ignores cache_salt");
+        }
         return;
     }
     // The programs size their work by their own copy of kv_unified, so it must agree with the context's.
     params.kv_unified = true;
+    fit_batch_to_sequences(params);
 
     if (default_params().exact && params.n_cache_reuse > 0) {
         throw std::invalid_argument(

@@ -25,6 +25,7 @@ struct ServerOptions {
     std::string store;
     int32_t store_mib = 8192;
     int32_t queue = 1000;
+    bool requires_salt = false;
 };
 
 // A request's fields.

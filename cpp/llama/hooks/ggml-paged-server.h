@@ -2,39 +2,14 @@
 #pragma once
 
 #include "cpp/scheduler/request.h"
+#include "ggml-paged-requests.h"
 #include "ggml-paged-slots.h"
 
 #include <fstream>
+#include <list>
 #include <unordered_map>
 
 namespace ggml_paged::hooks {
-
-constexpr size_t most_salt_bytes = 1024;
-
-// Throws on a bad one. Without the flag the server ignores these fields, as stock does.
-inline RequestOptions request_options(const json & request) {
-    RequestOptions options;
-    const auto has = [&](const char * name) {
-        return request.contains(name) && !request.at(name).is_null() && is_enabled();
-    };
-    if (has("cache_salt")) {
-        const json & salt = request.at("cache_salt");
-        options.salt = salt.is_string() ? salt.get<std::string>() : "";
-        if (options.salt.empty() || options.salt.size() > most_salt_bytes) {
-            throw std::invalid_argument(
-                string_format("cache_salt must be a string of 1 to %zu bytes", most_salt_bytes));
-        }
-    }
-    if (has("priority")) {
-        const json & priority = request.at("priority");
-        if (!priority.is_number_integer() || std::abs(priority.get<double>()) > max_priority) {
-            throw std::invalid_argument(
-                string_format("priority must be a whole number from %d to %d", -max_priority, max_priority));
-        }
-        options.priority = priority.get<int>();
-    }
-    return options;
-}
 
 template <typename Response>
 void add_retry_after(Response & response) {
@@ -64,7 +39,27 @@ public:
         }
     }
 
-    explicit Server(Impl & impl) : impl_(impl), slots_(impl), scheduler_(slots_, slots_.setup()) {}
+    explicit Server(Impl & impl)
+        : impl_(impl), slots_(impl), scheduler_(slots_, slots_.setup()), earlier_(impl.metrics.paged) {
+        take_stats();
+    }
+
+    // The server computes no more, but waits for its clients to leave, and may be killed before it unloads the model.
+    void stop() {
+        const auto refuse = [&](const server_task & task) {
+            impl_.send_error(task, "the server is shutting down", ERROR_TYPE_UNAVAILABLE);
+        };
+        std::for_each(slot_actions_.begin(), slot_actions_.end(), refuse);
+        for (const auto & [rank, task] : queue_) {
+            refuse(task);
+        }
+        for (const server_slot & slot : impl_.slots) {
+            if (slot.is_processing()) {
+                refuse(*slot.task);
+            }
+        }
+        guarded([&] { scheduler_.save(); });
+    }
 
     // True if the task is now ours. While the server yields, a batch is computing and only the queue may change.
     bool takes(server_task & task, bool is_yielding) {
@@ -75,14 +70,21 @@ public:
             enqueue(std::move(task));
             return true;
         }
-        if (!is_yielding) {
-            guarded([&] { precede(task); });
+        if (is_yielding) {
+            return false;
         }
+        // The server would wake just one deferred task whenever any slot ends, and could leave the others for ever.
+        if (is_slot_action(task) && slot_of(task).is_processing()) {
+            slot_actions_.push_back(std::move(task));
+            return true;
+        }
+        guarded([&] { precede(task); });
         return false;
     }
 
     void before_step() {
         guarded([&] {
+            run_slot_actions();
             scheduler_.update();
             if (launch_waiting()) {
                 scheduler_.update();
@@ -95,13 +97,23 @@ public:
     void start_batch() { scheduler_.add_to_batch(); }
     void before_prompt(const server_slot & slot) { scheduler_.before_prompt(slot.id); }
 
+    // Stock holds back text that may start a stop string, and drops it from a stream that ends at a limit. Ending the
+    // answer before the server looks for such text makes it send all.
+    void before_text(server_slot & slot, bool & is_unfinished) const {
+        const bool is_full = !impl_.params_base.ctx_shift && slot.prompt.n_tokens() + 1 >= slot.n_ctx;
+        if (slot.task->params.stream && !slot.task->params.antiprompt.empty() && (is_full || !slot.has_budget())) {
+            slot.stop = STOP_TYPE_LIMIT;
+            slot.has_next_token = false;
+            if (std::exchange(is_unfinished, false)) {
+                by_version::drop_unfinished_character(slot);
+            }
+        }
+    }
+
     void report(server_task_result_metrics & result) const {
-        ServerStats stats = stats_;
+        ServerStats stats = with_the_servers_counts(stats_);
         stats.waiting += static_cast<int64_t>(queue_.size());
-        stats.refused = refused_;
-        stats.prefilled_tokens = static_cast<int64_t>(impl_.metrics.prompt.count);
-        stats.cached_tokens = static_cast<int64_t>(impl_.metrics.n_prompt_cached);
-        result.n_tasks_deferred += static_cast<int>(queue_.size());
+        result.n_tasks_deferred += static_cast<int>(queue_.size() + slot_actions_.size());
         result.paged = as_metrics(stats);
     }
 
@@ -112,7 +124,6 @@ private:
         try {
             body();
         } catch (const std::exception & error) {
-            launching_ = false;
             impl_.abort_all_slots(std::string("ggml-paged: ") + error.what());
         }
     }
@@ -120,7 +131,16 @@ private:
     void take_stats() {
         if (impl_.params_base.endpoint_metrics) {
             stats_ = scheduler_.stats();
+            impl_.metrics.paged = while_asleep(with_the_servers_counts(stats_));
         }
+    }
+
+    ServerStats with_the_servers_counts(ServerStats stats) const {
+        stats.refused = refused_;
+        stats.prefilled_tokens = static_cast<int64_t>(impl_.metrics.prompt.count);
+        stats.cached_tokens = static_cast<int64_t>(impl_.metrics.n_prompt_cached);
+        add_earlier(stats, earlier_);
+        return stats;
     }
 
     size_t idle_slots() const {
@@ -143,6 +163,7 @@ private:
         const Rank rank = {scheduler_.arrival(task.params.paged.priority), task.id};
         const auto settle = [&](server_task & each) {
             each.params.paged.arrival = rank.arrival;
+            each.params.cache_prompt &= !impl_.params_base.paged.requires_salt || !each.params.paged.salt.empty();
             each.params.n_cache_reuse = exact_ ? 0 : each.params.n_cache_reuse;
         };
         settle(task);
@@ -157,27 +178,43 @@ private:
         return task;
     }
 
+    static bool is_slot_action(const server_task & task) {
+        return task.type == SERVER_TASK_TYPE_SLOT_SAVE || task.type == SERVER_TASK_TYPE_SLOT_RESTORE ||
+               task.type == SERVER_TASK_TYPE_SLOT_ERASE;
+    }
+
+    const server_slot & slot_of(const server_task & action) const {
+        return *impl_.get_slot_by_id(action.slot_action.id_slot);
+    }
+
+    // Those whose slot has become idle, before a waiting request can take it.
+    void run_slot_actions() {
+        for (server_task & action : std::exchange(slot_actions_, {})) {
+            impl_.process_single_task(std::move(action), false);
+        }
+    }
+
     // What must happen before the server handles the task.
     void precede(const server_task & task) {
-        if (task.type == SERVER_TASK_TYPE_CANCEL && ranks_.count(task.id_target) > 0) {
-            dequeue(task.id_target);
+        if (task.type == SERVER_TASK_TYPE_CANCEL) {
+            slot_actions_.remove_if([&](const server_task & action) { return action.id == task.id_target; });
+            if (ranks_.count(task.id_target) > 0) {
+                dequeue(task.id_target);
+            }
         } else if (task.type == SERVER_TASK_TYPE_METRICS) {
             scheduler_.update();
             take_stats();
-        } else if (task.type == SERVER_TASK_TYPE_SLOT_SAVE || task.type == SERVER_TASK_TYPE_SLOT_RESTORE ||
-                   task.type == SERVER_TASK_TYPE_SLOT_ERASE) {
-            const server_slot * slot = impl_.get_slot_by_id(task.slot_action.id_slot);
+        } else if (is_slot_action(task)) {
+            const server_slot & slot = slot_of(task);
             scheduler_.update();
-            if (slot == nullptr || slot->is_processing()) {
-                return;
-            }
             if (task.type == SERVER_TASK_TYPE_SLOT_RESTORE) {
-                scheduler_.before_restore(slot->id, most_tokens_in(task.slot_action.filepath, slot->n_ctx));
+                scheduler_.before_restore(slot.id, most_tokens_in(task.slot_action.filepath, slot.n_ctx));
+            } else if (task.type == SERVER_TASK_TYPE_SLOT_SAVE) {
+                scheduler_.before_save(slot.id);
             } else {
-                task.type == SERVER_TASK_TYPE_SLOT_SAVE ? scheduler_.before_save(slot->id)
-                                                        : scheduler_.before_erase(slot->id);
+                scheduler_.before_erase(slot.id);
             }
-        } else if (task.type != SERVER_TASK_TYPE_NEXT_RESPONSE && task.type != SERVER_TASK_TYPE_CANCEL) {
+        } else if (task.type != SERVER_TASK_TYPE_NEXT_RESPONSE) {
             scheduler_.update(); // it may take a slot by itself
         }
     }
@@ -201,12 +238,18 @@ private:
         return launched;
     }
 
+    // A task that cannot be launched fails alone.
     void launch(server_task task) {
-        const Scope scope = slots_.scope_of(task);
-        task.id_slot = task.id_slot != -1 ? impl_.get_slot_by_id(task.id_slot)->id : choose_slot(task, scope);
-        scheduler_.prepare(task.id_slot, scope);
-        launching_ = true;
-        impl_.process_single_task(std::move(task), false);
+        const int id = task.id;
+        try {
+            const Scope scope = slots_.scope_of(task);
+            task.id_slot = task.id_slot != -1 ? impl_.get_slot_by_id(task.id_slot)->id : choose_slot(task, scope);
+            scheduler_.prepare(task.id_slot, scope);
+            launching_ = true;
+            impl_.process_single_task(std::move(task), false);
+        } catch (const std::exception & error) {
+            impl_.send_error(id, std::string("ggml-paged: ") + error.what());
+        }
         launching_ = false;
     }
 
@@ -235,8 +278,10 @@ private:
     Impl & impl_;
     ServerSlots<Impl> slots_;
     SlotScheduler scheduler_;
+    ServerStats earlier_; // as of when the server last went to sleep
     std::map<Rank, server_task> queue_;
     std::unordered_map<int, Rank> ranks_; // by task
+    std::list<server_task> slot_actions_; // saves, restores and erasures that wait for their slots
     bool exact_ = default_params().exact;
     bool launching_ = false;
     int64_t refused_ = 0;

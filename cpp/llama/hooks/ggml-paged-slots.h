@@ -3,6 +3,7 @@
 
 #include "cpp/llama/fingerprint.h"
 #include "cpp/llama/server/slot_scheduler.h"
+#include "cpp/llama/server/slot_state.h"
 
 #include <map>
 #include <sstream>
@@ -40,6 +41,16 @@ auto decides(const Impl & impl, int) -> decltype(impl.decision.type, true) {
 template <typename Impl>
 bool decides(const Impl &, long) {
     return false;
+}
+
+template <typename Slot>
+auto drop_unfinished_character(Slot & slot) -> decltype(slot.generated.truncate(0)) {
+    slot.generated.truncate(validate_utf8(slot.generated.text));
+}
+
+template <typename Slot>
+auto drop_unfinished_character(Slot & slot) -> decltype(slot.generated_text.resize(0)) {
+    slot.generated_text.resize(validate_utf8(slot.generated_text));
 }
 
 } // namespace by_version
@@ -140,7 +151,7 @@ public:
 
     Order order(int32_t id) const override {
         const server_task & task = *at(id).task;
-        Order order{{}, scope_of(task), task.params.paged, task.is_parent()};
+        Order order{{}, scope_of(task), task.params.paged, task.id_parent};
         if (task.n_tokens() < at(id).n_ctx + (at(id).can_split() ? 0 : 1)) {
             for (int32_t i = 0; i < task.n_tokens(); ++i) {
                 order.prompt.push_back(task.tokens[i]);
@@ -188,26 +199,34 @@ public:
 
     int32_t common_length(int32_t from, int32_t to) const override {
         const bool alike = !lora_all_alora(at(from).lora) && !lora_all_alora(at(to).lora);
-        return from == to || alike ? at(from).prompt.tokens.get_common_prefix(at(to).task->tokens) : 0;
+        const int32_t common = from == to || alike ? at(from).prompt.tokens.get_common_prefix(at(to).task->tokens) : 0;
+        return at(to).alora_invocation_start > 0 ? std::min(common, at(to).alora_invocation_start - 1) : common;
     }
 
     int32_t resumable_length(int32_t from, int32_t tokens) const override {
-        const bool has_state = llama_model_is_recurrent(impl_.model_tgt) || llama_model_is_hybrid(impl_.model_tgt);
-        const llama_pos first_needed = at(from).prompt.tokens.pos_next(tokens) - (has_state ? 1 : impl_.n_swa);
-        if (llama_memory_seq_pos_min(llama_get_memory(impl_.ctx_tgt), from) <= std::max(0, first_needed)) {
+        const llama_pos first = llama_memory_seq_pos_min(llama_get_memory(impl_.ctx_tgt), from);
+        if (can_resume(*impl_.model_tgt, first, at(from).prompt.tokens.pos_next(tokens))) {
             return tokens;
         }
         int64_t length = 0;
         for (const auto & held : at(from).prompt.checkpoints) {
-            const int64_t end = by_version::checkpoint(held).n_tokens;
-            length = end <= tokens ? std::max(length, end) : length;
+            const common_prompt_checkpoint & checkpoint = by_version::checkpoint(held);
+            length = is_sound(from, checkpoint, tokens) ? std::max(length, checkpoint.n_tokens) : length;
         }
-        return static_cast<int32_t>(length);
+        return static_cast<int32_t>(std::min<int64_t>(length, tokens));
+    }
+
+    void drop_unsound_checkpoints(int32_t id, int32_t tokens) override {
+        at(id).prompt.checkpoints.remove_if(
+            [&](const auto & held) { return !is_sound(id, by_version::checkpoint(held), tokens); });
     }
 
     void copy(int32_t from, int32_t to, int32_t tokens) override {
         at(to).mem.seq_rm(to, -1, -1);
         at(to).mem.seq_cp(from, to, -1, -1);
+        for (llama_context * context : contexts()) {
+            settle_copy(*context, from, to);
+        }
         at(to).prompt.tokens = at(from).prompt.tokens.clone();
         at(to).prompt.tokens.keep_first(tokens);
         at(to).prompt.checkpoints = at(from).prompt.checkpoints;
@@ -242,6 +261,14 @@ public:
 
 private:
     server_slot & at(int32_t id) const { return impl_.slots[id]; }
+
+    // The server goes on from the position that is computed here, which for a window is the checkpoint's last token.
+    // Under --swa-full it trusts the cells and reads no checkpoint, unless the model has recurrent layers.
+    bool is_sound(int32_t id, const common_prompt_checkpoint & checkpoint, int32_t tokens) const {
+        const llama_pos next = std::max(checkpoint.pos_min + 1, checkpoint.pos_max);
+        return (!impl_.params_base.swa_full || llama_model_is_hybrid(impl_.model_tgt)) &&
+               next <= at(id).prompt.tokens.pos_next(tokens) && can_resume(*impl_.model_tgt, checkpoint.pos_min, next);
+    }
 
     Impl & impl_;
     std::unique_ptr<server_prompt_cache> stash_;

@@ -98,8 +98,8 @@ int64_t CountedMemory::blocks_to_start(const Request & request) const {
 int32_t CountedMemory::lendable(int32_t from, const Request & request) const {
     const Seat & seat = seats_[from];
     const Scope & scope = seats_[request.sequence].scope;
-    if (counts_[from].computed == 0 || !scope.shares ||
-        (from != request.sequence && (seat.origin != Seat::Origin::computed || !(seat.scope == scope)))) {
+    const bool lends = seat.origin != Seat::Origin::moved && !seat.is_anyones && may_reuse(from, scope);
+    if (counts_[from].computed == 0 || !scope.shares || (from != request.sequence && !lends)) {
         return 0;
     }
     return std::min({slots_.common_length(from, request.sequence), counts_[from].computed, request.length() - 1});
@@ -155,9 +155,26 @@ void CountedMemory::on_prompt(int32_t slot) {
         seats_[slot].origin = Seat::Origin::computed;
     } else if (const int32_t from = best_lender().first; from != slot) {
         slots_.copy(from, slot, counts_[from].computed);
-        seats_[slot].origin = Seat::Origin::computed;
+        seats_[slot].origin = seats_[from].origin;
     }
+    keep_sound_state(request);
     counts_[slot].computed = 0;
+}
+
+// A saved state holds only the last window of a sliding-window layer, whether it was parked, stashed, or is a
+// checkpoint or a file. The server may take it for more, and would then compute with keys missing.
+void CountedMemory::keep_sound_state(const Request & request) {
+    const int32_t slot = request.sequence;
+    const int32_t tokens = std::min(slots_.common_length(slot, slot), request.length() - 1);
+    if (tokens == 0) {
+        return;
+    }
+    slots_.drop_unsound_checkpoints(slot, tokens);
+    if (slots_.resumable_length(slot, tokens) == 0) {
+        const Count count = counts_[slot];
+        clear(slot);
+        set_count(slot, count);
+    }
 }
 
 bool CountedMemory::find_room_for(int32_t slot, int32_t tokens) {

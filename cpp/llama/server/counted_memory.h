@@ -38,6 +38,7 @@ private:
     int32_t lendable(int32_t from, const Request & request) const;
     bool uses_stash(int32_t slot) const { return seats_[slot].scope.shares && seats_[slot].scope.salt.empty(); }
     void stash(int32_t slot);
+    void keep_sound_state(const Request & request);
     bool find_room_for(int32_t slot, int32_t tokens);
 
     std::vector<Count> counts_; // [slot]

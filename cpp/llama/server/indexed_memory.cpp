@@ -17,11 +17,42 @@ IndexedMemory::IndexedMemory(Slots & slots, const ServerSetup & setup, CellTable
         swap.store_bytes = int64_t{setup.options.store_mib} << 20;
         swap.model_id = setup.model_id.c_str();
     }
-    tables.prefixes().set_swap(std::make_unique<Swap>(swap, block_size()));
+    tables.prefixes().set_swap(swap).always_use_host(); // Stock's prompt cache does not weigh the copy's cost either.
+    tables.restore_in_position_order();
 }
 
 IndexedMemory::~IndexedMemory() {
-    guard([&] { tables_.prefixes().save(); });
+    guard([&] { IndexedMemory::save(); });
+}
+
+void IndexedMemory::save() {
+    tables_.prefixes().save();
+    log_warnings();
+}
+
+Prefix IndexedMemory::held_text(int32_t slot) const {
+    Prefix text = prefix_in(seats_[slot].scope, seats_[slot].origin == Seat::Origin::restored);
+    for (int32_t i = 0, held = slots_.status(slot).held; i < held; ++i) {
+        text.tokens.push_back(slots_.token(slot, i));
+    }
+    return text;
+}
+
+// The server takes a file's KV to have the adapters of the slot's last request, and drops it for any others.
+void IndexedMemory::adopt(int32_t slot, const Scope & scope) {
+    const bool has_same_adapters = seats_[slot].scope.adapters == scope.adapters;
+    SlotMemory::adopt(slot, scope);
+    if (has_same_adapters) {
+        publish_restored(slot);
+    }
+}
+
+void IndexedMemory::publish_restored(int32_t slot) {
+    if (seats_[slot].origin == Seat::Origin::restored && may_outlive_its_request(slot)) {
+        const Prefix text = held_text(slot);
+        tables_.prefixes().publish(slot, text, std::min(text.length(), tables_.length(slot)));
+        has_published_restored_ = true;
+    }
 }
 
 // llama.cpp would search all its cells, even for a sequence that has none.
@@ -33,7 +64,7 @@ void IndexedMemory::account(int32_t slot) {
     Request * request = seats_[slot].request;
     if (request != nullptr && request->is_running()) {
         request->computed = tables_.length(slot);
-        if (is_computed(slot)) {
+        if (!is_moved(slot)) {
             tables_.prefixes().publish(slot, request->text, std::min(request->computed, request->length()));
         }
     } else if (request == nullptr && seats_[slot].parked.empty()) {
@@ -44,33 +75,70 @@ void IndexedMemory::account(int32_t slot) {
     }
 }
 
-// The index has what is worth having of moved or parked KV.
+// The index has what is worth having of moved KV, and of parked KV that was computed.
 void IndexedMemory::on_seated(int32_t slot) {
     const Seat & seat = seats_[slot];
-    if (seat.request->is_running()) {
-        tables_.own_tail(slot); // it has just been forked
-    } else if (seat.origin == Seat::Origin::moved || (is_computed(slot) && !seat.parked.empty())) {
+    Request & request = *seat.request;
+    if (request.is_running()) { // It has just been forked.
+        set_origin(request, seat.parents_origin);
+        tables_.own_tail(slot);
+        return;
+    }
+    const Seat::Origin origin = better_origin(request);
+    if (origin != seat.origin || (origin == Seat::Origin::computed && !seat.parked.empty())) {
         clear(slot);
     } else if (seat.parked.empty()) {
-        keep_common_prefix(*seat.request);
+        keep_common_prefix(request);
+    }
+    set_origin(request, origin);
+}
+
+// Restored KV must spare a block, or be this very conversation's: a chat template's first tokens are no reason to keep
+// a whole chat out of the store.
+Seat::Origin IndexedMemory::better_origin(const Request & request) const {
+    const int32_t slot = request.sequence;
+    const Seat & seat = seats_[slot];
+    if (!seat.scope.shares || !(has_published_restored_ || seat.origin == Seat::Origin::restored)) {
+        return Seat::Origin::computed;
+    }
+    const int32_t own = std::min(slots_.common_length(slot, slot), request.length() - 1);
+    const auto reusable = [&](Seat::Origin origin) {
+        Request probe;
+        probe.text = prefix_in(seat.scope, origin == Seat::Origin::restored);
+        probe.text.tokens = request.text.tokens;
+        return std::max(start_from_index(tables_, probe).tokens, seat.origin == origin ? own : 0);
+    };
+    const int32_t gain = reusable(Seat::Origin::restored) - reusable(Seat::Origin::computed);
+    const bool goes_on = seat.origin == Seat::Origin::restored && 4 * own >= slots_.status(slot).held;
+    return gain >= (goes_on ? 1 : block_size()) ? Seat::Origin::restored : Seat::Origin::computed;
+}
+
+void IndexedMemory::set_origin(Request & request, Seat::Origin origin) {
+    Seat & seat = seats_[request.sequence];
+    seat.origin = origin;
+    if (origin == Seat::Origin::restored) {
+        Prefix text = prefix_in(seat.scope, true);
+        text.tokens = std::move(request.text.tokens);
+        request.text = std::move(text);
+        has_published_restored_ = true;
     }
 }
 
 void IndexedMemory::keep_common_prefix(const Request & request) {
     const int32_t slot = request.sequence;
     const int32_t kept = std::min(slots_.common_length(slot, slot), request.length() - 1);
-    if (kept == 0) {
-        clear(slot);
-        return;
+    if (kept > 0) {
+        tables_.truncate(slot, kept);
+    } else {
+        release(slot);
     }
-    tables_.truncate(slot, kept);
     slots_.set_held(slot, kept);
 }
 
 void IndexedMemory::on_end(int32_t slot) {
     const Seat & seat = seats_[slot];
     if (!seat.scope.shares) {
-        tables_.prefixes().withdraw(slot);
+        tables_.prefixes().purge(seat.request->text, slot);
     }
     // The client left while it was paused.
     if (!seat.request->is_running() && seat.request->cached_tokens >= 0) {
@@ -80,10 +148,7 @@ void IndexedMemory::on_end(int32_t slot) {
 }
 
 void IndexedMemory::erase(int32_t slot) {
-    Prefix text{{}, scope_text(seats_[slot].scope), {}};
-    for (int32_t i = 0, held = slots_.status(slot).held; i < held; ++i) {
-        text.tokens.push_back(slots_.token(slot, i));
-    }
+    const Prefix text = held_text(slot);
     SlotMemory::erase(slot);
     discard(text, 0);
 }
@@ -100,6 +165,10 @@ void IndexedMemory::discard(const Prefix & text, int32_t spared) {
 
 void IndexedMemory::make_room(int64_t blocks) {
     tables_.prefixes().make_room(blocks);
+    log_warnings();
+}
+
+void IndexedMemory::log_warnings() const {
     while (const char * warning = tables_.prefixes().take_warning()) {
         LLAMA_LOG_WARN("ggml-paged: %s\n", warning);
     }
@@ -109,12 +178,12 @@ void IndexedMemory::note_token_seconds(double seconds) {
     tables_.prefixes().swap()->note_token_seconds(seconds);
 }
 
-// KV that was not computed in place may have gaps in its blocks. Alone in the pool, it gets all that is available: with
+// KV that was shifted may have gaps in its blocks. Alone in the pool, it gets all that is available: with
 // no cached block left, any free cell will do.
 int64_t IndexedMemory::blocks_for(const Request & request, int32_t tokens) const {
     const int32_t slot = request.sequence;
     const int64_t blocks = tables_.pool().blocks_to_append(tables_.tail(slot), tokens);
-    const bool takes_any_cell = !is_computed(slot) && tables_.pool().used_slots() == tables_.length(slot);
+    const bool takes_any_cell = is_moved(slot) && tables_.pool().used_slots() == tables_.length(slot);
     return takes_any_cell ? std::min(blocks, available_blocks()) : blocks;
 }
 
@@ -133,18 +202,24 @@ Start IndexedMemory::find_start(const Request & request) const {
 void IndexedMemory::start(Request & request, const Start & start) {
     const int32_t slot = request.sequence;
     const Slots::Phase phase = slots_.status(slot).phase;
+    const Seat::Origin origin = seats_[slot].origin;
     if (!seats_[slot].parked.empty()) {
         unpark(slot);
         if (phase == Slots::Phase::seated) {
+            publish_restored(slot);
             keep_common_prefix(request);
-        }
-    } else if (start.fork_of) {
-        if (is_computed(slot)) {
             tables_.own_tail(slot);
         }
+    } else if (start.fork_of) {
+        tables_.own_tail(slot);
     } else {
-        SlotMemory::erase(slot);
+        release(slot);
         tables_.prefixes().attach(slot, request.text, start.tokens / block_size());
+    }
+    for (Seat & child : seats_) {
+        if (child.task >= 0 && child.parent == seats_[slot].task) {
+            child.parents_origin = origin;
+        }
     }
     request.computed = tables_.length(slot);
     if (phase != Slots::Phase::generating) {
@@ -157,12 +232,16 @@ void IndexedMemory::start(Request & request, const Start & start) {
 
 void IndexedMemory::stop(Request & request) {
     const int32_t slot = request.sequence;
-    if (!is_computed(slot)) {
+    if (is_moved(slot)) {
+        if (!seats_[slot].scope.shares) { // After a shift its text no longer names what it has published.
+            tables_.prefixes().purge(request.text, slot);
+        }
         park(slot);
-    } else if (slots_.status(slot).phase == Slots::Phase::generating) {
-        release(slot);
-    } else {
-        clear(slot);
+        return;
+    }
+    release(slot);
+    if (slots_.status(slot).phase != Slots::Phase::generating) {
+        slots_.clear(slot);
     }
 }
 

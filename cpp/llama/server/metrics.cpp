@@ -5,7 +5,26 @@
 
 namespace ggml_paged {
 
+void add_earlier(ServerStats & stats, const ServerStats & earlier) {
+    stats.peak_running = std::max(stats.peak_running, earlier.peak_running);
+    for (const auto counter :
+         {&ServerStats::refused, &ServerStats::preemptions, &ServerStats::recomputed_tokens,
+          &ServerStats::swapped_out_bytes, &ServerStats::swapped_in_bytes, &ServerStats::op_runs}) {
+        stats.*counter += earlier.*counter;
+    }
+}
+
+ServerStats while_asleep(const ServerStats & stats) {
+    ServerStats left = stats;
+    left.used_blocks = left.running = left.waiting = left.swap_bytes = 0;
+    left.free_blocks = left.blocks;
+    return left;
+}
+
 std::string as_metrics(const ServerStats & s) {
+    if (s.blocks == 0) {
+        return "";
+    }
     std::ostringstream text;
     text.imbue(std::locale::classic());
     const auto add = [&](const std::string & name, auto value, const char * help) {

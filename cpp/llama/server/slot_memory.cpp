@@ -10,12 +10,15 @@
 namespace ggml_paged {
 namespace {
 
+// By default the swap space is as large as stock's prompt cache, whose place it takes, if memory allows.
 int64_t swap_bytes_for(const llama_context & context, const ServerSetup & setup) {
     if (setup.options.swap_mib >= 0) {
         return int64_t{setup.options.swap_mib} << 20;
     }
     const int64_t cache_ram = setup.cache_ram_mib < 0 ? INT64_MAX : int64_t{setup.cache_ram_mib} << 20;
-    return std::min<int64_t>({4 * memory_bytes(context), cache_ram, available_host_bytes() / 4});
+    const int64_t available = available_host_bytes();
+    const int64_t pool = std::min(memory_bytes(context), available / 2); // It is committed only as it fills.
+    return std::min(cache_ram, (available - pool) / 2);
 }
 
 } // namespace
@@ -34,6 +37,11 @@ bool SlotMemory::may_reuse(int32_t slot, const Scope & scope) const {
 
 bool SlotMemory::may_outlive_its_request(int32_t slot) const {
     return !exact_ || seats_[slot].origin == Seat::Origin::computed;
+}
+
+void SlotMemory::adopt(int32_t slot, const Scope & scope) {
+    seats_[slot].scope = {scope.adapters, scope.salt, true};
+    seats_[slot].is_anyones = false;
 }
 
 void SlotMemory::clear(int32_t slot) {
@@ -107,7 +115,11 @@ bool SlotMemory::drop_a_kept_one() {
         return phase == Slots::Phase::seated && seat.request && !seat.request->is_running() && seat.parked.empty();
     };
     if (const std::optional<int32_t> slot = least_recently_used(is_idle)) {
-        saves_slots_ ? park_idle(*slot) : vacate(*slot);
+        if (saves_slots_ && seats_[*slot].scope.shares) {
+            park_idle(*slot);
+        } else {
+            vacate(*slot);
+        }
         return true;
     }
     if (const std::optional<int32_t> slot = least_recently_used(is_waiting)) {

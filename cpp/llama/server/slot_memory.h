@@ -7,10 +7,13 @@ namespace ggml_paged {
 
 // What we know of one slot.
 struct Seat {
-    // Only computed KV is in whole blocks, and is what its tokens would give again. A shift moves it, as parking does.
+    // Only computed KV is known to be what its tokens would give again. Restored KV is, or follows, a file's, which
+    // does not say how it was computed. Moved KV has been shifted.
     enum class Origin : uint8_t { computed, restored, moved };
 
     int task = -1;
+    int parent = -1; // the task whose prompt this one forks from
+    Origin parents_origin = Origin::computed;
     Request * request = nullptr; // null if the task is not scheduled, or not yet
     Scope scope;
     bool is_anyones = false; // restored from a file, which does not say whose it was, and not taken since
@@ -29,6 +32,12 @@ public:
     int64_t blocks_of(int32_t tokens) const;
     Seat & seat(int32_t slot) { return seats_[slot]; }
     bool may_reuse(int32_t slot, const Scope & scope) const;
+
+    // Whether the slot's KV must go when its request ends. A private request's stays only so that it can be saved.
+    bool leaves_no_trace(int32_t slot) const { return !seats_[slot].scope.shares && !saves_slots_; }
+
+    // Gives KV that was restored from a file to the scope of the first request that takes the slot.
+    virtual void adopt(int32_t slot, const Scope & scope);
 
     // Empties a slot that is not running, and keeps its KV for later requests if that is possible.
     virtual void vacate(int32_t slot) { clear(slot); }
@@ -53,6 +62,7 @@ public:
     virtual void make_room(int64_t /*blocks*/) {}
     virtual void note_token_seconds(double /*seconds*/) {}
 
+    virtual void save() {}
     virtual void describe(ServerStats & stats) const;
 
     int32_t drafts_of(const Request & request) const override { return slots_.most_drafts(request.sequence); }

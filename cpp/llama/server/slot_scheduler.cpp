@@ -25,8 +25,12 @@ std::unique_ptr<SlotMemory> memory_for(Slots & slots, const ServerSetup & setup)
 
 } // namespace
 
-std::string scope_text(const Scope & scope) {
-    return scope.shares ? scope.adapters + (scope.salt.empty() ? "" : "/" + scope.salt) : private_scope();
+Prefix prefix_in(const Scope & scope, bool is_restored) {
+    if (!scope.shares) {
+        return {{}, private_scope(), {}, false};
+    }
+    const std::string name = scope.adapters + (scope.salt.empty() ? "" : "/" + scope.salt);
+    return {{}, is_restored ? "restored " + name : name, {}, !is_restored};
 }
 
 SlotScheduler::SlotScheduler(Slots & slots, const ServerSetup & setup)
@@ -81,17 +85,16 @@ void SlotScheduler::update(int32_t slot) {
     }
 }
 
-// The answers that fork from restored KV would publish it as their own.
 void SlotScheduler::begin(int32_t slot, const Slots::Status & status) {
     Seat & seat = memory_->seat(slot);
     const Slots::Order order = slots_.order(slot);
     if (status.held == 0 || status.phase > Phase::seated) {
         memory_->clear(slot); // the launch has dropped its tokens
-    } else if (status.phase == Phase::awaits_parent || !may_reuse(slot, order.scope) ||
-               (order.has_children && seat.origin != Seat::Origin::computed)) {
+    } else if (status.phase == Phase::awaits_parent || !may_reuse(slot, order.scope)) {
         memory_->vacate(slot);
     }
     seat.task = status.task;
+    seat.parent = order.parent;
     seat.scope = order.scope;
     seat.is_anyones = false;
     awaits_parent_[slot] = true;
@@ -106,7 +109,8 @@ void SlotScheduler::enrol(int32_t slot, const Slots::Status & status) {
     }
     Seat & seat = memory_->seat(slot);
     Request request;
-    request.text = {std::move(order.prompt), scope_text(seat.scope), {}};
+    request.text = prefix_in(seat.scope, false);
+    request.text.tokens = std::move(order.prompt);
     request.prompt_length = request.length();
     request.priority = order.options.priority;
     request.rank = {order.options.arrival, status.task};
@@ -141,6 +145,9 @@ void SlotScheduler::end(int32_t slot, const Slots::Status & status) {
         memory_->on_end(slot);
         planner_->remove(*std::exchange(seat.request, nullptr));
     }
+    if (status.task < 0 && memory_->leaves_no_trace(slot)) {
+        memory_->clear(slot);
+    }
     seat.task = -1;
     awaits_parent_[slot] = false;
     memory_->account(slot);
@@ -149,7 +156,7 @@ void SlotScheduler::end(int32_t slot, const Slots::Status & status) {
 // A shift moves cells for all who share them. Parked and brought back, they are the slot's own, and in counted room.
 void SlotScheduler::before_shift(int32_t slot) {
     Seat & seat = memory_->seat(slot);
-    if (std::exchange(seat.origin, Seat::Origin::moved) == Seat::Origin::computed &&
+    if (std::exchange(seat.origin, Seat::Origin::moved) != Seat::Origin::moved &&
         !memory_->counts_shared_cells_apart()) {
         planner_->pause(*seat.request);
     }
@@ -160,6 +167,9 @@ bool SlotScheduler::may_reuse(int32_t slot, const Scope & scope) const {
 }
 
 void SlotScheduler::prepare(int32_t slot, const Scope & scope) {
+    if (memory_->seat(slot).is_anyones) {
+        memory_->adopt(slot, scope);
+    }
     if (!may_reuse(slot, scope)) {
         memory_->vacate(slot);
     }
@@ -217,7 +227,6 @@ void SlotScheduler::before_prompt(int32_t slot) {
     }
 }
 
-// Parked KV comes back in another order of cells, so it is no longer in whole blocks.
 void SlotScheduler::before_save(int32_t slot) {
     Seat & seat = memory_->seat(slot);
     if (seat.parked.empty()) {
@@ -227,7 +236,6 @@ void SlotScheduler::before_save(int32_t slot) {
     planner_->free_up(memory_->blocks_of(slots_.status(slot).held));
     seat.task = -1;
     memory_->unpark(slot);
-    seat.origin = seat.origin == Seat::Origin::restored ? seat.origin : Seat::Origin::moved;
     std::exchange(seat.lost, false) ? memory_->clear(slot) : memory_->account(slot);
 }
 
@@ -237,10 +245,16 @@ void SlotScheduler::before_restore(int32_t slot, int32_t tokens) {
     memory_->make_room(memory_->blocks_of(tokens));
     memory_->seat(slot).origin = Seat::Origin::restored;
     memory_->seat(slot).is_anyones = true;
+    memory_->seat(slot).scope = {memory_->seat(slot).scope.adapters, "", true};
 }
 
 void SlotScheduler::before_erase(int32_t slot) {
     memory_->erase(slot);
+}
+
+void SlotScheduler::save() {
+    update();
+    memory_->save();
 }
 
 ServerStats SlotScheduler::stats() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cpp/cache/prefix.h"
 #include "cpp/llama/server/metrics.h"
 #include "cpp/llama/server/slots.h"
 
@@ -20,8 +21,9 @@ struct ServerSetup {
     std::string model_id; // for the store
 };
 
-// As a prefix's scope. Each that does not share gets another.
-std::string scope_text(const Scope & scope);
+// With no tokens yet. Each that does not share gets a scope of its own, and restored KV is kept apart from the rest.
+// Neither is storable.
+Prefix prefix_in(const Scope & scope, bool is_restored);
 
 // Gives llama-server's slots their turns. The server builds its batches and samples as ever; a slot that has no turn
 // stands still, with its sampler and its client. Before each step we read what has become of the slots.
@@ -57,6 +59,9 @@ public:
     void before_save(int32_t slot);
     void before_restore(int32_t slot, int32_t tokens);
     void before_erase(int32_t slot);
+
+    // Writes the known prefixes to the store, if there is one.
+    void save();
 
     // Less what only the server knows.
     ServerStats stats() const;

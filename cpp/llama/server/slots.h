@@ -45,7 +45,7 @@ public:
         std::vector<int32_t> prompt;
         Scope scope;
         RequestOptions options;
-        bool has_children;
+        int parent; // the task whose prompt it forks from, or -1
     };
 
     Slots() = default;
@@ -86,6 +86,9 @@ public:
 
     // Of its first `tokens`, those after which every layer could go on: a window or a recurrent state may have passed.
     virtual int32_t resumable_length(int32_t from, int32_t tokens) const = 0;
+
+    // Drops those of its checkpoints that the server would wrongly take to be enough to go on after `tokens`.
+    virtual void drop_unsound_checkpoints(int32_t slot, int32_t tokens) = 0;
 
     // All its KV and checkpoints. The server then keeps what it can use.
     virtual void copy(int32_t from, int32_t to, int32_t tokens) = 0;

@@ -1,4 +1,4 @@
-"""Times the op beside ggml's flash attention, the machine's limits and PyTorch."""
+"""Times the op beside ggml's flash and unfused attention, the machine's limits and PyTorch."""
 
 import dataclasses
 import json
@@ -53,8 +53,9 @@ class _Timer:
         )
         self.rounds: list[Figures] = []
         self.summary = self._read()
-        if not (difference := self.summary["difference"]) < MOST_DIFFERENCE:
-            raise Error(f"in the {name} row the two results differ by {difference:.0%}, so the times mean nothing")
+        difference = max(self.summary["difference"], self.summary.get("unfused_difference", 0))
+        if not difference < MOST_DIFFERENCE:
+            raise Error(f"in the {name} row the results differ by {difference:.0%}, so the times mean nothing")
 
     def time_round(self) -> None:
         assert self._process.stdin is not None
@@ -64,6 +65,14 @@ class _Timer:
 
     def each(self, key: str) -> list[float]:
         return [times[key] for times in self.rounds]
+
+    def stock_modes(self) -> dict[str, list[float]]:
+        """The times of `-fa on` and, where llama.cpp allows it, of `-fa off`."""
+        unfused = {"unfused": self.each("unfused")} if "unfused" in self.rounds[0] else {}
+        return {"flash": self.each("stock")} | unfused
+
+    def best_stock(self) -> tuple[str, list[float]]:
+        return min(self.stock_modes().items(), key=lambda mode: statistics.median(mode[1]))
 
     def _read(self) -> Figures:
         assert self._process.stdout is not None
@@ -82,15 +91,18 @@ def _take_turns(turns: Sequence[Callable[[], None]], rounds: int) -> None:
 
 def _against_stock(timer: _Timer) -> Figures:
     paged = statistics.median(timer.each("paged"))
+    best, stock = timer.best_stock()
     return {
         "row": timer.name,
         "kv_type": timer.kv_type,
         "kernel": timer.summary["kernel"],
         "paged_ms": 1e3 * paged,
-        "stock_ms": 1e3 * statistics.median(timer.each("stock")),
+        "stock_ms": 1e3 * statistics.median(stock),
+        "best_stock": best,
+        **{f"{mode}_ms": 1e3 * statistics.median(times) for mode, times in timer.stock_modes().items()},
         "gb_per_second": timer.summary["kv_bytes"] / paged / 1e9,
         "gflops": timer.row.flops / paged / 1e9,
-        **ratios(timer.each("stock"), timer.each("paged")),
+        **ratios(stock, timer.each("paged")),
     }
 
 
@@ -106,7 +118,7 @@ def _against_the_machine(timer: _Timer, torch: TorchTimer | None) -> Figures:
         "peak_gflops": statistics.median(peaks) / 1e9,
         "roofline_ms": 1e3 * statistics.median(least),
         "share": ratios(least, timer.each("paged"))["ratio"],
-        "stock_share": ratios(least, timer.each("stock"))["ratio"],
+        "stock_share": ratios(least, timer.best_stock()[1])["ratio"],
         "shuffling_cost": ratios(timer.each("paged"), timer.each("in_order"))["ratio"] - 1,
         "error": timer.summary["error"],
         "stock_error": timer.summary["stock_error"],

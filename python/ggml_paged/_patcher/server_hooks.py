@@ -1,14 +1,19 @@
 """The lines that llama-server's files gain. docs/forks.md says what each is for."""
 
-from .patterns import before, function
+from .patterns import FIRST_INCLUDE, before, function
 from .places import Hook
 
 _CONTEXT = "tools/server/server-context.cpp"
+_COMMON = "tools/server/server-common.h"
 _TASK = "tools/server/server-task.h"
 
 
 def _struct(name: str) -> str:
     return rf"\bstruct\s+{name}\s*(?::[^;{{}}]*)?\{{"
+
+
+def _route(name: str) -> str:
+    return rf"\b{name}\s*=\s*\[[^;{{}}]*\{{"
 
 
 _IMPL = _struct("server_context_impl")
@@ -44,6 +49,13 @@ SERVER_HOOKS = (
         after=(r"\bparams\s*=\s*params_base\s*;",),
     ),
     Hook("server end", _CONTEXT, "        paged.reset();", within=(_IMPL, function("destroy"))),
+    Hook(
+        "server stop",
+        _CONTEXT,
+        "    if (impl->paged) impl->paged->stop();",
+        within=(function("server_context::start_loop"),),
+        after=(r"\.\s*start_loop\s*\([^;]*;",),
+    ),
     Hook("queue", _CONTEXT, "        if (paged && paged->takes(task, is_yielding)) return true;", within=_TASKS),
     Hook("step", _CONTEXT, "        if (paged) paged->before_step();", within=(_IMPL, function("update_slots"))),
     Hook("turn", _CONTEXT, "    ggml_paged::Turn paged;", within=(_SLOT,)),
@@ -82,6 +94,13 @@ SERVER_HOOKS = (
         within=_PRE_DECODE,
         after=(r"\bwhile\s*\([^{};]*\bbatch\.size\s*\(\s*\)\s*<\s*n_batch\s*\)\s*\{",),
     ),
+    Hook(
+        "last text",
+        _CONTEXT,
+        "        if (paged) paged->before_text(slot, incomplete);",
+        within=(_IMPL, function("process_token")),
+        after=(r"\bbool\s+incomplete\s*=[^;]*;",),
+    ),
     Hook("request fields", _TASK, "    ggml_paged::RequestOptions paged;", within=(_struct("task_params"),)),
     Hook(
         "request fields, read",
@@ -91,12 +110,29 @@ SERVER_HOOKS = (
         after=(r"\btask\.params\s*=[^;]*;",),
     ),
     Hook(
+        "request fields, messages",
+        _CONTEXT,
+        "        ggml_paged::hooks::copy_request_fields(req.body, body);",
+        within=(_route("post_anthropic_messages"),),
+        after=(r"\bjson\s+body\s*=[^;]*;",),
+    ),
+    Hook(
+        "request fields, decisions",
+        _CONTEXT,
+        "            ggml_paged::hooks::apply_request_fields(body, tasks);",
+        within=(_route("post_systemone"),),
+        after=(before(r"if\s*\(\s*decision\.can_share_prompt\b"),),
+        only_if=r"\bdecision\.can_share_prompt\b",
+    ),
+    Hook(
         "Retry-After",
         _CONTEXT,
         "        ggml_paged::hooks::add_retry_after(*this);",
         within=(_struct("server_res_generator"), function("error")),
         after=(r"\bstatus\s*=[^;]*;",),
     ),
+    Hook("counter declarations", _COMMON, '#include "cpp/llama/server/metrics.h"', after=(FIRST_INCLUDE,)),
+    Hook("counters", _COMMON, "    ggml_paged::ServerStats paged;", within=(_struct("server_metrics"),)),
     Hook("metrics", _TASK, "    std::string paged;", within=(_struct("server_task_result_metrics"),)),
     Hook(
         "metrics, filled",
@@ -108,7 +144,7 @@ SERVER_HOOKS = (
     Hook(
         "metrics, printed",
         "tools/server/server-task.cpp",
-        "    prometheus << paged;",
+        "    prometheus << (paged.empty() ? ggml_paged::as_metrics(metrics.paged) : paged);",
         within=(function("server_task_result_metrics::to_metrics"),),
         after=(before(r"return\s+prometheus\b"),),
     ),

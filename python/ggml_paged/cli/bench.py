@@ -102,7 +102,8 @@ def _attention(args: argparse.Namespace) -> int:
     columns = {
         "Row": "{row}",
         "KV": "{kv_type}",
-        "Stock ms": "{stock_ms:.1f}",
+        "Flash ms": "{flash_ms:.1f}",
+        "Unfused": "{unfused_ms:.1f}",
         "PyTorch": "{torch_ms:.1f}",
         "Paged": "{paged_ms:.1f}",
         "Roofline": "{share:.0%}",
@@ -113,8 +114,9 @@ def _attention(args: argparse.Namespace) -> int:
     _report(results, columns, args.json)
     if not args.json:
         read, peak = (statistics.median(row[key] for row in results) for key in ("read_gb_per_second", "peak_gflops"))
+        mean = statistics.geometric_mean(row["ratio"] for row in results)
         console().print(
-            f"Geometric mean: {statistics.geometric_mean(row['ratio'] for row in results):.1f} times stock, with the "
+            f"Geometric mean: {mean:.1f} times the faster of stock's flash and unfused attention, with the "
             f"{results[0]['kernel']} kernel. The machine read {read:.0f} GB/s and multiplied {peak:.0f} GFLOP/s."
         )
     if args.plot:

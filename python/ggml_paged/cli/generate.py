@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import closing
@@ -48,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
         raise InvalidArgumentError("--resume needs -o, the file of the results so far")
     if args.output and args.output.is_file() and args.prompts != "-" and args.output.samefile(args.prompts):
         raise InvalidArgumentError(f"{args.output} is the file of prompts, and would be overwritten: choose another")
+    if args.store:  # Unwinding closes the engine, which writes the store.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     lines = read_prompts(args.prompts)
     model = resolve_model(args.model)
     task = {name: getattr(args, name) for name in ("max_tokens", "temperature", "seed", "ignore_eos")}

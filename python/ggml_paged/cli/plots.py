@@ -54,7 +54,7 @@ def attention(results: list[Figures], path: Path) -> None:
         rows = [result for result in results if result["kv_type"] == kv_type]
         sides = [
             ("ggml-paged", PAGED, "share"),
-            ("stock ggml", STOCK, "stock_share"),
+            ("stock ggml: the faster of flash and unfused", STOCK, "stock_share"),
             ("PyTorch", RIVAL, "torch_share"),
         ]
         for i, (label, colour, key) in enumerate(side for side in sides if side[2] in rows[0]):

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import Engine, Error, resolve_model
-from .._replicas import require_router, serve_replicas
+from .._replicas import require_router, say, serve_replicas
 from .._server import LOOPBACK, server_command
 from . import options
 
 SLOTS = 32
+LEAST_POOL_TOKENS = 2048
 MOST_POOL_TOKENS = 1 << 18
 _OURS = ("-h", "--help", "-m", "--model", "--replicas", "--host", "--port")
 
@@ -53,14 +54,26 @@ def _pool_tokens(model: Path, flags: Sequence[str], slots: int) -> int | None:
     return stats.total_blocks * stats.block_size // (2 if has_draft else 1)
 
 
+def _share_of(tokens: int, replicas: int) -> int:
+    share = min(tokens // replicas, MOST_POOL_TOKENS) // 256 * 256
+    if share >= (least := min(tokens, LEAST_POOL_TOKENS)):
+        return share
+    say(
+        f"{replicas} replicas would get {tokens // replicas:,} tokens of KV each, so each takes {least:,}: -c sets that"
+    )
+    return least
+
+
 def with_defaults(model: Path, flags: Sequence[str], replicas: int) -> list[str]:
     defaults: list[object] = ["-m", model, "--kv-paged", "--metrics"]
     slots = _given(flags, "N_PARALLEL", "-np", "--parallel")
-    if slots is None:
-        defaults += ["-np", SLOTS]
+    if slots is None:  # A batch needs a token for each slot.
+        batch = _given(flags, "BATCH", "-b", "--batch-size") or ""
+        slots = str(max(1, min(SLOTS, int(batch))) if batch.isdecimal() else SLOTS)
+        defaults += ["-np", slots]
     if _given(flags, "CTX_SIZE", "-c", "--ctx-size", "--kv-unified-per-slot") is None:
-        tokens = _pool_tokens(model, flags, int(slots) if slots and slots.isdecimal() else SLOTS)
-        defaults += ["-c", max(256, min(tokens // replicas, MOST_POOL_TOKENS) // 256 * 256)] if tokens else []
+        tokens = _pool_tokens(model, flags, int(slots) if slots.isdecimal() else SLOTS)
+        defaults += ["-c", _share_of(tokens, replicas)] if tokens else []
     if replicas > 1 and _given(flags, "THREADS", "-t", "--threads") is None:
         defaults += ["-t", max(1, len(os.sched_getaffinity(0)) // replicas)]
     return [*map(str, defaults), *flags]
@@ -75,5 +88,7 @@ def _run(args: argparse.Namespace) -> int:
         os.execv(command[0], command)
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
-    serve_replicas(args.replicas, flags, args.host, args.port)
+    variable = os.environ.get("LLAMA_ARG_KV_REQUIRE_SALT")
+    requires_salt = "--kv-require-salt" in flags or variable in ("1", "on", "true", "enabled")
+    serve_replicas(args.replicas, flags, args.host, args.port, requires_salt)
     return 0

@@ -1,0 +1,76 @@
+"""The kinds of model, and how the server and the engine are set up for each."""
+
+from dataclasses import dataclass, field
+
+from tiny_models import write_tiny_lora, write_tiny_model
+
+LETTERS = "abcd"
+_DRAFTS = ("--spec-draft-p-min", 0, "--spec-draft-n-max", 3)
+
+
+@dataclass(frozen=True)
+class Kind:
+    architecture: str
+    kv_type: str = "f16"
+    flags: tuple = ()  # for the server under test, and not for the oracle
+    drafts: str | None = None  # the server's --spec-type
+    adapters: int = 0
+    has_store: bool = False
+    in_engine: bool = True
+
+
+KINDS = {
+    "plain": Kind("llama", has_store=True),
+    "quantised-kv": Kind("llama", kv_type="q8_0", has_store=True),
+    "window": Kind("gemma3"),
+    "full-window": Kind("gemma3", flags=("--swa-full",), in_engine=False),
+    "delta-net": Kind("qwen35"),
+    "short-conv": Kind("lfm2"),
+    "m-rope": Kind("qwen2vl"),
+    "draft": Kind("llama", drafts="draft-simple"),
+    "window-draft": Kind("gemma3", drafts="draft-simple", in_engine=False),
+    "hybrid-draft": Kind("lfm2", drafts="draft-simple", in_engine=False),
+    "mtp": Kind("qwen35", drafts="draft-mtp", in_engine=False),
+    "adapters": Kind("llama", adapters=2, has_store=True),
+}
+
+
+@dataclass
+class Files:
+    """A kind's models, written into `folder`."""
+
+    kind: Kind
+    folder: object
+    adapters: list = field(init=False)
+
+    def __post_init__(self):
+        self.model = self._write("model", LETTERS)
+        self.adapters = [write_tiny_lora(self.folder / f"lora-{i}.gguf", i) for i in range(self.kind.adapters)]
+
+    def _write(self, name, letters):
+        path, mtp = self.folder / f"{name}.gguf", self.kind.drafts == "draft-mtp"
+        return write_tiny_model(path, self.kind.architecture, ascii_only=True, mtp=mtp, letters=letters)
+
+    def oracle_flags(self):
+        adapters = ["--lora", ",".join(map(str, self.adapters))] if self.adapters else []
+        return [
+            "-m",
+            self.model,
+            "--kv-exact",
+            "-t",
+            1,
+            "-ctk",
+            self.kind.kv_type,
+            "-ctv",
+            self.kind.kv_type,
+            *adapters,
+        ]
+
+    def server_flags(self):
+        """The draft model is the model itself, but for one letter that it never guesses."""
+        flags = [*self.oracle_flags(), *self.kind.flags]
+        if self.kind.drafts:
+            flags += ["--spec-type", self.kind.drafts, *_DRAFTS]
+        if self.kind.drafts == "draft-simple":
+            flags += ["-md", self._write("draft", LETTERS[1:])]
+        return flags

@@ -1,0 +1,136 @@
+"""The traffic against llama-server, which is restarted with other flags from time to time."""
+
+import contextlib
+import functools
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from ggml_paged._server import local_server
+from serving import wait_until
+
+from .tally import Tally, assert_no_secret_in
+from .traffic import Answer, Traffic
+
+SLOTS = 6
+SLOT_SHARE = 0.12  # of the requests, that name a slot
+SLOT_ACTION_SHARE = 0.06
+
+
+def _body(question, kind):
+    body = {"prompt": question.prompt, "n_predict": question.tokens, "stop": question.stop, "ignore_eos": True}
+    body |= {"temperature": 0} if question.seed is None else {"temperature": 1.5, "seed": question.seed}
+    if kind.adapters:
+        index, scale = question.adapter or (0, 0)
+        body["lora"] = [{"id": index, "scale": scale}]
+    fields = ["tokens", "content", "completion_probabilities", "timings"]
+    return body | {"return_tokens": True, "n_probs": 2, "response_fields": fields}
+
+
+def _answer_in(parts):
+    """A whole response, or the events of a stream."""
+    positions = [position for part in parts for position in part.get("completion_probabilities", [])]
+    return Answer(
+        [token for part in parts for token in part["tokens"]],
+        "".join(part["content"] for part in parts),
+        [[(top["id"], top["logprob"]) for top in position["top_logprobs"]] for position in positions],
+    )
+
+
+def _ask_alone(oracle, kind, question):
+    """A stream has the probabilities of every token, and the whole response has the text that is certainly right."""
+    body = _body(question, kind) | {"cache_prompt": False}
+    whole = _answer_in([oracle.ask("/completion", body)])
+    if len(whole.logprobs) == len(whole.tokens):
+        return whole
+    return Answer(whole.tokens, whole.text, _answer_in(list(oracle.stream("/completion", body))).logprobs)
+
+
+def _ask(server, kind, tally, request, slot):
+    body = _body(request.question, kind) | {"cache_salt": request.salt, "cache_prompt": not request.private}
+    body |= {"n": request.n, "priority": request.priority, "id_slot": slot}
+    if request.leaves_after is not None:
+        with contextlib.closing(server.stream("/completion", body)) as events:
+            tally.judge_start(request, _answer_in(list(itertools.islice(events, request.leaves_after + 1))).tokens)
+        return
+    if request.streams:
+        answers = [list(server.stream("/completion", body))]
+    else:
+        response = server.ask("/completion", body)
+        answers = [[answer] for answer in (response if request.n > 1 else [response])]
+    assert len(answers) == request.n
+    for parts in answers:
+        timings = parts[-1]["timings"]
+        tally.judge(request, _answer_in(parts), timings["cache_n"])
+        tally.add(drafted=timings.get("draft_n", 0), accepted=timings.get("draft_n_accepted", 0))
+
+
+def _move_slot(server, tally, source, target, erases):
+    """Through a file, whatever the source holds by then."""
+    file = {"filename": f"slot-{threading.get_ident()}"}
+    saved = server.ask(f"/slots/{source}?action=save", file)["n_saved"]
+    if erases:
+        server.ask(f"/slots/{source}?action=erase", {})
+    if saved > 0:
+        assert server.ask(f"/slots/{target}?action=restore", file)["n_restored"] == saved
+        tally.add(restores=1)
+
+
+def _setting(chance, run):
+    """The first runs have the tightest pool, so that the quick form pauses too."""
+    flags = ["-np", SLOTS, "-c", 256 if run < 2 else chance.choice([256, 512, 1024])]
+    flags += chance.choice([[], ["-b", 64, "-ub", 32], ["-b", 48, "-ub", 19], ["-b", 128, "-ub", 64]])
+    if run >= 2:
+        flags += chance.choice([[], [], ["--kv-block-size", 4], ["--kv-block-size", 32]])
+    return flags + chance.choice([[], [], ["--kv-swap", 1], ["--cache-ram", 0]])
+
+
+def _play(server, actions, clients):
+    server.timeout_seconds = 120  # A request that is lost must fail the test, and not hang it.
+    with ThreadPoolExecutor(clients) as pool:
+        try:
+            list(pool.map(lambda action: action(), actions))
+        except Exception:
+            print(server.process.args, server.log()[-6000:])
+            raise
+    return wait_until(server, requests_processing=0, requests_waiting=0, blocks_used=0)
+
+
+def run_server(files, chance, answers, requests_a_run):
+    kind, tally, store = files.kind, Tally(), files.folder / "store"
+    flags = files.server_flags() + (["--kv-store", store] if kind.has_store else [])
+
+    def asks(server, request):
+        slot = chance.randrange(SLOTS) if chance.random() < SLOT_SHARE else -1
+        return functools.partial(_ask, server, kind, tally, request, slot)
+
+    def moves(server):
+        source, target = chance.choices(range(SLOTS), k=2)
+        return functools.partial(_move_slot, server, tally, source, target, chance.random() < 0.3)
+
+    with local_server(*files.oracle_flags(), "-c", 256, "-np", 1) as oracle:
+        traffic = Traffic(chance, kind, functools.partial(_ask_alone, oracle, kind))
+        for run in itertools.count():
+            if tally.counts["answers"] >= answers and run >= 2:
+                return tally
+            saves = run % 2 == 1
+            setting = _setting(chance, run)
+            tally.setting = f"run {run}, {' '.join(map(str, setting))}"
+            with local_server(*flags, *setting, *(["--slot-save-path", files.folder] if saves else [])) as server:
+                if not saves:  # or else an idle slot would keep a private request, so that its client could save it
+                    before = server.metrics()["store_bytes"]
+                    left = _play(server, [asks(server, traffic.request(True)) for _ in range(requests_a_run // 6)], 8)
+                    traces = {name: left[name] for name in ("blocks_cached", "swap_bytes", "store_bytes")}
+                    assert traces == {"blocks_cached": 0, "swap_bytes": 0, "store_bytes": before}
+                for clients in (10, chance.choice([1, 2, 4])):
+                    actions = [
+                        moves(server)
+                        if saves and chance.random() < SLOT_ACTION_SHARE
+                        else asks(server, traffic.request())
+                        for _ in range(requests_a_run // 2)
+                    ]
+                    metrics = _play(server, actions, clients)
+                tally.add(preemptions=int(metrics["preemptions_total"]), op_runs=int(metrics["op_runs_total"]))
+            assert server.process.returncode == 0
+            if kind.has_store:
+                assert_no_secret_in(store)

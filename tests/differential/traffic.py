@@ -1,0 +1,101 @@
+"""What the clients ask. It follows from the seed and the oracle's answers alone."""
+
+from dataclasses import dataclass
+
+from .kinds import LETTERS
+
+LONGEST_PROMPT = 200
+MOST_NEW_TOKENS = 40
+
+# No other prompt holds these tokens, so a file that does was written for a private request.
+SECRET = (251, 252, 253, 254)
+
+
+@dataclass(frozen=True)
+class Question:
+    """All that may change an answer."""
+
+    prompt: tuple
+    tokens: int
+    stop: tuple = ()
+    seed: int | None = None  # greedy without
+    adapter: tuple | None = None  # its index and its scale
+
+
+@dataclass(frozen=True)
+class Answer:
+    tokens: list
+    text: str
+    logprobs: list  # at each position, of the likeliest tokens
+
+
+@dataclass(frozen=True)
+class Request:
+    question: Question
+    right: Answer
+    n: int
+    salt: str | None
+    private: bool
+    must_miss: bool  # no request before it had its salt, or it is private
+    priority: int
+    streams: bool
+    leaves_after: int | None  # so many tokens of its stream
+
+
+class Traffic:
+    def __init__(self, chance, kind, oracle):
+        self._chance, self._kind, self._oracle = chance, kind, oracle
+        self._recent = []
+        self._count = 0
+
+    def _tokens(self, most, least=1):
+        return tuple(self._chance.choices(range(128), k=self._chance.randint(least, most)))
+
+    def _prompt_after(self, earlier):
+        chance, prompt = self._chance, earlier.question.prompt
+        text = prompt + tuple(earlier.right.tokens)
+        near_the_end = max(1, chance.choice([len(prompt), len(text)]) - chance.randint(0, 7))
+        cut = chance.choice([near_the_end, chance.randint(1, len(text))])
+        follow_up, repeat, branch = text + self._tokens(20, 0), prompt, text[:cut] + self._tokens(20)
+        return chance.choices([follow_up, repeat, text[:cut], branch], [4, 1, 2, 3])[0]
+
+    def request(self, private=False):
+        chance = self._chance
+        self._count += 1
+        prompt = self._tokens(chance.choice([30, 150]))
+        salt = chance.choice([None, None, None, "a", "b"])
+        adapter = chance.choice([None, *((i, scale) for i in range(self._kind.adapters) for scale in (0.5, 1.0))])
+        if self._recent and chance.random() < 0.85:
+            earlier = chance.choice(self._recent[-chance.choice([4, 12, 40]) :])
+            if len(longer := self._prompt_after(earlier)) <= LONGEST_PROMPT - len(SECRET):
+                prompt = longer
+            if chance.random() < 0.85:
+                salt, adapter = earlier.salt, earlier.question.adapter
+        has_new_salt = chance.random() < 0.05
+        private = private or chance.random() < 0.1
+        is_secret = private and chance.random() < 0.5
+        n = chance.choices([1, 2, 3], [10, 1, 1])[0]
+        streams = n == 1 and chance.random() < 0.3
+        # With a draft, the sampler's draws depend on how many guesses a step has room for.
+        is_sampled = n == 1 and not self._kind.drafts and chance.random() < 0.2
+        question = Question(
+            SECRET + prompt if is_secret else prompt,
+            chance.randint(1, chance.choice([8, MOST_NEW_TOKENS])),
+            ("".join(chance.choices(LETTERS, k=chance.randint(1, 3))),) if chance.random() < 0.35 else (),
+            self._count if is_sampled else None,
+            adapter,
+        )
+        request = Request(
+            question,
+            self._oracle(question),
+            n,
+            f"new {self._count}" if has_new_salt else salt,
+            private,
+            private or has_new_salt,
+            chance.choice([0, 0, 0, 1]),
+            streams,
+            chance.randint(0, question.tokens) if streams and chance.random() < 0.35 else None,
+        )
+        if not is_secret and not has_new_salt:
+            self._recent = [*self._recent[-40:], request]
+        return request
