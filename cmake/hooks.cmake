@@ -18,6 +18,7 @@ set(sources
     placement.cpp
     plan_input.cpp
     pool_size.cpp
+    rollback_snapshots.cpp
     server/counted_memory.cpp
     server/indexed_memory.cpp
     server/metrics.cpp

@@ -40,7 +40,9 @@ def test_attention_sets_each_row_and_type_against_stock_and_the_roofline(attenti
     assert [(row["row"], row["kv_type"]) for row in rows] == [(n, t) for n in ("small", "prefill") for t in types]
     for row in rows:
         assert ("unfused_ms" in row) == (row["kv_type"] == "f16")
-        assert row["stock_ms"] == row[f"{row['best_stock']}_ms"] == min(row["flash_ms"], row.get("unfused_ms", math.inf))
+        assert (
+            row["stock_ms"] == row[f"{row['best_stock']}_ms"] == min(row["flash_ms"], row.get("unfused_ms", math.inf))
+        )
         assert row["ratio"] == pytest.approx(row["stock_ms"] / row["paged_ms"])
         shares = (row["gb_per_second"] / row["read_gb_per_second"], row["gflops"] / row["peak_gflops"])
         assert row["share"] == pytest.approx(max(shares))

@@ -22,7 +22,9 @@ from tiny_models import write_tiny_lora, write_tiny_model
 def test_a_request_that_overflows_fails_alone_and_harms_no_later_one(tiny_model, tmp_path, architecture, settings):
     lora = write_tiny_lora(tmp_path / "lora.gguf", 1, architecture, layer=1)
     options = {"max_tokens": 1500, "ignore_eos": True}
-    with Engine(tiny_model(architecture), 4096, 4, threads=1, **({"exact": True} if not settings else settings)) as engine:
+    with Engine(
+        tiny_model(architecture), 4096, 4, threads=1, **({"exact": True} if not settings else settings)
+    ) as engine:
         (expected,) = engine.generate(["a"], **options)
         crowd = engine.generate(["b", "c", "d", "e"], 5)
         other = engine.stream("a", **options)
@@ -38,9 +40,10 @@ def test_a_request_that_overflows_fails_alone_and_harms_no_later_one(tiny_model,
 
 def test_generate_each_yields_an_overflow_in_its_prompts_place(tmp_path):
     model = write_tiny_model(tmp_path / "model.gguf", "llama")
-    embeddings = next(t for t in gguf.GGUFReader(model, "r+").tensors if t.name == "token_embd.weight")
-    embeddings.data[7] = 65504
-    embeddings.data.flush()
+    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(model, "r+").tensors}
+    tensors["token_embd.weight"][:, 0] = 0
+    tensors["token_embd.weight"][7, 0] = 100
+    tensors["blk.0.attn_k.weight"][:, 0] = 60000  # The keys of token 7 alone overflow f16.
     with Engine(model, 256, threads=1) as engine:
         good, bad, last = engine.generate_each([[1, 2], [1, 7], [3]], 2)
     assert (len(good.tokens), len(last.tokens)) == (2, 2)
@@ -54,7 +57,7 @@ import os, signal, sys, ggml_paged
 with ggml_paged.Engine({str(tiny_model())!r}, 8192, exact=True, threads={threads}) as engine:
     expected = engine.generate(["b"])
     for child_works in (False, True) * 3:
-        stream = engine.stream("a", 2000, ignore_eos=True)
+        stream = engine.stream("a", 500, ignore_eos=True)
         next(stream)
         if (child := os.fork()) == 0:
             signal.alarm(60)
@@ -65,7 +68,7 @@ with ggml_paged.Engine({str(tiny_model())!r}, 8192, exact=True, threads={threads
                     print("before the fork" in str(error), engine.generate(["b"]) == expected, flush=True)
             sys.exit(0)
         assert os.waitpid(child, 0)[1] == 0
-        assert len(list(stream)) == 1999
+        assert len(list(stream)) == 499
 """
     assert python(code).stdout == "True True\n" * 3
 

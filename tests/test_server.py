@@ -9,7 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ggml_paged._server import ServerError, local_server
-from serving import assert_stocks, body, cached, complete, endless, eventually, largest_regret, paged_server, prompts, wait_until
+from serving import (
+    assert_stocks,
+    body,
+    cached,
+    complete,
+    endless,
+    eventually,
+    largest_regret,
+    paged_server,
+    prompts,
+    wait_until,
+)
 from tiny_models import write_tiny_lora
 
 CROWD = prompts(60, 100, 37, 81)

@@ -58,7 +58,9 @@ def test_a_save_that_is_cut_short_has_written_the_head_of_the_prefix(tmp_path):
     """A file holds its whole prefix, so a limit on its size kills the process at the third block."""
     serve(tmp_path / "whole")
     size = sorted(path.stat().st_size for path in (tmp_path / "whole").iterdir())[1]
-    limit = f"resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size})); signal.signal(signal.SIGXFSZ, signal.SIG_DFL)"
+    limit = (
+        f"resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size})); signal.signal(signal.SIGXFSZ, signal.SIG_DFL)"
+    )
     assert serve_elsewhere(tmp_path / "cut", limit, check=False).returncode == -signal.SIGXFSZ
     with pytest.warns(ggml_paged.SwapWarning, match="never finished"):
         assert serve(tmp_path / "cut") == 70 - 32

@@ -18,7 +18,9 @@ from ggml_paged._server import LOOPBACK, free_ports
 from tiny_models import write_tiny_lora, write_tiny_model
 
 FOLDER = Path(__file__).parent
-LLAMA, GEMMA = (write_tiny_model(FOLDER / f"{a}.gguf", a, ascii_only=True, letters="abcd ") for a in ("llama", "gemma3"))
+LLAMA, GEMMA = (
+    write_tiny_model(FOLDER / f"{a}.gguf", a, ascii_only=True, letters="abcd ") for a in ("llama", "gemma3")
+)
 MODELS = {"stories260K": LLAMA, "stories15M": LLAMA, "bert-bge-small": LLAMA, "tinygemma3": GEMMA}
 FILES = {"stories15M-q4_0.gguf": LLAMA, "moe_shakespeare15M.gguf": write_tiny_lora(FOLDER / "lora.gguf", 1)}
 
@@ -74,8 +76,13 @@ def pytest_runtest_makereport(item, call):
     if call.excinfo is not None and call.excinfo.errisinstance(pytest.skip.Exception):
         failed_lines[item.nodeid] = None
     elif call.when == "call" or call.excinfo is not None:
-        failed_lines[item.nodeid] = [*map(str, sorted(set(current))), *([call.excinfo.typename] if call.excinfo else [])]
+        failed_lines[item.nodeid] = [
+            *map(str, sorted(set(current))),
+            *([call.excinfo.typename] if call.excinfo else []),
+        ]
 
 
 def pytest_sessionfinish():
-    (FOLDER / "failed.json").write_text(json.dumps({test: lines for test, lines in failed_lines.items() if lines is not None}))
+    (FOLDER / "failed.json").write_text(
+        json.dumps({test: lines for test, lines in failed_lines.items() if lines is not None})
+    )

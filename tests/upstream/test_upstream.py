@@ -33,7 +33,9 @@ def failed_lines(folder, env):
     for file in files:
         file.write_text(ast.unparse(RecordAssertions().visit(ast.parse(file.read_text()))))
     env |= {"LLAMA_SERVER_BIN_PATH": str(native_path("bin") / "llama-server"), "PYTHONPATH": str(ROOT / "tests")}
-    done = run(sys.executable, "-m", "pytest", "-s", "-m", "not slow and not heavy", *files, env=env, cwd=tests, check=False)
+    done = run(
+        sys.executable, "-m", "pytest", "-s", "-m", "not slow and not heavy", *files, env=env, cwd=tests, check=False
+    )
     (folder / "log").write_text(done.stdout)
     assert ("paged attention in 3 of 3 layers" in done.stdout) == ("LLAMA_KV_PAGED" in env)
     return json.loads((tests / "failed.json").read_text())

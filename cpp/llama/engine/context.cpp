@@ -206,11 +206,10 @@ const float * Context::logits(int32_t row) const {
     return logits;
 }
 
-// The op never reads another sequence's cells. But stock attention masks them, and a recurrent layer resets its state,
-// by multiplying with zero, which keeps a NaN.
+// The op never reads another sequence's cells. Stock attention may give them a weight of zero, which keeps a NaN.
 void Context::erase_overflow() {
     const PagedContext * paged = PagedContext::of(*context_);
-    if (!tables_->can_share() || paged->stats().stock_layers > 0) {
+    if (paged == nullptr || !paged->has_pools() || paged->stats().stock_layers > 0) {
         llama_memory_clear(llama_get_memory(context_.get()), true);
     }
 }

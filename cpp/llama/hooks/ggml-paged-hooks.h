@@ -15,7 +15,9 @@ struct llama_memory_i;
 struct llama_model;
 struct llama_ubatch;
 struct llm_graph_context;
+class llama_batch_allocr;
 class llama_kv_cache;
+class llama_memory_recurrent;
 
 namespace ggml_paged {
 
@@ -70,6 +72,11 @@ std::vector<SlotInfo> slot_infos(std::vector<Cells> placed) {
     }
     return infos;
 }
+
+// Splits the batch anew if a micro-batch would cost an earlier one the snapshots by which it rolls back its drafts.
+// `most_tokens` and `sequential` are the arguments with which `ubatches` were made.
+void keep_rollback_snapshots(llama_memory_recurrent & memory, llama_batch_allocr & batch,
+                             std::vector<llama_ubatch> & ubatches, uint32_t most_tokens, bool sequential);
 
 // Gives the sequence its own copy of the shared cells that the call is about to move. False if there is no room.
 bool before_seq_add(llama_memory_i * memory, int32_t sequence, int32_t begin, int32_t end, int32_t delta);

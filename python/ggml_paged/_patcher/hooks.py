@@ -12,6 +12,18 @@ OPTIONAL_FOLDERS = ("ggml/src/ggml-cpu", "ggml/src/ggml-cuda", "tools/server")  
 _CONTEXT = function("llama_context::llama_context")
 _CELLS = r"\bclass\s+llama_kv_cells\s*\{"
 
+
+def _rollback_hook(kind: str, memory: str, sequential: str) -> Hook:
+    return Hook(
+        f"rollback snapshots, {kind}",
+        f"src/llama-memory-{kind}.cpp",
+        f"        ggml_paged::hooks::keep_rollback_snapshots({memory}, balloc, ubatches, n_ubatch, {sequential});",
+        within=(function(f"llama_memory_{kind.replace('-', '_')}::init_batch"),),
+        after=(block("if", r"balloc\.get_n_used\b"),),
+        only_if=r"\bn_rs_seq\b",
+    )
+
+
 LIBRARY_HOOKS = (
     Hook("build", "CMakeLists.txt", f"add_subdirectory({FOLDER})", after=(r"add_subdirectory\s*\(\s*src\s*\)",)),
     Hook("declarations", "src/llama-cparams.h", '#include "ggml-paged-hooks.h"', after=(FIRST_INCLUDE,)),
@@ -126,6 +138,10 @@ LIBRARY_HOOKS = (
         within=(function("llama_kv_cache::set_input_kq_mask"),),
         only_if="llama_kv_cache::set_input_kq_mask",
     ),
+    _rollback_hook("recurrent", "*this", "true"),
+    _rollback_hook("hybrid", "*mem_recr", "mem_attn->get_n_stream() > 1"),
+    _rollback_hook("hybrid-iswa", "*mem_recr", "mem_attn->get_base()->get_n_stream() > 1"),
+    _rollback_hook("hybrid-idx", "*get_mem_recr()", "get_mem_attn()->get_n_stream() > 1"),
     # Two loops over every pair of sequences, which have nothing to do unless a token belongs to several.
     Hook(
         "coupled sequences, checked",

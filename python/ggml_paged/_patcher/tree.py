@@ -58,7 +58,8 @@ def _hooked_files(tree: Path) -> dict[str, bytes]:
         if (content := content_of(tree / name)) is not None:
             files[name] = _with_hooks(name, content, missing)
         elif str(PurePosixPath(name).parent) not in OPTIONAL_FOLDERS or (tree / name).parent.exists():
-            missing += [f"no place for the hook '{h.name}': {name} is missing" for h in HOOKS if h.file == name]
+            needed = [hook for hook in HOOKS if hook.file == name and not hook.only_if]
+            missing += [f"no place for the hook '{hook.name}': {name} is missing" for hook in needed]
     if missing:
         raise PatchError("; ".join(missing))
     return files
