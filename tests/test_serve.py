@@ -107,7 +107,7 @@ def test_bad_requests_cost_the_others_nothing_and_a_killed_replica_comes_back(ch
                     chat(router, f"{round_} is too long. " * 50)
             assert (chat(router) > 100) == (round_ > 0)
 
-        pid, replica = next((pid, r) for pid, r in replicas_in(log).items() if r.metrics()["op_runs_total"] > 0)
+        pid, replica = next((pid, r) for pid, r in replicas_in(log).items() if r.metrics()["prompt_tokens_total"] > 0)
         os.kill(pid, signal.SIGKILL)
         assert chat(router) == 0
         eventually(lambda: len(replicas_in(log)) == 4)
@@ -116,7 +116,7 @@ def test_bad_requests_cost_the_others_nothing_and_a_killed_replica_comes_back(ch
         def is_serving_again():
             chat(router, next(texts))
             with contextlib.suppress(OSError, ServerError):
-                return replica.metrics()["op_runs_total"] > 0
+                return replica.metrics()["prompt_tokens_total"] > 0
             return False
 
         eventually(is_serving_again)
@@ -155,7 +155,7 @@ def test_replicas_keep_prefixes_together_and_outlive_one_of_them(smollm_q8, tmp_
         assert [listening_addresses(pid) for pid in children] == [{"0100007F"}] * 4
 
         routed = ask_about_six_prefixes(router, 0)
-        busy = [pid for pid, replica in replicas.items() if replica.metrics()["op_runs_total"] > 0]
+        busy = [pid for pid, replica in replicas.items() if replica.metrics()["prompt_tokens_total"] > 0]
         rival = Client(*free_ports(1))
         with running(router_command(list(replicas.values()), LOOPBACK, rival.port, "round_robin")) as process:
             assert rival.wait_for(process, "/v1/models")
@@ -166,5 +166,5 @@ def test_replicas_keep_prefixes_together_and_outlive_one_of_them(smollm_q8, tmp_
         assert routed >= 1.25 * in_turn
 
         os.kill(busy[0], signal.SIGKILL)
-        assert ask_about_six_prefixes(router, 0, rounds=1) > 0
-    assert not [pid for pid in children if Path(f"/proc/{pid}").exists()]
+        assert ask_about_six_prefixes(router, 0, rounds=2) > 0.45  # All twelve are answered, and the last six hit.
+    assert not [pid for pid in [*children, *replicas_in(tmp_path / "log")] if Path(f"/proc/{pid}").exists()]

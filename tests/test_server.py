@@ -262,7 +262,7 @@ def test_it_schedules_again_after_sleeping_and_its_counters_go_on(tiny_model):
         complete(server, CROWD, 200)
         before = counters()
         eventually(lambda: server.ask("/props")["is_sleeping"])
-        assert (counters(), server.metrics()["blocks_free"]) == (before, 32)
+        assert counters() == before
         answers = complete(server, CROWD, 200)
         after = counters()
     for name in ("preemptions_total", "swapped_out_bytes_total", "op_runs_total"):

@@ -5,6 +5,7 @@ import pytest
 from ggml_paged._bench.serve import SERVE_ROWS, Prompts, vocabulary_of
 from ggml_paged._server import ServerError
 from serving import cached, complete, paged_server, prompts
+from support import llama
 
 SAMPLED = {"temperature": 1.0, "seed": 7}
 
@@ -46,6 +47,19 @@ def test_the_kv_in_a_slots_file_is_computed_again(tiny_model, tmp_path):
     with paged_server(tiny_model(), "--kv-exact", "-c", 512, "-np", 1, "--slot-save-path", tmp_path) as server:
         assert server.ask("/slots/0?action=restore", {"filename": "slot"})["n_restored"] > 70
         assert cached(server, prompt) == 0 < cached(server, prompt)
+
+
+@pytest.mark.parametrize("weights", ["Q4_0", "F16"])
+def test_a_store_knows_whether_the_weights_were_repacked_where_that_changes_the_bits(tiny_model, tmp_path, weights):
+    model, (prompt,) = tmp_path / "model.gguf", prompts(100)
+    llama("llama-quantize", "--pure", tiny_model(), model, weights)
+    answers = []
+    for flags in ([], ["--no-repack"]):
+        with paged_server(model, "--kv-exact", "-c", 256, "--kv-store", tmp_path / "store", *flags) as server:
+            answers += [complete(server, prompt, 4, n_probs=1, cache_prompt=reuses) for reuses in (True, False)]
+    repacked, _, from_the_store, alone = answers
+    assert bits_of(from_the_store) == bits_of(alone)
+    assert from_the_store["timings"]["cache_n"] == (96 if bits_of(repacked) == bits_of(alone) else 0)
 
 
 def test_kv_is_not_moved_from_one_prompt_to_another(tiny_model):

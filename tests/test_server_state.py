@@ -1,8 +1,10 @@
 """In exact mode, a prompt that resumes from a window or a recurrent state gets the bits of one that is computed whole."""
 
+import contextlib
+
 import pytest
 
-from serving import complete, paged_server, prompts
+from serving import body, complete, endless, paged_server, prompts
 from tiny_models import WINDOW, write_tiny_model
 
 
@@ -23,6 +25,22 @@ def test_a_recurrent_state_is_shared_without_its_rejected_drafts(tmp_path):
             assert stopped["timings"]["draft_n"] > stopped["timings"]["draft_n_accepted"]
             longer = [*prompt, *stopped["tokens"], 1]
             assert reused_rightly(server, longer, id_slot=1) == len(longer) - 2
+
+
+def test_drafts_are_rolled_back_though_prompts_on_either_side_share_their_batch(tmp_path):
+    """Slots 0 and 2 take new prompts, and would push the state of slot 1 away from its snapshots."""
+    model = write_tiny_model(tmp_path / "model.gguf", "qwen35", mtp=True)
+    flags = ["--kv-exact", "-c", 4096, "-np", 3, "--spec-type", "draft-mtp", "--spec-draft-p-min", 0]
+    first, middle, *others = prompts(30, 30, 40, 40)
+    with paged_server(model, *flags) as server:
+        alone = complete(server, middle, 400, n_probs=1, cache_prompt=False)
+        with contextlib.closing(server.stream("/completion", body(middle, 400, n_probs=1, id_slot=1))) as events:
+            with endless(server, first, id_slot=0, cache_prompt=False):  # It holds the first state's place meanwhile.
+                streamed = [next(events)]
+            for _ in range(10):
+                complete(server, others, 1, cache_prompt=False)
+            streamed += events
+    assert [event["completion_probabilities"][0] for event in streamed[:-1]] == alone["completion_probabilities"]
 
 
 def test_a_full_window_that_was_paused_is_not_cut_back_past_what_it_kept(tiny_model):
@@ -52,4 +70,4 @@ def test_a_checkpoint_serves_only_where_its_window_is_whole(tiny_model, length):
     with paged_server(tiny_model("gemma3"), "--kv-exact", "-c", 256, "-np", 1, "-b", 64, "-ub", 32) as server:
         for prompt in (text, other, [*text[:97], 1, 2], other):
             complete(server, prompt, 8)
-        assert reused_rightly(server, text[:length]) in ((95,) if length >= 96 else range(length))
+        assert reused_rightly(server, text[:length]) == (95 if length >= 96 else 63)

@@ -14,7 +14,20 @@ AREAS = """basic chat_completion compat_anthropic compat_gcp compat_oai_response
 ignore_eos kv_keep_only_active lora metrics sleep slot_save speculative stream template tokenize""".split()  # noqa: SIM905
 
 # docs/serving.md explains each.
-DIFFERENCES = set()
+DIFFERENCES = {
+    # A slot may use the whole pool.
+    "test_server_props",
+    "test_server_slots",
+    "test_context_size_exceeded",
+    "test_context_size_exceeded_stream",
+    "test_ctx_shift_enabled",
+    "test_ctx_shift_disabled_long_prompt",
+    # More is reused.
+    "test_lora_global_change_clears_slot_cache",
+    "test_slot_restore_draft_state",
+    # Idle slots stay in the pool.
+    "test_clear_and_restore",
+}
 
 
 class RecordAssertions(ast.NodeTransformer):

@@ -131,7 +131,7 @@ private:
     void take_stats() {
         if (impl_.params_base.endpoint_metrics) {
             stats_ = scheduler_.stats();
-            impl_.metrics.paged = while_asleep(with_the_servers_counts(stats_));
+            impl_.metrics.paged = with_the_servers_counts(stats_); // The server reports these while it sleeps.
         }
     }
 

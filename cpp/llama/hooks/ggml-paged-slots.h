@@ -81,7 +81,9 @@ inline std::string model_id(const common_params & params, const llama_context & 
     std::string kv = ggml_type_name(params.cache_type_k);
     kv += params.cache_type_v != params.cache_type_k ? std::string("/") + ggml_type_name(params.cache_type_v) : "";
     const std::string settings = kv_settings(params);
-    return model_id_of(params.model.path, kv, context) +
+    const bool rounds_otherwise =
+        params.no_extra_bufts && default_params().exact && has_weights_to_repack(*llama_get_model(&context));
+    return model_id_of(params.model.path, kv, context) + (rounds_otherwise ? ", not repacked" : "") +
            (settings != kv_settings(common_params()) ? ", " + settings : "");
 }
 

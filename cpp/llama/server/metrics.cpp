@@ -14,13 +14,6 @@ void add_earlier(ServerStats & stats, const ServerStats & earlier) {
     }
 }
 
-ServerStats while_asleep(const ServerStats & stats) {
-    ServerStats left = stats;
-    left.used_blocks = left.running = left.waiting = left.swap_bytes = 0;
-    left.free_blocks = left.blocks;
-    return left;
-}
-
 std::string as_metrics(const ServerStats & s) {
     if (s.blocks == 0) {
         return "";

@@ -27,9 +27,6 @@ struct ServerStats {
     int64_t op_runs = 0;
 };
 
-// What is left of `stats` once the model has been unloaded: the counters, and the figures that are not about the pool.
-GGML_PAGED_API ServerStats while_asleep(const ServerStats & stats);
-
 // Adds the counters of the time before the model was last loaded.
 GGML_PAGED_API void add_earlier(ServerStats & stats, const ServerStats & earlier);
 
