@@ -13,6 +13,9 @@ SEED = os.environ.get("DIFFERENTIAL_SEED", "0")
 SERVER_ANSWERS = int(os.environ.get("DIFFERENTIAL_ANSWERS", "4000"))  # of each kind, in the long form
 LONG = pytest.mark.slow
 
+# A run with another block size finds the earlier runs' files in the store.
+pytestmark = pytest.mark.filterwarnings("ignore:.*is from another model")
+
 
 def check(run, name, folder, answers, requests_a_run):
     kind = KINDS[name]

@@ -28,9 +28,9 @@ def test_a_recurrent_state_is_shared_without_its_rejected_drafts(tmp_path):
 
 
 def test_drafts_are_rolled_back_though_prompts_on_either_side_share_their_batch(tmp_path):
-    """Slots 0 and 2 take new prompts, and would push the state of slot 1 away from its snapshots."""
+    """The drafts of slot 1 get a micro-batch of their own. The next, of slots 0 and 2, would move that slot's state."""
     model = write_tiny_model(tmp_path / "model.gguf", "qwen35", mtp=True)
-    flags = ["--kv-exact", "-c", 4096, "-np", 3, "--spec-type", "draft-mtp", "--spec-draft-p-min", 0]
+    flags = ["--kv-exact", "-c", 4096, "-np", 3, "-ub", 8, "--spec-type", "draft-mtp", "--spec-draft-p-min", 0]
     first, middle, *others = prompts(30, 30, 40, 40)
     with paged_server(model, *flags) as server:
         alone = complete(server, middle, 400, n_probs=1, cache_prompt=False)
