@@ -1,5 +1,5 @@
 # Each target does all of its own set-up, in .venv and build. `make LLAMA_CPP_DIR=...` builds on a tree of your own,
-# and `make CMAKE_ARGS=-DGGML_CUDA=ON` for an NVIDIA card.
+# and `make CMAKE_ARGS=-DGGML_CUDA=ON` for an NVIDIA GPU.
 
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
@@ -21,7 +21,7 @@ test: wheel $(VENV)/.dev
 
 # The long form: 4,000 of the server's answers for each kind of model, and 1,000 of the engine's.
 test-differential: install $(VENV)/.dev
-	$(VENV)/bin/pytest -rP -m slow --numprocesses=auto tests/test_differential.py $(PYTEST_ARGS)
+	$(VENV)/bin/pytest -rP -m slow --numprocesses=auto tests/differential/test_differential.py $(PYTEST_ARGS)
 
 # llama.cpp's own server tests, in stock and under the flag.
 test-upstream: install $(VENV)/.dev
@@ -53,15 +53,16 @@ wheel: install
 	rm -f dist/ggml_paged-*.whl
 	$(VENV)/bin/pip wheel --quiet --no-deps --no-build-isolation --config-settings=build-dir=build --wheel-dir=dist .
 
-# For a machine with a card; see docs/cuda.md. It builds in build-cuda. With TWIN=1 it rehearses, with no card.
-cuda-check: $(if $(TWIN),install $(VENV)/.dev)
-	PYTHONPATH="cuda:$$PYTHONPATH" $(if $(TWIN),$(VENV)/bin/python,PATH="$(OWN_PATH)" $(PYTHON)) -m check $(STAGES) $(if $(TWIN),--twin) \
+# For a machine with a GPU; see docs/cuda.md. It builds in build-cuda. EMULATOR=1, or TWIN=1, rehearses it with no GPU.
+EMULATOR ?= $(TWIN)
+cuda-check: $(if $(EMULATOR),install $(VENV)/.dev)
+	PYTHONPATH="tools:$$PYTHONPATH" $(if $(EMULATOR),$(VENV)/bin/python,PATH="$(OWN_PATH)" $(PYTHON)) -m cuda_check $(STAGES) $(if $(EMULATOR),--emulator) \
 	    --llama-cpp="$(abspath $(LLAMA_CPP_DIR))" --cmake-args="$(CMAKE_ARGS)" $(CHECK_ARGS)
 
 # What cuda-check needs on a machine with no network, whose Python is KIT_PYTHON.
 KIT_PYTHON ?= 3.12
 cuda-kit: install
-	PYTHONPATH=cuda $(VENV)/bin/python -m check.kit $(KIT_PYTHON)
+	PYTHONPATH=tools $(VENV)/bin/python -m cuda_check.kit $(KIT_PYTHON)
 
 lint: install $(VENV)/.dev
 	$(VENV)/bin/ruff check .

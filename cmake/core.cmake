@@ -31,7 +31,7 @@ function(ggml_paged_compile_for_each_isa target source objects)
         add_library(${target}-${isa} OBJECT ${source})
         target_include_directories(${target}-${isa} PRIVATE ${PROJECT_SOURCE_DIR})
         target_compile_definitions(${target}-${isa} PRIVATE
-            GGML_PAGED_ISA=${isa} GGML_PAGED_SIMD_HEADER="cpp/attention/simd/${isa}.h")
+            GGML_PAGED_ISA=${isa} GGML_PAGED_SIMD_HEADER="cpp/simd/${isa}.h")
         # Exact mode needs two loops to round alike, so the compiler may fuse nothing by itself.
         target_compile_options(${target}-${isa} PRIVATE ${${isa}_flags} -ffp-contract=off)
         list(APPEND ${objects} $<TARGET_OBJECTS:${target}-${isa}>)
@@ -42,40 +42,41 @@ function(ggml_paged_compile_for_each_isa target source objects)
 endfunction()
 
 set(sources
-    attention/cpu_plan.cpp
-    attention/kernels.cpp
-    attention/layout.cpp
+    attention/api.cpp
+    attention/arrays.cpp
+    attention/backend.cpp
+    attention/cpu/backend.cpp
+    attention/cpu/kernels.cpp
+    attention/cpu/layout.cpp
+    attention/cpu/state.cpp
+    attention/create_backend.cpp
+    attention/gpu/api.cpp
+    attention/gpu/backend.cpp
+    attention/gpu/device.cpp
+    attention/gpu/launch.cpp
+    attention/gpu/node.cpp
+    attention/gpu/pool.cpp
+    attention/gpu/self_check.cpp
+    attention/gpu/tables.cpp
     attention/node.cpp
-    attention/plan.cpp
+    attention/op.cpp
     attention/reference.cpp
     attention/segments.cpp
     attention/sequences.cpp
-    attention/state.cpp
     attention/tensor_rows.cpp
     cache/api.cpp
     cache/block_tables.cpp
     cache/pool.cpp
-    cache/prefix.cpp
-    cache/prefix_api.cpp
-    cache/prefix_cache.cpp
-    cache/prefix_tree.cpp
-    cache/store.cpp
-    cache/swap.cpp
+    cache/prefix/api.cpp
+    cache/prefix/prefix.cpp
+    cache/prefix/prefix_cache.cpp
+    cache/prefix/prefix_tree.cpp
+    cache/swap/store.cpp
+    cache/swap/swap.cpp
     cache/tables.cpp
     common/error.cpp
     common/memory.cpp
     common/threads.cpp
-    gpu/api.cpp
-    gpu/card.cpp
-    gpu/launch.cpp
-    gpu/node.cpp
-    gpu/plan.cpp
-    gpu/pool.cpp
-    gpu/self_check.cpp
-    gpu/tables.cpp
-    op/api.cpp
-    op/arrays.cpp
-    op/op.cpp
     scheduler/api.cpp
     scheduler/planner.cpp
     scheduler/request.cpp
@@ -92,7 +93,7 @@ ggml_paged_compile_for_each_isa(ggml-paged-core cpp/attention/cpu/kernel.cpp cor
 
 if(GGML_CUDA OR GGML_PAGED_CUDA)
     add_subdirectory(cuda)
-    set_property(SOURCE cpp/gpu/card.cpp APPEND PROPERTY COMPILE_DEFINITIONS GGML_PAGED_HAS_CUDA)
+    set_property(SOURCE cpp/attention/gpu/device.cpp APPEND PROPERTY COMPILE_DEFINITIONS GGML_PAGED_HAS_CUDA)
     list(APPEND core_objects $<TARGET_OBJECTS:ggml-paged-cuda>)
     list(APPEND core_libraries ggml-paged-cuda)
 endif()

@@ -1,37 +1,37 @@
 # Adds the hooks' bodies to the patched tree at GGML_PAGED_LLAMA_TREE. They read libllama's internals, so they join it.
 
 set(sources
-    api.cpp
-    attach.cpp
-    caches.cpp
-    cell_tables.cpp
-    exact/exact_graphs.cpp
-    exact/product_trial.cpp
-    exact/product_ways.cpp
-    fingerprint.cpp
-    graph.cpp
-    image_order.cpp
-    kv_blocks.cpp
-    lazy_memory.cpp
-    moves.cpp
-    paged_context.cpp
-    placement.cpp
-    plan_input.cpp
-    pool_size.cpp
-    rollback_snapshots.cpp
+    llama/api.cpp
+    llama/attach.cpp
+    llama/exact/exact_graphs.cpp
+    llama/exact/unshifted_keys.cpp
+    llama/fingerprint.cpp
+    llama/graph/graph.cpp
+    llama/graph/image_order.cpp
+    llama/graph/plan_input.cpp
+    llama/graph/slopes_input.cpp
+    llama/memory/caches.cpp
+    llama/memory/cell_tables.cpp
+    llama/memory/kv_blocks.cpp
+    llama/memory/lazy_memory.cpp
+    llama/memory/moves.cpp
+    llama/memory/placement.cpp
+    llama/memory/pool_size.cpp
+    llama/memory/resume.cpp
+    llama/memory/rollback_snapshots.cpp
+    llama/options.cpp
+    llama/paged_context.cpp
+    matmul/invariance.cpp
+    matmul/strategy.cpp
     server/counted_memory.cpp
     server/indexed_memory.cpp
     server/metrics.cpp
     server/slot_memory.cpp
-    server/slot_scheduler.cpp
-    server/slot_state.cpp
-    slopes_input.cpp
-    switch.cpp
-    unshifted_keys.cpp)
-list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/cpp/llama/)
+    server/slot_scheduler.cpp)
+list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/cpp/)
 target_sources(llama PRIVATE ${sources})
 set_source_files_properties(${sources} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-set_property(SOURCE ${PROJECT_SOURCE_DIR}/cpp/llama/lazy_memory.cpp TARGET_DIRECTORY llama
+set_property(SOURCE ${PROJECT_SOURCE_DIR}/cpp/llama/memory/lazy_memory.cpp TARGET_DIRECTORY llama
     APPEND PROPERTY INCLUDE_DIRECTORIES ${GGML_PAGED_LLAMA_TREE}/ggml/src)
 target_include_directories(llama PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp/llama/hooks>)
 

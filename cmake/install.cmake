@@ -76,7 +76,7 @@ foreach(library ${libraries})
 endforeach()
 install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/include/ ${GGML_PAGED_LLAMA_TREE}/ggml/include/ DESTINATION include)
 if(GGML_PAGED_TOOLS)
-    install(TARGETS ${GGML_PAGED_LLAMA_TOOLS} ggml-paged-bench-attention ggml-paged-bench-card ggml-paged-bench-scale
+    install(TARGETS ${GGML_PAGED_LLAMA_TOOLS} ggml-paged-bench-attention ggml-paged-bench-gpu ggml-paged-bench-scale
         RUNTIME DESTINATION bin)
 endif()
 configure_file(cmake/ggml-paged-llama.pc.in ggml-paged-llama.pc @ONLY)

@@ -25,20 +25,20 @@ include(${PROJECT_SOURCE_DIR}/cmake/hooks.cmake)
 target_link_libraries(llama PUBLIC ggml-paged)
 
 add_library(ggml-paged-engine
-    llama/engine/api.cpp
-    llama/engine/context.cpp
-    llama/engine/engine.cpp
-    llama/engine/errors.cpp
-    llama/engine/generation.cpp
-    llama/engine/model.cpp
-    llama/engine/output.cpp
-    llama/engine/sampler.cpp)
+    engine/api.cpp
+    engine/context.cpp
+    engine/engine.cpp
+    engine/errors.cpp
+    engine/generation.cpp
+    engine/model.cpp
+    engine/output.cpp
+    engine/sampler.cpp)
 target_link_libraries(ggml-paged-engine PUBLIC llama)
 ggml_paged_export_only_ours(ggml-paged-engine)
 add_library(ggml-paged::engine ALIAS ggml-paged-engine)
 
 if(GGML_PAGED_TOOLS)
-    foreach(name attention card scale)
+    foreach(name attention gpu scale)
         add_executable(ggml-paged-bench-${name} bench/${name}.cpp)
         target_link_libraries(ggml-paged-bench-${name} PRIVATE ggml-paged)
     endforeach()

@@ -13,7 +13,7 @@ enum class Type : uint8_t { f32, f16, bf16, q8_0, q4_0, q4_1, q5_0, q5_1, iq4_nl
 struct Rows {
     const char * data;
     size_t head_stride; // bytes
-    size_t slot_stride;
+    size_t cell_stride;
     int32_t head_bytes;
     int32_t dim;
     Type type;

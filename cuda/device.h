@@ -1,5 +1,5 @@
-// Every use of CUDA's language and of PTX. The kernels are ordinary C++ over this header, and tests/twin has another of
-// the same name that runs them on a CPU.
+// Every use of CUDA's language and of PTX. The kernels are ordinary C++ over this header, and tests/cuda/emulator has
+// another of the same name that runs them on a CPU.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -71,13 +71,13 @@ public:
         return count;
     }
 
-    int32_t card_at(const char * pci_bus_id) const override {
+    int32_t device_at(const char * pci_bus_id) const override {
         int card = 0;
         check(cudaDeviceGetByPCIBusId(&card, pci_bus_id), "find the card", GGML_PAGED_UNSUPPORTED);
         return card;
     }
 
-    int32_t current_card() const override {
+    int32_t current_device() const override {
         int card = 0;
         check(cudaGetDevice(&card), "name the current card");
         return card;
@@ -87,7 +87,7 @@ public:
 
     Card describe() const override {
         cudaDeviceProp properties;
-        check(cudaGetDeviceProperties(&properties, current_card()), "describe the card");
+        check(cudaGetDeviceProperties(&properties, current_device()), "describe the card");
         return {properties.name, properties.multiProcessorCount, code_for_card().runs_tensor_kernel};
     }
 

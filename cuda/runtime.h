@@ -19,8 +19,8 @@ struct Card {
 class Runtime {
 public:
     virtual int32_t cards() const = 0;
-    virtual int32_t card_at(const char * pci_bus_id) const = 0;
-    virtual int32_t current_card() const = 0;
+    virtual int32_t device_at(const char * pci_bus_id) const = 0;
+    virtual int32_t current_device() const = 0;
     virtual void select_card(int32_t card) const = 0;
     virtual Card describe() const = 0;
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import ggml_paged
-from ggml_paged._models import DEFAULT_MODEL
+from ggml_paged._models.resolve import DEFAULT_MODEL
 from support import BUILD, run
 from tiny_models import with_a_tokenizer, write_tiny_model
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import gguf
 import numpy as np
 
-import cards
+import gpus
 
 
 def dense_attention(
@@ -72,7 +72,7 @@ class Batch:
         return replace(self, **stored), replace(self, **read_back)
 
     def paged(self, **options):
-        return cards.attention(self.q, self.k, self.v, self.tables, self.kv_lens, self.q_lens, **options)
+        return gpus.attention(self.q, self.k, self.v, self.tables, self.kv_lens, self.q_lens, **options)
 
     def expected(self, **options):
         results = []
@@ -87,9 +87,9 @@ def assert_close(actual, expected, kernel=None, types=()):
 
     Against a K in q8_0 or q4_0 the processor's kernels round q to 16.
     """
-    if kernel == cards.TENSOR:
+    if kernel == gpus.TENSOR:
         share = 1.6e-2 if "bf16" in types else 2e-3
-    elif kernel not in ("reference", *cards.KERNELS) and types[:1] in [("q8_0",), ("q4_0",)]:
+    elif kernel not in ("reference", *gpus.KERNELS) and types[:1] in [("q8_0",), ("q4_0",)]:
         share = 2e-4
     else:
         share = 1e-5

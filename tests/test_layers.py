@@ -19,7 +19,7 @@ FOLDERS = [
     "cpp/llama",
     "cpp/llama/server",
     "cpp/llama/hooks",
-    "cpp/llama/engine",
+    "cpp/engine",
     "cpp/bench",
 ]
 

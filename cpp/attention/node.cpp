@@ -1,5 +1,7 @@
 #include "cpp/attention/node.h"
 
+#include "cpp/attention/backend.h"
+#include "cpp/attention/tensor_rows.h"
 #include "cpp/common/error.h"
 #include "cuda/hooks/ggml-paged-cuda-hooks.h"
 
@@ -10,7 +12,7 @@ namespace {
 
 // The magic number lets another back end know the node.
 struct NodeParams {
-    Plan * plan;
+    Backend * backend;
     uint32_t magic;
     float scale;
     float softcap;
@@ -30,10 +32,26 @@ NodeParams params_of(const ggml_tensor & tensor) {
     return params;
 }
 
+void compute(ggml_tensor * node, int thread, int threads, void * backend) {
+    const Node parts = read_node(*node);
+    Operands operands{};
+    operands.q = static_cast<const char *>(parts.q->data);
+    operands.q_head_stride = parts.q->nb[1];
+    operands.q_row_stride = parts.q->nb[2];
+    operands.k = rows_of(*parts.k);
+    operands.v = rows_of(*parts.v);
+    operands.slopes = floats_of(parts.slopes);
+    operands.sinks = floats_of(parts.sinks);
+    operands.scale = parts.scale;
+    operands.softcap = parts.softcap;
+    operands.result = static_cast<float *>(node->data);
+    static_cast<Backend *>(backend)->run(operands, thread, threads);
+}
+
 } // namespace
 
 ggml_tensor * write_node(ggml_context * ctx, const Node & node, const std::array<int64_t, 3> & shape,
-                         ggml_custom_op_t compute, Plan & plan) {
+                         Backend & backend) {
     // ggml takes the first null source for the end of the list, so the optional ones are packed.
     std::array<ggml_tensor *, 6> sources{};
     int count = 0;
@@ -43,9 +61,9 @@ ggml_tensor * write_node(ggml_context * ctx, const Node & node, const std::array
         }
     }
     ggml_tensor * tensor = ggml_custom_4d(ctx, GGML_TYPE_F32, shape[0], shape[1], shape[2], 1, sources.data(), count,
-                                          compute, GGML_N_TASKS_MAX, &plan);
+                                          compute, GGML_N_TASKS_MAX, &backend);
     NodeParams params{};
-    params.plan = &plan;
+    params.backend = &backend;
     params.magic = node_magic;
     params.scale = node.scale;
     params.softcap = node.softcap;
@@ -70,8 +88,8 @@ Node read_node(const ggml_tensor & tensor) {
             params.softcap};
 }
 
-Plan & plan_of(const ggml_tensor & tensor) {
-    return *params_of(tensor).plan;
+Backend & backend_of(const ggml_tensor & tensor) {
+    return *params_of(tensor).backend;
 }
 
 void check_room(ggml_context * ctx, size_t tensors, size_t data_bytes) {

@@ -4,13 +4,17 @@
 // the end of its op_params, which ggml leaves unused.
 #pragma once
 
-#include "cpp/attention/plan.h"
+#include "cpp/attention/task.h"
 
 #include <ggml.h>
 
 #include <array>
 
+struct ggml_paged_plan;
+
 namespace ggml_paged {
+
+using Backend = ggml_paged_plan;
 
 struct Node {
     ggml_tensor * q;
@@ -24,9 +28,9 @@ struct Node {
 };
 
 ggml_tensor * write_node(ggml_context * ctx, const Node & node, const std::array<int64_t, 3> & shape,
-                         ggml_custom_op_t compute, Plan & plan);
+                         Backend & backend);
 Node read_node(const ggml_tensor & tensor);
-Plan & plan_of(const ggml_tensor & tensor);
+Backend & backend_of(const ggml_tensor & tensor);
 
 // Throws where ggml would abort.
 void check_room(ggml_context * ctx, size_t tensors, size_t data_bytes);

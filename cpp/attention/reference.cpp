@@ -8,7 +8,7 @@ namespace ggml_paged {
 namespace {
 
 const float * read_row(const Rows & rows, int32_t slot, int32_t kv_head, float * buffer) {
-    rows.to_float(rows.data + slot * rows.slot_stride + kv_head * rows.head_stride, buffer, rows.dim);
+    rows.to_float(rows.data + slot * rows.cell_stride + kv_head * rows.head_stride, buffer, rows.dim);
     return buffer;
 }
 

@@ -52,9 +52,9 @@ void Sequences::read_runs(const Shape & shape, const Batch & batch) {
         int64_t last_position = 0;
         for (int32_t i = 0; i < batch.run_counts[sequence]; ++i) {
             const ggml_paged_run & run = batch.runs[runs_.size()];
-            if (run.slot < 0 || run.length < 1 || run.length > shape.slots - run.slot) {
+            if (run.slot < 0 || run.length < 1 || run.length > shape.cells - run.slot) {
                 fail(GGML_PAGED_INVALID_ARGUMENT, "run ", i, " of sequence ", sequence, " takes ", run.length,
-                     " slots from slot ", run.slot, ", but a run takes at least one of the pool's ", shape.slots);
+                     " slots from slot ", run.slot, ", but a run takes at least one of the pool's ", shape.cells);
             }
             if (run.position < last_position) {
                 fail(GGML_PAGED_INVALID_ARGUMENT, "run ", i, " of sequence ", sequence, " starts at position ",

@@ -8,7 +8,7 @@ namespace ggml_paged {
 // The part of a plan's parameters that the work depends on.
 struct Shape {
     int32_t queries;
-    int32_t slots;
+    int32_t cells;
     int32_t heads;
     int32_t kv_heads;
     int32_t group; // heads / kv_heads
@@ -27,7 +27,7 @@ struct Rows {
 
     const char * data;
     size_t head_stride; // bytes
-    size_t slot_stride;
+    size_t cell_stride;
     size_t head_bytes;
     int32_t dim;
     Type type;
@@ -71,7 +71,7 @@ struct Task {
 };
 
 // A task of fewer rows than this is bound by memory, and one of more by arithmetic. Each kind has its own loop.
-constexpr int32_t wide_task_rows = 16;
+constexpr int32_t prefill_task_rows = 16;
 
 // A task has at most this many rows, unless a single query has more.
 constexpr int32_t max_task_rows = 192;
@@ -118,7 +118,7 @@ static constexpr int32_t most_rows(const Shape & shape) {
 
 // result[row][i] = x[row] . weights[i], for `i` from `first` to before `last`.
 struct Product {
-    Rows weights; // f32, f16 or bf16: `slot_stride` apart, of any `dim`
+    Rows weights; // f32, f16 or bf16: `cell_stride` apart, of any `dim`
     int64_t first;
     int64_t last;
     const float * x;

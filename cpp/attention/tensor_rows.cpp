@@ -19,7 +19,7 @@ Rows rows_of(const ggml_tensor & tensor) {
     Rows rows{};
     rows.data = static_cast<const char *>(tensor.data);
     rows.head_stride = tensor.nb[1];
-    rows.slot_stride = tensor.nb[2];
+    rows.cell_stride = tensor.nb[2];
     rows.head_bytes = ggml_row_size(tensor.type, tensor.ne[0]);
     rows.dim = static_cast<int32_t>(tensor.ne[0]);
     rows.to_float = converter_of(tensor.type);

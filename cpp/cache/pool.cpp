@@ -30,7 +30,7 @@ void Pool::retain(int32_t slot) noexcept {
     if (references_[slot]++ > 0) {
         return;
     }
-    ++used_slots_;
+    ++used_cells_;
     const int32_t block = slot / block_size_;
     if (fill_[block]++ == 0) {
         ++used_blocks_;
@@ -42,7 +42,7 @@ void Pool::release(int32_t slot) noexcept {
     if (--references_[slot] > 0) {
         return;
     }
-    --used_slots_;
+    --used_cells_;
     first_open_slot_ = std::min(first_open_slot_, slot);
     const int32_t block = slot / block_size_;
     if (--fill_[block] == 0) {
@@ -52,7 +52,7 @@ void Pool::release(int32_t slot) noexcept {
 }
 
 void Pool::clear() noexcept {
-    for (int32_t slot = 0; used_slots_ > 0; ++slot) {
+    for (int32_t slot = 0; used_cells_ > 0; ++slot) {
         if (references_[slot] > 0) {
             references_[slot] = 1;
             release(slot);
@@ -133,7 +133,7 @@ std::optional<int32_t> Pool::place(Tail tail, int32_t owners) {
     if (const std::optional<int32_t> block = free_block()) {
         return *block * block_size_;
     }
-    if (used_slots_ < slots() && pinned_blocks_ == 0) {
+    if (used_cells_ < cells() && pinned_blocks_ == 0) {
         while (references_[first_open_slot_] > 0) {
             ++first_open_slot_;
         }
@@ -177,9 +177,9 @@ void Pool::check(const std::vector<int32_t> & expected) const {
         fail(GGML_PAGED_INTERNAL, cached_blocks, " blocks are cached, but the pool counts ", cached_blocks_,
              " and queues ", cached_blocks - unqueued);
     }
-    if (used_slots != used_slots_ || used_blocks != used_blocks_) {
+    if (used_slots != used_cells_ || used_blocks != used_blocks_) {
         fail(GGML_PAGED_INTERNAL, used_slots, " slots in ", used_blocks, " blocks are used, but the pool counts ",
-             used_slots_, " in ", used_blocks_);
+             used_cells_, " in ", used_blocks_);
     }
 }
 

@@ -24,12 +24,12 @@ public:
 
     int32_t block_size() const { return block_size_; }
     int32_t blocks() const { return static_cast<int32_t>(fill_.size()); }
-    int32_t slots() const { return static_cast<int32_t>(references_.size()); }
+    int32_t cells() const { return static_cast<int32_t>(references_.size()); }
     int32_t used_blocks() const { return used_blocks_; }
     int32_t cached_blocks() const { return cached_blocks_; }
     int32_t available_blocks() const { return blocks() - used_blocks_; }
     int32_t free_blocks() const { return available_blocks() - cached_blocks_; }
-    int32_t used_slots() const { return used_slots_; }
+    int32_t used_cells() const { return used_cells_; }
     int32_t references(int32_t slot) const { return references_[slot]; }
 
     // How many of the block's slots hold a token.
@@ -83,7 +83,7 @@ private:
     int32_t pinned_blocks_ = 0;
     int32_t cached_blocks_ = 0;
     int32_t used_blocks_ = 0;
-    int32_t used_slots_ = 0;
+    int32_t used_cells_ = 0;
 
     // Where searches start: nothing below is free.
     int32_t first_open_word_ = 0;

@@ -33,7 +33,7 @@ ggml_paged_cache_stats Tables::stats() const {
     stats.used_blocks = pool_.used_blocks();
     stats.cached_blocks = pool_.cached_blocks();
     stats.free_blocks = pool_.free_blocks();
-    stats.used_slots = pool_.used_slots();
+    stats.used_slots = pool_.used_cells();
     stats.sequences = static_cast<int32_t>(sequences().size());
     if (const Swap * swap = prefixes_.swap()) {
         swap->add_to(stats);
@@ -58,14 +58,14 @@ std::vector<int32_t> Tables::block_holders() const {
 }
 
 void Tables::check() const {
-    std::vector<int32_t> holders(pool_.slots());
+    std::vector<int32_t> holders(pool_.cells());
     std::vector<ggml_paged_run> held;
     for (const int32_t sequence : sequences()) {
         held.clear();
         runs(sequence, held);
         int32_t tokens = window_ > 0 && !held.empty() ? held[0].position : 0;
         for (const ggml_paged_run & run : held) {
-            if (run.slot < 0 || run.length > pool_.slots() - run.slot) {
+            if (run.slot < 0 || run.length > pool_.cells() - run.slot) {
                 fail(GGML_PAGED_INTERNAL, "sequence ", sequence, " holds slots outside the pool, from ", run.slot);
             }
             for (int32_t i = 0; i < run.length; ++i) {

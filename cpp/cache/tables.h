@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpp/cache/pool.h"
-#include "cpp/cache/prefix_cache.h"
+#include "cpp/cache/prefix/prefix_cache.h"
 
 #include <vector>
 

@@ -49,7 +49,7 @@ ggml_paged_status guard(const Body & body) noexcept {
 
 // For work that may be left undone. It says whether that was done, and leaves the last error as it is.
 template <typename Body>
-bool or_go_without(const Body & body) noexcept {
+bool try_or_skip(const Body & body) noexcept {
     try {
         body();
         return true;

@@ -1,6 +1,6 @@
 #include "cpp/common/arguments.h"
+#include "cpp/llama/options.h"
 #include "cpp/llama/paged_context.h"
-#include "cpp/llama/switch.h"
 #include "ggml_paged/llama.h"
 
 #include <llama-context.h>

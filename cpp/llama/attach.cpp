@@ -1,8 +1,8 @@
 // The hooks that run while a context is created.
-#include "cpp/llama/cell_tables.h"
 #include "cpp/llama/exact/exact_graphs.h"
+#include "cpp/llama/memory/cell_tables.h"
+#include "cpp/llama/options.h"
 #include "cpp/llama/paged_context.h"
-#include "cpp/llama/switch.h"
 
 #include <ggml-paged-hooks.h>
 #include <llama-context.h>

@@ -1,7 +1,7 @@
 #include "cpp/llama/paged_context.h"
 
-#include "cpp/llama/cell_tables.h"
 #include "cpp/llama/exact/exact_graphs.h"
+#include "cpp/llama/memory/cell_tables.h"
 #include "ggml_paged/cuda.h"
 
 #include <llama-context.h>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpp/cache/tables.h"
-#include "cpp/llama/kv_blocks.h"
+#include "cpp/llama/memory/kv_blocks.h"
 #include "ggml_paged/llama.h"
 
 #include <map>

@@ -53,7 +53,7 @@ void Planner::plan_once() {
     tokens_left_ = batch_tokens_;
     promised_blocks_ = 0;
 
-    or_go_without([&] { make_way_for_priority(); });
+    try_or_skip([&] { make_way_for_priority(); });
     const int64_t earlier_preemptions = preemptions_;
     continue_running(); // may preempt
     try {
@@ -75,7 +75,7 @@ void Planner::make_way_for_priority() {
         if (first.priority <= last.priority || last.rank < first.rank || has_room_for(runtime_.find_start(first))) {
             return;
         }
-        if (!runtime_.drop_a_kept_one()) {
+        if (!runtime_.evict_kept_request()) {
             preempt_last();
         }
     }
@@ -84,7 +84,7 @@ void Planner::make_way_for_priority() {
 void Planner::continue_running() {
     for (auto entry = running_.begin(); entry != running_.end() && tokens_left_ > 0; ++entry) {
         while (!next_chunk_fits(entry->second)) {
-            if (runtime_.drop_a_kept_one()) {
+            if (runtime_.evict_kept_request()) {
                 continue;
             }
             const bool is_last = std::next(entry) == running_.end();
@@ -111,7 +111,7 @@ void Planner::admit_waiting() {
             if (!admit((entry++)->second, start)) {
                 return;
             }
-        } else if (!runtime_.drop_a_kept_one()) {
+        } else if (!runtime_.evict_kept_request()) {
             return;
         }
     }
@@ -180,7 +180,7 @@ void Planner::preempt_last() {
 
 void Planner::free_up(int64_t blocks) {
     while (runtime_.available_blocks() < blocks) {
-        if (runtime_.drop_a_kept_one()) {
+        if (runtime_.evict_kept_request()) {
             continue;
         }
         if (running_.empty()) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpp/cache/prefix.h"
+#include "cpp/cache/prefix/prefix.h"
 #include "ggml_paged/scheduler.h"
 
 #include <utility>

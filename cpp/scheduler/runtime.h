@@ -43,7 +43,7 @@ public:
     virtual void stop(Request & request) = 0;
 
     // Lets go of some KV that no running request needs. False if there is none.
-    virtual bool drop_a_kept_one() = 0;
+    virtual bool evict_kept_request() = 0;
 };
 
 // The longest start that the prefix index offers.

@@ -16,8 +16,8 @@ using State = Request::State;
 Scheduler::Scheduler(std::shared_ptr<Tables> tables, const ggml_paged_scheduler_params & params)
     : tables_(std::move(tables)), planner_(*this, tables_->pool().blocks(), tables_->pool().block_size(), params),
       batch_tokens_(params.batch_tokens), shares_(params.prefix_cache && tables_->can_share()) {
-    if (tables_->pool().used_slots() > 0) {
-        fail(GGML_PAGED_EXISTS, "a scheduler needs an empty cache, but this one holds ", tables_->pool().used_slots(),
+    if (tables_->pool().used_cells() > 0) {
+        fail(GGML_PAGED_EXISTS, "a scheduler needs an empty cache, but this one holds ", tables_->pool().used_cells(),
              " tokens");
     }
     free_sequences_.resize(params.max_sequences);
@@ -42,7 +42,7 @@ int64_t Scheduler::submit(const ggml_paged_request & given) {
     const int64_t needed = int64_t{given.prompt_length} + given.max_tokens - 1; // the last token is never computed
     if (tables_->most_blocks_held(needed, batch_tokens_) > tables_->pool().blocks()) {
         fail(GGML_PAGED_TOO_LARGE, "a prompt of ", given.prompt_length, " tokens with max_tokens ", given.max_tokens,
-             " needs ", needed, " tokens of KV but the pool holds ", tables_->pool().slots(),
+             " needs ", needed, " tokens of KV but the pool holds ", tables_->pool().cells(),
              ": shorten the request or enlarge the pool");
     }
     require_within_limit(needed, Prefix::max_length, "the length of the prompt with its new tokens");
@@ -170,7 +170,7 @@ void Scheduler::advance(Request & request, const ggml_paged_chunk & chunk, const
     }
     const int32_t block_size = tables_->pool().block_size();
     if (shares_ && chunk.position / block_size < request.computed / block_size) {
-        or_go_without([&] { tables_->prefixes().publish(request.sequence, request.text, request.computed); });
+        try_or_skip([&] { tables_->prefixes().publish(request.sequence, request.text, request.computed); });
     }
     tables_->slide(request.sequence);
     if (chunk.samples && request.is_done()) {
@@ -187,7 +187,7 @@ void Scheduler::purge_if_private(const Request & request) {
 void Scheduler::finish(Request & request) {
     purge_if_private(request);
     const auto keep = [&] { kept_.emplace(request.id(), Kept{request.text, request.sequence, request.computed}); };
-    if (!request.keep || !shares_ || !or_go_without(keep)) {
+    if (!request.keep || !shares_ || !try_or_skip(keep)) {
         release_sequence(request.sequence);
     }
     Planner::Queue::node_type node = planner_.remove(request);

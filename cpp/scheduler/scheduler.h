@@ -50,7 +50,7 @@ private:
     Start find_start(const Request & request) const override;
     void start(Request & request, const Start & start) override;
     void stop(Request & request) override { release_sequence(request.sequence); }
-    bool drop_a_kept_one() override;
+    bool evict_kept_request() override;
 
     void consider_parent(const Request & request, Start & start) const;
     void release_sequence(int32_t sequence);

@@ -53,7 +53,7 @@ void Scheduler::start(Request & request, const Start & start) {
     free_sequences_.pop_back();
 }
 
-bool Scheduler::drop_a_kept_one() {
+bool Scheduler::evict_kept_request() {
     if (kept_.empty()) {
         return false;
     }

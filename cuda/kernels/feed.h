@@ -108,11 +108,11 @@ private:
     }
 
     static GGML_PAGED_DEVICE size_t alignment_bits(const Rows & kv) {
-        return reinterpret_cast<size_t>(kv.data) | kv.head_stride | kv.slot_stride | static_cast<size_t>(kv.head_bytes);
+        return reinterpret_cast<size_t>(kv.data) | kv.head_stride | kv.cell_stride | static_cast<size_t>(kv.head_bytes);
     }
 
     GGML_PAGED_DEVICE const char * head_in(const Rows & kv, int slot) const {
-        return kv.data + kv_head_ * kv.head_stride + int64_t{slot} * static_cast<int32_t>(kv.slot_stride);
+        return kv.data + kv_head_ * kv.head_stride + int64_t{slot} * static_cast<int32_t>(kv.cell_stride);
     }
 
     GGML_PAGED_DEVICE void copy_16_bit(const Rows & kv, int own_slot, char * buffer) const {

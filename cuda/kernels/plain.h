@@ -55,7 +55,7 @@ GGML_PAGED_DEVICE void convert_tile(const Rows & rows, const char * head, int ow
             const int d = i * warp_lanes + lane_index();
             const bool present = slot >= 0 && first_dim + d < rows.dim;
             shared().tile[key][d / 4].at[d % 4] =
-                present ? element<Stored>(head + slot * rows.slot_stride, first_dim + d) : 0;
+                present ? element<Stored>(head + slot * rows.cell_stride, first_dim + d) : 0;
         }
     }
 }

@@ -178,8 +178,9 @@ GGML_PAGED_DEVICE void run_task(const Arguments & a, const Task & task) {
 
 template <int Dim>
 constexpr size_t shared_bytes(const Arguments & a, bool may_group) {
-    return std::max({Tiling<Dim, Way::narrow>::shared_bytes(a), Tiling<Dim, Way::wide>::shared_bytes(a),
-                     may_group ? Tiling<Dim, Way::grouped>::shared_bytes(a) : 0});
+    return std::max({Tiling<Dim, MatmulStrategy::narrow>::shared_bytes(a),
+                     Tiling<Dim, MatmulStrategy::wide>::shared_bytes(a),
+                     may_group ? Tiling<Dim, MatmulStrategy::grouped>::shared_bytes(a) : 0});
 }
 
 // One kernel takes both kinds of task, so that a batch of prefill and decode is one launch with one balance of work.
@@ -191,11 +192,11 @@ void attend(const Arguments a) {
         for (int at = first_task_at(block_lane(a.grid)); at != 0;) {
             const Task task = load<Task>(a.tables + at);
             if (row_count(a.grid, task) > mma_rows && has_group_products()) {
-                run_task<Tiling<Dim, Way::grouped>>(a, task);
+                run_task<Tiling<Dim, MatmulStrategy::grouped>>(a, task);
             } else if (row_count(a.grid, task) > mma_rows) {
-                run_task<Tiling<Dim, Way::wide>>(a, task);
+                run_task<Tiling<Dim, MatmulStrategy::wide>>(a, task);
             } else if (task.members > 0) {
-                run_task<Tiling<Dim, Way::narrow>>(a, task);
+                run_task<Tiling<Dim, MatmulStrategy::narrow>>(a, task);
             }
             barrier<block_warps>();
             // The largest heads leave no register to keep it in, and the others none to read it again with.

@@ -29,7 +29,7 @@ constexpr int most_shared_bytes = 99 << 10;
 // At head size 128 a grouped task takes 99 KiB, so two fit an H100.
 constexpr int most_grouped_bytes = 116 << 10;
 
-enum class Way : uint8_t { narrow, wide, grouped };
+enum class MatmulStrategy : uint8_t { narrow, wide, grouped };
 
 constexpr bool is_quantised(const Rows & rows) {
     return rows.type == Type::q8_0 || rows.type == Type::q4_0;
@@ -48,11 +48,11 @@ GGML_PAGED_DEVICE Thread this_thread() {
 }
 
 // Smaller heads are padded with zeros to `Dim`.
-template <int Dim, Way Kind>
+template <int Dim, MatmulStrategy Kind>
 struct Tiling {
     static constexpr int dim = Dim;
-    static constexpr bool wide = Kind != Way::narrow;
-    static constexpr bool grouped = Kind == Way::grouped;
+    static constexpr bool wide = Kind != MatmulStrategy::narrow;
+    static constexpr bool grouped = Kind == MatmulStrategy::grouped;
     static constexpr int team_warps = wide ? block_warps : 1;
     static constexpr int teams = block_warps / team_warps;
     static constexpr int rows = wide ? task_rows(Dim) : mma_rows;
@@ -62,7 +62,7 @@ struct Tiling {
 
     // Pairs of a K and a V buffer. All but the buffer in use are being filled: 12 KiB a warp in a narrow task at head
     // size 128, where hiding the memory's latency takes about 2.
-    static constexpr int stages = Kind == Way::wide || Dim == 256 ? 1 : 2;
+    static constexpr int stages = Kind == MatmulStrategy::wide || Dim == 256 ? 1 : 2;
 
     // Of a row of 16-bit values. The spare chunk spreads load_matrices over the banks.
     static constexpr int pitch = 2 * Dim + (grouped ? 0 : chunk_bytes);

@@ -2,10 +2,14 @@
 
 from importlib.metadata import version
 
-from ._attention import attention, kernels
-from ._beam import Beam
-from ._cache import Appended, BlockCopy, Cache, CacheStats
-from ._engine import Engine
+from ._bindings.attention import attention, kernels
+from ._bindings.cache import Appended, BlockCopy, Cache, CacheStats
+from ._bindings.prefix import Swap, SwapWarning
+from ._bindings.scheduler import Chunk, Result, Scheduler, SchedulerStats
+from ._engine.beam import Beam
+from ._engine.engine import Engine
+from ._engine.jobs import Token
+from ._engine.results import Completion, EngineInfo, EngineStats, ScoredCompletion
 from ._errors import (
     Error,
     InvalidArgumentError,
@@ -15,11 +19,7 @@ from ._errors import (
     TooLargeError,
     UnsupportedError,
 )
-from ._jobs import Token
-from ._models import resolve_model
-from ._prefix import Swap, SwapWarning
-from ._results import Completion, EngineInfo, EngineStats, ScoredCompletion
-from ._scheduler import Chunk, Result, Scheduler, SchedulerStats
+from ._models.resolve import resolve_model
 
 __version__ = version("ggml-paged")
 

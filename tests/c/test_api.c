@@ -1,7 +1,7 @@
 // What only a C caller can do: build the op into a graph, pass NULL, and be compiled against another release.
 #include "ggml_paged/attention.h"
 #include "ggml_paged/scheduler.h"
-#include "harness.h"
+#include "tests/c/harness.h"
 
 #include <ggml-cpu.h>
 

@@ -1,7 +1,7 @@
 // The rules for threads in docs/c-api.md. These mean most under ThreadSanitizer.
 #include "ggml_paged/attention.h"
 #include "ggml_paged/scheduler.h"
-#include "harness.h"
+#include "tests/c/harness.h"
 
 #include <cmath>
 #include <filesystem>

@@ -7,7 +7,7 @@
 
 namespace {
 
-using Plan = std::unique_ptr<ggml_paged_plan, void (*)(ggml_paged_plan *)>;
+using Backend = std::unique_ptr<ggml_paged_plan, void (*)(ggml_paged_plan *)>;
 
 std::vector<float> waves(int32_t count) {
     std::vector<float> values(count);
@@ -116,7 +116,7 @@ private:
         });
     }
 
-    std::vector<float> compute(const Plan & plan) const {
+    std::vector<float> compute(const Backend & plan) const {
         const std::vector<float> q = waves(params_.queries * params_.heads * params_.k_dim);
         const std::vector<float> k = waves(slots * params_.kv_heads * params_.k_dim);
         const std::vector<float> v = waves(slots * params_.kv_heads * params_.v_dim);

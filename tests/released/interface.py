@@ -8,8 +8,8 @@ from pathlib import Path
 import cffi
 
 import ggml_paged
-from ggml_paged._native import _declarations, ffi, lib
-from ggml_paged._options import Options
+from ggml_paged._bindings.native import _declarations, ffi, lib
+from ggml_paged._engine.options import Options
 from ggml_paged._paths import native_path
 from ggml_paged.cli import _parser
 
@@ -75,9 +75,9 @@ def named_in(pattern, *globs):
 
 
 def facts():
-    flags = named_in(r'\{"(--[a-z-]+)"\}', "cpp/llama/hooks/ggml-paged-args.h")
+    flags = named_in(r'\{"(--[a-z-]+)"\}', "cpp/server/hooks/ggml-paged-args.h")
     variables = named_in(r'"(LLAMA_(?:ARG_)?KV_\w+|GGML_PAGED_\w+)"', "cpp/**/*.h", "cpp/**/*.cpp", "python/**/*.py")
-    metrics = named_in(r'add\("(\w+)"', "cpp/llama/server/metrics.cpp")
+    metrics = named_in(r'add\("(\w+)"', "cpp/server/metrics.cpp")
     return {
         *(f"C {fact}" for fact in (*c_facts(ffi, lib), *llama_facts())),
         *(f"Python {fact}" for fact in python_facts()),

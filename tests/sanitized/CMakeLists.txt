@@ -23,10 +23,10 @@ endforeach()
 
 set(CMAKE_CXX_STANDARD 17)
 find_package(Threads REQUIRED)
-include(${root}/tests/c/core.cmake)
+include(${root}/tests/core.cmake)
 add_subdirectory(${root}/tests/fuzz fuzz)
 
 get_target_property(objects ggml-paged SOURCES)
-add_executable(ggml-paged-test-kernels ${root}/tests/c/kernels_alone.cpp ${objects})
+add_executable(ggml-paged-test-kernels ${root}/tests/attention/kernels_alone.cpp ${objects})
 target_include_directories(ggml-paged-test-kernels PRIVATE ${root})
 target_link_libraries(ggml-paged-test-kernels PRIVATE ggml Threads::Threads)

@@ -1,7 +1,7 @@
 // The tuned CPU kernel. The build compiles this file once for each instruction set.
-#include "cpp/attention/cpu/narrow.h"
-#include "cpp/attention/cpu/product.h"
-#include "cpp/attention/cpu/wide.h"
+#include "cpp/attention/cpu/decode.h"
+#include "cpp/attention/cpu/prefill.h"
+#include "cpp/matmul/float_kernel.h"
 
 #define GGML_PAGED_QUOTE(name) #name
 #define GGML_PAGED_NAME_OF(isa) GGML_PAGED_QUOTE(isa)
@@ -17,19 +17,19 @@ size_t floats_of(const Shape & shape) {
 }
 
 size_t scratch_floats(const Shape & shape) {
-    const size_t narrow = floats_of<NarrowTask>(shape);
-    const size_t wide = shape.exact ? floats_of<WideTask<true>>(shape) : floats_of<WideTask<false>>(shape);
+    const size_t narrow = floats_of<DecodeTask>(shape);
+    const size_t wide = shape.exact ? floats_of<PrefillTask<true>>(shape) : floats_of<PrefillTask<false>>(shape);
     return narrow > wide ? narrow : wide;
 }
 
 void run(const Shape & shape, const Operands & operands, const Task & task, float * scratch, float * states) {
     Arena arena(scratch);
-    if (task.query_count * shape.group < wide_task_rows) {
-        NarrowTask(shape, operands, task, arena, states).run();
+    if (task.query_count * shape.group < prefill_task_rows) {
+        DecodeTask(shape, operands, task, arena, states).run();
     } else if (shape.exact) {
-        WideTask<true>(shape, operands, task, arena, states).run();
+        PrefillTask<true>(shape, operands, task, arena, states).run();
     } else {
-        WideTask<false>(shape, operands, task, arena, states).run();
+        PrefillTask<false>(shape, operands, task, arena, states).run();
     }
 }
 

@@ -78,7 +78,7 @@ void for_each_keys(const Shape & shape, const Task & task, const Visit & visit) 
 }
 
 inline const char * address_of(const Rows & rows, int32_t slot, int32_t kv_head) {
-    return rows.data + slot * rows.slot_stride + kv_head * rows.head_stride;
+    return rows.data + slot * rows.cell_stride + kv_head * rows.head_stride;
 }
 
 } // namespace ggml_paged::GGML_PAGED_ISA

@@ -11,7 +11,7 @@ class Prefetcher {
 public:
     template <int size>
     Prefetcher(const Rows & rows, const Task & task, const Keys<size> & keys)
-        : base_(address_of(rows, 0, task.head_begin)), slot_stride_(rows.slot_stride), head_bytes_(rows.head_bytes),
+        : base_(address_of(rows, 0, task.head_begin)), cell_stride_(rows.cell_stride), head_bytes_(rows.head_bytes),
           next_slot_(keys.slots), half_(keys.count > 0 ? size / 2 : 0), slots_left_(half_), offset_(head_bytes_) {}
 
     size_t pairs() const { return half_ * ceil_div(head_bytes_, line_bytes); }
@@ -23,8 +23,8 @@ public:
                 if (slots_left_ == 0) {
                     return;
                 }
-                first_ = base_ + next_slot_[0] * slot_stride_;
-                second_ = base_ + next_slot_[half_] * slot_stride_;
+                first_ = base_ + next_slot_[0] * cell_stride_;
+                second_ = base_ + next_slot_[half_] * cell_stride_;
                 ++next_slot_;
                 --slots_left_;
                 offset_ = 0;
@@ -36,7 +36,7 @@ public:
 
 private:
     const char * base_;
-    size_t slot_stride_;
+    size_t cell_stride_;
     size_t head_bytes_;
     const int32_t * next_slot_;
     size_t half_;

@@ -45,7 +45,7 @@ public:
 
     void point_at(const Chunk & chunk) {
         const char * const first = address_of(rows_, 0, task_.head_begin);
-        const size_t stride = rows_.slot_stride;
+        const size_t stride = rows_.cell_stride;
         turns_ = turns_of(chunk);
         for_each_turn(chunk, [&](int32_t turn, int32_t i) { at_[turn] = first + chunk.slots[i] * stride; });
     }

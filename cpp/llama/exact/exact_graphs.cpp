@@ -1,7 +1,7 @@
 #include "cpp/llama/exact/exact_graphs.h"
 
 #include "cpp/common/error.h"
-#include "cpp/llama/exact/product_trial.h"
+#include "cpp/matmul/invariance.h"
 
 #include <llama-cparams.h>
 #include <llama-graph.h>
@@ -58,24 +58,24 @@ void ExactGraphs::hold(const llm_graph_context & graph) {
             ggml_backend_sched_set_tensor_backend(graph.sched, &node, graph.backend_cpu);
         }
         if (is_product(node)) {
-            hold_to(way_for(node, std::max(1, graph.cparams.n_threads_batch)), node, room_);
+            set_strategy(strategy_for(node, std::max(1, graph.cparams.n_threads_batch)), node, room_);
         }
     }
 }
 
-Way ExactGraphs::way_for(const ggml_tensor & node, int32_t threads) {
+MatmulStrategy ExactGraphs::strategy_for(const ggml_tensor & node, int32_t threads) {
     const ggml_tensor & weights = *node.src[0];
     if (buffer_of(weights) == nullptr || weights.data == nullptr) {
-        return ways_for(node).back();
+        return strategies_for(node).back();
     }
     const Kind kind = {weights.type,  node.op,       ggml_backend_buffer_get_type(buffer_of(weights)),
                        weights.ne[0], weights.ne[1], node.src[1]->type};
-    if (const auto known = ways_.find(kind); known != ways_.end()) {
+    if (const auto known = strategies_.find(kind); known != strategies_.end()) {
         return known->second;
     }
-    for (const Way way : ways_for(node)) {
+    for (const MatmulStrategy way : strategies_for(node)) {
         if (is_invariant(node, way, threads)) {
-            return ways_[kind] = way;
+            return strategies_[kind] = way;
         }
     }
     refuse_exact_mode(std::string("the product of ") + weights.name + ", in " + ggml_type_name(weights.type) +
@@ -84,7 +84,7 @@ Way ExactGraphs::way_for(const ggml_tensor & node, int32_t threads) {
 
 std::string ExactGraphs::describe() const {
     std::set<std::string> entries;
-    for (const auto & [kind, way] : ways_) {
+    for (const auto & [kind, way] : strategies_) {
         const char * what = std::get<1>(kind) == GGML_OP_MUL_MAT_ID ? " experts " : " ";
         entries.insert(ggml_type_name(std::get<0>(kind)) + std::string(what) + name_of(way));
     }

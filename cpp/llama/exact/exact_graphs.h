@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpp/llama/exact/product_ways.h"
+#include "cpp/matmul/strategy.h"
 
 #include <map>
 #include <string>
@@ -24,12 +24,12 @@ public:
     std::string describe() const;
 
 private:
-    Way way_for(const ggml_tensor & node, int32_t threads);
+    MatmulStrategy strategy_for(const ggml_tensor & node, int32_t threads);
 
     // Weights of one kind take the same kernels.
     using Kind = std::tuple<ggml_type, ggml_op, ggml_backend_buffer_type_t, int64_t, int64_t, ggml_type>;
 
-    std::map<Kind, Way> ways_;
+    std::map<Kind, MatmulStrategy> strategies_;
     FloatBuffer room_;
 };
 

@@ -2,8 +2,8 @@
 #ifndef GGML_PAGED_CPU_HOOKS_H
 #define GGML_PAGED_CPU_HOOKS_H
 
+#include "cpp/matmul/tag.h"
 #include "ggml-cpu-impl.h"
-#include "ggml-paged-cpu-tag.h"
 
 #include <string.h>
 

@@ -5,9 +5,9 @@ import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._engine.stock import STOCK_MODES, room_for
 from .._errors import Error
 from .._progress import progress
-from .._stock import STOCK_MODES, room_for
 from . import Figures, ratios, run_program
 
 OUR_MODES = {"paged": ["--kv-paged"], "exact": ["--kv-exact"]}

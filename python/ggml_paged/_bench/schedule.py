@@ -5,7 +5,7 @@ import statistics
 from contextlib import ExitStack
 from pathlib import Path
 
-from .._engine import Engine
+from .._engine.engine import Engine
 from .._progress import progress
 from . import Figures, ratios
 

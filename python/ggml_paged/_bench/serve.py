@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._engine.stock import STOCK_MODES, StockMode
 from .._errors import Error
 from .._progress import progress
 from .._server import LocalServer, ServerError, local_server
-from .._stock import STOCK_MODES, StockMode
 from . import Figures, genai, ratios
 from .load import Request, send, summary
 

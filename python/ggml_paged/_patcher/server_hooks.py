@@ -131,7 +131,7 @@ SERVER_HOOKS = (
         within=(_struct("server_res_generator"), function("error")),
         after=(r"\bstatus\s*=[^;]*;",),
     ),
-    Hook("counter declarations", _COMMON, '#include "cpp/llama/server/metrics.h"', after=(FIRST_INCLUDE,)),
+    Hook("counter declarations", _COMMON, '#include "cpp/server/metrics.h"', after=(FIRST_INCLUDE,)),
     Hook("counters", _COMMON, "    ggml_paged::ServerStats paged;", within=(_struct("server_metrics"),)),
     Hook("metrics", _TASK, "    std::string paged;", within=(_struct("server_task_result_metrics"),)),
     Hook(

@@ -25,7 +25,7 @@ SOURCES = (
     "cuda/hooks/*",
     "cuda/kernels/*",
 )
-_LEFT_OUT = ("ggml_paged/engine.h", "cpp/llama/engine/*", "cpp/bench/*")
+_LEFT_OUT = ("ggml_paged/engine.h", "cpp/engine/*", "cpp/bench/*")
 
 _MARKED = re.compile(rb"\S.* (//|#) ggml-paged\r?\n")
 

@@ -13,7 +13,7 @@ from .._bench.scale import time_scale
 from .._bench.schedule import SCHEDULE_ROWS, time_schedule
 from .._bench.serve import SERVE_ROWS, SWEEP_ROWS, time_serve
 from .._bench.soak import soak
-from .._models import DEFAULT_MODEL
+from .._models.resolve import DEFAULT_MODEL
 from .._progress import progress
 from . import options, plots
 from .terminal import console, table

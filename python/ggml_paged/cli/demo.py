@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.text import Text
 
 from .. import Completion, Engine, EngineInfo, EngineStats, resolve_model
-from .._models import DEFAULT_MODEL
+from .._engine.samples import as_chat, questions
+from .._engine.stock import STOCK_MODES, room_for
+from .._models.resolve import DEFAULT_MODEL
 from .._progress import progress
-from .._samples import as_chat, questions
-from .._stock import STOCK_MODES, room_for
 from . import options
 from .terminal import console, printable, table
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import Engine, Error, resolve_model
-from .._replicas import require_router, say, serve_replicas
 from .._server import LOOPBACK, server_command
 from . import options
+from .replicas import require_router, say, serve_replicas
 
 SLOTS = 32
 LEAST_POOL_TOKENS = 2048

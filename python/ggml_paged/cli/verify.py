@@ -5,7 +5,7 @@ import dataclasses
 import json
 
 from .. import resolve_model
-from .._verify import EXACT_RUNS, REUSE_RUNS, Report, verify
+from .._engine.verify import EXACT_RUNS, REUSE_RUNS, Report, verify
 from . import options
 from .terminal import console, printable, table
 

@@ -1,0 +1,134 @@
+#include "cpp/attention/gpu/node.h"
+#include "cpp/attention/gpu/pool.h"
+#include "cpp/common/arguments.h"
+#include "ggml_paged/cuda.h"
+
+#include <ggml-backend.h>
+
+using namespace ggml_paged;
+using gpu::Moves;
+
+struct ggml_paged_cuda_pool : gpu::Pool {
+    using Pool::Pool;
+};
+
+namespace {
+
+const std::vector<int32_t> & tables_of(const ggml_paged_plan * plan) {
+    const std::vector<int32_t> * tables = required(plan, "plan").device_tables();
+    if (tables == nullptr) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "the plan is for the CPU, which needs no tables: set its cuda_device");
+    }
+    return *tables;
+}
+
+ggml_paged_status swap(ggml_paged_cuda_pool * pool, Moves::Kind kind, int32_t count, const int32_t * from,
+                       const int32_t * to, void * stream) {
+    return guard([&] {
+        const int32_t tokens = required(pool, "pool").block_size();
+        require_array(from, count, "a list of blocks");
+        require_array(to, count, "a list of blocks");
+        std::vector<Moves::Move> moves(count);
+        for (int32_t i = 0; i < count; ++i) {
+            moves[i] = {from[i], to[i], tokens};
+        }
+        pool->move(kind, moves, stream);
+    });
+}
+
+} // namespace
+
+ggml_paged_status ggml_paged_cuda_device_count(int32_t * count) {
+    return guard([&] {
+        required(count, "count");
+        *count = gpu::runtime().cards();
+    });
+}
+
+ggml_paged_status ggml_paged_cuda_device_of(ggml_backend_device * backend_device, int32_t * device) {
+    return guard([&] {
+        int32_t & out = required(device, "device");
+        require_array(backend_device, 1, "backend_device");
+        ggml_backend_reg_t registry = ggml_backend_dev_backend_reg(backend_device);
+        ggml_backend_dev_props properties{};
+        if (registry != nullptr && std::string(ggml_backend_reg_name(registry)) == "CUDA") {
+            ggml_backend_dev_get_props(backend_device, &properties);
+        }
+        if (properties.device_id == nullptr) {
+            fail(GGML_PAGED_UNSUPPORTED, ggml_backend_dev_name(backend_device), " is no CUDA device");
+        }
+        // ggml may show one card as several devices, and then adds "-v" and a number to its address.
+        const std::string address = properties.device_id;
+        out = gpu::runtime().device_at(address.substr(0, address.find("-v")).c_str());
+    });
+}
+
+ggml_paged_status ggml_paged_cuda_tables_length(const ggml_paged_plan * plan, int64_t * length) {
+    return guard([&] { required(length, "length") = static_cast<int64_t>(tables_of(plan).size()); });
+}
+
+ggml_paged_status ggml_paged_cuda_write_tables(const ggml_paged_plan * plan, ggml_tensor * tables) {
+    return guard([&] {
+        const std::vector<int32_t> & words = tables_of(plan);
+        gpu::check_tables(tables);
+        if (tables->buffer == nullptr || tables->data == nullptr) {
+            fail(GGML_PAGED_OUT_OF_ORDER, "cuda_tables has no memory yet: allocate the graph first");
+        }
+        if (words.size() > static_cast<size_t>(tables->ne[0])) {
+            fail(GGML_PAGED_TOO_LARGE, "the batch's tables have ", words.size(), " elements but cuda_tables holds ",
+                 tables->ne[0], ": build the graph on a longer one");
+        }
+        ggml_backend_tensor_set(tables, words.data(), 0, sizeof(int32_t) * words.size());
+    });
+}
+
+void ggml_paged_cuda_pool_defaults(ggml_paged_cuda_pool_params * params, size_t size) {
+    ggml_paged_cache_params cache;
+    ggml_paged_cache_defaults(&cache, sizeof(cache));
+    ggml_paged_cuda_pool_params defaults{};
+    defaults.block_size = cache.block_size;
+    write_defaults(defaults, params, size);
+}
+
+ggml_paged_status ggml_paged_cuda_pool_create(const ggml_paged_cuda_pool_params * params,
+                                              ggml_paged_cuda_pool ** pool) {
+    return guard([&] {
+        auto & out = required(pool, "pool");
+        out = new ggml_paged_cuda_pool(read_params(params, ggml_paged_cuda_pool_defaults));
+    });
+}
+
+void ggml_paged_cuda_pool_free(ggml_paged_cuda_pool * pool) {
+    delete pool;
+}
+
+ggml_paged_status ggml_paged_cuda_pool_copy(ggml_paged_cuda_pool * pool, int32_t count, const ggml_paged_copy * copies,
+                                            void * stream) {
+    return guard([&] {
+        require_array(copies, count, "copies");
+        std::vector<Moves::Move> moves;
+        for (int32_t i = 0; i < count; ++i) {
+            if (copies[i].tokens != 0) {
+                moves.push_back({copies[i].from_block, copies[i].to_block, copies[i].tokens});
+            }
+        }
+        required(pool, "pool").move(Moves::Kind::copy, moves, stream);
+    });
+}
+
+ggml_paged_status ggml_paged_cuda_pool_swap_out(ggml_paged_cuda_pool * pool, int32_t count, const int32_t * blocks,
+                                                const int32_t * host_blocks, void * stream) {
+    return swap(pool, Moves::Kind::to_host, count, blocks, host_blocks, stream);
+}
+
+ggml_paged_status ggml_paged_cuda_pool_swap_in(ggml_paged_cuda_pool * pool, int32_t count, const int32_t * blocks,
+                                               const int32_t * host_blocks, void * stream) {
+    return swap(pool, Moves::Kind::from_host, count, host_blocks, blocks, stream);
+}
+
+ggml_paged_status ggml_paged_cuda_wait(int32_t device, void * stream) {
+    return guard([&] {
+        const gpu::OnCard on_card(device);
+        gpu::runtime().wait(stream);
+    });
+}

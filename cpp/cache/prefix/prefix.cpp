@@ -1,0 +1,65 @@
+#include "cpp/cache/prefix/prefix.h"
+
+#include "cpp/common/arguments.h"
+
+namespace ggml_paged {
+namespace {
+
+constexpr int64_t max_scope_bytes = 1 << 16;
+
+bool comes_before(const ggml_paged_input & input, int64_t position) {
+    return input.position < position;
+}
+
+bool same(const ggml_paged_input & a, const ggml_paged_input & b) {
+    return a.position == b.position && std::memcmp(a.digest, b.digest, sizeof(a.digest)) == 0;
+}
+
+void add_field(std::string & key, const void * data, size_t bytes) {
+    const auto size = static_cast<uint32_t>(bytes);
+    key.append(reinterpret_cast<const char *>(&size), sizeof(size));
+    key.append(bytes > 0 ? static_cast<const char *>(data) : "", bytes);
+}
+
+} // namespace
+
+Prefix Prefix::from(const ggml_paged_prefix & given) {
+    require_array(given.tokens, given.length, "tokens");
+    require_within_limit(given.length, max_length, "the number of tokens");
+    require_range(static_cast<int64_t>(given.scope_bytes), 0, max_scope_bytes, "the length of the scope");
+    require_array(given.scope, static_cast<int64_t>(given.scope_bytes), "scope");
+    require_array(given.inputs, given.input_count, "inputs");
+    require_range(given.input_count, 0, given.length, "input_count");
+    for (int32_t i = 0; i < given.input_count; ++i) {
+        require_range(given.inputs[i].position, i > 0 ? given.inputs[i - 1].position + 1 : 0, given.length - 1,
+                      "an input's position");
+    }
+    return {{given.tokens, given.tokens + given.length},
+            {given.scope, given.scope + given.scope_bytes},
+            {given.inputs, given.inputs + given.input_count}};
+}
+
+std::string Prefix::block_key(int32_t index, int32_t block_size) const {
+    const int64_t begin = int64_t{index} * block_size;
+    const auto first = std::lower_bound(inputs.begin(), inputs.end(), begin, comes_before);
+    const auto last = std::lower_bound(first, inputs.end(), begin + block_size, comes_before);
+    std::string key;
+    add_field(key, scope.data(), index == 0 ? scope.size() : 0);
+    add_field(key, &tokens[begin], sizeof(int32_t) * block_size);
+    add_field(key, inputs.data() + (first - inputs.begin()), sizeof(ggml_paged_input) * (last - first));
+    return key;
+}
+
+int32_t Prefix::common_length(const Prefix & other) const {
+    if (scope != other.scope) {
+        return 0;
+    }
+    auto length = static_cast<int32_t>(
+        std::mismatch(tokens.begin(), tokens.end(), other.tokens.begin(), other.tokens.end()).first - tokens.begin());
+    const auto [mine, theirs] =
+        std::mismatch(inputs.begin(), inputs.end(), other.inputs.begin(), other.inputs.end(), same);
+    length = mine != inputs.end() ? std::min(length, mine->position) : length;
+    return theirs != other.inputs.end() ? std::min(length, theirs->position) : length;
+}
+
+} // namespace ggml_paged

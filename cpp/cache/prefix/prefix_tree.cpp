@@ -1,0 +1,80 @@
+#include "cpp/cache/prefix/prefix_tree.h"
+
+#include <algorithm>
+#include <vector>
+
+namespace ggml_paged {
+
+// Left to their destructors, a long chain's nodes would overflow the stack.
+PrefixTree::~PrefixTree() {
+    for (auto & [hash, node] : branches_) {
+        while (node) {
+            node = std::move(node->child);
+        }
+    }
+}
+
+const PrefixTree::Node * PrefixTree::find(const Node * parent, uint64_t hash, const std::string & key) const {
+    if (parent != nullptr && parent->child && parent->child->key == key) {
+        return parent->child.get();
+    }
+    for (auto [entry, end] = branches_.equal_range(hash); entry != end; ++entry) {
+        if (entry->second->parent == parent && entry->second->key == key) {
+            return entry->second.get();
+        }
+    }
+    return nullptr;
+}
+
+PrefixTree::Node * PrefixTree::descend(Node * parent, std::string key, bool storable) {
+    const uint64_t hash = hash_after(parent != nullptr ? parent->hash : 0, key);
+    auto * child = const_cast<Node *>(find(parent, hash, key));
+    if (child == nullptr) {
+        const int32_t blocks = parent != nullptr ? parent->blocks + 1 : 1;
+        const size_t bytes = key.size() + (parent != nullptr ? parent->whole_key_bytes : 0);
+        auto made = std::make_unique<Node>(Node{parent, std::move(key), hash, bytes, blocks, storable});
+        child = made.get();
+        if (parent != nullptr && !parent->child) {
+            parent->child = std::move(made);
+        } else {
+            branches_.emplace(hash, std::move(made));
+        }
+        hold(parent);
+    }
+    hold(child);
+    let_go(parent);
+    return child;
+}
+
+void PrefixTree::hold(Node * node) noexcept {
+    if (node != nullptr) {
+        ++node->holders;
+    }
+}
+
+void PrefixTree::let_go(Node * node) noexcept {
+    while (node != nullptr && --node->holders == 0) {
+        Node * const parent = node->parent;
+        if (parent != nullptr && parent->child.get() == node) {
+            parent->child.reset();
+        } else {
+            const auto [first, last] = branches_.equal_range(node->hash);
+            branches_.erase(std::find_if(first, last, [&](const auto & entry) { return entry.second.get() == node; }));
+        }
+        node = parent;
+    }
+}
+
+std::string PrefixTree::whole_key(const Node & node) {
+    std::vector<const Node *> chain;
+    for (const Node * link = &node; link != nullptr; link = link->parent) {
+        chain.push_back(link);
+    }
+    std::string key;
+    for (auto link = chain.rbegin(); link != chain.rend(); ++link) {
+        key += (*link)->key;
+    }
+    return key;
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,209 @@
+#include "cpp/cache/swap/swap.h"
+
+#include "cpp/common/arguments.h"
+#include "cpp/common/stopwatch.h"
+
+#include <algorithm>
+
+namespace ggml_paged {
+namespace {
+
+constexpr size_t most_warnings = 16;
+constexpr int64_t max_store_bytes = int64_t{1} << 44;
+
+// Against one slow call, such as the first.
+void blend(double & estimate, double measured) {
+    estimate += (measured - estimate) / 8;
+}
+
+} // namespace
+
+Swap::Swap(const ggml_paged_swap_params & params, int32_t block_size, PrefixTree & tree)
+    : params_(params), block_size_(block_size), tree_(tree) {
+    require_range(static_cast<int64_t>(params.block_bytes), 1, int64_t{1} << 32, "block_bytes");
+    require_at_least(params.host_bytes, 0, "host_bytes");
+    if (params.read == nullptr || params.write == nullptr) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "swapping needs both `read` and `write`");
+    }
+    if (params.store_path == nullptr) {
+        return;
+    }
+    require_at_least(params.store_bytes, 1, "store_bytes");
+    require_within_limit(params.store_bytes, max_store_bytes, "store_bytes");
+    if (*params.store_path == '\0' || params.model_id == nullptr || *params.model_id == '\0') {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "a prefix store needs a path and a model_id, neither empty");
+    }
+    const std::string model = params.model_id + (", blocks of " + std::to_string(block_size));
+    store_ = std::make_unique<Store>(params.store_path, params.store_bytes, model, params.block_bytes);
+    for (const std::string & remark : store_->remarks()) {
+        warn(remark);
+    }
+}
+
+Swap::~Swap() {
+    for (const auto & entry : host_.entries()) {
+        tree_.let_go(entry.value.node);
+    }
+}
+
+void Swap::note_token_seconds(double seconds) {
+    const double measured = seconds * block_size_;
+    block_seconds_ = block_seconds_ == 0 ? measured : block_seconds_ + (measured - block_seconds_) / 4;
+}
+
+// The way back takes about as long as the way out. A tier that is left out is tried again by and by.
+bool Swap::pays(double & store_seconds) const {
+    if (params_.always || block_seconds_ == 0 || 2 * store_seconds < block_seconds_) {
+        return true;
+    }
+    store_seconds *= 0.99;
+    return false;
+}
+
+bool Swap::belongs_in_store(const Node & node) {
+    return store_ && node.storable && !store_->has(node.hash) && pays(disk_seconds_);
+}
+
+void Swap::swap_out(Node & node) {
+    const bool to_host = params_.host_bytes > 0;
+    if (has(node.hash) || !(to_host ? always_uses_host_ || pays(copy_seconds_) : belongs_in_store(node))) {
+        return;
+    }
+    std::optional<std::string> content = copy_out(node);
+    if (content && to_host) {
+        hold(node, std::move(*content));
+    } else if (content) {
+        write_to_store(node, *content);
+    }
+}
+
+std::optional<std::string> Swap::copy_out(const Node & node) {
+    const double start = now_in_seconds();
+    std::string content(params_.block_bytes, '\0');
+    if (!params_.read(params_.user, node.block, content.data())) {
+        warn("a block could not be copied out of the pool");
+        return std::nullopt;
+    }
+    blend(copy_seconds_, now_in_seconds() - start);
+    bytes_out_ += static_cast<int64_t>(params_.block_bytes);
+    return content;
+}
+
+void Swap::hold(Node & node, std::string content) {
+    const auto bytes = static_cast<int64_t>(node.key.size() + content.size());
+    host_.add({node.hash, {&node, std::move(content)}, bytes});
+    PrefixTree::hold(&node);
+    while (host_.bytes() > params_.host_bytes) {
+        const Held & oldest = host_.entries().front().value;
+        try_or_skip([&] {
+            if (belongs_in_store(*oldest.node)) {
+                write_to_store(*oldest.node, oldest.content);
+            }
+        });
+        drop_from_host(*oldest.node);
+    }
+}
+
+// Counts as a use of the block.
+const Swap::Held * Swap::in_host(const Node & node) {
+    const auto * entry = host_.use(node.hash);
+    return entry != nullptr && entry->value.node == &node ? &entry->value : nullptr;
+}
+
+void Swap::drop_from_host(const Node & node) {
+    if (const Held * held = in_host(node)) {
+        Node * const dropped = held->node;
+        host_.remove(node.hash);
+        tree_.let_go(dropped);
+    }
+}
+
+void Swap::write_to_store(const Node & node, const std::string & content) {
+    try {
+        const double start = now_in_seconds();
+        store_->write(node.hash, PrefixTree::whole_key(node), content);
+        blend(disk_seconds_, copy_seconds_ + now_in_seconds() - start);
+    } catch (const Error & error) {
+        warn(error.what());
+    }
+}
+
+// A block is of no use without those before it. So the heads are written first, in case the process is killed or the
+// store fills, and are then marked as the last used, so that they are also the last to be evicted.
+void Swap::save(std::vector<const Node *> nodes) {
+    for (const auto & entry : host_.entries()) {
+        if (entry.value.node->block < 0) {
+            nodes.push_back(entry.value.node);
+        }
+    }
+    nodes.erase(std::remove_if(nodes.begin(), nodes.end(), [](const Node * node) { return !node->storable; }),
+                nodes.end());
+    std::sort(nodes.begin(), nodes.end(), [](const Node * a, const Node * b) { return a->blocks < b->blocks; });
+
+    size_t saved = 0;
+    for (int64_t room = params_.store_bytes; saved < nodes.size(); ++saved) {
+        const Node & node = *nodes[saved];
+        room -= store_->file_bytes(node.whole_key_bytes);
+        if (room < 0 && saved > 0) { // A store that is too small for one block gets the write's warning.
+            break;
+        }
+        if (store_->touch(node.hash)) {
+            continue;
+        }
+        const std::optional<std::string> content = node.block >= 0 ? copy_out(node) : fetch(node);
+        if (content) {
+            write_to_store(node, *content);
+        }
+    }
+    while (saved > 0) {
+        store_->touch(nodes[--saved]->hash);
+    }
+}
+
+std::optional<std::string> Swap::fetch(const Node & node) {
+    if (const Held * held = in_host(node)) {
+        return held->content;
+    }
+    try {
+        return store_ ? store_->read(node.hash, PrefixTree::whole_key(node)) : std::nullopt;
+    } catch (const Error & error) {
+        warn(error.what());
+        return std::nullopt;
+    }
+}
+
+bool Swap::swap_in(const std::string & content, int32_t block) {
+    if (!params_.write(params_.user, block, content.data())) {
+        warn("a block could not be copied into the pool");
+        return false;
+    }
+    bytes_in_ += static_cast<int64_t>(content.size());
+    return true;
+}
+
+void Swap::add_to(ggml_paged_cache_stats & stats) const {
+    stats.swapped_out_bytes = bytes_out_;
+    stats.swapped_in_bytes = bytes_in_;
+    stats.host_bytes = host_.bytes();
+    stats.store_bytes = store_ ? store_->bytes() : 0;
+    stats.swap_failures = failures_;
+}
+
+void Swap::warn(const std::string & text) {
+    ++failures_;
+    const std::string warning = text + "; such prefixes are computed again";
+    if (warnings_.size() < most_warnings && warning != (warnings_.empty() ? taken_warning_ : warnings_.back())) {
+        warnings_.push_back(warning);
+    }
+}
+
+const char * Swap::take_warning() {
+    if (warnings_.empty()) {
+        return nullptr;
+    }
+    taken_warning_ = std::move(warnings_.front());
+    warnings_.pop_front();
+    return taken_warning_.c_str();
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,254 @@
+#include "cpp/engine/context.h"
+
+#include "cpp/common/arguments.h"
+#include "cpp/common/arithmetic.h"
+#include "cpp/common/ggml_types.h"
+#include "cpp/common/threads.h"
+#include "cpp/engine/errors.h"
+#include "cpp/llama/fingerprint.h"
+#include "cpp/llama/memory/pool_size.h"
+#include "cpp/llama/options.h"
+#include "cpp/llama/paged_context.h"
+
+#include <array>
+#include <utility>
+
+namespace ggml_paged {
+namespace {
+
+constexpr int32_t max_kv_tokens = 1 << 24;
+constexpr int32_t most_chosen_kv_tokens = 1 << 20;
+constexpr int32_t least_chosen_kv_tokens = 4096; // llama.cpp shrinks a context no further either.
+constexpr int32_t modest_kv_tokens = 8192;
+constexpr int32_t max_batch_tokens = 1 << 16;
+
+// Stands in for the pool where llama.cpp places the cells itself: blocks of one token, of which only the count matters.
+class Ledger : public BlockTables {
+public:
+    Ledger(llama_context * context, int32_t cells) : BlockTables(cells, 1), memory_(llama_get_memory(context)) {}
+
+    bool can_share() const override { return false; }
+
+private:
+    void drop_after(int32_t sequence, int32_t length) override {
+        llama_memory_seq_rm(memory_, sequence, -1, -1);
+        BlockTables::drop_after(sequence, length);
+    }
+
+    llama_memory_t memory_;
+};
+
+// ggml can convert more types than llama.cpp can store rows in.
+ggml_type checked_kv_type(const char * name) {
+    constexpr std::array storable = {GGML_TYPE_F32,  GGML_TYPE_F16,  GGML_TYPE_BF16, GGML_TYPE_Q8_0,  GGML_TYPE_Q5_1,
+                                     GGML_TYPE_Q5_0, GGML_TYPE_Q4_1, GGML_TYPE_Q4_0, GGML_TYPE_IQ4_NL};
+    const ggml_type type = type_named(name, "kv_type");
+    if (std::find(storable.begin(), storable.end(), type) == storable.end()) {
+        fail(GGML_PAGED_UNSUPPORTED, "kv_type is '", name, "', in which llama.cpp keeps no cache: try f16 or q8_0");
+    }
+    return type;
+}
+
+int32_t batch_tokens_for(const ggml_paged_engine_params & params) {
+    require_range(params.max_sequences, 1, static_cast<int64_t>(llama_max_parallel_sequences()), "max_sequences");
+    if (params.batch_tokens != -1) {
+        require_range(params.batch_tokens, 1, max_batch_tokens, "batch_tokens");
+    }
+    return params.batch_tokens > 0 ? params.batch_tokens : std::max(512, 2 * params.max_sequences);
+}
+
+// Stock commits its whole cache at the start.
+int32_t kv_tokens_for(const Model & model, const ggml_paged_engine_params & params, std::string & warning) {
+    if (params.kv_tokens != -1) {
+        require_range(params.kv_tokens, 1, max_kv_tokens, "kv_tokens");
+        return params.kv_tokens;
+    }
+    if (!params.paged || llama_model_is_recurrent(&model.get())) {
+        return modest_kv_tokens;
+    }
+    const int64_t fit = tokens_that_fit(model.get(), checked_kv_type(params.kv_type), batch_tokens_for(params));
+    const int64_t usable = int64_t{params.max_sequences} * std::max(1, llama_model_n_ctx_train(&model.get()));
+    if (fit < std::min<int64_t>(usable, least_chosen_kv_tokens)) {
+        warning = "memory is short: there is room for " + std::to_string(fit) +
+                  " tokens of KV beside the weights, but the pool takes up to " +
+                  std::to_string(least_chosen_kv_tokens) + " as it fills. Free some memory, or set its size yourself";
+    }
+    const int64_t chosen = std::clamp<int64_t>(fit / 256 * 256, least_chosen_kv_tokens, most_chosen_kv_tokens);
+    return static_cast<int32_t>(std::min(chosen, std::max<int64_t>(usable, 256)));
+}
+
+llama_context_ptr open(const Model & model, const ggml_paged_engine_params & params, int32_t kv_tokens) {
+    check_block_size(params.block_size);
+    if (params.exact && !params.paged) {
+        fail(GGML_PAGED_UNSUPPORTED, "exact mode needs the paged path");
+    }
+    llama_context_params wanted = llama_context_default_params();
+    wanted.n_seq_max = params.max_sequences;
+    // llama.cpp needs a batch, and so a context, with room for one token of each sequence.
+    wanted.n_ctx = round_up(std::max(kv_tokens, params.max_sequences), 256);
+    wanted.n_batch = wanted.n_ubatch = std::max(batch_tokens_for(params), params.max_sequences);
+    wanted.n_threads = wanted.n_threads_batch = resolve_threads(params.threads);
+    wanted.type_k = wanted.type_v = checked_kv_type(params.kv_type);
+    if (!params.paged) {
+        wanted.kv_unified = params.kv_unified;
+        wanted.flash_attn_type =
+            params.flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    }
+
+    const LlamaErrors errors(LlamaErrors::Aborts::become_exceptions);
+    llama_context_ptr context(init_context(
+        model.get(), wanted, {params.paged, params.exact, params.block_size, ceil_div(kv_tokens, params.block_size)}));
+    if (!context) {
+        fail(GGML_PAGED_UNSUPPORTED, "cannot make a context of ", kv_tokens, " tokens: ", errors.cause());
+    }
+    if (llama_get_memory(context.get()) == nullptr) {
+        fail(GGML_PAGED_BAD_MODEL, "this model keeps no cache, so it cannot generate token by token");
+    }
+    return context;
+}
+
+// The size that we choose counts the cache alone, and some architectures need much more beside it.
+llama_context_ptr open_or_shrink(const Model & model, const ggml_paged_engine_params & params, int32_t & kv_tokens) {
+    for (; params.kv_tokens == -1 && kv_tokens > modest_kv_tokens;
+         kv_tokens = std::max(kv_tokens / 4, modest_kv_tokens)) {
+        if (llama_context_ptr context; guard([&] { context = open(model, params, kv_tokens); }) == GGML_PAGED_OK) {
+            return context;
+        }
+    }
+    return open(model, params, kv_tokens);
+}
+
+} // namespace
+
+Context::Context(const Model & model, const ggml_paged_engine_params & params)
+    : batch_tokens_(batch_tokens_for(params)), kv_tokens_(kv_tokens_for(model, params, size_warning_)),
+      context_(open_or_shrink(model, params, kv_tokens_)),
+      batch_(llama_batch_ext_init(context_.get()), llama_batch_ext_free) {
+    const PagedContext * paged = PagedContext::of(*context_);
+    description_ = paged != nullptr ? paged->describe() : "nothing is paged: the paged path is off";
+    if (paged != nullptr && paged->tables()) {
+        tables_ = paged->tables();
+        content_ = paged->content();
+    } else {
+        const auto cells = static_cast<int32_t>(llama_n_ctx(context_.get()));
+        const bool is_split = sequence_tokens() < cells;
+        const auto ledger = std::make_shared<Ledger>(context_.get(), is_split ? cells : kv_tokens_);
+        ledger_ = ledger.get();
+        tables_ = ledger;
+    }
+    shares_ = params.prefix_cache && tables_->can_share();
+    set_up_swap(params);
+}
+
+void Context::set_up_swap(const ggml_paged_engine_params & params) {
+    if (params.swap_bytes == 0 && params.store_path == nullptr) {
+        return;
+    }
+    if (!shares_) {
+        fail(GGML_PAGED_UNSUPPORTED, "swapping and the store need the prefix cache, which needs the paged path and a "
+                                     "model with one plain KV cache");
+    }
+    require_at_least(params.swap_bytes, 0, "swap_bytes");
+    ggml_paged_swap_params swap = content_->swap_params();
+    swap.host_bytes = params.swap_bytes;
+    swap.store_path = params.store_path;
+    swap.store_bytes = params.store_bytes;
+    swap.always = params.swap_always;
+    const std::string model_id =
+        params.store_path != nullptr ? model_id_of(params.model_path, params.kv_type, *context_) : "";
+    swap.model_id = model_id.c_str();
+    tables_->prefixes().set_swap(swap);
+}
+
+void Context::start_batch(const Adapter & adapter) {
+    if (adapter.key() != adapter_.key()) {
+        llama_adapter_lora * weights = adapter.lora != nullptr ? adapter.lora->weights.get() : nullptr;
+        float scale = adapter.scale;
+        if (llama_set_adapters_lora(context_.get(), &weights, weights != nullptr ? 1 : 0, &scale) != 0) {
+            fail(GGML_PAGED_INTERNAL, "llama.cpp refused the adapter");
+        }
+        adapter_ = adapter;
+    }
+    llama_batch_ext_clear(batch_.get());
+    rows_ = 0;
+}
+
+void Context::add(const ggml_paged_chunk & chunk, int32_t outputs) {
+    for (int32_t i = 0; i < chunk.length; ++i, ++rows_) {
+        const llama_pos position = chunk.position + i;
+        const bool output = i >= chunk.length - outputs;
+        if (llama_batch_ext_add_token(batch_.get(), chunk.sequence, chunk.tokens[i]) != rows_ ||
+            !llama_batch_ext_set_pos(batch_.get(), rows_, &position) ||
+            !llama_batch_ext_set_output_logits(batch_.get(), rows_, output)) {
+            fail(GGML_PAGED_INTERNAL, "llama.cpp refused token ", chunk.tokens[i], " as row ", rows_, " of a batch");
+        }
+    }
+    if (ledger_ != nullptr) {
+        ledger_->append(chunk.sequence, chunk.length, nullptr, nullptr);
+    }
+}
+
+void Context::compute() {
+    const LlamaErrors errors;
+    const int32_t result = llama_process(context_.get(), LLAMA_PROCESS_TYPE_DECODE, batch_.get());
+    if (result != 0) {
+        fail(GGML_PAGED_INTERNAL, "llama.cpp could not compute a batch of ", rows_,
+             " tokens: ", result == 1 ? "its cache is full" : errors.cause());
+    }
+    llama_synchronize(context_.get()); // its blocks may be copied next
+}
+
+const float * Context::logits(int32_t row) const {
+    const float * logits = llama_get_logits_ith(context_.get(), row);
+    if (logits == nullptr) {
+        fail(GGML_PAGED_BAD_MODEL, "this model gives no logits, so it cannot generate");
+    }
+    return logits;
+}
+
+// The op never reads another sequence's cells. Stock attention may give them a weight of zero, which keeps a NaN.
+void Context::erase_overflow() {
+    const PagedContext * paged = PagedContext::of(*context_);
+    if (paged == nullptr || !paged->has_pools() || paged->stats().stock_layers > 0) {
+        llama_memory_clear(llama_get_memory(context_.get()), true);
+    }
+}
+
+const char * Context::take_warning() {
+    if (!std::exchange(has_warned_, true) && !size_warning_.empty()) {
+        return size_warning_.c_str();
+    }
+    return tables_->prefixes().take_warning();
+}
+
+void Context::trim(bool evict) {
+    tables_->prefixes().make_room(evict ? tables_->pool().blocks() : 0);
+    if (content_ != nullptr) {
+        content_->give_back(tables_->pool());
+    }
+}
+
+void Context::check() const {
+    const PagedContext * paged = PagedContext::of(*context_);
+    if (paged != nullptr && paged->has_pools()) {
+        paged->check();
+    }
+    if (ledger_ != nullptr) {
+        ledger_->check();
+    }
+}
+
+void Context::describe(ggml_paged_engine_info & info) const {
+    if (const PagedContext * paged = PagedContext::of(*context_)) {
+        const ggml_paged_llama_stats stats = paged->stats();
+        info.paged_layers = stats.paged_layers;
+        info.stock_layers = stats.stock_layers;
+        info.op_runs = stats.op_runs;
+    }
+    info.shares_prefixes = shares_;
+    info.planning_seconds = tables_->planning_seconds;
+    info.kv_bytes = memory_bytes(*context_);
+    info.description = description_.c_str();
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,266 @@
+#include "cpp/engine/engine.h"
+
+#include "cpp/common/arguments.h"
+#include "cpp/common/stopwatch.h"
+#include "cpp/engine/drafts.h"
+#include "cpp/llama/fingerprint.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace ggml_paged {
+namespace {
+
+ggml_paged_scheduler_params scheduler_params(const ggml_paged_engine_params & engine, const Context & context) {
+    ggml_paged_scheduler_params params;
+    ggml_paged_scheduler_defaults(&params, sizeof(params));
+    params.batch_tokens = context.batch_tokens();
+    params.max_sequences = engine.max_sequences;
+    params.prefix_cache = engine.prefix_cache;
+    return params;
+}
+
+std::string scope_of(const Adapter & adapter, const char * salt) {
+    const std::string scope = adapter.lora != nullptr ? adapter_scope(adapter.lora->fingerprint, adapter.scale) : "";
+    return scope + (salt != nullptr ? std::string("/") + salt : "");
+}
+
+// A model may rule tokens out with -infinity.
+bool can_choose_from(const float * logits, int32_t count) {
+    int32_t finite = 0;
+    int32_t broken = 0;
+    for (int32_t i = 0; i < count; ++i) {
+        finite |= logits[i] > -INFINITY ? 1 : 0;
+        broken |= logits[i] < INFINITY ? 0 : 1;
+    }
+    return finite != 0 && broken == 0;
+}
+
+} // namespace
+
+Engine::Engine(const ggml_paged_engine_params & params)
+    : model_(params.model_path, params.gpu_layers), context_(model_, params),
+      scheduler_(context_.tables(), scheduler_params(params, context_)) {}
+
+ggml_paged_engine_info Engine::info() const {
+    ggml_paged_engine_info info{};
+    context_.describe(info);
+    info.vocabulary_size = model_.vocabulary_size();
+    info.max_length =
+        std::min({tables().pool().cells(), context_.sequence_tokens(), llama_model_n_ctx_train(&model_.get())}) + 1;
+    info.max_prompt_bytes = int64_t{info.max_length} * model_.longest_token_bytes();
+    info.has_tokenizer = model_.has_tokenizer();
+    info.chat_template = llama_model_chat_template(&model_.get(), nullptr);
+    info.end_tokens = model_.end_tokens().data();
+    info.end_token_count = static_cast<int32_t>(model_.end_tokens().size());
+    info.start_text = model_.text_of(llama_vocab_bos);
+    info.end_text = model_.text_of(llama_vocab_eos);
+    info.adds_start = model_.has_tokenizer() && llama_vocab_get_add_bos(llama_model_get_vocab(&model_.get()));
+    return info;
+}
+
+// The scheduler and Generation check the rest.
+void Engine::check(const ggml_paged_engine_request & request) const {
+    const int64_t needed = int64_t{request.prompt_length} + request.max_tokens - 1;
+    const auto require_room = [&](int32_t limit, const char * holder, const char * remedy) {
+        if (needed > limit) {
+            fail(GGML_PAGED_TOO_LARGE, "a prompt of ", request.prompt_length, " tokens with max_tokens ",
+                 request.max_tokens, " needs ", needed, " tokens of KV but ", holder, limit, ": shorten it", remedy);
+        }
+    };
+    require_room(tables().pool().cells(), "the pool holds ", " or raise kv_tokens");
+    require_room(context_.sequence_tokens(), "a sequence's share of the cache is ", " or raise kv_tokens");
+    require_room(llama_model_n_ctx_train(&model_.get()), "the model was trained for ", "");
+    model_.check_tokens(request.prompt, request.prompt_length, "the prompt");
+}
+
+int64_t Engine::submit(const ggml_paged_engine_request & request) {
+    check(request);
+    Generation generation(model_, request, model_.adapter(request.adapter, request.adapter_scale));
+    const std::string scope = scope_of(generation.adapter(), request.cache_salt);
+
+    ggml_paged_request queued;
+    ggml_paged_request_defaults(&queued, sizeof(queued));
+    queued.prompt = request.prompt;
+    queued.prompt_length = request.prompt_length;
+    queued.max_tokens = request.max_tokens;
+    if (!request.ignore_eos) {
+        queued.stop_tokens = model_.end_tokens().data();
+        queued.stop_token_count = static_cast<int32_t>(model_.end_tokens().size());
+    }
+    queued.scope = scope.data();
+    queued.scope_bytes = scope.size();
+    queued.priority = request.priority;
+    queued.share = request.share < 0 ? !request.keep_logits : request.share > 0;
+    queued.keep = request.keep;
+    queued.parent = request.parent;
+    const int64_t id = scheduler_.submit(queued);
+    try {
+        generations_.emplace(id, std::move(generation));
+    } catch (...) {
+        scheduler_.abort(id);
+        throw;
+    }
+    return id;
+}
+
+void Engine::abort(int64_t id) {
+    scheduler_.abort(id);
+    generations_.erase(id);
+    const auto is_its = [&](const TokenReport & report) { return report.request == id; };
+    reports_.erase(std::remove_if(reports_.begin(), reports_.end(), is_its), reports_.end());
+}
+
+void Engine::run(double seconds) {
+    const double end = now_in_seconds() + seconds;
+    do {
+        step();
+    } while (!logits_.empty() && !streamed_ && kept_logits_.empty() && !scheduler_.has_result() &&
+             now_in_seconds() < end);
+}
+
+// All that can fail comes before the first sampler moves on.
+void Engine::step() {
+    kept_logits_.clear();
+    logits_.clear();
+    saved_logits_.clear();
+    sampled_.clear();
+    drafting_.clear();
+    failed_.clear();
+    streamed_ = false;
+    const Scheduler::Step & step = scheduler_.next_step();
+    if (step.empty()) {
+        return;
+    }
+    try {
+        compute(step);
+        if (!failed_.empty()) {
+            fail(GGML_PAGED_BAD_MODEL, "the logits hold nan or inf: the model or the adapter may be damaged, or the "
+                                       "adapter's scale too large");
+        }
+        for (size_t i = 0; i < step.size(); ++i) {
+            sample(step[i], &logits_[first_logits_[i]]);
+        }
+        scheduler_.commit(sampled_.data(), static_cast<int32_t>(sampled_.size()));
+    } catch (...) {
+        kept_logits_.clear();
+        scheduler_.cancel_step();
+        if (!failed_.empty()) {
+            context_.erase_overflow();
+        }
+        throw;
+    }
+    for (const int64_t id : drafting_) {
+        try_or_skip([&] { draft(id); });
+    }
+}
+
+// llama.cpp applies an adapter to a whole batch, so a step has a batch for each. Within it the chunks go in order of
+// sequence, because a cache that is not unified computes only neighbouring sequences together.
+void Engine::compute(const Scheduler::Step & step) {
+    const auto adapter_of = [&](size_t i) { return generations_.at(step[i].request).adapter().key(); };
+    order_.resize(step.size());
+    std::iota(order_.begin(), order_.end(), 0);
+    std::sort(order_.begin(), order_.end(), [&](size_t a, size_t b) {
+        return std::pair(adapter_of(a), step[a].sequence) < std::pair(adapter_of(b), step[b].sequence);
+    });
+    first_logits_.resize(step.size());
+    for (size_t first = 0, last = 0; first < step.size(); first = last) {
+        while (last < step.size() && adapter_of(order_[last]) == adapter_of(order_[first])) {
+            ++last;
+        }
+        compute_together(step, first, last);
+    }
+}
+
+void Engine::compute_together(const Scheduler::Step & step, size_t first, size_t last) {
+    const auto outputs_of = [&](const ggml_paged_chunk & chunk) {
+        return generations_.at(chunk.request).keeps_logits() ? chunk.length : chunk.samples ? 1 + chunk.drafts : 0;
+    };
+    context_.start_batch(generations_.at(step[order_[first]].request).adapter());
+    for (size_t i = first; i < last; ++i) {
+        context_.add(step[order_[i]], outputs_of(step[order_[i]]));
+    }
+    context_.compute();
+
+    int32_t row = 0;
+    for (size_t i = first; i < last; ++i) {
+        const ggml_paged_chunk & chunk = step[order_[i]];
+        const int32_t first_output = chunk.length - outputs_of(chunk);
+        first_logits_[order_[i]] = logits_.size();
+        for (int32_t t = 0; t < chunk.length; ++t, ++row) {
+            const bool chooses = chunk.samples && t >= chunk.length - 1 - chunk.drafts;
+            const float * logits = t >= first_output ? context_.logits(row) : nullptr;
+            if (chooses && !can_choose_from(logits, model_.vocabulary_size()) &&
+                (failed_.empty() || failed_.back() != chunk.request)) {
+                failed_.push_back(chunk.request);
+            }
+            if (logits != nullptr && last < step.size()) {
+                logits = saved_logits_.emplace_back(logits, logits + model_.vocabulary_size()).data();
+            }
+            logits_.push_back(logits);
+        }
+    }
+}
+
+// Goes on through the drafts for as long as the scheduler will: while each is the token chosen.
+void Engine::sample(const ggml_paged_chunk & chunk, const float * const * logits) {
+    Generation & generation = generations_.at(chunk.request);
+    const Request & request = *scheduler_.unfinished(chunk.request);
+    int32_t right = chunk.length - chunk.drafts; // of the chunk's tokens
+    if (chunk.samples) {
+        const size_t end = sampled_.size() + 1 + chunk.drafts;
+        for (int32_t index = request.generated();; ++index, ++right) {
+            const Generation::Choice choice = generation.next(request, index, logits[right - 1], candidates_, reports_);
+            sampled_.push_back(choice.token);
+            if (choice.stops) {
+                scheduler_.stop_after(chunk.request, index + 1);
+            }
+            if (choice.is_last || right == chunk.length || choice.token != chunk.tokens[right]) {
+                break;
+            }
+        }
+        sampled_.resize(end, -1);
+        streamed_ |= generation.streams();
+        if (generation.draft_tokens() > 0) {
+            drafting_.push_back(chunk.request);
+        }
+    }
+    for (int32_t t = 0; generation.keeps_logits() && t < right; ++t) {
+        kept_logits_.push_back({chunk.request, chunk.position + t, logits[t]});
+    }
+}
+
+void Engine::draft(int64_t id) {
+    if (const Request * request = scheduler_.unfinished(id)) {
+        const std::vector<int32_t> tokens = look_up_draft(request->text.tokens, generations_.at(id).draft_tokens());
+        scheduler_.set_draft(id, tokens.data(), static_cast<int32_t>(tokens.size()));
+    }
+}
+
+std::optional<ggml_paged_token> Engine::take_token() {
+    if (reports_.empty()) {
+        return std::nullopt;
+    }
+    const TokenReport & r = taken_report_ = std::move(reports_.front());
+    reports_.pop_front();
+    return ggml_paged_token{r.request,
+                            r.token,
+                            r.logprob,
+                            r.text.c_str(),
+                            r.text.size(),
+                            r.top_tokens.data(),
+                            r.top_logprobs.data(),
+                            static_cast<int32_t>(r.top_tokens.size())};
+}
+
+std::optional<ggml_paged_result> Engine::take_result() {
+    const auto result = scheduler_.take_result();
+    if (result) {
+        generations_.erase(result->request);
+    }
+    return result;
+}
+
+} // namespace ggml_paged

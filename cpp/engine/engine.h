@@ -1,0 +1,59 @@
+#pragma once
+
+#include "cpp/engine/generation.h"
+#include "cpp/scheduler/scheduler.h"
+
+#include <unordered_map>
+
+namespace ggml_paged {
+
+// Computes the scheduler's steps and samples their tokens. ggml_paged/engine.h describes the operations.
+class Engine {
+public:
+    explicit Engine(const ggml_paged_engine_params & params);
+
+    Model & model() { return model_; }
+    Context & context() { return context_; }
+    const Context & context() const { return context_; }
+    const Tables & tables() const { return *context_.tables(); }
+    const Scheduler & scheduler() const { return scheduler_; }
+    ggml_paged_engine_info info() const;
+
+    int64_t submit(const ggml_paged_engine_request & request);
+    void abort(int64_t id);
+    void step();
+    void run(double seconds);
+
+    const std::vector<int64_t> & failed() const { return failed_; }
+    const std::vector<ggml_paged_logits> & kept_logits() const { return kept_logits_; }
+    std::optional<ggml_paged_token> take_token();
+    std::optional<ggml_paged_result> take_result();
+
+private:
+    void check(const ggml_paged_engine_request & request) const;
+    void compute(const Scheduler::Step & step);
+    void compute_together(const Scheduler::Step & step, size_t first, size_t last);
+    void sample(const ggml_paged_chunk & chunk, const float * const * logits);
+    void draft(int64_t id);
+
+    Model model_;
+    Context context_;
+    Scheduler scheduler_;
+    std::unordered_map<int64_t, Generation> generations_;
+    std::deque<TokenReport> reports_;
+    TokenReport taken_report_{};
+
+    // Of the latest step.
+    std::vector<size_t> order_;
+    std::vector<size_t> first_logits_; // [chunk]: in `logits_`, which has an entry for each token, null or not
+    std::vector<const float *> logits_;
+    std::deque<std::vector<float>> saved_logits_; // of all but its last batch
+    std::vector<int32_t> sampled_;
+    std::vector<int64_t> drafting_;
+    std::vector<int64_t> failed_;
+    std::vector<ggml_paged_logits> kept_logits_;
+    std::vector<llama_token_data> candidates_;
+    bool streamed_ = false;
+};
+
+} // namespace ggml_paged

@@ -1,0 +1,132 @@
+#include "cpp/engine/sampler.h"
+
+#include "cpp/common/arguments.h"
+#include "cpp/engine/errors.h"
+
+#include <cmath>
+
+namespace ggml_paged {
+namespace {
+
+// Below this, dividing the logits could overflow, and the draw is all but greedy anyway.
+constexpr float min_temperature = 1e-5F;
+
+constexpr int64_t max_grammar_bytes = 1 << 20;
+
+void require_between(float value, float low, float high, const char * name) {
+    if (!(value >= low && value <= high)) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, name, " is ", value, " but must be from ", low, " to ", high);
+    }
+}
+
+void check(const ggml_paged_engine_request & request) {
+    if (!std::isfinite(request.temperature) || request.temperature < 0) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "temperature is ", request.temperature, " but must be 0 or more");
+    }
+    require_at_least(request.top_k, 0, "top_k");
+    require_between(request.top_p, 0, 1, "top_p");
+    require_between(request.min_p, 0, 1, "min_p");
+    require_between(request.typical_p, 0, 1, "typical_p");
+    require_between(request.repeat_penalty, 0.01F, 100, "repeat_penalty");
+    require_between(request.frequency_penalty, -100, 100, "frequency_penalty");
+    require_between(request.presence_penalty, -100, 100, "presence_penalty");
+    require_range(request.penalty_window, 0, 1 << 20, "penalty_window");
+}
+
+// In llama.cpp's usual order.
+llama_sampler_ptr make_chain(const ggml_paged_engine_request & r, int32_t vocabulary_size) {
+    const bool penalises = r.repeat_penalty != 1 || r.frequency_penalty != 0 || r.presence_penalty != 0;
+    if (r.temperature < min_temperature && !penalises && r.grammar == nullptr) {
+        return nullptr;
+    }
+    llama_sampler_ptr chain(llama_sampler_chain_init(llama_sampler_chain_default_params()));
+    const auto add = [&](llama_sampler * sampler) { llama_sampler_chain_add(chain.get(), sampler); };
+    if (penalises) {
+        add(llama_sampler_init_penalties(vocabulary_size, r.penalty_window, r.repeat_penalty, r.frequency_penalty,
+                                         r.presence_penalty));
+        for (int32_t i = std::max(0, r.prompt_length - r.penalty_window); i < r.prompt_length; ++i) {
+            llama_sampler_accept(chain.get(), r.prompt[i]);
+        }
+    }
+    if (r.temperature < min_temperature) {
+        add(llama_sampler_init_greedy());
+        return chain;
+    }
+    add(llama_sampler_init_top_k(r.top_k));
+    add(llama_sampler_init_typical(r.typical_p, 1));
+    add(llama_sampler_init_top_p(r.top_p, 1));
+    add(llama_sampler_init_min_p(r.min_p, 1));
+    add(llama_sampler_init_temp(r.temperature));
+    add(llama_sampler_init_dist(r.seed));
+    return chain;
+}
+
+llama_sampler_ptr make_grammar(const Model & model, const char * text) {
+    if (!model.has_tokenizer()) {
+        fail(GGML_PAGED_UNSUPPORTED, "this model has no tokenizer, so it cannot follow a grammar");
+    }
+    require_range(static_cast<int64_t>(std::strlen(text)), 1, max_grammar_bytes, "the grammar's length");
+    const LlamaErrors errors(LlamaErrors::Aborts::become_exceptions);
+    llama_sampler_ptr grammar(llama_sampler_init_grammar(llama_model_get_vocab(&model.get()), text, "root"));
+    if (!grammar) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "the grammar is no GBNF with a rule named root: ", errors.cause());
+    }
+    return grammar;
+}
+
+} // namespace
+
+Sampler::Sampler(const Model & model, const ggml_paged_engine_request & request)
+    : vocabulary_size_(model.vocabulary_size()) {
+    check(request);
+    chain_ = make_chain(request, vocabulary_size_);
+    if (request.grammar != nullptr) {
+        grammar_ = make_grammar(model, request.grammar);
+    }
+}
+
+// The grammar is slow over a whole vocabulary, so it first judges only the token that would be chosen without it.
+std::optional<int32_t> Sampler::sample(const float * logits, std::vector<llama_token_data> & candidates) {
+    if (!chain_) {
+        return static_cast<int32_t>(std::max_element(logits, logits + vocabulary_size_) - logits);
+    }
+    int32_t token = choose(logits, candidates, false);
+    if (grammar_) {
+        if (!grammar_allows(token)) {
+            token = choose(logits, candidates, true);
+        }
+        if (token < 0) {
+            return std::nullopt;
+        }
+        llama_sampler_accept(grammar_.get(), token);
+    }
+    llama_sampler_accept(chain_.get(), token);
+    return token;
+}
+
+int32_t Sampler::choose(const float * logits, std::vector<llama_token_data> & candidates, bool within_grammar) {
+    candidates.resize(vocabulary_size_);
+    for (int32_t token = 0; token < vocabulary_size_; ++token) {
+        candidates[token] = {token, logits[token], 0};
+    }
+    llama_token_data_array array = {candidates.data(), candidates.size(), -1, false};
+    if (within_grammar) {
+        llama_sampler_apply(grammar_.get(), &array);
+        const auto ruled_out = [](const llama_token_data & candidate) { return candidate.logit == -INFINITY; };
+        array.size = std::remove_if(array.data, array.data + array.size, ruled_out) - array.data;
+        if (array.size == 0) {
+            return -1;
+        }
+    }
+    llama_sampler_apply(chain_.get(), &array);
+    return array.data[array.selected].id;
+}
+
+bool Sampler::grammar_allows(int32_t token) {
+    llama_token_data candidate = {token, 0, 0};
+    llama_token_data_array array = {&candidate, 1, -1, false};
+    llama_sampler_apply(grammar_.get(), &array);
+    return candidate.logit != -INFINITY;
+}
+
+} // namespace ggml_paged

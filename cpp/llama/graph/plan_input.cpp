@@ -1,0 +1,123 @@
+#include "cpp/llama/graph/plan_input.h"
+
+#include "cpp/common/error.h"
+#include "cpp/common/stopwatch.h"
+#include "cpp/common/threads.h"
+#include "cpp/llama/graph/image_order.h"
+#include "ggml_paged/cuda.h"
+
+#include <llama-batch.h>
+#include <llama-cparams.h>
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+namespace ggml_paged {
+namespace {
+
+// The whole tensor is uploaded for each batch, and outgrowing it costs a new graph.
+int64_t with_room_to_grow(int64_t length) {
+    int64_t padded = 1024;
+    while (padded < length + length / 4) {
+        padded *= 2;
+    }
+    return padded;
+}
+
+} // namespace
+
+int32_t threads_for(const llama_cparams & cparams, const llama_ubatch & ubatch) {
+    const int32_t threads = ubatch.n_tokens > 1 ? cparams.n_threads_batch : cparams.n_threads;
+    return threads > 0 ? std::min(threads, max_threads) : GGML_DEFAULT_N_THREADS;
+}
+
+PlanInput::PlanInput(const llm_graph_context & graph, const CellTables & tables, const ggml_paged_plan_params & params)
+    : tables_(tables), params_(params) {
+    ggml_paged_plan * plan = nullptr;
+    require_ok(ggml_paged_plan_create(&params, &plan));
+    plan_.reset(plan);
+    if (params.cuda_device < 0) {
+        return;
+    }
+    // A batch that only reserves memory may name no sequences.
+    if (graph.ubatch.seq_id[0] != nullptr) {
+        plan_batch(graph.ubatch);
+        planned_ahead_ = true;
+    }
+    cuda_tables_ = ggml_new_tensor_1d(graph.ctx0, GGML_TYPE_I32, with_room_to_grow(tables_length()));
+    ggml_set_input(ggml_set_name(cuda_tables_, "paged_tables"));
+}
+
+bool PlanInput::serves(const CellTables & tables, const ggml_paged_plan_params & other) const {
+    const auto shape = [](const ggml_paged_plan_params & p) {
+        return std::tie(p.heads, p.kv_heads, p.k_dim, p.v_dim, p.cuda_device);
+    };
+    return &tables == &tables_ && shape(params_) == shape(other);
+}
+
+bool PlanInput::can_reuse(const llm_graph_params & graph) {
+    if (cuda_tables_ == nullptr) {
+        return params_.threads == threads_for(graph.cparams, graph.ubatch);
+    }
+    if (static_cast<int64_t>(graph.ubatch.n_tokens) != params_.queries) {
+        return false;
+    }
+    plan_batch(graph.ubatch);
+    planned_ahead_ = true;
+    return tables_length() <= cuda_tables_->ne[0];
+}
+
+void PlanInput::set_input(const llama_ubatch * ubatch) {
+    if (!std::exchange(planned_ahead_, false)) {
+        plan_batch(*ubatch);
+    }
+    // It has no memory if the card declined every node.
+    if (cuda_tables_ != nullptr && cuda_tables_->buffer != nullptr) {
+        require_ok(ggml_paged_cuda_write_tables(plan(), cuda_tables_));
+    }
+}
+
+// Like stock's mask, a token of several sequences attends as the first of them.
+void PlanInput::plan_batch(const llama_ubatch & ubatch) {
+    const Stopwatch stopwatch(tables_.planning_seconds);
+    query_sequences_.clear();
+    for (uint32_t i = 0; i < ubatch.n_tokens; ++i) {
+        query_sequences_.push_back(ubatch.seq_idx[ubatch.seq_id[i][0]]);
+    }
+    query_positions_.assign(ubatch.pos, ubatch.pos + ubatch.n_tokens);
+    run_counts_.clear();
+    runs_.clear();
+    for (uint32_t i = 0; i < ubatch.n_seqs_unq; ++i) {
+        const size_t earlier = runs_.size();
+        tables_.runs(ubatch.seq_id_unq[i], runs_);
+        if (ubatch.is_pos_2d() && ImageOrder::is_needed(runs_.data() + earlier, runs_.data() + runs_.size())) {
+            rank_images(ubatch, static_cast<int32_t>(i), earlier);
+        }
+        run_counts_.push_back(static_cast<int32_t>(runs_.size() - earlier));
+    }
+    require_ok(ggml_paged_plan_set_runs(plan(), static_cast<int32_t>(run_counts_.size()), run_counts_.data(),
+                                        runs_.data(), params_.queries, query_sequences_.data(),
+                                        query_positions_.data()));
+}
+
+// Replaces the positions of the batch's sequence `index`, whose runs are the last.
+void PlanInput::rank_images(const llama_ubatch & ubatch, int32_t index, size_t first_run) {
+    const ImageOrder order(tables_.cells(), ubatch.seq_id_unq[index]);
+    runs_.resize(first_run);
+    order.add_runs(runs_);
+    const size_t tokens = ubatch.n_tokens;
+    for (size_t i = 0; i < tokens; ++i) {
+        if (query_sequences_[i] == index) {
+            query_positions_[i] = order.rank_of({ubatch.pos[i], ubatch.pos[tokens + i], ubatch.pos[2 * tokens + i]});
+        }
+    }
+}
+
+int64_t PlanInput::tables_length() const {
+    int64_t length = 0;
+    require_ok(ggml_paged_cuda_tables_length(plan(), &length));
+    return length;
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,25 @@
+#include "cpp/llama/graph/slopes_input.h"
+
+#include <cmath>
+
+namespace ggml_paged {
+
+// A geometric series over the largest power of two of heads. The heads beyond take the steps between its terms.
+SlopesInput::SlopesInput(ggml_context * ctx, int64_t heads, float max_bias)
+    : tensor_(ggml_new_tensor_1d(ctx, GGML_TYPE_F32, heads)) {
+    ggml_set_input(ggml_set_name(tensor_, "paged_slopes"));
+    const double in_series = std::exp2(std::floor(std::log2(static_cast<double>(heads))));
+    for (int32_t head = 0; head < heads; ++head) {
+        const double step = head < in_series ? head + 1 : head - in_series + 0.5;
+        slopes_.push_back(static_cast<float>(std::exp2(-max_bias * step / in_series)));
+    }
+}
+
+// It has no memory if a card declined every node.
+void SlopesInput::set_input(const llama_ubatch *) {
+    if (tensor_->buffer != nullptr) {
+        ggml_backend_tensor_set(tensor_, slopes_.data(), 0, ggml_nbytes(tensor_));
+    }
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,268 @@
+#include "cpp/llama/memory/cell_tables.h"
+
+#include "cpp/common/error.h"
+
+#include <llama-context.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace ggml_paged {
+namespace {
+
+// (position, cell), the order of llama_kv_cells::seq_pos_get.
+std::pair<int32_t, int32_t> last_of(const ggml_paged_run & run) {
+    return {run.position + run.length - 1, run.slot + run.length - 1};
+}
+
+void append(std::vector<ggml_paged_run> & runs, int32_t position, int32_t cell) {
+    if (!runs.empty() && last_of(runs.back()) == std::pair(position - 1, cell - 1)) {
+        ++runs.back().length;
+    } else {
+        runs.push_back({cell, 1, position});
+    }
+}
+
+bool same_run(const ggml_paged_run & a, const ggml_paged_run & b) {
+    return a.slot == b.slot && a.length == b.length && a.position == b.position;
+}
+
+std::vector<ggml_paged_run> read_runs(const llama_kv_cells & cells, int32_t sequence) {
+    std::vector<ggml_paged_run> runs;
+    for (const auto & [position, cell] : cells.seq_pos_get(sequence)) {
+        append(runs, position, static_cast<int32_t>(cell));
+    }
+    return runs;
+}
+
+} // namespace
+
+CellTables::CellTables(llama_context & context, llama_kv_cells & cells, int32_t blocks, KvBlocks content, Window sight,
+                       bool shares)
+    : Tables(blocks, content.block_size()), context_(context), cells_(cells), content_(std::move(content)),
+      sight_(sight), shares_(shares), known_(LLAMA_MAX_SEQ), placed_tails_(LLAMA_MAX_SEQ),
+      missed_a_move_(LLAMA_MAX_SEQ) {}
+
+void CellTables::gain(int32_t sequence, int32_t position, int32_t cell) {
+    // seq_cp offers a sequence the cells that it already holds.
+    if (pool_.references(cell) > 0 && cells_.seq_pos_get(sequence).count({position, cell}) > 0) {
+        return;
+    }
+    KnownRuns & known = known_[sequence];
+    if (!known.stale && (known.runs.empty() || last_of(known.runs.back()) < std::pair(position, cell))) {
+        append(known.runs, position, cell);
+    } else {
+        known.stale = true;
+    }
+    pool_.retain(cell);
+}
+
+void CellTables::lose(int32_t sequence, int32_t cell) {
+    auto & [runs, stale] = known_[sequence];
+    if (!stale && last_of(runs.back()).second == cell) {
+        runs.resize(runs.size() - (--runs.back().length == 0 ? 1 : 0));
+    } else if (!stale && runs[0].slot == cell) {
+        runs[0] = {cell + 1, runs[0].length - 1, runs[0].position + 1};
+        runs.erase(runs.begin(), runs.begin() + (runs[0].length == 0 ? 1 : 0));
+    } else {
+        stale = true;
+    }
+    if (length(sequence) == 1) {
+        missed_a_move_[sequence] = false;
+    }
+    pool_.release(cell);
+}
+
+// A clear may zero the KV, and a restore writes any cell, so no cached block outlives it.
+void CellTables::clear() {
+    std::fill(known_.begin(), known_.end(), KnownRuns());
+    std::fill(missed_a_move_.begin(), missed_a_move_.end(), false);
+    pool_.clear();
+    while (pool_.cached_blocks() > 0) {
+        prefixes().forget(pool_.oldest_cached());
+    }
+}
+
+// A block is opened whole, so that the tokens that follow find the rest of it free.
+void CellTables::vacate(const hooks::Cells & chosen) {
+    const uint32_t block_size = pool_.block_size();
+    for (const uint32_t cell : chosen) {
+        for (uint32_t i = 0; sight_.slides() && i < (cell % block_size == 0 ? block_size : 1); ++i) {
+            drop_passed(cell + i);
+        }
+        // A restored cell has no owner if its sequences lay past the saving context's n_seq_max.
+        if (!cells_.is_empty(cell) && pool_.references(static_cast<int32_t>(cell)) == 0) {
+            cells_.rm(cell);
+        }
+    }
+}
+
+// With all before it, because llama.cpp's callers take seq_pos_min for the start of an unbroken range.
+void CellTables::drop_passed(uint32_t cell) {
+    for (int32_t owner = 0; owner < LLAMA_MAX_SEQ && !cells_.is_empty(cell); ++owner) {
+        if (cells_.seq_has(cell, owner) && sight_.has_passed(cells_.pos_get(cell), cells_.seq_pos_max(owner))) {
+            while (cells_.seq_has(cell, owner)) {
+                cells_.seq_rm(cells_.seq_pos_get(owner).begin()->second, owner);
+            }
+        }
+    }
+}
+
+void CellTables::rehouse(int32_t sequence, const hooks::Cells & sources, const hooks::Cells & targets) {
+    std::vector<KvBlocks::Copy> copies;
+    for (size_t i = 0; i < sources.size(); ++i) {
+        if (cells_.seq_has(sources[i], sequence)) {
+            KvBlocks::add_copy(copies, static_cast<int32_t>(sources[i]), static_cast<int32_t>(targets[i]));
+        }
+    }
+    if (!copies.empty()) {
+        context_.synchronize();
+    }
+    for (const KvBlocks::Copy & copy : copies) {
+        content_.copy(copy);
+        for (int32_t from = copy.from, to = copy.to; from < copy.from + copy.cells; ++from, ++to) {
+            cells_.pos_set(to, cells_.pos_get(from));
+            cells_.ext_set(to, cells_.ext_get(from));
+            cells_.shift[to] = cells_.shift[from]; // a rotation that the keys still await
+            cells_.seq_add(to, sequence);
+            cells_.seq_rm(from, sequence);
+        }
+    }
+}
+
+void CellTables::drop(int32_t sequence, const hooks::Cells & dropped) {
+    for (const uint32_t cell : dropped) {
+        if (cells_.seq_has(cell, sequence)) {
+            cells_.seq_rm(cell, sequence);
+        }
+    }
+}
+
+void CellTables::own_tail(int32_t sequence) {
+    const int32_t count = length(sequence) % pool_.block_size();
+    if (count == 0 || pool_.can_extend(tail(sequence))) {
+        return;
+    }
+    prefixes().make_room(1);
+    if (const std::optional<int32_t> block = pool_.free_block()) {
+        hooks::Cells sources;
+        hooks::Cells targets;
+        auto entry = std::prev(cells_.seq_pos_get(sequence).end(), count);
+        for (int32_t i = 0; i < count; ++i, ++entry) {
+            sources.push_back(entry->second);
+            targets.push_back(*block * pool_.block_size() + i);
+        }
+        rehouse(sequence, sources, targets);
+    }
+}
+
+std::vector<int32_t> CellTables::sequences() const {
+    std::vector<int32_t> ids;
+    for (int32_t sequence = 0; sequence < LLAMA_MAX_SEQ; ++sequence) {
+        if (length(sequence) > 0) {
+            ids.push_back(sequence);
+        }
+    }
+    return ids;
+}
+
+int32_t CellTables::length(int32_t sequence) const {
+    return static_cast<int32_t>(cells_.seq_pos_get(sequence).size());
+}
+
+Tail CellTables::tail(int32_t sequence) const {
+    const auto & held = cells_.seq_pos_get(sequence);
+    return held.empty() ? Tail() : static_cast<int32_t>(held.rbegin()->second);
+}
+
+void CellTables::runs(int32_t sequence, std::vector<ggml_paged_run> & out) const {
+    KnownRuns & known = known_[sequence];
+    if (known.stale) {
+        known = {read_runs(cells_, sequence), false};
+    }
+    out.insert(out.end(), known.runs.begin(), known.runs.end());
+}
+
+// Through the whole memory, which may have sliding-window or recurrent layers beside these cells.
+void CellTables::drop_after(int32_t sequence, int32_t length) {
+    context_.get_memory()->seq_rm(sequence, length > 0 ? length : -1, -1);
+}
+
+int32_t CellTables::whole_block(int32_t sequence, int32_t index) const {
+    const int32_t block_size = pool_.block_size();
+    const auto & held = cells_.seq_pos_get(sequence);
+    auto entry = held.lower_bound({index * block_size, 0});
+    const int32_t block = entry != held.end() ? static_cast<int32_t>(entry->second) / block_size : -1;
+    for (int32_t i = 0; i < block_size; ++i, ++entry) {
+        if (entry == held.end() ||
+            *entry != std::pair(index * block_size + i, static_cast<uint32_t>(block * block_size + i))) {
+            return -1;
+        }
+    }
+    return block;
+}
+
+// A cached block's cells are empty.
+void CellTables::take_cell(int32_t sequence, int32_t cell, int32_t token) {
+    if (cells_.is_empty(cell)) {
+        llama_kv_cell_ext extra;
+        extra.tok = token;
+        cells_.pos_set(cell, length(sequence));
+        cells_.ext_set(cell, extra);
+    }
+    cells_.seq_add(cell, sequence);
+}
+
+void CellTables::attach(int32_t sequence, int32_t block, const int32_t * tokens) {
+    for (int32_t i = 0; i < pool_.block_size(); ++i) {
+        take_cell(sequence, block * pool_.block_size() + i, tokens[i]);
+    }
+}
+
+// Runs could step over the rest of a shared block, but repeated forks would leave most blocks empty. So it is copied.
+void CellTables::fork(int32_t parent, int32_t child, int32_t length) {
+    const int32_t block_size = pool_.block_size();
+    auto entry = cells_.seq_pos_get(parent).begin();
+    for (int32_t i = 0; i < length / block_size * block_size; ++i, ++entry) {
+        cells_.seq_add(entry->second, child);
+    }
+    if (length % block_size == 0) {
+        return;
+    }
+    prefixes().make_room(1);
+    if (const std::optional<int32_t> block = pool_.free_block()) {
+        content_.copy({static_cast<int32_t>(entry->second), *block * block_size, length % block_size});
+        for (int32_t i = 0; i < length % block_size; ++i, ++entry) {
+            take_cell(child, *block * block_size + i, cells_.ext_get(entry->second).tok);
+        }
+    }
+}
+
+void CellTables::check() const {
+    for (int32_t sequence = 0; sequence < LLAMA_MAX_SEQ; ++sequence) {
+        const KnownRuns & known = known_[sequence];
+        const std::vector<ggml_paged_run> actual = read_runs(cells_, sequence);
+        if (!known.stale && !std::equal(actual.begin(), actual.end(), known.runs.begin(), known.runs.end(), same_run)) {
+            fail(GGML_PAGED_INTERNAL, "the runs kept for sequence ", sequence, " differ from its cells");
+        }
+    }
+    Tables::check();
+}
+
+void hooks::cell_gains(CellTables & tables, int32_t sequence, int32_t position, uint32_t cell) {
+    tables.gain(sequence, position, static_cast<int32_t>(cell));
+}
+
+void hooks::cell_loses(CellTables & tables, int32_t sequence, uint32_t cell) {
+    tables.lose(sequence, static_cast<int32_t>(cell));
+}
+
+void hooks::cells_clear(CellTables & tables) {
+    tables.clear();
+}
+
+void hooks::vacate(CellTables & tables, const Cells & cells) {
+    tables.vacate(cells);
+}
+
+} // namespace ggml_paged

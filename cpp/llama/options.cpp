@@ -1,0 +1,87 @@
+#include "cpp/llama/options.h"
+
+#include "cpp/cache/pool.h"
+#include "cpp/common/error.h"
+
+#include <llama-impl.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <string_view>
+
+namespace ggml_paged {
+namespace {
+
+enum class Flag : uint8_t { unset, off, on };
+
+std::atomic<Flag> flag{Flag::unset};
+std::atomic<Flag> exact_flag{Flag::unset};
+std::atomic<int32_t> block_size_flag{default_block_size};
+
+// llama_context_params cannot grow without breaking those who declare it themselves, as ctypes users do. So the
+// options travel beside it, on the thread that makes the call.
+thread_local const Options * options_in_force = nullptr;
+
+// A flag goes before its variable. The words are those that llama.cpp's programs take for a switch.
+bool is_on(Flag set, const char * variable) {
+    if (set != Flag::unset) {
+        return set == Flag::on;
+    }
+    const char * given = std::getenv(variable);
+    const std::string_view value = given != nullptr ? given : "";
+    if (value == "1" || value == "on" || value == "true" || value == "enabled") {
+        return true;
+    }
+    if (!(value.empty() || value == "0" || value == "off" || value == "false" || value == "disabled")) {
+        LLAMA_LOG_WARN("ggml-paged: %s is '%s', which is neither 1 nor 0; taking it for 0\n", variable, given);
+    }
+    return false;
+}
+
+} // namespace
+
+Options default_options() {
+    const bool exact = flag != Flag::off && is_on(exact_flag, "LLAMA_KV_EXACT");
+    return {exact || is_on(flag, "LLAMA_KV_PAGED"), exact, block_size_flag};
+}
+
+void enable_by_default(bool enabled) {
+    flag = enabled ? Flag::on : Flag::off;
+}
+
+void set_exact_by_default(bool exact) {
+    exact_flag = exact ? Flag::on : Flag::off;
+    if (exact) {
+        enable_by_default(true);
+    }
+}
+
+void set_default_block_size(int32_t block_size) {
+    check_block_size(block_size);
+    block_size_flag = block_size;
+}
+
+Options current_options() {
+    return options_in_force != nullptr ? *options_in_force : default_options();
+}
+
+// A cache's size is a multiple of 256, and must be whole blocks.
+void check_block_size(int32_t block_size) {
+    if (block_size < 1 || 256 % block_size != 0) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "block_size is ", block_size, " but must be a power of two up to 256");
+    }
+}
+
+llama_context * init_context(llama_model & model, const llama_context_params & params, const Options & options) {
+    check_block_size(options.block_size);
+    struct Scope {
+        explicit Scope(const Options & given) { options_in_force = &given; }
+        Scope(const Scope &) = delete;
+        Scope & operator=(const Scope &) = delete;
+        ~Scope() { options_in_force = nullptr; }
+    };
+    const Scope scope(options);
+    return llama_init_from_model(&model, params);
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,186 @@
+#include "cpp/matmul/strategy.h"
+
+#include "cpp/attention/cpu/kernels.h"
+#include "cpp/attention/tensor_rows.h"
+#include "cpp/common/arithmetic.h"
+
+#include "cpp/matmul/tag.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace ggml_paged {
+namespace {
+
+using Thread = ggml_paged_cpu_thread;
+
+constexpr int64_t padding = 4;
+
+// Up to this many are copied with the last, so that a small batch reads the weights once.
+constexpr int64_t most_padded_rows = 32;
+
+void write_tag(ggml_tensor & node, const ggml_paged_cpu_tag & tag) {
+    std::memcpy(reinterpret_cast<char *>(node.op_params) + GGML_PAGED_CPU_TAG_OFFSET, &tag, sizeof(tag));
+}
+
+char * row_of(const ggml_tensor & matrix, int64_t row) {
+    return static_cast<char *>(matrix.data) + row * matrix.nb[1];
+}
+
+void shape_as(ggml_tensor & tensor, void * data, int64_t rows, size_t row_bytes) {
+    tensor.data = data;
+    tensor.ne[1] = rows;
+    tensor.ne[2] = tensor.ne[3] = 1;
+    tensor.nb[1] = row_bytes;
+    tensor.nb[2] = tensor.nb[3] = rows * row_bytes;
+}
+
+// One matrix of each of a product's tensors, as a thread's own copies.
+struct Matrices {
+    ggml_tensor weights;
+    ggml_tensor x;
+    ggml_tensor result;
+
+    void compute(const Thread & thread, void * work = nullptr, size_t work_bytes = 0) {
+        write_tag(result, {});
+        result.src[0] = &weights;
+        result.src[1] = &x;
+        thread.compute(&thread, &result, false, work, work_bytes);
+    }
+};
+
+// Calls visit(Matrices, whether they are the first).
+template <typename Visit>
+void for_each_matrix(const ggml_tensor & node, const Visit & visit) {
+    for (int64_t i3 = 0; i3 < node.ne[3]; ++i3) {
+        for (int64_t i2 = 0; i2 < node.ne[2]; ++i2) {
+            Matrices m{*node.src[0], *node.src[1], node};
+            for (ggml_tensor * t : {&m.weights, &m.x, &m.result}) {
+                const size_t offset = i2 * t->ne[2] / node.ne[2] * t->nb[2] + i3 * t->ne[3] / node.ne[3] * t->nb[3];
+                shape_as(*t, row_of(*t, 0) + offset, t->ne[1], t->nb[1]);
+            }
+            visit(m, i2 + i3 == 0);
+        }
+    }
+}
+
+void run_our_kernel(const Thread * thread, const ggml_tensor * node, void *) {
+    // Shares end on cache lines of the result.
+    const auto cut = [&](int64_t index) {
+        return std::min(node->ne[0], ceil_div<int64_t>(node->ne[0], line_floats) * index / thread->count * line_floats);
+    };
+    Product product{};
+    product.weights = rows_of(*node->src[0]);
+    product.weights.cell_stride = node->src[0]->nb[1];
+    product.first = cut(thread->index);
+    product.last = cut(thread->index + 1);
+    product.x_stride = node->src[1]->nb[1] / sizeof(float);
+    product.rows = node->ne[1];
+    product.result_stride = node->nb[1] / sizeof(float);
+    for_each_matrix(*node, [&](const Matrices & m, bool) {
+        product.weights.data = static_cast<const char *>(m.weights.data);
+        product.x = static_cast<const float *>(m.x.data);
+        product.result = static_cast<float *>(m.result.data);
+        available_kernels().front().multiply(product);
+    });
+}
+
+// For x, for x in the type that the weights are multiplied by, and for the result.
+size_t padding_floats(const ggml_tensor & node) {
+    return most_padded_rows * (2 * node.src[0]->ne[0] + node.ne[0]);
+}
+
+// The rows from `first` on.
+void compute_padded(const Thread & thread, const Matrices & m, int64_t first, float * room) {
+    const int64_t rows = m.x.ne[1] - first;
+    const int64_t x_floats = most_padded_rows * m.x.ne[0];
+    Matrices padded = m;
+    shape_as(padded.x, room, round_up(rows, padding), m.x.ne[0] * sizeof(float));
+    shape_as(padded.result, room + 2 * x_floats, padded.x.ne[1], m.result.ne[0] * sizeof(float));
+    for (int64_t i = thread.index; i < padded.x.ne[1]; i += thread.count) {
+        std::memcpy(row_of(padded.x, i), row_of(m.x, first + std::min(i, rows - 1)), padded.x.nb[1]);
+    }
+    thread.wait(&thread);
+    padded.compute(thread, room + x_floats, x_floats * sizeof(float));
+    thread.wait(&thread);
+    for (int64_t i = thread.index; i < rows; i += thread.count) {
+        std::memcpy(row_of(m.result, first + i), row_of(padded.result, i), padded.result.nb[1]);
+    }
+}
+
+void run_in_fours(const Thread * thread, const ggml_tensor * node, void * room) {
+    const int64_t rows = node->ne[1];
+    const int64_t whole = rows % padding == 0 ? rows : rows / most_padded_rows * most_padded_rows;
+    for_each_matrix(*node, [&](const Matrices & m, bool is_first) {
+        if (!is_first) {
+            thread->wait(thread);
+        }
+        if (whole > 0) {
+            Matrices head = m;
+            for (ggml_tensor * t : {&head.x, &head.result}) {
+                shape_as(*t, t->data, whole, t->nb[1]);
+            }
+            head.compute(*thread);
+        }
+        if (whole < rows) {
+            compute_padded(*thread, m, whole, static_cast<FloatBuffer *>(room)->data());
+        }
+    });
+}
+
+void run_by_rows(const Thread * thread, const ggml_tensor * node, void *) {
+    for_each_matrix(*node, [&](Matrices m, bool is_first) {
+        if (!is_first) {
+            thread->wait(thread);
+        }
+        for (ggml_tensor * t : {&m.x, &m.result}) {
+            std::swap(t->ne[1], t->ne[2]);
+            t->nb[2] = t->nb[1];
+        }
+        m.compute(*thread);
+    });
+}
+
+void run_reference(const Thread * thread, const ggml_tensor * node, void *) {
+    ggml_tensor untagged = *node;
+    write_tag(untagged, {});
+    thread->compute(thread, &untagged, true, nullptr, 0);
+}
+
+} // namespace
+
+const char * name_of(MatmulStrategy way) {
+    constexpr const char * names[] = {"as it is", "on our kernel", "in fours", "by rows", "by the reference"};
+    return names[static_cast<int>(way)];
+}
+
+ggml_backend_buffer_t buffer_of(const ggml_tensor & weights) {
+    return (weights.view_src != nullptr ? *weights.view_src : weights).buffer;
+}
+
+std::vector<MatmulStrategy> strategies_for(const ggml_tensor & node) {
+    if (node.op == GGML_OP_MUL_MAT_ID) {
+        return {MatmulStrategy::stock, MatmulStrategy::reference};
+    }
+    const ggml_tensor & weights = *node.src[0];
+    if (buffer_of(weights) != nullptr && !ggml_backend_buffer_is_host(buffer_of(weights))) { // repacked
+        return {MatmulStrategy::stock, MatmulStrategy::in_fours, MatmulStrategy::by_rows};
+    }
+    if (weights.type != GGML_TYPE_F32 && weights.type != GGML_TYPE_F16 && weights.type != GGML_TYPE_BF16) {
+        return {MatmulStrategy::stock, MatmulStrategy::by_rows};
+    }
+    return {node.src[1]->type == GGML_TYPE_F32 ? MatmulStrategy::our_kernel : MatmulStrategy::by_rows};
+}
+
+void set_strategy(MatmulStrategy way, ggml_tensor & node, FloatBuffer & room) {
+    constexpr decltype(ggml_paged_cpu_tag::run) runs[] = {nullptr, run_our_kernel, run_in_fours, run_by_rows,
+                                                          run_reference};
+    if (way == MatmulStrategy::in_fours) {
+        room.reserve(padding_floats(node));
+    }
+    if (way != MatmulStrategy::stock) {
+        write_tag(node, {runs[static_cast<int>(way)], &room, GGML_PAGED_CPU_MAGIC});
+    }
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,55 @@
+#include "cpp/server/metrics.h"
+
+#include <algorithm>
+#include <sstream>
+
+namespace ggml_paged {
+
+void add_earlier(ServerStats & stats, const ServerStats & earlier) {
+    stats.peak_running = std::max(stats.peak_running, earlier.peak_running);
+    for (const auto counter :
+         {&ServerStats::refused, &ServerStats::preemptions, &ServerStats::recomputed_tokens,
+          &ServerStats::swapped_out_bytes, &ServerStats::swapped_in_bytes, &ServerStats::op_runs}) {
+        stats.*counter += earlier.*counter;
+    }
+}
+
+std::string as_metrics(const ServerStats & s) {
+    if (s.blocks == 0) {
+        return "";
+    }
+    std::ostringstream text;
+    text.imbue(std::locale::classic());
+    const auto add = [&](const std::string & name, auto value, const char * help) {
+        const bool counts = name.size() > 6 && name.substr(name.size() - 6) == "_total";
+        text << "# HELP llamacpp:kv_paged_" << name << ' ' << help << '\n'
+             << "# TYPE llamacpp:kv_paged_" << name << (counts ? " counter\n" : " gauge\n") << "llamacpp:kv_paged_"
+             << name << ' ' << value << '\n';
+    };
+    const auto share = [](int64_t part, int64_t whole) {
+        return static_cast<double>(part) / static_cast<double>(std::max<int64_t>(whole, 1));
+    };
+    add("block_size", s.block_size, "Tokens in a block");
+    add("blocks", s.blocks, "Blocks in the pool");
+    add("blocks_used", s.used_blocks, "Blocks that running requests hold");
+    add("blocks_cached", std::max<int64_t>(0, s.blocks - s.used_blocks - s.free_blocks),
+        "Blocks kept for reuse until the room is needed");
+    add("blocks_free", s.free_blocks, "Blocks that hold nothing");
+    add("pool_usage_ratio", share(s.used_blocks, s.blocks), "Used blocks over all blocks");
+    add("prefix_hit_ratio", share(s.cached_tokens, s.cached_tokens + s.prefilled_tokens),
+        "Prompt tokens that were reused, over all prompt tokens");
+    add("requests_running", s.running, "Requests that hold blocks");
+    add("requests_running_peak", s.peak_running, "The most that have held blocks at once");
+    add("requests_waiting", s.waiting, "Requests that wait for a slot or for blocks, paused ones included");
+    add("requests_refused_total", s.refused, "Requests answered with 503 because the queue was full");
+    add("preemptions_total", s.preemptions, "Times that a request was paused to free its blocks");
+    add("recomputed_tokens_total", s.recomputed_tokens, "Tokens computed again for an answer that had been paused");
+    add("swap_bytes", s.swap_bytes, "KV in host memory");
+    add("store_bytes", s.store_bytes, "KV in the prefix store");
+    add("swapped_out_bytes_total", s.swapped_out_bytes, "KV copied out of the pool");
+    add("swapped_in_bytes_total", s.swapped_in_bytes, "KV copied back");
+    add("op_runs_total", s.op_runs, "Runs of the paged attention op");
+    return text.str();
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,1 @@
+"""The C API in Python: the op, the block cache and the scheduler, none of which needs a model."""

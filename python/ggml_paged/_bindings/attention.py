@@ -1,0 +1,192 @@
+"""The op on numpy arrays, and on torch's or CuPy's on a card."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count, takewhile
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .._errors import InvalidArgumentError
+from .arrays import Strided, as_float32, empty_like, on_host, strided
+from .native import Handle, Struct, call, ffi, int32_array, lib, pointer_to, text_of
+
+_TYPE_OF_DTYPE = {"float16": "f16", "float32": "f32", "bfloat16": "bf16", "float8_e4m3fn": "f8_e4m3"}
+
+
+def kernels() -> list[str]:
+    """The kernels that this processor can run, fastest first and "reference" last."""
+    return [text_of(name) for name in takewhile(bool, map(lib.ggml_paged_kernel_name, count()))]
+
+
+@dataclass(frozen=True)
+class _Pool:
+    """K or V, as the op reads it."""
+
+    array: Strided
+    type: str
+    dim: int
+
+    def fields(self, name: str) -> dict[str, object]:
+        _, block_size, heads, width = self.array.shape
+        # An axis of length one may have any stride.
+        return {
+            name: ffi.cast("void *", self.array.address),
+            f"{name}_type": self.type,
+            f"{name}_head_stride": self.array.strides[2] if heads > 1 else width * self.array.itemsize,
+            f"{name}_slot_stride": max(0, self.array.strides[1 if block_size > 1 else 0]),
+        }
+
+
+def _quantised_dim(name: str, kv_type: str, row_bytes: int) -> int:
+    import gguf
+
+    if kv_type.upper() not in gguf.GGMLQuantizationType.__members__:
+        raise InvalidArgumentError(f"kv_type is {kv_type!r}, which is no ggml type: try f16, bf16, q8_0 or q4_0")
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kv_type.upper()]]
+    if row_bytes % size:
+        raise InvalidArgumentError(f"a head of {name} has {row_bytes} bytes, but {kv_type} comes in groups of {size}")
+    return row_bytes // size * values
+
+
+def _pool(name: str, given: Any, kv_type: str | None) -> _Pool:
+    array = strided(given, name)
+    if len(array.shape) != 4 or 0 in array.shape:
+        raise InvalidArgumentError(f"{name} must be [blocks, block_size, kv_heads, dim], none 0, not {array.shape}")
+    blocks, block_size, _, width = array.shape
+    strides = [stride for stride, length in zip(array.strides, array.shape, strict=True) if length > 1]
+    if (
+        (width > 1 and array.strides[3] != array.itemsize)
+        or (blocks > 1 and block_size > 1 and array.strides[0] != block_size * array.strides[1])
+        or min(strides, default=1) <= 0
+        or not array.native
+    ):
+        raise InvalidArgumentError(
+            f"{name} is never copied, so it needs contiguous heads and evenly spaced tokens, "
+            f"but its strides are {array.strides}: pass a contiguous copy"
+        )
+    if array.dtype == "uint8" and kv_type is not None:
+        return _Pool(array, kv_type, _quantised_dim(name, kv_type, width))
+    own_type = _TYPE_OF_DTYPE.get(array.dtype)
+    if own_type is None or kv_type not in (None, own_type):
+        raise InvalidArgumentError(
+            f"{name} is {array.dtype} with kv_type={kv_type!r}: pass float16 or float32, or uint8 and its kv_type"
+        )
+    return _Pool(array, own_type, width)
+
+
+def _per_head(name: str, values: ArrayLike | None, heads: int) -> NDArray[np.float32] | None:
+    if values is None:
+        return None
+    array = np.ascontiguousarray(on_host(values), dtype=np.float32)
+    if array.shape != (heads,):
+        raise InvalidArgumentError(f"{name} must have one value for each of the {heads} heads, not {array.shape}")
+    return array
+
+
+def _check_shapes(
+    q: Strided, k: _Pool, v: _Pool, tables: NDArray[np.int32], kv_lens: ArrayLike, q_lens: NDArray[np.int32]
+) -> None:
+    if not q.device == k.array.device == v.array.device:
+        raise InvalidArgumentError(
+            f"q is on {q.place}, k on {k.array.place} and v on {v.array.place}: move them to one"
+        )
+    if len(q.shape) != 3 or q.shape[2] != k.dim:
+        raise InvalidArgumentError(f"q must be [queries, heads, {k.dim}] to match k, not {q.shape}")
+    if k.array.shape[:3] != v.array.shape[:3]:
+        raise InvalidArgumentError(f"k is {k.array.shape} and v is {v.array.shape}, but only their dims may differ")
+    if not len(tables) == np.size(kv_lens) == len(q_lens):
+        raise InvalidArgumentError(
+            f"block_tables has {len(tables)} sequences, kv_lens {np.size(kv_lens)} and q_lens {len(q_lens)}"
+        )
+    if q_lens.sum() != q.shape[0]:
+        raise InvalidArgumentError(f"q has {q.shape[0]} queries but the sequences have {q_lens.sum()}: check q_lens")
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    block_tables: ArrayLike,
+    kv_lens: ArrayLike,
+    q_lens: ArrayLike | None = None,
+    *,
+    kv_type: str | Sequence[str] | None = None,
+    scale: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    chunk: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    threads: int | None = None,
+    kernel: str | None = None,
+    exact: bool = False,
+) -> Any:
+    """Attention of a ragged batch over KV that lies in blocks. Returns f32 [queries, heads, v_dim].
+
+    q: [queries, heads, dim], the sequences end to end. A sequence's queries are its last tokens.
+    k, v: [blocks, block_size, kv_heads, dim], never copied. float16 or float32; or, with `kv_type` such as "q8_0",
+        the uint8 arrays of `gguf.quants.quantize`. A pair of types gives k's and v's.
+    block_tables: [sequences, max_blocks]. Entries past `kv_lens` are ignored. An empty sequence's queries give zeros.
+    q_lens: one query for each sequence by default.
+    window: a query sees itself and the `window - 1` tokens before it.
+    chunk: the tokens are cut into chunks of this many, and a query sees only its own.
+    alibi_slopes, sinks: [heads].
+    kernel: one of `kernels()`; on a card, "cuda-tensor" or "cuda-plain".
+    exact: a query's result is the same bits in any batch and for any number of threads. On the CPU alone.
+
+    q, k and v may all be torch's or CuPy's arrays on one card. The result is then of q's kind, and complete on return.
+    """
+    k_type, v_type = (kv_type, kv_type) if kv_type is None or isinstance(kv_type, str) else kv_type
+    keys, values = _pool("k", k, k_type), _pool("v", v, v_type)
+    q = as_float32(q)
+    queries = strided(q, "q")
+    tables = int32_array(on_host(block_tables), "block_tables", 2)
+    kv_counts = int32_array(on_host(kv_lens), "kv_lens")
+    q_counts = np.ones_like(kv_counts) if q_lens is None else int32_array(on_host(q_lens), "q_lens")
+    _check_shapes(queries, keys, values, tables, kv_counts, q_counts)
+    for name, limit in {"window": window, "chunk": chunk}.items():
+        if limit is not None and limit < 1:
+            raise InvalidArgumentError(f"{name} is {limit} but must be at least 1, or None for no limit")
+
+    rows, heads, _ = queries.shape
+    blocks, block_size, kv_heads, _ = keys.array.shape
+    result = empty_like(q, (rows, heads, values.dim))
+    if rows == 0:
+        return result
+    output = strided(result, "the result")
+    shape = Struct(
+        "plan_params",
+        queries=rows,
+        slots=blocks * block_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        k_dim=keys.dim,
+        v_dim=values.dim,
+        window=window,
+        chunk=chunk,
+        threads=threads,
+        causal=bool(causal),
+        kernel=kernel,
+        exact=bool(exact),
+        cuda_device=queries.device,
+    )
+    arrays = Struct(
+        "arrays",
+        q=ffi.cast("float *", queries.address),
+        **keys.fields("k"),
+        **values.fields("v"),
+        alibi_slopes=_per_head("alibi_slopes", alibi_slopes, heads),
+        sinks=_per_head("sinks", sinks, heads),
+        scale=scale,
+        softcap=softcap,
+    )
+    with Handle("plan", shape.pointer) as plan, plan._locked() as pointer:
+        batch = (pointer_to(tables), tables.shape[1], block_size, pointer_to(kv_counts), pointer_to(q_counts))
+        call("plan_set_tables", pointer, len(tables), *batch)
+        call("attention_compute", pointer, arrays.pointer, ffi.cast("float *", output.address))
+        if queries.device is not None:
+            call("cuda_wait", queries.device, ffi.NULL)
+    return result

@@ -1,0 +1,1 @@
+"""Text generation with a model, and its comparison with stock llama.cpp."""

@@ -1,0 +1,44 @@
+"""Stock llama.cpp's modes. A comparison that leaves out its best one proves nothing."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from .engine import Engine
+
+# llama.cpp rounds each sequence's share of a split cache up to this.
+CELL_ROUNDING = 256
+
+
+@dataclass(frozen=True)
+class StockMode:
+    unified: bool
+    flash: bool
+
+    @property
+    def flags(self) -> list[str]:
+        return ["-kvu" if self.unified else "-no-kvu", "-fa", "on" if self.flash else "off"]
+
+    def __str__(self) -> str:
+        return " ".join(self.flags)
+
+    def engine(
+        self, model: Path, kv_tokens: int, max_sequences: int, threads: int | None, gpu_layers: int | None = None
+    ) -> Engine:
+        return Engine(
+            model,
+            kv_tokens,
+            max_sequences,
+            paged=False,
+            threads=threads,
+            flash_attention=self.flash,
+            kv_unified=self.unified,
+            gpu_layers=gpu_layers,
+        )
+
+
+STOCK_MODES = tuple(StockMode(unified, flash) for unified in (True, False) for flash in (False, True))
+
+
+def room_for(sequences: int, longest: int) -> int:
+    """The kv_tokens in which every mode holds all the sequences at once."""
+    return sequences * -(-longest // CELL_ROUNDING) * CELL_ROUNDING

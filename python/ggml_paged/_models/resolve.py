@@ -1,0 +1,123 @@
+"""From what a user calls a model to a GGUF file."""
+
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+from .._errors import ModelError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WEIGHT_TYPES = ("F16", "Q8_0", "F32")
+
+# Part of a converted file's path. Raise it when the converter's output changes, so that models are converted anew.
+CONVERSION_VERSION = 1
+
+_REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("GGML_PAGED_CACHE") or platformdirs.user_cache_dir("ggml-paged")).expanduser()
+
+
+def resolve_model(model: str | os.PathLike[str]) -> Path:
+    """The GGUF file for `model`, downloaded and converted if need be. `model` is one of:
+
+    - a GGUF file;
+    - a Hugging Face name, "owner/name", or a folder in that layout, of the Llama family. It is converted to F16,
+      or to Q8_0 or F32 with a suffix such as ":Q8_0";
+    - a GGUF file on Hugging Face, "owner/name/file.gguf".
+    """
+    given = os.fspath(model)
+    if not given:
+        raise ModelError("the model's name is empty")
+    if os.path.isfile(path := os.path.expanduser(given)):  # noqa: PTH111, PTH113 - pathlib's raise on odd names
+        return Path(path)
+    name, weight_type = _split_weight_type(path)
+    if os.path.isdir(name):  # noqa: PTH112
+        return _converted_folder(Path(name), weight_type)
+    if isinstance(model, str) and not os.path.isdir(name.partition("/")[0]):  # noqa: PTH112
+        if in_repository := re.fullmatch(rf"({_REPOSITORY})/(.+\.gguf)", given):
+            return _downloaded_file(in_repository[1], in_repository[2])
+        if re.fullmatch(_REPOSITORY, name) and not name.lower().endswith(".gguf"):
+            return _converted_repository(name, weight_type)
+    raise ModelError(
+        f"cannot load the model {given}: there is no such file, and it is no Hugging Face name like {DEFAULT_MODEL}"
+    )
+
+
+def _split_weight_type(model: str) -> tuple[str, str]:
+    found = re.fullmatch(r"(.+):(\w+)", model)
+    if found is None:
+        return model, WEIGHT_TYPES[0]
+    if found[2].upper() not in WEIGHT_TYPES:
+        raise ModelError(
+            f"cannot convert {found[1]} to {found[2]}: choose among {', '.join(WEIGHT_TYPES)}, or use llama-quantize"
+        )
+    return found[1], found[2].upper()
+
+
+@contextmanager
+def _downloading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # the hub's client passes on those of whichever HTTP library it uses
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(f"cannot download the model {name} from Hugging Face: {cause}") from error
+
+
+def _downloaded_file(repository: str, file: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    with _downloading(f"{repository}/{file}"):
+        return Path(hf_hub_download(repository, file))
+
+
+def _converted_repository(name: str, weight_type: str) -> Path:
+    target = _target(name.replace("/", "--"), weight_type)
+    if not target.is_file():
+        from huggingface_hub import hf_hub_download, snapshot_download
+
+        from .convert import read_config
+
+        with _downloading(name):
+            read_config(Path(hf_hub_download(name, "config.json")).parent, name)  # before gigabytes of weights
+            wanted = ["*.json", "*.jinja", "model*.safetensors", "tokenizer.model"]
+            folder = Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+        _convert_into(target, folder, name, weight_type)
+    return target
+
+
+def _converted_folder(folder: Path, weight_type: str) -> Path:
+    folder = folder.resolve()
+    files = sorted(
+        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in folder.iterdir() if file.is_file()
+    )
+    target = _target(f"{folder.name}-{hashlib.sha256(repr((folder, files)).encode()).hexdigest()[:12]}", weight_type)
+    if not target.is_file():
+        _convert_into(target, folder, str(folder), weight_type)
+    return target
+
+
+def _target(stem: str, weight_type: str) -> Path:
+    return cache_folder() / f"models-v{CONVERSION_VERSION}" / f"{stem}-{weight_type}.gguf"
+
+
+def _convert_into(target: Path, folder: Path, name: str, weight_type: str) -> None:
+    """The file appears whole or not at all."""
+    from .convert import convert
+
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix="converting-") as scratch:
+            convert(folder, Path(scratch, target.name), name, weight_type)
+            Path(scratch, target.name).replace(target)
+    except OSError as error:
+        raise ModelError(f"cannot convert the model {name} into {target.parent}: {error}") from error

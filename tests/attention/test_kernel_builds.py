@@ -1,0 +1,68 @@
+"""The kernels in builds other than the installed one. See c/kernels_alone.cpp."""
+
+import os
+import platform
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ggml_paged
+from support import ROOT, run
+
+SOURCES = [
+    "tests/attention/kernels_alone.cpp",
+    *(
+        f"cpp/attention/{name}.cpp"
+        for name in ("cpu_plan", "kernels", "layout", "plan", "reference", "segments", "sequences", "state")
+    ),
+    *(f"cpp/common/{name}.cpp" for name in ("error", "threads")),
+]
+
+
+def build(folder, compiler, kernels, flags, defines=None):
+    """`kernels` has the flags of each instruction set."""
+    common = [compiler, "-std=c++17", "-pthread", f"-I{ROOT}", *flags]
+    units = []
+    for isa, isa_flags in kernels.items():
+        names = [f"-DGGML_PAGED_ISA={isa}", f'-DGGML_PAGED_SIMD_HEADER="cpp/simd/{isa}.h"']
+        units.append([ROOT / "cpp/attention/cpu/kernel.cpp", *names, "-ffp-contract=off", *isa_flags])
+    defines = defines or [f"-DGGML_PAGED_HAS_{isa.upper()}" for isa in kernels]
+    units += [[ROOT / source, *defines] for source in SOURCES]
+    objects = [folder / f"{i}.o" for i in range(len(units))]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda unit, target: run(*common, "-c", *unit, "-o", target), units, objects))
+    run(*common, *objects, "-o", folder / "program")
+    return folder / "program"
+
+
+def assert_each_test_passes(command, kernels):
+    names = run(*command).stdout.split()
+    assert names
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        ran = dict(zip(names, pool.map(lambda name: set(run(*command, name).stdout.split()), names), strict=True))
+    assert ran == {name: set(kernels) for name in names}
+
+
+def compiles(folder, source, *flags):
+    return run("c++", *flags, "-xc++", "-", "-o", folder / "probe", stdin=source, check=False).returncode == 0
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm the other tests run NEON itself")
+def test_neon_matches_the_reference_under_emulation(tmp_path):
+    if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
+        pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
+    kernels = {"neon": [], "portable": []}
+    program = build(tmp_path, "aarch64-linux-gnu-g++", kernels, ["-O2", "-static"])
+    assert_each_test_passes(["qemu-aarch64", program], kernels)
+
+
+@pytest.mark.skipif("avx512" in ggml_paged.kernels(), reason="the other tests run AVX-512 itself")
+def test_avx512_matches_the_reference_through_simde(tmp_path):
+    if not compiles(tmp_path, "#include <simde/simde-common.h>\nint main() {}"):
+        pytest.skip("needs Debian's libsimde-dev")
+    kernels = {
+        "avx512": [f"-I{ROOT}/tests/attention/simde", "-DSIMDE_NO_NATIVE", "-O0", "-Wno-psabi"],
+        "portable": ["-O0"],
+    }
+    assert_each_test_passes([build(tmp_path, "c++", kernels, ["-O1"], ["-DGGML_PAGED_EMULATES_AVX512"])], kernels)

@@ -1,0 +1,214 @@
+// Stands in for ggml-cuda, so that llama.cpp can offload layers to the twin's cards. EMULATOR_GPUS lists those that it
+// shows, as digits.
+//
+// Our node goes through the same two hooks as in ggml-cuda, and as there, its launches are captured and then replayed
+// for as long as the node stays the same. Every other op runs on the CPU back end.
+#include "cuda/hooks/ggml-paged-cuda-hooks.h"
+#include "driver.h"
+
+#include <ggml-backend-impl.h>
+#include <ggml-cpp.h>
+#include <ggml-cpu.h>
+#include <ggml-impl.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <map>
+
+namespace {
+
+struct Device {
+    int card;
+    std::string name;
+    std::string address;
+    ggml_backend_device device;
+    ggml_backend_buffer_type memory;
+};
+
+std::deque<Device> & devices() {
+    static auto * all = new std::deque<Device>; // ggml may ask until the process has ended
+    return *all;
+}
+
+template <typename Object>
+Device & device_of(Object * object) {
+    return *static_cast<Device *>(object->context);
+}
+
+// With EMULATOR_UNHOOKED set, it is a ggml-cuda that knows nothing of us.
+bool is_ours(const ggml_tensor * node) {
+    return ggml_paged::hooks::is_cuda_attention(node) && std::getenv("EMULATOR_UNHOOKED") == nullptr;
+}
+
+// `verify` takes its tolerance from how far stock's modes differ. ggml-cuda's flash attention keeps q, its weights and
+// its sums in f16, and the CPU's does not. Rounding q and the result once is the least of that error.
+void round_to_f16(const ggml_tensor & t) {
+    for (int64_t row = 0; row < ggml_nrows(&t); ++row) {
+        const size_t offset =
+            row % t.ne[1] * t.nb[1] + row / t.ne[1] % t.ne[2] * t.nb[2] + row / t.ne[1] / t.ne[2] * t.nb[3];
+        auto * values = reinterpret_cast<float *>(static_cast<char *>(t.data) + offset);
+        for (int64_t i = 0; i < t.ne[0]; ++i) {
+            values[i] = ggml_fp16_to_fp32(ggml_fp32_to_fp16(values[i]));
+        }
+    }
+}
+
+class Stream {
+public:
+    explicit Stream(const Device & device) : device_(device) { ggml_backend_cpu_set_n_threads(cpu_.get(), 1); }
+
+    Stream(const Stream &) = delete;
+    Stream & operator=(const Stream &) = delete;
+
+    ~Stream() {
+        if (captures_ > 0) {
+            std::fprintf(stderr, "twin: %s captured %d and replayed %d\n", device_.name.c_str(), captures_, replays_);
+        }
+    }
+
+    ggml_status compute(ggml_cgraph * graph) {
+        cudaSetDevice(device_.card);
+        for (int i = 0; i < graph->n_nodes; ++i) {
+            if (!(is_ours(graph->nodes[i]) ? attend(graph->nodes[i]) : run_on_cpu(*graph, i))) {
+                return GGML_STATUS_FAILED;
+            }
+        }
+        return GGML_STATUS_SUCCESS;
+    }
+
+private:
+    struct Recording {
+        std::string node;
+        twin::Capture capture;
+    };
+
+    bool run_on_cpu(ggml_cgraph graph, int index) {
+        graph.nodes += index;
+        graph.n_nodes = 1;
+        graph.uid = 0;
+        const ggml_tensor & node = *graph.nodes[0];
+        if (node.op == GGML_OP_FLASH_ATTN_EXT) {
+            round_to_f16(*node.src[0]);
+        }
+        const ggml_status status = ggml_backend_graph_compute(cpu_.get(), &graph);
+        if (node.op == GGML_OP_FLASH_ATTN_EXT) {
+            round_to_f16(node);
+        }
+        return status == GGML_STATUS_SUCCESS;
+    }
+
+    std::string bytes_of(const ggml_tensor * node) const {
+        std::string bytes(reinterpret_cast<const char *>(node), sizeof(*node));
+        for (const ggml_tensor * source : node->src) {
+            if (source != nullptr) {
+                GGML_ASSERT(source->buffer->buft == &device_.memory);
+                bytes.append(reinterpret_cast<const char *>(&source->data), sizeof(void *));
+                bytes.append(reinterpret_cast<const char *>(source->ne), sizeof(source->ne));
+                bytes.append(reinterpret_cast<const char *>(source->nb), sizeof(source->nb));
+            }
+        }
+        return bytes;
+    }
+
+    bool attend(const ggml_tensor * node) {
+        GGML_ASSERT(std::strchr(node->src[1]->name, '#') == nullptr && "the scheduler has copied the cache");
+        Recording & recording = recordings_[node];
+        if (std::string bytes = bytes_of(node); bytes != recording.node) {
+            recording.node = std::move(bytes);
+            ++captures_;
+            if (!recording.capture.record(
+                    [&](twin::Capture * stream) { return ggml_paged::hooks::launch_cuda_attention(node, stream); })) {
+                return false;
+            }
+        } else {
+            ++replays_;
+        }
+        return recording.capture.replay();
+    }
+
+    const Device & device_;
+    ggml_backend_ptr cpu_{ggml_backend_cpu_init()};
+    std::map<const ggml_tensor *, Recording> recordings_;
+    int captures_ = 0;
+    int replays_ = 0;
+};
+
+ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t bytes) {
+    ggml_backend_buffer_i calls{};
+    calls.free_buffer = [](ggml_backend_buffer_t buffer) { cudaFree(buffer->context); };
+    calls.get_base = [](ggml_backend_buffer_t buffer) { return buffer->context; };
+    calls.clear = [](ggml_backend_buffer_t buffer, uint8_t value) {
+        std::memset(buffer->context, value, buffer->size);
+    };
+    calls.set_tensor = [](ggml_backend_buffer_t, ggml_tensor * to, const void * from, size_t offset, size_t size) {
+        std::memcpy(static_cast<char *>(to->data) + offset, from, size);
+    };
+    calls.get_tensor = [](ggml_backend_buffer_t, const ggml_tensor * from, void * to, size_t offset, size_t size) {
+        std::memcpy(to, static_cast<const char *>(from->data) + offset, size);
+    };
+    void * memory = nullptr;
+    return cudaMalloc(&memory, bytes) == cudaSuccess ? ggml_backend_buffer_init(type, calls, memory, bytes) : nullptr;
+}
+
+ggml_backend_t open_stream(ggml_backend_dev_t device, const char *) {
+    static ggml_guid guid = {'t', 'w', 'i', 'n'};
+    ggml_backend_i calls{};
+    calls.get_name = [](ggml_backend_t backend) { return ggml_backend_dev_name(backend->device); };
+    calls.graph_compute = [](ggml_backend_t backend, ggml_cgraph * graph) {
+        return static_cast<Stream *>(backend->context)->compute(graph);
+    };
+    calls.free = [](ggml_backend_t backend) {
+        delete static_cast<Stream *>(backend->context);
+        delete backend;
+    };
+    return new ggml_backend{&guid, calls, device, new Stream(device_of(device))};
+}
+
+ggml_backend_device_i device_calls() {
+    ggml_backend_device_i calls{};
+    calls.get_name = calls.get_description = [](ggml_backend_dev_t d) { return device_of(d).name.c_str(); };
+    calls.get_memory = [](ggml_backend_dev_t, size_t * free, size_t * total) { *free = *total = size_t{8} << 30; };
+    calls.get_type = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_GPU; };
+    calls.get_props = [](ggml_backend_dev_t d, ggml_backend_dev_props * properties) {
+        properties->name = properties->description = device_of(d).name.c_str();
+        properties->type = GGML_BACKEND_DEVICE_TYPE_GPU;
+        properties->device_id = device_of(d).address.c_str();
+        ggml_backend_dev_memory(d, &properties->memory_free, &properties->memory_total);
+    };
+    calls.init_backend = open_stream;
+    calls.get_buffer_type = [](ggml_backend_dev_t d) { return &device_of(d).memory; };
+    calls.supports_buft = [](ggml_backend_dev_t d, ggml_backend_buffer_type_t type) { return type->device == d; };
+    calls.supports_op = [](ggml_backend_dev_t, const ggml_tensor * op) {
+        return op->op == GGML_OP_CUSTOM
+                   ? is_ours(op)
+                   : ggml_backend_dev_supports_op(ggml_backend_reg_dev_get(ggml_backend_cpu_reg(), 0), op);
+    };
+    return calls;
+}
+
+[[gnu::constructor]] void register_cards() {
+    const char * wanted = std::getenv("EMULATOR_GPUS");
+    if (wanted == nullptr) {
+        return;
+    }
+    static ggml_backend_reg registry{};
+    registry.api_version = GGML_BACKEND_API_VERSION;
+    registry.iface.get_name = [](ggml_backend_reg_t) { return "CUDA"; };
+    registry.iface.get_device_count = [](ggml_backend_reg_t) { return devices().size(); };
+    registry.iface.get_device = [](ggml_backend_reg_t, size_t index) { return &devices()[index].device; };
+    for (size_t index = 0; wanted[index] != '\0'; ++index) {
+        Device & device = devices().emplace_back();
+        device.card = wanted[index] - '0';
+        device.name = "CUDA" + std::to_string(index);
+        device.address = twin::pci_bus_id(device.card) + "-v" + std::to_string(index);
+        device.device = {device_calls(), &registry, &device};
+        device.memory = {{}, &device.device, &device};
+        device.memory.iface.get_name = [](ggml_backend_buffer_type_t type) { return device_of(type).name.c_str(); };
+        device.memory.iface.alloc_buffer = allocate;
+        device.memory.iface.get_alignment = [](ggml_backend_buffer_type_t) { return size_t{128}; };
+    }
+    ggml_backend_register(&registry);
+}
+
+} // namespace

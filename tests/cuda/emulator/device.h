@@ -1,0 +1,181 @@
+// cuda/device.h, for the CPU. That file says what each of these does.
+#pragma once
+
+#include "driver.h"
+#include "group.h"
+#include "warp.h"
+
+#include <ggml.h>
+
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+
+#define GGML_PAGED_DEVICE inline
+#define GGML_PAGED_KERNEL(threads, blocks) inline
+#define GGML_PAGED_UNROLL
+#define GGML_PAGED_ROLLED
+#define GGML_PAGED_UNROLL_TWICE
+
+namespace ggml_paged::gpu {
+
+constexpr bool compiles_tensor_kernel = true;
+
+template <typename Argument>
+cudaError_t launch(void (*kernel)(Argument), int blocks, int threads, size_t shared_bytes, cudaStream_t stream,
+                   const Argument & argument, bool /* early */ = false) {
+    return twin::launch(
+        reinterpret_cast<const void *>(kernel), [=] { kernel(argument); }, blocks, threads, shared_bytes, stream);
+}
+
+// Here a kernel has ended before the next starts.
+inline void let_next_kernel_start() {}
+inline void wait_for_earlier_kernels() {}
+
+// The read lets a sanitizer see the address.
+inline void prefetch(const void * line) {
+    [[maybe_unused]] const char byte = *static_cast<const volatile char *>(line);
+}
+
+inline int thread_index() {
+    return twin::position.thread;
+}
+
+inline int anew(int value) {
+    return value;
+}
+
+inline int block_index() {
+    return twin::position.block;
+}
+
+inline int block_count() {
+    return twin::position.blocks;
+}
+
+inline char * shared_memory() {
+    return twin::position.shared;
+}
+
+template <int Warps>
+void barrier(const char * file = __builtin_FILE(), int line = __builtin_LINE()) {
+    (Warps == 1 ? twin::warp_barrier : twin::block_barrier)({file, line});
+}
+
+template <typename T>
+T shuffle(T value, int lane) {
+    static_assert(sizeof(T) == sizeof(uint32_t));
+    twin::Shuffle operands = {0, lane, 0};
+    std::memcpy(&operands.value, &value, sizeof(T));
+    twin::meet_warp(twin::shuffle, &operands);
+    std::memcpy(&value, &operands.result, sizeof(T));
+    return value;
+}
+
+inline float shuffle_xor(float value, int mask) {
+    return shuffle(value, thread_index() ^ mask);
+}
+
+inline bool any_lane(bool condition) {
+    twin::meet_warp(twin::vote_any, &condition);
+    return condition;
+}
+
+template <int Bytes>
+void copy_async(void * to, const void * from, bool present) {
+    twin::start_copy(to, from, Bytes, present);
+}
+
+using twin::commit_copies;
+
+template <int Pending>
+void wait_for_copies(const char * file = __builtin_FILE(), int line = __builtin_LINE()) {
+    twin::wait_for_copies(Pending, {file, line});
+}
+
+template <bool Transposed>
+void load_matrices(uint32_t (&to)[4], const void * row) {
+    twin::check_shared(row, 16);
+    twin::MatrixLoad operands = {row, to};
+    twin::meet_warp(Transposed ? twin::load_matrices_transposed : twin::load_matrices, &operands);
+}
+
+template <bool Brain>
+void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    twin::Product operands = {c, a, {b0, b1}};
+    twin::meet_warp(Brain ? twin::multiply_bf16 : twin::multiply_f16, &operands);
+}
+
+inline bool has_group_products() {
+    return twin::current_device().architecture == 90;
+}
+
+inline void publish_panels() {}
+
+template <typename... Registers>
+void begin_group_products(Registers &...) {}
+
+template <typename Registers>
+void wait_for_group_products(Registers &, const char * file = __builtin_FILE(), int line = __builtin_LINE()) {
+    twin::wait_for_group_products({file, line});
+}
+
+inline uint64_t describe_operand(const void * panels, int offset) {
+    return static_cast<const char *>(panels) - shared_memory() + offset;
+}
+
+template <bool Brain, bool Adds>
+void group_multiply(float (*c)[4], uint64_t a, uint64_t b) {
+    twin::start_group_product({c, Brain, Adds, nullptr, a, b});
+}
+
+template <bool Brain>
+void group_multiply_add(float (*c)[4], const uint32_t (&a)[4], uint64_t b) {
+    twin::start_group_product({c, Brain, true, a, 0, b});
+}
+
+template <bool Brain>
+uint32_t pack(float low, float high) {
+    const auto bits = [](float value) -> uint32_t {
+        return Brain ? ggml_fp32_to_bf16(value).bits : ggml_fp32_to_fp16(value);
+    };
+    return bits(low) | bits(high) << 16;
+}
+
+inline float from_f16(uint16_t bits) {
+    return ggml_fp16_to_fp32(bits);
+}
+
+inline float from_bf16(uint16_t bits) {
+    return ggml_bf16_to_fp32({bits});
+}
+
+inline uint32_t unbias_and_scale(uint32_t values, uint32_t bias, uint32_t scale) {
+    const auto half = [&](int shift) {
+        const float level = from_f16(ggml_fp32_to_fp16(from_f16(values >> shift) - from_f16(bias >> shift)));
+        return level * from_f16(scale >> shift);
+    };
+    return pack<false>(half(0), half(16));
+}
+
+inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+    const uint64_t bytes = uint64_t{high} << 32 | low;
+    uint32_t picked = 0;
+    for (int i = 0; i < 4; ++i) {
+        picked |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+    }
+    return picked;
+}
+
+// The card flushes a subnormal result.
+inline float power_of_2(float exponent) {
+    const float power = std::exp2(exponent);
+    return power < FLT_MIN ? 0 : power;
+}
+
+inline float reciprocal(float value) {
+    const float result = 1 / value;
+    return std::abs(result) < FLT_MIN ? 0 : result;
+}
+
+} // namespace ggml_paged::gpu

@@ -1,0 +1,84 @@
+"""The twin must be able to fail, or passing on it would mean nothing."""
+
+import re
+import signal
+import sys
+
+import pytest
+
+import gpus
+from oracle import Batch, assert_close
+from support import BUILD, ROOT, python, run
+
+pytestmark = gpus.emulator_only
+
+SITES = {
+    f"{path.name}:{number}": found[1]
+    for path in sorted((ROOT / "cuda" / "kernels").glob("*.h"))
+    for number, line in enumerate(path.read_text().splitlines(), 1)
+    if (found := re.search(r"\b(barrier|wait_for_copies|wait_for_group_products)[<(]", line))
+}
+
+HOPPER = {"EMULATOR_HOPPER": "1"}
+
+
+def check_a_batch(kernel):
+    """Wide and narrow tasks, several to a block, one of K and V quantised."""
+    lengths = [(200, 1), (150, 60), (260, 2), (90, 40), (300, 1), (140, 30)]
+    stored, read_back = Batch.random(lengths, dim=128).stored_as("q8_0", "f16")
+    result = stored.paged(kernel=kernel, card=gpus.SINGLE, kv_type=("q8_0", "f16"))
+    assert_close(result, read_back.expected(), kernel)
+
+
+def test_the_kernels_have_barriers_and_waits_to_remove():
+    assert set(SITES.values()) == {"barrier", "wait_for_copies", "wait_for_group_products"}
+
+
+@pytest.mark.parametrize("site", SITES, ids=lambda site: f"{SITES[site]} at {site}")
+def test_removing_any_barrier_or_wait_is_caught(site):
+    # In a process of its own, because a kernel that reads a stale address may crash, as it would on a card.
+    kernel = gpus.PLAIN if site.startswith("plain") else gpus.TENSOR
+    code = f"""
+import os, test_twin
+test_twin.check_a_batch("{kernel}")
+print("sound with it", flush=True)
+os.environ["EMULATOR_OMIT"] = "{site}"
+test_twin.check_a_batch("{kernel}")
+"""
+    done = python(code, env=HOPPER if "group" in SITES[site] else {}, check=False)
+    assert done.stdout == "sound with it\n"
+    assert done.returncode == -signal.SIGSEGV or re.search(r"Not equal|in flight|different places", done.stderr)
+
+
+@pytest.fixture
+def sanitized():
+    library = BUILD / "bin" / "libemulator-sanitized.so"
+    needed = re.findall(r"=> (\S+/lib(?:asan|stdc\+\+)\S*)", run("ldd", library, check=False).stdout)
+    if not any("asan" in path for path in needed):
+        pytest.skip("needs GCC's AddressSanitizer")
+    options = "detect_leaks=0:detect_stack_use_after_return=0"
+    return {"EMULATOR_LIBRARY": str(library), "LD_PRELOAD": " ".join(needed), "ASAN_OPTIONS": options}
+
+
+def test_the_kernels_pass_the_grid_under_the_address_sanitizer(sanitized):
+    files = [ROOT / "tests" / f"test_{name}.py" for name in ("attention", "cuda_attention", "cuda_pool")]
+    done = run(sys.executable, "-m", "pytest", "-q", "--capture=sys", "-k", "cuda", *files, env=sanitized)
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 300
+
+
+def test_the_tensor_kernel_passes_the_grid_with_hoppers_products(sanitized):
+    tests = ["-k", gpus.TENSOR, ROOT / "tests" / "test_attention.py"]
+    done = run(sys.executable, "-m", "pytest", "-q", "--capture=sys", *tests, env=sanitized | HOPPER)
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 100
+
+
+@pytest.mark.parametrize("kernel", gpus.KERNELS)
+def test_the_sanitizer_sees_a_kernel_read_past_its_pool(kernel, sanitized):
+    code = f"""
+import gpus, numpy as np
+pool = gpus.GpuArray.of(np.zeros((1, 16, 1, 64), np.float16))
+twice = gpus.GpuArray(np.lib.stride_tricks.as_strided(pool._layout, (2, 16, 1, 64), (2048, 128, 128, 2)), pool.card)
+gpus.attention(np.zeros((1, 1, 64), np.float32), twice, twice, [[0, 1]], [17], kernel="{kernel}")
+"""
+    done = python(code, env=sanitized, check=False)
+    assert "heap-buffer-overflow" in done.stderr

@@ -1,0 +1,205 @@
+"""The manual's examples, on a tiny model. test_package.py, test_wheel.py and forks/ run those that build."""
+
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ggml_paged
+from ggml_paged import Engine
+from ggml_paged._models.resolve import DEFAULT_MODEL
+from ggml_paged._patcher.tree import to_patch
+from ggml_paged._paths import native_path
+from ggml_paged._server import Client, free_ports, running
+from ggml_paged.cli import _parser, serve
+from oracle import Batch, assert_close
+from serving import complete
+from support import ROOT, copy_stock_tree, run
+
+PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(language):
+    return {
+        f"{page.name}-{i}": code
+        for page, text in PAGES.items()
+        for i, code in enumerate(re.findall(rf"```{language}\n(.*?)```", text, flags=re.DOTALL))
+    }
+
+
+SNIPPETS = blocks("python")
+LINES = {name: [line.partition("  #")[0].strip() for line in code.splitlines()] for name, code in blocks("sh").items()}
+# SERVERS has the servers, and forks/ patches llama-cpp-python.
+SCRIPT_LINE = re.compile("printf|ggml-paged (?!serve|patch llama_cpp_python)")
+SCRIPTS = {
+    name: commands for name, lines in LINES.items() if (commands := [line for line in lines if SCRIPT_LINE.match(line)])
+}
+# test_serve.py starts replicas, and a test listens on no address but loopback.
+SERVERS = sorted(
+    {
+        line
+        for lines in LINES.values()
+        for line in lines
+        if re.match("ggml-paged serve|llama-server", line) and not re.search("--replicas|--host", line)
+    }
+)
+
+
+def with_model(text, model):
+    return text.replace(DEFAULT_MODEL, str(model)).replace("model.gguf", str(model))
+
+
+def stock_answers(model):
+    """The greedy answers to the two prompts that the README and docs/commands.md use."""
+    with Engine(model, 256, paged=False, flash_attention=False) as stock:
+        return stock.generate(["The capital of France is", "Once upon a time"], 32)
+
+
+def check_greedy_texts(printed, _, model):
+    assert printed == "".join(f"{answer.text}\n" for answer in stock_answers(model))
+
+
+def check_stored_prefix(printed, *_):
+    assert printed == "0\n352\n"  # The prompt has 355 tokens, which fill 22 blocks.
+
+
+def check_samples(printed, *_):
+    description, *samples, preemptions = printed.splitlines()
+    assert description.startswith("128 blocks of 16 tokens; paged attention in 3 of 3 layers")
+    indexes, texts = zip(*(re.fullmatch(r"(\d) (?:length|stop) (.+)", line).groups() for line in samples), strict=True)
+    assert (indexes, len(set(texts)), preemptions) == (("0", "0", "1", "1"), 4, "0")
+
+
+def check_stream_grammar_and_beam(printed, _, model):
+    *streamed, answers, beam = printed.splitlines()
+    assert 1 <= len(streamed) <= 24
+    assert all(-20 < float(line.rpartition(" ")[2]) < 0 for line in streamed)
+    assert re.fullmatch(r"\[Completion\(index=0, text=' \d+', [^)]*\)\]", answers)
+    with Engine(model, 256, paged=False, flash_attention=False) as stock:
+        best = stock.beam_search("The capital of France", 3, 8)[0]
+    assert beam.startswith(f"Beam(text={best.text!r}, tokens={best.tokens}, ")
+
+
+def check_attention(printed, variables, _):
+    assert printed == f"(6, 8, 64) {ggml_paged.kernels()}\n"
+    batch = Batch(*(variables[name] for name in "qkv"), np.array([[5, 0, 3], [7, 1, -1]]), [40, 20], [1, 5])
+    assert_close(variables["result"], batch.expected())
+
+
+def check_copy_on_write(printed, *_):
+    assert printed == "[36 37] BlockCopy(from_block=1, to_block=2, tokens=4) [0, 1] [0, 2]\n"
+
+
+def check_scheduler(printed, *_):
+    assert printed == "Result(request=0, tokens=[7, 7, 7], finish_reason='length', cached_tokens=0)\n"
+
+
+# Each key is a phrase that only its snippet has. The check takes the snippet's output, its variables and the model.
+SNIPPET_CHECKS = {
+    "print(completion.text)": check_greedy_texts,
+    "store=folder": check_stored_prefix,
+    "n=2, seed=1": check_samples,
+    "engine.astream(": check_stream_grammar_and_beam,
+    "ggml_paged.attention(": check_attention,
+    "cache.fork(": check_copy_on_write,
+    "ggml_paged.Scheduler(": check_scheduler,
+}
+
+
+def check_answers_file(_, folder, model):
+    written = [json.loads(line) for line in (folder / "answers.jsonl").read_text().splitlines()]
+    assert written == [vars(answer) for answer in stock_answers(model)]
+
+
+def check_verdict(printed, *_):
+    assert "paged attention in 3 of 3 layers" in printed
+    assert "PASSED" in printed.splitlines()
+
+
+def check_exact_verdict(printed, *_):
+    check_verdict(printed)
+    assert "; exact, with" in " ".join(printed.split())
+
+
+def check_patched_tree(printed, folder, _):
+    assert re.search(r"^Patched: changed [1-9]\d* of llama.cpp's files", printed, re.MULTILINE)
+    assert to_patch(folder / "fork", ROOT) == {}
+
+
+# Each key is a phrase that only its command has. The check takes the script's output, its folder and the model.
+COMMAND_CHECKS = {
+    "-o answers.jsonl": check_answers_file,
+    "verify -m": check_verdict,
+    "verify --exact": check_exact_verdict,
+    "patch path/to": check_patched_tree,
+}
+
+
+def check_for(example, checks):
+    found = [check for phrase, check in checks.items() if phrase in example]
+    assert len(found) == 1, f"{len(found)} checks in test_examples.py match this example, but it needs one:\n{example}"
+    return found[0]
+
+
+@pytest.mark.parametrize("name", SNIPPETS)
+def test_each_snippet_gives_the_right_output(name, tiny_model, capsys):
+    check, variables = check_for(SNIPPETS[name], SNIPPET_CHECKS), {}
+    exec(with_model(SNIPPETS[name], tiny_model()), variables)
+    check(capsys.readouterr().out, variables, tiny_model())
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_each_script_gives_the_right_output(name, tiny_model, tmp_path):
+    checks = [check_for(line, COMMAND_CHECKS) for line in SCRIPTS[name] if line.startswith("ggml-paged")]
+    assert checks, f"{name} runs no ggml-paged command whose result could be checked"
+    script = re.sub(r"path/to/\S*llama.cpp", "fork", with_model("\n".join(SCRIPTS[name]), tiny_model()))
+    if "fork" in script:
+        copy_stock_tree(tmp_path / "fork")
+    script = re.sub("^ggml-paged", f"{sys.executable} -m ggml_paged", script, flags=re.MULTILINE)
+    printed = run("sh", "-e", stdin=script, cwd=tmp_path).stdout
+    for check in checks:
+        check(printed, tmp_path, tiny_model())
+
+
+def test_each_check_still_has_an_example():
+    commands = [line for lines in SCRIPTS.values() for line in lines]
+    for checks, examples in ((SNIPPET_CHECKS, SNIPPETS.values()), (COMMAND_CHECKS, commands)):
+        assert [phrase for phrase in checks if not any(phrase in example for example in examples)] == []
+    assert {line.split()[0] for line in SERVERS} == {"ggml-paged", "llama-server"}
+
+
+@pytest.mark.parametrize("line", SERVERS)
+def test_the_servers_answer(line, tiny_model):
+    program, *words = shlex.split(with_model(line, tiny_model()))
+    folder = native_path("bin") if program == "llama-server" else Path(sys.executable).parent
+    client = Client(*free_ports(1))
+    with running([str(folder / program), *words, "--metrics", "--port", str(client.port)]) as process:
+        assert client.wait_for(process)
+        assert complete(client, [1, 2, 3])["tokens_predicted"] == 12
+        assert client.metrics()["op_runs_total"] > 0
+
+
+def test_each_benchmark_command_and_each_other_server_is_understood():
+    named = [command for text in PAGES.values() for command in re.findall(r"`ggml-paged (bench [^`]*)`", text)]
+    named += [line[11:] for lines in LINES.values() for line in lines if line.startswith("ggml-paged serve")]
+    assert len(named) > 8
+    for command, *words in map(shlex.split, named):
+        assert _parser().parse_args([command, *(serve.split(words)[0] if command == "serve" else words)]).run
+
+
+def test_each_link_leads_somewhere():
+    def anchors(page):
+        titles = re.findall("^#+ (.*)", PAGES.get(page, ""), re.MULTILINE)
+        return {"", *(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)}
+
+    link = re.compile(r"\]\((?!https:)([^)#]*)#?([^)]*)\)")
+    links = [(page, *found) for page, text in PAGES.items() for found in link.findall(text)]
+    assert len(links) > len(PAGES)
+    for page, name, anchor in links:
+        target = (page.parent / name).resolve() if name else page
+        assert target.exists(), f"{page.name}: {name}"
+        assert anchor in anchors(target), f"{page.name}: {name}#{anchor}"

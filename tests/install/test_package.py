@@ -1,0 +1,106 @@
+"""The ways to link the library, each with the programs in examples/."""
+
+import os
+import re
+import shlex
+import shutil
+
+import pytest
+
+from ggml_paged import Engine
+from ggml_paged._paths import native_path
+from support import ATTENTION_EXAMPLE_OUTPUT, BUILD, ROOT, cli, run
+
+LIB = native_path("lib")
+
+
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    build = tmp_path_factory.mktemp("examples")
+    run("cmake", "-S", ROOT / "examples", "-B", build, f"-Dggml-paged_DIR={cli('path', 'cmake').stdout.strip()}")
+    run("cmake", "--build", build)
+    return build
+
+
+def assert_attends(program, shared):
+    env = {"LD_LIBRARY_PATH": str(LIB)}
+    assert run(program, env=env).stdout == ATTENTION_EXAMPLE_OUTPUT
+    needed = run("ldd", program, env=env).stdout
+    assert ("libggml-paged" in needed, "libllama" in needed) == (shared, False)
+
+
+def test_find_package_links_the_op_shared_and_static(examples):
+    assert_attends(examples / "attention", shared=True)
+    assert_attends(examples / "attention-static", shared=False)
+
+
+def assert_prints_pythons_answers(printed, model, prompts):
+    """The examples print a line for each answer as it ends, with spaces for its control characters."""
+    with Engine(model) as engine:
+        expected = [re.sub(r"[\0-\x1f\x7f]", " ", f"{c.index}: {c.text}") for c in engine.generate(prompts)]
+    assert sorted(printed.removesuffix("\n").split("\n")) == expected
+
+
+@pytest.mark.parametrize("program", ["batching", "generate"])
+def test_the_examples_that_generate_agree_with_python(examples, tiny_model, program):
+    prompts = ["hello", "a longer prompt, of several blocks of tokens", "b", "the fourth"]
+    done = run(examples / program, tiny_model(), *prompts)
+    assert_prints_pythons_answers(done.stdout, tiny_model(), prompts)
+    assert program == "generate" or "paged attention in 3 of 3 layers" in done.stderr
+
+
+def compile_with_pkg_config(example, output, *query):
+    if not shutil.which("pkg-config"):
+        pytest.skip("needs pkg-config")
+    flags = run("pkg-config", "--cflags", "--libs", *query, env={"PKG_CONFIG_PATH": str(LIB / "pkgconfig")}).stdout
+    flags = flags.replace("-lggml-paged ", "-l:libggml-paged.a ") if "--static" in query else flags
+    run("cc", "-std=c99", "-Wall", "-Wextra", "-Werror", ROOT / "examples" / example, "-o", output, *shlex.split(flags))
+    return output
+
+
+@pytest.mark.parametrize("flags", [[], ["--static"]], ids=["shared", "static"])
+def test_pkg_config_links_the_op(tmp_path, flags):
+    assert_attends(compile_with_pkg_config("attention.c", tmp_path / "a", *flags, "ggml-paged"), shared=not flags)
+
+
+def test_pkg_config_links_libllama(tmp_path, tiny_model):
+    program = compile_with_pkg_config("batching.c", tmp_path / "a", "ggml-paged-llama")
+    done = run(program, tiny_model(), "hello", env={"LD_LIBRARY_PATH": str(LIB)})
+    assert_prints_pythons_answers(done.stdout, tiny_model(), ["hello"])
+    assert "paged attention in 3 of 3 layers" in done.stderr
+
+
+def test_add_subdirectory_takes_the_parents_ggml_and_fetches_nothing(tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+cmake_minimum_required(VERSION 3.21)
+project(parent C CXX)
+add_library(ggml INTERFACE)
+target_include_directories(ggml INTERFACE "{BUILD}/llama.cpp/ggml/include")
+target_link_libraries(ggml INTERFACE "{LIB}/libggml.so" "{LIB}/libggml-cpu.so" "{LIB}/libggml-base.so")
+add_subdirectory("{ROOT}" ggml-paged)
+add_executable(attention "{ROOT}/examples/attention.c")
+target_link_libraries(attention PRIVATE ggml-paged::ggml-paged)
+""")
+    run("cmake", "-S", tmp_path, "-B", tmp_path / "build", "-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON")
+    run("cmake", "--build", tmp_path / "build", "--parallel", os.cpu_count())
+    assert_attends(tmp_path / "build" / "attention", shared=False)
+
+
+def test_a_patched_tree_configures_without_python_and_libllama_takes_in_all_our_sources(tmp_path):
+    """`make test-forks` builds such a tree."""
+    off = [f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TOOLS", "TESTS", "EXAMPLES", "APP")]
+    off += [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("Python", "Python3")]
+    run("cmake", "-S", BUILD / "llama.cpp", "-B", tmp_path, "-G", "Unix Makefiles", *off)
+    linked = set(re.findall(r"cpp/\S+\.cpp(?=\.o)", (tmp_path / "src/CMakeFiles/llama.dir/link.txt").read_text()))
+    ours = {path.relative_to(ROOT).as_posix() for path in (ROOT / "cpp").rglob("*.cpp")}
+    assert linked == {name for name in ours if not name.startswith(("cpp/bench/", "cpp/engine/"))}
+
+
+@pytest.mark.parametrize("library", ["libggml-paged.so", "libggml-paged-engine.so", "libggml-paged.a"])
+def test_the_libraries_export_only_our_symbols(library):
+    scope = "--extern-only" if library.endswith(".a") else "--dynamic"
+    symbols = re.findall(r"^\w+ (\w) (\S+)$", run("nm", "--defined-only", scope, LIB / library).stdout, re.MULTILINE)
+    # An archive also offers its copies of the standard library's templates, which a linker merges with others.
+    names = [name for kind, name in symbols if library.endswith(".so") or kind not in "WVu"]
+    assert len(names) > 10
+    assert [name for name in names if not re.match(r"ggml_paged_|_Z(NK?|T[ISV]N)\d+ggml_paged", name)] == []

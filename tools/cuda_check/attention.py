@@ -1,0 +1,91 @@
+"""The op beside the card's read rate, ggml-cuda's flash attention, and whichever rivals are installed."""
+
+import dataclasses
+
+from ggml_paged import Error
+from ggml_paged._bench import Figures, run_program
+from ggml_paged._bench.attention import ATTENTION_ROWS, time_attention
+from ggml_paged._bench.attention_row import AttentionRow
+
+from . import rivals
+from .report import table
+
+ROWS = ATTENTION_ROWS | {
+    "short": AttentionRow(1, 256, 1, 32, 8, 128),
+    "gigabyte": AttentionRow(64, 4096, 1, 32, 8, 128),
+    "shared": AttentionRow(256, 16400, 1, 32, 8, 128, shared=16384),
+    "unshared": AttentionRow(256, 16384, 1, 32, 8, 128),
+}
+QUANTISED_ROWS = ("batch", "long", "prefill")
+
+# Ten times the largest L2 cache.
+TURN_BYTES = 512 << 20
+MODEL_LAYERS = 32
+
+
+def _shrunk(row: AttentionRow) -> AttentionRow:
+    sizes = {"sequences": min(row.sequences, 4), "queries": min(row.queries, 20), "shared": min(row.shared, 112)}
+    return dataclasses.replace(row, **sizes, context=128, heads=row.heads // row.kv_heads, kv_heads=1)
+
+
+def _turn(row: AttentionRow, kv_type: str) -> dict[str, int]:
+    tokens = row.shared + row.sequences * (row.context - row.shared)
+    kv_bytes = int(2 * tokens * row.kv_heads * row.dim * {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}[kv_type])
+    layers = min(MODEL_LAYERS, -(-TURN_BYTES // kv_bytes))
+    return {"rounds": 9, "layers": layers, "repeats": -(-MODEL_LAYERS // layers)}
+
+
+def _measure(name: str, kv_type: str, twin: bool, notes: list[str]) -> Figures | None:
+    row = _shrunk(ROWS[name]) if twin else ROWS[name]
+    turn = {"rounds": 1, "layers": 2, "repeats": 1} if twin else _turn(row, kv_type)
+    try:
+        figures = time_attention(name, row, kv_type, **turn, device="CUDA0")
+    except Error as error:
+        if "out of memory" not in str(error):
+            raise
+        notes.append(f"The {name} row does not fit this card.")
+        return None
+    for rival in rivals.installed() if kv_type == "f16" and not row.shared else []:
+        try:
+            figures[rival] = rivals.milliseconds(rival, row, "cpu" if twin else "cuda", **turn)
+        except Exception as error:  # a rival's fault must not cost us our own figures
+            notes.append(f"{rival} failed in the {name} row: {' '.join(repr(error).split())[:300]}")
+    print(figures)
+    return figures
+
+
+def _line(figures: Figures, read_rate: float) -> list[str]:
+    return [
+        *(figures[key] for key in ("row", "kv_type", "kernel")),
+        *(f"{1e3 * figures[key]:.1f}" if key in figures else "" for key in ("paged_ms", "stock_ms", *rivals.RIVALS)),
+        f"{figures['gb_per_second'] / read_rate:.0%}",
+        f"{figures['gflops'] / 1e3:.1f}",
+        "{ratio:.2f} ({lowest_ratio:.2f} to {highest_ratio:.2f})".format(**figures),
+    ]
+
+
+def _targets(results: list[Figures], read_rate: float) -> str:
+    f16 = {figures["row"]: figures for figures in results if figures["kv_type"] == "f16"}
+    targets = [("The slowest row, in times ggml-cuda", 1.0, min(figures["ratio"] for figures in results))]
+    if "gigabyte" in f16:
+        targets.append(
+            ("Decode over 1 GB, as a share of the read rate", 0.85, f16["gigabyte"]["gb_per_second"] / read_rate)
+        )
+    if {"shared", "unshared"} <= f16.keys():
+        targets.append(
+            ("A shared prefix, in times unshared", 10.0, f16["unshared"]["paged_ms"] / f16["shared"]["paged_ms"])
+        )
+    lines = [(what, wanted, f"{got:.2f}", "met" if got >= wanted else "short") for what, wanted, got in targets]
+    return table(["Target", "At least", "Measured", ""], lines)
+
+
+def attention(twin: bool) -> str:
+    (card,), _ = run_program("ggml-paged-bench-gpu", [1 << 16 if twin else 2 << 30], 1)
+    rate = card["gb_per_second"]
+    notes = [f"{card['name']}, {card['multiprocessors']} multiprocessors. A kernel that only reads: {rate:.0f} GB/s."]
+    notes += [f"{name} is not installed." for name in rivals.RIVALS if name not in rivals.installed()]
+    cases = [(name, "f16") for name in ROWS] + [(name, kind) for kind in ("q8_0", "q4_0") for name in QUANTISED_ROWS]
+    results = [figures for name, kv_type in cases if (figures := _measure(name, kv_type, twin, notes))]
+    header = ["Row", "KV", "Kernel", "Ours, µs", "ggml-cuda", "PyTorch", "FlashInfer", "Of the read rate", "TFLOP/s"]
+    lines = table([*header, "Times ggml-cuda"], [_line(figures, rate) for figures in results])
+    return "\n\n".join([" ".join(notes), lines, _targets(results, rate)])

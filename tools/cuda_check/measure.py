@@ -1,0 +1,85 @@
+"""The stages that need the package: `python -m check.measure STAGE FILE` writes the stage's part of the report."""
+
+import argparse
+import dataclasses
+import sys
+from pathlib import Path
+
+from ggml_paged import Error
+from ggml_paged._bench.decode import DecodeRow, time_decode
+from ggml_paged._engine.verify import REUSE_RUNS, verify
+
+from .attention import attention
+from .report import table
+from .weights import LLAMA_3_8B, Shape, write_model
+
+TINY = Shape(layers=2, width=256, hidden=256, heads=2, kv_heads=1, vocabulary=512)
+
+DECODE_ROWS = {
+    "batch": DecodeRow(128, 64, (1, 4, 16, 64, 256)),
+    "long": DecodeRow(16384, 64, (1,)),
+    "shared": DecodeRow(2048, 64, (32,), ("-pps",)),
+}
+
+
+def equivalence(folder: Path, twin: bool) -> str:
+    """On F16 weights, because quantised ones amplify rounding until a fault could hide in it."""
+    shape = TINY if twin else dataclasses.replace(LLAMA_3_8B, layers=4)
+    model = write_model(folder / "f16.gguf", shape, "F16")
+    lines, failures = [], []
+    for offload, gpu_layers in {"all layers": -1, "half of them": shape.layers // 2 + 1}.items():
+        report = verify(model, 4 if twin else 16, 20 if twin else 32, gpu_layers=gpu_layers)
+        for run in report.runs:
+            problems = run.failures + ([] if "cuda-" in run.description else ["no layer ran a CUDA kernel"])
+            failures += [f"{offload}, {run.name}: {problem}" for problem in problems]
+            differences = f"{run.largest_difference:.3g}", f"{report.tolerance:.3g}"
+            texts = f"{report.sequences - len(run.diverged)} of {report.sequences}" * (run.name not in REUSE_RUNS)
+            lines.append([offload, run.name, run.preemptions, *differences, texts, run.description])
+    text = table(["On the card", "Run", "Preemptions", "Largest difference", "Allowed", "Same text", "Log"], lines)
+    if failures:
+        raise Error("\n".join([text, *failures]))
+    return text
+
+
+def decode(name: str, folder: Path, twin: bool) -> str:
+    row = DECODE_ROWS[name]
+    if twin:
+        row = dataclasses.replace(row, prompt=80, new=2, sequences=tuple({min(count, 3) for count in row.sequences}))
+    model = write_model(folder / "q8_0.gguf", TINY if twin else LLAMA_3_8B, "Q8_0")
+    results = time_decode(name, row, model, 1 if twin else 3)
+    if "cuda-" not in results[0]["description"]:
+        raise Error(f"no layer ran a CUDA kernel: {results[0]['description']}")
+    cells = ["{sequences}", "{phase}", "{best_mode}", "{stock:.0f}", "{paged:.0f}"]
+    cells.append("{ratio:.2f} ({lowest_ratio:.2f} to {highest_ratio:.2f})")
+    header = ["Sequences", "Phase", "Best stock mode", "Stock tokens/s", "Paged tokens/s", "Times stock"]
+    lowest = min(result["ratio"] for result in results)
+    return "\n\n".join(
+        [
+            f"`llama-batched-bench {' '.join(row.arguments())}`: {results[0]['description']}",
+            table(header, [[cell.format(**result) for cell in cells] for result in results]),
+            f"The lowest ratio is {lowest:.2f}, so the target of 1 is {'met' if lowest >= 1 else 'short'}.",
+        ]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stage", choices=["attention", "equivalence", *DECODE_ROWS])
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--twin", action="store_true")
+    args = parser.parse_args()
+    try:
+        if args.stage == "attention":
+            text = attention(args.twin)
+        elif args.stage == "equivalence":
+            text = equivalence(args.file.parent, args.twin)
+        else:
+            text = decode(args.stage, args.file.parent, args.twin)
+    except Error as error:
+        sys.exit(str(error))
+    print(text)
+    args.file.write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

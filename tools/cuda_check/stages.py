@@ -1,0 +1,57 @@
+"""The stages, in order. Each returns its part of the report, or raises StageError."""
+
+from collections.abc import Callable
+from functools import partial
+
+from .build import build_kernels, build_llama
+from .report import verbatim
+from .workspace import ROOT, Workspace
+
+KERNEL_TESTS = [
+    "tests/attention/test_attention.py",
+    "tests/cuda/test_cuda_attention.py",
+    "tests/cuda/test_cuda_pool.py",
+]
+
+# Few enough for racecheck, which is a hundred times slower, and still every path of every kernel.
+SANITIZED_TESTS = "cuda and (differ_in_width or each_option or unwritten or padded or random_tree or pool and block)"
+
+
+def _last_lines(output: str, count: int) -> str:
+    return verbatim("\n".join(output.splitlines()[-count:]))
+
+
+def _pytest(space: Workspace) -> list[object]:
+    return [space.python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+
+
+def _kernels(space: Workspace) -> str:
+    return _last_lines(space.run(*_pytest(space), "--maxfail=20", "-k", "cuda", *KERNEL_TESTS), 1)
+
+
+def _sanitizer(tool: str, space: Workspace) -> str:
+    wrapper = [] if space.twin else ["compute-sanitizer", "--tool", tool, "--error-exitcode", 1]
+    output = space.run(*wrapper, *_pytest(space), "-x", "-k", SANITIZED_TESTS, *KERNEL_TESTS)
+    return ("The same tests, without compute-sanitizer.\n\n" if space.twin else "") + _last_lines(output, 2)
+
+
+def _graphs(space: Workspace) -> str:
+    return _last_lines(space.run(*_pytest(space), "tests/cuda/test_cuda_graph.py"), 1)
+
+
+def _measure(stage: str, space: Workspace) -> str:
+    section = space.results / f"{stage}.md"
+    twin = {"LD_PRELOAD": str(ROOT / "build" / "bin" / "libemulator.so"), "EMULATOR_GPUS": "0"} if space.twin else {}
+    space.run(space.python, "-m", "check.measure", stage, section, *(["--twin"] if space.twin else []), **twin)
+    return section.read_text(encoding="utf-8")
+
+
+STAGES: dict[str, Callable[[Workspace], str]] = {
+    "build": build_kernels,
+    "kernels": _kernels,
+    "memcheck": partial(_sanitizer, "memcheck"),
+    "racecheck": partial(_sanitizer, "racecheck"),
+    "build-llama": build_llama,
+    "graphs": _graphs,
+    **{name: partial(_measure, name) for name in ("attention", "equivalence", "batch", "long", "shared")},
+}
