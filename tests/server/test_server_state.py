@@ -1,4 +1,4 @@
-"""In exact mode, a prompt that resumes from a window or a recurrent state gets the bits of one that is computed whole."""
+"""In exact mode, a prompt that resumes from a window or a recurrent state gets the bits of a whole prefill."""
 
 import contextlib
 

@@ -28,7 +28,7 @@ size_t padded_result_bytes(const Shape & shape) {
 // A captured launch is replayed for as long as the node's bytes stay the same, so it must depend on nothing else. The
 // kernel is part of them as this function's address, and the grid follows from the shapes and the card.
 template <Kernel Chosen>
-bool launch(const ggml_tensor * tensor, void * stream) {
+bool launch_node(const ggml_tensor * tensor, void * stream) {
     const ggml_paged_status status = guard([&] {
         const Node node = read_node(*tensor);
         const auto & plan = static_cast<const GpuBackend &>(backend_of(*tensor));
@@ -77,7 +77,7 @@ ggml_tensor * GpuBackend::add_node(ggml_context * ctx, const Node & node) {
 
     ggml_tensor * tensor = write_node(ctx, node, {static_cast<int64_t>(bytes / sizeof(float)), 1, 1}, *this);
     const hooks::CudaTag tag = {hooks::cuda_magic,
-                                kernel == Kernel::tensor ? launch<Kernel::tensor> : launch<Kernel::plain>};
+                                kernel == Kernel::tensor ? launch_node<Kernel::tensor> : launch_node<Kernel::plain>};
     std::memcpy(reinterpret_cast<char *>(tensor->op_params) + hooks::cuda_tag_offset, &tag, sizeof(tag));
     const size_t head_bytes = sizeof(float) * shape.v_dim;
     return ggml_view_3d(ctx, tensor, shape.v_dim, shape.heads, shape.queries, head_bytes, head_bytes * shape.heads, 0);
