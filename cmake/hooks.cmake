@@ -1,4 +1,5 @@
-# Adds the hooks' bodies to the patched tree at GGML_PAGED_LLAMA_TREE. They read libllama's internals, so they join it.
+# Adds the hooks' bodies to the patched tree at GGML_PAGED_LLAMA_TREE. They read llama.cpp's internals, so they are
+# compiled into llama.cpp's own targets.
 
 set(sources
     llama/api.cpp
@@ -24,6 +25,7 @@ set(sources
     matmul/invariance.cpp
     matmul/strategy.cpp
     server/counted_memory.cpp
+    server/dispatcher.cpp
     server/indexed_memory.cpp
     server/metrics.cpp
     server/slot_memory.cpp
@@ -33,7 +35,28 @@ target_sources(llama PRIVATE ${sources})
 set_source_files_properties(${sources} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_property(SOURCE ${PROJECT_SOURCE_DIR}/cpp/llama/memory/lazy_memory.cpp TARGET_DIRECTORY llama
     APPEND PROPERTY INCLUDE_DIRECTORIES ${GGML_PAGED_LLAMA_TREE}/ggml/src)
-target_include_directories(llama PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp/llama/hooks>)
+foreach(folder llama server)
+    target_include_directories(llama PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp/${folder}/hooks>)
+endforeach()
+
+# These files translate the types of llama.cpp's programs, so they join the libraries that define those types.
+function(ggml_paged_add_program_sources)
+    get_filename_component(folder ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../cpp/server ABSOLUTE)
+    if(TARGET llama-common)
+        target_sources(llama-common PRIVATE ${folder}/flags.cpp)
+    endif()
+    if(TARGET server-context)
+        target_sources(server-context PRIVATE ${folder}/request_fields.cpp ${folder}/setup.cpp ${folder}/tasks.cpp)
+    endif()
+endfunction()
+
+# A patched tree adds our folder before those libraries, so there the call waits for the end of its CMakeLists.txt.
+if(EXISTS ${PROJECT_SOURCE_DIR}/manifest.json)
+    get_directory_property(parent PARENT_DIRECTORY)
+    cmake_language(DEFER DIRECTORY ${parent} CALL ggml_paged_add_program_sources)
+else()
+    ggml_paged_add_program_sources()
+endif()
 
 # Every variant of the CPU back end is a target of that directory.
 if(TARGET ggml-base)
@@ -41,7 +64,7 @@ if(TARGET ggml-base)
         APPEND PROPERTY INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/cpp/llama/hooks)
 endif()
 
-# All three compile ggml-cuda.cu.
+# All three of these back ends compile ggml-cuda.cu.
 foreach(backend ggml-cuda ggml-hip ggml-musa)
     if(TARGET ${backend})
         set_property(SOURCE ${GGML_PAGED_LLAMA_TREE}/ggml/src/ggml-cuda/ggml-cuda.cu TARGET_DIRECTORY ${backend}

@@ -5,6 +5,9 @@ add_subdirectory(fuzz)
 add_executable(ggml-paged-test-llama llama/test_llama.cpp)
 target_link_libraries(ggml-paged-test-llama PRIVATE llama)
 
+add_executable(ggml-paged-test-server server/test_policy.cpp)
+target_link_libraries(ggml-paged-test-server PRIVATE llama)
+
 add_executable(ggml-paged-test-cuda cuda/test_cuda.cpp)
 target_link_libraries(ggml-paged-test-cuda PRIVATE ggml-paged)
 

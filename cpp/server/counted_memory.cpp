@@ -2,6 +2,7 @@
 
 #include "cpp/common/arithmetic.h"
 #include "cpp/common/error.h"
+#include "cpp/llama/memory/resume.h"
 
 #include <llama.h>
 
@@ -10,15 +11,15 @@
 namespace ggml_paged {
 namespace {
 
-// Slots compete only in a unified KV cache. In any other memory each has its room.
+// Slots compete for cells only in a unified KV cache. In any other memory each slot has cells of its own.
 int32_t blocks_in(const Slots & slots, int32_t block_size) {
     int64_t blocks = INT32_MAX;
     for (llama_context * context : slots.contexts()) {
         const bool is_unified = llama_get_memory(context) != nullptr &&
                                 llama_n_ctx_seq(context) == llama_n_ctx(context) &&
                                 !llama_model_is_recurrent(llama_get_model(context));
-        const auto one_slots = ceil_div<int64_t>(llama_n_ctx_seq(context), block_size);
-        blocks = std::min(blocks, one_slots * (is_unified ? 1 : slots.count()));
+        const auto per_slot = ceil_div<int64_t>(llama_n_ctx_seq(context), block_size);
+        blocks = std::min(blocks, per_slot * (is_unified ? 1 : slots.count()));
     }
     return static_cast<int32_t>(blocks);
 }
@@ -26,7 +27,8 @@ int32_t blocks_in(const Slots & slots, int32_t block_size) {
 } // namespace
 
 CountedMemory::CountedMemory(Slots & slots, const ServerSetup & setup, int32_t block_size)
-    : SlotMemory(slots, setup, blocks_in(slots, block_size), block_size), counts_(slots.count()) {
+    : SlotMemory(slots, setup, blocks_in(slots, block_size), block_size), model_(*llama_get_model(slots.contexts()[0])),
+      reads_checkpoints_(!setup.swa_full || llama_model_is_hybrid(&model_)), counts_(slots.count()) {
     if (!setup.options.store.empty()) {
         fail(GGML_PAGED_UNSUPPORTED, "--kv-store needs a model with one plain KV cache, and no draft model, projector, "
                                      "embeddings, activated adapter or --cache-reuse");
@@ -45,43 +47,45 @@ void CountedMemory::release(int32_t slot) {
     set_count(slot, {});
 }
 
-void CountedMemory::stash(int32_t slot) {
-    if (uses_stash(slot) && counts_[slot].computed > 0 && may_outlive_its_request(slot)) {
-        slots_.stash(slot);
+void CountedMemory::save_to_prompt_cache(int32_t slot) {
+    if (uses_prompt_cache(slot) && counts_[slot].computed > 0 && may_outlive_its_request(slot)) {
+        slots_.save_to_prompt_cache(slot);
     }
 }
 
-void CountedMemory::vacate(int32_t slot) {
-    stash(slot);
+void CountedMemory::evict(int32_t slot) {
+    save_to_prompt_cache(slot);
     clear(slot);
 }
 
-// A running request has all its prompt's blocks from the start, because the server computes an image whole.
-void CountedMemory::account(int32_t slot) {
-    const Seat & seat = seats_[slot];
+// A running request counts all its prompt's blocks from the start, because the server computes an image whole.
+void CountedMemory::sync(int32_t slot) {
+    const SlotState & state = states_[slot];
     const Slots::Status status = slots_.status(slot);
-    if (seat.request == nullptr && status.phase > Slots::Phase::seated) { // it decodes by itself
+    if (state.request == nullptr && status.phase > Slots::Phase::started) {
+        // The task calls llama_decode by itself, so only the KV cache knows its length.
         const llama_pos last = llama_memory_seq_pos_max(llama_get_memory(slots_.contexts()[0]), slot);
         set_count(slot, {blocks_of(last + 1), 0});
-    } else if (status.held == 0 && status.phase == Slots::Phase::idle) {
-        if (counts_[slot].blocks > 0 || seat.is_anyones) { // for it searches all the cells
+    } else if (status.kv_tokens == 0 && status.phase == Slots::Phase::idle) {
+        // Clearing searches all the cells, so an empty slot is spared that.
+        if (counts_[slot].blocks > 0 || state.is_unclaimed) {
             clear(slot);
         }
-    } else if (seat.parked.empty()) {
-        set_count(slot, {blocks_of(status.held), status.held});
+    } else if (state.swapped.empty()) {
+        set_count(slot, {blocks_of(status.kv_tokens), status.kv_tokens});
     }
-    if (seat.request != nullptr && seat.request->is_running()) {
-        if (status.phase != Slots::Phase::generating) {
-            set_count(slot, {blocks_to_start(*seat.request), status.held});
+    if (state.request != nullptr && state.request->is_running()) {
+        if (status.phase != Slots::Phase::decode) {
+            set_count(slot, {blocks_to_start(*state.request), status.kv_tokens});
         }
-        if (status.phase != Slots::Phase::seated) {
-            seat.request->computed = status.held;
+        if (status.phase != Slots::Phase::started) {
+            state.request->computed = status.kv_tokens;
         }
     }
 }
 
 void CountedMemory::on_end(int32_t slot) {
-    if (!seats_[slot].parked.empty()) {
+    if (!states_[slot].swapped.empty()) {
         clear(slot);
     }
 }
@@ -91,52 +95,53 @@ int64_t CountedMemory::blocks_for(const Request & request, int32_t tokens) const
 }
 
 int64_t CountedMemory::blocks_to_start(const Request & request) const {
-    return blocks_of(std::max(request.length(), slots_.status(request.sequence).held));
+    return blocks_of(std::max(request.length(), slots_.status(request.sequence).kv_tokens));
 }
 
-// What `from` has computed of the request's prompt, and may give it.
-int32_t CountedMemory::lendable(int32_t from, const Request & request) const {
-    const Seat & seat = seats_[from];
-    const Scope & scope = seats_[request.sequence].scope;
-    const bool lends = seat.origin != Seat::Origin::moved && !seat.is_anyones && may_reuse(from, scope);
-    if (counts_[from].computed == 0 || !scope.shares || (from != request.sequence && !lends)) {
+// Returns how many tokens of the request's prompt the slot `from` has computed and may share with the request.
+int32_t CountedMemory::shareable_tokens(int32_t from, const Request & request) const {
+    const SlotState & state = states_[from];
+    const Scope & scope = states_[request.sequence].scope;
+    const bool shares = state.origin != SlotState::Origin::shifted && !state.is_unclaimed && may_reuse(from, scope);
+    if (counts_[from].computed == 0 || !scope.shares || (from != request.sequence && !shares)) {
         return 0;
     }
-    return std::min({slots_.common_length(from, request.sequence), counts_[from].computed, request.length() - 1});
+    return std::min({slots_.reusable_prefix(from, request.sequence), counts_[from].computed, request.length() - 1});
 }
 
-// Its tokens are an estimate, until the server has seen what it can reuse.
+// The number of tokens is an estimate, until the server has seen what it can reuse.
 Start CountedMemory::find_start(const Request & request) const {
     Start start;
     start.blocks = blocks_to_start(request) - counts_[request.sequence].blocks;
-    start.shares = slots_.status(request.sequence).phase == Slots::Phase::seated;
+    start.shares = slots_.status(request.sequence).phase == Slots::Phase::started;
     for (int32_t from = 0; start.shares && from < slots_.count(); ++from) {
-        start.tokens = std::max(start.tokens, lendable(from, request));
+        start.tokens = std::max(start.tokens, shareable_tokens(from, request));
     }
     return start;
 }
 
 void CountedMemory::start(Request & request, const Start & start) {
     const int32_t slot = request.sequence;
-    unpark(slot);
+    swap_in(slot);
     const Slots::Status status = slots_.status(slot);
-    set_count(slot, {blocks_to_start(request), status.held});
-    request.computed = status.phase == Slots::Phase::seated ? start.tokens : status.held;
+    set_count(slot, {blocks_to_start(request), status.kv_tokens});
+    request.computed = status.phase == Slots::Phase::started ? start.tokens : status.kv_tokens;
 }
 
 void CountedMemory::stop(Request & request) {
     const int32_t slot = request.sequence;
-    slots_.status(slot).phase == Slots::Phase::seated ? vacate(slot) : park(slot);
+    slots_.status(slot).phase == Slots::Phase::started ? evict(slot) : swap_out(slot);
 }
 
-// Gives the slot the best that any slot or the stash has. The server cuts it to the prompt before it computes anything.
+// Gives the slot the longest prefix that any slot or the prompt cache has. The server cuts that KV back to the prompt
+// before it computes anything.
 void CountedMemory::on_prompt(int32_t slot) {
-    const Request & request = *seats_[slot].request;
+    const Request & request = *states_[slot].request;
     const auto resumable = [&](int32_t from) {
-        const int32_t tokens = lendable(from, request);
-        return tokens > 0 ? slots_.resumable_length(from, tokens) : 0;
+        const int32_t tokens = shareable_tokens(from, request);
+        return tokens > 0 ? resumable_length(from, tokens) : 0;
     };
-    const auto best_lender = [&] {
+    const auto best_source = [&] {
         std::pair best(slot, resumable(slot));
         for (int32_t from = 0; from < slots_.count(); ++from) {
             const int32_t tokens = resumable(from);
@@ -145,39 +150,72 @@ void CountedMemory::on_prompt(int32_t slot) {
         return best;
     };
     if (2 * resumable(slot) < counts_[slot].computed) {
-        stash(slot);
+        save_to_prompt_cache(slot);
     }
-    const Slots::Stashed stashed = uses_stash(slot) ? slots_.best_stashed(slot) : Slots::Stashed();
-    const int32_t common = std::min(stashed.common, request.length() - 1);
-    const bool stash_is_best = common > std::max(best_lender().second, lendable(slot, request));
-    if (stash_is_best && find_room_for(slot, stashed.length)) {
-        slots_.load_stashed(slot);
-        seats_[slot].origin = Seat::Origin::computed;
-    } else if (const int32_t from = best_lender().first; from != slot) {
+    const CachedPrompt cached = uses_prompt_cache(slot) ? best_cached_prompt(slot) : CachedPrompt();
+    const int32_t common = std::min(cached.common_tokens, request.length() - 1);
+    const bool cache_is_best = common > std::max(best_source().second, shareable_tokens(slot, request));
+    if (cache_is_best && try_make_room_for(slot, cached.tokens)) {
+        slots_.load_from_prompt_cache(slot);
+        states_[slot].origin = SlotState::Origin::computed;
+    } else if (const int32_t from = best_source().first; from != slot) {
         slots_.copy(from, slot, counts_[from].computed);
-        seats_[slot].origin = seats_[from].origin;
+        states_[slot].origin = states_[from].origin;
     }
-    keep_sound_state(request);
+    drop_incomplete_state(request);
     counts_[slot].computed = 0;
 }
 
-// A saved state holds only the last window of a sliding-window layer, whether it was parked, stashed, or is a
-// checkpoint or a file. The server may take it for more, and would then compute with keys missing.
-void CountedMemory::keep_sound_state(const Request & request) {
+// The server passes over an entry of which it would keep less than a quarter, so we must too.
+CachedPrompt CountedMemory::best_cached_prompt(int32_t slot) const {
+    CachedPrompt best;
+    for (const CachedPrompt & entry : slots_.cached_prompts(slot)) {
+        if (entry.common_tokens > best.common_tokens && 4 * entry.common_tokens >= entry.tokens) {
+            best = entry;
+        }
+    }
+    return best;
+}
+
+// Returns the most of the slot's first `tokens` after which every layer could resume. A sliding window or a recurrent
+// state may have moved past that point, and then only a checkpoint helps.
+int32_t CountedMemory::resumable_length(int32_t slot, int32_t tokens) const {
+    const llama_pos first = llama_memory_seq_pos_min(llama_get_memory(slots_.contexts()[0]), slot);
+    if (can_resume(model_, first, slots_.position_after(slot, tokens))) {
+        return tokens;
+    }
+    int64_t length = 0;
+    for (const Slots::Checkpoint & checkpoint : slots_.checkpoints(slot)) {
+        length = can_resume_from(checkpoint, slot, tokens) ? std::max(length, checkpoint.tokens) : length;
+    }
+    return static_cast<int32_t>(std::min<int64_t>(length, tokens));
+}
+
+// The server resumes at `next`, which for a sliding window is the checkpoint's last token. Under --swa-full it trusts
+// the cells and reads no checkpoint, unless the model has recurrent layers.
+bool CountedMemory::can_resume_from(const Slots::Checkpoint & checkpoint, int32_t slot, int32_t tokens) const {
+    const llama_pos next = std::max(checkpoint.min_position + 1, checkpoint.max_position);
+    return reads_checkpoints_ && next <= slots_.position_after(slot, tokens) &&
+           can_resume(model_, checkpoint.min_position, next);
+}
+
+// A saved sequence holds only the last window of a sliding-window layer, whether it comes from swap, the prompt cache,
+// a checkpoint or a file. The server may take it for more, and would then compute with keys missing.
+void CountedMemory::drop_incomplete_state(const Request & request) {
     const int32_t slot = request.sequence;
-    const int32_t tokens = std::min(slots_.common_length(slot, slot), request.length() - 1);
+    const int32_t tokens = std::min(slots_.reusable_prefix(slot, slot), request.length() - 1);
     if (tokens == 0) {
         return;
     }
-    slots_.drop_unsound_checkpoints(slot, tokens);
-    if (slots_.resumable_length(slot, tokens) == 0) {
+    slots_.drop_checkpoints(slot, [&](const Slots::Checkpoint & each) { return !can_resume_from(each, slot, tokens); });
+    if (resumable_length(slot, tokens) == 0) {
         const Count count = counts_[slot];
         clear(slot);
         set_count(slot, count);
     }
 }
 
-bool CountedMemory::find_room_for(int32_t slot, int32_t tokens) {
+bool CountedMemory::try_make_room_for(int32_t slot, int32_t tokens) {
     const auto fits = [&] { return blocks_of(tokens) - counts_[slot].blocks <= available_blocks(); };
     while (!fits() && evict_kept_request()) {
     }
@@ -187,8 +225,8 @@ bool CountedMemory::find_room_for(int32_t slot, int32_t tokens) {
 void CountedMemory::describe(ServerStats & stats) const {
     SlotMemory::describe(stats);
     for (int32_t slot = 0; slot < slots_.count(); ++slot) {
-        const Seat & seat = seats_[slot];
-        const bool runs = seat.request != nullptr ? seat.request->is_running() : seat.task >= 0;
+        const SlotState & state = states_[slot];
+        const bool runs = state.request != nullptr ? state.request->is_running() : state.task >= 0;
         stats.used_blocks += runs ? counts_[slot].blocks : 0;
     }
     stats.free_blocks = std::max<int64_t>(0, available_blocks());

@@ -17,7 +17,8 @@ IndexedMemory::IndexedMemory(Slots & slots, const ServerSetup & setup, CellTable
         swap.store_bytes = int64_t{setup.options.store_mib} << 20;
         swap.model_id = setup.model_id.c_str();
     }
-    tables.prefixes().set_swap(swap).always_use_host(); // Stock's prompt cache does not weigh the copy's cost either.
+    // Stock's prompt cache does not weigh a copy against recomputing either.
+    tables.prefixes().set_swap(swap).always_use_host();
     tables.restore_in_position_order();
 }
 
@@ -30,94 +31,98 @@ void IndexedMemory::save() {
     log_warnings();
 }
 
-Prefix IndexedMemory::held_text(int32_t slot) const {
-    Prefix text = prefix_in(seats_[slot].scope, seats_[slot].origin == Seat::Origin::restored);
-    for (int32_t i = 0, held = slots_.status(slot).held; i < held; ++i) {
+Prefix IndexedMemory::held_prefix(int32_t slot) const {
+    Prefix text = prefix_in(states_[slot].scope, states_[slot].origin == SlotState::Origin::restored);
+    for (int32_t i = 0, held = slots_.status(slot).kv_tokens; i < held; ++i) {
         text.tokens.push_back(slots_.token(slot, i));
     }
     return text;
 }
 
-// The server takes a file's KV to have the adapters of the slot's last request, and drops it for any others.
-void IndexedMemory::adopt(int32_t slot, const Scope & scope) {
-    const bool has_same_adapters = seats_[slot].scope.adapters == scope.adapters;
-    SlotMemory::adopt(slot, scope);
+// The server takes a file's KV to have the adapters of the slot's last request, and drops the KV for any others.
+void IndexedMemory::claim(int32_t slot, const Scope & scope) {
+    const bool has_same_adapters = states_[slot].scope.adapters == scope.adapters;
+    SlotMemory::claim(slot, scope);
     if (has_same_adapters) {
         publish_restored(slot);
     }
 }
 
 void IndexedMemory::publish_restored(int32_t slot) {
-    if (seats_[slot].origin == Seat::Origin::restored && may_outlive_its_request(slot)) {
-        const Prefix text = held_text(slot);
+    if (states_[slot].origin == SlotState::Origin::restored && may_outlive_its_request(slot)) {
+        const Prefix text = held_prefix(slot);
         tables_.prefixes().publish(slot, text, std::min(text.length(), tables_.length(slot)));
         has_published_restored_ = true;
     }
 }
 
-// llama.cpp would search all its cells, even for a sequence that has none.
+// An empty slot skips `release`, because llama.cpp searches all its cells even for a sequence that has none.
 void IndexedMemory::release(int32_t slot) {
-    tables_.length(slot) > 0 ? tables_.release(slot) : tables_.prefixes().rewind(slot, 0);
+    if (tables_.length(slot) > 0) {
+        tables_.release(slot);
+    } else {
+        tables_.prefixes().rewind(slot, 0);
+    }
 }
 
-void IndexedMemory::account(int32_t slot) {
-    Request * request = seats_[slot].request;
+void IndexedMemory::sync(int32_t slot) {
+    Request * request = states_[slot].request;
     if (request != nullptr && request->is_running()) {
         request->computed = tables_.length(slot);
-        if (!is_moved(slot)) {
+        if (!is_shifted(slot)) {
             tables_.prefixes().publish(slot, request->text, std::min(request->computed, request->length()));
         }
-    } else if (request == nullptr && seats_[slot].parked.empty()) {
-        const int32_t held = slots_.status(slot).held;
+    } else if (request == nullptr && states_[slot].swapped.empty()) {
+        const int32_t held = slots_.status(slot).kv_tokens;
         if (held == 0 || held != tables_.length(slot)) {
             clear(slot);
         }
     }
 }
 
-// The index has what is worth having of moved KV, and of parked KV that was computed.
-void IndexedMemory::on_seated(int32_t slot) {
-    const Seat & seat = seats_[slot];
-    Request & request = *seat.request;
-    if (request.is_running()) { // It has just been forked.
-        set_origin(request, seat.parents_origin);
+// Shifted KV, and computed KV that was swapped out, is cleared: the index already has all of it that is worth reusing.
+void IndexedMemory::on_start(int32_t slot) {
+    const SlotState & state = states_[slot];
+    Request & request = *state.request;
+    if (request.is_running()) { // The request has just forked from its parent.
+        set_origin(request, state.parent_origin);
         tables_.own_tail(slot);
         return;
     }
-    const Seat::Origin origin = better_origin(request);
-    if (origin != seat.origin || (origin == Seat::Origin::computed && !seat.parked.empty())) {
+    const SlotState::Origin origin = better_origin(request);
+    if (origin != state.origin || (origin == SlotState::Origin::computed && !state.swapped.empty())) {
         clear(slot);
-    } else if (seat.parked.empty()) {
+    } else if (state.swapped.empty()) {
         keep_common_prefix(request);
     }
     set_origin(request, origin);
 }
 
-// Restored KV must spare a block, or be this very conversation's: a chat template's first tokens are no reason to keep
-// a whole chat out of the store.
-Seat::Origin IndexedMemory::better_origin(const Request & request) const {
+// Restored KV is chosen only if it saves a block, or belongs to this very conversation. The first tokens of a chat
+// template are no reason to keep a whole chat out of the store.
+SlotState::Origin IndexedMemory::better_origin(const Request & request) const {
     const int32_t slot = request.sequence;
-    const Seat & seat = seats_[slot];
-    if (!seat.scope.shares || !(has_published_restored_ || seat.origin == Seat::Origin::restored)) {
-        return Seat::Origin::computed;
+    const SlotState & state = states_[slot];
+    if (!state.scope.shares || !(has_published_restored_ || state.origin == SlotState::Origin::restored)) {
+        return SlotState::Origin::computed;
     }
-    const int32_t own = std::min(slots_.common_length(slot, slot), request.length() - 1);
-    const auto reusable = [&](Seat::Origin origin) {
+    const int32_t own = std::min(slots_.reusable_prefix(slot, slot), request.length() - 1);
+    const auto reusable = [&](SlotState::Origin origin) {
         Request probe;
-        probe.text = prefix_in(seat.scope, origin == Seat::Origin::restored);
+        probe.text = prefix_in(state.scope, origin == SlotState::Origin::restored);
         probe.text.tokens = request.text.tokens;
-        return std::max(start_from_index(tables_, probe).tokens, seat.origin == origin ? own : 0);
+        return std::max(start_from_index(tables_, probe).tokens, state.origin == origin ? own : 0);
     };
-    const int32_t gain = reusable(Seat::Origin::restored) - reusable(Seat::Origin::computed);
-    const bool goes_on = seat.origin == Seat::Origin::restored && 4 * own >= slots_.status(slot).held;
-    return gain >= (goes_on ? 1 : block_size()) ? Seat::Origin::restored : Seat::Origin::computed;
+    const int32_t gain = reusable(SlotState::Origin::restored) - reusable(SlotState::Origin::computed);
+    const bool goes_on = state.origin == SlotState::Origin::restored && 4 * own >= slots_.status(slot).kv_tokens;
+    return gain >= (goes_on ? 1 : block_size()) ? SlotState::Origin::restored : SlotState::Origin::computed;
 }
 
-void IndexedMemory::set_origin(Request & request, Seat::Origin origin) {
-    Seat & seat = seats_[request.sequence];
-    seat.origin = origin;
-    if (origin == Seat::Origin::restored) {
-        Prefix text = prefix_in(seat.scope, true);
+void IndexedMemory::set_origin(Request & request, SlotState::Origin origin) {
+    SlotState & state = states_[request.sequence];
+    state.origin = origin;
+    if (origin == SlotState::Origin::restored) {
+        Prefix text = prefix_in(state.scope, true);
         text.tokens = std::move(request.text.tokens);
         request.text = std::move(text);
         has_published_restored_ = true;
@@ -126,36 +131,36 @@ void IndexedMemory::set_origin(Request & request, Seat::Origin origin) {
 
 void IndexedMemory::keep_common_prefix(const Request & request) {
     const int32_t slot = request.sequence;
-    const int32_t kept = std::min(slots_.common_length(slot, slot), request.length() - 1);
+    const int32_t kept = std::min(slots_.reusable_prefix(slot, slot), request.length() - 1);
     if (kept > 0) {
         tables_.truncate(slot, kept);
     } else {
         release(slot);
     }
-    slots_.set_held(slot, kept);
+    slots_.set_kv_tokens(slot, kept);
 }
 
 void IndexedMemory::on_end(int32_t slot) {
-    const Seat & seat = seats_[slot];
-    if (!seat.scope.shares) {
-        tables_.prefixes().purge(seat.request->text, slot);
+    const SlotState & state = states_[slot];
+    if (!state.scope.shares) {
+        tables_.prefixes().purge(state.request->text, slot);
     }
-    // The client left while it was paused.
-    if (!seat.request->is_running() && seat.request->cached_tokens >= 0) {
+    // If the client left while its request was preempted, nobody wants what the request had computed.
+    if (!state.request->is_running() && state.request->cached_tokens >= 0) {
         clear(slot);
-        discard(seat.request->text, seat.request->cached_tokens);
+        discard(state.request->text, state.request->cached_tokens);
     }
 }
 
 void IndexedMemory::erase(int32_t slot) {
-    const Prefix text = held_text(slot);
+    const Prefix text = held_prefix(slot);
     SlotMemory::erase(slot);
     discard(text, 0);
 }
 
-// But for the first tokens, and those that another request has too.
+// Drops the prefix from the index, except for the first `spared` tokens and those that another request has too.
 void IndexedMemory::discard(const Prefix & text, int32_t spared) {
-    for (const Seat & other : seats_) {
+    for (const SlotState & other : states_) {
         if (other.request != nullptr && &other.request->text != &text) {
             spared = std::max(spared, text.common_length(other.request->text));
         }
@@ -178,20 +183,20 @@ void IndexedMemory::note_token_seconds(double seconds) {
     tables_.prefixes().swap()->note_token_seconds(seconds);
 }
 
-// KV that was shifted may have gaps in its blocks. Alone in the pool, it gets all that is available: with
-// no cached block left, any free cell will do.
+// Shifted KV may have gaps in its blocks. If it is alone in the pool, all the available blocks are enough, because with
+// no cached block left any free cell will do.
 int64_t IndexedMemory::blocks_for(const Request & request, int32_t tokens) const {
     const int32_t slot = request.sequence;
     const int64_t blocks = tables_.pool().blocks_to_append(tables_.tail(slot), tokens);
-    const bool takes_any_cell = is_moved(slot) && tables_.pool().used_cells() == tables_.length(slot);
+    const bool takes_any_cell = is_shifted(slot) && tables_.pool().used_cells() == tables_.length(slot);
     return takes_any_cell ? std::min(blocks, available_blocks()) : blocks;
 }
 
 Start IndexedMemory::find_start(const Request & request) const {
     const int32_t slot = request.sequence;
-    if (!seats_[slot].parked.empty()) {
+    if (!states_[slot].swapped.empty()) {
         Start start;
-        start.blocks = blocks_of(std::max(request.length(), slots_.status(slot).held));
+        start.blocks = blocks_of(std::max(request.length(), slots_.status(slot).kv_tokens));
         return start;
     }
     Start start = start_from_index(tables_, request);
@@ -202,10 +207,10 @@ Start IndexedMemory::find_start(const Request & request) const {
 void IndexedMemory::start(Request & request, const Start & start) {
     const int32_t slot = request.sequence;
     const Slots::Phase phase = slots_.status(slot).phase;
-    const Seat::Origin origin = seats_[slot].origin;
-    if (!seats_[slot].parked.empty()) {
-        unpark(slot);
-        if (phase == Slots::Phase::seated) {
+    const SlotState::Origin origin = states_[slot].origin;
+    if (!states_[slot].swapped.empty()) {
+        swap_in(slot);
+        if (phase == Slots::Phase::started) {
             publish_restored(slot);
             keep_common_prefix(request);
             tables_.own_tail(slot);
@@ -216,14 +221,14 @@ void IndexedMemory::start(Request & request, const Start & start) {
         release(slot);
         tables_.prefixes().attach(slot, request.text, start.tokens / block_size());
     }
-    for (Seat & child : seats_) {
-        if (child.task >= 0 && child.parent == seats_[slot].task) {
-            child.parents_origin = origin;
+    for (SlotState & child : states_) {
+        if (child.task >= 0 && child.parent == states_[slot].task) {
+            child.parent_origin = origin;
         }
     }
     request.computed = tables_.length(slot);
-    if (phase != Slots::Phase::generating) {
-        slots_.set_held(slot, request.computed);
+    if (phase != Slots::Phase::decode) {
+        slots_.set_kv_tokens(slot, request.computed);
     }
     if (request.cached_tokens < 0) {
         request.cached_tokens = request.computed;
@@ -232,15 +237,16 @@ void IndexedMemory::start(Request & request, const Start & start) {
 
 void IndexedMemory::stop(Request & request) {
     const int32_t slot = request.sequence;
-    if (is_moved(slot)) {
-        if (!seats_[slot].scope.shares) { // After a shift its text no longer names what it has published.
+    if (is_shifted(slot)) {
+        // A private request is purged now, because after a shift its tokens no longer name what it has published.
+        if (!states_[slot].scope.shares) {
             tables_.prefixes().purge(request.text, slot);
         }
-        park(slot);
+        swap_out(slot);
         return;
     }
     release(slot);
-    if (slots_.status(slot).phase != Slots::Phase::generating) {
+    if (slots_.status(slot).phase != Slots::Phase::decode) {
         slots_.clear(slot);
     }
 }
@@ -249,7 +255,7 @@ void IndexedMemory::describe(ServerStats & stats) const {
     SlotMemory::describe(stats);
     std::vector<ggml_paged_run> runs;
     for (int32_t slot = 0; slot < slots_.count(); ++slot) {
-        if (seats_[slot].request != nullptr && seats_[slot].request->is_running()) {
+        if (states_[slot].request != nullptr && states_[slot].request->is_running()) {
             tables_.runs(slot, runs);
         }
     }

@@ -1,3 +1,8 @@
+// Sharing by blocks, for slots whose KV is all in one pool and follows from their tokens. The slots share through the
+// prefix index, and a preempted request resumes from whatever is left of its blocks.
+//
+// KV from a slot's file, and all that is computed after it, is published in a scope of its own. So later requests reuse
+// it, as in stock, but it never passes for computed KV and never reaches the store.
 #pragma once
 
 #include "cpp/llama/memory/cell_tables.h"
@@ -5,22 +10,17 @@
 
 namespace ggml_paged {
 
-// For slots whose KV is all in one pool, and follows from their tokens. They share through the prefix index, and a
-// preempted one resumes from whatever is left of its blocks.
-//
-// KV from a slot's file, and all that is computed after it, is published in a scope of its own. So it is kept for later
-// requests as stock keeps it, but never passes for computed KV and never reaches the store.
 class IndexedMemory : public SlotMemory {
 public:
     IndexedMemory(Slots & slots, const ServerSetup & setup, CellTables & tables);
     ~IndexedMemory() override;
 
-    void adopt(int32_t slot, const Scope & scope) override;
-    void account(int32_t slot) override;
-    void on_seated(int32_t slot) override;
+    void claim(int32_t slot, const Scope & scope) override;
+    void sync(int32_t slot) override;
+    void on_start(int32_t slot) override;
     void on_end(int32_t slot) override;
     void erase(int32_t slot) override;
-    bool counts_shared_cells_apart() const override { return false; }
+    bool counts_shared_cells_twice() const override { return false; }
     void make_room(int64_t blocks) override;
     void note_token_seconds(double seconds) override;
     void save() override;
@@ -34,10 +34,10 @@ public:
 
 private:
     void release(int32_t slot) override;
-    bool is_moved(int32_t slot) const { return seats_[slot].origin == Seat::Origin::moved; }
-    Prefix held_text(int32_t slot) const;
-    Seat::Origin better_origin(const Request & request) const;
-    void set_origin(Request & request, Seat::Origin origin);
+    bool is_shifted(int32_t slot) const { return states_[slot].origin == SlotState::Origin::shifted; }
+    Prefix held_prefix(int32_t slot) const;
+    SlotState::Origin better_origin(const Request & request) const;
+    void set_origin(Request & request, SlotState::Origin origin);
     void publish_restored(int32_t slot);
     void log_warnings() const;
     void keep_common_prefix(const Request & request);

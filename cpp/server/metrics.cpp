@@ -33,17 +33,17 @@ std::string as_metrics(const ServerStats & s) {
     add("blocks", s.blocks, "Blocks in the pool");
     add("blocks_used", s.used_blocks, "Blocks that running requests hold");
     add("blocks_cached", std::max<int64_t>(0, s.blocks - s.used_blocks - s.free_blocks),
-        "Blocks kept for reuse until the room is needed");
+        "Blocks kept for reuse until they are evicted");
     add("blocks_free", s.free_blocks, "Blocks that hold nothing");
     add("pool_usage_ratio", share(s.used_blocks, s.blocks), "Used blocks over all blocks");
     add("prefix_hit_ratio", share(s.cached_tokens, s.cached_tokens + s.prefilled_tokens),
         "Prompt tokens that were reused, over all prompt tokens");
     add("requests_running", s.running, "Requests that hold blocks");
     add("requests_running_peak", s.peak_running, "The most that have held blocks at once");
-    add("requests_waiting", s.waiting, "Requests that wait for a slot or for blocks, paused ones included");
+    add("requests_waiting", s.waiting, "Requests that wait for a slot or for blocks, preempted ones included");
     add("requests_refused_total", s.refused, "Requests answered with 503 because the queue was full");
-    add("preemptions_total", s.preemptions, "Times that a request was paused to free its blocks");
-    add("recomputed_tokens_total", s.recomputed_tokens, "Tokens computed again for an answer that had been paused");
+    add("preemptions_total", s.preemptions, "Times that a request was preempted to free its blocks");
+    add("recomputed_tokens_total", s.recomputed_tokens, "Tokens computed again for an answer that had been preempted");
     add("swap_bytes", s.swap_bytes, "KV in host memory");
     add("store_bytes", s.store_bytes, "KV in the prefix store");
     add("swapped_out_bytes_total", s.swapped_out_bytes, "KV copied out of the pool");

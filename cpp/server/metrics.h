@@ -1,3 +1,4 @@
+// The lines that llama-server's /metrics gains.
 #pragma once
 
 #include "ggml_paged/common.h"
@@ -6,7 +7,7 @@
 
 namespace ggml_paged {
 
-// metrics.cpp says what each is.
+// The help texts in metrics.cpp describe the fields.
 struct ServerStats {
     int64_t blocks = 0;
     int64_t block_size = 0;
@@ -27,10 +28,10 @@ struct ServerStats {
     int64_t op_runs = 0;
 };
 
-// Adds the counters of the time before the model was last loaded.
+// Adds the counters from before the server last slept.
 GGML_PAGED_API void add_earlier(ServerStats & stats, const ServerStats & earlier);
 
-// In Prometheus's text format. Empty for a server without the flag, which has no blocks.
+// Returns Prometheus's text format, or nothing for a server without the flag, which has no blocks.
 GGML_PAGED_API std::string as_metrics(const ServerStats & stats);
 
 } // namespace ggml_paged

@@ -17,14 +17,15 @@ int64_t swap_bytes_for(const llama_context & context, const ServerSetup & setup)
     }
     const int64_t cache_ram = setup.cache_ram_mib < 0 ? INT64_MAX : int64_t{setup.cache_ram_mib} << 20;
     const int64_t available = available_host_bytes();
-    const int64_t pool = std::min(memory_bytes(context), available / 2); // It is committed only as it fills.
+    // The pool is committed only as it fills, so the available memory still includes it.
+    const int64_t pool = std::min(memory_bytes(context), available / 2);
     return std::min(cache_ram, (available - pool) / 2);
 }
 
 } // namespace
 
 SlotMemory::SlotMemory(Slots & slots, const ServerSetup & setup, int32_t blocks, int32_t block_size)
-    : slots_(slots), seats_(slots.count()), swap_bytes_(swap_bytes_for(*slots.contexts()[0], setup)), blocks_(blocks),
+    : slots_(slots), states_(slots.count()), swap_bytes_(swap_bytes_for(*slots.contexts()[0], setup)), blocks_(blocks),
       block_size_(block_size), saves_slots_(setup.saves_slots), exact_(setup.exact) {}
 
 int64_t SlotMemory::blocks_of(int32_t tokens) const {
@@ -32,16 +33,17 @@ int64_t SlotMemory::blocks_of(int32_t tokens) const {
 }
 
 bool SlotMemory::may_reuse(int32_t slot, const Scope & scope) const {
-    return scope.shares && may_outlive_its_request(slot) && (seats_[slot].is_anyones || seats_[slot].scope == scope);
+    return scope.shares && may_outlive_its_request(slot) &&
+           (states_[slot].is_unclaimed || states_[slot].scope == scope);
 }
 
 bool SlotMemory::may_outlive_its_request(int32_t slot) const {
-    return !exact_ || seats_[slot].origin == Seat::Origin::computed;
+    return !exact_ || states_[slot].origin == SlotState::Origin::computed;
 }
 
-void SlotMemory::adopt(int32_t slot, const Scope & scope) {
-    seats_[slot].scope = {scope.adapters, scope.salt, true};
-    seats_[slot].is_anyones = false;
+void SlotMemory::claim(int32_t slot, const Scope & scope) {
+    states_[slot].scope = {scope.adapters, scope.salt, true};
+    states_[slot].is_unclaimed = false;
 }
 
 void SlotMemory::clear(int32_t slot) {
@@ -51,47 +53,47 @@ void SlotMemory::clear(int32_t slot) {
 
 void SlotMemory::erase(int32_t slot) {
     release(slot);
-    drop_parked(slot);
-    seats_[slot].origin = Seat::Origin::computed;
-    seats_[slot].is_anyones = false;
+    drop_swapped(slot);
+    states_[slot].origin = SlotState::Origin::computed;
+    states_[slot].is_unclaimed = false;
 }
 
-void SlotMemory::park(int32_t slot) {
-    Seat & seat = seats_[slot];
+void SlotMemory::swap_out(int32_t slot) {
+    SlotState & state = states_[slot];
     const auto save = [&] {
         for (llama_context * context : slots_.contexts()) {
-            std::vector<uint8_t> & state = seat.parked.emplace_back(llama_state_seq_get_size(context, slot));
-            parked_bytes_ += static_cast<int64_t>(state.size());
-            bytes_out_ += static_cast<int64_t>(state.size());
-            seat.lost |= llama_state_seq_get_data(context, state.data(), state.size(), slot) != state.size();
+            std::vector<uint8_t> & bytes = state.swapped.emplace_back(llama_state_seq_get_size(context, slot));
+            swapped_bytes_ += static_cast<int64_t>(bytes.size());
+            bytes_out_ += static_cast<int64_t>(bytes.size());
+            state.lost |= llama_state_seq_get_data(context, bytes.data(), bytes.size(), slot) != bytes.size();
         }
     };
-    if (slots_.status(slot).held > 0 && !try_or_skip(save)) {
-        seat.lost = true;
+    if (slots_.status(slot).kv_tokens > 0 && !try_or_skip(save)) {
+        state.lost = true;
     }
     release(slot);
 }
 
-void SlotMemory::unpark(int32_t slot) {
-    Seat & seat = seats_[slot];
-    if (seat.parked.empty()) {
+void SlotMemory::swap_in(int32_t slot) {
+    SlotState & state = states_[slot];
+    if (state.swapped.empty()) {
         return;
     }
-    make_room(blocks_of(slots_.status(slot).held));
+    make_room(blocks_of(slots_.status(slot).kv_tokens));
     const std::vector<llama_context *> contexts = slots_.contexts();
-    for (size_t i = 0; i < seat.parked.size() && !seat.lost; ++i) {
-        const std::vector<uint8_t> & state = seat.parked[i];
-        seat.lost = llama_state_seq_set_data(contexts[i], state.data(), state.size(), slot) != state.size();
-        bytes_in_ += static_cast<int64_t>(state.size());
+    for (size_t i = 0; i < state.swapped.size() && !state.lost; ++i) {
+        const std::vector<uint8_t> & bytes = state.swapped[i];
+        state.lost = llama_state_seq_set_data(contexts[i], bytes.data(), bytes.size(), slot) != bytes.size();
+        bytes_in_ += static_cast<int64_t>(bytes.size());
     }
-    drop_parked(slot);
+    drop_swapped(slot);
 }
 
-void SlotMemory::drop_parked(int32_t slot) {
-    for (const std::vector<uint8_t> & state : seats_[slot].parked) {
-        parked_bytes_ -= static_cast<int64_t>(state.size());
+void SlotMemory::drop_swapped(int32_t slot) {
+    for (const std::vector<uint8_t> & bytes : states_[slot].swapped) {
+        swapped_bytes_ -= static_cast<int64_t>(bytes.size());
     }
-    seats_[slot].parked.clear();
+    states_[slot].swapped.clear();
 }
 
 template <typename Predicate>
@@ -100,7 +102,7 @@ std::optional<int32_t> SlotMemory::least_recently_used(const Predicate & qualifi
     int64_t oldest_use = INT64_MAX;
     for (int32_t slot = 0; slot < slots_.count(); ++slot) {
         const Slots::Status status = slots_.status(slot);
-        if (status.held > 0 && status.last_used < oldest_use && qualifies(seats_[slot], status.phase)) {
+        if (status.kv_tokens > 0 && status.last_used < oldest_use && qualifies(states_[slot], status.phase)) {
             oldest = slot;
             oldest_use = status.last_used;
         }
@@ -108,36 +110,43 @@ std::optional<int32_t> SlotMemory::least_recently_used(const Predicate & qualifi
     return oldest;
 }
 
-// Idle slots go before those whose request is waiting to reuse what they hold.
+// Idle slots are evicted before slots whose request is waiting to reuse what they hold.
 bool SlotMemory::evict_kept_request() {
-    const auto is_idle = [](const Seat & seat, Slots::Phase) { return seat.task < 0 && seat.parked.empty(); };
-    const auto is_waiting = [](const Seat & seat, Slots::Phase phase) {
-        return phase == Slots::Phase::seated && seat.request && !seat.request->is_running() && seat.parked.empty();
+    const auto is_idle = [](const SlotState & state, Slots::Phase) { return state.task < 0 && state.swapped.empty(); };
+    const auto is_waiting = [](const SlotState & state, Slots::Phase phase) {
+        return phase == Slots::Phase::started && state.request && !state.request->is_running() && state.swapped.empty();
     };
     if (const std::optional<int32_t> slot = least_recently_used(is_idle)) {
-        if (saves_slots_ && seats_[*slot].scope.shares) {
-            park_idle(*slot);
+        if (saves_slots_ && states_[*slot].scope.shares) {
+            swap_out_idle(*slot);
         } else {
-            vacate(*slot);
+            evict(*slot);
         }
         return true;
     }
     if (const std::optional<int32_t> slot = least_recently_used(is_waiting)) {
-        seats_[*slot].origin == Seat::Origin::restored ? park(*slot) : vacate(*slot);
+        if (states_[*slot].origin == SlotState::Origin::restored) {
+            swap_out(*slot);
+        } else {
+            evict(*slot);
+        }
         return true;
     }
     return false;
 }
 
-// So that a client can still save it. The oldest make way, when the swap space is full.
-void SlotMemory::park_idle(int32_t slot) {
-    park(slot);
-    const auto is_parked = [](const Seat & seat, Slots::Phase) { return seat.task < 0 && !seat.parked.empty(); };
+// The KV is kept so that a client can still save the slot. If the swap space overflows, the least recently used slots
+// are cleared.
+void SlotMemory::swap_out_idle(int32_t slot) {
+    swap_out(slot);
+    const auto is_swapped = [](const SlotState & state, Slots::Phase) {
+        return state.task < 0 && !state.swapped.empty();
+    };
     std::optional<int32_t> oldest;
-    while (parked_bytes_ > swap_bytes_ && (oldest = least_recently_used(is_parked))) {
+    while (swapped_bytes_ > swap_bytes_ && (oldest = least_recently_used(is_swapped))) {
         clear(*oldest);
     }
-    if (seats_[slot].lost) {
+    if (states_[slot].lost) {
         clear(slot);
     }
 }
@@ -145,7 +154,7 @@ void SlotMemory::park_idle(int32_t slot) {
 void SlotMemory::describe(ServerStats & stats) const {
     stats.blocks = blocks_;
     stats.block_size = block_size_;
-    stats.swap_bytes = parked_bytes_;
+    stats.swap_bytes = swapped_bytes_;
     stats.swapped_out_bytes = bytes_out_;
     stats.swapped_in_bytes = bytes_in_;
 }

@@ -1,3 +1,5 @@
+// The KV of llama-server's slots, as the Planner's Runtime. An idle slot keeps its KV until the blocks are needed. KV
+// that cannot be recomputed is swapped out to host memory whole. IndexedMemory and CountedMemory implement the rest.
 #pragma once
 
 #include "cpp/scheduler/runtime.h"
@@ -5,24 +7,31 @@
 
 namespace ggml_paged {
 
-// What we know of one slot.
-struct Seat {
-    // Only computed KV is known to be what its tokens would give again. Restored KV is, or follows, a file's, which
-    // does not say how it was computed. Moved KV has been shifted.
-    enum class Origin : uint8_t { computed, restored, moved };
+// What the policy records about one slot.
+struct SlotState {
+    // Only computed KV is known to equal what its tokens would give again. Restored KV comes from a slot's file, which
+    // does not say how it was computed, or was computed after such KV. Shifted KV has been through a context shift.
+    enum class Origin : uint8_t { computed, restored, shifted };
 
     int task = -1;
-    int parent = -1; // the task whose prompt this one forks from
-    Origin parents_origin = Origin::computed;
-    Request * request = nullptr; // null if the task is not scheduled, or not yet
+    // The slot's task takes a copy of this task's prompt, whose KV has this origin.
+    int parent = -1;
+    Origin parent_origin = Origin::computed;
+    // This is null while the planner does not schedule the task.
+    Request * request = nullptr;
     Scope scope;
-    bool is_anyones = false; // restored from a file, which does not say whose it was, and not taken since
+    // True if the KV was restored from a file, which does not say whose it was, and no request has taken the slot
+    // since.
+    bool is_unclaimed = false;
+
     Origin origin = Origin::computed;
-    std::vector<std::vector<uint8_t>> parked; // while its KV is in host memory: a state for each context
-    bool lost = false;                        // its KV, on the way out or back
+    // While the KV is swapped out, this holds the saved sequence of each context.
+    std::vector<std::vector<uint8_t>> swapped;
+
+    // True if swapping the KV out or in has failed.
+    bool lost = false;
 };
 
-// The slots' KV. Idle slots keep theirs until the room is needed. KV that cannot be computed again is parked.
 class SlotMemory : public Runtime {
 public:
     SlotMemory(Slots & slots, const ServerSetup & setup, int32_t blocks, int32_t block_size);
@@ -30,67 +39,81 @@ public:
     int32_t blocks() const { return blocks_; }
     int32_t block_size() const { return block_size_; }
     int64_t blocks_of(int32_t tokens) const;
-    Seat & seat(int32_t slot) { return seats_[slot]; }
+    SlotState & state(int32_t slot) { return states_[slot]; }
     bool may_reuse(int32_t slot, const Scope & scope) const;
 
-    // Whether the slot's KV must go when its request ends. A private request's stays only so that it can be saved.
-    bool leaves_no_trace(int32_t slot) const { return !seats_[slot].scope.shares && !saves_slots_; }
+    // True if the slot's KV must be dropped when its request ends. A private request's KV stays only if it may be
+    // saved.
+    bool leaves_no_trace(int32_t slot) const { return !states_[slot].scope.shares && !saves_slots_; }
 
     // Gives KV that was restored from a file to the scope of the first request that takes the slot.
-    virtual void adopt(int32_t slot, const Scope & scope);
+    virtual void claim(int32_t slot, const Scope & scope);
 
     // Empties a slot that is not running, and keeps its KV for later requests if that is possible.
-    virtual void vacate(int32_t slot) { clear(slot); }
+    virtual void evict(int32_t slot) { clear(slot); }
+
+    // Empties the slot, and makes the server forget its tokens.
     void clear(int32_t slot);
-    void unpark(int32_t slot);
 
-    // Takes note of what the server has done to the slot. Sets a running request's `computed`.
-    virtual void account(int32_t slot) = 0;
+    // Copies the slot's KV back from host memory, if it is there. Sets `lost` on failure.
+    void swap_in(int32_t slot);
 
-    // Of a request: it has its seat; the server turns to its prompt; it has ended, or its client has gone.
-    virtual void on_seated(int32_t /*slot*/) {}
+    // Takes note of what the server has done to the slot, and sets a running request's `computed`.
+    virtual void sync(int32_t slot) = 0;
+
+    // The slot's request has been added to the planner.
+    virtual void on_start(int32_t /*slot*/) {}
+
+    // The server is about to look at the request's prompt.
     virtual void on_prompt(int32_t /*slot*/) {}
+
+    // The request has ended, or its client has gone.
     virtual void on_end(int32_t /*slot*/) {}
 
-    // Empties an idle slot's cells, and leaves no copy. The server still lists its tokens.
+    // Empties an idle slot's cells, and leaves no copy. The server still lists the slot's tokens.
     virtual void erase(int32_t slot);
 
-    // Whether the server can move a slot's positions with no more room.
-    virtual bool counts_shared_cells_apart() const = 0;
+    // True if shared cells count against the pool once for each slot, so that a context shift needs no more blocks.
+    virtual bool counts_shared_cells_twice() const = 0;
 
-    // Makes that many of the available blocks free.
+    // Evicts cached blocks until that many are free.
     virtual void make_room(int64_t /*blocks*/) {}
+
+    // Records how long a token takes to prefill, to weigh recomputing KV against reading it.
     virtual void note_token_seconds(double /*seconds*/) {}
 
+    // Writes the indexed prefixes to the store, if there is one.
     virtual void save() {}
     virtual void describe(ServerStats & stats) const;
 
-    int32_t drafts_of(const Request & request) const override { return slots_.most_drafts(request.sequence); }
+    int32_t drafts_of(const Request & request) const override { return slots_.max_drafts(request.sequence); }
     bool evict_kept_request() override;
 
 protected:
-    // False in exact mode for KV that was shifted or read from a file, which computing it again might not give.
+    // False in exact mode for shifted or restored KV, because recomputing it might give other bits.
     bool may_outlive_its_request(int32_t slot) const;
 
-    // Takes the slot's cells, in every context.
+    // Frees the slot's cells in every context.
     virtual void release(int32_t slot) = 0;
-    void park(int32_t slot);
+
+    // Copies the slot's KV to host memory, and frees its cells. Sets `lost` on failure.
+    void swap_out(int32_t slot);
 
     Slots & slots_;
-    std::vector<Seat> seats_;
+    std::vector<SlotState> states_;
     int64_t swap_bytes_;
 
 private:
     template <typename Predicate>
     std::optional<int32_t> least_recently_used(const Predicate & qualifies) const;
-    void park_idle(int32_t slot);
-    void drop_parked(int32_t slot);
+    void swap_out_idle(int32_t slot);
+    void drop_swapped(int32_t slot);
 
     int32_t blocks_;
     int32_t block_size_;
     bool saves_slots_;
     bool exact_;
-    int64_t parked_bytes_ = 0;
+    int64_t swapped_bytes_ = 0;
     int64_t bytes_out_ = 0;
     int64_t bytes_in_ = 0;
 };

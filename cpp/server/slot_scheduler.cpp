@@ -50,7 +50,7 @@ int64_t SlotScheduler::arrival(int32_t priority) const {
 }
 
 void SlotScheduler::update() {
-    llama_synchronize(&context_); // its blocks may be copied next
+    llama_synchronize(&context_); // Blocks may be copied next, so the last batch must have finished.
     if (const int32_t tokens = std::exchange(prefill_tokens_, 0)) {
         memory_->note_token_seconds((now_in_seconds() - prefill_start_) / tokens);
     }
@@ -60,74 +60,74 @@ void SlotScheduler::update() {
 }
 
 void SlotScheduler::update(int32_t slot) {
-    Seat & seat = memory_->seat(slot);
-    if (std::exchange(seat.lost, false)) {
-        slots_.fail(slot, "the request was paused, and its KV could not be kept in host memory");
+    SlotState & state = memory_->state(slot);
+    if (std::exchange(state.lost, false)) {
+        slots_.fail(slot, "the request was preempted, and its KV could not be kept in host memory");
         memory_->clear(slot);
     }
     Slots::Status status = slots_.status(slot);
-    if (seat.task >= 0 && seat.task != status.task) {
+    if (state.task >= 0 && state.task != status.task) {
         end(slot, status);
     }
-    if (status.task >= 0 && seat.task < 0) {
+    if (status.task >= 0 && state.task < 0) {
         begin(slot, status);
         status = slots_.status(slot);
     }
     if (awaits_parent_[slot] && status.phase != Phase::awaits_parent) {
-        enrol(slot, status);
+        add_request(slot, status);
     }
-    if (seat.request != nullptr && seat.request->is_running()) {
-        follow(*seat.request, status);
+    if (state.request != nullptr && state.request->is_running()) {
+        append_new_tokens(*state.request, status);
     }
-    memory_->account(slot);
-    if (status.shifts && seat.request != nullptr && seat.request->is_running()) {
+    memory_->sync(slot);
+    if (status.will_shift && state.request != nullptr && state.request->is_running()) {
         before_shift(slot);
     }
 }
 
 void SlotScheduler::begin(int32_t slot, const Slots::Status & status) {
-    Seat & seat = memory_->seat(slot);
-    const Slots::Order order = slots_.order(slot);
-    if (status.held == 0 || status.phase > Phase::seated) {
-        memory_->clear(slot); // the launch has dropped its tokens
-    } else if (status.phase == Phase::awaits_parent || !may_reuse(slot, order.scope)) {
-        memory_->vacate(slot);
+    SlotState & state = memory_->state(slot);
+    const SlotTask task = slots_.task(slot);
+    if (status.kv_tokens == 0 || status.phase > Phase::started) {
+        memory_->clear(slot); // The server has dropped the old tokens as it launched the task.
+    } else if (status.phase == Phase::awaits_parent || !may_reuse(slot, task.scope)) {
+        memory_->evict(slot);
     }
-    seat.task = status.task;
-    seat.parent = order.parent;
-    seat.scope = order.scope;
-    seat.is_anyones = false;
+    state.task = status.task;
+    state.parent = task.parent;
+    state.scope = task.scope;
+    state.is_unclaimed = false;
     awaits_parent_[slot] = true;
 }
 
-// An answer that has forked from its parent holds blocks already, so it starts as running.
-void SlotScheduler::enrol(int32_t slot, const Slots::Status & status) {
+// An answer that has forked from its parent's prompt holds blocks already, so it starts as running.
+void SlotScheduler::add_request(int32_t slot, const Slots::Status & status) {
     awaits_parent_[slot] = false;
-    Slots::Order order = slots_.order(slot);
-    if (order.prompt.empty()) {
+    SlotTask task = slots_.task(slot);
+    if (task.prompt.empty()) {
         return;
     }
-    Seat & seat = memory_->seat(slot);
+    SlotState & state = memory_->state(slot);
     Request request;
-    request.text = prefix_in(seat.scope, false);
-    request.text.tokens = std::move(order.prompt);
+    request.text = prefix_in(state.scope, false);
+    request.text.tokens = std::move(task.prompt);
     request.prompt_length = request.length();
-    request.priority = order.options.priority;
-    request.rank = {order.options.arrival, status.task};
+    request.priority = task.options.priority;
+    request.rank = {task.options.arrival, status.task};
     request.sequence = slot;
-    if (status.phase == Phase::generating) {
+    if (status.phase == Phase::decode) {
         request.state = Request::State::running;
         request.cached_tokens = request.prompt_length;
     }
-    seat.request = &planner_->add(std::move(request));
-    memory_->on_seated(slot);
+    state.request = &planner_->add(std::move(request));
+    memory_->on_start(slot);
 }
 
-// After a shift only the number of tokens is right, and only that is used.
-void SlotScheduler::follow(Request & request, const Slots::Status & status) {
+// After a context shift the request's tokens are wrong, but their number is right, and only the number is used.
+void SlotScheduler::append_new_tokens(Request & request, const Slots::Status & status) {
     std::vector<int32_t> & tokens = request.text.tokens;
-    const int32_t length = status.held + status.pending;
-    if (status.phase == Phase::generating && length < request.length()) {
+    const int32_t length = status.kv_tokens + status.pending_tokens;
+    if (status.phase == Phase::decode && length < request.length()) {
         tokens.resize(length);
     }
     while (request.length() < length) {
@@ -136,29 +136,30 @@ void SlotScheduler::follow(Request & request, const Slots::Status & status) {
 }
 
 void SlotScheduler::end(int32_t slot, const Slots::Status & status) {
-    Seat & seat = memory_->seat(slot);
-    if (seat.request != nullptr) {
-        if (seat.request->is_running()) {
-            follow(*seat.request, status);
-            memory_->account(slot);
+    SlotState & state = memory_->state(slot);
+    if (state.request != nullptr) {
+        if (state.request->is_running()) {
+            append_new_tokens(*state.request, status);
+            memory_->sync(slot);
         }
         memory_->on_end(slot);
-        planner_->remove(*std::exchange(seat.request, nullptr));
+        planner_->remove(*std::exchange(state.request, nullptr));
     }
     if (status.task < 0 && memory_->leaves_no_trace(slot)) {
         memory_->clear(slot);
     }
-    seat.task = -1;
+    state.task = -1;
     awaits_parent_[slot] = false;
-    memory_->account(slot);
+    memory_->sync(slot);
 }
 
-// A shift moves cells for all who share them. Parked and brought back, they are the slot's own, and in counted room.
+// A context shift moves cells for every sequence that shares them. Swapping the slot out and in again gives it cells of
+// its own, in blocks that the planner has counted.
 void SlotScheduler::before_shift(int32_t slot) {
-    Seat & seat = memory_->seat(slot);
-    if (std::exchange(seat.origin, Seat::Origin::moved) != Seat::Origin::moved &&
-        !memory_->counts_shared_cells_apart()) {
-        planner_->pause(*seat.request);
+    SlotState & state = memory_->state(slot);
+    if (std::exchange(state.origin, SlotState::Origin::shifted) != SlotState::Origin::shifted &&
+        !memory_->counts_shared_cells_twice()) {
+        planner_->pause(*state.request);
     }
 }
 
@@ -166,22 +167,23 @@ bool SlotScheduler::may_reuse(int32_t slot, const Scope & scope) const {
     return memory_->may_reuse(slot, scope);
 }
 
-void SlotScheduler::prepare(int32_t slot, const Scope & scope) {
-    if (memory_->seat(slot).is_anyones) {
-        memory_->adopt(slot, scope);
+void SlotScheduler::before_launch(int32_t slot, const Scope & scope) {
+    if (memory_->state(slot).is_unclaimed) {
+        memory_->claim(slot, scope);
     }
     if (!may_reuse(slot, scope)) {
-        memory_->vacate(slot);
+        memory_->evict(slot);
     }
 }
 
-// The server batches only slots of one kind, with the same adapters. The first in rank decides which.
+// The server batches only slots that have the same adapters and kind of task. The request of the first rank decides
+// which slots those are.
 void SlotScheduler::plan() {
-    catch_ups_.clear();
+    recomputes_.clear();
     for (int32_t slot = 0; slot < slots_.count(); ++slot) {
-        SlotBudget turn;
-        turn.waits = memory_->seat(slot).request != nullptr || awaits_parent_[slot];
-        slots_.set_budget(slot, turn);
+        SlotBudget budget;
+        budget.waits = memory_->state(slot).request != nullptr || awaits_parent_[slot];
+        slots_.set_budget(slot, budget);
     }
     const std::vector<Planner::Grant> & grants = planner_->plan();
     memory_->make_room(planner_->promised_blocks());
@@ -194,7 +196,7 @@ void SlotScheduler::plan() {
     const int32_t leader = grants[0].request->sequence;
     for (const Planner::Grant & grant : grants) {
         const int32_t slot = grant.request->sequence;
-        if (!memory_->seat(slot).lost && (slot == leader || slots_.batch_together(leader, slot))) {
+        if (!memory_->state(slot).lost && (slot == leader || slots_.can_batch_together(leader, slot))) {
             grant_budget(*grant.request, grant.tokens, grant.drafts);
             prefill_tokens_ += planner_->is_prefilling() ? grant.tokens : 0;
         }
@@ -204,55 +206,59 @@ void SlotScheduler::plan() {
 void SlotScheduler::grant_budget(Request & request, int32_t tokens, int32_t drafts) {
     const int32_t slot = request.sequence;
     const Slots::Status status = slots_.status(slot);
-    SlotBudget turn{false, slots_.can_split(slot) ? tokens : INT32_MAX, drafts};
-    if (status.phase == Phase::generating) {
-        if (const int32_t behind = std::min(status.held - request.computed, tokens); behind > 0) {
-            catch_ups_.push_back({slot, request.computed, behind});
+    SlotBudget budget{false, slots_.can_split(slot) ? tokens : INT32_MAX, drafts};
+    if (status.phase == Phase::decode) {
+        if (const int32_t behind = std::min(status.kv_tokens - request.computed, tokens); behind > 0) {
+            recomputes_.push_back({slot, request.computed, behind});
             recomputed_tokens_ += behind;
         }
-        turn.waits = tokens < request.uncomputed();
+        budget.waits = tokens < request.uncomputed();
     }
-    slots_.set_budget(slot, turn);
+    slots_.set_budget(slot, budget);
 }
 
-void SlotScheduler::add_to_batch() {
-    for (const CatchUp & catch_up : catch_ups_) {
-        slots_.add_to_batch(catch_up.slot, catch_up.first, catch_up.count);
+void SlotScheduler::add_recomputed_tokens() {
+    for (const Recompute & recompute : recomputes_) {
+        slots_.add_to_batch(recompute.slot, recompute.first, recompute.count);
     }
 }
 
 void SlotScheduler::before_prompt(int32_t slot) {
-    if (memory_->seat(slot).request != nullptr) {
+    if (memory_->state(slot).request != nullptr) {
         memory_->on_prompt(slot);
     }
 }
 
 void SlotScheduler::before_save(int32_t slot) {
-    Seat & seat = memory_->seat(slot);
-    if (seat.parked.empty()) {
+    SlotState & state = memory_->state(slot);
+    if (state.swapped.empty()) {
         return;
     }
-    seat.task = INT32_MAX; // not to be dropped for the room that it needs
-    planner_->free_up(memory_->blocks_of(slots_.status(slot).held));
-    seat.task = -1;
-    memory_->unpark(slot);
-    std::exchange(seat.lost, false) ? memory_->clear(slot) : memory_->account(slot);
+    state.task = INT32_MAX; // The slot poses as busy, so that making room for its KV does not evict that KV.
+    planner_->free_up(memory_->blocks_of(slots_.status(slot).kv_tokens));
+    state.task = -1;
+    memory_->swap_in(slot);
+    if (std::exchange(state.lost, false)) {
+        memory_->clear(slot);
+    } else {
+        memory_->sync(slot);
+    }
 }
 
 void SlotScheduler::before_restore(int32_t slot, int32_t tokens) {
-    memory_->vacate(slot);
+    memory_->evict(slot);
     planner_->free_up(memory_->blocks_of(tokens));
     memory_->make_room(memory_->blocks_of(tokens));
-    memory_->seat(slot).origin = Seat::Origin::restored;
-    memory_->seat(slot).is_anyones = true;
-    memory_->seat(slot).scope = {memory_->seat(slot).scope.adapters, "", true};
+    memory_->state(slot).origin = SlotState::Origin::restored;
+    memory_->state(slot).is_unclaimed = true;
+    memory_->state(slot).scope = {memory_->state(slot).scope.adapters, "", true};
 }
 
 void SlotScheduler::before_erase(int32_t slot) {
     memory_->erase(slot);
 }
 
-void SlotScheduler::save() {
+void SlotScheduler::save_store() {
     update();
     memory_->save();
 }

@@ -1,7 +1,10 @@
+// Runs the one Planner over llama-server's slots. The server still builds its batches and samples. Before each step we
+// read what has become of the slots, and give each a budget. A slot with no budget stands still, and keeps its sampler
+// and its client.
 #pragma once
 
 #include "cpp/cache/prefix/prefix.h"
-#include "cpp/server/metrics.h"
+#include "cpp/server/setup.h"
 #include "cpp/server/slots.h"
 
 #include <memory>
@@ -12,21 +15,10 @@ class Planner;
 class SlotMemory;
 struct Request;
 
-struct ServerSetup {
-    ServerOptions options;
-    int32_t cache_ram_mib = 0;
-    bool saves_slots = false;
-    bool only_text = false; // every slot's KV will follow from its tokens and its Scope
-    bool exact = false;
-    std::string model_id; // for the store
-};
-
-// With no tokens yet. Each that does not share gets a scope of its own, and restored KV is kept apart from the rest.
-// Neither is storable.
+// Returns an empty prefix in the part of the index that belongs to `scope`. A private request gets a part of its own,
+// and KV that was restored from a file is kept apart from computed KV. Neither of those reaches the store.
 Prefix prefix_in(const Scope & scope, bool is_restored);
 
-// Gives llama-server's slots their turns. The server builds its batches and samples as ever; a slot that has no turn
-// stands still, with its sampler and its client. Before each step we read what has become of the slots.
 class GGML_PAGED_API SlotScheduler {
 public:
     // Throws on a bad setup.
@@ -35,39 +27,40 @@ public:
     SlotScheduler & operator=(const SlotScheduler &) = delete;
     ~SlotScheduler();
 
-    // Lower goes first.
+    // Returns the arrival time for the Rank of a request that arrives now.
     int64_t arrival(int32_t priority) const;
 
-    // Comes before any of the rest, whenever the server may have changed a slot.
+    // Reads the slots. Call it before any function below, whenever the server may have changed a slot.
     void update();
 
+    // True if a request of this scope may reuse the KV that the slot holds.
     bool may_reuse(int32_t slot, const Scope & scope) const;
 
-    // Before a task takes the idle slot.
-    void prepare(int32_t slot, const Scope & scope);
+    // Evicts what an idle slot holds, unless the task that is about to take the slot may reuse it.
+    void before_launch(int32_t slot, const Scope & scope);
 
-    // Sets every slot's turn, and frees the blocks that they need.
+    // Sets every slot's budget, and frees the blocks that the step needs. This may preempt requests.
     void plan();
 
-    // At the start of the batch, for answers that are catching up after a pause.
-    void add_to_batch();
+    // Starts the batch with the tokens that preempted answers must recompute.
+    void add_recomputed_tokens();
 
-    // As the server turns to a slot's prompt.
+    // Call it as the server turns to the slot's prompt, and before the server looks for KV to reuse.
     void before_prompt(int32_t slot);
 
-    // Each for an idle slot. The first two may preempt.
+    // These prepare an idle slot for an action of the /slots route. The first two may preempt requests.
     void before_save(int32_t slot);
     void before_restore(int32_t slot, int32_t tokens);
     void before_erase(int32_t slot);
 
-    // Writes the known prefixes to the store, if there is one.
-    void save();
+    // Writes the indexed prefixes to the store, if there is one.
+    void save_store();
 
-    // Less what only the server knows.
+    // The figures that only the Dispatcher or the server knows are left at zero.
     ServerStats stats() const;
 
 private:
-    struct CatchUp {
+    struct Recompute {
         int32_t slot;
         int32_t first;
         int32_t count;
@@ -75,8 +68,8 @@ private:
 
     void update(int32_t slot);
     void begin(int32_t slot, const Slots::Status & status);
-    void enrol(int32_t slot, const Slots::Status & status);
-    void follow(Request & request, const Slots::Status & status);
+    void add_request(int32_t slot, const Slots::Status & status);
+    void append_new_tokens(Request & request, const Slots::Status & status);
     void end(int32_t slot, const Slots::Status & status);
     void before_shift(int32_t slot);
     void grant_budget(Request & request, int32_t tokens, int32_t drafts);
@@ -86,11 +79,11 @@ private:
     std::unique_ptr<SlotMemory> memory_;
     std::unique_ptr<Planner> planner_;
     std::vector<bool> awaits_parent_; // [slot]
-    std::vector<CatchUp> catch_ups_;
+    std::vector<Recompute> recomputes_;
     int64_t peak_running_ = 0;
     int64_t recomputed_tokens_ = 0;
 
-    // Of the latest step, if it was a prefill.
+    // These time the latest step if it was a prefill, to estimate the cost of recomputing a token.
     double prefill_start_ = 0;
     int32_t prefill_tokens_ = 0;
 };

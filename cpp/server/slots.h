@@ -1,51 +1,45 @@
-// What our side needs of llama-server. A slot's number is its sequence. hooks/ggml-paged-slots.h is the other side.
+// The interface through which the policy reads and drives llama-server. hooks/ggml-paged-slots.h implements it for the
+// real server, and tests/server/fake_server.h for tests. A slot's number is also its llama_seq_id.
 #pragma once
 
-#include <ggml-paged-options.h>
+#include "cpp/server/metrics.h"
+#include "cpp/server/tasks.h"
 
-#include <string>
-#include <vector>
+#include <functional>
 
 struct llama_context;
 
 namespace ggml_paged {
 
-// Who may reuse some KV.
-struct Scope {
-    std::string adapters;
-    std::string salt;
-    bool shares = true; // cache_prompt
-
-    bool operator==(const Scope & other) const {
-        return adapters == other.adapters && salt == other.salt && shares == other.shares;
-    }
-};
-
 class Slots {
 public:
     enum class Phase : uint8_t {
         idle,
-        awaits_parent, // one of a request's `n` answers, until the first has the prompt
-        seated,        // the server has not looked at its prompt yet
-        prompt,
-        generating,
+        awaits_parent, // The slot has one of a request's `n` answers, and the first of them is computing the prompt.
+        started,       // The slot has a task, but the server has not looked at its prompt yet.
+        prefill,
+        decode,
     };
 
     struct Status {
         Phase phase;
-        int task;        // -1 when idle
-        int32_t held;    // the tokens whose KV the server believes to be there
-        int32_t pending; // those that it has chosen since
-        bool shifts;     // its context, before its next token
+        int task;               // This is -1 for an idle slot.
+        int32_t kv_tokens;      // The server believes that the KV of this many tokens is in the cache.
+        int32_t pending_tokens; // The server has sampled or drafted this many more.
+        bool will_shift;        // The server will shift the slot's context before the next token.
         int64_t last_used;
     };
 
-    struct Order {
-        // None for a task that we leave alone: the server is about to refuse it, or it decodes by itself.
-        std::vector<int32_t> prompt;
-        Scope scope;
-        RequestOptions options;
-        int parent; // the task whose prompt it forks from, or -1
+    // A copy of a slot's sliding-window or recurrent state, which the server took after `tokens` of the prompt.
+    struct Checkpoint {
+        int32_t min_position;
+        int32_t max_position;
+        int64_t tokens;
+    };
+
+    struct PromptCounts {
+        int64_t prefilled_tokens;
+        int64_t cached_tokens;
     };
 
     Slots() = default;
@@ -55,52 +49,78 @@ public:
 
     virtual int32_t count() const = 0;
 
-    // The model's, then the draft's if there is one.
+    // Returns the model's context, and then the draft model's if there is one.
     virtual std::vector<llama_context *> contexts() const = 0;
 
-    virtual Status status(int32_t slot) const = 0;
-    virtual Order order(int32_t slot) const = 0;
+    // These functions handle tasks that have no slot yet.
 
-    // A held token, or else the first that is pending.
+    virtual Scope scope(const Task & task) const = 0;
+
+    // Returns how many of the first tokens that the slot holds are also those of the task's prompt.
+    virtual int32_t common_prefix(int32_t slot, const Task & task) const = 0;
+
+    // Hands a task that was held back to the server, which offers it to Dispatcher::intercepts again.
+    virtual void run(const Task & task) = 0;
+
+    // Answers a task's client with status 503 if `is_temporary`, and otherwise with 500.
+    virtual void refuse(int task, const std::string & message, bool is_temporary) = 0;
+
+    // These functions read a slot.
+
+    virtual Status status(int32_t slot) const = 0;
+    virtual SlotTask task(int32_t slot) const = 0;
+    virtual int32_t context_size(int32_t slot) const = 0;
+
+    // Returns one of the slot's `kv_tokens`, or for a later index the first pending token.
     virtual int32_t token(int32_t slot, int32_t index) const = 0;
 
-    virtual int32_t most_drafts(int32_t slot) const = 0;
+    // Returns the position that follows the slot's first `tokens`. With images under M-RoPE the two numbers differ.
+    virtual int32_t position_after(int32_t slot, int32_t tokens) const = 0;
 
-    // Whether any cut of its prompt into steps will do.
+    // Returns how many of the first tokens that `from` holds have the KV that the prompt of `to` needs.
+    virtual int32_t reusable_prefix(int32_t from, int32_t to) const = 0;
+
+    virtual int32_t max_drafts(int32_t slot) const = 0;
+
+    // True if the slot's prompt may be prefilled in chunks of any size.
     virtual bool can_split(int32_t slot) const = 0;
-    virtual bool batch_together(int32_t slot, int32_t other) const = 0;
-    virtual void set_budget(int32_t slot, const SlotBudget & turn) = 0;
+    virtual bool can_batch_together(int32_t slot, int32_t other) const = 0;
 
-    // Has the batch compute held tokens again.
+    // These functions change a slot.
+
+    virtual void set_budget(int32_t slot, const SlotBudget & budget) = 0;
+
+    // Adds some of the slot's `kv_tokens` to the batch, to recompute KV that a preemption has dropped.
     virtual void add_to_batch(int32_t slot, int32_t first, int32_t count) = 0;
 
-    // Tells the server that the slot holds just the first tokens of its prompt.
-    virtual void set_held(int32_t slot, int32_t count) = 0;
+    // Tells the server that the cache holds just the first `count` tokens of the slot's prompt.
+    virtual void set_kv_tokens(int32_t slot, int32_t count) = 0;
+
+    // Makes the server forget the slot's tokens and checkpoints. The KV cache is not touched.
     virtual void clear(int32_t slot) = 0;
 
-    // Ends its task with an error.
-    virtual void fail(int32_t slot, const std::string & message) = 0;
-
-    // What `from` holds of the prompt of `to`.
-    virtual int32_t common_length(int32_t from, int32_t to) const = 0;
-
-    // Of its first `tokens`, those after which every layer could go on: a window or a recurrent state may have passed.
-    virtual int32_t resumable_length(int32_t from, int32_t tokens) const = 0;
-
-    // Drops those of its checkpoints that the server would wrongly take to be enough to go on after `tokens`.
-    virtual void drop_unsound_checkpoints(int32_t slot, int32_t tokens) = 0;
-
-    // All its KV and checkpoints. The server then keeps what it can use.
+    // Gives `to` all the KV and checkpoints of `from`, and its first `tokens`. The server then keeps what it can use.
     virtual void copy(int32_t from, int32_t to, int32_t tokens) = 0;
 
-    // The server's own prompt cache, in host memory.
-    struct Stashed {
-        int32_t common = 0;
-        int32_t length = 0;
-    };
-    virtual void stash(int32_t slot) = 0;
-    virtual Stashed best_stashed(int32_t slot) const = 0;
-    virtual void load_stashed(int32_t slot) = 0;
+    // These end the task of one slot, or of every slot, with an error.
+    virtual void fail(int32_t slot, const std::string & message) = 0;
+    virtual void fail_all(const std::string & message) = 0;
+
+    // These functions reach the server's checkpoints and its prompt cache.
+
+    virtual std::vector<Checkpoint> checkpoints(int32_t slot) const = 0;
+    virtual void drop_checkpoints(int32_t slot, const std::function<bool(const Checkpoint &)> & should_drop) = 0;
+
+    virtual std::vector<CachedPrompt> cached_prompts(int32_t slot) const = 0;
+    virtual void save_to_prompt_cache(int32_t slot) = 0;
+
+    // Replaces the slot's KV with the entry that the server finds best for its prompt, or with nothing.
+    virtual void load_from_prompt_cache(int32_t slot) = 0;
+
+    virtual PromptCounts prompt_counts() const = 0;
+
+    // The server keeps these while it sleeps, when the model is unloaded and the policy's objects are destroyed.
+    virtual ServerStats & lasting_stats() = 0;
 };
 
 } // namespace ggml_paged

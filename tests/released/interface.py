@@ -75,7 +75,7 @@ def named_in(pattern, *globs):
 
 
 def facts():
-    flags = named_in(r'\{"(--[a-z-]+)"\}', "cpp/server/hooks/ggml-paged-args.h")
+    flags = named_in(r'\{"(--[a-z-]+)"\}', "cpp/server/flags.cpp")
     variables = named_in(r'"(LLAMA_(?:ARG_)?KV_\w+|GGML_PAGED_\w+)"', "cpp/**/*.h", "cpp/**/*.cpp", "python/**/*.py")
     metrics = named_in(r'add\("(\w+)"', "cpp/server/metrics.cpp")
     return {

@@ -1,8 +1,7 @@
-// All that ggml-cpu.c sees of ggml-paged.
-#ifndef GGML_PAGED_CPU_HOOKS_H
-#define GGML_PAGED_CPU_HOOKS_H
+// The hook of ggml-cpu.c, which hands a tagged matmul to the function that its node carries.
+#pragma once
 
-#include "cpp/matmul/tag.h"
+#include "../../matmul/tag.h"
 #include "ggml-cpu-impl.h"
 
 #include <string.h>
@@ -24,7 +23,7 @@ static void ggml_paged_cpu_compute(const struct ggml_paged_cpu_thread * thread, 
     ggml_compute_forward(&params, node);
 }
 
-// True if the node is a product that exact mode has tagged, and is now computed.
+// Returns true if the node is a tagged matmul, which has then been computed.
 static inline bool ggml_paged_cpu_takes(const struct ggml_compute_params * params, const struct ggml_tensor * node) {
     if (node->op != GGML_OP_MUL_MAT && node->op != GGML_OP_MUL_MAT_ID) {
         return false;
@@ -39,5 +38,3 @@ static inline bool ggml_paged_cpu_takes(const struct ggml_compute_params * param
     tag.run(&thread, node, tag.data);
     return true;
 }
-
-#endif

@@ -1,4 +1,4 @@
-// Raises llama.cpp's limit on sequences. A cell takes a bit for each.
+// Raises llama.cpp's limit on sequences. The cost is one bit for each sequence in every cell.
 #pragma once
 
 #if LLAMA_MAX_SEQ < 1024

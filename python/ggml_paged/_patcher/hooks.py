@@ -4,10 +4,10 @@ from .patterns import FIRST_INCLUDE, before, block, function
 from .places import Hook
 from .server_hooks import SERVER_HOOKS
 
-FOLDER = "ggml-paged"  # in the tree, for our sources
+FOLDER = "ggml-paged"  # Our sources go into this folder of the tree.
 GGML_CUDA = "ggml/src/ggml-cuda/ggml-cuda.cu"
 GGML_CPU = "ggml/src/ggml-cpu/ggml-cpu.c"
-OPTIONAL_FOLDERS = ("ggml/src/ggml-cpu", "ggml/src/ggml-cuda", "tools/server")  # a fork may leave them out
+OPTIONAL_FOLDERS = ("ggml/src/ggml-cpu", "ggml/src/ggml-cuda", "tools/server")  # A fork may lack these.
 
 _CONTEXT = function("llama_context::llama_context")
 _CELLS = r"\bclass\s+llama_kv_cells\s*\{"
@@ -126,7 +126,7 @@ LIBRARY_HOOKS = (
         within=(function("llama_kv_cache::find_slot"),),
     ),
     Hook(
-        "vacate",
+        "passed cells",
         "src/llama-kv-cache.cpp",
         "    if (v_cells[0].paged && !other) ggml_paged::hooks::vacate(*v_cells[0].paged, sinfo.idxs[0]);",
         within=(function("llama_kv_cache::apply_ubatch"),),
@@ -142,7 +142,7 @@ LIBRARY_HOOKS = (
     _rollback_hook("hybrid", "*mem_recr", "mem_attn->get_n_stream() > 1"),
     _rollback_hook("hybrid-iswa", "*mem_recr", "mem_attn->get_base()->get_n_stream() > 1"),
     _rollback_hook("hybrid-idx", "*get_mem_recr()", "get_mem_attn()->get_n_stream() > 1"),
-    # Two loops over every pair of sequences, which have nothing to do unless a token belongs to several.
+    # These skip two loops over all pairs of sequences, which do nothing unless a token belongs to several.
     Hook(
         "coupled sequences, checked",
         "src/llama-batch.cpp",
@@ -180,12 +180,12 @@ LIBRARY_HOOKS = (
     ),
     Hook("CPU declarations", GGML_CPU, '#include "ggml-paged-cpu-hooks.h"', after=(FIRST_INCLUDE,)),
     Hook(
-        "CPU products",
+        "CPU matmul",
         GGML_CPU,
         "    if (ggml_paged_cpu_takes(params, tensor)) return;",
         within=(function("ggml_compute_forward"),),
     ),
-    Hook("option declarations", "common/common.h", '#include "ggml-paged-options.h"', after=(FIRST_INCLUDE,)),
+    Hook("option declarations", "common/common.h", '#include "cpp/server/options.h"', after=(FIRST_INCLUDE,)),
     Hook(
         "options",
         "common/common.h",
@@ -220,7 +220,8 @@ LIBRARY_HOOKS = (
         GGML_CUDA,
         "    if (ggml_paged::hooks::is_cuda_attention(op)) return true;",
         within=(function("ggml_backend_cuda_device_supports_op"),),
-        after=(before(r"switch\s*\(\s*op->op\s*\)"),),  # and so after the check that the sources are on this device
+        # This place follows the check that the sources are on this device.
+        after=(before(r"switch\s*\(\s*op->op\s*\)"),),
     ),
 )
 

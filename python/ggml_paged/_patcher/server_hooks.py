@@ -58,9 +58,9 @@ SERVER_HOOKS = (
     ),
     Hook("queue", _CONTEXT, "        if (paged && paged->takes(task, is_yielding)) return true;", within=_TASKS),
     Hook("step", _CONTEXT, "        if (paged) paged->before_step();", within=(_IMPL, function("update_slots"))),
-    Hook("turn", _CONTEXT, "    ggml_paged::Turn paged;", within=(_SLOT,)),
+    Hook("slot budget", _CONTEXT, "    ggml_paged::SlotBudget paged;", within=(_SLOT,)),
     Hook(
-        "pause",
+        "waiting slot",
         _CONTEXT,
         "                if (slot.paged.waits && slot.state != SLOT_STATE_DONE_PROMPT) continue;",
         within=(_IMPL, r"\biterate\s*\(\s*std::vector<\s*server_slot\s*>[^{};]*\{"),
@@ -74,7 +74,7 @@ SERVER_HOOKS = (
         after=(r"\bint\s+n_draft_max\s*=[^;]*;",),
     ),
     Hook(
-        "catching up",
+        "recomputed tokens",
         _CONTEXT,
         "        if (paged) paged->start_batch();",
         within=_PRE_DECODE,
@@ -127,7 +127,7 @@ SERVER_HOOKS = (
     Hook(
         "Retry-After",
         _CONTEXT,
-        "        ggml_paged::hooks::add_retry_after(*this);",
+        "        ggml_paged::hooks::add_retry_after(status, headers);",
         within=(_struct("server_res_generator"), function("error")),
         after=(r"\bstatus\s*=[^;]*;",),
     ),

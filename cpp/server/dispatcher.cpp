@@ -1,0 +1,249 @@
+#include "cpp/server/dispatcher.h"
+
+#include <llama.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <tuple>
+
+namespace ggml_paged {
+namespace {
+
+// A slot's file starts with a magic number, a version and the number of its tokens.
+int32_t tokens_in_slot_file(const std::string & path, int64_t limit) {
+    std::array<uint32_t, 3> header{};
+    std::ifstream(path, std::ios::binary).read(reinterpret_cast<char *>(header.data()), sizeof(header));
+    return header[0] == LLAMA_STATE_SEQ_MAGIC ? static_cast<int32_t>(std::min<int64_t>(header[2], limit)) : 0;
+}
+
+std::string message_of(const std::exception & error) {
+    return std::string("ggml-paged: ") + error.what();
+}
+
+} // namespace
+
+Dispatcher::Dispatcher(Slots & slots, const ServerSetup & setup)
+    : slots_(slots), setup_(setup), scheduler_(slots, setup), before_sleep_(slots.lasting_stats()) {
+    record_stats();
+}
+
+// The server does the same after a failure of its own between batches.
+template <typename Body>
+void Dispatcher::fail_all_on_error(const Body & body) {
+    try {
+        body();
+    } catch (const std::exception & error) {
+        slots_.fail_all(message_of(error));
+    }
+}
+
+bool Dispatcher::intercepts(const Task & task, bool is_computing) {
+    if (is_launching_) {
+        return false;
+    }
+    if (task.kind == Task::Kind::inference) {
+        return true;
+    }
+    if (is_computing) {
+        return false;
+    }
+    // The server would defer the action, but it wakes only one deferred task when a slot ends, so the action could
+    // wait for ever.
+    if (task.is_slot_action() && task.slot && is_busy(*task.slot)) {
+        return true;
+    }
+    fail_all_on_error([&] { prepare_for(task); });
+    return false;
+}
+
+void Dispatcher::hold(Task task) {
+    if (task.is_slot_action()) {
+        slot_actions_.push_back(std::move(task));
+    } else if (task.is_first_prompt && is_queue_full()) { // A request is accepted or refused with all its prompts.
+        ++refused_;
+        slots_.refuse(task.id,
+                      "every slot is busy and the queue is full, at " + std::to_string(setup_.options.queue) +
+                          " requests: try again later, or raise --kv-queue",
+                      true);
+    } else {
+        enqueue(std::move(task));
+    }
+}
+
+void Dispatcher::before_step() {
+    fail_all_on_error([&] {
+        run_slot_actions();
+        scheduler_.update();
+        if (launch_waiting()) {
+            scheduler_.update();
+        }
+        scheduler_.plan();
+        record_stats();
+    });
+}
+
+void Dispatcher::shut_down() {
+    const auto refuse = [&](int task) { slots_.refuse(task, "the server is shutting down", true); };
+    for (const Task & action : slot_actions_) {
+        refuse(action.id);
+    }
+    for (const auto & [rank, task] : queue_) {
+        refuse(task.id);
+    }
+    for (int32_t slot = 0; slot < slots_.count(); ++slot) {
+        if (is_busy(slot)) {
+            refuse(slots_.status(slot).task);
+        }
+    }
+    fail_all_on_error([&] { scheduler_.save_store(); });
+}
+
+int32_t Dispatcher::idle_slots() const {
+    int32_t idle = 0;
+    for (int32_t slot = 0; slot < slots_.count(); ++slot) {
+        idle += is_busy(slot) ? 0 : 1;
+    }
+    return idle;
+}
+
+// Tasks that will get an idle slot in the next step do not count against the limit.
+bool Dispatcher::is_queue_full() const {
+    const int64_t over_limit = static_cast<int64_t>(queue_.size()) - setup_.options.queue;
+    return over_limit >= 0 && over_limit >= idle_slots();
+}
+
+void Dispatcher::enqueue(Task task) {
+    task.options.arrival = scheduler_.arrival(task.options.priority);
+    task.allows_sharing = !setup_.options.requires_salt || !task.options.salt.empty();
+    task.allows_cache_reuse = !setup_.exact; // It would give a prompt KV that was computed at other positions.
+    const Rank rank = {task.options.arrival, task.id};
+    ranks_[task.id] = rank;
+    queue_.emplace(rank, std::move(task));
+}
+
+Task Dispatcher::dequeue(int id) {
+    Task task = std::move(queue_.extract(ranks_.at(id)).mapped());
+    ranks_.erase(id);
+    return task;
+}
+
+void Dispatcher::cancel(int id) {
+    slot_actions_.remove_if([&](const Task & action) { return action.id == id; });
+    if (ranks_.count(id) > 0) {
+        dequeue(id);
+    }
+}
+
+void Dispatcher::prepare_for(const Task & task) {
+    if (task.kind == Task::Kind::cancel) {
+        cancel(task.cancelled_id);
+    } else if (task.kind != Task::Kind::next_step) {
+        scheduler_.update(); // A task of a kind that we do not know may take a slot by itself.
+        if (task.kind == Task::Kind::metrics) {
+            record_stats();
+        } else if (task.is_slot_action() && task.slot) {
+            prepare_slot_for(task, *task.slot);
+        }
+    }
+}
+
+void Dispatcher::prepare_slot_for(const Task & action, int32_t slot) {
+    if (action.kind == Task::Kind::restore_slot) {
+        scheduler_.before_restore(slot, tokens_in_slot_file(action.file, slots_.context_size(slot)));
+    } else if (action.kind == Task::Kind::save_slot) {
+        scheduler_.before_save(slot);
+    } else {
+        scheduler_.before_erase(slot);
+    }
+}
+
+// These run before a waiting request can take their slots. An action whose slot is still busy is held again.
+void Dispatcher::run_slot_actions() {
+    for (const Task & action : std::exchange(slot_actions_, {})) {
+        slots_.run(action);
+    }
+}
+
+// Tasks are launched in order of rank. A task that needs several slots holds back those behind it, which could
+// otherwise starve it.
+bool Dispatcher::launch_waiting() {
+    bool launched = false;
+    int32_t idle = queue_.empty() ? 0 : idle_slots();
+    for (auto entry = queue_.begin(); entry != queue_.end() && idle > 0;) {
+        const Task & next = (entry++)->second;
+        if (next.slot && is_busy(*next.slot)) {
+            continue;
+        }
+        if (idle < std::min(next.slots_needed, slots_.count())) {
+            break;
+        }
+        launch(dequeue(next.id));
+        launched = true;
+        idle = idle_slots();
+    }
+    return launched;
+}
+
+// A task that cannot be launched fails alone.
+void Dispatcher::launch(Task task) {
+    try {
+        Scope scope = slots_.scope(task);
+        scope.shares = scope.shares && task.allows_sharing;
+        const int32_t slot = task.slot ? *task.slot : choose_slot(task, scope);
+        task.slot = slot;
+        scheduler_.before_launch(slot, scope);
+        is_launching_ = true;
+        slots_.run(task);
+    } catch (const std::exception & error) {
+        slots_.refuse(task.id, message_of(error), false);
+    }
+    is_launching_ = false;
+}
+
+// As stock does, this prefers the slot with the most similar prompt, then an empty slot, then the least recently used.
+// Prompts of other scopes are not compared, because the choice would tell the client something about them.
+int32_t Dispatcher::choose_slot(const Task & task, const Scope & scope) const {
+    const float threshold = setup_.slot_similarity;
+    int32_t best = -1;
+    std::tuple<int32_t, bool, int64_t> best_score;
+    for (int32_t slot = 0; slot < slots_.count(); ++slot) {
+        const Slots::Status status = slots_.status(slot);
+        if (status.phase != Slots::Phase::idle) {
+            continue;
+        }
+        const bool compares = threshold != 0 && scheduler_.may_reuse(slot, scope);
+        const int32_t common = compares ? slots_.common_prefix(slot, task) : 0;
+        const bool is_similar = static_cast<float>(common) > threshold * static_cast<float>(task.prompt_tokens);
+        const std::tuple score(is_similar ? common : 0, status.kv_tokens == 0, -status.last_used);
+        if (best < 0 || score > best_score) {
+            best = slot;
+            best_score = score;
+        }
+    }
+    return best;
+}
+
+void Dispatcher::record_stats() {
+    if (setup_.reports_metrics) {
+        latest_step_ = scheduler_.stats();
+        slots_.lasting_stats() = with_totals(latest_step_);
+    }
+}
+
+ServerStats Dispatcher::with_totals(ServerStats stats) const {
+    const Slots::PromptCounts counts = slots_.prompt_counts();
+    stats.refused = refused_;
+    stats.prefilled_tokens = counts.prefilled_tokens;
+    stats.cached_tokens = counts.cached_tokens;
+    add_earlier(stats, before_sleep_);
+    return stats;
+}
+
+ServerStats Dispatcher::stats() const {
+    ServerStats stats = with_totals(latest_step_);
+    stats.waiting += static_cast<int64_t>(queue_.size());
+    return stats;
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,73 @@
+// The entry point of the server's policy. The dispatcher queues llama-server's tasks and gives them slots in order of
+// rank, and its SlotScheduler decides what each slot computes in a step.
+#pragma once
+
+#include "cpp/scheduler/request.h"
+#include "cpp/server/slot_scheduler.h"
+
+#include <list>
+#include <map>
+#include <unordered_map>
+
+namespace ggml_paged {
+
+class GGML_PAGED_API Dispatcher {
+public:
+    // Throws on a bad setup.
+    Dispatcher(Slots & slots, const ServerSetup & setup);
+
+    // The server offers every task here before it handles it. If the result is true, the caller must pass the task to
+    // `hold`; otherwise the slots are now ready for the server to handle it. While `is_computing`, a batch is under way
+    // and only the queue may change.
+    bool intercepts(const Task & task, bool is_computing);
+
+    // Keeps a task until it can run, or refuses it if the queue is full.
+    void hold(Task task);
+
+    // Launches the tasks that can have slots now, and sets every slot's budget for the next batch.
+    void before_step();
+
+    // Answers every client with a 503 and writes the store. After its last step the server waits for its clients to
+    // leave, and may be killed before it unloads the model.
+    void shut_down();
+
+    SlotScheduler & scheduler() { return scheduler_; }
+    int32_t held_tasks() const { return static_cast<int32_t>(queue_.size() + slot_actions_.size()); }
+
+    // Returns the slots' figures as of the latest step and the queue's as of now, so it may be called during a batch.
+    ServerStats stats() const;
+
+private:
+    template <typename Body>
+    void fail_all_on_error(const Body & body);
+
+    bool is_busy(int32_t slot) const { return slots_.status(slot).phase != Slots::Phase::idle; }
+    int32_t idle_slots() const;
+    bool is_queue_full() const;
+    void enqueue(Task task);
+    Task dequeue(int id);
+    void cancel(int id);
+    void prepare_for(const Task & task);
+    void prepare_slot_for(const Task & action, int32_t slot);
+    void run_slot_actions();
+    bool launch_waiting();
+    void launch(Task task);
+    int32_t choose_slot(const Task & task, const Scope & scope) const;
+    void record_stats();
+    ServerStats with_totals(ServerStats stats) const;
+
+    Slots & slots_;
+    ServerSetup setup_;
+    SlotScheduler scheduler_;
+
+    std::map<Rank, Task> queue_;          // These inference tasks wait for slots.
+    std::unordered_map<int, Rank> ranks_; // [task id]
+    std::list<Task> slot_actions_;        // These saves, restores and erasures wait for their slots to become idle.
+    bool is_launching_ = false;
+    int64_t refused_ = 0;
+
+    ServerStats before_sleep_;
+    ServerStats latest_step_;
+};
+
+} // namespace ggml_paged

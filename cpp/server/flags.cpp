@@ -1,0 +1,139 @@
+// The --kv-* flags. This file is compiled into llama.cpp's common library, which parses the command line.
+#include "cpp/server/hooks/ggml-paged-args.h"
+
+#include "cpp/llama/options.h"
+#include "ggml_paged/llama.h"
+
+#include <log.h>
+
+#include <sstream>
+#include <stdexcept>
+
+namespace ggml_paged::hooks {
+namespace {
+
+constexpr int32_t max_queue = 16384;
+
+int32_t require_within(int32_t lowest, int32_t highest, int32_t value) {
+    if (value < lowest || value > highest) {
+        throw std::invalid_argument("it is " + std::to_string(value) + " but must be from " + std::to_string(lowest) +
+                                    " to " + std::to_string(highest));
+    }
+    return value;
+}
+
+float parse_fraction(const std::string & text) {
+    std::istringstream stream(text);
+    float share = -1;
+    if (!(stream >> share) || !stream.eof() || share < 0 || share > 1) {
+        throw std::invalid_argument("it is '" + text + "' but must be a number from 0 to 1");
+    }
+    return share;
+}
+
+std::vector<common_arg> server_options() {
+    const ServerOptions defaults;
+    return {
+        common_arg(
+            {"--kv-watermark"}, "F",
+            string_format("with --kv-paged, the share of the pool that a new request leaves for running ones to "
+                          "grow into (default: %g)",
+                          defaults.watermark),
+            [](common_params & params, const std::string & value) { params.paged.watermark = parse_fraction(value); })
+            .set_env("LLAMA_ARG_KV_WATERMARK"),
+        common_arg(
+            {"--kv-swap"}, "N",
+            "with --kv-paged, MiB of host memory to swap evicted KV blocks to; 0: recompute them (default: "
+            "--cache-ram, but at most half of the memory that the pool leaves)",
+            [](common_params & params, int value) { params.paged.swap_mib = require_within(0, INT32_MAX, value); })
+            .set_env("LLAMA_ARG_KV_SWAP"),
+        common_arg({"--kv-store"}, "PATH",
+                   "with --kv-paged, a folder that keeps the prefix cache from one run to the next (default: none)",
+                   [](common_params & params, const std::string & value) { params.paged.store = value; })
+            .set_env("LLAMA_ARG_KV_STORE"),
+        common_arg(
+            {"--kv-store-size"}, "N",
+            string_format("the most MiB that --kv-store keeps (default: %d)", defaults.store_mib),
+            [](common_params & params, int value) { params.paged.store_mib = require_within(1, INT32_MAX, value); })
+            .set_env("LLAMA_ARG_KV_STORE_SIZE"),
+        common_arg({"--kv-queue"}, "N",
+                   string_format("with --kv-paged, the most requests that wait for a slot; more are answered with 503 "
+                                 "(default: %d)",
+                                 defaults.queue),
+                   [](common_params & params, int value) { params.paged.queue = require_within(0, max_queue, value); })
+            .set_env("LLAMA_ARG_KV_QUEUE"),
+        common_arg({"--kv-require-salt"},
+                   "with --kv-paged, a request without a cache_salt reuses no KV and leaves none for others; for a "
+                   "proxy that may drop the field (default: disabled)",
+                   [](common_params & params) { params.paged.requires_salt = true; })
+            .set_env("LLAMA_ARG_KV_REQUIRE_SALT"),
+    };
+}
+
+// llama.cpp aborts unless a batch, and so the context, has room for one token of each sequence.
+void fit_batch_to_sequences(common_params & params) {
+    const int32_t sequences = params.n_parallel < 0 ? 4 : params.n_parallel; // The server's automatic number is 4.
+    if (params.n_ctx > 0 && GGML_PAD(params.n_ctx, 256) < sequences) {
+        throw std::invalid_argument(
+            string_format("error: -c is %d, which is less than a token for each of -np %d", params.n_ctx, sequences));
+    }
+    if (params.n_batch < sequences || (params.embedding && params.n_ubatch < sequences)) {
+        LOG_WRN("ggml-paged: a batch needs a token for each of -np %d, so it is raised to that\n", sequences);
+        params.n_batch = std::max(params.n_batch, sequences);
+        params.n_ubatch = params.embedding ? std::max(params.n_ubatch, sequences) : params.n_ubatch;
+    }
+}
+
+} // namespace
+
+std::vector<common_arg> options() {
+    const auto set_block_size = [](common_params &, int value) {
+        if (ggml_paged_llama_set_default_block_size(value) != GGML_PAGED_OK) {
+            throw std::invalid_argument(ggml_paged_last_error());
+        }
+    };
+    std::vector<common_arg> all = {
+        // libllama reads the variable. With set_env, a name that lacks LLAMA_ARG_ would be taken for its own negation.
+        common_arg({"--kv-paged"}, {"--no-kv-paged"},
+                   "keep the KV cache in blocks and use paged attention; implies --kv-unified and flash attention "
+                   "(default: disabled)\n(env: LLAMA_KV_PAGED)",
+                   [](common_params &, bool enabled) { ggml_paged_llama_enable_by_default(enabled); }),
+        common_arg({"--kv-exact"}, {"--no-kv-exact"},
+                   "--kv-paged, with batch-invariant logits: the same bits in any batch; CPU only "
+                   "(default: disabled)\n(env: LLAMA_KV_EXACT)",
+                   [](common_params &, bool exact) { ggml_paged_llama_set_exact_by_default(exact); }),
+        common_arg({"--kv-block-size"}, "N",
+                   "with --kv-paged, the tokens in a block: a power of two up to 256 (default: 16)", set_block_size)
+            .set_env("LLAMA_ARG_KV_BLOCK_SIZE"),
+    };
+    for (common_arg & option : server_options()) {
+        all.push_back(option.set_examples({LLAMA_EXAMPLE_SERVER}));
+    }
+    return all;
+}
+
+void after_parsing(common_params & params) {
+    if (!default_options().enabled) {
+        if (params.paged.requires_salt) {
+            throw std::invalid_argument("error: --kv-require-salt needs --kv-paged, since stock ignores cache_salt");
+        }
+        return;
+    }
+    // The programs size their work by their own copy of kv_unified, so it must agree with the context's.
+    params.kv_unified = true;
+    fit_batch_to_sequences(params);
+
+    if (default_options().exact && params.n_cache_reuse > 0) {
+        throw std::invalid_argument(
+            "error: --cache-reuse gives a prompt KV that was computed for another, so it cannot go with --kv-exact");
+    }
+
+    // A waiting request holds one of the server's HTTP threads, and the 503 needs another. The server starts up to
+    // 1,024 more on demand, which is enough for the default queue.
+    const int32_t over_default = params.paged.queue - ServerOptions().queue;
+    if (params.n_threads_http < 1 && over_default > 0) {
+        params.n_threads_http = std::max(params.n_parallel, 4) + 4 + over_default;
+    }
+}
+
+} // namespace ggml_paged::hooks

@@ -1,0 +1,72 @@
+// This file reads llama.cpp's common_params, so it is compiled into llama-server and not into libllama.
+#include "cpp/server/setup.h"
+
+#include "cpp/llama/fingerprint.h"
+#include "cpp/llama/options.h"
+#include "cpp/server/tasks.h"
+
+#include <common.h>
+
+#include <algorithm>
+#include <sstream>
+
+namespace ggml_paged {
+namespace {
+
+void write_value(std::ostream & text, const llama_model_kv_override & entry) {
+    if (entry.tag == LLAMA_KV_OVERRIDE_TYPE_STR) {
+        text << entry.val_str;
+    } else if (entry.tag == LLAMA_KV_OVERRIDE_TYPE_BOOL) {
+        text << entry.val_bool;
+    } else {
+        text << entry.val_i64;
+    }
+}
+
+// Lists the flags that change a token's KV. The text is part of a store's key, so its format must not change.
+std::string kv_settings(const common_params & params) {
+    std::ostringstream text;
+    text << std::hexfloat << params.rope_freq_base << params.rope_freq_scale << params.yarn_ext_factor
+         << params.yarn_attn_factor << params.yarn_beta_fast << params.yarn_beta_slow << ' ' << params.yarn_orig_ctx
+         << ' ' << params.rope_scaling_type << ' ' << params.control_vector_layer_start << ' '
+         << params.control_vector_layer_end;
+    for (const auto & vector : params.control_vectors) {
+        text << ' ' << fingerprint_of(vector.fname) << vector.strength;
+    }
+    for (const llama_model_kv_override & entry : params.kv_overrides) {
+        text << ' ' << entry.key << '=';
+        if (entry.key[0] != '\0') { // An empty key ends the list, and has no value.
+            write_value(text, entry);
+        }
+    }
+    return text.str();
+}
+
+// With default flags the key is the engine's, so that the server and the engine can share a store.
+std::string model_id(const common_params & params, const llama_context & context, bool exact) {
+    std::string kv = ggml_type_name(params.cache_type_k);
+    kv += params.cache_type_v != params.cache_type_k ? std::string("/") + ggml_type_name(params.cache_type_v) : "";
+    const std::string settings = kv_settings(params);
+    const bool rounds_differently = params.no_extra_bufts && exact && has_weights_to_repack(*llama_get_model(&context));
+    return model_id_of(params.model.path, kv, context) + (rounds_differently ? ", not repacked" : "") +
+           (settings != kv_settings(common_params()) ? ", " + settings : "");
+}
+
+} // namespace
+
+ServerSetup setup_of(const common_params & params, const llama_context & context, bool has_other_inputs) {
+    ServerSetup setup;
+    setup.options = params.paged;
+    setup.cache_ram_mib = params.cache_ram_mib;
+    setup.slot_similarity = params.slot_prompt_similarity;
+    setup.saves_slots = !params.slot_save_path.empty();
+    setup.reports_metrics = params.endpoint_metrics;
+    setup.swa_full = params.swa_full;
+    setup.exact = default_options().exact;
+    setup.only_text = !has_other_inputs && !params.embedding && params.n_cache_reuse == 0 &&
+                      std::none_of(params.lora_adapters.begin(), params.lora_adapters.end(), is_activated_lora);
+    setup.model_id = params.paged.store.empty() ? "" : model_id(params, context, setup.exact);
+    return setup;
+}
+
+} // namespace ggml_paged
