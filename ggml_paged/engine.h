@@ -1,8 +1,8 @@
-// Generation for many requests at once: the scheduler, driving a llama.cpp context.
+// Generates for many requests at once, with continuous batching: the scheduler drives a llama.cpp context.
 //
-//   ggml_paged_engine_submit        any number of requests, at any time
-//   ggml_paged_engine_step          computes one batch; ggml_paged_engine_run goes on until there is news
-//   ggml_paged_engine_take_result   until there is none
+//   ggml_paged_engine_submit        queues a request, at any time
+//   ggml_paged_engine_step          computes one batch; ggml_paged_engine_run steps until there is output
+//   ggml_paged_engine_take_result   returns a finished request; call it until none is found
 #ifndef GGML_PAGED_ENGINE_H
 #define GGML_PAGED_ENGINE_H
 
@@ -18,17 +18,21 @@ struct ggml_paged_engine_params {
     size_t size;
     const char * model_path; // a GGUF file
     const char * kv_type;    // default "f16"
-    int32_t kv_tokens;     // the pool, rounded up to whole blocks; default -1: from free memory, or 8,192 if not paged
-    int32_t max_sequences; // running at once, at most 1,024; default 64
+
+    // The size of the pool, rounded up to whole blocks. The default, -1, sizes the pool from the free memory, or takes
+    // 8,192 if not paged.
+    int32_t kv_tokens;
+
+    int32_t max_sequences; // the most requests that run at once, up to 1,024; default 64
     int32_t block_size;    // a power of two up to 256; default 16
-    int32_t batch_tokens;  // the most tokens in one step; default -1: 512, or twice max_sequences
-    int32_t threads;       // 0, the default: one a core
+    int32_t batch_tokens;  // the most tokens in one step; default -1: 512, or twice max_sequences if that is more
+    int32_t threads;       // default 0: one thread for each core
 
     // Default true. False runs stock placement and attention under the same scheduler, which then counts single cells.
     bool paged;
 
-    // Stock's mode, when not paged. Both default to true. A cache that is not unified gives each sequence an equal
-    // share of kv_tokens, rounded up to 256.
+    // These choose stock's mode when `paged` is false. Both default to true. A cache that is not unified gives each
+    // sequence an equal share of kv_tokens, rounded up to a multiple of 256.
     bool flash_attention;
     bool kv_unified;
 
@@ -37,7 +41,8 @@ struct ggml_paged_engine_params {
     // Default true: requests share equal prefixes, where the model allows; see `shares_prefixes`.
     bool prefix_cache;
 
-    // The tiers of evicted prefixes and preempted requests, as in ggml_paged_swap_params. By default there are none.
+    // Where evicted prefixes and preempted requests are swapped out to: host memory and a store on disk, as in
+    // ggml_paged_swap_params. By default neither is used.
     bool swap_always;
     int64_t swap_bytes;
     const char * store_path;
@@ -55,11 +60,11 @@ struct ggml_paged_engine_request {
     uint32_t seed;      // UINT32_MAX, the default: a random one
     bool ignore_eos;    // go on past the end of text
 
-    // To compare two paths position by position:
-    bool keep_logits;              // for every position, the prompt's too; see ggml_paged_engine_get_logits
+    // The next two fields serve to compare two paths position by position.
+    bool keep_logits;              // keep the logits of every position; see ggml_paged_engine_get_logits
     const int32_t * forced_tokens; // [max_tokens] or NULL, copied: taken in place of the sampled ones
 
-    // llama.cpp's samplers. By default each does nothing.
+    // These configure llama.cpp's samplers. By default each sampler does nothing.
     int32_t top_k;
     float top_p;
     float min_p;
@@ -67,33 +72,39 @@ struct ggml_paged_engine_request {
     float repeat_penalty;
     float frequency_penalty;
     float presence_penalty;
-    int32_t penalty_window; // the last tokens that the penalties count, the prompt's too; default 64
-    const char * grammar;   // GBNF, from its rule `root`
+    int32_t penalty_window; // how many recent tokens the penalties count, the prompt's included; default 64
+    const char * grammar;   // GBNF, starting at the rule `root`
 
-    // Any of these three makes each new token come from ggml_paged_engine_take_token.
-    const char * const * stops; // [stop_count], at most 64 of 1,024 bytes: the text ends before the first to appear
+    // If the request has stop strings, logprobs or `stream`, ggml_paged_engine_take_token reports each new token. The
+    // text ends before the first stop string to appear.
+    const char * const * stops; // [stop_count]: at most 64 strings of up to 1,024 bytes
     int32_t stop_count;
-    int32_t logprobs; // the token's own, and those of this many top tokens, at most 1,024; default -1: none
+    int32_t logprobs; // report the token's logprob and this many top tokens, at most 1,024; default -1: none
     bool stream;
 
-    bool keep; // these three as in ggml_paged_request
+    // These three fields are as in ggml_paged_request.
+    bool keep;
     int32_t priority;
     int64_t parent;
 
-    const char * cache_salt; // requests share KV only if theirs are equal; may be NULL
-    int32_t
-        share; // 0: with no request; 1: with any; default -1: 1, but 0 with keep_logits, since a hit gives no logits
+    const char * cache_salt; // Requests share KV only if their salts are equal. It may be NULL.
+
+    // 1 lets the request share KV with other requests, and 0 forbids it. The default, -1, means 1, except with
+    // keep_logits, because a prefix hit gives no logits.
+    int32_t share;
+
     int32_t adapter;      // from ggml_paged_engine_load_adapter; default -1: none
     float adapter_scale;  // default 1
-    int32_t draft_tokens; // the most that a step guesses by prompt lookup, at most 64; default 0
+    int32_t draft_tokens; // the most draft tokens that a step takes from prompt lookup, up to 64; default 0
 };
 
 struct ggml_paged_token {
     int64_t request;
     int32_t token;
-    float logprob; // the model's own, before any sampler
+    float logprob; // from the model's own logits, before any sampler
 
-    // The text that is now certain, which may stop within a character. What might start a stop string comes later.
+    // The text that can now be shown, which may end within a UTF-8 character. Text that might start a stop string is
+    // held back until a later token.
     const char * text;
     size_t text_bytes;
 
@@ -108,94 +119,99 @@ struct ggml_paged_logits {
     const float * values; // [vocabulary_size], for the token after `position`
 };
 
-// Its strings live as long as the engine.
+// The strings and arrays in this struct live as long as the engine.
 struct ggml_paged_engine_info {
     int32_t vocabulary_size;
-    int32_t max_length; // of a prompt and its new tokens together
+    int32_t max_length; // the most tokens in a prompt and its completion together
     int32_t paged_layers;
     int32_t stock_layers;
     int64_t kv_bytes; // allocated by llama.cpp, which rounds the pool up to 256 tokens
-    int64_t op_runs;  // of the paged op so far: one for each paged layer of each step
+    int64_t op_runs;  // runs of the paged op so far: one for each paged layer of each step
     bool has_tokenizer;
     const char * description;   // what is paged, with which kernel, and why any layer is not
     const char * chat_template; // Jinja, or NULL
-    const int32_t * end_tokens; // [end_token_count]: each ends a text
+    const int32_t * end_tokens; // [end_token_count]: the end-of-generation tokens
     int32_t end_token_count;
-    const char * start_text; // of the tokens that start and end a text, for the template
-    const char * end_text;
-    bool adds_start; // ggml_paged_engine_tokenize does
+    const char * start_text; // the text of the BOS token, for the chat template
+    const char * end_text;   // the text of the EOS token
+    bool adds_start;         // whether ggml_paged_engine_tokenize adds the BOS token
 
     // False when not paged, and for models with sliding-window, recurrent or M-RoPE layers. Every prompt and every
     // preempted request is then computed whole, and drafts are ignored.
     bool shares_prefixes;
-    double planning_seconds;  // so far, on choosing slots and planning attention
-    int64_t max_prompt_bytes; // max_length of the longest token: a longer text is not worth tokenizing
+    double planning_seconds;  // time spent so far on choosing cells and planning attention
+    int64_t max_prompt_bytes; // max_length times the longest token's bytes: no longer prompt can fit
 };
 
 GGML_PAGED_API void ggml_paged_engine_defaults(struct ggml_paged_engine_params * params, size_t size);
 GGML_PAGED_API void ggml_paged_engine_request_defaults(struct ggml_paged_engine_request * request, size_t size);
 
-// The first engine puts itself in front of llama.cpp's logger, to learn why a call failed. It passes every line on,
-// unless this is set.
+// The first engine installs a logger in front of llama.cpp's, to learn why a call failed. That logger passes every line
+// on, unless `quiet` is set.
 GGML_PAGED_API void ggml_paged_engine_set_quiet(bool quiet);
 
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_create(const struct ggml_paged_engine_params * params,
                                                                struct ggml_paged_engine ** engine);
 GGML_PAGED_API void ggml_paged_engine_free(struct ggml_paged_engine * engine);
 
-// UTF-8 to tokens, with those that the model puts around a text. Special tokens written out in `text` are recognised.
-// `*tokens` is valid until the next such call.
+// Converts UTF-8 to tokens, and adds the special tokens that the model puts around a text. Special tokens written out
+// in `text` are recognised. `*tokens` is valid until the next call of this function.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_tokenize(struct ggml_paged_engine * engine, const char * text,
                                                                  size_t bytes, const int32_t ** tokens,
                                                                  int32_t * count);
 
-// The bytes that `tokens` add to a text, which may stop within a character. Special tokens add none.
-// `*text` is valid until the next such call.
+// Returns the bytes that `tokens` add to a text, which may end within a character. Special tokens add no bytes. `*text`
+// is valid until the next call of this function.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_detokenize(struct ggml_paged_engine * engine,
                                                                    const int32_t * tokens, int32_t count,
                                                                    const char ** text, size_t * bytes);
 
-// Fails with GGML_PAGED_TOO_LARGE if the request exceeds the pool, or the context that the model was trained for.
+// Queues a request. Fails with GGML_PAGED_TOO_LARGE if the request exceeds the pool, or the context that the model was
+// trained for.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_submit(struct ggml_paged_engine * engine,
                                                                const struct ggml_paged_engine_request * request,
                                                                int64_t * id);
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_abort(struct ggml_paged_engine * engine, int64_t id);
 
-// Does nothing if no request is left. If it fails, every request stays queued.
+// Computes one step, or does nothing if no request is left. If the step fails, every request stays queued.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_step(struct ggml_paged_engine * engine);
 
-// The requests through whose own fault the latest step failed, such as by logits that overflow under their adapter.
-// Abort them, and the others go on. `*count` is 0 if there are none. `*ids` is valid until the next step.
+// Lists the requests that made the latest step fail, for example because their logits overflow under their adapter.
+// Abort those requests, and the others go on. `*count` is 0 if no request was at fault. `*ids` is valid until the next
+// step.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_get_failed(const struct ggml_paged_engine * engine,
                                                                    const int64_t ** ids, int32_t * count);
 
-// Steps until a request ends, streams a token or keeps logits, none is left, or the time is up. At least once.
+// Runs at least one step, and continues until a request ends, streams a token or keeps logits, until no request is
+// left, or until `seconds` have passed.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_run(struct ggml_paged_engine * engine, double seconds);
 
-// Takes the earliest new token, if `*found`. What it points to is valid until the next is taken.
+// Takes the earliest new token, and sets `*found` to whether there was one. The token's pointers are valid until the
+// next token is taken.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_take_token(struct ggml_paged_engine * engine,
                                                                    struct ggml_paged_token * token, size_t size,
                                                                    bool * found);
 
-// A LoRA adapter in GGUF, which stays as long as the engine. A step has a batch for each adapter and scale in it.
+// Loads a LoRA adapter from a GGUF file, for as long as the engine lives. A step computes a separate batch for each
+// adapter and scale that its requests use.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_load_adapter(struct ggml_paged_engine * engine,
                                                                      const char * path, int32_t * adapter);
 
-// As ggml_paged_cache_save and ggml_paged_cache_take_warning. Freeing the engine does not save.
+// These work as ggml_paged_cache_save and ggml_paged_cache_take_warning do. Freeing the engine does not save.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_save(struct ggml_paged_engine * engine);
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_take_warning(struct ggml_paged_engine * engine,
                                                                      const char ** text);
 
-// Returns the host memory of free blocks to the system, and with `evict` that of cached ones too.
+// Gives the host memory of free blocks back to the operating system. With `evict`, first evicts all cached blocks.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_trim(struct ggml_paged_engine * engine, bool evict);
 
-// Row `index` of the logits that the latest step kept, if `*found`. They are valid until the next step.
-// A position that is computed again after a preemption comes again.
+// Gets row `index` of the logits that the latest step kept, and sets `*found` to whether that row exists. The logits
+// are valid until the next step. A position that is recomputed after a preemption is reported again.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_get_logits(const struct ggml_paged_engine * engine,
                                                                    int32_t index, struct ggml_paged_logits * logits,
                                                                    size_t size, bool * found);
 
-// As ggml_paged_scheduler_take_result.
+// Takes a finished request, as ggml_paged_scheduler_take_result does.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_take_result(struct ggml_paged_engine * engine,
                                                                     struct ggml_paged_result * result, size_t size,
                                                                     bool * found);
@@ -209,12 +225,13 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_get_scheduler_stats(cons
                                                                             struct ggml_paged_scheduler_stats * stats,
                                                                             size_t size);
 
-// For each of the pool's `blocks`: a sequence that holds it, or -1, and how many tokens it holds.
+// For each block of the pool, writes one sequence that uses the block (or -1) and the number of tokens in the block.
+// `blocks` must be the number of blocks in the pool.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_get_blocks(const struct ggml_paged_engine * engine,
                                                                    int32_t blocks, int32_t * sequences,
                                                                    int32_t * tokens);
 
-// As ggml_paged_cache_check.
+// Checks the pool's consistency, as ggml_paged_cache_check does.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_check(const struct ggml_paged_engine * engine);
 
 #ifdef __cplusplus

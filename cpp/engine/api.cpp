@@ -1,3 +1,4 @@
+// Implements ggml_paged/engine.h: checks the arguments, calls Engine, and turns exceptions into status codes.
 #include "cpp/common/arguments.h"
 #include "cpp/engine/engine.h"
 #include "cpp/engine/errors.h"
@@ -8,7 +9,7 @@ using namespace ggml_paged;
 struct ggml_paged_engine : Engine {
     using Engine::Engine;
 
-    // What the latest tokenize and detokenize returned.
+    // These keep the results of the latest tokenize and detokenize calls alive for the caller.
     std::vector<int32_t> tokens;
     std::string text;
 };

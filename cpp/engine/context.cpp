@@ -17,15 +17,16 @@ namespace ggml_paged {
 namespace {
 
 constexpr int32_t max_kv_tokens = 1 << 24;
-constexpr int32_t most_chosen_kv_tokens = 1 << 20;
-constexpr int32_t least_chosen_kv_tokens = 4096; // llama.cpp shrinks a context no further either.
-constexpr int32_t modest_kv_tokens = 8192;
+constexpr int32_t max_auto_kv_tokens = 1 << 20;
+constexpr int32_t min_auto_kv_tokens = 4096; // llama.cpp does not shrink a context below this size either.
+constexpr int32_t fallback_kv_tokens = 8192;
 constexpr int32_t max_batch_tokens = 1 << 16;
 
-// Stands in for the pool where llama.cpp places the cells itself: blocks of one token, of which only the count matters.
-class Ledger : public BlockTables {
+// Stands in for the pool when llama.cpp places the cells itself. The blocks have one token each, and serve only to let
+// the scheduler count the cells in use.
+class StockTables : public BlockTables {
 public:
-    Ledger(llama_context * context, int32_t cells) : BlockTables(cells, 1), memory_(llama_get_memory(context)) {}
+    StockTables(llama_context * context, int32_t cells) : BlockTables(cells, 1), memory_(llama_get_memory(context)) {}
 
     bool can_share() const override { return false; }
 
@@ -38,7 +39,7 @@ private:
     llama_memory_t memory_;
 };
 
-// ggml can convert more types than llama.cpp can store rows in.
+// ggml can convert more types than llama.cpp can keep a KV cache in.
 ggml_type checked_kv_type(const char * name) {
     constexpr std::array storable = {GGML_TYPE_F32,  GGML_TYPE_F16,  GGML_TYPE_BF16, GGML_TYPE_Q8_0,  GGML_TYPE_Q5_1,
                                      GGML_TYPE_Q5_0, GGML_TYPE_Q4_1, GGML_TYPE_Q4_0, GGML_TYPE_IQ4_NL};
@@ -57,47 +58,47 @@ int32_t batch_tokens_for(const ggml_paged_engine_params & params) {
     return params.batch_tokens > 0 ? params.batch_tokens : std::max(512, 2 * params.max_sequences);
 }
 
-// Stock commits its whole cache at the start.
+// Returns the size of the pool: the caller's, or else one that fits the free memory. Without paging the default is a
+// fixed small size, because stock commits the memory of its whole cache at the start.
 int32_t kv_tokens_for(const Model & model, const ggml_paged_engine_params & params, std::string & warning) {
     if (params.kv_tokens != -1) {
         require_range(params.kv_tokens, 1, max_kv_tokens, "kv_tokens");
         return params.kv_tokens;
     }
     if (!params.paged || llama_model_is_recurrent(&model.get())) {
-        return modest_kv_tokens;
+        return fallback_kv_tokens;
     }
     const int64_t fit = tokens_that_fit(model.get(), checked_kv_type(params.kv_type), batch_tokens_for(params));
     const int64_t usable = int64_t{params.max_sequences} * std::max(1, llama_model_n_ctx_train(&model.get()));
-    if (fit < std::min<int64_t>(usable, least_chosen_kv_tokens)) {
+    if (fit < std::min<int64_t>(usable, min_auto_kv_tokens)) {
         warning = "memory is short: there is room for " + std::to_string(fit) +
-                  " tokens of KV beside the weights, but the pool takes up to " +
-                  std::to_string(least_chosen_kv_tokens) + " as it fills. Free some memory, or set its size yourself";
+                  " tokens of KV beside the weights, but the pool takes up to " + std::to_string(min_auto_kv_tokens) +
+                  " as it fills. Free some memory, or set its size yourself";
     }
-    const int64_t chosen = std::clamp<int64_t>(fit / 256 * 256, least_chosen_kv_tokens, most_chosen_kv_tokens);
+    const int64_t chosen = std::clamp<int64_t>(fit / 256 * 256, min_auto_kv_tokens, max_auto_kv_tokens);
     return static_cast<int32_t>(std::min(chosen, std::max<int64_t>(usable, 256)));
 }
 
-llama_context_ptr open(const Model & model, const ggml_paged_engine_params & params, int32_t kv_tokens) {
-    check_block_size(params.block_size);
+llama_context_ptr create_context(const Model & model, const ggml_paged_engine_params & params, int32_t kv_tokens) {
     if (params.exact && !params.paged) {
         fail(GGML_PAGED_UNSUPPORTED, "exact mode needs the paged path");
     }
-    llama_context_params wanted = llama_context_default_params();
-    wanted.n_seq_max = params.max_sequences;
-    // llama.cpp needs a batch, and so a context, with room for one token of each sequence.
-    wanted.n_ctx = round_up(std::max(kv_tokens, params.max_sequences), 256);
-    wanted.n_batch = wanted.n_ubatch = std::max(batch_tokens_for(params), params.max_sequences);
-    wanted.n_threads = wanted.n_threads_batch = resolve_threads(params.threads);
-    wanted.type_k = wanted.type_v = checked_kv_type(params.kv_type);
+    llama_context_params context_params = llama_context_default_params();
+    context_params.n_seq_max = params.max_sequences;
+    // llama.cpp needs the batch, and therefore the context, to fit one token of each sequence.
+    context_params.n_ctx = round_up(std::max(kv_tokens, params.max_sequences), 256);
+    context_params.n_batch = context_params.n_ubatch = std::max(batch_tokens_for(params), params.max_sequences);
+    context_params.n_threads = context_params.n_threads_batch = resolve_threads(params.threads);
+    context_params.type_k = context_params.type_v = checked_kv_type(params.kv_type);
     if (!params.paged) {
-        wanted.kv_unified = params.kv_unified;
-        wanted.flash_attn_type =
+        context_params.kv_unified = params.kv_unified;
+        context_params.flash_attn_type =
             params.flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
     }
 
     const LlamaErrors errors(LlamaErrors::Aborts::become_exceptions);
-    llama_context_ptr context(init_context(
-        model.get(), wanted, {params.paged, params.exact, params.block_size, ceil_div(kv_tokens, params.block_size)}));
+    llama_context_ptr context(
+        init_context(model.get(), context_params, {params.paged, params.exact, params.block_size, kv_tokens}));
     if (!context) {
         fail(GGML_PAGED_UNSUPPORTED, "cannot make a context of ", kv_tokens, " tokens: ", errors.cause());
     }
@@ -107,36 +108,39 @@ llama_context_ptr open(const Model & model, const ggml_paged_engine_params & par
     return context;
 }
 
-// The size that we choose counts the cache alone, and some architectures need much more beside it.
-llama_context_ptr open_or_shrink(const Model & model, const ggml_paged_engine_params & params, int32_t & kv_tokens) {
-    for (; params.kv_tokens == -1 && kv_tokens > modest_kv_tokens;
-         kv_tokens = std::max(kv_tokens / 4, modest_kv_tokens)) {
-        if (llama_context_ptr context; guard([&] { context = open(model, params, kv_tokens); }) == GGML_PAGED_OK) {
+// Retries with a smaller pool if an automatically sized context cannot be created. The automatic size counts only the
+// KV cache, and some architectures need much more memory besides.
+llama_context_ptr create_or_shrink_context(const Model & model, const ggml_paged_engine_params & params,
+                                           int32_t & kv_tokens) {
+    for (; params.kv_tokens == -1 && kv_tokens > fallback_kv_tokens;
+         kv_tokens = std::max(kv_tokens / 4, fallback_kv_tokens)) {
+        if (llama_context_ptr context;
+            guard([&] { context = create_context(model, params, kv_tokens); }) == GGML_PAGED_OK) {
             return context;
         }
     }
-    return open(model, params, kv_tokens);
+    return create_context(model, params, kv_tokens);
 }
 
 } // namespace
 
 Context::Context(const Model & model, const ggml_paged_engine_params & params)
     : batch_tokens_(batch_tokens_for(params)), kv_tokens_(kv_tokens_for(model, params, size_warning_)),
-      context_(open_or_shrink(model, params, kv_tokens_)),
+      context_(create_or_shrink_context(model, params, kv_tokens_)),
       batch_(llama_batch_ext_init(context_.get()), llama_batch_ext_free) {
     const PagedContext * paged = PagedContext::of(*context_);
     description_ = paged != nullptr ? paged->describe() : "nothing is paged: the paged path is off";
     if (paged != nullptr && paged->tables()) {
         tables_ = paged->tables();
-        content_ = paged->content();
+        kv_blocks_ = paged->content();
     } else {
         const auto cells = static_cast<int32_t>(llama_n_ctx(context_.get()));
         const bool is_split = sequence_tokens() < cells;
-        const auto ledger = std::make_shared<Ledger>(context_.get(), is_split ? cells : kv_tokens_);
-        ledger_ = ledger.get();
-        tables_ = ledger;
+        const auto stock_tables = std::make_shared<StockTables>(context_.get(), is_split ? cells : kv_tokens_);
+        stock_tables_ = stock_tables.get();
+        tables_ = stock_tables;
     }
-    shares_ = params.prefix_cache && tables_->can_share();
+    shares_prefixes_ = params.prefix_cache && tables_->can_share();
     set_up_swap(params);
 }
 
@@ -144,12 +148,12 @@ void Context::set_up_swap(const ggml_paged_engine_params & params) {
     if (params.swap_bytes == 0 && params.store_path == nullptr) {
         return;
     }
-    if (!shares_) {
+    if (!shares_prefixes_) {
         fail(GGML_PAGED_UNSUPPORTED, "swapping and the store need the prefix cache, which needs the paged path and a "
                                      "model with one plain KV cache");
     }
     require_at_least(params.swap_bytes, 0, "swap_bytes");
-    ggml_paged_swap_params swap = content_->swap_params();
+    ggml_paged_swap_params swap = kv_blocks_->swap_params();
     swap.host_bytes = params.swap_bytes;
     swap.store_path = params.store_path;
     swap.store_bytes = params.store_bytes;
@@ -183,8 +187,8 @@ void Context::add(const ggml_paged_chunk & chunk, int32_t outputs) {
             fail(GGML_PAGED_INTERNAL, "llama.cpp refused token ", chunk.tokens[i], " as row ", rows_, " of a batch");
         }
     }
-    if (ledger_ != nullptr) {
-        ledger_->append(chunk.sequence, chunk.length, nullptr, nullptr);
+    if (stock_tables_ != nullptr) {
+        stock_tables_->append(chunk.sequence, chunk.length, nullptr, nullptr);
     }
 }
 
@@ -195,7 +199,7 @@ void Context::compute() {
         fail(GGML_PAGED_INTERNAL, "llama.cpp could not compute a batch of ", rows_,
              " tokens: ", result == 1 ? "its cache is full" : errors.cause());
     }
-    llama_synchronize(context_.get()); // its blocks may be copied next
+    llama_synchronize(context_.get()); // The caller may copy KV blocks next.
 }
 
 const float * Context::logits(int32_t row) const {
@@ -206,7 +210,8 @@ const float * Context::logits(int32_t row) const {
     return logits;
 }
 
-// The op never reads another sequence's cells. Stock attention may give them a weight of zero, which keeps a NaN.
+// The paged op never reads another sequence's cells, so it needs no clearing. Stock attention may read them with a
+// weight of zero, and zero times NaN is still NaN.
 void Context::erase_overflow() {
     const PagedContext * paged = PagedContext::of(*context_);
     if (paged == nullptr || !paged->has_pools() || paged->stats().stock_layers > 0) {
@@ -223,8 +228,8 @@ const char * Context::take_warning() {
 
 void Context::trim(bool evict) {
     tables_->prefixes().make_room(evict ? tables_->pool().blocks() : 0);
-    if (content_ != nullptr) {
-        content_->give_back(tables_->pool());
+    if (kv_blocks_ != nullptr) {
+        kv_blocks_->release_free_pages(tables_->pool());
     }
 }
 
@@ -233,8 +238,8 @@ void Context::check() const {
     if (paged != nullptr && paged->has_pools()) {
         paged->check();
     }
-    if (ledger_ != nullptr) {
-        ledger_->check();
+    if (stock_tables_ != nullptr) {
+        stock_tables_->check();
     }
 }
 
@@ -245,7 +250,7 @@ void Context::describe(ggml_paged_engine_info & info) const {
         info.stock_layers = stats.stock_layers;
         info.op_runs = stats.op_runs;
     }
-    info.shares_prefixes = shares_;
+    info.shares_prefixes = shares_prefixes_;
     info.planning_seconds = tables_->planning_seconds;
     info.kv_bytes = memory_bytes(*context_);
     info.description = description_.c_str();

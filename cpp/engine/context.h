@@ -1,3 +1,4 @@
+// The engine's llama_context: sizes and creates it, and runs batches on it.
 #pragma once
 
 #include "cpp/cache/block_tables.h"
@@ -9,7 +10,7 @@
 
 namespace ggml_paged {
 
-// A llama.cpp context, paged or stock, and the tables through which a scheduler sees its cache.
+// Owns a llama.cpp context, paged or stock, and the tables through which the scheduler sees the context's KV cache.
 class Context {
 public:
     Context(const Model & model, const ggml_paged_engine_params & params);
@@ -20,23 +21,27 @@ public:
     }
     int32_t sequence_tokens() const { return static_cast<int32_t>(llama_n_ctx_seq(context_.get())); }
 
+    // Starts an empty batch, all of whose tokens will run under this adapter.
     void start_batch(const Adapter & adapter);
 
-    // Its last `outputs` tokens get logits. Rows count the batch's tokens from 0.
+    // Adds a chunk to the batch, and asks for the logits of the chunk's last `outputs` tokens.
     void add(const ggml_paged_chunk & chunk, int32_t outputs);
     void compute();
 
+    // Returns the logits of the computed batch's token number `row`, counted from 0.
     const float * logits(int32_t row) const;
 
-    // Call it after a sequence has overflowed, once no sequence runs, so that its NaN reaches no later one.
+    // Keeps the NaN in an overflowed sequence's KV from reaching later sequences. This may clear the whole cache, so
+    // call it only when no sequence is running.
     void erase_overflow();
 
-    // Null if there is none. Valid until the next call.
+    // Returns the next warning, or null if there is none. The text is valid until the next call.
     const char * take_warning();
 
+    // Gives the memory of free blocks back to the operating system. With `evict`, first evicts all cached blocks.
     void trim(bool evict);
 
-    // Throws if a pool differs from what its sequences hold.
+    // Throws if a pool's reference counts disagree with its sequences.
     void check() const;
 
     // Fills in the fields that concern the cache and the op.
@@ -53,10 +58,10 @@ private:
     std::unique_ptr<llama_batch_ext, void (*)(llama_batch_ext *)> batch_;
     int32_t rows_ = 0;
     std::shared_ptr<Tables> tables_;
-    BlockTables * ledger_ = nullptr; // `tables_`, if the context has no pool of its own
-    const KvBlocks * content_ = nullptr;
+    BlockTables * stock_tables_ = nullptr; // Points to `tables_` if the context has no pool to schedule by.
+    const KvBlocks * kv_blocks_ = nullptr;
     Adapter adapter_;
-    bool shares_ = false;
+    bool shares_prefixes_ = false;
     std::string description_;
 };
 

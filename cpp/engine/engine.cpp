@@ -6,6 +6,7 @@
 #include "cpp/llama/fingerprint.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -26,7 +27,7 @@ std::string scope_of(const Adapter & adapter, const char * salt) {
     return scope + (salt != nullptr ? std::string("/") + salt : "");
 }
 
-// A model may rule tokens out with -infinity.
+// True if the logits have no NaN or +infinity, and at least one is finite. A model may rule tokens out with -infinity.
 bool can_choose_from(const float * logits, int32_t count) {
     int32_t finite = 0;
     int32_t broken = 0;
@@ -35,6 +36,21 @@ bool can_choose_from(const float * logits, int32_t count) {
         broken |= logits[i] < INFINITY ? 0 : 1;
     }
     return finite != 0 && broken == 0;
+}
+
+// A limit on the tokens of KV that one request may have, with the words for an error that cites it.
+struct LengthLimit {
+    int32_t tokens;
+    const char * source;
+    const char * remedy;
+};
+
+std::array<LengthLimit, 3> length_limits(const Model & model, const Context & context) {
+    return {{
+        {context.tables()->pool().cells(), "the pool holds ", " or raise kv_tokens"},
+        {context.sequence_tokens(), "a sequence's share of the cache is ", " or raise kv_tokens"},
+        {llama_model_n_ctx_train(&model.get()), "the model was trained for ", ""},
+    }};
 }
 
 } // namespace
@@ -47,8 +63,11 @@ ggml_paged_engine_info Engine::info() const {
     ggml_paged_engine_info info{};
     context_.describe(info);
     info.vocabulary_size = model_.vocabulary_size();
-    info.max_length =
-        std::min({tables().pool().cells(), context_.sequence_tokens(), llama_model_n_ctx_train(&model_.get())}) + 1;
+    int32_t kv_tokens = INT32_MAX;
+    for (const LengthLimit & limit : length_limits(model_, context_)) {
+        kv_tokens = std::min(kv_tokens, limit.tokens);
+    }
+    info.max_length = kv_tokens + 1; // The last token is never computed, and so needs no KV.
     info.max_prompt_bytes = int64_t{info.max_length} * model_.longest_token_bytes();
     info.has_tokenizer = model_.has_tokenizer();
     info.chat_template = llama_model_chat_template(&model_.get(), nullptr);
@@ -60,18 +79,17 @@ ggml_paged_engine_info Engine::info() const {
     return info;
 }
 
-// The scheduler and Generation check the rest.
+// Checks the request's length and prompt; the scheduler and Generation check its other fields. The scheduler tests the
+// pool's size too, but its error cannot name the engine's kv_tokens.
 void Engine::check(const ggml_paged_engine_request & request) const {
     const int64_t needed = int64_t{request.prompt_length} + request.max_tokens - 1;
-    const auto require_room = [&](int32_t limit, const char * holder, const char * remedy) {
-        if (needed > limit) {
+    for (const LengthLimit & limit : length_limits(model_, context_)) {
+        if (needed > limit.tokens) {
             fail(GGML_PAGED_TOO_LARGE, "a prompt of ", request.prompt_length, " tokens with max_tokens ",
-                 request.max_tokens, " needs ", needed, " tokens of KV but ", holder, limit, ": shorten it", remedy);
+                 request.max_tokens, " needs ", needed, " tokens of KV but ", limit.source, limit.tokens,
+                 ": shorten it", limit.remedy);
         }
-    };
-    require_room(tables().pool().cells(), "the pool holds ", " or raise kv_tokens");
-    require_room(context_.sequence_tokens(), "a sequence's share of the cache is ", " or raise kv_tokens");
-    require_room(llama_model_n_ctx_train(&model_.get()), "the model was trained for ", "");
+    }
     model_.check_tokens(request.prompt, request.prompt_length, "the prompt");
 }
 
@@ -108,8 +126,8 @@ int64_t Engine::submit(const ggml_paged_engine_request & request) {
 void Engine::abort(int64_t id) {
     scheduler_.abort(id);
     generations_.erase(id);
-    const auto is_its = [&](const TokenReport & report) { return report.request == id; };
-    reports_.erase(std::remove_if(reports_.begin(), reports_.end(), is_its), reports_.end());
+    const auto is_aborted = [&](const TokenReport & report) { return report.request == id; };
+    reports_.erase(std::remove_if(reports_.begin(), reports_.end(), is_aborted), reports_.end());
 }
 
 void Engine::run(double seconds) {
@@ -120,7 +138,7 @@ void Engine::run(double seconds) {
              now_in_seconds() < end);
 }
 
-// All that can fail comes before the first sampler moves on.
+// Everything that can fail happens before any sampler's state advances, so that a failed step can be run again.
 void Engine::step() {
     kept_logits_.clear();
     logits_.clear();
@@ -156,8 +174,8 @@ void Engine::step() {
     }
 }
 
-// llama.cpp applies an adapter to a whole batch, so a step has a batch for each. Within it the chunks go in order of
-// sequence, because a cache that is not unified computes only neighbouring sequences together.
+// llama.cpp applies an adapter to a whole batch, so a step has a batch for each adapter. Within a batch the chunks go
+// in order of sequence id, because a cache that is not unified computes only neighbouring sequences together.
 void Engine::compute(const Scheduler::Step & step) {
     const auto adapter_of = [&](size_t i) { return generations_.at(step[i].request).adapter().key(); };
     order_.resize(step.size());
@@ -170,11 +188,13 @@ void Engine::compute(const Scheduler::Step & step) {
         while (last < step.size() && adapter_of(order_[last]) == adapter_of(order_[first])) {
             ++last;
         }
-        compute_together(step, first, last);
+        compute_batch(step, first, last);
     }
 }
 
-void Engine::compute_together(const Scheduler::Step & step, size_t first, size_t last) {
+// Computes the chunks order_[first] to order_[last - 1], which have the same adapter, and appends their logits to
+// `logits_`.
+void Engine::compute_batch(const Scheduler::Step & step, size_t first, size_t last) {
     const auto outputs_of = [&](const ggml_paged_chunk & chunk) {
         return generations_.at(chunk.request).keeps_logits() ? chunk.length : chunk.samples ? 1 + chunk.drafts : 0;
     };
@@ -190,9 +210,9 @@ void Engine::compute_together(const Scheduler::Step & step, size_t first, size_t
         const int32_t first_output = chunk.length - outputs_of(chunk);
         first_logits_[order_[i]] = logits_.size();
         for (int32_t t = 0; t < chunk.length; ++t, ++row) {
-            const bool chooses = chunk.samples && t >= chunk.length - 1 - chunk.drafts;
+            const bool is_sampled = chunk.samples && t >= chunk.length - 1 - chunk.drafts;
             const float * logits = t >= first_output ? context_.logits(row) : nullptr;
-            if (chooses && !can_choose_from(logits, model_.vocabulary_size()) &&
+            if (is_sampled && !can_choose_from(logits, model_.vocabulary_size()) &&
                 (failed_.empty() || failed_.back() != chunk.request)) {
                 failed_.push_back(chunk.request);
             }
@@ -204,20 +224,22 @@ void Engine::compute_together(const Scheduler::Step & step, size_t first, size_t
     }
 }
 
-// Goes on through the drafts for as long as the scheduler will: while each is the token chosen.
+// Samples the chunk's next token, and verifies any draft tokens: sampling continues for as long as each sampled token
+// equals the draft. The scheduler's commit applies the same rule.
 void Engine::sample(const ggml_paged_chunk & chunk, const float * const * logits) {
     Generation & generation = generations_.at(chunk.request);
     const Request & request = *scheduler_.unfinished(chunk.request);
-    int32_t right = chunk.length - chunk.drafts; // of the chunk's tokens
+    int32_t accepted = chunk.length - chunk.drafts; // How many of the chunk's tokens are known to be correct.
     if (chunk.samples) {
         const size_t end = sampled_.size() + 1 + chunk.drafts;
-        for (int32_t index = request.generated();; ++index, ++right) {
-            const Generation::Choice choice = generation.next(request, index, logits[right - 1], candidates_, reports_);
+        for (int32_t index = request.generated();; ++index, ++accepted) {
+            const Generation::Choice choice =
+                generation.next(request, index, logits[accepted - 1], candidates_, reports_);
             sampled_.push_back(choice.token);
             if (choice.stops) {
                 scheduler_.stop_after(chunk.request, index + 1);
             }
-            if (choice.is_last || right == chunk.length || choice.token != chunk.tokens[right]) {
+            if (choice.is_last || accepted == chunk.length || choice.token != chunk.tokens[accepted]) {
                 break;
             }
         }
@@ -227,7 +249,7 @@ void Engine::sample(const ggml_paged_chunk & chunk, const float * const * logits
             drafting_.push_back(chunk.request);
         }
     }
-    for (int32_t t = 0; generation.keeps_logits() && t < right; ++t) {
+    for (int32_t t = 0; generation.keeps_logits() && t < accepted; ++t) {
         kept_logits_.push_back({chunk.request, chunk.position + t, logits[t]});
     }
 }

@@ -1,3 +1,4 @@
+// The generation engine behind ggml_paged/engine.h, which describes the operations.
 #pragma once
 
 #include "cpp/engine/generation.h"
@@ -7,7 +8,7 @@
 
 namespace ggml_paged {
 
-// Computes the scheduler's steps and samples their tokens. ggml_paged/engine.h describes the operations.
+// Asks the scheduler for a step, computes the step on a llama.cpp context, and samples each request's tokens.
 class Engine {
 public:
     explicit Engine(const ggml_paged_engine_params & params);
@@ -32,7 +33,7 @@ public:
 private:
     void check(const ggml_paged_engine_request & request) const;
     void compute(const Scheduler::Step & step);
-    void compute_together(const Scheduler::Step & step, size_t first, size_t last);
+    void compute_batch(const Scheduler::Step & step, size_t first, size_t last);
     void sample(const ggml_paged_chunk & chunk, const float * const * logits);
     void draft(int64_t id);
 
@@ -43,11 +44,11 @@ private:
     std::deque<TokenReport> reports_;
     TokenReport taken_report_{};
 
-    // Of the latest step.
-    std::vector<size_t> order_;
-    std::vector<size_t> first_logits_; // [chunk]: in `logits_`, which has an entry for each token, null or not
-    std::vector<const float *> logits_;
-    std::deque<std::vector<float>> saved_logits_; // of all but its last batch
+    // The remaining members describe the latest step.
+    std::vector<size_t> order_;                   // the chunks' indices, sorted by adapter and sequence
+    std::vector<size_t> first_logits_;            // [chunk]: the index in `logits_` of the chunk's first token
+    std::vector<const float *> logits_;           // [token]; null for a token without logits
+    std::deque<std::vector<float>> saved_logits_; // Copies of the logits that a later batch would overwrite.
     std::vector<int32_t> sampled_;
     std::vector<int64_t> drafting_;
     std::vector<int64_t> failed_;

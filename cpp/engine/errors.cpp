@@ -18,8 +18,8 @@ ggml_log_callback next_logger = nullptr;
 void * next_logger_data = nullptr;
 ggml_abort_callback_t next_abort_handler = nullptr;
 
-// Without the "function_name: " that starts a line, or the newline that ends it.
-std::string_view bare(std::string_view line) {
+// Strips the "function_name: " that starts a log line, and the newline that ends it.
+std::string_view message_of(std::string_view line) {
     const size_t name_end = line.find(": ");
     if (name_end != std::string_view::npos && line.find(' ') > name_end) {
         line.remove_prefix(name_end + 2);
@@ -32,7 +32,7 @@ std::string_view bare(std::string_view line) {
 struct LlamaCallbacks {
     static void on_log(ggml_log_level level, const char * text, void *) {
         if (level == GGML_LOG_LEVEL_ERROR && listener != nullptr && listener->first_.empty()) {
-            listener->first_ = bare(text);
+            listener->first_ = message_of(text);
         }
         if (!is_quiet) {
             next_logger(level, text, next_logger_data);
@@ -42,7 +42,7 @@ struct LlamaCallbacks {
     // ggml aborts if this returns.
     static void on_abort(const char * message) {
         if (listener != nullptr && listener->aborts_ == LlamaErrors::Aborts::become_exceptions) {
-            throw std::runtime_error(std::string(bare(message)));
+            throw std::runtime_error(std::string(message_of(message)));
         }
         if (next_abort_handler != nullptr) {
             next_abort_handler(message);

@@ -1,25 +1,26 @@
-// llama.cpp tells why it failed only in its log, and meets some damaged files with an abort.
+// Captures llama.cpp's reasons for failing. llama.cpp gives them only in its log, and aborts on some damaged files.
 #pragma once
 
 #include <string>
 
 namespace ggml_paged {
 
+// With `quiet`, llama.cpp's log lines are no longer passed on to the previous logger.
 void set_llama_quiet(bool quiet);
 
-// Collects the errors that llama.cpp logs on this thread while it lives.
+// While an object of this class lives, it records the first error that llama.cpp logs on this thread.
 class LlamaErrors {
 public:
-    enum class Aborts : bool { stand, become_exceptions };
+    enum class Aborts : bool { end_the_process, become_exceptions };
 
     // Let aborts become exceptions only around a call that works on this thread alone, and that either changes nothing
     // or builds an object that is thrown away if it fails.
-    explicit LlamaErrors(Aborts aborts = Aborts::stand);
+    explicit LlamaErrors(Aborts aborts = Aborts::end_the_process);
     LlamaErrors(const LlamaErrors &) = delete;
     LlamaErrors & operator=(const LlamaErrors &) = delete;
     ~LlamaErrors();
 
-    // The first error logged, which is the cause of those after it.
+    // Returns the first error that was logged, which is the cause of any later errors.
     std::string cause() const;
 
 private:

@@ -1,3 +1,4 @@
+// The per-request state of sampling and output.
 #pragma once
 
 #include "cpp/engine/context.h"
@@ -9,7 +10,8 @@
 
 namespace ggml_paged {
 
-// What the scheduler does not know of a request: how its tokens are chosen, and what is told of them.
+// Holds the parts of a request that the scheduler does not know: how the request's tokens are sampled, and what is
+// reported about each token.
 class Generation {
 public:
     Generation(const Model & model, const ggml_paged_engine_request & request, Adapter adapter);
@@ -22,10 +24,11 @@ public:
     struct Choice {
         int32_t token;
         bool is_last;
-        bool stops; // for a reason that the scheduler cannot see
+        bool stops; // True after a stop string or a grammar's dead end, which the scheduler cannot see.
     };
 
-    // The request's new token number `index`, from 0. `candidates` is scratch.
+    // Chooses the request's new token number `index`, counted from 0. Appends to `reports` if the request streams, or
+    // has logprobs or stop strings. `candidates` is scratch memory.
     Choice next(const Request & request, int32_t index, const float * logits,
                 std::vector<llama_token_data> & candidates, std::deque<TokenReport> & reports);
 

@@ -89,7 +89,7 @@ std::vector<int32_t> Model::tokenize(std::string_view text) const {
     return tokens;
 }
 
-// Piece by piece, because llama_detokenize would drop the space that starts a continuation.
+// This goes token by token, because llama_detokenize would drop the space that starts a continuation.
 std::string Model::detokenize(const int32_t * tokens, int32_t count) const {
     check_tokens(tokens, count, "the tokens");
     std::string text;

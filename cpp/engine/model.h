@@ -1,3 +1,4 @@
+// The engine's model, with its tokenizer and its LoRA adapters.
 #pragma once
 
 #include <llama-cpp.h>
@@ -14,14 +15,15 @@ struct Lora {
     std::string fingerprint;
 };
 
+// A LoRA adapter at the scale that a request asks for.
 struct Adapter {
-    const Lora * lora = nullptr; // none
+    const Lora * lora = nullptr; // Null means no adapter.
     float scale = 0;
 
     std::pair<uintptr_t, float> key() const { return {reinterpret_cast<uintptr_t>(lora), scale}; }
 };
 
-// A model that generates text, its tokenizer and its adapters.
+// Loads and owns a decoder-only model. The constructor throws if the file is missing or damaged.
 class Model {
 public:
     Model(const char * path, int32_t gpu_layers);
@@ -39,9 +41,10 @@ public:
     std::vector<int32_t> tokenize(std::string_view text) const;
     std::string detokenize(const int32_t * tokens, int32_t count) const;
 
-    // Of a special token, such as llama_vocab_bos gives. Empty if there is none.
+    // Returns the text of the special token that a function such as llama_vocab_bos gives, or "" if the model has none.
     const char * text_of(llama_token (*special)(const llama_vocab *)) const;
 
+    // Returns the adapter's id. A file with the same bytes as an earlier file gets the same id.
     int32_t load_adapter(const char * path);
     Adapter adapter(int32_t id, float scale) const;
 

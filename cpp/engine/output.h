@@ -1,4 +1,4 @@
-// What is told of each new token: its text, and its probability.
+// What the engine reports about each new token: its text, cut at stop strings, and its log-probability.
 #pragma once
 
 #include "ggml_paged/engine.h"
@@ -16,11 +16,11 @@ struct TokenReport {
     std::vector<int32_t> top_tokens;
     std::vector<float> top_logprobs;
 
-    // The model's own, before any sampler.
+    // Fills in the log-probabilities from the model's own logits, before any sampler.
     void add_logprobs(const float * logits, int32_t vocabulary_size, int32_t top_count);
 };
 
-// Passes a request's text on, but for what may yet turn out to be the start of a stop string.
+// Passes a request's text through, but holds back any ending that may turn out to be the start of a stop string.
 class StopFilter {
 public:
     explicit StopFilter(const ggml_paged_engine_request & request);
@@ -28,7 +28,7 @@ public:
     bool is_active() const { return !stops_.empty(); }
     bool has_stopped() const { return stopped_; }
 
-    // Returns the text that is now certain. It ends before a stop string.
+    // Adds one token's text, and returns the text that can now be released, which ends before any stop string.
     std::string add(const std::string & piece, bool is_last);
 
 private:

@@ -8,7 +8,8 @@
 namespace ggml_paged {
 namespace {
 
-// Below this, dividing the logits could overflow, and the draw is all but greedy anyway.
+// A lower temperature is treated as greedy: dividing the logits by it could overflow, and the draw is all but greedy
+// anyway.
 constexpr float min_temperature = 1e-5F;
 
 constexpr int64_t max_grammar_bytes = 1 << 20;
@@ -33,7 +34,7 @@ void check(const ggml_paged_engine_request & request) {
     require_range(request.penalty_window, 0, 1 << 20, "penalty_window");
 }
 
-// In llama.cpp's usual order.
+// Builds the sampler chain in llama.cpp's usual order. Returns null if the request just takes the top token.
 llama_sampler_ptr make_chain(const ggml_paged_engine_request & r, int32_t vocabulary_size) {
     const bool penalises = r.repeat_penalty != 1 || r.frequency_penalty != 0 || r.presence_penalty != 0;
     if (r.temperature < min_temperature && !penalises && r.grammar == nullptr) {
@@ -69,7 +70,7 @@ llama_sampler_ptr make_grammar(const Model & model, const char * text) {
     const LlamaErrors errors(LlamaErrors::Aborts::become_exceptions);
     llama_sampler_ptr grammar(llama_sampler_init_grammar(llama_model_get_vocab(&model.get()), text, "root"));
     if (!grammar) {
-        fail(GGML_PAGED_INVALID_ARGUMENT, "the grammar is no GBNF with a rule named root: ", errors.cause());
+        fail(GGML_PAGED_INVALID_ARGUMENT, "the grammar is not valid GBNF with a rule named root: ", errors.cause());
     }
     return grammar;
 }
@@ -85,7 +86,8 @@ Sampler::Sampler(const Model & model, const ggml_paged_engine_request & request)
     }
 }
 
-// The grammar is slow over a whole vocabulary, so it first judges only the token that would be chosen without it.
+// Applying a grammar to a whole vocabulary is slow, so the grammar first checks only the token that is sampled without
+// it.
 std::optional<int32_t> Sampler::sample(const float * logits, std::vector<llama_token_data> & candidates) {
     if (!chain_) {
         return static_cast<int32_t>(std::max_element(logits, logits + vocabulary_size_) - logits);

@@ -1,3 +1,4 @@
+// Samples one request's tokens with llama.cpp's samplers, under a grammar if the request has one.
 #pragma once
 
 #include "cpp/engine/model.h"
@@ -7,13 +8,12 @@
 
 namespace ggml_paged {
 
-// Chooses one request's tokens with llama.cpp's samplers.
 class Sampler {
 public:
     // Throws on a bad setting.
     Sampler(const Model & model, const ggml_paged_engine_request & request);
 
-    // Nothing if the grammar allows no token at all. `candidates` is scratch.
+    // Returns no token if the grammar allows none. `candidates` is scratch memory.
     std::optional<int32_t> sample(const float * logits, std::vector<llama_token_data> & candidates);
 
 private:
@@ -21,7 +21,7 @@ private:
     bool grammar_allows(int32_t token);
 
     int32_t vocabulary_size_;
-    llama_sampler_ptr chain_; // null: the top token
+    llama_sampler_ptr chain_; // Null means greedy sampling with no penalty or grammar.
     llama_sampler_ptr grammar_;
 };
 

@@ -1,3 +1,4 @@
+// Implements ggml_paged/llama.h, the C API of the paged path inside libllama.
 #include "cpp/common/arguments.h"
 #include "cpp/llama/options.h"
 #include "cpp/llama/paged_context.h"

@@ -1,4 +1,6 @@
-// The hooks that run while a context is created.
+// The hooks that run while a llama_context is created. They adjust its parameters, give each KV cache a pool, and log
+// what is paged.
+#include "cpp/common/arithmetic.h"
 #include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/memory/cell_tables.h"
 #include "cpp/llama/options.h"
@@ -16,21 +18,18 @@ namespace {
 
 using Access = ggml_paged_cache_access;
 
-// By name, because a fork may lack the enumerators.
-const char * why_architecture_is_stock(const llama_model & model) {
-    const std::string name = model.arch_name();
-    if (name == "minimax-m3") {
-        return "this architecture loses its sparse attention in a unified cache";
-    }
-    if (name == "dflash") {
-        return "this draft model changes how its mask is filled";
-    }
-    return nullptr;
+// Architectures are compared by name in this file, because a fork may lack their enumerators.
+bool needs_split_cache(const llama_model & model) {
+    return model.arch_name() == "minimax-m3";
 }
 
+// Returns the reason why the context's memory cannot have a pool, or null if it can.
 const char * why_no_pool(const llama_model & model, llama_memory_i * memory) {
-    if (const char * reason = why_architecture_is_stock(model)) {
-        return reason;
+    if (needs_split_cache(model)) {
+        return "this architecture loses its sparse attention in a unified cache";
+    }
+    if (model.arch_name() == "dflash") {
+        return "this draft model changes how its mask is filled";
     }
     if (memory == nullptr || llama_model_is_recurrent(&model)) {
         return "this model has no KV cache";
@@ -42,6 +41,7 @@ const char * why_no_pool(const llama_model & model, llama_memory_i * memory) {
     return Access::borrows_cells(*caches[0]) ? "this context shares another's cells" : nullptr;
 }
 
+// Returns the reason why the context cannot run in exact mode, or null if it can.
 const char * why_not_exact(const llama_context & context) {
     if (!context.get_cparams().causal_attn) {
         return "without causal attention, a token sees the rest of its batch";
@@ -53,13 +53,18 @@ const char * why_not_exact(const llama_context & context) {
     return nullptr;
 }
 
-KvBlocks content_of(const llama_kv_cache & cache, int32_t block_size) {
+KvBlocks kv_blocks_of(const llama_kv_cache & cache, int32_t block_size) {
     std::vector<ggml_tensor *> by_rows;
     std::vector<ggml_tensor *> by_columns;
     for (const auto & layer : Access::layers(cache)) {
         by_rows.push_back(layer.k);
-        if (layer.v != nullptr) {
-            (Access::transposes_v(cache) ? by_columns : by_rows).push_back(layer.v);
+        if (layer.v == nullptr) {
+            continue;
+        }
+        if (Access::transposes_v(cache)) {
+            by_columns.push_back(layer.v);
+        } else {
+            by_rows.push_back(layer.v);
         }
     }
     return {std::move(by_rows), std::move(by_columns), block_size};
@@ -69,16 +74,18 @@ std::shared_ptr<CellTables> add_pool(llama_context & context, const llama_kv_cac
     llama_kv_cells & cells = Access::cells(cache);
     const Window window = Access::window(cache);
     const llama_hparams & hparams = context.get_model().hparams;
-    const int64_t most_blocks = window.slides() ? INT32_MAX : options.max_blocks;
-    const auto blocks = static_cast<int32_t>(std::min<int64_t>(cells.size() / options.block_size, most_blocks));
-    const bool shares = &cache == context.get_memory() && !window.slides() && !Access::transposes_v(cache) &&
-                        !Access::layers(cache).empty() && hparams.causal_attn && hparams.n_pos_per_embd() == 1;
-    cells.paged =
-        std::make_shared<CellTables>(context, cells, blocks, content_of(cache, options.block_size), window, shares);
+    const int64_t max_blocks = window.slides() ? INT32_MAX : ceil_div(options.max_cells, options.block_size);
+    const auto blocks = static_cast<int32_t>(std::min<int64_t>(cells.size() / options.block_size, max_blocks));
+    // Sequences can share blocks only if these cells are all that the context keeps of a sequence.
+    const bool can_share = &cache == context.get_memory() && !window.slides() && !Access::transposes_v(cache) &&
+                           !Access::layers(cache).empty() && hparams.causal_attn && hparams.n_pos_per_embd() == 1;
+    cells.paged = std::make_shared<CellTables>(context, cells, blocks, kv_blocks_of(cache, options.block_size), window,
+                                               can_share);
     return cells.paged;
 }
 
-// Older trees keep it in the hyperparameters.
+// True if the model was loaded without its data, only to measure its memory use. Older llama.cpp trees keep the flag in
+// the hyperparameters, hence the two overloads.
 template <typename Model>
 auto is_only_measured(const Model & model) -> decltype(model.no_alloc()) {
     return model.no_alloc();
@@ -95,12 +102,13 @@ void hooks::adjust_params(const llama_model & model, llama_context_params & para
     if (!current_options().enabled) {
         return;
     }
-    if (model.arch_name() == "minimax-m3") {
-        params.kv_unified = false; // the flag has set it, before the model was known
+    if (needs_split_cache(model)) {
+        params.kv_unified = false; // --kv-paged turned this on before the model was known.
         return;
     }
     params.kv_unified = true;
-    // For V's layout. Not "enabled", so that a device without flash attention can still decline it.
+    // The op needs V untransposed, which is how flash attention stores it. AUTO, unlike ENABLED, still lets a device
+    // without flash attention decline it.
     if (params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED) {
         params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_AUTO;
     }
@@ -127,7 +135,7 @@ std::shared_ptr<PagedContext> hooks::attach(llama_context & context) {
     return std::make_shared<PagedContext>(std::move(pools), options.exact);
 }
 
-// As a warning, because llama.cpp's programs hide the library's lesser lines unless asked.
+// The line is logged as a warning, because llama.cpp's programs hide the library's info lines by default.
 void hooks::report(const llama_model & model, const PagedContext & paged) {
     if (paged.is_exact() && (paged.stats().stock_layers > 0 || paged.stats().paged_layers == 0)) {
         refuse_exact_mode("every attention layer must run the paged op, but there are " + paged.describe());

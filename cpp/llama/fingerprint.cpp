@@ -17,22 +17,23 @@
 namespace ggml_paged {
 namespace {
 
-// NAME-00001-of-00003.gguf
-std::vector<std::string> parts_of(const std::string & path) {
+// Returns the paths of all the shards of a split model, given the first (NAME-00001-of-00003.gguf). Any other path is
+// returned alone.
+std::vector<std::string> shards_of(const std::string & path) {
     const size_t at = path.rfind("-00001-of-");
     const auto count = at == std::string::npos ? 0 : static_cast<int32_t>(std::strtol(&path[at + 10], nullptr, 10));
-    std::vector<std::string> parts = {path};
+    std::vector<std::string> shards = {path};
     std::vector<char> name(path.size() + 1);
     if (count > 1 && llama_split_prefix(name.data(), name.size(), path.c_str(), 0, count) > 0) {
         for (int32_t i = 1; i < count; ++i) {
             llama_split_path(name.data(), name.size(), path.substr(0, at).c_str(), i, count);
-            parts.emplace_back(name.data());
+            shards.emplace_back(name.data());
         }
     }
-    return parts;
+    return shards;
 }
 
-// A LongRoPE model has two sets of factors, and llama.cpp chooses by the size of the context.
+// A LongRoPE model has two sets of RoPE factors, and llama.cpp chooses between them by the size of the context.
 const char * rope_factors_of(const llama_context & context) {
     const llama_model & model = context.get_model();
     const auto chooses = [](const llama_layer & layer) { return !layer.rope_freqs && layer.rope_long; };
@@ -42,8 +43,9 @@ const char * rope_factors_of(const llama_context & context) {
     return llama_n_ctx_seq(&context) > model.hparams.n_ctx_orig_yarn ? ", long RoPE factors" : ", short RoPE factors";
 }
 
-// The back end judges by the buffer that the weights are in, so they are described as lying in an empty one.
-bool could_multiply_in(ggml_backend_buffer_type_t type, ggml_backend_dev_t device, const ggml_tensor & weights) {
+// True if the device supports a matmul of these weights from a buffer of this type. ggml_backend_dev_supports_op looks
+// at the buffer that the weights are in, so the question is asked of a dummy tensor in an empty buffer.
+bool supports_matmul_in(ggml_backend_buffer_type_t type, ggml_backend_dev_t device, const ggml_tensor & weights) {
     const ggml_context_ptr context(ggml_init({4 * ggml_tensor_overhead(), nullptr, true}));
     const ggml_backend_buffer_ptr buffer(ggml_backend_buft_alloc_buffer(type, 0));
     ggml_tensor * matrix = ggml_new_tensor_2d(context.get(), weights.type, weights.ne[0], weights.ne[1]);
@@ -60,7 +62,7 @@ bool has_weights_to_repack(const llama_model & model) {
         ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(cpu), "ggml_backend_dev_get_extra_bufts"));
     for (ggml_backend_buffer_type_t * type = extra_types(cpu); *type != nullptr; ++type) {
         for (const auto & [name, tensor] : model.tensors_by_name) {
-            if (name.rfind("blk.", 0) == 0 && tensor->ne[1] > 1 && could_multiply_in(*type, cpu, *tensor)) {
+            if (name.rfind("blk.", 0) == 0 && tensor->ne[1] > 1 && supports_matmul_in(*type, cpu, *tensor)) {
                 return true;
             }
         }
@@ -71,19 +73,20 @@ bool has_weights_to_repack(const llama_model & model) {
 std::string fingerprint_of(const std::string & path) {
     uint64_t hash = 0;
     std::vector<char> piece(size_t{1} << 20);
-    for (const std::string & part : parts_of(path)) {
-        std::ifstream file(part, std::ios::binary);
+    for (const std::string & shard : shards_of(path)) {
+        std::ifstream file(shard, std::ios::binary);
         while (file.read(piece.data(), static_cast<std::streamsize>(piece.size())).gcount() > 0) {
             hash = hash_bytes(hash, piece.data(), file.gcount());
         }
         if (!file.eof()) {
-            fail(GGML_PAGED_BAD_MODEL, "cannot read ", part);
+            fail(GGML_PAGED_BAD_MODEL, "cannot read ", shard);
         }
     }
     return std::to_string(hash);
 }
 
-// llama.cpp rotates quantised KV, unless told not to.
+// Two environment variables of llama.cpp change the KV, so the id includes them: one turns off the rotation of
+// quantised KV, and the other routes tokens to random experts.
 std::string model_id_of(const std::string & path, const std::string & kv_type, const llama_context & context) {
     const char * unrotated = std::getenv("LLAMA_ATTN_ROT_DISABLE");
     const char * misrouted = std::getenv("LLAMA_MOE_RANDOM_ROUTING");

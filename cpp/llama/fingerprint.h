@@ -1,3 +1,5 @@
+// Identifies everything that a token's KV depends on besides the tokens, so that a cached or stored prefix is reused
+// only where it is valid. These strings enter the store's keys: changing one orphans existing stores.
 #pragma once
 
 #include "ggml_paged/common.h"
@@ -9,17 +11,21 @@ struct llama_model;
 
 namespace ggml_paged {
 
-// A hash of all the bytes of a GGUF file, and of its other parts if it is the first of several.
+// Returns a hash of all the bytes of a GGUF file, and of the other shards if the file is the first of a split model.
+// Throws if a file cannot be read.
 GGML_PAGED_API std::string fingerprint_of(const std::string & path);
 
-// What binds a store's files to the weights, the KV type, the RoPE factors and, in exact mode, the arithmetic.
+// Returns the model_id that binds a store's files to the weights, the KV type, the RoPE factors and, in exact mode, the
+// arithmetic.
 GGML_PAGED_API std::string model_id_of(const std::string & path, const std::string & kv_type,
                                        const llama_context & context);
 
-// Whether this processor repacks any of the layers' weights, unless it is told not to. That changes how they round.
+// True if ggml would repack any of the layers' weights on this CPU, were repacking enabled. Repacked weights round
+// differently.
 GGML_PAGED_API bool has_weights_to_repack(const llama_model & model);
 
-// An adapter's part of a prefix's scope. The salt comes after all of them, so that none can pass for an adapter.
+// Returns a LoRA adapter's part of a prefix's scope. Callers put the cache salt after all the adapters' parts, so that
+// no salt can pass for an adapter.
 inline std::string adapter_scope(const std::string & fingerprint, float scale) {
     return fingerprint + " " + std::string(reinterpret_cast<const char *>(&scale), sizeof(scale));
 }

@@ -18,11 +18,12 @@ std::atomic<Flag> flag{Flag::unset};
 std::atomic<Flag> exact_flag{Flag::unset};
 std::atomic<int32_t> block_size_flag{default_block_size};
 
-// llama_context_params cannot grow without breaking those who declare it themselves, as ctypes users do. So the
-// options travel beside it, on the thread that makes the call.
+// llama_context_params cannot gain fields without breaking programs that declare the struct themselves, as ctypes users
+// do. So the options travel beside it, on the thread that creates the context.
 thread_local const Options * options_in_force = nullptr;
 
-// A flag goes before its variable. The words are those that llama.cpp's programs take for a switch.
+// A command-line flag overrides its environment variable. The variable takes the same words as the boolean options of
+// llama.cpp's programs.
 bool is_on(Flag set, const char * variable) {
     if (set != Flag::unset) {
         return set == Flag::on;
@@ -36,6 +37,13 @@ bool is_on(Flag set, const char * variable) {
         LLAMA_LOG_WARN("ggml-paged: %s is '%s', which is neither 1 nor 0; taking it for 0\n", variable, given);
     }
     return false;
+}
+
+// llama.cpp rounds the size of a KV cache up to a multiple of 256 cells, and that must be a whole number of blocks.
+void check_block_size(int32_t block_size) {
+    if (block_size < 1 || 256 % block_size != 0) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "block_size is ", block_size, " but must be a power of two up to 256");
+    }
 }
 
 } // namespace
@@ -63,13 +71,6 @@ void set_default_block_size(int32_t block_size) {
 
 Options current_options() {
     return options_in_force != nullptr ? *options_in_force : default_options();
-}
-
-// A cache's size is a multiple of 256, and must be whole blocks.
-void check_block_size(int32_t block_size) {
-    if (block_size < 1 || 256 % block_size != 0) {
-        fail(GGML_PAGED_INVALID_ARGUMENT, "block_size is ", block_size, " but must be a power of two up to 256");
-    }
 }
 
 llama_context * init_context(llama_model & model, const llama_context_params & params, const Options & options) {

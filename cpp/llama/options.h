@@ -1,4 +1,5 @@
-// Whether a new context is paged, and how.
+// The options that decide whether a new llama_context is paged, and how. They come from the flags and the environment,
+// or from the caller of init_context.
 #pragma once
 
 #include "ggml_paged/common.h"
@@ -9,23 +10,26 @@ namespace ggml_paged {
 
 struct Options {
     bool enabled;
-    bool exact; // only if enabled
+    bool exact; // This is true only if `enabled` is.
     int32_t block_size;
-    int32_t max_blocks = INT32_MAX; // for a pool smaller than the cache, whose size llama.cpp rounds up to 256
+
+    // Keeps the pool smaller than the KV cache, whose size llama.cpp rounds up to a multiple of 256. The limit is
+    // rounded up to whole blocks, and does not apply to a sliding window's cache.
+    int32_t max_cells = INT32_MAX;
 };
 
-// What the flags and the environment say.
+// Returns the options that the flags and the environment give.
 Options default_options();
+
+// These implement --kv-paged, --kv-exact and --kv-block-size for the whole process.
 void enable_by_default(bool enabled);
 void set_exact_by_default(bool exact);
 void set_default_block_size(int32_t block_size);
 
-// Those of the context that this thread is creating.
+// Returns the options of the context that this thread is creating.
 Options current_options();
 
-GGML_PAGED_API void check_block_size(int32_t block_size);
-
-// llama_init_from_model under `options`, and like it null on failure.
+// Calls llama_init_from_model under `options`, and returns null if that fails. Throws if the block size is invalid.
 GGML_PAGED_API llama_context * init_context(llama_model & model, const llama_context_params & params,
                                             const Options & options);
 

@@ -14,7 +14,7 @@
 namespace ggml_paged {
 namespace {
 
-// "layers 0-3,7"
+// Formats ascending layer numbers as, for example, "layers 0-3,7".
 std::string list_of(const std::vector<int> & layers) {
     std::string text = layers.size() > 1 ? "layers " : "layer ";
     for (size_t first = 0, last = 0; first < layers.size(); first = ++last) {
@@ -40,7 +40,7 @@ PagedContext::PagedContext(std::vector<std::shared_ptr<CellTables>> pools, bool 
 }
 
 std::shared_ptr<Tables> PagedContext::tables() const {
-    return pools_.empty() || pools_[0]->sight().slides() ? nullptr : pools_[0];
+    return pools_.empty() || pools_[0]->attention_window().slides() ? nullptr : pools_[0];
 }
 
 const KvBlocks * PagedContext::content() const {
@@ -53,7 +53,7 @@ CellTables * PagedContext::shareable_tables() const {
 
 const CellTables * PagedContext::tables_of(const ggml_tensor * keys) const {
     for (const auto & pool : pools_) {
-        if (pool->content().holds(keys)) {
+        if (pool->content().contains(keys)) {
             return pool.get();
         }
     }
@@ -66,10 +66,10 @@ void PagedContext::check() const {
     }
 }
 
-const PagedContext::Card & PagedContext::card_of(ggml_backend_dev_t device) {
-    const auto [entry, is_new] = cards_.try_emplace(device);
+const PagedContext::Gpu & PagedContext::gpu_of(ggml_backend_dev_t device) {
+    const auto [entry, is_new] = gpus_.try_emplace(device);
     if (is_new && ggml_paged_cuda_device_of(device, &entry->second.device) != GGML_PAGED_OK) {
-        entry->second.why_not = ggml_paged_last_error();
+        entry->second.error = ggml_paged_last_error();
     }
     return entry->second;
 }

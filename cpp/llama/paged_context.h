@@ -1,3 +1,4 @@
+// The state that ggml-paged adds to a llama_context.
 #pragma once
 
 #include "cpp/cache/tables.h"
@@ -14,55 +15,62 @@ namespace ggml_paged {
 class CellTables;
 class ExactGraphs;
 
-// The paged side of one llama_context: its pools, and which of its layers run the op.
+// Holds one llama_context's pools, and records which of its layers run the paged op.
 class GGML_PAGED_API PagedContext {
 public:
-    // Null for a context that is not paged.
+    // Returns null if the context is not paged.
     static const PagedContext * of(const llama_context & context);
 
-    // One for each KV cache, that of the sliding window last. They are valid only while the llama_context lives.
+    // `pools` has a pool for each KV cache, with the sliding window's last. The pools are valid only while the
+    // llama_context lives.
     PagedContext(std::vector<std::shared_ptr<CellTables>> pools, bool exact);
 
-    // For a model whose cache cannot take a pool.
+    // Describes a context whose memory cannot have a pool.
     explicit PagedContext(std::string why_no_pool) : why_no_pool_(std::move(why_no_pool)) {}
 
-    // Of the pool that holds whole sequences, by which a scheduler counts. Null if there is none.
+    // These return the tables and the KV data of the full-attention pool, whose blocks a scheduler budgets. Both return
+    // null if there is no such pool.
     std::shared_ptr<Tables> tables() const;
     const KvBlocks * content() const;
 
-    // The same pool, if sequences can share its blocks.
+    // Returns the full-attention pool's tables if sequences can share its blocks, or else null.
     CellTables * shareable_tables() const;
 
-    // Null for a tensor of no pool.
+    // Returns the tables of the pool that this K tensor belongs to, or null if it belongs to no pool.
     const CellTables * tables_of(const ggml_tensor * keys) const;
 
     bool has_pools() const { return !pools_.empty(); }
 
-    // Throws if a pool differs from its cells.
+    // Throws if a pool disagrees with llama.cpp's cells.
     void check() const;
 
-    // Whether GGML_PAGED_KERNEL=stock has asked for what a back end with no kernel of ours gets.
+    // True under GGML_PAGED_KERNEL=stock, which runs stock attention over paged cells, as on a back end for which we
+    // have no kernel.
     bool keeps_stock_attention() const { return keeps_stock_attention_; }
 
     bool is_exact() const { return exact_graphs_ != nullptr; }
     ExactGraphs & exact_graphs() { return *exact_graphs_; }
 
-    // What a stored prefix's model_id must add, if it is to be exact mode's own bits. Empty outside that mode.
+    // Describes exact mode's kernels, CPU features and ggml version for a store's model_id, so that a stored prefix has
+    // the bits that this context would compute. Returns an empty string outside exact mode.
     std::string arithmetic() const;
 
-    struct Card {
-        int32_t device = -1; // CUDA's number
-        std::string why_not;
+    struct Gpu {
+        int32_t device = -1; // The CUDA device number, or -1 if our kernels cannot run on the device.
+        std::string error;   // The reason, if `device` is -1.
     };
 
-    // Remembered, because ggml takes a millisecond to say where a device is.
-    const Card & card_of(ggml_backend_dev_t device);
+    // Finds the CUDA device behind a ggml device. The answer is cached, because ggml takes a millisecond to give it.
+    const Gpu & gpu_of(ggml_backend_dev_t device);
 
+    // The graph builder calls these to record how each layer computes attention.
     void record_paged(int layer, const char * kernel);
     void record_stock(int layer, const std::string & reason);
     int64_t * op_counter() { return &op_runs_; }
 
     ggml_paged_llama_stats stats() const;
+
+    // Returns the text of the log line that says what is paged, and why any layer is not.
     std::string describe() const;
 
 private:
@@ -73,15 +81,15 @@ private:
 
     struct Layer {
         bool paged;
-        std::string detail; // our kernel, or the reason for stock's
+        std::string detail; // The name of our kernel, or the reason for stock attention.
     };
 
-    std::map<int, Layer> layers_; // as of the latest graph built
-    std::map<ggml_backend_dev_t, Card> cards_;
+    std::map<int, Layer> layers_; // The layers of the latest graph that was built.
+    std::map<ggml_backend_dev_t, Gpu> gpus_;
     int64_t op_runs_ = 0;
 };
 
-// What the context's KV cache, or any other memory that it has, takes.
+// Returns the size of the context's KV cache, together with any recurrent state.
 GGML_PAGED_API int64_t memory_bytes(const llama_context & context);
 
 } // namespace ggml_paged

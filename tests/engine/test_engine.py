@@ -1,3 +1,5 @@
+"""Tests the engine's basic generation, and its errors for bad requests, settings and model files."""
+
 import random
 import re
 import struct
@@ -60,11 +62,11 @@ def test_the_stock_path_never_runs_the_op_whatever_the_environment_says(tiny_mod
 @pytest.mark.parametrize("paged", [True, False])
 def test_preempted_requests_finish_with_the_same_tokens(tiny_model, paged):
     prompts = [[i] * (5 + 3 * i) for i in range(8)]
-    with Engine(tiny_model(), 1024, paged=paged) as roomy, Engine(tiny_model(), 96, paged=paged) as tight:
-        expected = tokens_of(roomy.generate(prompts, 30, ignore_eos=True))
-        assert tokens_of(tight.generate(prompts, 30, ignore_eos=True)) == expected
-        assert tight.stats().preemptions > 0 == roomy.stats().preemptions
-        assert tight.stats().op_runs == (tight.stats().steps * LAYERS if paged else 0)
+    with Engine(tiny_model(), 1024, paged=paged) as large, Engine(tiny_model(), 96, paged=paged) as small:
+        expected = tokens_of(large.generate(prompts, 30, ignore_eos=True))
+        assert tokens_of(small.generate(prompts, 30, ignore_eos=True)) == expected
+        assert small.stats().preemptions > 0 == large.stats().preemptions
+        assert small.stats().op_runs == (small.stats().steps * LAYERS if paged else 0)
 
 
 def test_the_block_size_changes_no_bit(tiny_model):
@@ -79,8 +81,8 @@ def test_the_block_size_changes_no_bit(tiny_model):
 
 @pytest.mark.parametrize(("kv_type", "tolerance"), [("f32", 0.02), ("bf16", 0.3), ("q8_0", 0.5)])
 def test_other_kv_types_run_on_the_op_and_stay_near_f16(tiny_model, kv_type, tolerance):
-    with Engine(tiny_model()) as halves, Engine(tiny_model(), kv_type=kv_type) as other:
-        expected, actual = (all_logits(engine, PROMPTS, max_tokens=1) for engine in (halves, other))
+    with Engine(tiny_model()) as f16, Engine(tiny_model(), kv_type=kv_type) as other:
+        expected, actual = (all_logits(engine, PROMPTS, max_tokens=1) for engine in (f16, other))
         assert other.stats().op_runs == LAYERS
     assert 0 < np.abs(actual - expected).max() < tolerance
 
@@ -111,7 +113,7 @@ def test_a_lone_string_is_one_prompt_and_no_prompts_give_no_completions(engine):
     assert engine.generate([]) == []
 
 
-def test_blocks_show_who_holds_what(engine):
+def test_blocks_show_each_blocks_sequence_and_token_count(engine):
     seen = []
     engine.generate([[1] * 20, [2] * 3], 2, on_step=lambda: seen.append([a[:4].tolist() for a in engine.blocks()]))
     assert seen[0] == [[0, 0, 1, -1], [16, 4, 3, 0]]
@@ -139,7 +141,7 @@ def test_blocks_show_who_holds_what(engine):
         ([1], {"stop": ""}, "a stop string's length is 0"),
         ([1], {"stop": [3]}, "stop must be a string"),
         ([1], {"logprobs": -1}, "logprobs is -1"),
-        ([1], {"grammar": "root ::= ("}, "the grammar is no GBNF"),
+        ([1], {"grammar": "root ::= ("}, "the grammar is not valid GBNF"),
         ([1], {"grammar": 'other ::= "a"'}, "rule named root"),
         ([1], {"priority": 5000}, "priority is 5000"),
         ([1], {"draft_tokens": 65}, "draft_tokens is 65"),

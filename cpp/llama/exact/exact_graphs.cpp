@@ -12,8 +12,8 @@
 namespace ggml_paged {
 namespace {
 
-bool is_product(const ggml_tensor & node) {
-    // The one hint is that of a Hadamard transform, which ggml computes row by row.
+bool is_matmul(const ggml_tensor & node) {
+    // A MUL_MAT with a hint is a Hadamard transform, which ggml computes row by row and which so needs no strategy.
     const bool has_hint = node.op_params[1] != 0;
     return !ggml_is_empty(&node) && (node.op == GGML_OP_MUL_MAT_ID || (node.op == GGML_OP_MUL_MAT && !has_hint));
 }
@@ -23,7 +23,7 @@ void require_no_accelerator(ggml_backend_sched_t scheduler) {
         ggml_backend_dev_t device = ggml_backend_get_device(ggml_backend_sched_get_backend(scheduler, i));
         if (ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_ACCEL) {
             refuse_exact_mode(std::string(ggml_backend_dev_name(device)) +
-                              " would multiply large batches in its own way: use a build without it");
+                              " would round the matmuls of large batches differently: use a build without it");
         }
     }
 }
@@ -46,23 +46,26 @@ void refuse_exact_mode(const std::string & reason) {
     fail(GGML_PAGED_UNSUPPORTED, "exact mode is refused: ", reason);
 }
 
-void ExactGraphs::hold(const llm_graph_context & graph) {
+void ExactGraphs::make_batch_invariant(const llm_graph_context & graph) {
     require_no_accelerator(graph.sched);
     const bool has_gpu = ggml_backend_sched_get_n_backends(graph.sched) > 1;
     for (int i = 0; i < ggml_graph_n_nodes(graph.gf); ++i) {
         ggml_tensor & node = *ggml_graph_node(graph.gf, i);
-        if (has_gpu) { // which would be lent the large batches
+        // ggml's scheduler would offload large batches to a GPU even if the weights are on the CPU, so pin every node.
+        if (has_gpu) {
             for (const ggml_tensor * source : node.src) {
                 require_on_the_cpu(source != nullptr ? *source : node);
             }
             ggml_backend_sched_set_tensor_backend(graph.sched, &node, graph.backend_cpu);
         }
-        if (is_product(node)) {
-            set_strategy(strategy_for(node, std::max(1, graph.cparams.n_threads_batch)), node, room_);
+        if (is_matmul(node)) {
+            set_strategy(strategy_for(node, std::max(1, graph.cparams.n_threads_batch)), node, scratch_);
         }
     }
 }
 
+// Returns the fastest strategy that a trial shows to be batch-invariant. A matrix whose data does not exist yet cannot
+// be tried, and takes the last strategy, which needs no trial.
 MatmulStrategy ExactGraphs::strategy_for(const ggml_tensor & node, int32_t threads) {
     const ggml_tensor & weights = *node.src[0];
     if (buffer_of(weights) == nullptr || weights.data == nullptr) {
@@ -73,20 +76,20 @@ MatmulStrategy ExactGraphs::strategy_for(const ggml_tensor & node, int32_t threa
     if (const auto known = strategies_.find(kind); known != strategies_.end()) {
         return known->second;
     }
-    for (const MatmulStrategy way : strategies_for(node)) {
-        if (is_invariant(node, way, threads)) {
-            return strategies_[kind] = way;
+    for (const MatmulStrategy strategy : strategies_for(node)) {
+        if (is_invariant(node, strategy, threads)) {
+            return strategies_[kind] = strategy;
         }
     }
-    refuse_exact_mode(std::string("the product of ") + weights.name + ", in " + ggml_type_name(weights.type) +
+    refuse_exact_mode(std::string("the matmul of ") + weights.name + ", in " + ggml_type_name(weights.type) +
                       ", depends on the batch: is this ggml built with our hooks?");
 }
 
 std::string ExactGraphs::describe() const {
     std::set<std::string> entries;
-    for (const auto & [kind, way] : strategies_) {
+    for (const auto & [kind, strategy] : strategies_) {
         const char * what = std::get<1>(kind) == GGML_OP_MUL_MAT_ID ? " experts " : " ";
-        entries.insert(ggml_type_name(std::get<0>(kind)) + std::string(what) + name_of(way));
+        entries.insert(ggml_type_name(std::get<0>(kind)) + std::string(what) + name_of(strategy));
     }
     std::string text;
     for (const std::string & entry : entries) {

@@ -1,3 +1,4 @@
+// Exact mode's pass over a finished graph, which makes the graph batch-invariant.
 #pragma once
 
 #include "cpp/matmul/strategy.h"
@@ -10,27 +11,28 @@ struct llm_graph_context;
 
 namespace ggml_paged {
 
-// Throws.
+// Throws GGML_PAGED_UNSUPPORTED with this reason.
 [[noreturn]] void refuse_exact_mode(const std::string & reason);
 
-// Keeps a context's graphs from depending on the batch. Besides attention only the matrix products do: ggml's other ops
-// go row by row.
+// Keeps the results of a context's graphs from depending on the batch. Apart from attention, only matmuls depend on it:
+// ggml computes its other ops row by row.
 class ExactGraphs {
 public:
-    // Throws if it cannot.
-    void hold(const llm_graph_context & graph);
+    // Pins the graph to the CPU, and gives each matmul a batch-invariant strategy. Throws if either is impossible.
+    void make_batch_invariant(const llm_graph_context & graph);
 
-    // The way of each type of weights.
+    // Lists the strategy chosen for each type of weights. The text enters the store's keys.
     std::string describe() const;
 
 private:
     MatmulStrategy strategy_for(const ggml_tensor & node, int32_t threads);
 
-    // Weights of one kind take the same kernels.
+    // Matmuls of one kind take the same ggml kernels, so one trial serves them all. The fields are the type of the
+    // weights, the op, the buffer type, the two dimensions of the weights, and the type of the activations.
     using Kind = std::tuple<ggml_type, ggml_op, ggml_backend_buffer_type_t, int64_t, int64_t, ggml_type>;
 
     std::map<Kind, MatmulStrategy> strategies_;
-    FloatBuffer room_;
+    FloatBuffer scratch_; // Holds the padded rows of every matmul that needs them.
 };
 
 } // namespace ggml_paged

@@ -1,5 +1,5 @@
-// To shift one sequence, llama.cpp rotates every key in the cache, most of them by nothing. That may round a key again,
-// and under YaRN it scales it, so exact mode puts the others back.
+// Protects other sequences from a K-shift in exact mode. To shift one sequence, llama.cpp rotates every key in the
+// cache, most of them by an angle of zero. That may round a key again, and under YaRN it scales the key.
 #include "cpp/llama/memory/cell_tables.h"
 #include "cpp/llama/paged_context.h"
 
@@ -10,15 +10,16 @@
 namespace ggml_paged {
 namespace {
 
+// Saves the keys that are not to be shifted, those of cached blocks included, and restores them when it is destroyed.
 class UnshiftedKeys {
 public:
     UnshiftedKeys(const llama_kv_cache & cache, const CellTables & tables) {
         const Pool & pool = tables.pool();
         std::vector<KvBlocks::Copy> runs;
-        for (int32_t slot = 0; slot < pool.cells(); ++slot) {
-            if (pool.references(slot) > 0 ? tables.cells().get_shift(slot) == 0
-                                          : pool.is_pinned(slot / pool.block_size())) {
-                KvBlocks::add_copy(runs, slot, slot);
+        for (int32_t cell = 0; cell < pool.cells(); ++cell) {
+            if (pool.references(cell) > 0 ? tables.cells().get_shift(cell) == 0
+                                          : pool.is_pinned(cell / pool.block_size())) {
+                KvBlocks::add_copy(runs, cell, cell);
             }
         }
         for (const auto & layer : ggml_paged_cache_access::layers(cache)) {
@@ -33,8 +34,8 @@ public:
     UnshiftedKeys & operator=(const UnshiftedKeys &) = delete;
 
     ~UnshiftedKeys() {
-        for (const auto & [place, bytes] : saved_) {
-            std::memcpy(place, bytes.data(), bytes.size());
+        for (const auto & [address, bytes] : saved_) {
+            std::memcpy(address, bytes.data(), bytes.size());
         }
     }
 
@@ -52,7 +53,7 @@ std::shared_ptr<void> hooks::keep_unshifted_keys(const llama_context & context, 
     try {
         return std::make_shared<UnshiftedKeys>(cache, *ggml_paged_cache_access::cells(cache).paged);
     } catch (const std::bad_alloc &) {
-        LLAMA_LOG_ERROR("ggml-paged: no memory to keep the keys that a shift leaves: they may change\n");
+        LLAMA_LOG_ERROR("ggml-paged: out of memory to save other sequences' keys during a K-shift: they may change\n");
         return nullptr;
     }
 }

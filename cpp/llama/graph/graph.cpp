@@ -1,4 +1,5 @@
-// The hooks that put the op in a graph, and that finish it.
+// The hooks that run while llama.cpp builds a graph. build_attention puts the paged op in place of a layer's attention,
+// or records why it cannot. finish_graph applies exact mode.
 #include "cpp/attention/tensor_rows.h"
 #include "cpp/common/error.h"
 #include "cpp/llama/exact/exact_graphs.h"
@@ -17,11 +18,12 @@
 namespace ggml_paged {
 namespace {
 
-// The graph's input of that type that `serves`, made from `arguments` if there is none yet.
-template <typename Input, typename Serves, typename... Arguments>
-const Input & input_for(const llm_graph_context & graph, const Serves & serves, const Arguments &... arguments) {
+// Returns the graph's input of type `Input` for which `matches` is true. Creates the input from `arguments` if there is
+// none yet.
+template <typename Input, typename Matches, typename... Arguments>
+const Input & input_for(const llm_graph_context & graph, const Matches & matches, const Arguments &... arguments) {
     for (const llm_graph_input_ptr & input : graph.res->inputs) {
-        if (const auto * known = dynamic_cast<const Input *>(input.get()); known != nullptr && serves(*known)) {
+        if (const auto * known = dynamic_cast<const Input *>(input.get()); known != nullptr && matches(*known)) {
             return *known;
         }
     }
@@ -39,34 +41,36 @@ const PlanInput & plan_for(const llm_graph_context & graph, const hooks::Attenti
     params.k_dim = static_cast<int32_t>(attention.k->ne[0]);
     params.v_dim = static_cast<int32_t>(attention.v->ne[0]);
     params.causal = graph.cparams.causal_attn;
-    params.window = tables.sight().type == LLAMA_SWA_TYPE_STANDARD ? static_cast<int32_t>(tables.sight().size) : 0;
-    params.chunk = tables.sight().type == LLAMA_SWA_TYPE_CHUNKED ? tables.sight().size : 0;
+    const Window & window = tables.attention_window();
+    params.window = window.type == LLAMA_SWA_TYPE_STANDARD ? static_cast<int32_t>(window.size) : 0;
+    params.chunk = window.type == LLAMA_SWA_TYPE_CHUNKED ? window.size : 0;
     params.threads = threads_for(graph.cparams, graph.ubatch);
     params.run_counter = paged.op_counter();
     params.cuda_device = cuda_device;
     params.exact = paged.is_exact();
-    const auto serves = [&](const PlanInput & known) { return known.serves(tables, params); };
-    return input_for<PlanInput>(graph, serves, graph, tables, params);
+    const auto matches = [&](const PlanInput & known) { return known.matches(tables, params); };
+    return input_for<PlanInput>(graph, matches, graph, tables, params);
 }
 
 ggml_tensor * slopes_for(const llm_graph_context & graph, int64_t heads) {
-    const auto serves = [&](const SlopesInput & known) { return known.tensor()->ne[0] == heads; };
-    return input_for<SlopesInput>(graph, serves, graph.ctx0, heads, graph.hparams.f_max_alibi_bias).tensor();
+    const auto matches = [&](const SlopesInput & known) { return known.tensor()->ne[0] == heads; };
+    return input_for<SlopesInput>(graph, matches, graph.ctx0, heads, graph.hparams.f_max_alibi_bias).tensor();
 }
 
-// llama.cpp's view ends near the last cell in use. Over the whole pool, the graph outlives any growth of the sequences.
+// Widens llama.cpp's view of K or V, which ends near the last cell in use, to the whole pool. The graph can then be
+// reused however much the sequences grow.
 ggml_tensor * whole_pool(ggml_context * ctx, const ggml_tensor & view, const Pool & pool) {
     return ggml_view_3d(ctx, view.view_src, view.ne[0], view.ne[1], pool.cells(), view.nb[1], view.nb[2],
                         view.view_offs);
 }
 
-// The op stands in for one thing: the mask that the cache itself fills, unedited.
+// True if the mask is the one that the KV cache fills, unedited. The op can stand in for that mask alone.
 bool is_plain_mask(const ggml_tensor * mask) {
     return mask != nullptr && mask->op == GGML_OP_NONE && std::strcmp(mask->name, "attn_inp_kq_mask") == 0;
 }
 
-// A model may make its own mask from the plain one on the host, where the graph cannot see the need. The plain one is
-// allocated and filled only if it is in the graph, which no paged layer puts it in.
+// Adds the plain masks to the graph. A model may derive its own mask from the plain mask on the host, which the graph
+// does not show. But a mask is allocated and filled only if it is in the graph, and paged layers do not put it there.
 void keep_plain_masks(const llm_graph_context & graph) {
     for (ggml_tensor * t = ggml_get_first_tensor(graph.ctx0); t != nullptr; t = ggml_get_next_tensor(graph.ctx0, t)) {
         if (is_plain_mask(t)) {
@@ -75,6 +79,7 @@ void keep_plain_masks(const llm_graph_context & graph) {
     }
 }
 
+// Returns the reason why the layer must keep stock attention, or null if the op can compute it.
 const char * why_stock(const llm_graph_context & graph, const hooks::Attention & attention,
                        const PagedContext & paged) {
     const CellTables * tables = paged.tables_of(attention.k->view_src);
@@ -82,7 +87,7 @@ const char * why_stock(const llm_graph_context & graph, const hooks::Attention &
         return "keys outside the KV cache";
     }
     const llama_hparams & hparams = graph.hparams;
-    const Window & window = tables->sight();
+    const Window & window = tables->attention_window();
     const bool is_chunked = window.type == LLAMA_SWA_TYPE_CHUNKED;
     const std::pair<bool, const char *> obstacles[] = {
         {paged.keeps_stock_attention(), "GGML_PAGED_KERNEL is stock"},
@@ -90,7 +95,7 @@ const char * why_stock(const llm_graph_context & graph, const hooks::Attention &
          "this kind of window"},
         {!graph.cparams.causal_attn && (is_chunked || hparams.non_causal_type != LLAMA_NON_CAUSAL_TYPE_ALL),
          "this kind of non-causal attention"},
-        // Both measure distances, which the ranks of an image's tokens would change.
+        // Windows and ALiBi measure distances between positions, which ImageOrder's ranks would change.
         {hparams.n_pos_per_embd() > 1 && (window.slides() || hparams.use_alibi), "M-RoPE with a window or ALiBi"},
         {attention.bias != nullptr, "attention bias"},
         {attention.v->nb[1] > attention.v->nb[2], "this architecture has no flash attention"},
@@ -111,7 +116,7 @@ ggml_tensor * expand_values(ggml_context * ctx, ggml_tensor * matrices, ggml_ten
     return ggml_cont(ctx, ggml_permute(ctx, by_head, 0, 2, 1, 3));
 }
 
-// `backend` holds the layer's cache.
+// Adds the paged op to the graph on `backend`, where the layer's KV cache is. Throws if the op cannot run there.
 ggml_tensor * add_op(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
                      ggml_backend_t backend, int32_t cuda_device) {
     const CellTables & tables = *paged.tables_of(attention.k->view_src);
@@ -135,7 +140,7 @@ ggml_tensor * add_op(const llm_graph_context & graph, const hooks::Attention & a
     }
     paged.record_paged(attention.layer, ggml_paged_plan_kernel(input.plan()));
 
-    // Beside the cache, or the scheduler might copy the cache to the node.
+    // Pin the node to the KV cache's back end, or ggml's scheduler might copy the whole cache to another.
     ggml_backend_sched_set_tensor_backend(graph.sched, node, backend);
     if (attention.v_mla != nullptr) {
         output = expand_values(graph.ctx0, attention.v_mla, output);
@@ -145,8 +150,9 @@ ggml_tensor * add_op(const llm_graph_context & graph, const hooks::Attention & a
     return result;
 }
 
-// Only for a back end's own plain memory: a cache that is split by heads has a buffer type of another kind.
-ggml_backend_t backend_that_holds(const llm_graph_context & graph, ggml_backend_buffer_type_t memory) {
+// Returns the back end whose default buffer type is `memory`, or null. A KV cache that is split by heads over several
+// GPUs has a different buffer type, and so gets null.
+ggml_backend_t backend_for_buffer_type(const llm_graph_context & graph, ggml_backend_buffer_type_t memory) {
     for (int i = 0; i < ggml_backend_sched_get_n_backends(graph.sched); ++i) {
         ggml_backend_t backend = ggml_backend_sched_get_backend(graph.sched, i);
         if (ggml_backend_get_default_buffer_type(backend) == memory) {
@@ -169,7 +175,7 @@ ggml_tensor * leave_to_stock(const llm_graph_context & graph, const hooks::Atten
 
 void hooks::finish_graph(const llm_graph_context & graph) {
     if (PagedContext * paged = graph.cparams.paged.get(); paged != nullptr && paged->is_exact()) {
-        paged->exact_graphs().hold(graph);
+        paged->exact_graphs().make_batch_invariant(graph);
     }
 }
 
@@ -185,17 +191,17 @@ ggml_tensor * hooks::build_attention(const llm_graph_context & graph, const Atte
     if (memory == lazy_buffer_type() || memory == ggml_backend_cpu_buffer_type()) {
         return add_op(graph, attention, *paged, graph.backend_cpu, -1);
     }
-    ggml_backend_t backend = backend_that_holds(graph, memory);
+    ggml_backend_t backend = backend_for_buffer_type(graph, memory);
     if (backend == nullptr) {
         return leave_to_stock(graph, attention, *paged, "no kernel for this device");
     }
-    const PagedContext::Card & card = paged->card_of(ggml_backend_get_device(backend));
-    if (card.device < 0) {
-        return leave_to_stock(graph, attention, *paged, "no kernel for this device: " + card.why_not);
+    const PagedContext::Gpu & gpu = paged->gpu_of(ggml_backend_get_device(backend));
+    if (gpu.device < 0) {
+        return leave_to_stock(graph, attention, *paged, "no kernel for this device: " + gpu.error);
     }
-    // What the card cannot do stays there, on stock attention.
+    // A layer that our GPU kernels cannot compute stays on the GPU, with stock attention.
     try {
-        return add_op(graph, attention, *paged, backend, card.device);
+        return add_op(graph, attention, *paged, backend, gpu.device);
     } catch (const Error & error) {
         return leave_to_stock(graph, attention, *paged, error.what());
     }

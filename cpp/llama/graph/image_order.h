@@ -1,4 +1,5 @@
-// Under M-RoPE an image's tokens share one position, and each sees those before it by row and column.
+// Causal order for images under M-RoPE. An image's tokens share one position, and each token attends to those that come
+// before it by row and column.
 #pragma once
 
 #include "ggml_paged/common.h"
@@ -10,23 +11,24 @@ class llama_kv_cells;
 
 namespace ggml_paged {
 
-// One sequence's keys in that order. The op takes their ranks for positions.
+// Sorts one sequence's keys by position, row and column. The op is given their ranks in place of positions.
 class ImageOrder {
 public:
-    using Place = std::array<int32_t, 3>; // position, row, column
+    using Coordinates = std::array<int32_t, 3>; // position, row, column
 
-    // Whether keys of these runs share a position. If none do, positions alone give the order.
+    // True if two keys of these runs share a position. Otherwise the positions alone give the order.
     static bool is_needed(const ggml_paged_run * first, const ggml_paged_run * last);
 
     ImageOrder(const llama_kv_cells & cells, int32_t sequence);
 
+    // Appends the sequence's runs to `out`, with ranks as their positions.
     void add_runs(std::vector<ggml_paged_run> & out) const;
 
-    // The rank of the last key that a token there sees.
-    int32_t rank_of(const Place & place) const;
+    // Returns the rank of the last key that a token at these coordinates attends to.
+    int32_t rank_of(const Coordinates & coordinates) const;
 
 private:
-    std::vector<std::pair<Place, int32_t>> keys_; // with their cells
+    std::vector<std::pair<Coordinates, int32_t>> keys_; // (coordinates, cell), ascending
 };
 
 } // namespace ggml_paged

@@ -16,8 +16,9 @@
 namespace ggml_paged {
 namespace {
 
-// The whole tensor is uploaded for each batch, and outgrowing it costs a new graph.
-int64_t with_room_to_grow(int64_t length) {
+// Returns the size to allocate for the GPU's tables. The padding is modest because the whole tensor is uploaded for
+// each batch, but outgrowing the tensor costs a new graph.
+int64_t padded_length(int64_t length) {
     int64_t padded = 1024;
     while (padded < length + length / 4) {
         padded *= 2;
@@ -40,16 +41,16 @@ PlanInput::PlanInput(const llm_graph_context & graph, const CellTables & tables,
     if (params.cuda_device < 0) {
         return;
     }
-    // A batch that only reserves memory may name no sequences.
+    // The dummy batch with which llama.cpp reserves memory may name no sequences.
     if (graph.ubatch.seq_id[0] != nullptr) {
         plan_batch(graph.ubatch);
         planned_ahead_ = true;
     }
-    cuda_tables_ = ggml_new_tensor_1d(graph.ctx0, GGML_TYPE_I32, with_room_to_grow(tables_length()));
+    cuda_tables_ = ggml_new_tensor_1d(graph.ctx0, GGML_TYPE_I32, padded_length(tables_length()));
     ggml_set_input(ggml_set_name(cuda_tables_, "paged_tables"));
 }
 
-bool PlanInput::serves(const CellTables & tables, const ggml_paged_plan_params & other) const {
+bool PlanInput::matches(const CellTables & tables, const ggml_paged_plan_params & other) const {
     const auto shape = [](const ggml_paged_plan_params & p) {
         return std::tie(p.heads, p.kv_heads, p.k_dim, p.v_dim, p.cuda_device);
     };
@@ -72,13 +73,13 @@ void PlanInput::set_input(const llama_ubatch * ubatch) {
     if (!std::exchange(planned_ahead_, false)) {
         plan_batch(*ubatch);
     }
-    // It has no memory if the card declined every node.
+    // The tensor has no buffer if every layer on the GPU fell back to stock attention.
     if (cuda_tables_ != nullptr && cuda_tables_->buffer != nullptr) {
         require_ok(ggml_paged_cuda_write_tables(plan(), cuda_tables_));
     }
 }
 
-// Like stock's mask, a token of several sequences attends as the first of them.
+// A token that belongs to several sequences attends to the keys of the first of them, as under stock's mask.
 void PlanInput::plan_batch(const llama_ubatch & ubatch) {
     const Stopwatch stopwatch(tables_.planning_seconds);
     query_sequences_.clear();
@@ -101,7 +102,8 @@ void PlanInput::plan_batch(const llama_ubatch & ubatch) {
                                         query_positions_.data()));
 }
 
-// Replaces the positions of the batch's sequence `index`, whose runs are the last.
+// Replaces positions with ImageOrder's ranks, in the queries and runs of the batch's sequence number `index`. That
+// sequence's runs must be the last in `runs_`, from `first_run` on.
 void PlanInput::rank_images(const llama_ubatch & ubatch, int32_t index, size_t first_run) {
     const ImageOrder order(tables_.cells(), ubatch.seq_id_unq[index]);
     runs_.resize(first_run);

@@ -1,3 +1,4 @@
+// The graph input through which each micro-batch's sequences and positions reach the paged op.
 #pragma once
 
 #include "cpp/llama/memory/cell_tables.h"
@@ -10,19 +11,23 @@
 
 namespace ggml_paged {
 
+// Returns the number of threads on which llama.cpp will compute this micro-batch.
 int32_t threads_for(const llama_cparams & cparams, const llama_ubatch & ubatch);
 
-// The graph input that plans each micro-batch. It serves all the layers that have the same cache, shape and device.
+// Owns an attention plan, and fills it for each micro-batch. All the layers that have the same KV cache, shape and
+// device share one PlanInput.
 class PlanInput : public llm_graph_input_i {
 public:
     PlanInput(const llm_graph_context & graph, const CellTables & tables, const ggml_paged_plan_params & params);
 
     ggml_paged_plan * plan() const { return plan_.get(); }
 
-    // Null on the CPU. ggml's scheduler copies it to the card before each micro-batch.
+    // Returns the tensor that carries the plan's tables, or null on the CPU. ggml's scheduler copies the tensor to the
+    // GPU before each micro-batch.
     ggml_tensor * cuda_tables() const { return cuda_tables_; }
 
-    bool serves(const CellTables & tables, const ggml_paged_plan_params & other) const;
+    // True if a layer with this KV cache and these parameters can share this input.
+    bool matches(const CellTables & tables, const ggml_paged_plan_params & other) const;
 
     bool can_reuse(const llm_graph_params & graph) override;
     void set_input(const llama_ubatch * ubatch) override;
@@ -36,7 +41,10 @@ private:
     ggml_paged_plan_params params_;
     std::unique_ptr<ggml_paged_plan, void (*)(ggml_paged_plan *)> plan_{nullptr, ggml_paged_plan_free};
     ggml_tensor * cuda_tables_ = nullptr;
-    bool planned_ahead_ = false; // on a card the batch decides the graph, so it is planned before set_input
+
+    // True if the next batch has been planned before set_input. On a GPU the size of the batch's tables decides whether
+    // the graph can be reused, so the plan is needed early.
+    bool planned_ahead_ = false;
 
     std::vector<int32_t> run_counts_;
     std::vector<ggml_paged_run> runs_;

@@ -4,7 +4,8 @@
 
 namespace ggml_paged {
 
-// A geometric series over the largest power of two of heads. The heads beyond take the steps between its terms.
+// The slopes of the first n heads are a geometric series, where n is the largest power of two up to `heads`. Any
+// further heads take the half steps between the terms of that series.
 SlopesInput::SlopesInput(ggml_context * ctx, int64_t heads, float max_bias)
     : tensor_(ggml_new_tensor_1d(ctx, GGML_TYPE_F32, heads)) {
     ggml_set_input(ggml_set_name(tensor_, "paged_slopes"));
@@ -15,7 +16,7 @@ SlopesInput::SlopesInput(ggml_context * ctx, int64_t heads, float max_bias)
     }
 }
 
-// It has no memory if a card declined every node.
+// The tensor has no buffer if every layer on the GPU fell back to stock attention.
 void SlopesInput::set_input(const llama_ubatch *) {
     if (tensor_->buffer != nullptr) {
         ggml_backend_tensor_set(tensor_, slopes_.data(), 0, ggml_nbytes(tensor_));

@@ -1,3 +1,5 @@
+// The graph input that holds ALiBi's slope for each head. Stock's kernels compute the slopes themselves, but the paged
+// op takes them as a tensor.
 #pragma once
 
 #include <llama-graph.h>
@@ -6,7 +8,6 @@
 
 namespace ggml_paged {
 
-// The graph input that holds ALiBi's slopes, which stock's kernels work out for themselves.
 class SlopesInput : public llm_graph_input_i {
 public:
     SlopesInput(ggml_context * ctx, int64_t heads, float max_bias);

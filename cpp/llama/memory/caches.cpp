@@ -9,7 +9,8 @@
 namespace ggml_paged {
 namespace {
 
-// Exactly that type: a subclass may keep a second cache whose cells must mirror the first.
+// Casts only if the memory has exactly this type. A subclass may keep a second cache whose cells must mirror those of
+// the first, which our placement would break.
 template <typename Memory>
 Memory * as(llama_memory_i & memory) {
     return typeid(memory) == typeid(Memory) ? static_cast<Memory *>(&memory) : nullptr;

@@ -1,4 +1,4 @@
-// What we need to know of llama.cpp's kinds of memory.
+// Finds the KV caches inside llama.cpp's kinds of memory, and reads their private fields.
 #pragma once
 
 #include <llama-kv-cache.h>
@@ -7,25 +7,28 @@
 
 namespace ggml_paged {
 
-// Which earlier positions the layers of one cache see.
+// The sliding or chunked attention window of the layers of one KV cache.
 struct Window {
     uint32_t size;
     llama_swa_type type;
 
     bool slides() const { return type != LLAMA_SWA_TYPE_NONE; }
 
-    // Whether no token after `last` sees `position`. The last itself stays, because it marks where its sequence ends.
-    bool has_passed(int32_t position, int32_t last) const {
+    // True if `position` has left the window, so that no token after `last` attends to it. `last` itself never expires,
+    // because it marks where its sequence ends.
+    bool has_expired(int32_t position, int32_t last) const {
         return position < last && llama_hparams::is_masked_swa(size, type, position, last + 1);
     }
 };
 
-// The memory's KV caches, the one without a window first. None if they are of a kind that must keep stock's placement.
+// Returns the memory's KV caches, with the full-attention cache first. Returns none if the memory is of a kind that
+// must keep stock's placement.
 std::vector<llama_kv_cache *> caches_of(llama_memory_i & memory);
 
 } // namespace ggml_paged
 
-// A friend of the cache, which alone knows these: the model's hyperparameters may say otherwise.
+// The patcher makes this struct a friend of llama_kv_cache. Only the cache knows these values for certain: the model's
+// hyperparameters may say otherwise.
 struct ggml_paged_cache_access {
     static ggml_paged::Window window(const llama_kv_cache & cache) { return {cache.n_swa, cache.swa_type}; }
     static llama_kv_cells & cells(const llama_kv_cache & cache) { return cache.v_cells[0]; }

@@ -10,7 +10,7 @@
 namespace ggml_paged {
 namespace {
 
-// (position, cell), the order of llama_kv_cells::seq_pos_get.
+// Returns the run's last token as (position, cell), the pair by which llama_kv_cells::seq_pos_get is sorted.
 std::pair<int32_t, int32_t> last_of(const ggml_paged_run & run) {
     return {run.position + run.length - 1, run.slot + run.length - 1};
 }
@@ -37,58 +37,62 @@ std::vector<ggml_paged_run> read_runs(const llama_kv_cells & cells, int32_t sequ
 
 } // namespace
 
-CellTables::CellTables(llama_context & context, llama_kv_cells & cells, int32_t blocks, KvBlocks content, Window sight,
-                       bool shares)
+CellTables::CellTables(llama_context & context, llama_kv_cells & cells, int32_t blocks, KvBlocks content,
+                       Window attention_window, bool can_share)
     : Tables(blocks, content.block_size()), context_(context), cells_(cells), content_(std::move(content)),
-      sight_(sight), shares_(shares), known_(LLAMA_MAX_SEQ), placed_tails_(LLAMA_MAX_SEQ),
-      missed_a_move_(LLAMA_MAX_SEQ) {}
+      attention_window_(attention_window), can_share_(can_share), cached_runs_(LLAMA_MAX_SEQ),
+      placed_tails_(LLAMA_MAX_SEQ), shift_failed_(LLAMA_MAX_SEQ) {}
 
-void CellTables::gain(int32_t sequence, int32_t position, int32_t cell) {
-    // seq_cp offers a sequence the cells that it already holds.
+void CellTables::on_cell_added(int32_t sequence, int32_t position, int32_t cell) {
+    // seq_cp also adds a sequence to cells that the sequence already has.
     if (pool_.references(cell) > 0 && cells_.seq_pos_get(sequence).count({position, cell}) > 0) {
         return;
     }
-    KnownRuns & known = known_[sequence];
-    if (!known.stale && (known.runs.empty() || last_of(known.runs.back()) < std::pair(position, cell))) {
-        append(known.runs, position, cell);
+    CachedRuns & cached = cached_runs_[sequence];
+    if (!cached.stale && (cached.runs.empty() || last_of(cached.runs.back()) < std::pair(position, cell))) {
+        append(cached.runs, position, cell);
     } else {
-        known.stale = true;
+        cached.stale = true;
     }
     pool_.retain(cell);
 }
 
-void CellTables::lose(int32_t sequence, int32_t cell) {
-    auto & [runs, stale] = known_[sequence];
+void CellTables::on_cell_removed(int32_t sequence, int32_t cell) {
+    auto & [runs, stale] = cached_runs_[sequence];
     if (!stale && last_of(runs.back()).second == cell) {
-        runs.resize(runs.size() - (--runs.back().length == 0 ? 1 : 0));
+        if (--runs.back().length == 0) {
+            runs.pop_back();
+        }
     } else if (!stale && runs[0].slot == cell) {
         runs[0] = {cell + 1, runs[0].length - 1, runs[0].position + 1};
-        runs.erase(runs.begin(), runs.begin() + (runs[0].length == 0 ? 1 : 0));
+        if (runs[0].length == 0) {
+            runs.erase(runs.begin());
+        }
     } else {
         stale = true;
     }
     if (length(sequence) == 1) {
-        missed_a_move_[sequence] = false;
+        shift_failed_[sequence] = false;
     }
     pool_.release(cell);
 }
 
-// A clear may zero the KV, and a restore writes any cell, so no cached block outlives it.
-void CellTables::clear() {
-    std::fill(known_.begin(), known_.end(), KnownRuns());
-    std::fill(missed_a_move_.begin(), missed_a_move_.end(), false);
+// A clear may zero the KV, and the restore that may follow writes to any cell, so every cached block is forgotten.
+void CellTables::on_cleared() {
+    std::fill(cached_runs_.begin(), cached_runs_.end(), CachedRuns());
+    std::fill(shift_failed_.begin(), shift_failed_.end(), false);
     pool_.clear();
     while (pool_.cached_blocks() > 0) {
         prefixes().forget(pool_.oldest_cached());
     }
 }
 
-// A block is opened whole, so that the tokens that follow find the rest of it free.
-void CellTables::vacate(const hooks::Cells & chosen) {
+// Choosing a block's first cell purges the whole block, so that the tokens that follow find the rest of the block free.
+void CellTables::purge_cells(const hooks::Cells & chosen) {
     const uint32_t block_size = pool_.block_size();
     for (const uint32_t cell : chosen) {
-        for (uint32_t i = 0; sight_.slides() && i < (cell % block_size == 0 ? block_size : 1); ++i) {
-            drop_passed(cell + i);
+        for (uint32_t i = 0; attention_window_.slides() && i < (cell % block_size == 0 ? block_size : 1); ++i) {
+            remove_expired(cell + i);
         }
         // A restored cell has no owner if its sequences lay past the saving context's n_seq_max.
         if (!cells_.is_empty(cell) && pool_.references(static_cast<int32_t>(cell)) == 0) {
@@ -97,10 +101,12 @@ void CellTables::vacate(const hooks::Cells & chosen) {
     }
 }
 
-// With all before it, because llama.cpp's callers take seq_pos_min for the start of an unbroken range.
-void CellTables::drop_passed(uint32_t cell) {
+// Removes the cell from each sequence whose window it has left. The sequence's earlier cells go too, because
+// llama.cpp's callers take seq_pos_min for the start of an unbroken range.
+void CellTables::remove_expired(uint32_t cell) {
     for (int32_t owner = 0; owner < LLAMA_MAX_SEQ && !cells_.is_empty(cell); ++owner) {
-        if (cells_.seq_has(cell, owner) && sight_.has_passed(cells_.pos_get(cell), cells_.seq_pos_max(owner))) {
+        if (cells_.seq_has(cell, owner) &&
+            attention_window_.has_expired(cells_.pos_get(cell), cells_.seq_pos_max(owner))) {
             while (cells_.seq_has(cell, owner)) {
                 cells_.seq_rm(cells_.seq_pos_get(owner).begin()->second, owner);
             }
@@ -108,7 +114,7 @@ void CellTables::drop_passed(uint32_t cell) {
     }
 }
 
-void CellTables::rehouse(int32_t sequence, const hooks::Cells & sources, const hooks::Cells & targets) {
+void CellTables::move_cells(int32_t sequence, const hooks::Cells & sources, const hooks::Cells & targets) {
     std::vector<KvBlocks::Copy> copies;
     for (size_t i = 0; i < sources.size(); ++i) {
         if (cells_.seq_has(sources[i], sequence)) {
@@ -123,15 +129,15 @@ void CellTables::rehouse(int32_t sequence, const hooks::Cells & sources, const h
         for (int32_t from = copy.from, to = copy.to; from < copy.from + copy.cells; ++from, ++to) {
             cells_.pos_set(to, cells_.pos_get(from));
             cells_.ext_set(to, cells_.ext_get(from));
-            cells_.shift[to] = cells_.shift[from]; // a rotation that the keys still await
+            cells_.shift[to] = cells_.shift[from]; // The keys may still await a K-shift.
             cells_.seq_add(to, sequence);
             cells_.seq_rm(from, sequence);
         }
     }
 }
 
-void CellTables::drop(int32_t sequence, const hooks::Cells & dropped) {
-    for (const uint32_t cell : dropped) {
+void CellTables::remove_cells(int32_t sequence, const hooks::Cells & removed) {
+    for (const uint32_t cell : removed) {
         if (cells_.seq_has(cell, sequence)) {
             cells_.seq_rm(cell, sequence);
         }
@@ -152,7 +158,7 @@ void CellTables::own_tail(int32_t sequence) {
             sources.push_back(entry->second);
             targets.push_back(*block * pool_.block_size() + i);
         }
-        rehouse(sequence, sources, targets);
+        move_cells(sequence, sources, targets);
     }
 }
 
@@ -171,30 +177,30 @@ int32_t CellTables::length(int32_t sequence) const {
 }
 
 Tail CellTables::tail(int32_t sequence) const {
-    const auto & held = cells_.seq_pos_get(sequence);
-    return held.empty() ? Tail() : static_cast<int32_t>(held.rbegin()->second);
+    const auto & entries = cells_.seq_pos_get(sequence);
+    return entries.empty() ? Tail() : static_cast<int32_t>(entries.rbegin()->second);
 }
 
 void CellTables::runs(int32_t sequence, std::vector<ggml_paged_run> & out) const {
-    KnownRuns & known = known_[sequence];
-    if (known.stale) {
-        known = {read_runs(cells_, sequence), false};
+    CachedRuns & cached = cached_runs_[sequence];
+    if (cached.stale) {
+        cached = {read_runs(cells_, sequence), false};
     }
-    out.insert(out.end(), known.runs.begin(), known.runs.end());
+    out.insert(out.end(), cached.runs.begin(), cached.runs.end());
 }
 
-// Through the whole memory, which may have sliding-window or recurrent layers beside these cells.
+// This goes through the context's whole memory, which may have sliding-window or recurrent layers besides these cells.
 void CellTables::drop_after(int32_t sequence, int32_t length) {
     context_.get_memory()->seq_rm(sequence, length > 0 ? length : -1, -1);
 }
 
 int32_t CellTables::whole_block(int32_t sequence, int32_t index) const {
     const int32_t block_size = pool_.block_size();
-    const auto & held = cells_.seq_pos_get(sequence);
-    auto entry = held.lower_bound({index * block_size, 0});
-    const int32_t block = entry != held.end() ? static_cast<int32_t>(entry->second) / block_size : -1;
+    const auto & entries = cells_.seq_pos_get(sequence);
+    auto entry = entries.lower_bound({index * block_size, 0});
+    const int32_t block = entry != entries.end() ? static_cast<int32_t>(entry->second) / block_size : -1;
     for (int32_t i = 0; i < block_size; ++i, ++entry) {
-        if (entry == held.end() ||
+        if (entry == entries.end() ||
             *entry != std::pair(index * block_size + i, static_cast<uint32_t>(block * block_size + i))) {
             return -1;
         }
@@ -202,8 +208,9 @@ int32_t CellTables::whole_block(int32_t sequence, int32_t index) const {
     return block;
 }
 
-// A cached block's cells are empty.
-void CellTables::take_cell(int32_t sequence, int32_t cell, int32_t token) {
+// Appends the cell to the sequence. llama.cpp sees the cells of a cached block as empty, so their position and token
+// are set again.
+void CellTables::append_cell(int32_t sequence, int32_t cell, int32_t token) {
     if (cells_.is_empty(cell)) {
         llama_kv_cell_ext extra;
         extra.tok = token;
@@ -215,11 +222,12 @@ void CellTables::take_cell(int32_t sequence, int32_t cell, int32_t token) {
 
 void CellTables::attach(int32_t sequence, int32_t block, const int32_t * tokens) {
     for (int32_t i = 0; i < pool_.block_size(); ++i) {
-        take_cell(sequence, block * pool_.block_size() + i, tokens[i]);
+        append_cell(sequence, block * pool_.block_size() + i, tokens[i]);
     }
 }
 
-// Runs could step over the rest of a shared block, but repeated forks would leave most blocks empty. So it is copied.
+// The child shares the parent's full blocks, and gets a copy of a partial last block. The child could share that block
+// too and continue in a new one, but repeated forks would then leave most blocks nearly empty.
 void CellTables::fork(int32_t parent, int32_t child, int32_t length) {
     const int32_t block_size = pool_.block_size();
     auto entry = cells_.seq_pos_get(parent).begin();
@@ -233,16 +241,17 @@ void CellTables::fork(int32_t parent, int32_t child, int32_t length) {
     if (const std::optional<int32_t> block = pool_.free_block()) {
         content_.copy({static_cast<int32_t>(entry->second), *block * block_size, length % block_size});
         for (int32_t i = 0; i < length % block_size; ++i, ++entry) {
-            take_cell(child, *block * block_size + i, cells_.ext_get(entry->second).tok);
+            append_cell(child, *block * block_size + i, cells_.ext_get(entry->second).tok);
         }
     }
 }
 
 void CellTables::check() const {
     for (int32_t sequence = 0; sequence < LLAMA_MAX_SEQ; ++sequence) {
-        const KnownRuns & known = known_[sequence];
+        const CachedRuns & cached = cached_runs_[sequence];
         const std::vector<ggml_paged_run> actual = read_runs(cells_, sequence);
-        if (!known.stale && !std::equal(actual.begin(), actual.end(), known.runs.begin(), known.runs.end(), same_run)) {
+        if (!cached.stale &&
+            !std::equal(actual.begin(), actual.end(), cached.runs.begin(), cached.runs.end(), same_run)) {
             fail(GGML_PAGED_INTERNAL, "the runs kept for sequence ", sequence, " differ from its cells");
         }
     }
@@ -250,19 +259,19 @@ void CellTables::check() const {
 }
 
 void hooks::cell_gains(CellTables & tables, int32_t sequence, int32_t position, uint32_t cell) {
-    tables.gain(sequence, position, static_cast<int32_t>(cell));
+    tables.on_cell_added(sequence, position, static_cast<int32_t>(cell));
 }
 
 void hooks::cell_loses(CellTables & tables, int32_t sequence, uint32_t cell) {
-    tables.lose(sequence, static_cast<int32_t>(cell));
+    tables.on_cell_removed(sequence, static_cast<int32_t>(cell));
 }
 
 void hooks::cells_clear(CellTables & tables) {
-    tables.clear();
+    tables.on_cleared();
 }
 
 void hooks::vacate(CellTables & tables, const Cells & cells) {
-    tables.vacate(cells);
+    tables.purge_cells(cells);
 }
 
 } // namespace ggml_paged

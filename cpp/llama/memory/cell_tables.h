@@ -1,3 +1,4 @@
+// Connects a block pool to the cells of one llama_kv_cache.
 #pragma once
 
 #include "cpp/cache/tables.h"
@@ -10,50 +11,60 @@
 
 namespace ggml_paged {
 
-// Tables over llama.cpp's cells, which stay the record of what each sequence holds. A cell's index is its slot.
+// Implements Tables over llama.cpp's cells, which remain the record of which tokens each sequence has. Cell i of the KV
+// cache is cell i of the pool.
 //
-// Every change to a cell's sequences passes through `gain`, `lose` or `clear`. So seq_cp, seq_rm, seq_keep and a
-// restore all keep the pool right, with no hook of their own.
+// Every change to a cell's sequences passes through on_cell_added, on_cell_removed or on_cleared. So seq_cp, seq_rm,
+// seq_keep and a restore all keep the pool's reference counts right, with no hook of their own.
 class CellTables : public Tables {
 public:
-    // `cells` belong to `context`, and own this object. `shares`: they are all that it keeps of a sequence.
-    CellTables(llama_context & context, llama_kv_cells & cells, int32_t blocks, KvBlocks content, Window sight,
-               bool shares);
+    // `cells` belongs to `context`, and owns this object. `can_share` says that the cells are all that the context
+    // keeps of a sequence, so that sequences can share blocks.
+    CellTables(llama_context & context, llama_kv_cells & cells, int32_t blocks, KvBlocks content,
+               Window attention_window, bool can_share);
 
     const llama_kv_cells & cells() const { return cells_; }
     const KvBlocks & content() const { return content_; }
 
-    // Unlike Tables::window, it frees no block by itself: Placement takes passed tokens' cells as it needs them.
-    const Window & sight() const { return sight_; }
+    // Unlike Tables::window, this window frees no block by itself. Placement takes back the cells of expired tokens
+    // when it needs them.
+    const Window & attention_window() const { return attention_window_; }
 
-    void gain(int32_t sequence, int32_t position, int32_t cell);
-    void lose(int32_t sequence, int32_t cell);
-    void clear();
+    // llama.cpp's hooks call these just before the cells change.
+    void on_cell_added(int32_t sequence, int32_t position, int32_t cell);
+    void on_cell_removed(int32_t sequence, int32_t cell);
+    void on_cleared();
 
-    // Empties the cells that a Placement chose.
-    void vacate(const hooks::Cells & chosen);
+    // Empties the cells that a Placement chose, which may still contain expired tokens.
+    void purge_cells(const hooks::Cells & chosen);
 
-    // Of these cells, those that the sequence holds are copied to empty ones, or dropped. Other owners keep them.
-    void rehouse(int32_t sequence, const hooks::Cells & sources, const hooks::Cells & targets);
-    void drop(int32_t sequence, const hooks::Cells & dropped);
+    // Moves the sequence's tokens from `sources` to the empty cells `targets`, and copies their KV. Other sequences
+    // that share a source keep it. A source that the sequence does not have is skipped.
+    void move_cells(int32_t sequence, const hooks::Cells & sources, const hooks::Cells & targets);
 
-    // Copies a last, unfilled block that the sequence may not extend, if a block is available. Its later tokens then
-    // fill whole blocks, which can be published.
+    // Removes the sequence from these cells. Other sequences that share a cell keep it.
+    void remove_cells(int32_t sequence, const hooks::Cells & removed);
+
+    // Copy-on-write for the last block: if that block is partial and the sequence may not extend it, copies it to a new
+    // block, provided one is available. The sequence's later tokens then fill whole blocks, which the prefix cache can
+    // publish.
     void own_tail(int32_t sequence);
 
-    // A restored sequence then lies in whole blocks, which can be published. Saving it again gives other bytes.
+    // Makes later restores place a sequence's tokens in position order, so that they fill whole blocks that the prefix
+    // cache can publish. The cost is that saving a restored sequence again gives different bytes.
     void restore_in_position_order() { restores_in_position_order_ = true; }
     bool restores_in_position_order() const { return restores_in_position_order_; }
 
-    // seq_add and seq_div cannot report a failure, so the sequence takes no token until it is moved or removed.
-    bool missed_a_move(int32_t sequence) const { return missed_a_move_[sequence]; }
-    void set_missed_a_move(int32_t sequence, bool missed) { missed_a_move_[sequence] = missed && length(sequence) > 0; }
+    // True if seq_add or seq_div found too few free cells to copy what the sequence shares. Those calls cannot report a
+    // failure, so the sequence takes no new token until it is shifted successfully or removed.
+    bool shift_failed(int32_t sequence) const { return shift_failed_[sequence]; }
+    void set_shift_failed(int32_t sequence, bool failed) { shift_failed_[sequence] = failed && length(sequence) > 0; }
 
     std::vector<int32_t> sequences() const override;
     int32_t length(int32_t sequence) const override;
     Tail tail(int32_t sequence) const override;
     void runs(int32_t sequence, std::vector<ggml_paged_run> & out) const override;
-    bool can_share() const override { return shares_; }
+    bool can_share() const override { return can_share_; }
     void fork(int32_t parent, int32_t child, int32_t length) override;
     void check() const override;
 
@@ -65,11 +76,12 @@ protected:
 private:
     friend class Placement;
 
-    void take_cell(int32_t sequence, int32_t cell, int32_t token);
-    void drop_passed(uint32_t cell);
+    void append_cell(int32_t sequence, int32_t cell, int32_t token);
+    void remove_expired(uint32_t cell);
 
-    // A sequence's runs, kept up while it changes only at its ends, so that a decode step does not walk its cells.
-    struct KnownRuns {
+    // Caches a sequence's runs, so that a decode step does not walk all its cells. Appending a token, or removing one
+    // from either end, updates the runs. Any other change marks them stale.
+    struct CachedRuns {
         std::vector<ggml_paged_run> runs;
         bool stale = false;
     };
@@ -77,12 +89,12 @@ private:
     llama_context & context_;
     llama_kv_cells & cells_;
     KvBlocks content_;
-    Window sight_;
-    bool shares_;
+    Window attention_window_;
+    bool can_share_;
     bool restores_in_position_order_ = false;
-    mutable std::vector<KnownRuns> known_; // [sequence]
-    std::vector<Tail> placed_tails_;       // [sequence], during a Placement
-    std::vector<bool> missed_a_move_;      // [sequence]
+    mutable std::vector<CachedRuns> cached_runs_; // [sequence]
+    std::vector<Tail> placed_tails_;              // [sequence], during a Placement
+    std::vector<bool> shift_failed_;              // [sequence]
 };
 
 } // namespace ggml_paged

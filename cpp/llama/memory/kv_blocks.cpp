@@ -8,14 +8,14 @@ namespace ggml_paged {
 
 void KvBlocks::add_copy(std::vector<Copy> & copies, int32_t from, int32_t to) {
     Copy * last = copies.empty() ? nullptr : &copies.back();
-    if (last != nullptr && last->from + last->slots == from && last->to + last->slots == to) {
-        ++last->slots;
+    if (last != nullptr && last->from + last->cells == from && last->to + last->cells == to) {
+        ++last->cells;
     } else {
         copies.push_back({from, to, 1});
     }
 }
 
-bool KvBlocks::holds(const ggml_tensor * tensor) const {
+bool KvBlocks::contains(const ggml_tensor * tensor) const {
     return std::find(tensors_.begin(), tensors_.end(), tensor) != tensors_.end();
 }
 
@@ -66,15 +66,17 @@ ggml_paged_swap_params KvBlocks::swap_params() const {
     swap.block_bytes = block_bytes();
     swap.user = const_cast<KvBlocks *>(this);
     swap.read = [](void * content, int32_t block, void * to) {
-        return static_cast<KvBlocks *>(content)->read(block, to), true;
+        static_cast<KvBlocks *>(content)->read(block, to);
+        return true;
     };
     swap.write = [](void * content, int32_t block, const void * from) {
-        return static_cast<KvBlocks *>(content)->write(block, from), true;
+        static_cast<KvBlocks *>(content)->write(block, from);
+        return true;
     };
     return swap;
 }
 
-void KvBlocks::give_back(const Pool & pool) const {
+void KvBlocks::release_free_pages(const Pool & pool) const {
     for (int32_t first = 0, last = 0; first < pool.blocks(); first = ++last) {
         while (last < pool.blocks() && pool.fill(last) == 0 && !pool.is_pinned(last)) {
             ++last;

@@ -11,21 +11,21 @@
 namespace ggml_paged {
 
 Placement::Placement(CellTables & tables) : tables_(tables), pool_(tables.pool_) {
-    if (!tables.sight().slides()) {
+    if (!tables.attention_window().slides()) {
         return;
     }
     for (const int32_t sequence : tables.sequences()) {
-        const std::set<Entry> & held = tables.cells().seq_pos_get(sequence);
-        trails_[sequence] = {held.begin(), held.end(), {}, 0, held.rbegin()->first};
+        const std::set<Entry> & entries = tables.cells().seq_pos_get(sequence);
+        window_tokens_[sequence] = {entries.begin(), entries.end(), {}, 0, entries.rbegin()->first};
     }
 }
 
 Placement::~Placement() {
-    for (const int32_t slot : released_) {
-        pool_.retain(slot);
+    for (const int32_t cell : released_) {
+        pool_.retain(cell);
     }
-    for (const int32_t slot : retained_) {
-        pool_.release(slot);
+    for (const int32_t cell : retained_) {
+        pool_.release(cell);
     }
 }
 
@@ -33,9 +33,9 @@ std::vector<hooks::Cells> Placement::place(const llama_ubatch * ubatches, size_t
     for (const llama_ubatch * ubatch = ubatches; ubatch != ubatches + count; ++ubatch) {
         for (uint32_t i = 0; i < ubatch->n_seqs_unq; ++i) {
             const int32_t sequence = ubatch->seq_id_unq[i];
-            if (tables_.missed_a_move(sequence)) {
-                LLAMA_LOG_ERROR("ggml-paged: there was no room to move the positions of sequence %d: free some cells "
-                                "and move them again, or remove the sequence\n",
+            if (tables_.shift_failed(sequence)) {
+                LLAMA_LOG_ERROR("ggml-paged: too few cells were free to shift the positions of sequence %d: free "
+                                "some cells and shift them again, or remove the sequence\n",
                                 sequence);
                 return {};
             }
@@ -55,30 +55,32 @@ hooks::Cells Placement::place(const llama_ubatch & ubatch) {
     hooks::Cells cells;
     cells.reserve(ubatch.n_tokens);
     for (uint32_t i = 0; i < ubatch.n_tokens; ++i) {
-        const std::optional<int32_t> slot = take(tables_.placed_tails_[ubatch.seq_id[i][0]], ubatch.n_seq_id[i]);
-        if (!slot) {
+        const std::optional<int32_t> cell =
+            allocate_cell(tables_.placed_tails_[ubatch.seq_id[i][0]], ubatch.n_seq_id[i]);
+        if (!cell) {
             return {};
         }
-        cells.push_back(*slot);
+        cells.push_back(*cell);
         for (int32_t owner = 0; owner < ubatch.n_seq_id[i]; ++owner) {
-            tables_.placed_tails_[ubatch.seq_id[i][owner]] = slot;
+            tables_.placed_tails_[ubatch.seq_id[i][owner]] = cell;
         }
     }
-    // Only now does the window move on: the first of these tokens needs what the last does not.
-    for (uint32_t i = 0; tables_.sight().slides() && i < ubatch.n_tokens; ++i) {
+    // The window advances only after the whole micro-batch is placed, because the micro-batch's first token attends to
+    // keys that its last token does not.
+    for (uint32_t i = 0; tables_.attention_window().slides() && i < ubatch.n_tokens; ++i) {
         for (int32_t owner = 0; owner < ubatch.n_seq_id[i]; ++owner) {
-            Trail & trail = trails_[ubatch.seq_id[i][owner]];
-            trail.placed.emplace_back(ubatch.pos[i], cells[i]);
-            trail.last = std::max(trail.last, ubatch.pos[i]);
+            WindowTokens & tokens = window_tokens_[ubatch.seq_id[i][owner]];
+            tokens.placed.emplace_back(ubatch.pos[i], cells[i]);
+            tokens.last = std::max(tokens.last, ubatch.pos[i]);
         }
     }
     return cells;
 }
 
-hooks::Cells Placement::place_apart(size_t count) {
+hooks::Cells Placement::place_in_new_blocks(size_t count) {
     hooks::Cells cells;
     for (Tail tail; cells.size() < count; cells.push_back(*tail)) {
-        tail = take(tail, 1);
+        tail = allocate_cell(tail, 1);
         if (!tail) {
             return {};
         }
@@ -86,34 +88,36 @@ hooks::Cells Placement::place_apart(size_t count) {
     return cells;
 }
 
-std::optional<int32_t> Placement::take(Tail tail, int32_t owners) {
-    while (!pool_.can_extend(tail, owners) && pool_.free_blocks() == 0 && drop_passed_block()) {
+std::optional<int32_t> Placement::allocate_cell(Tail tail, int32_t owners) {
+    while (!pool_.can_extend(tail, owners) && pool_.free_blocks() == 0 && release_expired_block()) {
     }
-    const std::optional<int32_t> slot = pool_.place(tail, owners);
-    for (int32_t owner = 0; slot && owner < owners; ++owner) {
-        retained_.push_back(*slot);
-        pool_.retain(*slot);
+    const std::optional<int32_t> cell = pool_.place(tail, owners);
+    for (int32_t owner = 0; cell && owner < owners; ++owner) {
+        retained_.push_back(*cell);
+        pool_.retain(*cell);
     }
-    return slot;
+    return cell;
 }
 
-// From the sequence that keeps the longest past.
-bool Placement::drop_passed_block() {
-    const auto can_drop = [&](const Trail & trail) {
-        return tables_.sight().has_passed(trail.oldest().first, trail.last);
+// Releases the expired tokens in the oldest block of one sequence: of the sequences that have expired tokens, the one
+// that spans the most positions. Returns false if no token has expired.
+bool Placement::release_expired_block() {
+    const auto has_expired_token = [&](const WindowTokens & tokens) {
+        return tables_.attention_window().has_expired(tokens.oldest().first, tokens.last);
     };
-    const auto span = [](const Trail & trail) { return trail.last - trail.oldest().first; };
-    Trail * longest = nullptr;
-    for (auto & [sequence, trail] : trails_) {
-        if (can_drop(trail) && (longest == nullptr || span(trail) > span(*longest))) {
-            longest = &trail;
+    const auto span = [](const WindowTokens & tokens) { return tokens.last - tokens.oldest().first; };
+    WindowTokens * longest = nullptr;
+    for (auto & [sequence, tokens] : window_tokens_) {
+        if (has_expired_token(tokens) && (longest == nullptr || span(tokens) > span(*longest))) {
+            longest = &tokens;
         }
     }
     if (longest == nullptr) {
         return false;
     }
     const uint32_t block = longest->oldest().second / pool_.block_size();
-    for (; can_drop(*longest) && longest->oldest().second / pool_.block_size() == block; longest->drop_oldest()) {
+    for (; has_expired_token(*longest) && longest->oldest().second / pool_.block_size() == block;
+         longest->drop_oldest()) {
         pool_.release(released_.emplace_back(longest->oldest().second));
     }
     return true;
@@ -124,9 +128,10 @@ std::vector<hooks::Cells> hooks::place_batch(CellTables & tables, const std::vec
     return Placement(tables).place(ubatches.data(), ubatches.size());
 }
 
-// A state lists its tokens in cell order, so only ascending cells give the same bytes when it is saved again.
+// A saved state lists its tokens in cell order, so only ascending cells give the same bytes when the sequence is saved
+// again.
 hooks::Cells hooks::place_restored(CellTables & tables, const llama_ubatch & ubatch) {
-    Cells cells = Placement(tables).place_apart(ubatch.n_tokens);
+    Cells cells = Placement(tables).place_in_new_blocks(ubatch.n_tokens);
     std::sort(cells.begin(), cells.end());
     if (!tables.restores_in_position_order()) {
         return cells;

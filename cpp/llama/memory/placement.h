@@ -1,3 +1,4 @@
+// Chooses the cells for new tokens. This replaces llama_kv_cache::find_slot on the paged path.
 #pragma once
 
 #include "cpp/llama/memory/cell_tables.h"
@@ -8,11 +9,13 @@
 
 namespace ggml_paged {
 
-// A dry run that chooses cells, each choice seeing those before it. It changes the pool's counts alone, and undoes that
-// when it ends. Stock's own dry run writes the cells, and cannot bring back what it purges from a sliding window.
+// A Placement is a dry run in which each choice of a cell sees the choices before it. It changes only the pool's
+// reference counts, and its destructor undoes that. Stock's own dry run writes the cells, and cannot bring back the
+// tokens that it purges from a sliding window.
 //
-// Tokens that the window has passed stay until their blocks are needed, so that a sequence can be cut back as far as
-// possible. A chosen cell may therefore still hold one: CellTables::vacate comes before its use.
+// Tokens that have left the sliding window stay until their blocks are needed, so that a sequence can be rolled back as
+// far as possible. A chosen cell may therefore still contain such a token: call CellTables::purge_cells before using
+// the cell.
 class Placement {
 public:
     explicit Placement(CellTables & tables);
@@ -20,34 +23,43 @@ public:
     Placement & operator=(const Placement &) = delete;
     ~Placement();
 
-    // For each of the micro-batches, a cell for each token; or nothing at all.
+    // Returns a cell for each token of each micro-batch, or an empty list if any token cannot be placed.
     std::vector<hooks::Cells> place(const llama_ubatch * ubatches, size_t count);
 
-    // Cells in new blocks, for one sequence; or none at all.
-    hooks::Cells place_apart(size_t count);
+    // Returns `count` cells for one sequence, starting a new block if one is free. Returns an empty list if the cells
+    // do not all fit.
+    hooks::Cells place_in_new_blocks(size_t count);
 
 private:
     using Entry = std::pair<int32_t, uint32_t>; // (position, cell)
 
-    // What a sequence holds in a sliding cache, less what this run has dropped.
-    struct Trail {
-        std::set<Entry>::const_iterator held;
-        std::set<Entry>::const_iterator held_end;
+    // The tokens that a sequence has in a sliding window's cache, oldest first: those already in cells, and then those
+    // that this dry run has placed. Tokens that the dry run has released are left out.
+    struct WindowTokens {
+        std::set<Entry>::const_iterator existing;
+        std::set<Entry>::const_iterator existing_end;
         std::vector<Entry> placed;
         size_t dropped_of_placed = 0;
-        int32_t last = -1;
+        int32_t last = -1; // The sequence's highest position.
 
-        const Entry & oldest() const { return held != held_end ? *held : placed[dropped_of_placed]; }
-        void drop_oldest() { held != held_end ? void(++held) : void(++dropped_of_placed); }
+        const Entry & oldest() const { return existing != existing_end ? *existing : placed[dropped_of_placed]; }
+
+        void drop_oldest() {
+            if (existing != existing_end) {
+                ++existing;
+            } else {
+                ++dropped_of_placed;
+            }
+        }
     };
 
     hooks::Cells place(const llama_ubatch & ubatch);
-    std::optional<int32_t> take(Tail tail, int32_t owners);
-    bool drop_passed_block();
+    std::optional<int32_t> allocate_cell(Tail tail, int32_t owners);
+    bool release_expired_block();
 
     CellTables & tables_;
     Pool & pool_;
-    std::map<int32_t, Trail> trails_; // empty unless the cache slides
+    std::map<int32_t, WindowTokens> window_tokens_; // [sequence]; empty unless the cache has a sliding window
     std::vector<int32_t> retained_;
     std::vector<int32_t> released_;
 };

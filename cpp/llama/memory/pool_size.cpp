@@ -12,8 +12,8 @@
 namespace ggml_paged {
 namespace {
 
-// The system counts mapped weights as available, though evicting them would be ruinous. Weights that were repacked or
-// read without mmap have been taken from the available memory already.
+// The operating system counts memory-mapped weights as available memory, though evicting them would ruin the speed.
+// Weights that were repacked or read without mmap are already missing from the available memory.
 double mapped_weight_bytes(const llama_model & model) {
     double bytes = 0;
     for (const auto & [name, tensor] : model.tensors_by_name) {
@@ -29,7 +29,7 @@ double mapped_weight_bytes(const llama_model & model) {
 int64_t tokens_that_fit(const llama_model & model, ggml_type type, int32_t batch_tokens) {
     constexpr double cell_bytes = LLAMA_MAX_SEQ / 8.0 + 32;
     const double value_bytes = static_cast<double>(ggml_type_size(type)) / static_cast<double>(ggml_blck_size(type));
-    std::map<ggml_backend_dev_t, double> token_bytes = {{nullptr, cell_bytes}}; // null: the host
+    std::map<ggml_backend_dev_t, double> token_bytes = {{nullptr, cell_bytes}}; // A null device is the host.
     for (int32_t layer = 0; layer < llama_model_n_layer(&model); ++layer) {
         ggml_backend_dev_t device = model.dev_layer(layer);
         token_bytes[ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU ? nullptr : device] +=

@@ -1,4 +1,5 @@
-// Where a sequence's sliding-window or recurrent state is enough to go on from, and how to copy that state.
+// Helps to reuse the sliding-window or recurrent state of a sequence: says from which positions decoding can resume,
+// and copies a recurrent state.
 #pragma once
 
 #include "ggml_paged/common.h"
@@ -7,11 +8,12 @@
 
 namespace ggml_paged {
 
-// Whether a state whose llama_memory_seq_pos_min is `first` has all that the token at `next` needs.
+// True if a state whose llama_memory_seq_pos_min is `first` has everything that the token at position `next` needs.
 GGML_PAGED_API bool can_resume(const llama_model & model, llama_pos first, llama_pos next);
 
-// Call it after llama_memory_seq_cp. A recurrent state is rolled back past rejected drafts only when its own sequence
-// next decodes, so a plain copy would still hold those drafts. Throws if the state cannot be copied.
+// Completes llama_memory_seq_cp for a recurrent state; call it right after that function. llama.cpp rolls a recurrent
+// state back past rejected draft tokens only when the state's own sequence next decodes, so a plain copy would still
+// include those tokens. Throws if the state cannot be copied.
 GGML_PAGED_API void settle_copy(llama_context & context, llama_seq_id from, llama_seq_id to);
 
 } // namespace ggml_paged

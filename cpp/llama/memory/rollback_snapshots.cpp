@@ -1,8 +1,8 @@
 // Keeps a recurrent state able to roll back past rejected drafts, whatever else is in the batch.
 //
 // A micro-batch needs its sequences' states side by side, so llama.cpp moves the states that lie between them. A move
-// leaves the rollback snapshots behind. If an earlier micro-batch of the same batch has just written those for a draft,
-// rejecting the draft then aborts, or resumes from another sequence's snapshot.
+// leaves the state's rollback snapshots behind. If an earlier micro-batch of the same batch has just written those
+// snapshots for a draft, rejecting the draft then aborts, or resumes from another sequence's snapshot.
 #include "cpp/llama/options.h"
 
 #include <ggml-paged-hooks.h>
@@ -16,7 +16,8 @@
 namespace ggml_paged {
 namespace {
 
-// The number of leading micro-batches that move no state with drafts. It is a dry run, and changes nothing.
+// Returns how many leading micro-batches can run before one moves the state of a sequence with draft tokens. This is a
+// dry run, and changes nothing.
 size_t harmless_count(llama_memory_recurrent & memory, const std::vector<llama_ubatch> & ubatches) {
     auto before = std::tuple(memory.cells, memory.used, memory.head);
     std::map<llama_seq_id, int32_t> drafted_cells;
@@ -39,12 +40,13 @@ size_t harmless_count(llama_memory_recurrent & memory, const std::vector<llama_u
 
 } // namespace
 
-// A micro-batch of one sequence moves no other's state.
+// From the first harmful micro-batch on, the batch is split by sequence, because a micro-batch of one sequence moves no
+// other sequence's state.
 void hooks::keep_rollback_snapshots(llama_memory_recurrent & memory, llama_batch_allocr & batch,
-                                    std::vector<llama_ubatch> & ubatches, uint32_t most_tokens, bool sequential) {
-    const auto is_shared = [](const llama_ubatch & ubatch) { return ubatch.n_seqs > 1; };
-    if (memory.n_rs_seq == 0 || ubatches.empty() || std::none_of(ubatches.begin() + 1, ubatches.end(), is_shared) ||
-        !default_options().enabled) {
+                                    std::vector<llama_ubatch> & ubatches, uint32_t max_tokens, bool sequential) {
+    const auto has_several_sequences = [](const llama_ubatch & ubatch) { return ubatch.n_seqs > 1; };
+    if (memory.n_rs_seq == 0 || ubatches.empty() ||
+        std::none_of(ubatches.begin() + 1, ubatches.end(), has_several_sequences) || !default_options().enabled) {
         return;
     }
     const size_t harmless = harmless_count(memory, ubatches);
@@ -54,8 +56,8 @@ void hooks::keep_rollback_snapshots(llama_memory_recurrent & memory, llama_batch
     ubatches.clear();
     batch.split_reset();
     while (batch.get_n_used() < batch.get_n_tokens()) {
-        ubatches.push_back(ubatches.size() < harmless ? batch.split_equal(most_tokens, sequential, memory.n_rs_seq + 1)
-                                                      : batch.split_seq(most_tokens));
+        ubatches.push_back(ubatches.size() < harmless ? batch.split_equal(max_tokens, sequential, memory.n_rs_seq + 1)
+                                                      : batch.split_seq(max_tokens));
     }
 }
 
