@@ -1,7 +1,7 @@
-"""Small models with random weights.
+"""Writes small GGUF models and adapters with random weights.
 
 The weights are scaled so that attention is sharp and matters to the logits: reading a wrong key must show. The
-tokenizer is one token a byte, with an end-of-text token after them.
+tokenizer has one token for each byte, followed by an end-of-text token.
 """
 
 import gguf
@@ -12,7 +12,7 @@ WIDTH, HIDDEN, LAYERS, CONTEXT = 96, 128, 3, 2048
 END_OF_TEXT = 256
 VOCABULARY = 258
 
-# Heads, KV heads, head size.
+# architecture: (heads, KV heads, head size)
 SHAPES = {
     "llama": (3, 1, 32),
     "qwen2": (6, 2, 16),
@@ -123,15 +123,15 @@ def _random_tensor(random, name, shape):
         return 1 + values / 10
     if name.endswith(".bias"):
         return values / 10
-    if name.endswith("ssm_a"):  # a slow decay, so that a wrong state shows for long
+    if name.endswith("ssm_a"):  # The decay is slow, so that a wrong state shows for many tokens.
         return values / 100 - 0.05
-    if name.endswith(("conv.weight", "conv1d.weight")):  # ggml convolves in f32 alone
+    if name.endswith(("conv.weight", "conv1d.weight")):  # ggml convolves only in f32.
         return values / 2
     return (values * (1.0 if name == "token_embd.weight" else 1.5 / np.sqrt(shape[-1]))).astype(np.float16)
 
 
 def _add_tokenizer(writer, ascii_only=False):
-    """With `ascii_only`, any tokens make valid UTF-8: those of the upper bytes are pairs of letters."""
+    """With `ascii_only`, any tokens make valid UTF-8, because the tokens from 128 up are pairs of characters."""
     letters = bytes_to_unicode()
     tokens = [f"_{letters[byte - 128]}" if ascii_only and byte >= 128 else letters[byte] for byte in range(256)]
     writer.add_tokenizer_model("gpt2")
@@ -157,9 +157,11 @@ def write_tiny_model(
     longrope=None,
     letters=None,
 ):
-    """`wide` is enough for K-quants. Past a context of `longrope` tokens, the model takes other RoPE factors.
+    """Writes a model to `path`, and returns the path.
 
-    With `letters` it writes little else, so that drafts are often right and stop strings are often met.
+    `wide` makes the rows long enough for K-quants. In a context of more than `longrope` tokens, the model uses its long
+    RoPE factors. With `letters`, the model generates little but those letters, so that drafts are often accepted and
+    stop strings often appear.
     """
     width, hidden = (256, 256) if wide else (WIDTH, HIDDEN)
     heads, kv_heads, size = SHAPES[architecture]
@@ -214,7 +216,7 @@ def write_tiny_model(
 
 
 def with_a_tokenizer(source, path):
-    """A copy of one of llama.cpp's test models, whose 128 tokens then are ASCII."""
+    """Copies one of llama.cpp's test models, and gives the copy a tokenizer that maps its 128 tokens to ASCII."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
     for name, field in reader.fields.items():
@@ -230,7 +232,7 @@ def with_a_tokenizer(source, path):
 
 
 def write_tiny_lora(path, seed, architecture="llama", layer=0):
-    """For a tiny model with one KV head of 32. It changes the keys, so KV from without it is wrong."""
+    """Writes an adapter for a tiny model with one KV head of 32. It changes the keys, so wrongly shared KV shows."""
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")

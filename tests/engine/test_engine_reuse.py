@@ -1,4 +1,4 @@
-"""Prefix hits, swapping, forks and drafts inside llama.cpp, and what they must not change."""
+"""Tests that the engine's prefix hits, swapping, forks and drafts save work and leave the answers unchanged."""
 
 import numpy as np
 import pytest
@@ -9,12 +9,12 @@ from support import python
 from tiny_models import write_tiny_lora, write_tiny_model
 
 
-def text(length, seed=0):
+def random_tokens(length, seed=0):
     return np.random.default_rng(seed).integers(256, size=length).tolist()
 
 
 def logits_of(engine, prompt, forced, **options):
-    """Those that choose the forced tokens, and how many tokens were not computed."""
+    """Returns the logits at the forced tokens' positions, and the number of prompt tokens that came from the cache."""
     rows = {}
     options = {"share": True, "on_logits": lambda _, position, row: rows.update({position: row})} | options
     (done,) = engine.generate([prompt], len(forced), ignore_eos=True, forced_tokens=[forced], **options)
@@ -26,10 +26,10 @@ def logits_of(engine, prompt, forced, **options):
 def test_whether_blocks_were_swapped_changes_no_bit(tiny_model, tmp_path, tier, kv_type):
     swap = {"swap_bytes": 1 << 20} if tier == "host" else {"store": tmp_path}
     with Engine(tiny_model("qwen3"), 128, kv_type=kv_type, swap_always=True, **swap) as engine:
-        computed, _ = logits_of(engine, text(70), text(9))
-        in_pool, _ = logits_of(engine, text(70), text(9))
-        engine.generate([text(120, seed=1)], 2)
-        swapped, cached = logits_of(engine, text(70), text(9))
+        computed, _ = logits_of(engine, random_tokens(70), random_tokens(9))
+        in_pool, _ = logits_of(engine, random_tokens(70), random_tokens(9))
+        engine.generate([random_tokens(120, seed=1)], 2)
+        swapped, cached = logits_of(engine, random_tokens(70), random_tokens(9))
         token_bytes = 3 * 2 * 2 * (128 if kv_type == "f16" else 68)  # layers, K and V, heads
         assert (cached, engine.stats().swapped_in_bytes) == (64, 64 * token_bytes)
         engine.check()
@@ -38,7 +38,7 @@ def test_whether_blocks_were_swapped_changes_no_bit(tiny_model, tmp_path, tier, 
 
 
 def test_a_store_serves_a_new_process_but_no_other_model_or_kv_type(tiny_model, tmp_path):
-    store, prompt = tmp_path / "store", text(100)
+    store, prompt = tmp_path / "store", random_tokens(100)
     code = f"""
 import ggml_paged
 with ggml_paged.Engine({str(tiny_model())!r}, store={str(store)!r}) as engine:
@@ -66,7 +66,9 @@ def test_a_salt_an_adapter_and_its_scale_each_keep_prefixes_apart(tiny_model, tm
         {"lora": second},
     ]
     with Engine(tiny_model()) as engine:
-        fresh, again = ([logits_of(engine, text(40), text(3), **kind) for kind in kinds] for _ in range(2))
+        fresh, again = (
+            [logits_of(engine, random_tokens(40), random_tokens(3), **kind) for kind in kinds] for _ in range(2)
+        )
     assert [cached for _, cached in fresh + again] == [0] * 6 + [32] * 6
     for (computed, _), (reused, _) in zip(fresh, again, strict=True):
         np.testing.assert_allclose(reused, computed, atol=5e-3)
@@ -74,7 +76,7 @@ def test_a_salt_an_adapter_and_its_scale_each_keep_prefixes_apart(tiny_model, tm
 
 
 def test_the_shared_workload_prefills_its_prefix_once_in_a_pool_of_4096(tiny_model):
-    prompts = [text(2000) + text(16, seed) for seed in range(1, 17)]
+    prompts = [random_tokens(2000) + random_tokens(16, seed) for seed in range(1, 17)]
     with Engine(tiny_model(), 4096, 16) as engine:
         done = engine.generate(prompts, 32, ignore_eos=True)
         stats = engine.stats()
@@ -84,30 +86,30 @@ def test_the_shared_workload_prefills_its_prefix_once_in_a_pool_of_4096(tiny_mod
         assert done[5].tokens == engine.generate([prompts[5]], 32, ignore_eos=True, share=False)[0].tokens
 
 
-def test_in_the_mixed_workload_96_percent_of_the_used_slots_hold_a_token(tiny_model):
+def test_in_the_mixed_workload_96_percent_of_the_used_cells_hold_a_token(tiny_model):
     draw, steps = np.random.default_rng(0), []
     with Engine(tiny_model(), 40960, 32) as engine:
-        prompts = [text(draw.integers(64, 1024), seed) for seed in range(32)]
+        prompts = [random_tokens(draw.integers(64, 1024), seed) for seed in range(32)]
         ends = [[1] * int(draw.integers(31, 191)) + [engine.info.end_tokens[0]] * 191 for _ in prompts]
         forced = [tokens[:191] for tokens in ends]
         engine.generate(prompts, 191, forced_tokens=forced, on_step=lambda: steps.append(engine.stats()))
     assert np.mean([stats.waste for stats in steps]) <= 0.04
-    # Only a sequence's last block has empty slots, from 0 to 15 of them.
+    # Only a sequence's last block has empty cells, from 0 to 15 of them.
     empty = [stats.waste * stats.used_blocks * 16 / stats.sequences for stats in steps if stats.sequences]
     assert np.mean(empty) == pytest.approx(7.5, abs=0.5)
 
 
 def test_16_samples_of_a_1000_token_prompt_store_it_once(tiny_model):
     with Engine(tiny_model(), 2048) as engine:
-        done = engine.generate([text(1000)], 8, 1.0, True, n=16, seed=3)
+        done = engine.generate([random_tokens(1000)], 8, 1.0, True, n=16, seed=3)
         stats = engine.stats()
         assert (stats.prefill_tokens, stats.peak_used_blocks, stats.peak_running) == (1015, 62 + 16, 16)
         assert [c.cached_tokens for c in done] == [0] + [999] * 15
-        assert done[7].tokens == engine.generate([text(1000)], 8, 1.0, True, seed=10, share=False)[0].tokens
+        assert done[7].tokens == engine.generate([random_tokens(1000)], 8, 1.0, True, seed=10, share=False)[0].tokens
 
 
 def naive_beams(engine, prompt, width, steps):
-    """Each path is computed from its first token."""
+    """Runs a beam search that shares no KV: each beam is recomputed from its first token at each step."""
     beams = [([], 0.0)]
     for _ in range(steps):
         longer = []
@@ -133,7 +135,7 @@ def test_beam_search_agrees_with_a_naive_one_and_computes_one_token_a_beam(tiny_
     assert check_beams(tiny_model(), "Once upon a time, there", 20) == 4 * 19
 
 
-def test_beam_search_goes_on_without_room_for_its_forks(tiny_model):
+def test_beam_search_recomputes_when_its_forks_do_not_fit(tiny_model):
     assert check_beams(tiny_model(), "Once upon a time, there", 20, kv_tokens=64, max_sequences=2) > 4 * 19
 
 
@@ -144,7 +146,7 @@ def test_beam_search_on_smollm_agrees_with_a_naive_one(smollm):
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.4, "seed": 1, "repeat_penalty": 0.8}], ids=str)
 def test_drafts_change_no_token_and_the_right_ones_save_steps(tiny_model, options):
-    prompts, running = [text(6, seed) * 4 for seed in range(3)], []
+    prompts, running = [random_tokens(6, seed) * 4 for seed in range(3)], []
     with Engine(tiny_model()) as plain, Engine(tiny_model()) as drafting:
         expected = plain.generate(prompts, 120, ignore_eos=True, **options)
         watched = options | {"on_step": lambda: running.append(drafting.stats().running)}
@@ -157,13 +159,16 @@ def test_drafts_change_no_token_and_the_right_ones_save_steps(tiny_model, option
 
 def test_a_sliding_window_model_shares_nothing_and_still_finishes(tiny_model):
     with Engine(tiny_model("gemma2"), 128) as engine:
-        first, second = engine.generate([text(20) * 3], 30, ignore_eos=True, n=2, draft_tokens=4)
+        first, second = engine.generate([random_tokens(20) * 3], 30, ignore_eos=True, n=2, draft_tokens=4)
         assert (engine.info.shares_prefixes, second.cached_tokens, second.tokens) == (False, 0, first.tokens)
         assert (len(first.tokens), engine.stats().op_runs > 0) == (30, True)
 
 
 def test_1024_sequences_run_at_once_and_agree_with_small_batches(tiny_model):
-    prompts, forced = [text(1 + i % 5, i) for i in range(1100)], [text(24, 5000 + i) for i in range(1100)]
+    prompts, forced = (
+        [random_tokens(1 + i % 5, i) for i in range(1100)],
+        [random_tokens(24, 5000 + i) for i in range(1100)],
+    )
     results, peaks = [], []
     for sequences in (1024, 16):
         with Engine(tiny_model(), 1024 * 32, sequences) as engine:
@@ -183,7 +188,7 @@ def resident():
 """
 
 
-def test_memory_follows_use_and_can_be_given_back(tiny_model):
+def test_resident_memory_follows_use_and_trim_releases_it(tiny_model):
     code = f"""{RESIDENT}
 with ggml_paged.Engine({str(tiny_model("qwen3"))!r}, 1 << 18, kv_type="f32") as engine:
     idle = resident()

@@ -1,4 +1,4 @@
-"""What one request, a fork, an exit or a shortage of memory must not cost the engine's other users."""
+"""Tests that a failing request, a fork(), an exit or a shortage of memory does not harm the engine's other users."""
 
 import signal
 import subprocess
@@ -22,19 +22,17 @@ from tiny_models import write_tiny_lora, write_tiny_model
 def test_a_request_that_overflows_fails_alone_and_harms_no_later_one(tiny_model, tmp_path, architecture, settings):
     lora = write_tiny_lora(tmp_path / "lora.gguf", 1, architecture, layer=1)
     options = {"max_tokens": 1500, "ignore_eos": True}
-    with Engine(
-        tiny_model(architecture), 4096, 4, threads=1, **({"exact": True} if not settings else settings)
-    ) as engine:
+    with Engine(tiny_model(architecture), 4096, 4, threads=1, **(settings or {"exact": True})) as engine:
         (expected,) = engine.generate(["a"], **options)
-        crowd = engine.generate(["b", "c", "d", "e"], 5)
+        batch = engine.generate(["b", "c", "d", "e"], 5)
         other = engine.stream("a", **options)
         tokens = [next(other).token]
         with pytest.raises(ggml_paged.ModelError, match="prompt 0: the logits hold nan or inf"):
             engine.generate(prompts(30), 40, lora=lora, lora_scale=3e38)
         tokens += [token.token for token in other]
         assert len(tokens) == 1500
-        assert settings or tokens == expected.tokens  # Stock rounds a recompute otherwise.
-        assert engine.generate(["b", "c", "d", "e"], 5) == crowd
+        assert settings or tokens == expected.tokens  # Stock rounds recomputed tokens differently.
+        assert engine.generate(["b", "c", "d", "e"], 5) == batch
         assert engine.stats().preemptions > 0 == engine.stats().used_blocks
 
 
@@ -129,7 +127,7 @@ def test_the_default_pool_leaves_room_for_mapped_weights_and_counts_no_others_tw
     assert tokens == pytest.approx((available - still_mapped) / 2 / token_bytes, abs=600)
 
 
-def test_where_memory_is_short_the_default_pool_stays_of_use_and_says_so(tiny_model, tmp_path):
+def test_when_memory_is_short_the_default_pool_keeps_a_usable_size_and_warns(tiny_model, tmp_path):
     env = with_available_memory(tmp_path, 100)
     tokens, log = default_pool(tiny_model(), env)
     assert (tokens, "memory is short: there is room for 0 tokens" in log) == (4096, True)

@@ -1,4 +1,4 @@
-"""Sampling, streaming, chat, and many callers at once."""
+"""Tests the engine's sampling, streaming and chat, and many callers at once."""
 
 import asyncio
 import itertools
@@ -34,10 +34,10 @@ def assert_idle(engine):
     assert (engine.stats().running, engine.stats().waiting, engine.stats().used_blocks) == (0, 0, 0)
 
 
-@pytest.mark.parametrize("narrowest", [{"top_k": 1}, {"top_p": 0.0}, {"min_p": 1.0}], ids=str)
-def test_each_filter_at_its_narrowest_is_greedy(engine, narrowest):
+@pytest.mark.parametrize("strictest", [{"top_k": 1}, {"top_p": 0.0}, {"min_p": 1.0}], ids=str)
+def test_each_filter_at_its_strictest_is_greedy(engine, strictest):
     assert (
-        tokens(engine, temperature=1.5, seed=1, **narrowest)
+        tokens(engine, temperature=1.5, seed=1, **strictest)
         == tokens(engine)
         != tokens(engine, temperature=1.5, seed=1)
     )
@@ -45,7 +45,7 @@ def test_each_filter_at_its_narrowest_is_greedy(engine, narrowest):
 
 def test_typical_sampling_draws_the_tokens_whose_surprise_is_nearest_the_entropy(engine):
     def largest_mass_ahead(**options):
-        """The probability of all the tokens that are more typical than a drawn one, at its largest."""
+        """Returns the largest total probability of the tokens that are more typical than a sampled token."""
         rows, masses = [], []
         drawn = tokens(engine, temperature=1, seed=1, on_logits=lambda *a: rows.append(a[2]), **options)
         for row, token in zip(rows[2:], drawn, strict=True):
@@ -128,7 +128,7 @@ def test_chat_uses_the_models_template(engine, tmp_path):
 
 
 def in_one_batch(engine, calls):
-    """Runs the calls from threads of their own, while a step is held so that all arrive before the next."""
+    """Runs each call on its own thread, and blocks the engine in a step until all the calls are queued."""
 
     def hold():
         if not futures:

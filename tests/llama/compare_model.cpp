@@ -1,5 +1,6 @@
-// Runs one story of ragged sequences, copies and removals on TINY_MODEL: stock, paged, and paged with a wrong table
-// entry. Prints how far each one's logits lie from stock's with f32 KV, as JSON. test_architectures.py judges.
+// Runs one scenario of ragged sequences, copies and removals on TINY_MODEL in three ways: stock, paged, and paged with
+// a wrong block table entry. Prints, as JSON, how far each run's logits lie from those of stock with f32 KV.
+// test_architectures.py checks the figures.
 #include "contexts.h"
 
 #include <random>
@@ -8,21 +9,21 @@ extern "C" bool wrong_block_enabled; // see wrong_block.c
 
 namespace {
 
-class Story {
+class Scenario {
 public:
-    explicit Story(const Context & context) : context_(context) {}
+    explicit Scenario(const Context & context) : context_(context) {}
 
-    std::vector<float> tell() {
+    std::vector<float> run() {
         llama_memory_t memory = context_.memory();
         extend({20, 37, 29});
         extend({1, 1, 1});
         extend({45, 3, 18});
-        show_image(1);
+        add_image(1);
         llama_memory_seq_cp(memory, 0, 3, -1, -1);
         extend({1, 1, 1, 1});
         llama_memory_seq_rm(memory, 2, -1, -1);
         extend({22, 64, 5, 9});
-        // A recurrent state may refuse these two.
+        // A recurrent state may refuse these two removals.
         llama_memory_seq_rm(memory, 3, context_.end_of(3) - 6, -1);
         llama_memory_seq_rm(memory, 0, origin() + 70, origin() + 75);
         llama_memory_seq_rm(memory, 2, -1, -1);
@@ -54,8 +55,9 @@ private:
         decode(tokens);
     }
 
-    // Under M-RoPE its patches share one position. They come column by column, which is not the order of their mask.
-    void show_image(llama_seq_id sequence) {
+    // Under M-RoPE an image's patches share one position. These patches arrive column by column, which is not the order
+    // in which the mask ranks them.
+    void add_image(llama_seq_id sequence) {
         const llama_rope_type rope = llama_model_rope_type(model());
         if (rope != LLAMA_ROPE_TYPE_MROPE && rope != LLAMA_ROPE_TYPE_IMROPE) {
             return;
@@ -92,29 +94,29 @@ int main() {
     llama_context_params params = stock_params();
     params.n_ctx = 1024;
     params.n_seq_max = 4;
-    params.n_ubatch = llama_model_is_diffusion(model()) ? 128 : 48; // with no cache, a batch cannot be split
+    params.n_ubatch = llama_model_is_diffusion(model()) ? 128 : 48; // Without a cache, a batch cannot be split.
     params.swa_full = false;
 
     wrong_block_enabled = false;
     const Context paged(true, params);
-    const std::vector<float> ours = Story(paged).tell();
+    const std::vector<float> ours = Scenario(paged).run();
     wrong_block_enabled = true;
-    const std::vector<float> wrong = paged.stats().op_runs > 0 ? Story(Context(true, params)).tell() : ours;
+    const std::vector<float> wrong = paged.stats().op_runs > 0 ? Scenario(Context(true, params)).run() : ours;
 
-    // Stock is spared two faults of its own window cache, which the pool has not: it never reuses a shared cell, and
-    // its dry run of several micro-batches loses tokens that the first still needs.
+    // These settings avoid two faults of stock's sliding-window cache, which the pool does not have: stock never reuses
+    // a shared cell, and its dry run of several micro-batches loses tokens that the first micro-batch still needs.
     if (ggml_paged_llama_check(paged.get()) == GGML_PAGED_OK) {
         params.swa_full = true;
-        // A hybrid's batches are split anyway, and PLaMo 2's result depends on where.
+        // A hybrid model's batches are split anyway, and PLaMo 2's result depends on where they are split.
         params.n_ubatch = llama_model_is_hybrid(model()) ? params.n_ubatch : 128;
     }
     params.kv_unified = llama_n_ctx_seq(paged.get()) == params.n_ctx;
-    const std::vector<float> stock = Story(Context(false, params)).tell();
+    const std::vector<float> stock = Scenario(Context(false, params)).run();
     params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     params.type_k = params.type_v = GGML_TYPE_F32;
-    const std::vector<float> exact = Story(Context(false, params)).tell();
+    const std::vector<float> reference = Scenario(Context(false, params)).run();
 
     printf(R"({"stock": %g, "paged": %g, "wrong": %g, "op_runs": %lld, "description": "%s"})",
-           largest_difference(stock, exact), largest_difference(ours, exact), largest_difference(wrong, exact),
-           static_cast<long long>(paged.stats().op_runs), description.c_str());
+           largest_difference(stock, reference), largest_difference(ours, reference),
+           largest_difference(wrong, reference), static_cast<long long>(paged.stats().op_runs), description.c_str());
 }

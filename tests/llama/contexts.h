@@ -1,4 +1,4 @@
-// llama.cpp contexts, paged and stock, of the model that TINY_MODEL names.
+// Test helpers that create and drive paged and stock llama.cpp contexts of the model that TINY_MODEL names.
 #pragma once
 
 #include "ggml_paged/llama.h"
@@ -20,7 +20,7 @@ inline llama_model * model() {
 
 inline int errors_logged = 0;
 
-// And silences the rest of the log.
+// Counts and prints the errors that llama.cpp logs, and silences the rest of its log.
 inline void count_errors() {
     const auto count = [](ggml_log_level level, const char * text, void *) {
         errors_logged += level == GGML_LOG_LEVEL_ERROR && fputs(text, stderr) >= 0 ? 1 : 0;
@@ -32,15 +32,15 @@ inline int vocabulary_size() {
     return llama_vocab_n_tokens(llama_model_get_vocab(model()));
 }
 
-// Where sequences start. Llama 4's chunks are 8,192 long whatever its file says, so its sequences start near the end of
-// one.
+// Returns the position at which sequences start. Llama 4's attention chunks are 8,192 tokens long whatever its file
+// says, so its sequences start near the end of a chunk.
 inline llama_pos origin() {
     std::array<char, 64> architecture{};
     llama_model_meta_val_str(model(), "general.architecture", architecture.data(), architecture.size());
     return strcmp(architecture.data(), "llama4") == 0 ? 8192 - 50 : 0;
 }
 
-// Infinite if the sizes differ or a value is NaN.
+// Returns infinity if the sizes differ or a value is NaN.
 inline float largest_difference(const std::vector<float> & a, const std::vector<float> & b) {
     float largest = a.size() == b.size() ? 0 : INFINITY;
     for (size_t i = 0; i < a.size() && largest < INFINITY; ++i) {
@@ -55,7 +55,7 @@ struct Token {
     llama_pos position;
     std::vector<llama_seq_id> owners;
 
-    // For a patch of an image, in place of the id.
+    // A patch of an image has these fields in place of the id.
     std::vector<float> embedding = {};
     llama_pos row = 0;
     llama_pos column = 0;
@@ -76,7 +76,7 @@ using State = std::vector<uint8_t>;
 class Context {
 public:
     explicit Context(bool paged, llama_context_params params = stock_params()) {
-        if (paged) { // the switch must imply both
+        if (paged) { // The paged path must turn both of these back on.
             params.kv_unified = false;
             params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
         }
@@ -100,7 +100,8 @@ public:
         return stats;
     }
 
-    // Every token's logits, or none if the batch does not fit. A context that pools has a 0 in their place.
+    // Returns every token's logits, or an empty list if the batch does not fit. A context that pools embeddings has no
+    // logits, and returns {0}.
     std::vector<float> decode(const std::vector<Token> & tokens) const {
         llama_batch_ext * batch = llama_batch_ext_init(get());
         for (const Token & token : tokens) {

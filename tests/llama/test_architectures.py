@@ -1,4 +1,4 @@
-"""Every architecture that llama.cpp can write a tiny model of. UPDATE_DOCS=1 rewrites the table in the docs."""
+"""Tests every architecture for which llama.cpp can write a tiny model. UPDATE_DOCS=1 rewrites the docs' table."""
 
 import json
 import os
@@ -17,7 +17,7 @@ PAGE = ROOT / "docs" / "architectures.md"
 
 @pytest.fixture(scope="module")
 def comparisons(architectures):
-    """See c/compare_model.cpp."""
+    """Runs compare_model.cpp on each model, and returns the results by name."""
 
     def compare(model):
         printed = run(BUILD / "bin" / "ggml-paged-compare-model", env={"TINY_MODEL": str(model)}).stdout
@@ -28,16 +28,16 @@ def comparisons(architectures):
         return dict(pool.map(compare, sorted(architectures.glob("*.gguf"))))
 
 
-def test_each_gives_stocks_logits(comparisons):
+def test_each_architecture_gives_stocks_logits(comparisons):
     assert {name: c for name, c in comparisons.items() if not c["paged"] <= c["tolerance"] < np.inf} == {}
 
 
-def test_nine_in_ten_of_those_with_a_kv_cache_run_the_op(comparisons):
+def test_nine_in_ten_architectures_with_a_kv_cache_run_the_op(comparisons):
     with_cache = [c for c in comparisons.values() if "has no KV cache" not in c["description"]]
     assert sum(c["op_runs"] > 0 for c in with_cache) >= 0.9 * len(with_cache) > 100
 
 
-def test_a_wrong_table_entry_fails_each_that_runs_the_op(comparisons):
+def test_a_wrong_table_entry_fails_each_architecture_that_runs_the_op(comparisons):
     assert {name: c for name, c in comparisons.items() if c["op_runs"] and c["wrong"] <= c["tolerance"]} == {}
 
 
@@ -61,7 +61,7 @@ def test_the_docs_table_is_current(comparisons):
 
 
 def failures_of_llama_cpps_context_test(models, folder, *flags):
-    """As (model, case)."""
+    """Returns the set of (model, case) pairs that fail."""
     options = ["--models", models, "-j", os.cpu_count(), "--logs", folder, "--logs-on-fail", "never", *flags]
     done = run(
         BUILD / "bin" / "test-llama-context",
@@ -85,7 +85,7 @@ def test_llama_cpps_context_test_passes_under_the_flag_wherever_it_passes_withou
 
 
 def error_of_reuse(model):
-    """A swapped prefix and a fork, against computing all. None if the model shares nothing."""
+    """Returns how far a swapped prefix and a fork move a logit, or None if the model cannot share prefixes."""
     try:
         engine = Engine(model, 1024, 4, threads=1, swap_bytes=1 << 30, swap_always=True)
     except (ggml_paged.UnsupportedError, ggml_paged.ModelError):
@@ -101,13 +101,13 @@ def error_of_reuse(model):
         return np.abs(np.array(rows[1:]) - rows[0]).max()
 
 
-def test_the_engine_swaps_and_forks_most_of_them_and_no_logit_moves(architectures, comparisons):
+def test_the_engine_swaps_and_forks_most_architectures_and_no_logit_moves(architectures, comparisons):
     errors = {name: error_of_reuse(architectures / f"{name}.gguf") for name in comparisons}
     assert {name: error for name, error in errors.items() if not (error or 0) <= comparisons[name]["tolerance"]} == {}
     assert sum(error is not None for error in errors.values()) >= len(errors) / 2
 
 
-def test_the_engine_finishes_with_each_that_generates(architectures, comparisons):
+def test_the_engine_finishes_with_each_architecture_that_generates(architectures, comparisons):
     finished = 0
     for name in comparisons:
         try:

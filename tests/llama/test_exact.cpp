@@ -1,7 +1,8 @@
 // Runs three sequences of TINY_MODEL alone, and then together in random batches, while they are saved, restored and
-// copied, and a fourth is shifted. Prints how many rows of logits are other bits, as JSON.
+// copied, and while a fourth sequence is shifted. Prints, as JSON, how many rows of logits differ in any bit.
 //
-// Arguments: the longest's length, the rounds, the KV type, and "off" to leave exact mode off.
+// The arguments are the length of the longest sequence, the number of rounds, the KV type, and optionally "off" to
+// leave exact mode off.
 #include "contexts.h"
 #include "cpp/common/ggml_types.h"
 
@@ -17,12 +18,12 @@ class Trial {
 public:
     Trial(int longest, ggml_type kv_type, bool exact) : kv_type_(kv_type), exact_(exact) {
         for (const int length : {longest, longest / 2, 23}) {
-            texts_.emplace_back(length);
-            std::generate(texts_.back().begin(), texts_.back().end(), [&] { return below(vocabulary_size()); });
+            tokens_.emplace_back(length);
+            std::generate(tokens_.back().begin(), tokens_.back().end(), [&] { return below(vocabulary_size()); });
         }
     }
 
-    // False if the context is refused.
+    // Returns false if exact mode refuses the model.
     bool run_alone() {
         const Context context(open(512, 1, 16, true));
         for (llama_seq_id sequence = 0; context.get() != nullptr && sequence < sequences; ++sequence) {
@@ -61,25 +62,25 @@ public:
 
 private:
     int below(int limit) { return static_cast<int>(random_() % limit); }
-    int length(llama_seq_id sequence) const { return static_cast<int>(texts_[sequence].size()); }
+    int length(llama_seq_id sequence) const { return static_cast<int>(tokens_[sequence].size()); }
 
-    llama_context * open(int ubatch, int threads, int block_size, bool keeps_passed_tokens) const {
+    llama_context * open(int ubatch, int threads, int block_size, bool swa_full) const {
         llama_context_params params = stock_params();
         params.n_ctx = 3 * length(0) + 512;
         params.n_ubatch = ubatch;
         params.n_threads = params.n_threads_batch = threads;
         params.type_k = params.type_v = kv_type_;
-        // Under YaRN, a shift by nothing still scales a key.
+        // Under YaRN, a K-shift by zero still scales a key.
         params.rope_scaling_type = LLAMA_ROPE_SCALING_TYPE_YARN;
         params.rope_freq_scale = 0.5F;
-        params.swa_full = keeps_passed_tokens;
+        params.swa_full = swa_full;
         const ggml_paged_llama_params options = {sizeof(options), true, block_size, exact_};
         return ggml_paged_llama_init(model(), params, &options);
     }
 
     void add(std::vector<Token> & tokens, llama_seq_id sequence, int first, int count) const {
         for (int i = first; i < first + count; ++i) {
-            tokens.push_back({texts_[sequence][i], origin() + i, {sequence}});
+            tokens.push_back({tokens_[sequence][i], origin() + i, {sequence}});
         }
     }
 
@@ -114,7 +115,7 @@ private:
     ggml_type kv_type_;
     bool exact_;
     std::mt19937 random_{1};
-    std::vector<std::vector<llama_token>> texts_;
+    std::vector<std::vector<llama_token>> tokens_;
     std::vector<std::vector<float>> alone_;
 };
 

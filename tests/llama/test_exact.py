@@ -1,4 +1,4 @@
-"""Exact mode: a sequence's logits are the bits that it gives alone. The controls have the mode off."""
+"""In exact mode a sequence's logits have the same bits in any batch as alone. The control cases turn the mode off."""
 
 import collections
 import functools
@@ -35,21 +35,21 @@ def wide_model(tmp_path_factory):
     return model
 
 
-def attention_of_the_last(chance, kernel, exact, case):
-    """The last query of a sequence that shares a prefix with the others, in a random batch."""
+def attention_of_the_last(rng, kernel, exact, case):
+    """Returns the output for the last query of a sequence that shares a prefix with the rest of a random batch."""
     q, k, v, options = case
-    length, others = len(k), chance.choice([0, 1, 7])
-    block = chance.choice([1, 16, 64])
+    length, others = len(k), rng.choice([0, 1, 7])
+    block = rng.choice([1, 16, 64])
     count = -(-length // block)
-    shared = chance.randrange(count)
-    order = np.array(chance.sample(range(2 * count), 2 * count))
+    shared = rng.randrange(count)
+    order = np.array(rng.sample(range(2 * count), 2 * count))
     pools = np.zeros((2, 2 * count, block, *k.shape[1:]), k.dtype)
     for pool, values in zip(pools, (k, v), strict=True):
         pool[order[np.arange(length) // block], np.arange(length) % block] = values
     tables = [np.concatenate([order[:shared], order[count + shared :]])] * others + [order[:count]]
-    q_lens = [chance.choice([1, 2])] * others + [chance.choice([1, 1, 4, 30, 200])]
+    q_lens = [rng.choice([1, 2])] * others + [rng.choice([1, 1, 4, 30, 200])]
     batch = (q[-sum(q_lens) :], *pools, tables, [length] * (others + 1), q_lens)
-    return ggml_paged.attention(*batch, threads=chance.choice([1, 2, 9]), kernel=kernel, exact=exact, **options)[-1]
+    return ggml_paged.attention(*batch, threads=rng.choice([1, 2, 9]), kernel=kernel, exact=exact, **options)[-1]
 
 
 @pytest.mark.parametrize("kernel", ggml_paged.kernels()[:-1])
@@ -67,49 +67,49 @@ def test_the_op_gives_a_query_the_same_bits_in_any_batch(kernel, length, heads, 
     values = np.random.default_rng(length)
     q = values.standard_normal((220, heads, dim), np.float32)
     case = (q, *values.standard_normal((2, length, 2, dim)).astype(np.float16), options)
-    chance = random.Random(0)
-    exact, usual = ([attention_of_the_last(chance, kernel, on, case) for _ in range(16)] for on in (True, False))
+    rng = random.Random(0)
+    exact, usual = ([attention_of_the_last(rng, kernel, on, case) for _ in range(16)] for on in (True, False))
     assert len({result.tobytes() for result in exact}) == 1 < len({result.tobytes() for result in usual})
-    assert np.abs(exact[0] - attention_of_the_last(chance, "reference", False, case)).max() < 1e-5
+    assert np.abs(exact[0] - attention_of_the_last(rng, "reference", False, case)).max() < 1e-5
 
 
-def logits_of(engine, texts, share):
-    """{(text, position): the bits seen there}. The last NEW tokens of each text are decoded."""
+def logits_of(engine, sequences, share):
+    """Returns {(sequence, position): the set of logits seen there}. Each sequence's last NEW tokens are decoded."""
     seen = collections.defaultdict(set)
     engine.generate(
-        [text[:-NEW] for text in texts],
+        [sequence[:-NEW] for sequence in sequences],
         NEW,
         ignore_eos=True,
         share=share,
-        forced_tokens=[text[-NEW:] for text in texts],
-        on_logits=lambda index, position, logits: seen[texts[index], position].add(logits.tobytes()),
+        forced_tokens=[sequence[-NEW:] for sequence in sequences],
+        on_logits=lambda index, position, logits: seen[sequences[index], position].add(logits.tobytes()),
     )
     return seen
 
 
 def differences_from_alone(model, kv_type, exact, seed):
-    """Counts the positions that differ, and what the engines went through."""
-    chance = random.Random(seed)
+    """Counts the positions whose logits differ from a run alone, and the hits, swaps and recomputes on the way."""
+    rng = random.Random(seed)
 
     def tokens(count):
-        return tuple(chance.choices(range(256), k=count))
+        return tuple(rng.choices(range(256), k=count))
 
     prefix = tokens(520)
-    texts = [prefix + tokens(chance.randrange(NEW, 70)) for _ in range(2)]
-    texts += [tokens(NEW + chance.randrange(1, 20)) for _ in range(7)]
+    sequences = [prefix + tokens(rng.randrange(NEW, 70)) for _ in range(2)]
+    sequences += [tokens(NEW + rng.randrange(1, 20)) for _ in range(7)]
     with Engine(model, 1024, 1, exact=exact, kv_type=kv_type, threads=1) as engine:
-        alone = logits_of(engine, texts, share=False)
+        alone = logits_of(engine, sequences, share=False)
 
     counts = collections.Counter()
-    # The small pools take only the short texts, whose prompts fit together but whose ends do not.
+    # The small pools take only the short sequences, whose prompts fit together but whose completions do not.
     for kv_tokens, swap_bytes in ((2048, 0), (192, 0), (192, 1 << 26)):
-        settings = {"threads": chance.randint(1, 3), "block_size": 1 << chance.randrange(6)}
-        settings |= {"batch_tokens": chance.choice([11, 35, 130, 512]), "exact": exact, "kv_type": kv_type}
+        settings = {"threads": rng.randint(1, 3), "block_size": 1 << rng.randrange(6)}
+        settings |= {"batch_tokens": rng.choice([11, 35, 130, 512]), "exact": exact, "kv_type": kv_type}
         if swap_bytes and "window" not in model.name:
             settings |= {"swap_bytes": swap_bytes, "swap_always": True}
         with Engine(model, kv_tokens, 9, **settings) as engine:
-            chance.shuffle(texts)
-            fitting = [text for text in texts if len(text) < kv_tokens]
+            rng.shuffle(sequences)
+            fitting = [sequence for sequence in sequences if len(sequence) < kv_tokens]
             for batch in (fitting, [tokens(190)], fitting):
                 for place, bits in logits_of(engine, batch, share=True).items():
                     counts["compared"] += place in alone
@@ -135,24 +135,24 @@ def test_with_the_mode_off_the_same_comparison_sees_differences(wide_model, fami
     assert differences_from_alone(wide_model(family), "f16", False, family)["unequal"] > 100
 
 
-def story(model, *arguments):
-    """See c/test_exact.cpp."""
+def run_scenario(model, *arguments):
+    """Runs test_exact.cpp."""
     done = run(BUILD / "bin" / "ggml-paged-test-exact", *arguments, env={"TINY_MODEL": str(model)})
     return json.loads(done.stdout) | {"log": done.stderr}
 
 
 @pytest.mark.parametrize("family", ["dense", "window"])
-def test_nor_does_a_restore_a_small_window_cache_or_the_shift_of_another_sequence(wide_model, family):
-    result = story(wide_model(family, "Q8_0"), 600, 3, "q8_0")
+def test_no_restore_small_window_cache_or_shift_of_another_sequence_changes_a_bit(wide_model, family):
+    result = run_scenario(wide_model(family, "Q8_0"), 600, 3, "q8_0")
     assert result["unequal"] == 0 < min(result["rows"], result["op_runs"])
-    assert family == "window" or result["shifts"] > 0  # a small window cache cannot shift
-    assert story(wide_model(family, "Q8_0"), 600, 1, "q8_0", "off")["unequal"] > 0
+    assert family == "window" or result["shifts"] > 0  # A small window cache cannot shift.
+    assert run_scenario(wide_model(family, "Q8_0"), 600, 1, "q8_0", "off")["unequal"] > 0
 
 
 def test_each_architecture_is_exact_or_is_refused_with_a_reason(architectures):
     models = sorted(architectures.glob("*.gguf"))
     with ThreadPoolExecutor(max(1, os.cpu_count() // 2)) as pool:
-        results = dict(zip(models, pool.map(lambda model: story(model, 90, 2, "f16"), models), strict=True))
+        results = dict(zip(models, pool.map(lambda model: run_scenario(model, 90, 2, "f16"), models), strict=True))
     assert {model.stem: result for model, result in results.items() if result["unequal"]} == {}
     assert all(result["op_runs"] > 0 or "exact mode is refused: " in result["log"] for result in results.values())
     assert sum(result["rows"] > 0 for result in results.values()) >= 120
@@ -165,7 +165,7 @@ def test_stock_attention_is_refused(tiny_model, monkeypatch):
 
 
 @gpus.emulator_only
-def test_layers_on_a_card_are_refused_and_with_none_the_card_is_left_alone(tiny_model):
+def test_layers_on_a_gpu_are_refused_and_with_none_the_gpu_is_left_alone(tiny_model):
     code = f"import ggml_paged; ggml_paged.Engine({str(tiny_model())!r}, 256, exact=True)"
     assert "exact mode is refused: it runs on the CPU alone" in python(code, gpus.on_emulator(), check=False).stderr
     done = cli("verify", "--exact", "--json", "-m", tiny_model(), "--sequences", 4, "-ngl", 0, env=gpus.on_emulator())
@@ -186,14 +186,14 @@ def test_a_stored_prefix_serves_only_the_mode_that_computed_it(tiny_model, tmp_p
     ("flags", "variable", "exact"),
     [(["--kv-exact"], "0", True), ([], "1", True), (["--kv-paged", "--no-kv-exact"], "1", False)],
 )
-def test_the_flag_or_the_variable_turns_it_on_with_the_paged_path(tiny_model, flags, variable, exact):
+def test_the_flag_or_the_variable_turns_on_exact_mode_and_the_paged_path(tiny_model, flags, variable, exact):
     options = ["-m", tiny_model(), "-npp", 8, "-ntg", 2, "-npl", 1, *flags]
     log = llama("llama-batched-bench", *options, env={"LLAMA_KV_EXACT": variable}).stderr
     assert "paged attention in 3 of 3 layers" in log
     assert ("; exact, with f16 on our kernel" in log) == exact
 
 
-def test_generate_takes_it(tiny_model):
+def test_the_generate_command_takes_the_exact_flag(tiny_model):
     options = ["generate", "-m", tiny_model(), "--prompts", "-", "-n", 2, "--kv-tokens", 256, "--exact"]
     assert "; exact, with" in cli(*options, stdin="one\n", env={"GGML_PAGED_VERBOSE": "1"}).stderr
 

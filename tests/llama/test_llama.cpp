@@ -1,4 +1,4 @@
-// llama.cpp's own API on a paged context, beside a stock one.
+// Makes the same llama.cpp API calls on a paged context and on a stock context, and compares the results.
 #include "contexts.h"
 #include "cpp/llama/paged_context.h"
 
@@ -34,7 +34,8 @@ public:
         return tokens;
     }
 
-    // Whether it fitted, which it must in both or in neither. Rounding moves a logit by about a thousandth.
+    // Returns whether the batch fitted, which must be the same in both contexts. The tolerance allows for rounding,
+    // which moves a logit by about a thousandth.
     bool decode(const std::vector<Token> & tokens) {
         const std::vector<float> expected = stock.decode(tokens);
         const int64_t earlier_runs = paged.stats().op_runs;
@@ -46,7 +47,7 @@ public:
     }
 };
 
-void the_switch_holds_for_one_context_alone() {
+void paging_is_enabled_for_one_context_alone() {
     Pair pair;
     CHECK(pair.decode(pair.continuation({0}, 40)));
     CHECK(pair.paged.stats().paged_layers == 3 && pair.paged.stats().op_runs == 6);
@@ -68,7 +69,9 @@ void whatever_fits_stock_fits_the_pool() {
 void a_token_may_belong_to_several_sequences() {
     Pair pair;
     CHECK(pair.decode(pair.continuation({0, 1, 2}, 21)));
-    pair.both([](llama_memory_t memory) { llama_memory_seq_cp(memory, 0, 1, -1, -1); }); // already its own
+    pair.both([](llama_memory_t memory) {
+        llama_memory_seq_cp(memory, 0, 1, -1, -1);
+    }); // Sequence 1 already has these cells.
     for (int sequence = 0; sequence < 3; ++sequence) {
         CHECK(pair.decode(pair.continuation({sequence}, 5)));
     }
@@ -93,7 +96,7 @@ void a_context_may_stop_being_causal() {
     }
 }
 
-void pooled_embeddings_are_stocks() {
+void pooled_embeddings_match_stock() {
     for (const auto pooling : {LLAMA_POOLING_TYPE_MEAN, LLAMA_POOLING_TYPE_LAST}) {
         llama_context_params params = stock_params();
         params.embeddings = true;
@@ -133,7 +136,7 @@ void one_sequences_context_shift_changes_no_bit_of_anothers_logits() {
     CHECK(!unshifted.empty() && logits_of_the_other(true) == unshifted);
 }
 
-void a_shift_with_no_room_moves_nothing_and_can_be_tried_again() {
+void a_shift_with_too_few_free_cells_changes_nothing_and_can_be_retried() {
     Pair pair;
     CHECK(pair.decode(pair.continuation({0, 1}, 200)));
     shift_context(pair.paged, 0);
@@ -146,7 +149,7 @@ void a_shift_with_no_room_moves_nothing_and_can_be_tried_again() {
     CHECK(pair.decode(pair.continuation({0}, 5)));
 }
 
-void a_prefix_whose_cells_are_moved_or_cleared_is_no_longer_offered() {
+void a_prefix_whose_cells_are_shifted_or_cleared_no_longer_hits() {
     Pair pair;
     ggml_paged::Tables & tables = *ggml_paged::PagedContext::of(*pair.paged.get())->tables();
     ggml_paged::Prefix prefix;
@@ -154,14 +157,14 @@ void a_prefix_whose_cells_are_moved_or_cleared_is_no_longer_offered() {
     for (const Token & token : prompt) {
         prefix.tokens.push_back(token.id);
     }
-    const auto blocks_offered = [&] { return tables.prefixes().locate(prefix, 4).size(); };
+    const auto blocks_hit = [&] { return tables.prefixes().locate(prefix, 4).size(); };
     CHECK(pair.decode(prompt));
     tables.prefixes().publish(0, prefix, 64);
-    CHECK(blocks_offered() == 4);
+    CHECK(blocks_hit() == 4);
     pair.both([](llama_memory_t memory) { llama_memory_seq_add(memory, 0, 40, -1, 3); });
-    CHECK(blocks_offered() == 2);
+    CHECK(blocks_hit() == 2);
     pair.both([](llama_memory_t memory) { llama_memory_clear(memory, true); });
-    CHECK(blocks_offered() == 0 && tables.pool().free_blocks() == tables.pool().blocks());
+    CHECK(blocks_hit() == 0 && tables.pool().free_blocks() == tables.pool().blocks());
 }
 
 void change_memory_at_random(Pair & pair) {
@@ -213,15 +216,15 @@ void after_random_copies_removals_and_restores_a_batch_fits_just_when_it_fits_st
 
 int main(int argc, char ** argv) {
     const test tests[] = {
-        TEST(the_switch_holds_for_one_context_alone),
+        TEST(paging_is_enabled_for_one_context_alone),
         TEST(whatever_fits_stock_fits_the_pool),
         TEST(a_token_may_belong_to_several_sequences),
         TEST(a_whole_state_passes_from_stock_to_paged),
         TEST(a_context_may_stop_being_causal),
-        TEST(pooled_embeddings_are_stocks),
+        TEST(pooled_embeddings_match_stock),
         TEST(one_sequences_context_shift_changes_no_bit_of_anothers_logits),
-        TEST(a_shift_with_no_room_moves_nothing_and_can_be_tried_again),
-        TEST(a_prefix_whose_cells_are_moved_or_cleared_is_no_longer_offered),
+        TEST(a_shift_with_too_few_free_cells_changes_nothing_and_can_be_retried),
+        TEST(a_prefix_whose_cells_are_shifted_or_cleared_no_longer_hits),
         TEST(after_random_copies_removals_and_restores_a_batch_fits_just_when_it_fits_stock),
     };
     return RUN_TESTS(tests, argc, argv);

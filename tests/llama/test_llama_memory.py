@@ -1,4 +1,4 @@
-"""Random llama_memory_* and decode calls, against a stock context for each sequence. See c/test_memory.cpp."""
+"""Runs test_memory.cpp, which checks random llama_memory_* and decode calls against stock contexts."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 
 from support import BUILD, run, with_a_wrong_block
 
-TOLERANCE = 0.005  # of the largest logit
+TOLERANCE = 0.005  # as a fraction of the largest logit
 
 
 def trial(model, *arguments, env=None):
@@ -14,21 +14,21 @@ def trial(model, *arguments, env=None):
     return json.loads(done.stdout)
 
 
-def test_a_pool_that_fills_refuses_batches_and_moves_and_goes_on(tiny_model):
+def test_a_full_pool_refuses_batches_and_shifts_and_keeps_working(tiny_model):
     result = trial(tiny_model(), 256)
     assert result["error"] < TOLERANCE
-    assert min(result["refused"], result["missed"], result["op_runs"]) > 0
-    assert result["moves"] > 50
+    assert min(result["refused"], result["failed_shifts"], result["op_runs"]) > 0
+    assert result["shifts"] > 50
 
 
-def test_a_wrong_table_entry_fails_it(tiny_model):
+def test_a_wrong_table_entry_fails_the_comparison(tiny_model):
     assert trial(tiny_model(), 256, env=with_a_wrong_block())["error"] > 10 * TOLERANCE
 
 
 def test_paged_placement_works_over_stock_attention(tiny_model):
     result = trial(tiny_model("gemma2"), 256, env={"GGML_PAGED_KERNEL": "stock"})
     assert result["error"] < TOLERANCE
-    assert result["op_runs"] == 0 < min(result["moves"], result["dropped"])
+    assert result["op_runs"] == 0 < min(result["shifts"], result["dropped"])
 
 
 def test_a_small_window_cache_reuses_shared_cells_and_refuses_nothing(tiny_model):
@@ -47,14 +47,14 @@ def test_a_small_window_cache_reuses_shared_cells_and_refuses_nothing(tiny_model
         ("mpt-dense", False),
     ],
 )
-def test_windows_chunks_mla_and_alibi(architectures, name, slides):
+def test_windows_chunks_mla_and_alibi_match_stock(architectures, name, slides):
     result = trial(architectures / f"{name}.gguf", 256)
     assert result["error"] < TOLERANCE
-    assert min(result["moves"], result["op_runs"]) > 0
+    assert min(result["shifts"], result["op_runs"]) > 0
     assert (result["dropped"] > 0) == slides
 
 
 def test_shared_cells_of_a_transposed_v_are_copied(architectures):
     result = trial(architectures / "grok-moe.gguf", 256)
     assert result["error"] < TOLERANCE
-    assert result["moves"] > 50
+    assert result["shifts"] > 50

@@ -1,5 +1,5 @@
-// Random llama_memory_* and decode calls on one paged context. The oracle is a stock context for each sequence, because
-// in a shared one seq_add and seq_div would move the other owners too.
+// Makes random llama_memory_* and decode calls on one paged context. The oracle is a separate stock context for each
+// sequence, because in one stock context seq_add and seq_div would also shift the other sequences that share a cell.
 #include "contexts.h"
 
 #include <random>
@@ -8,14 +8,14 @@ namespace {
 
 constexpr int sequences = 4;
 constexpr int rounds = 250;
-constexpr int longest = 150;
+constexpr int max_length = 150;
 
 class Trial {
 public:
     explicit Trial(llama_context_params params) : params_(params), paged_(true, with_sequences(params, sequences)) {
         params.n_ctx = 512;
         params.swa_full = true;
-        params.n_ubatch = 64; // stock's dry run of several micro-batches can lose tokens of a window
+        params.n_ubatch = 64; // Stock's dry run of several micro-batches can lose tokens of a window.
         for (int i = 0; i < sequences; ++i) {
             oracles_.emplace_back(false, with_sequences(params, 1));
         }
@@ -33,8 +33,9 @@ public:
                 check();
             }
         }
-        printf(R"({"error": %g, "refused": %d, "moves": %d, "missed": %d, "dropped": %d, "op_runs": %lld})",
-               error_ / scale_, refused_, moves_, missed_, dropped_, static_cast<long long>(paged_.stats().op_runs));
+        printf(R"({"error": %g, "refused": %d, "shifts": %d, "failed_shifts": %d, "dropped": %d, "op_runs": %lld})",
+               error_ / scale_, refused_, shifts_, failed_shifts_, dropped_,
+               static_cast<long long>(paged_.stats().op_runs));
     }
 
 private:
@@ -71,7 +72,7 @@ private:
     void decode(const std::vector<int> & counts) {
         std::vector<Token> batch;
         for (int sequence = 0; sequence < sequences; ++sequence) {
-            if (lengths_[sequence] + counts[sequence] > longest) {
+            if (lengths_[sequence] + counts[sequence] > max_length) {
                 remove(sequence);
             }
             lengths_[sequence] *= paged_.end_of(sequence) > 0 ? 1 : 0;
@@ -109,7 +110,8 @@ private:
         const int from = paged_.end_of(sequence) - draw(paged_.end_of(sequence) - start_of(sequence));
         const int count = 1 + draw(30);
         const int kind = draw(24);
-        // Once a window has dropped tokens that the oracle keeps, the calls that would bring them into view differ.
+        // Once the sliding window has dropped tokens that the oracle keeps, skip the calls that would bring those
+        // tokens back into the window, because the results would differ.
         const bool is_whole = start_of(sequence) == oracles_start(sequence);
         if (kind < 6) {
             copy(sequence, other, kind == 0 ? from - count : -1, kind < 2 && is_whole ? from : -1);
@@ -117,11 +119,11 @@ private:
             on_both(llama_memory_seq_rm, sequence, from, kind < 8 ? -1 : from + count);
         } else if (kind < 13 && is_whole) { // a context shift
             on_both(llama_memory_seq_rm, sequence, from, from + count);
-            move(llama_memory_seq_add, sequence, from + count, -1, -count);
-        } else if (kind < 15 && is_whole) { // part of it may fall below zero
-            move(llama_memory_seq_add, sequence, kind == 13 ? from : -1, -1, kind == 13 ? count : -count);
+            shift(llama_memory_seq_add, sequence, from + count, -1, -count);
+        } else if (kind < 15 && is_whole) { // Some positions may fall below zero.
+            shift(llama_memory_seq_add, sequence, kind == 13 ? from : -1, -1, kind == 13 ? count : -count);
         } else if (kind < 17 && is_whole) {
-            move(llama_memory_seq_div, sequence, from, from + count, 2);
+            shift(llama_memory_seq_div, sequence, from, from + count, 2);
         } else if (kind == 17 || kind == 18) {
             exchange_states(sequence, other);
         } else if (kind == 19) {
@@ -133,7 +135,7 @@ private:
         }
     }
 
-    // An oracle's state would lose a shift that is still to be applied. A decode applies it.
+    // A saved state would lose a K-shift that is still pending, so decode a token to apply the shift.
     static void apply_shifts(const Context & context, int sequence) {
         const llama_pos end = context.end_of(sequence);
         context.decode({{0, end, {sequence}}});
@@ -154,7 +156,7 @@ private:
     }
 
     template <typename Call>
-    void move(Call call, int sequence, llama_pos begin, llama_pos end, int amount) {
+    void shift(Call call, int sequence, llama_pos begin, llama_pos end, int amount) {
         if (!llama_memory_can_shift(paged_.memory())) {
             return;
         }
@@ -163,17 +165,17 @@ private:
         call(paged_.memory(), sequence, begin, end, amount);
         if (errors_logged == errors) {
             call(oracles_[sequence].memory(), 0, begin, end, amount);
-            ++moves_;
-            remove_if_a_window_has_dropped_some(sequence); // to make room for the copies
+            ++shifts_;
+            remove_if_a_window_has_dropped_some(sequence); // The copies may have taken the cells of expired tokens.
             return;
         }
         CHECK(paged_.save(sequence) == before);
         CHECK(paged_.decode({{0, paged_.end_of(sequence), {sequence}}}).empty());
         remove(sequence);
-        ++missed_;
+        ++failed_shifts_;
     }
 
-    // Each loads what the other saved.
+    // The paged context and the oracle each load the state that the other saved.
     void exchange_states(int source, int target) {
         remove(target);
         apply_shifts(paged_, target);
@@ -194,9 +196,13 @@ private:
         CHECK(paged_.load(stock.save()));
     }
 
-    // -1: none.
+    // Removes every sequence but `kept`, or all of them if `kept` is -1.
     void keep(int kept) {
-        kept < 0 ? llama_memory_clear(paged_.memory(), false) : llama_memory_seq_keep(paged_.memory(), kept);
+        if (kept < 0) {
+            llama_memory_clear(paged_.memory(), false);
+        } else {
+            llama_memory_seq_keep(paged_.memory(), kept);
+        }
         for (int sequence = 0; sequence < sequences; ++sequence) {
             if (sequence != kept) {
                 llama_memory_clear(oracles_[sequence].memory(), false);
@@ -207,19 +213,19 @@ private:
     llama_context_params params_;
     Context paged_;
     std::vector<Context> oracles_;
-    std::array<int, sequences> lengths_{}; // no less than the cells that each holds
+    std::array<int, sequences> lengths_{}; // [sequence]: an upper bound on the sequence's cells
     std::mt19937 random_{1};
     float error_ = 0;
     float scale_ = 0;
     int refused_ = 0;
-    int moves_ = 0;
-    int missed_ = 0;
+    int shifts_ = 0;
+    int failed_shifts_ = 0;
     int dropped_ = 0;
 };
 
 } // namespace
 
-// CELLS [small-window]. Prints what happened, as JSON. test_llama_memory.py judges.
+// The arguments are CELLS [small-window]. Prints counts of what happened as JSON, which test_llama_memory.py checks.
 int main(int argc, char ** argv) {
     CHECK(argc > 1);
     count_errors();

@@ -1,4 +1,4 @@
-"""llama.cpp's own programs, with the flag and without."""
+"""Tests llama.cpp's own programs with and without --kv-paged."""
 
 import re
 from pydoc_data.topics import topics
@@ -37,7 +37,7 @@ def test_the_flag_or_the_variable_turns_paging_on_and_one_line_says_so(tiny_mode
 
 
 def mean_kl_divergence(model, folder, chunks, runs):
-    """Against stock with f32 KV, for each (flags, environment) of `runs`."""
+    """Returns the mean KL divergence from stock with f32 KV, for each (flags, environment) of `runs`."""
     (folder / "text").write_text(REAL_TEXT)
     common = ["-m", model, "-c", 512, "--chunks", chunks, "--kl-divergence-base", folder / "logits"]
     llama("llama-perplexity", *common, "-f", folder / "text", *STOCK_F32)
@@ -52,7 +52,7 @@ def mean_kl_divergence(model, folder, chunks, runs):
 
 
 def test_a_wrong_block_reaches_llama_cpps_programs_only_under_the_flag(tiny_model, tmp_path):
-    together = ["-kvu", "-ub", 2048]  # the fault needs two sequences in one micro-batch
+    together = ["-kvu", "-ub", 2048]  # The injected fault needs two sequences in one micro-batch.
     flagged = ["--kv-paged", *together]
     runs = [(flagged, {}), (flagged, with_a_wrong_block()), (together, with_a_wrong_block())]
     paged, broken, stock = mean_kl_divergence(tiny_model(), tmp_path, 4, runs)
