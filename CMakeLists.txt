@@ -7,7 +7,7 @@ if(EXISTS ${PROJECT_SOURCE_DIR}/manifest.json)
     return()
 endif()
 if(TARGET ggml-paged::ggml-paged)
-    return() # a patched llama.cpp, or an installed package, has brought it
+    return() # A patched llama.cpp or an installed package has already defined our targets.
 endif()
 
 set(brings_ggml ON)

@@ -10,7 +10,7 @@ list(FILTER cxx_libraries INCLUDE REGEX "^-l(.*c\\+\\+.*|m)$")
 list(JOIN cxx_libraries " " cxx_libraries)
 set(static_libraries "${cuda_libraries} ${cxx_libraries} -pthread")
 
-# The CPU back end, unless ggml loads it at run time.
+# Programs link the CPU back end, unless ggml loads it at run time.
 if((TARGET ggml-cpu OR TARGET ggml::ggml-cpu) AND NOT GGML_BACKEND_DL)
     set(cpu_library " -lggml-cpu")
 endif()
@@ -33,7 +33,7 @@ if(NOT GGML_PAGED_LLAMA)
     return()
 endif()
 
-# The shared libraries that `target` needs, itself included.
+# Collects the shared libraries that `target` needs, itself included.
 function(ggml_paged_collect_libraries target result)
     get_target_property(imported ${target} IMPORTED)
     get_target_property(aliased ${target} ALIASED_TARGET)
@@ -61,8 +61,9 @@ endforeach()
 # Some of llama.cpp's header lists are relative to their own folders, and would be sought in ours.
 set_target_properties(${libraries} PROPERTIES PUBLIC_HEADER "" PRIVATE_HEADER "")
 
-# A process loads one library of each name, so under theirs llama.cpp's would stand in for another program's, such as
-# llama-cpp-python's. They become libllama.so.paged and so on. Those that programs link keep their plain names beside that.
+# A process loads only one library of each name, so our libllama would stand in for another package's, such as
+# llama-cpp-python's. So llama.cpp's libraries become libllama.so.paged and so on. The libraries that programs link
+# against keep their plain names too.
 foreach(library ${libraries})
     if(NOT library MATCHES "^ggml-paged")
         set_property(TARGET ${library} PROPERTY VERSION)
@@ -81,6 +82,6 @@ if(GGML_PAGED_TOOLS)
 endif()
 configure_file(cmake/ggml-paged-llama.pc.in ggml-paged-llama.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/ggml-paged-llama.pc DESTINATION lib/pkgconfig)
-install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/ggml-paged DESTINATION share) # for `ggml-paged patch`
+install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/ggml-paged DESTINATION share) # `ggml-paged patch` copies these.
 install(FILES ${GGML_PAGED_LLAMA_TREE}/LICENSE DESTINATION licenses/llama.cpp)
 install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/licenses/ DESTINATION licenses/llama.cpp OPTIONAL)

@@ -1,8 +1,8 @@
-# Inside a patched llama.cpp. All our code becomes part of libllama, so whatever builds, installs or packages that
-# library needs no change.
+# The build inside a patched llama.cpp. Our code becomes part of llama.cpp's own libraries, so whatever builds, installs
+# or packages them needs no change.
 
 if(DEFINED GGML_PAGED_LLAMA_TREE)
-    return() # ggml-paged's own build, which compiles its checkout and keeps libggml-paged apart
+    return() # This is ggml-paged's own build, which compiles its checkout and keeps libggml-paged apart.
 endif()
 get_filename_component(GGML_PAGED_LLAMA_TREE ${PROJECT_SOURCE_DIR} DIRECTORY)
 

@@ -14,7 +14,7 @@ target_link_libraries(ggml-paged-test-cuda PRIVATE ggml-paged)
 add_library(gpu-memory SHARED cuda/gpu_memory.cpp)
 target_link_libraries(gpu-memory PRIVATE ggml-paged)
 
-# It must keep libggml-paged as a dependency, though it finds the real function by name.
+# The library must keep libggml-paged as a dependency, though it finds the real function by name.
 add_library(wrong-block SHARED c/wrong_block.c)
 target_link_libraries(wrong-block PRIVATE ggml-paged ${CMAKE_DL_LIBS})
 target_link_options(wrong-block PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-as-needed>)
@@ -22,7 +22,7 @@ target_link_options(wrong-block PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-as-ne
 add_library(fake-meminfo SHARED c/fake_meminfo.cpp)
 target_link_libraries(fake-meminfo PRIVATE ${CMAKE_DL_LIBS})
 
-# These print what they measured, for test_llama_memory.py, test_exact.py and test_architectures.py.
+# These programs print what they measured, for test_llama_memory.py, test_exact.py and test_architectures.py.
 add_executable(ggml-paged-test-exact llama/test_exact.cpp)
 target_link_libraries(ggml-paged-test-exact PRIVATE llama)
 
@@ -36,7 +36,7 @@ if(GGML_PAGED_TOOLS)
     add_library(flush-log SHARED c/flush_log.cpp)
     target_link_libraries(flush-log PRIVATE llama-common)
 
-    # llama.cpp's own, where the tree has them. The first writes a tiny model of each architecture.
+    # These are llama.cpp's own tests, where the tree has them. The first writes a tiny model of each architecture.
     foreach(name llama-archs llama-context)
         file(GLOB sources ${GGML_PAGED_LLAMA_TREE}/tests/test-${name}.cpp ${GGML_PAGED_LLAMA_TREE}/tests/${name}/*.cpp)
         if(sources)

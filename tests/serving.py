@@ -31,7 +31,7 @@ def body(prompt, tokens, **options):
 
 
 def complete(server, prompt, tokens=12, **options):
-    """A list of prompts arrives all at once, and gives a list."""
+    """The prompts of a list arrive together, and the result is then a list too."""
     return server.ask("/completion", body(prompt, tokens, **options))
 
 
@@ -41,7 +41,7 @@ def cached(server, prompt, **options):
 
 @contextlib.contextmanager
 def endless(server, prompt, **options):
-    """An answer that has begun, and that goes on until the block is left. The server must shift its context."""
+    """Starts an answer that goes on until the `with` block is left. The server must have context shift on."""
     with contextlib.closing(server.stream("/completion", body(prompt, -1, **options))) as events:
         next(events)
         yield events
@@ -65,7 +65,7 @@ def wait_until(server, **wanted):
 
 
 def largest_regret(model, asked, answers, **options):
-    """How far below stock's best token the worst of the chosen ones is. Stock computes each prompt alone."""
+    """Returns the largest gap between stock's best logit and the chosen token's. Stock computes each prompt alone."""
     regrets = []
     with Engine(model, 2048, 1, paged=False) as stock:
         for prompt, answer in zip(asked, answers, strict=True):

@@ -35,11 +35,11 @@ def _ask(engine, files, tally, request):
         with contextlib.closing(engine.stream(request.question.prompt, **options)) as stream:
             tally.judge_start(request, [token.token for token in itertools.islice(stream, request.leaves_after + 1)])
     elif request.streams:
-        tally.judge(request, _answer_in(list(engine.stream(request.question.prompt, **options))), 0)  # It has no count.
+        tally.judge(request, _answer_in(list(engine.stream(request.question.prompt, **options))), 0)
     else:
         completions = engine.generate([request.question.prompt], n=request.n, **options)
         assert len(completions) == request.n
-        for completion in completions:  # the later ones count what they took from the first as cached
+        for completion in completions:  # Later answers count what they share with the first as cached.
             tally.judge(request, _answer_in(completion.logprobs), completions[0].cached_tokens)
 
 
@@ -59,7 +59,7 @@ def run_engine(files, chance, answers, requests_a_run):
         traffic = Traffic(chance, kind, functools.partial(_ask_alone, oracle, files))
         for run in itertools.count():
             if tally.counts["answers"] >= answers and run >= 2:
-                return tally
+                break
             setting = {"batch_tokens": chance.choice([19, 64, 512]), "kv_tokens": 256}
             if run >= 2:
                 setting |= {"block_size": chance.choice([4, 16, 16, 32]), "kv_tokens": chance.choice([256, 512])}
@@ -75,3 +75,4 @@ def run_engine(files, chance, answers, requests_a_run):
             tally.add(drafted=stats.drafted_tokens, accepted=stats.accepted_tokens)
             if oracle.info.shares_prefixes:
                 assert_no_secret_in(store)
+    return tally

@@ -12,7 +12,7 @@ _DRAFTS = ("--spec-draft-p-min", 0, "--spec-draft-n-max", 3)
 class Kind:
     architecture: str
     kv_type: str = "f16"
-    flags: tuple = ()  # for the server under test, and not for the oracle
+    flags: tuple = ()  # The oracle does not get these.
     drafts: str | None = None  # the server's --spec-type
     adapters: int = 0
     has_store: bool = False
@@ -37,7 +37,7 @@ KINDS = {
 
 @dataclass
 class Files:
-    """A kind's models, written into `folder`."""
+    """Writes the models of one kind into `folder`."""
 
     kind: Kind
     folder: object
@@ -67,7 +67,7 @@ class Files:
         ]
 
     def server_flags(self):
-        """The draft model is the model itself, but for one letter that it never guesses."""
+        """The draft model is the model itself, but for one letter that it never drafts."""
         flags = [*self.oracle_flags(), *self.kind.flags]
         if self.kind.drafts:
             flags += ["--spec-type", self.kind.drafts, *_DRAFTS]

@@ -13,7 +13,7 @@ from .tally import Tally, assert_no_secret_in
 from .traffic import Answer, Traffic
 
 SLOTS = 6
-SLOT_SHARE = 0.12  # of the requests, that name a slot
+SLOT_SHARE = 0.12  # This share of the requests name a slot.
 SLOT_ACTION_SHARE = 0.06
 
 
@@ -28,7 +28,7 @@ def _body(question, kind):
 
 
 def _answer_in(parts):
-    """A whole response, or the events of a stream."""
+    """Reads a whole response, or the events of a stream."""
     positions = [position for part in parts for position in part.get("completion_probabilities", [])]
     return Answer(
         [token for part in parts for token in part["tokens"]],
@@ -66,7 +66,7 @@ def _ask(server, kind, tally, request, slot):
 
 
 def _move_slot(server, tally, source, target, erases):
-    """Through a file, whatever the source holds by then."""
+    """Saves a slot to a file and restores the file, whatever the slot holds by then."""
     file = {"filename": f"slot-{threading.get_ident()}"}
     saved = server.ask(f"/slots/{source}?action=save", file)["n_saved"]
     if erases:
@@ -77,7 +77,7 @@ def _move_slot(server, tally, source, target, erases):
 
 
 def _setting(chance, run):
-    """The first runs have the tightest pool, so that the quick form pauses too."""
+    """The first runs have the tightest pool, so that the quick form preempts too."""
     flags = ["-np", SLOTS, "-c", 256 if run < 2 else chance.choice([256, 512, 1024])]
     flags += chance.choice([[], ["-b", 64, "-ub", 32], ["-b", 48, "-ub", 19], ["-b", 128, "-ub", 64]])
     if run >= 2:
@@ -112,12 +112,12 @@ def run_server(files, chance, answers, requests_a_run):
         traffic = Traffic(chance, kind, functools.partial(_ask_alone, oracle, kind))
         for run in itertools.count():
             if tally.counts["answers"] >= answers and run >= 2:
-                return tally
+                break
             saves = run % 2 == 1
             setting = _setting(chance, run)
             tally.setting = f"run {run}, {' '.join(map(str, setting))}"
             with local_server(*flags, *setting, *(["--slot-save-path", files.folder] if saves else [])) as server:
-                if not saves:  # or else an idle slot would keep a private request, so that its client could save it
+                if not saves:  # With --slot-save-path an idle slot keeps a private request, so that it can be saved.
                     before = server.metrics()["store_bytes"]
                     left = _play(server, [asks(server, traffic.request(True)) for _ in range(requests_a_run // 6)], 8)
                     traces = {name: left[name] for name in ("blocks_cached", "swap_bytes", "store_bytes")}
@@ -134,3 +134,4 @@ def run_server(files, chance, answers, requests_a_run):
             assert server.process.returncode == 0
             if kind.has_store:
                 assert_no_secret_in(store)
+    return tally

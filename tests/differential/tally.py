@@ -11,7 +11,7 @@ class Tally:
     def __init__(self):
         self.counts = Counter()
         self.wrong = []
-        self.setting = ""  # of the run under way, for the report of a wrong answer
+        self.setting = ""  # The report of a wrong answer names the settings of its run.
         self._lock = threading.Lock()
 
     def add(self, **counts):
@@ -32,7 +32,7 @@ class Tally:
         self.add(answers=1, cached_tokens=cached)
 
     def judge_start(self, request, tokens):
-        """Of a stream whose client has left."""
+        """Judges the part of a stream that came before its client left."""
         right = request.right.tokens[: request.leaves_after + 1]
         self._record(request, ["first tokens"] if tokens != right else [], None)
         self.add(disconnects=1)

@@ -1,4 +1,4 @@
-"""No wrong token: the server and the engine under seeded traffic, against an oracle. See differential/."""
+"""No wrong token: the server and the engine under seeded traffic, against an oracle."""
 
 import os
 import random
@@ -10,7 +10,7 @@ from differential.kinds import KINDS, Files
 from differential.server import run_server
 
 SEED = os.environ.get("DIFFERENTIAL_SEED", "0")
-SERVER_ANSWERS = int(os.environ.get("DIFFERENTIAL_ANSWERS", "4000"))  # of each kind, in the long form
+SERVER_ANSWERS = int(os.environ.get("DIFFERENTIAL_ANSWERS", "4000"))  # This is for each kind in the long form.
 LONG = pytest.mark.slow
 
 # A run with another block size finds the earlier runs' files in the store.

@@ -13,20 +13,20 @@ SECRET = (251, 252, 253, 254)
 
 @dataclass(frozen=True)
 class Question:
-    """All that may change an answer."""
+    """Holds everything that may change an answer."""
 
     prompt: tuple
     tokens: int
     stop: tuple = ()
-    seed: int | None = None  # greedy without
-    adapter: tuple | None = None  # its index and its scale
+    seed: int | None = None  # Without a seed the answer is greedy.
+    adapter: tuple | None = None  # (index, scale)
 
 
 @dataclass(frozen=True)
 class Answer:
     tokens: list
     text: str
-    logprobs: list  # at each position, of the likeliest tokens
+    logprobs: list  # These are the likeliest tokens' at each position.
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class Request:
     n: int
     salt: str | None
     private: bool
-    must_miss: bool  # no request before it had its salt, or it is private
+    must_miss: bool  # The request is private, or no earlier one had its salt.
     priority: int
     streams: bool
-    leaves_after: int | None  # so many tokens of its stream
+    leaves_after: int | None  # The client disconnects after this many tokens.
 
 
 class Traffic:
@@ -76,7 +76,7 @@ class Traffic:
         is_secret = private and chance.random() < 0.5
         n = chance.choices([1, 2, 3], [10, 1, 1])[0]
         streams = n == 1 and chance.random() < 0.3
-        # With a draft, the sampler's draws depend on how many guesses a step has room for.
+        # With a draft, the sampler's draws depend on how many drafts a step has room for.
         is_sampled = n == 1 and not self._kind.drafts and chance.random() < 0.2
         question = Question(
             SECRET + prompt if is_secret else prompt,

@@ -1,4 +1,4 @@
-"""llama-server under the flag: it queues and pauses, and its answers stay stock's."""
+"""llama-server under the flag: it queues and preempts, and its answers stay stock's."""
 
 import contextlib
 import itertools
@@ -51,7 +51,7 @@ def test_stock_fails_where_the_pool_is_tight(tiny_model):
     ],
     ids=str,
 )
-def test_requests_are_paused_and_all_get_stocks_tokens(tiny_model, flags, swaps):
+def test_requests_are_preempted_and_all_get_stocks_tokens(tiny_model, flags, swaps):
     with paged_server(tiny_model(), *TIGHT, *flags) as server:
         answers = complete(server, CROWD, 200)
         metrics = server.metrics()
@@ -61,7 +61,7 @@ def test_requests_are_paused_and_all_get_stocks_tokens(tiny_model, flags, swaps)
     assert_stocks(tiny_model(), CROWD, answers, 200)
 
 
-def test_other_kinds_of_cache_are_parked_whole(other_kind):
+def test_other_kinds_of_cache_are_swapped_out_whole(other_kind):
     asked = prompts(30, 50, 17, 41)
     with paged_server(other_kind, "-c", 256, "-np", 4) as server:
         answers = complete(server, asked, 70)
@@ -107,12 +107,12 @@ def test_one_request_may_use_the_whole_pool_and_a_larger_is_refused(tiny_model, 
     assert_stocks(tiny_model(architecture), asked, answers, 11)
 
 
-def test_a_draft_model_is_paused_too(tiny_model):
+def test_a_draft_model_is_preempted_too(tiny_model):
     with paged_server(tiny_model(), *TIGHT, *drafting(tiny_model())) as server:
         answers = complete(server, CROWD, 200)
         assert server.metrics()["preemptions_total"] > 0
         assert server.log().count("paged attention in 3 of 3 layers") == 2
-    # The draft does not know which tokens are banned, so some of its guesses are rolled back.
+    # The draft model does not know which tokens are banned, so some of its drafts are rolled back.
     drafted, accepted = (sum(a["timings"][key] for a in answers) for key in ("draft_n", "draft_n_accepted"))
     assert 0 < accepted < drafted
     assert_stocks(tiny_model(), CROWD, answers, 200)
@@ -176,7 +176,7 @@ def test_every_action_that_waits_for_a_slot_runs_before_the_next_request_takes_i
         assert later.result()["tokens_predicted"] == 1
 
 
-def test_a_higher_priority_pauses_a_lower_and_passes_it_in_the_queue(tiny_model):
+def test_a_higher_priority_preempts_a_lower_and_passes_it_in_the_queue(tiny_model):
     first, second = prompts(400, 400)
     with ThreadPoolExecutor(2) as pool, paged_server(tiny_model(), "-c", 512, "-np", 2, "--context-shift") as server:
         with endless(server, first, n_keep=380):
@@ -188,24 +188,24 @@ def test_a_higher_priority_pauses_a_lower_and_passes_it_in_the_queue(tiny_model)
             high = pool.submit(complete, server, [*second, 1], id_slot=0, priority=1000, cache_salt="fresh")
             wait_until(server, requests_deferred=2)
         assert low.result()["tokens_evaluated"] + 1 == high.result()["tokens_evaluated"]
-        assert server.ask("/slots")[0]["n_prompt_tokens"] == 400 + 11  # that of the last to run
+        assert server.ask("/slots")[0]["n_prompt_tokens"] == 400 + 11  # The slot shows the request that ran last.
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
-def test_a_client_that_leaves_while_paused_frees_what_was_swapped(tiny_model, architecture):
+def test_a_client_that_leaves_while_preempted_frees_what_was_swapped(tiny_model, architecture):
     first, second = prompts(1000, 1900)
     flags = ["-c", 2048, "-np", 2, "--context-shift", "--swa-full"]
     with paged_server(tiny_model(architecture), *flags) as server:
         with contextlib.ExitStack() as leaving:
             leaving.enter_context(endless(server, first, n_keep=900))
             with endless(server, second, n_keep=1880, priority=1000) as events:
-                # By then it has filled the pool, and swaps nothing more out.
+                # By then the request has filled the pool, and nothing more is swapped out.
                 assert len(list(itertools.islice(events, 600))) == 600
                 held = wait_until(server, requests_waiting=1)["swap_bytes"]
                 leaving.close()
                 left = wait_until(server, requests_waiting=0, requests_processing=1)["swap_bytes"]
         wait_until(server, blocks_used=0)
-    token_bytes = 256  # at least, in either model
+    token_bytes = 256  # A token takes at least this much in either model.
     assert held - left > 800 * token_bytes
 
 

@@ -15,7 +15,7 @@ def bits_of(answer):
 
 
 def answers_to_one_request(model, *flags, **options):
-    """Alone, and then four times among others. Also the number of preemptions."""
+    """Returns the answer alone and four times among other requests, and the number of preemptions."""
     same, *others = prompts(50, 20, 90, 33, 61)
     with paged_server(model, "-np", 8, *flags) as server:
         answers = [complete(server, same, 100, n_probs=1, **options)]

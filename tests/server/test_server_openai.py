@@ -30,7 +30,7 @@ def chat(server):
         yield ask
 
 
-def test_streams_several_answers_schemas_and_stop_strings_while_requests_are_paused(server, chat):
+def test_streams_several_answers_schemas_and_stop_strings_while_requests_are_preempted(server, chat):
     def counting(start):
         """A grammar with one sentence, so that a token lost or repeated shows."""
         text = " ".join(str(number) for number in range(start, start + 30))

@@ -9,7 +9,7 @@ from tiny_models import write_tiny_model
 TEXT = "The same long question, from two users. " * 5
 CHAT = [{"role": "user", "content": TEXT}]
 
-# The request, and where the answer counts the tokens that it has reused.
+# Each route has a request, and the place in its answer that counts the reused tokens.
 ROUTES = {
     "/completion": ({"prompt": TEXT, "n_predict": 1}, "timings.cache_n"),
     "/v1/completions": ({"prompt": TEXT, "max_tokens": 1}, "usage.prompt_tokens_details.cached_tokens"),
@@ -63,7 +63,7 @@ def assert_no_trace(server):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "qwen35"])
-def test_private_requests_that_were_paused_leave_nothing(tiny_model, tmp_path, architecture):
+def test_private_requests_that_were_preempted_leave_nothing(tiny_model, tmp_path, architecture):
     flags = ["--kv-store", tmp_path / "store"] if architecture == "llama" else []
     with paged_server(tiny_model(architecture), "-c", 256, "-np", 4, *flags) as server:
         complete(server, prompts(*[92] * 4), 120, cache_prompt=False)

@@ -73,7 +73,7 @@ def test_it_reuses_what_stock_does(tiny_model, tmp_path, architecture, scene, sl
 
 
 def test_restored_kv_gives_stocks_tokens_from_any_slot_and_stays_out_of_the_store(tiny_model, tmp_path):
-    """Two answers that take turns scatter the saved slot's blocks, so that its file is not in the order of its tokens."""
+    """Two answers that take turns scatter the saved slot's blocks, so that its file is not in token order."""
     flags = ["-c", 1024, "-np", 3, "--slot-save-path", tmp_path]
     with paged_server(tiny_model(), *flags) as server:
         complete(server, OTHER[:200], 1, id_slot=1)

@@ -44,7 +44,7 @@ def test_a_salt_keeps_prompts_apart_and_cache_prompt_false_keeps_one_out(tiny_mo
         assert cached(server, STEM) >= 304
 
 
-def test_a_live_request_lends_its_prompt(tiny_model):
+def test_a_live_request_shares_its_prompt(tiny_model):
     with paged_server(tiny_model(), *ROOMY, "--context-shift") as server, endless(server, STEM):
         assert cached(server, [*STEM, 1]) >= 320
 
@@ -67,7 +67,7 @@ def test_other_kinds_of_cache_share_where_every_layer_can_go_on(other_kind):
         answers = [complete(server, prompt, 8, id_slot=slot) for slot, prompt in enumerate(asked, 1)]
     longer, edited, _ = (answer["timings"]["cache_n"] for answer in answers)
     assert longer == 97
-    assert 86 <= edited <= 88  # from a checkpoint, if not from the cells
+    assert 86 <= edited <= 88  # It resumes from the cells or from a checkpoint.
     assert_stocks(other_kind, asked, answers, 8)
 
 

@@ -9,7 +9,7 @@ from tiny_models import WINDOW, write_tiny_model
 
 
 def reused_rightly(server, prompt, **options):
-    """How many tokens were reused, once the logits are known to be right. The slot then holds nothing."""
+    """Checks the logits, and returns how many tokens were reused. The slot then holds nothing."""
     reused, alone = (complete(server, prompt, 1, n_probs=3, cache_prompt=reuse, **options) for reuse in (True, False))
     assert reused["completion_probabilities"] == alone["completion_probabilities"]
     return reused["timings"]["cache_n"]
@@ -35,7 +35,7 @@ def test_drafts_are_rolled_back_though_prompts_on_either_side_share_their_batch(
     with paged_server(model, *flags) as server:
         alone = complete(server, middle, 400, n_probs=1, cache_prompt=False)
         with contextlib.closing(server.stream("/completion", body(middle, 400, n_probs=1, id_slot=1))) as events:
-            with endless(server, first, id_slot=0, cache_prompt=False):  # It holds the first state's place meanwhile.
+            with endless(server, first, id_slot=0, cache_prompt=False):  # This keeps the first state in place.
                 streamed = [next(events)]
             for _ in range(10):
                 complete(server, others, 1, cache_prompt=False)
@@ -43,7 +43,7 @@ def test_drafts_are_rolled_back_though_prompts_on_either_side_share_their_batch(
     assert [event["completion_probabilities"][0] for event in streamed[:-1]] == alone["completion_probabilities"]
 
 
-def test_a_full_window_that_was_paused_is_not_cut_back_past_what_it_kept(tiny_model):
+def test_a_full_window_that_was_preempted_is_not_cut_back_past_what_it_kept(tiny_model):
     first, second = prompts(120, 120)
     flags = ["--kv-exact", "--swa-full", "--cache-ram", 0, "-c", 256, "-np", 2]
     with paged_server(tiny_model("gemma3"), *flags) as server:

@@ -9,11 +9,11 @@ from pathlib import Path
 from ggml_paged._paths import native_path
 from support import ROOT, run, stock_tree
 
-# The others need a model that cannot be made, or the network, or never reach the cache.
+# The other areas need a model that cannot be made, or the network, or never reach the cache.
 AREAS = """basic chat_completion compat_anthropic compat_gcp compat_oai_responses completion ctx_shift embedding
 ignore_eos kv_keep_only_active lora metrics sleep slot_save speculative stream template tokenize""".split()  # noqa: SIM905
 
-# docs/serving.md explains each.
+# docs/serving.md explains each difference.
 DIFFERENCES = {
     # A slot may use the whole pool.
     "test_server_props",
@@ -37,10 +37,10 @@ class RecordAssertions(ast.NodeTransformer):
 
 
 def failed_lines(folder, env):
-    """By test: the lines of its assertions that have failed, and the exception that has ended it."""
+    """Returns, for each test, the lines of its failed assertions and the exception that ended it."""
     tests = folder / "tools" / "server" / "tests"
     shutil.copytree(stock_tree() / "tools" / "server" / "tests", tests)
-    (folder / "models").symlink_to(stock_tree() / "models")  # for the chat templates
+    (folder / "models").symlink_to(stock_tree() / "models")  # The chat templates are there.
     shutil.copy(Path(__file__).with_name("stand_ins.py"), tests / "conftest.py")
     files = [tests / "unit" / f"test_{area}.py" for area in AREAS]
     for file in files:
