@@ -1,4 +1,4 @@
-# The kernels, which join the objects of core.cmake. They need CUDA's runtime alone: no cuBLAS, and no ggml.
+# Builds the kernels, which cmake/core.cmake links in. They need only CUDA's runtime: no cuBLAS, and no ggml.
 # This folder also builds by itself, which is how the tests compile it for each architecture.
 cmake_minimum_required(VERSION 3.21)
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
@@ -9,7 +9,7 @@ find_package(CUDAToolkit REQUIRED)
 
 add_library(ggml-paged-cuda OBJECT runtime.cu)
 
-# Hopper's own products need sm_90a, whose code runs on no later card.
+# Hopper's wgmma instructions need sm_90a, whose code runs on no later GPU.
 set(architectures ${CMAKE_CUDA_ARCHITECTURES})
 if(architectures STREQUAL "native" AND CMAKE_CUDA_ARCHITECTURES_NATIVE MATCHES "^[0-9]")
     set(architectures ${CMAKE_CUDA_ARCHITECTURES_NATIVE})
@@ -24,5 +24,5 @@ set_target_properties(ggml-paged-cuda PROPERTIES
     CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden POSITION_INDEPENDENT_CODE ON)
 target_include_directories(ggml-paged-cuda PRIVATE . ..)
 target_compile_options(ggml-paged-cuda PRIVATE --expt-relaxed-constexpr)
-# Static, so that the library loads on a machine with no CUDA, and says there what is missing.
+# The runtime is static, so that the library loads on a machine with no CUDA and can say there what is missing.
 target_link_libraries(ggml-paged-cuda PUBLIC CUDA::cudart_static)

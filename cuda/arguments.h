@@ -1,4 +1,4 @@
-// What a launch is given. Plain data, shared by the host and the card.
+// The arguments of each kernel launch, as plain data that the host and the GPU share.
 #pragma once
 
 #include <cstddef>
@@ -6,70 +6,86 @@
 
 namespace ggml_paged::gpu {
 
-// The types in which llama.cpp keeps a cache.
+// These are the types in which llama.cpp can keep a KV cache.
 enum class Type : uint8_t { f32, f16, bf16, q8_0, q4_0, q4_1, q5_0, q5_1, iq4_nl, f8_e4m3 };
 
-// K or V.
-struct Rows {
+// Describes one layer's K or V in GPU memory. A cell is one token's row, with all its heads.
+struct KvRows {
     const char * data;
     size_t head_stride; // bytes
-    size_t cell_stride;
+    size_t cell_stride; // bytes
     int32_t head_bytes;
     int32_t dim;
     Type type;
 };
 
-// A task's rows are its (query, head of the group) pairs. Their sums stay in registers, which sets the limit.
+// Returns true for the two quantised types that the tensor-core kernel reads.
+constexpr bool is_q8_0_or_q4_0(const KvRows & rows) {
+    return rows.type == Type::q8_0 || rows.type == Type::q4_0;
+}
+
+// Returns the most rows that a task may have at head size `dim`. A row is one query with one of the query heads that
+// share a KV head. The rows' sums stay in registers, which sets the limit.
 constexpr int32_t task_rows(int32_t dim) {
     return dim <= 128 ? 128 : 64;
 }
 
-// The blocks that a multiprocessor is meant to hold at once.
-constexpr int32_t resident_blocks = 2;
+// An SM (streaming multiprocessor) is meant to hold this many thread blocks at once.
+constexpr int32_t blocks_per_sm = 2;
 
-// Depends on the plan's shape and on the card, never on the batch. There is a block for each lane, KV head and slice.
+// The launch grid depends on the plan's shape and on the GPU, and never on the batch. The kernels are persistent: the
+// host spreads the tasks over a fixed number of queues, and a thread block works through one queue for one KV head.
+//
+// If a KV head has more query heads than a task has rows, they are divided into slices with a thread block each.
 struct Grid {
     int32_t queries;
     int32_t heads;
     int32_t kv_heads;
     int32_t group;       // heads / kv_heads
-    int32_t slices;      // more than one only if a group has more heads than a task has rows
-    int32_t slice_heads; // of the group
-    int32_t lanes;       // each is a list of tasks
-    int32_t states;      // the most that a batch leaves for the merge
+    int32_t slices;      // per KV head
+    int32_t slice_heads; // query heads per slice
+    int32_t queues;
+    int32_t states; // the most softmax states that a batch can leave for the merge kernel
 };
 
-// Scores are in base 2.
-struct alignas(8) Weight {
+constexpr int32_t attention_blocks(const Grid & grid) {
+    return grid.queues * grid.kv_heads * grid.slices;
+}
+
+// The running maximum and denominator of one row's online softmax. Scores are in base 2.
+struct alignas(8) SoftmaxStats {
     float max;
     float sum; // of 2^(score - max)
 };
 
+// The parameter of the attention and merge kernels. It repeats fields of the CPU's `Operands` (cpp/attention/task.h) on
+// purpose. cuda/ must not depend on cpp/attention, and the GPU reads more KV types, calls no host converter, and keeps
+// sizes in 32 bits to save registers.
 struct Arguments {
     Grid grid;
-    const int32_t * tables;
+    const int32_t * tables; // in the format of cuda/tables.h
     const char * q;
     size_t q_head_stride; // bytes
     size_t q_row_stride;
-    Rows k;
-    Rows v;
+    KvRows k;
+    KvRows v;
     float scale;
-    float softcap;          // 0: none
-    const float * slopes;   // [heads] or null
-    const float * sinks;    // [heads] or null
-    float * result;         // [queries][heads][v.dim]
-    float * state_values;   // [states][heads][v.dim]: sum of 2^(score - max) * v
-    Weight * state_weights; // [states][heads]
+    float softcap;              // 0: none
+    const float * slopes;       // [heads] or null
+    const float * sinks;        // [heads] or null
+    float * result;             // [queries][heads][v.dim]
+    float * state_values;       // [states][heads][v.dim]: sum of 2^(score - max) * v
+    SoftmaxStats * state_stats; // [states][heads]
 };
 
-// One layer's K or V, for moving whole blocks.
+// Describes one layer's K or V to the kernel that copies and swaps whole KV blocks.
 struct PoolTensor {
     char * data;
-    size_t slot_bytes;
-    size_t host_offset; // within a block of the host's store
+    size_t cell_bytes;
+    size_t host_offset; // bytes into a block of pinned host memory
 };
 
-// The list travels as a kernel argument, so that a move needs no upload.
+// Lists KV blocks to copy or swap. The list is itself the kernel's argument, so that it needs no upload.
 struct Moves {
     static constexpr int32_t capacity = 256;
 
@@ -85,7 +101,7 @@ struct Moves {
     const PoolTensor * tensors;
     int32_t tensor_count;
     int32_t block_size;
-    char * host; // pinned, so the card can address it
+    char * host; // pinned, so that the GPU can address it
     size_t host_block_bytes;
     int32_t count;
     Move list[capacity];

@@ -1,5 +1,5 @@
-// Every use of CUDA's language and of PTX. The kernels are ordinary C++ over this header, and tests/cuda/emulator has
-// another of the same name that runs them on a CPU.
+// Holds every use of CUDA's language extensions and of PTX. The kernels are ordinary C++ over this header.
+// tests/cuda/emulator has another header of the same name, which runs them on a CPU.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -22,14 +22,15 @@ constexpr bool compiles_tensor_kernel = false;
 
 constexpr unsigned whole_warp = 0xffffffff;
 
-// If `early`, the kernel may start while the one before it still runs. That needs code for sm_90 or later.
+// With `pdl` (programmatic dependent launch), the kernel may start while the previous kernel still runs. That needs
+// code for sm_90 or later.
 template <typename Argument>
 cudaError_t launch(void (*kernel)(Argument), int blocks, int threads, size_t shared_bytes, cudaStream_t stream,
-                   const Argument & argument, bool early = false) {
-    cudaLaunchAttribute overlap = {};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), shared_bytes, stream, &overlap, early ? 1U : 0U};
+                   const Argument & argument, bool pdl = false) {
+    cudaLaunchAttribute attribute = {};
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), shared_bytes, stream, &attribute, pdl ? 1U : 0U};
     return cudaLaunchKernelEx(&config, kernel, argument);
 }
 
@@ -39,14 +40,15 @@ GGML_PAGED_DEVICE void let_next_kernel_start() {
 #endif
 }
 
-// Before this, a kernel that started early may write no global memory, and read only what a copy put there.
+// Until it has called this, a kernel launched with PDL may write no global memory, and may read only memory that was
+// filled by a copy and not by a kernel.
 GGML_PAGED_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Into the L2 cache, which no write can leave stale.
+// Prefetches into the L2 cache, where a later write cannot leave the line stale.
 GGML_PAGED_DEVICE void prefetch(const void * line) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
@@ -55,8 +57,9 @@ GGML_PAGED_DEVICE int thread_index() {
     return threadIdx.x;
 }
 
-// The same value, but what follows from it cannot be computed ahead of this point and kept in registers.
-GGML_PAGED_DEVICE int anew(int value) {
+// Returns `value`, but hides it from the optimiser. The compiler then cannot compute what depends on it any earlier,
+// and hold the results in registers.
+GGML_PAGED_DEVICE int opaque(int value) {
     asm volatile("" : "+r"(value));
     return value;
 }
@@ -74,7 +77,7 @@ GGML_PAGED_DEVICE char * shared_memory() {
     return memory;
 }
 
-// A barrier for one warp, or else for the whole block.
+// Synchronises one warp if `Warps` is 1, and otherwise the whole thread block.
 template <int Warps>
 GGML_PAGED_DEVICE void barrier() {
     if constexpr (Warps == 1) {
@@ -84,7 +87,7 @@ GGML_PAGED_DEVICE void barrier() {
     }
 }
 
-// The value that `lane` passes.
+// Returns the `value` of the warp's lane number `lane`.
 template <typename T>
 GGML_PAGED_DEVICE T shuffle(T value, int lane) {
     return __shfl_sync(whole_warp, value, lane);
@@ -102,8 +105,8 @@ GGML_PAGED_DEVICE unsigned shared_address(const void * pointer) {
     return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy from global to shared memory, both aligned to `Bytes`. If not `present`, it writes zeros and reads
-// nothing.
+// Starts a copy from global to shared memory. Both addresses are aligned to `Bytes`. If `present` is false, the copy
+// writes zeros and reads nothing.
 template <int Bytes>
 GGML_PAGED_DEVICE void copy_async(void * to, const void * from, bool present) {
     const int size = present ? Bytes : 0;
@@ -123,14 +126,15 @@ GGML_PAGED_DEVICE void commit_copies() {
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-// Until all but the latest `Pending` groups of this thread have landed. Other threads see them only after a barrier.
+// Waits until all but the latest `Pending` groups of this thread's copies have finished. Other threads see the data
+// only after a barrier.
 template <int Pending>
 GGML_PAGED_DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-// Four 8 x 8 matrices of 16-bit values. Lane 8m + r passes row r of matrix m. Lane 4r + c receives, in `to[m]`, columns
-// 2c and 2c + 1 of row r, of the matrix or of its transpose.
+// Loads four 8 x 8 matrices of 16-bit values with ldmatrix. Lane 8m + r passes the address of row r of matrix m. Lane
+// 4r + c receives, in `to[m]`, columns 2c and 2c + 1 of row r of the matrix, or of its transpose.
 template <bool Transposed>
 GGML_PAGED_DEVICE void load_matrices(uint32_t (&to)[4], const void * row) {
     if constexpr (Transposed) {
@@ -146,14 +150,14 @@ GGML_PAGED_DEVICE void load_matrices(uint32_t (&to)[4], const void * row) {
     }
 }
 
-// C [16 x 8] += A [16 x 16] B [16 x 8], in f16 or bf16 with f32 sums. With i = lane / 4 and j = 2 (lane % 4), a lane
-// has
+// One warp's MMA (matrix multiply-accumulate) on the tensor cores: C [16 x 8] += A [16 x 16] B [16 x 8], in f16 or bf16
+// with f32 sums. With i = lane / 4 and j = 2 (lane % 4), a lane holds these fragments:
 //   a  A[i][j..], A[i + 8][j..], A[i][j + 8..], A[i + 8][j + 8..]   two columns in each word
 //   b  B[j..][i], B[j + 8..][i]                                     two rows in each word
 //   c  C[i][j], C[i][j + 1], C[i + 8][j], C[i + 8][j + 1]
-template <bool Brain>
-GGML_PAGED_DEVICE void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-    if constexpr (Brain) {
+template <bool Bf16>
+GGML_PAGED_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    if constexpr (Bf16) {
         asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
                      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
@@ -166,12 +170,13 @@ GGML_PAGED_DEVICE void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint3
     }
 }
 
-// Hopper's products, which the four warps of a block make together. They run in the background, between
-// begin_group_products and wait_for_group_products, and read their operands from panels of shared memory.
+// wgmma is Hopper's MMA for a warp group, which here is the four warps of a thread block. It runs asynchronously,
+// between begin_wgmma and wait_for_wgmma, and reads its operands from panels in shared memory.
 //
-// A panel has rows of 64 values and starts on a multiple of 1,024 bytes. The 16-byte chunk c of row r lies at c ^ r
-// % 8. An operand's address is that of its first value, as if there were no such permutation.
-GGML_PAGED_DEVICE constexpr bool has_group_products() {
+// A panel is a tile with the 128-byte swizzle. It has rows of 64 values, and starts on a multiple of 1,024 bytes. The
+// 16-byte chunk c of row r lies at chunk `c ^ (r % 8)`. An operand's address is that of its first value, as if there
+// were no swizzle.
+GGML_PAGED_DEVICE constexpr bool has_wgmma() {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     return true;
 #else
@@ -185,13 +190,13 @@ GGML_PAGED_DEVICE constexpr bool has_group_products() {
 #define GGML_PAGED_HOPPER(...)
 #endif
 
-// A thread's writes to a panel need this before their barrier.
-GGML_PAGED_DEVICE void publish_panels() {
+// A thread that has written to a panel must call this before its barrier, so that wgmma sees the writes.
+GGML_PAGED_DEVICE void fence_panels() {
     GGML_PAGED_HOPPER("fence.proxy.async.shared::cta;" :: : "memory");
 }
 
-// The compiler does not know that a product is still at work on its registers, and must move no use of them across
-// this.
+// Stops the compiler from moving any use of a register across this point. It does not know that a running wgmma still
+// uses that register.
 GGML_PAGED_DEVICE void pin(float & value) {
     asm volatile("" : "+f"(value)::"memory");
 }
@@ -209,26 +214,26 @@ GGML_PAGED_DEVICE void pin(T (&values)[N]) {
 }
 
 template <typename... Registers>
-GGML_PAGED_DEVICE void begin_group_products(Registers &... registers) {
+GGML_PAGED_DEVICE void begin_wgmma(Registers &... registers) {
     (pin(registers), ...);
     GGML_PAGED_HOPPER("wgmma.fence.sync.aligned;" :: : "memory");
 }
 
 template <typename Registers>
-GGML_PAGED_DEVICE void wait_for_group_products(Registers & results) {
+GGML_PAGED_DEVICE void wait_for_wgmma(Registers & results) {
     GGML_PAGED_HOPPER("wgmma.commit_group.sync.aligned;" :: : "memory");
     GGML_PAGED_HOPPER("wgmma.wait_group.sync.aligned 0;" :: : "memory");
     pin(results);
 }
 
-// The descriptor of an operand: the permutation over 128 bytes, 1,024 bytes from 8 rows to the next 8, and the address.
-// `offset` is apart so that the compiler adds it to a finished descriptor.
+// Returns wgmma's descriptor of an operand: the 128-byte swizzle, a stride of 1,024 bytes from 8 rows to the next 8,
+// and the address. `offset` is a separate argument so that the compiler adds it to a finished descriptor.
 GGML_PAGED_DEVICE uint64_t describe_operand(const void * panels, int offset) {
     constexpr uint64_t layout = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
     return layout | ((shared_address(panels) & 0x3ffff) / 16 + offset / 16);
 }
 
-#define GGML_PAGED_GROUP_PRODUCT(type, operands)                                                                       \
+#define GGML_PAGED_WGMMA(type, operands)                                                                               \
     "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, " \
     "%12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands
 #define GGML_PAGED_TILE(use, c) use(c[0]), use(c[1]), use(c[2]), use(c[3])
@@ -236,44 +241,45 @@ GGML_PAGED_DEVICE uint64_t describe_operand(const void * panels, int offset) {
     GGML_PAGED_TILE(use, c[0]), GGML_PAGED_TILE(use, c[1]), GGML_PAGED_TILE(use, c[2]), GGML_PAGED_TILE(use, c[3]),    \
         GGML_PAGED_TILE(use, c[4]), GGML_PAGED_TILE(use, c[5]), GGML_PAGED_TILE(use, c[6]), GGML_PAGED_TILE(use, c[7])
 
-// C [64 x 64] = A [64 x 16] B [16 x 64], plus the old C if `Adds`. Warp w has the rows from 16 w, as eight tiles of
-// multiply_add's C. A's rows and B's columns are rows of a panel.
-template <bool Brain, bool Adds>
-GGML_PAGED_DEVICE void group_multiply(float (*c)[4], uint64_t a, uint64_t b) {
-    if constexpr (Brain && Adds) {
-        GGML_PAGED_HOPPER(
-            GGML_PAGED_GROUP_PRODUCT("bf16", "%32, %33, 1, 1, 1, 0, 0;") : GGML_PAGED_TILES("+f", c) : "l"(a), "l"(b));
-    } else if constexpr (Brain) {
-        GGML_PAGED_HOPPER(
-            GGML_PAGED_GROUP_PRODUCT("bf16", "%32, %33, 0, 1, 1, 0, 0;") : GGML_PAGED_TILES("=f", c) : "l"(a), "l"(b));
-    } else if constexpr (Adds) {
-        GGML_PAGED_HOPPER(
-            GGML_PAGED_GROUP_PRODUCT("f16", "%32, %33, 1, 1, 1, 0, 0;") : GGML_PAGED_TILES("+f", c) : "l"(a), "l"(b));
-    } else {
-        GGML_PAGED_HOPPER(
-            GGML_PAGED_GROUP_PRODUCT("f16", "%32, %33, 0, 1, 1, 0, 0;") : GGML_PAGED_TILES("=f", c) : "l"(a), "l"(b));
-    }
-}
-
-// C += A B again, but each warp has its rows of A as in multiply_add, and B's rows are rows of a panel.
-template <bool Brain>
-GGML_PAGED_DEVICE void group_multiply_add(float (*c)[4], const uint32_t (&a)[4], uint64_t b) {
-    if constexpr (Brain) {
-        GGML_PAGED_HOPPER(GGML_PAGED_GROUP_PRODUCT("bf16", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;") : GGML_PAGED_TILES(
-                              "+f", c) : GGML_PAGED_TILE("r", a),
+// Starts C [64 x 64] = A [64 x 16] B [16 x 64], plus the old C if `Accumulates`. Warp w holds the 16 rows from row 16
+// w, as eight tiles in the layout of mma's C. A's rows and B's columns are rows of a panel.
+template <bool Bf16, bool Accumulates>
+GGML_PAGED_DEVICE void wgmma_from_shared(float (*c)[4], uint64_t a, uint64_t b) {
+    if constexpr (Bf16 && Accumulates) {
+        GGML_PAGED_HOPPER(GGML_PAGED_WGMMA("bf16", "%32, %33, 1, 1, 1, 0, 0;") : GGML_PAGED_TILES("+f", c) : "l"(a),
+                          "l"(b));
+    } else if constexpr (Bf16) {
+        GGML_PAGED_HOPPER(GGML_PAGED_WGMMA("bf16", "%32, %33, 0, 1, 1, 0, 0;") : GGML_PAGED_TILES("=f", c) : "l"(a),
+                          "l"(b));
+    } else if constexpr (Accumulates) {
+        GGML_PAGED_HOPPER(GGML_PAGED_WGMMA("f16", "%32, %33, 1, 1, 1, 0, 0;") : GGML_PAGED_TILES("+f", c) : "l"(a),
                           "l"(b));
     } else {
-        GGML_PAGED_HOPPER(GGML_PAGED_GROUP_PRODUCT("f16", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;") : GGML_PAGED_TILES(
-                              "+f", c) : GGML_PAGED_TILE("r", a),
+        GGML_PAGED_HOPPER(GGML_PAGED_WGMMA("f16", "%32, %33, 0, 1, 1, 0, 0;") : GGML_PAGED_TILES("=f", c) : "l"(a),
                           "l"(b));
     }
 }
 
-// Two floats, rounded to f16 or bf16, in one word.
-template <bool Brain>
+// Starts C += A B at the same sizes. Here each warp holds its rows of A in registers, as for mma, and B's rows are rows
+// of a panel.
+template <bool Bf16>
+GGML_PAGED_DEVICE void wgmma_from_registers(float (*c)[4], const uint32_t (&a)[4], uint64_t b) {
+    if constexpr (Bf16) {
+        GGML_PAGED_HOPPER(GGML_PAGED_WGMMA("bf16", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;") : GGML_PAGED_TILES(
+                              "+f", c) : GGML_PAGED_TILE("r", a),
+                          "l"(b));
+    } else {
+        GGML_PAGED_HOPPER(GGML_PAGED_WGMMA("f16", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;") : GGML_PAGED_TILES(
+                              "+f", c) : GGML_PAGED_TILE("r", a),
+                          "l"(b));
+    }
+}
+
+// Rounds two floats to f16 or bf16, and packs them into one word.
+template <bool Bf16>
 GGML_PAGED_DEVICE uint32_t pack(float low, float high) {
     uint32_t pair;
-    if constexpr (Brain) {
+    if constexpr (Bf16) {
         asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     } else {
         asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -281,7 +287,7 @@ GGML_PAGED_DEVICE uint32_t pack(float low, float high) {
     return pair;
 }
 
-// (values - bias) * scale, on pairs of f16.
+// Returns (values - bias) * scale, where each word holds two f16 values.
 GGML_PAGED_DEVICE uint32_t unbias_and_scale(uint32_t values, uint32_t bias, uint32_t scale) {
     asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(values) : "r"(bias));
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(values) : "r"(scale));
@@ -303,7 +309,7 @@ GGML_PAGED_DEVICE float from_bf16(uint16_t bits) {
     return __uint_as_float(static_cast<uint32_t>(bits) << 16);
 }
 
-// Both are good to about 2 units in the last place.
+// This function and the next are accurate to about 2 units in the last place.
 GGML_PAGED_DEVICE float power_of_2(float exponent) {
     float power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));

@@ -1,4 +1,4 @@
-// The launches, and the few calls of CUDA's runtime that the library needs.
+// Implements cuda/runtime.h: the kernel launches, and the few calls of CUDA's runtime that the library needs.
 #include "cuda/runtime.h"
 
 #include "cpp/common/error.h"
@@ -15,7 +15,7 @@ namespace {
 
 void check(cudaError_t error, const char * action, ggml_paged_status status = GGML_PAGED_INTERNAL) {
     if (error != cudaSuccess) {
-        cudaGetLastError(); // or a later call would report it again
+        cudaGetLastError(); // Clear the error, or a later call would report it again.
         fail(error == cudaErrorMemoryAllocation ? GGML_PAGED_OUT_OF_MEMORY : status, "CUDA could not ", action, ": ",
              cudaGetErrorString(error));
     }
@@ -25,75 +25,76 @@ cudaStream_t as_stream(void * stream) {
     return static_cast<cudaStream_t>(stream);
 }
 
-// What this build's code can do on the current card.
-struct Code {
+// Says what this build's kernels can do on the current GPU.
+struct KernelFeatures {
     bool runs_tensor_kernel;
-    bool may_group; // it does if it was built for sm_90a, which CUDA does not tell from sm_90
-    bool starts_early;
+    bool may_use_wgmma; // Only code for sm_90a uses wgmma, but CUDA reports sm_90a as sm_90.
+    bool uses_pdl;      // programmatic dependent launch
 };
 
-Code code_for_card() {
-    cudaFuncAttributes code;
-    check(cudaFuncGetAttributes(&code, tensor::attend<64>),
-          "load the kernels, so CMAKE_CUDA_ARCHITECTURES may lack this card", GGML_PAGED_UNSUPPORTED);
-    static const bool overlap_is_off = [] {
+KernelFeatures kernel_features() {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, tensor::attend<64>),
+          "load the kernels, so CMAKE_CUDA_ARCHITECTURES may lack this GPU", GGML_PAGED_UNSUPPORTED);
+    static const bool pdl_is_off = [] {
         const char * value = std::getenv("GGML_CUDA_PDL"); // ggml-cuda's switch
         return value != nullptr && std::string_view(value) == "0";
     }();
-    return {code.ptxVersion >= 80, code.ptxVersion == 90 && code.binaryVersion == 90,
-            code.ptxVersion >= 90 && !overlap_is_off};
+    return {attributes.ptxVersion >= 80, attributes.ptxVersion == 90 && attributes.binaryVersion == 90,
+            attributes.ptxVersion >= 90 && !pdl_is_off};
 }
 
-// The limit is raised to a constant, because threads that launch at once share it.
-void launch_attention(void (*kernel)(Arguments), size_t shared_bytes, int most_shared_bytes, const Arguments & a,
-                      Code code, void * stream) {
+// The kernel's limit on shared memory is raised to a constant, because host threads that launch at once share it.
+void launch_attention(void (*kernel)(Arguments), size_t shared_bytes, int max_shared_bytes, const Arguments & a,
+                      KernelFeatures features, void * stream) {
     constexpr size_t default_limit = 48 << 10;
     if (shared_bytes > default_limit) {
-        check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes),
+        check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared_bytes),
               "give the kernel its shared memory");
     }
-    const int blocks = a.grid.lanes * a.grid.kv_heads * a.grid.slices;
-    check(launch(kernel, blocks, block_threads, shared_bytes, as_stream(stream), a, code.starts_early),
-          "launch attention");
+    check(
+        launch(kernel, attention_blocks(a.grid), block_threads, shared_bytes, as_stream(stream), a, features.uses_pdl),
+        "launch attention");
 }
 
 template <int Dim>
-void launch_tensor(const Arguments & a, Code code, void * stream) {
-    launch_attention(tensor::attend<Dim>, tensor::shared_bytes<Dim>(a, code.may_group),
-                     code.may_group ? tensor::most_grouped_bytes : tensor::most_shared_bytes, a, code, stream);
+void launch_tensor(const Arguments & a, KernelFeatures features, void * stream) {
+    launch_attention(tensor::attend<Dim>, tensor::shared_bytes<Dim>(a, features.may_use_wgmma),
+                     features.may_use_wgmma ? tensor::max_wgmma_shared_bytes : tensor::max_shared_bytes, a, features,
+                     stream);
 }
 
 class CudaRuntime final : public Runtime {
 public:
-    int32_t cards() const override {
+    int32_t device_count() const override {
         int count = 0;
-        check(cudaGetDeviceCount(&count), "find a card", GGML_PAGED_UNSUPPORTED);
+        check(cudaGetDeviceCount(&count), "find a GPU", GGML_PAGED_UNSUPPORTED);
         return count;
     }
 
     int32_t device_at(const char * pci_bus_id) const override {
-        int card = 0;
-        check(cudaDeviceGetByPCIBusId(&card, pci_bus_id), "find the card", GGML_PAGED_UNSUPPORTED);
-        return card;
+        int device = 0;
+        check(cudaDeviceGetByPCIBusId(&device, pci_bus_id), "find the GPU", GGML_PAGED_UNSUPPORTED);
+        return device;
     }
 
     int32_t current_device() const override {
-        int card = 0;
-        check(cudaGetDevice(&card), "name the current card");
-        return card;
+        int device = 0;
+        check(cudaGetDevice(&device), "name the current GPU");
+        return device;
     }
 
-    void select_card(int32_t card) const override { check(cudaSetDevice(card), "select the card"); }
+    void set_device(int32_t device) const override { check(cudaSetDevice(device), "select the GPU"); }
 
-    Card describe() const override {
+    DeviceInfo describe() const override {
         cudaDeviceProp properties;
-        check(cudaGetDeviceProperties(&properties, current_device()), "describe the card");
-        return {properties.name, properties.multiProcessorCount, code_for_card().runs_tensor_kernel};
+        check(cudaGetDeviceProperties(&properties, current_device()), "describe the GPU");
+        return {properties.name, properties.multiProcessorCount, kernel_features().runs_tensor_kernel};
     }
 
     void * allocate(size_t bytes) const override {
         void * memory = nullptr;
-        check(cudaMalloc(&memory, bytes), ("allocate " + std::to_string(bytes) + " bytes on the card").c_str());
+        check(cudaMalloc(&memory, bytes), ("allocate " + std::to_string(bytes) + " bytes on the GPU").c_str());
         return memory;
     }
 
@@ -113,19 +114,19 @@ public:
     void wait(void * stream) const override { check(cudaStreamSynchronize(as_stream(stream)), "finish its work"); }
 
     void attend(Kernel kernel, const Arguments & a, void * stream) const override {
-        const Code code = code_for_card();
+        const KernelFeatures features = kernel_features();
         const int dim = std::max(a.k.dim, a.v.dim);
         if (kernel == Kernel::plain) {
-            launch_attention(plain::attend, plain::shared_bytes(a), plain::most_shared_bytes, a, code, stream);
+            launch_attention(plain::attend, plain::shared_bytes(a), plain::max_shared_bytes, a, features, stream);
         } else if (dim <= 64) {
-            launch_tensor<64>(a, code, stream);
+            launch_tensor<64>(a, features, stream);
         } else if (dim <= 128) {
-            launch_tensor<128>(a, code, stream);
+            launch_tensor<128>(a, features, stream);
         } else {
-            launch_tensor<256>(a, code, stream);
+            launch_tensor<256>(a, features, stream);
         }
         check(launch(merge::merge_states, merge::blocks_for(a.grid), block_threads, 0, as_stream(stream), a,
-                     code.starts_early),
+                     features.uses_pdl),
               "launch the merge");
     }
 
@@ -136,7 +137,7 @@ public:
     }
 
     void read(void * data, size_t bytes, void * stream) const override {
-        const memory::Span span = {static_cast<memory::Wide *>(data), bytes / sizeof(memory::Wide)};
+        const memory::Span span = {static_cast<memory::Bytes16 *>(data), bytes / sizeof(memory::Bytes16)};
         const auto blocks = static_cast<int>((span.count + memory::block_span - 1) / memory::block_span);
         check(launch(memory::read_all, blocks, memory::threads, 0, as_stream(stream), span), "launch the read");
     }

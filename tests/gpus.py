@@ -1,6 +1,6 @@
-"""The cards that the CUDA tests run on, and arrays in their memory.
+"""The GPUs that the CUDA tests run on, and arrays in their memory.
 
-They are the twin's (see twin/), unless TEST_ON_CARD=1 asks for the machine's own, which needs a build with CUDA.
+The GPUs are emulated (see cuda/emulator/), unless TEST_ON_GPU=1 asks for a real one, which needs a build with CUDA.
 """
 
 import ctypes
@@ -14,23 +14,26 @@ import pytest
 import ggml_paged
 from ggml_paged._bindings import arrays as _arrays
 from ggml_paged._bindings import native as _native
-from support import BUILD
+from support import BUILD, ROOT
 
-REAL = os.environ.get("TEST_ON_CARD") == "1"
-TWIN = Path(os.environ.get("EMULATOR_LIBRARY", BUILD / "bin" / "libemulator.so"))
+REAL = os.environ.get("TEST_ON_GPU") == "1"
+EMULATOR = Path(os.environ.get("EMULATOR_LIBRARY", BUILD / "bin" / "libemulator.so"))
 KERNELS = TENSOR, PLAIN = ("cuda-tensor", "cuda-plain")
 
-# twin/driver.h: 3 multiprocessors; 1; 132; and one of sm_75.
+# These index the list in cuda/emulator/driver.h: GPUs of 3 SMs, of 1 and of 132, and an sm_75.
 SMALL, SINGLE, LARGE, OLD = (0, 0, 0, None) if REAL else range(4)
 
-emulator_only = pytest.mark.skipif(REAL, reason="it is about the twin")
+# In this environment, a subprocess can import the modules of both tests/ and tests/cuda/.
+IMPORTS_CUDA_TESTS = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT / "tests" / "cuda")])}
+
+emulator_only = pytest.mark.skipif(REAL, reason="needs the emulator")
 
 if not REAL:
-    ctypes.CDLL(str(TWIN))
+    ctypes.CDLL(str(EMULATOR))
 _memory = ctypes.CDLL(str(BUILD / "bin" / "libgpu-memory.so"))
-_memory.card_allocate.argtypes = (ctypes.c_int32, ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t))
-_memory.card_copy.argtypes = (ctypes.c_int32, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t)
-_memory.card_free.argtypes = (ctypes.c_size_t,)
+_memory.gpu_allocate.argtypes = (ctypes.c_int32, ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t))
+_memory.gpu_copy.argtypes = (ctypes.c_int32, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t)
+_memory.gpu_free.argtypes = (ctypes.c_size_t,)
 
 
 def _check(status):
@@ -38,24 +41,24 @@ def _check(status):
 
 
 class GpuArray:
-    """As much of a CuPy array as `attention` uses. numpy keeps the shape and strides, but never reads the memory."""
+    """Imitates as much of a CuPy array as `attention` uses. numpy keeps the layout, but never reads the memory."""
 
-    def __init__(self, layout, card):
-        self._layout, self.card = layout, card
+    def __init__(self, layout, device):
+        self._layout, self.device = layout, device
         self.shape, self.dtype, self.address = layout.shape, layout.dtype, layout.ctypes.data
 
     @classmethod
-    def empty(cls, shape, dtype, card=SMALL):
+    def empty(cls, shape, dtype, device=SMALL):
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
         address = ctypes.c_size_t()
-        _check(_memory.card_allocate(card, max(size, 1), address))
+        _check(_memory.gpu_allocate(device, max(size, 1), address))
         memory = (ctypes.c_char * size).from_address(address.value)
-        weakref.finalize(memory, _memory.card_free, address.value)
-        return cls(np.ndarray(shape, dtype, memory), card)
+        weakref.finalize(memory, _memory.gpu_free, address.value)
+        return cls(np.ndarray(shape, dtype, memory), device)
 
     @classmethod
-    def of(cls, values, card=SMALL):
-        array = cls.empty(values.shape, values.dtype, card)
+    def of(cls, values, device=SMALL):
+        array = cls.empty(values.shape, values.dtype, device)
         array.set(values)
         return array
 
@@ -63,46 +66,46 @@ class GpuArray:
         values = np.ascontiguousarray(values, self.dtype)
         assert self._layout.flags.c_contiguous
         assert values.shape == self.shape
-        _check(_memory.card_copy(self.card, self.address, values.ctypes.data, values.nbytes))
+        _check(_memory.gpu_copy(self.device, self.address, values.ctypes.data, values.nbytes))
 
     def get(self):
         assert self._layout.flags.c_contiguous
         values = np.empty(self.shape, self.dtype)
-        _check(_memory.card_copy(self.card, values.ctypes.data, self.address, values.nbytes))
+        _check(_memory.gpu_copy(self.device, values.ctypes.data, self.address, values.nbytes))
         return values
 
     def astype(self, dtype, order, copy):
-        return self if self.dtype == dtype and not copy else self.of(self.get().astype(dtype, order), self.card)
+        return self if self.dtype == dtype and not copy else self.of(self.get().astype(dtype, order), self.device)
 
     def reshape(self, *shape):
-        return GpuArray(self._layout.reshape(*shape), self.card)
+        return GpuArray(self._layout.reshape(*shape), self.device)
 
     def __getitem__(self, index):
-        return GpuArray(self._layout[index], self.card)
+        return GpuArray(self._layout[index], self.device)
 
     def __array_function__(self, function, types, arguments, options):
         assert function is np.empty_like
-        return self.empty(options["shape"], self.dtype, self.card)
+        return self.empty(options["shape"], self.dtype, self.device)
 
     def __dlpack_device__(self):
-        return (2, self.card)
+        return (2, self.device)
 
     def __dlpack__(self, stream):
-        code = {"bfloat16": 4, "float8_e4m3fn": 10}.get(self.dtype.name)  # numpy exports only its own types
+        code = {"bfloat16": 4, "float8_e4m3fn": 10}.get(self.dtype.name)  # numpy exports only its own types.
         capsule = (self._layout.view(f"u{self.dtype.itemsize}") if code else self._layout).__dlpack__()
         tensor = _arrays._open_capsule(capsule, b"dltensor").contents
-        tensor.device_kind, tensor.device, tensor.code = 2, self.card, code or tensor.code
+        tensor.device_kind, tensor.device, tensor.code = 2, self.device, code or tensor.code
         return capsule
 
 
-def attention(q, k, v, *batch, kernel=None, card=SMALL, **options):
-    """ggml_paged.attention from and to numpy, by way of a card if the kernel is one of its."""
+def attention(q, k, v, *batch, kernel=None, device=SMALL, **options):
+    """Calls ggml_paged.attention on numpy arrays. For a CUDA kernel, it copies them to the GPU and the result back."""
     if kernel not in KERNELS:
         return ggml_paged.attention(q, k, v, *batch, kernel=kernel, **options)
-    q, k, v = (array if isinstance(array, GpuArray) else GpuArray.of(array, card) for array in (q, k, v))
+    q, k, v = (array if isinstance(array, GpuArray) else GpuArray.of(array, device) for array in (q, k, v))
     return ggml_paged.attention(q, k, v, *batch, kernel=kernel, **options).get()
 
 
-def on_emulator(cards="0", **variables):
-    """An environment in which llama.cpp finds those of the twin's cards. See twin/backend.cpp."""
-    return {"LD_PRELOAD": str(TWIN), "EMULATOR_GPUS": cards, **variables}
+def on_emulator(devices="0", **variables):
+    """Returns an environment in which llama.cpp finds the emulated GPUs `devices`. See cuda/emulator/backend.cpp."""
+    return {"LD_PRELOAD": str(EMULATOR), "EMULATOR_GPUS": devices, **variables}

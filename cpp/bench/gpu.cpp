@@ -1,4 +1,5 @@
-// Describes CUDA device 0, and times a kernel that only reads, in one line of JSON. Its rate is the ceiling of decode.
+// Prints one line of JSON with the name, the number of SMs and the read bandwidth of CUDA device 0. Decode is bound by
+// memory, so that bandwidth is its ceiling.
 #include "cpp/attention/gpu/device.h"
 #include "cpp/common/error.h"
 
@@ -13,7 +14,7 @@ namespace {
 void run(size_t bytes) {
     constexpr int rounds = 5;
     constexpr int reads = 8;
-    const gpu::OnCard on_card(0);
+    const gpu::DeviceGuard device_guard(0);
     const gpu::Memory memory(bytes);
     double best = 0;
     for (int round = 0; round < rounds; ++round) {
@@ -25,8 +26,8 @@ void run(size_t bytes) {
         const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
         best = std::max(best, static_cast<double>(reads * bytes) / taken.count());
     }
-    const gpu::Card card = gpu::runtime().describe();
-    std::cout << R"({"name": ")" << card.name << R"(", "multiprocessors": )" << card.multiprocessors
+    const gpu::DeviceInfo info = gpu::runtime().describe();
+    std::cout << R"({"name": ")" << info.name << R"(", "multiprocessors": )" << info.multiprocessors
               << R"(, "gb_per_second": )" << best / 1e9 << "}\n";
 }
 

@@ -1,4 +1,4 @@
-// All that ggml-cuda sees of ggml-paged. The node carries its own launch, so ggml-cuda links nothing of ours.
+// This is all that ggml-cuda sees of ggml-paged. A node carries its launch function, so ggml-cuda links none of ours.
 #pragma once
 
 #include <ggml.h>
@@ -9,13 +9,11 @@ namespace ggml_paged::hooks {
 
 struct CudaTag {
     uint64_t magic;
-    bool (*launch)(const ggml_tensor * node, void * stream);
+    bool (*launch)(const ggml_tensor * node, void * stream); // This uses the current GPU, and logs any failure.
 };
 
-constexpr uint64_t cuda_magic = 0x5041474543554441; // "PAGECUDA"
-
-// In op_params, after the function, the count and the pointer that ggml keeps for a custom op.
-constexpr size_t cuda_tag_offset = 3 * sizeof(void *);
+constexpr uint64_t cuda_magic = 0x5041474543554441;    // "PAGECUDA"
+constexpr size_t cuda_tag_offset = 3 * sizeof(void *); // in op_params, after ggml's three fields for a custom op
 
 inline CudaTag cuda_tag(const ggml_tensor * node) {
     CudaTag tag;
@@ -27,7 +25,6 @@ inline bool is_cuda_attention(const ggml_tensor * node) {
     return node->op == GGML_OP_CUSTOM && cuda_tag(node).magic == cuda_magic;
 }
 
-// On the current card. It logs the cause of a failure.
 inline bool launch_cuda_attention(const ggml_tensor * node, void * stream) {
     return cuda_tag(node).launch(node, stream);
 }

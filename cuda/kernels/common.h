@@ -1,4 +1,4 @@
-// What the kernels share: reading the tables, and where a finished row goes.
+// Helpers that the kernels share: warp reductions, reading the tables, and deciding where a finished row goes.
 #pragma once
 
 #include "cuda/arguments.h"
@@ -17,10 +17,11 @@ constexpr int block_threads = block_warps * warp_lanes;
 
 constexpr float to_base_2 = 1.44269504088896341F;
 
-// Finite, so that subtracting it from a masked score of -infinity gives no NaN.
+// A row's maximum starts at this value. It is finite, so that subtracting it from a masked score of -infinity gives no
+// NaN.
 constexpr float lowest_max = -1e37F;
 
-// Moves in one instruction.
+// The alignment lets one instruction load or store the whole vector.
 template <typename T, int N>
 struct alignas(sizeof(T) * N) Vector {
     T at[N];
@@ -44,7 +45,7 @@ GGML_PAGED_DEVICE int warp_index() {
     return thread_index() / warp_lanes;
 }
 
-// Over each group of `Lanes` neighbours.
+// Returns the maximum over each group of `Lanes` neighbouring lanes. sum_of_lanes returns the sum likewise.
 template <int Lanes>
 GGML_PAGED_DEVICE float max_of_lanes(float value) {
     GGML_PAGED_UNROLL
@@ -63,8 +64,8 @@ GGML_PAGED_DEVICE float sum_of_lanes(float value) {
     return value;
 }
 
-// Neighbouring blocks take the same lane for neighbouring heads. They run at the same time, so the memory sees whole
-// slots read, not a head here and there.
+// Neighbouring thread blocks take the same queue for neighbouring KV heads. They run at the same time, so the GPU reads
+// whole cells, and not a head here and there.
 GGML_PAGED_DEVICE int block_kv_head(const Grid & grid) {
     return block_index() % grid.kv_heads;
 }
@@ -73,18 +74,20 @@ GGML_PAGED_DEVICE int block_slice(const Grid & grid) {
     return block_index() / grid.kv_heads % grid.slices;
 }
 
-GGML_PAGED_DEVICE int block_lane(const Grid & grid) {
+GGML_PAGED_DEVICE int block_queue(const Grid & grid) {
     return block_index() / grid.kv_heads / grid.slices;
 }
 
-// The end of a kernel must mean that the earlier ones have ended too, even if it had nothing to do.
+// Under PDL, the end of a kernel must imply that the earlier kernels have ended too, even if it had no work and so
+// never waited for them.
 GGML_PAGED_DEVICE void keep_order_of_kernels() {
     if (block_index() == 0) {
         wait_for_earlier_kernels();
     }
 }
 
-// Slot -1 past the task's end: a slot that no sequence wrote may hold anything, and must not be read.
+// Returns the cell and position of the task's key number `key`. Past the task's end the cell is -1, because a cell that
+// no sequence wrote may hold anything and must not be read.
 GGML_PAGED_DEVICE Key find_key(const int32_t * tables, const Task & task, int key) {
     if (key >= task.key_end) {
         return {-1, 0};
@@ -92,21 +95,22 @@ GGML_PAGED_DEVICE Key find_key(const int32_t * tables, const Task & task, int ke
     const unsigned index = key;
     const auto within = static_cast<int>(index % page_keys);
     const Key page = (&load<Key>(tables + task.pages_at))[index / page_keys];
-    return page.slot >= 0 ? Key{page.slot + within, page.position + within} : (&load<Key>(tables + ~page.slot))[within];
+    return page.cell >= 0 ? Key{page.cell + within, page.position + within} : (&load<Key>(tables + ~page.cell))[within];
 }
 
-// find_key's slot in two steps, so that other work can pass the time that the first one's load takes.
+// find_page and cell_in_page find the same cell as find_key, in two steps, so that other work can hide the latency of
+// the first load.
 GGML_PAGED_DEVICE int find_page(const int32_t * tables, const Task & task, int key) {
     const unsigned index = std::min(key, task.key_end - 1);
-    return (&load<Key>(tables + task.pages_at))[index / page_keys].slot;
+    return (&load<Key>(tables + task.pages_at))[index / page_keys].cell;
 }
 
-GGML_PAGED_DEVICE int slot_in_page(const int32_t * tables, const Task & task, int key, int page) {
+GGML_PAGED_DEVICE int cell_in_page(const int32_t * tables, const Task & task, int key, int page) {
     const auto within = static_cast<int>(static_cast<unsigned>(key) % page_keys);
-    return key >= task.key_end ? -1 : page >= 0 ? page + within : (&load<Key>(tables + ~page))[within].slot;
+    return key >= task.key_end ? -1 : page >= 0 ? page + within : (&load<Key>(tables + ~page))[within].cell;
 }
 
-// A (query, head) pair of a task. One that only pads a tile sees no key and has no head.
+// A row is one (query, head) pair of a task. A row that only pads a tile sees no key, and its head is -1.
 struct Row {
     int32_t query;
     int32_t head;
@@ -120,7 +124,7 @@ struct Row {
 };
 
 GGML_PAGED_DEVICE int row_count(const Grid & grid, const Task & task) {
-    return task.members * grid.slice_heads;
+    return task.query_count * grid.slice_heads;
 }
 
 GGML_PAGED_DEVICE Row find_row(const Arguments & a, const Task & task, int row) {
@@ -128,20 +132,20 @@ GGML_PAGED_DEVICE Row find_row(const Arguments & a, const Task & task, int row) 
     if (row >= row_count(a.grid, task) || in_group >= a.grid.group) {
         return {0, -1, 0, 0, 0, no_state};
     }
-    const Member member = (&load<Member>(a.tables + task.members_at))[row / a.grid.slice_heads];
-    return {member.row,
+    const TaskQuery query = (&load<TaskQuery>(a.tables + task.queries_at))[row / a.grid.slice_heads];
+    return {query.row,
             block_kv_head(a.grid) * a.grid.group + in_group,
-            member.position,
-            member.key_begin,
-            std::min(member.key_end, task.key_end),
-            member.state == no_state ? no_state : member.state + task.part};
+            query.position,
+            query.key_begin,
+            std::min(query.key_end, task.key_end),
+            query.state == no_state ? no_state : query.state + task.split};
 }
 
 GGML_PAGED_DEVICE const float * query_of(const Arguments & a, const Row & row) {
     return &load<float>(a.q + row.query * a.q_row_stride + row.head * a.q_head_stride);
 }
 
-// In base 2, as the scores are.
+// Returns the row's ALiBi slope, scaled to base 2 as the scores are.
 GGML_PAGED_DEVICE float slope_of(const Arguments & a, const Row & row) {
     return row.exists() ? a.slopes[row.head] * to_base_2 : 0;
 }
@@ -150,30 +154,32 @@ GGML_PAGED_DEVICE float distance(const Row & row, int position) {
     return fabsf(static_cast<float>(row.position - position));
 }
 
-// What turns a head's weighted sum of values into its result. The sink joins here, once for all of a query's tasks.
-GGML_PAGED_DEVICE float normaliser(const Arguments & a, int head, Weight weight) {
+// Returns the factor that turns a head's weighted sum of values into its result. The attention sink joins the softmax
+// here, so it counts once however many tasks the query has.
+GGML_PAGED_DEVICE float normaliser(const Arguments & a, int head, SoftmaxStats stats) {
     const float sink = a.sinks != nullptr ? a.sinks[head] * to_base_2 : -INFINITY;
-    const float max = fmaxf(weight.max, sink);
-    const float rescale = power_of_2(weight.max - max);
-    const float sum = weight.sum * rescale + power_of_2(sink - max);
+    const float max = fmaxf(stats.max, sink);
+    const float rescale = power_of_2(stats.max - max);
+    const float sum = stats.sum * rescale + power_of_2(sink - max);
     return sum == 0 ? 0 : rescale * reciprocal(sum);
 }
 
-// The row's values go to `values`, times `factor`.
+// The caller multiplies a row's sums by `factor`, and stores them at `values`.
 struct Output {
     float * values;
     float factor;
 };
 
-// Of the threads that share a row, one must pass `leader`.
-GGML_PAGED_DEVICE Output finish_row(const Arguments & a, const Row & row, Weight weight, bool leader) {
+// Returns where a finished row goes: to the result, or to a softmax state for the merge kernel. Of the threads that
+// share the row, one must pass true for `leader`.
+GGML_PAGED_DEVICE Output finish_row(const Arguments & a, const Row & row, SoftmaxStats stats, bool leader) {
     if (row.state == no_state) {
         const size_t index = static_cast<size_t>(row.query) * a.grid.heads + row.head;
-        return {a.result + index * a.v.dim, normaliser(a, row.head, weight)};
+        return {a.result + index * a.v.dim, normaliser(a, row.head, stats)};
     }
     const size_t index = static_cast<size_t>(row.state) * a.grid.heads + row.head;
     if (leader) {
-        a.state_weights[index] = weight;
+        a.state_stats[index] = stats;
     }
     return {a.state_values + index * a.v.dim, 1};
 }

@@ -1,104 +1,106 @@
-// How the tensor-core kernel cuts a task, and lays out its shared memory.
-//
-// A team of warps walks keys together. In a wide task it is the block, and each warp has rows of its own. A narrow task
-// has too few rows to share out, so each warp is a team that takes every fourth tile of keys, with no block-wide
-// barrier until the end. A grouped task is a wide one on Hopper, whose four warps also multiply as one.
+// How the tensor-core kernel divides a task among the warps of a thread block, and lays out its shared memory.
 #pragma once
 
 #include "cuda/kernels/elements.h"
 
 namespace ggml_paged::gpu::tensor {
 
-// The sides of one multiply_add.
+// These are the sizes of one mma.
 constexpr int mma_rows = 16;
 constexpr int mma_columns = 8;
 constexpr int mma_depth = 16;
 
-// Eight 16-bit values: one copy, and one row of load_matrices.
+// A chunk is eight 16-bit values: what one cp.async moves, and one row of load_matrices.
 constexpr int chunk_values = 8;
 constexpr int chunk_bytes = 16;
 
-// The rows of a panel, and the sides of one group_multiply.
+// A row of a panel has this many values, which is also the number of rows and of columns in a wgmma's result.
 constexpr int panel_values = 64;
 constexpr int panel_chunks = panel_values / chunk_values;
 constexpr int panel_pitch = 2 * panel_values;
 
-// What every card from sm_80 on allows. At head size 128 a block takes 76 KiB, so two fit an A100.
-constexpr int most_shared_bytes = 99 << 10;
+// Every GPU from sm_80 on allows a thread block this much shared memory. At head size 128 a block takes 76 KiB, so two
+// fit an SM of an A100.
+constexpr int max_shared_bytes = 99 << 10;
 
-// At head size 128 a grouped task takes 99 KiB, so two fit an H100.
-constexpr int most_grouped_bytes = 116 << 10;
+// This is the limit where the kernel may use wgmma. At head size 128 a block then takes 99 KiB, so two fit an SM of an
+// H100.
+constexpr int max_wgmma_shared_bytes = 116 << 10;
 
-enum class MatmulStrategy : uint8_t { narrow, wide, grouped };
-
-constexpr bool is_quantised(const Rows & rows) {
-    return rows.type == Type::q8_0 || rows.type == Type::q4_0;
-}
+enum class TaskKind : uint8_t {
+    // The task has too few rows to divide among the warps, so each warp takes every fourth tile of keys. The thread
+    // block needs no barrier between the first tile and the last.
+    decode,
+    // Each warp has rows of its own, and all the warps work on the same tile of keys.
+    prefill,
+    // This is prefill on Hopper, where the four warps multiply as one warp group.
+    prefill_wgmma,
+};
 
 struct Thread {
     int warp;
     int lane;
 };
 
-// Take it once a task, or the compiler keeps the addresses of both kinds of task in registers throughout. The shuffle
-// shows it that a branch on the warp does not diverge.
+// Call this once for each task, or the compiler keeps the addresses of both kinds of task in registers throughout. The
+// shuffle shows the compiler that a branch on the warp's index does not diverge.
 GGML_PAGED_DEVICE Thread this_thread() {
-    const unsigned index = anew(thread_index());
+    const unsigned index = opaque(thread_index());
     return {shuffle(static_cast<int>(index / warp_lanes), 0), static_cast<int>(index % warp_lanes)};
 }
 
-// Smaller heads are padded with zeros to `Dim`.
-template <int Dim, MatmulStrategy Kind>
+// The tile sizes and shared memory offsets for one kind of task. Smaller heads are padded with zeros to `Dim`.
+template <int Dim, TaskKind Kind>
 struct Tiling {
     static constexpr int dim = Dim;
-    static constexpr bool wide = Kind != MatmulStrategy::narrow;
-    static constexpr bool grouped = Kind == MatmulStrategy::grouped;
-    static constexpr int team_warps = wide ? block_warps : 1;
-    static constexpr int teams = block_warps / team_warps;
-    static constexpr int rows = wide ? task_rows(Dim) : mma_rows;
-    static constexpr int warp_row_tiles = rows / team_warps / mma_rows;
-    static constexpr int keys = wide ? (Dim == 256 && !grouped ? 32 : 64) : (Dim == 64 ? 32 : 16);
-    static constexpr int warp_keys = keys / team_warps; // that each warp loads
+    static constexpr bool is_prefill = Kind != TaskKind::decode;
+    static constexpr bool uses_wgmma = Kind == TaskKind::prefill_wgmma;
+    static constexpr int q_warps = is_prefill ? block_warps : 1; // warps that divide the rows
+    static constexpr int kv_warps = block_warps / q_warps;       // warps that divide the keys, with a pipeline each
+    static constexpr int rows = is_prefill ? task_rows(Dim) : mma_rows;
+    static constexpr int warp_row_tiles = rows / q_warps / mma_rows;
+    static constexpr int keys = is_prefill ? (Dim == 256 && !uses_wgmma ? 32 : 64) : (Dim == 64 ? 32 : 16); // in a tile
+    static constexpr int warp_keys = keys / q_warps; // keys of a tile that each warp loads
 
-    // Pairs of a K and a V buffer. All but the buffer in use are being filled: 12 KiB a warp in a narrow task at head
-    // size 128, where hiding the memory's latency takes about 2.
-    static constexpr int stages = Kind == MatmulStrategy::wide || Dim == 256 ? 1 : 2;
+    // A stage of the pipeline is a K buffer and a V buffer. All buffers but the one in use are being filled. In a
+    // decode task at head size 128 that is 12 KiB a warp, where about 2 KiB hides the memory's latency.
+    static constexpr int stages = Kind == TaskKind::prefill || Dim == 256 ? 1 : 2;
 
-    // Of a row of 16-bit values. The spare chunk spreads load_matrices over the banks.
-    static constexpr int pitch = 2 * Dim + (grouped ? 0 : chunk_bytes);
+    // A row of 16-bit values takes this many bytes. The extra chunk avoids bank conflicts in load_matrices.
+    static constexpr int pitch = 2 * Dim + (uses_wgmma ? 0 : chunk_bytes);
 
-    // In a tile of 16-bit values, which for a grouped task is panel after panel.
+    // Returns the byte offset of a chunk in a tile of 16-bit values. For wgmma, a tile is a series of panels.
     static constexpr int chunk_at(int tile_rows, unsigned row, unsigned chunk) {
-        return static_cast<int>(grouped ? (chunk / panel_chunks * tile_rows + row) * panel_pitch +
-                                              (chunk % panel_chunks ^ row % 8) * chunk_bytes
-                                        : row * pitch + chunk * chunk_bytes);
+        return static_cast<int>(uses_wgmma ? (chunk / panel_chunks * tile_rows + row) * panel_pitch +
+                                                 (chunk % panel_chunks ^ row % 8) * chunk_bytes
+                                           : row * pitch + chunk * chunk_bytes);
     }
 
-    static constexpr int aligned(int bytes) { return grouped ? (bytes + 1023) & ~1023 : bytes; }
+    static constexpr int aligned(int bytes) { return uses_wgmma ? (bytes + 1023) & ~1023 : bytes; }
 
-    // A narrow task's warps leave each row here for the join: its values, and then its Weight.
+    // When a decode task's warps merge, each row takes this many bytes: its values, and then its SoftmaxStats.
     static constexpr int exchange_pitch = (Dim + 8) * static_cast<int>(sizeof(float));
 
-    // The Row of each row comes first, then q, then each team's buffers.
+    // Shared memory holds the task's Row structs, then q, and then the buffers of each pipeline.
     static constexpr int q_at = aligned(rows * static_cast<int>(sizeof(Row)));
-    static constexpr int teams_at = q_at + rows * pitch;
+    static constexpr int pipelines_at = q_at + rows * pitch;
 
-    static constexpr int buffer_bytes(const Rows & kv) {
-        return is_quantised(kv) ? aligned(keys * kv.head_bytes) : keys * pitch;
+    static constexpr int buffer_bytes(const KvRows & kv) {
+        return is_q8_0_or_q4_0(kv) ? aligned(keys * kv.head_bytes) : keys * pitch;
     }
     static constexpr int stage_bytes(const Arguments & a) { return buffer_bytes(a.k) + buffer_bytes(a.v); }
 
-    // After the stages comes the tile to which quantised buffers are expanded.
-    static constexpr int team_bytes(const Arguments & a) {
-        return stages * stage_bytes(a) + (is_quantised(a.k) || is_quantised(a.v) ? keys * pitch : 0);
+    // A pipeline holds its stages, and then the tile into which it dequantises a buffer.
+    static constexpr int pipeline_bytes(const Arguments & a) {
+        return stages * stage_bytes(a) + (is_q8_0_or_q4_0(a.k) || is_q8_0_or_q4_0(a.v) ? keys * pitch : 0);
     }
 
     static constexpr int shared_bytes(const Arguments & a) {
-        return teams_at + teams * std::max(team_bytes(a), wide ? 0 : rows * exchange_pitch);
+        return pipelines_at + kv_warps * std::max(pipeline_bytes(a), is_prefill ? 0 : rows * exchange_pitch);
     }
 
-    static constexpr int team(Thread thread) { return wide ? 0 : thread.warp; }
-    static constexpr int warp_in_team(Thread thread) { return wide ? thread.warp : 0; }
+    static constexpr int kv_warp(Thread thread) { return is_prefill ? 0 : thread.warp; }
+    static constexpr int q_warp(Thread thread) { return is_prefill ? thread.warp : 0; }
 };
 
 } // namespace ggml_paged::gpu::tensor

@@ -1,7 +1,7 @@
-// One warp's rows on the tensor cores: their scores for a tile of keys, and their running softmax state.
+// One warp's rows on the tensor cores: their scores for a tile of keys, and the state of their online softmax.
 //
-// Everything stays in the layout of multiply_add's C. Of each tile of 16 rows a lane has two, `lane / 4` and 8 more,
-// and of every 8 columns it has two, from `2 * (lane % 4)`.
+// Everything stays in the fragment layout of mma's C. In each tile of 16 rows, a lane has the rows `lane / 4` and `lane
+// / 4 + 8`. In every 8 columns, it has the two from `2 * (lane % 4)`.
 #pragma once
 
 #include "cuda/kernels/tiling.h"
@@ -17,32 +17,32 @@ public:
     GGML_PAGED_DEVICE explicit WarpRows(Thread thread) : thread_(thread) {
         GGML_PAGED_UNROLL
         for (int r = 0; r < lane_rows; ++r) {
-            weights_[r] = {lowest_max, 0};
+            stats_[r] = {lowest_max, 0};
         }
     }
 
-    GGML_PAGED_DEVICE int first_row() const { return T::warp_in_team(thread_) * mma_rows; }
+    GGML_PAGED_DEVICE int first_row() const { return T::q_warp(thread_) * mma_rows; }
 
-    // In the task, of the lane's row `r`.
+    // Returns the index in the task of this lane's row `r`.
     GGML_PAGED_DEVICE int row_index(int r) const {
         return first_row() + r / 2 * row_step + r % 2 * 8 + thread_.lane / 4;
     }
     GGML_PAGED_DEVICE int first_column() const { return 2 * (thread_.lane % 4); }
 
-    // Two neighbouring columns of a row.
+    // Returns two neighbouring columns of a row's sums, times `factor`.
     GGML_PAGED_DEVICE Vector<float, 2> values(int r, int tile, float factor) const {
         return {{values_[r / 2][tile][r % 2 * 2] * factor, values_[r / 2][tile][r % 2 * 2 + 1] * factor}};
     }
 
-    // The whole warp must ask.
-    GGML_PAGED_DEVICE Weight weight(int r) const { return {weights_[r].max, sum_of_lanes<4>(weights_[r].sum)}; }
+    // All lanes of the warp must call this together.
+    GGML_PAGED_DEVICE SoftmaxStats stats(int r) const { return {stats_[r].max, sum_of_lanes<4>(stats_[r].sum)}; }
 
-    template <bool Brain>
+    template <bool Bf16>
     GGML_PAGED_DEVICE void score(const char * k_tile) {
-        if constexpr (T::grouped) {
-            score_in_group<Brain>(k_tile);
+        if constexpr (T::uses_wgmma) {
+            score_with_wgmma<Bf16>(k_tile);
         } else {
-            score_alone<Brain>(k_tile);
+            score_with_mma<Bf16>(k_tile);
         }
     }
 
@@ -78,18 +78,19 @@ public:
         });
     }
 
-    // Turns the scores into weights, and brings what was summed before to the new maximum.
-    GGML_PAGED_DEVICE void soften() {
+    // Does one step of the online softmax: turns the scores into weights, and rescales the sums so far to the new
+    // maximum.
+    GGML_PAGED_DEVICE void update_softmax() {
         float max[lane_rows];
         GGML_PAGED_UNROLL
         for (int r = 0; r < lane_rows; ++r) {
-            max[r] = weights_[r].max;
+            max[r] = stats_[r].max;
         }
         for_each_score([&](int r, int, float & score) { max[r] = fmaxf(max[r], score); });
         bool rises = false;
         GGML_PAGED_UNROLL
         for (int r = 0; r < lane_rows; ++r) {
-            rises |= max[r] > weights_[r].max;
+            rises |= max[r] > stats_[r].max;
         }
         // Deep into a sequence, most tiles hold no new maximum.
         if (any_lane(rises)) {
@@ -99,30 +100,30 @@ public:
             }
         }
         for_each_score([&](int r, int, float & score) {
-            score = power_of_2(score - weights_[r].max);
-            weights_[r].sum += score;
+            score = power_of_2(score - stats_[r].max);
+            stats_[r].sum += score;
         });
     }
 
-    template <bool Brain>
+    template <bool Bf16>
     GGML_PAGED_DEVICE void add_values(const char * v_tile) {
-        if constexpr (T::grouped) {
-            add_values_in_group<Brain>(v_tile);
+        if constexpr (T::uses_wgmma) {
+            add_values_with_wgmma<Bf16>(v_tile);
         } else {
-            add_values_alone<Brain>(v_tile);
+            add_values_with_mma<Bf16>(v_tile);
         }
     }
 
 private:
     static constexpr int key_tiles = T::keys / mma_columns;
 
-    // From one of a warp's tiles of rows to its next.
-    static constexpr int row_step = T::team_warps * mma_rows;
+    // This many rows lie between the starts of a warp's consecutive tiles of rows.
+    static constexpr int row_step = T::q_warps * mma_rows;
 
     using RoundedWeights = uint32_t[T::warp_row_tiles][4];
 
-    template <bool Brain>
-    GGML_PAGED_DEVICE void score_alone(const char * k_tile) {
+    template <bool Bf16>
+    GGML_PAGED_DEVICE void score_with_mma(const char * k_tile) {
         const int lane = thread_.lane;
         const char * q = shared_memory() + T::q_at + (first_row() + lane % 16) * T::pitch + lane / 16 * chunk_bytes;
         const char * k = k_tile + (lane / 16 * 8 + lane % 8) * T::pitch + lane / 8 % 2 * chunk_bytes;
@@ -138,14 +139,14 @@ private:
             for (int tile = 0; tile < key_tiles; tile += 2) {
                 uint32_t b[4];
                 load_matrices<false>(b, k + tile * mma_columns * T::pitch + 2 * d);
-                multiply_pair<Brain>(scores_, tile, a, b);
+                mma_pair<Bf16>(scores_, tile, a, b);
             }
         }
     }
 
-    template <bool Brain>
-    GGML_PAGED_DEVICE void score_in_group(const char * k_tile) {
-        begin_group_products();
+    template <bool Bf16>
+    GGML_PAGED_DEVICE void score_with_wgmma(const char * k_tile) {
+        begin_wgmma();
         GGML_PAGED_UNROLL
         for (int m = 0; m < T::warp_row_tiles; ++m) {
             GGML_PAGED_UNROLL
@@ -154,82 +155,84 @@ private:
                     describe_operand(shared_memory(), T::q_at + T::chunk_at(T::rows, m * row_step, chunk));
                 const uint64_t k = describe_operand(k_tile, T::chunk_at(T::keys, 0, chunk));
                 if (chunk == 0) {
-                    group_multiply<Brain, false>(scores_[m], q, k);
+                    wgmma_from_shared<Bf16, false>(scores_[m], q, k);
                 } else {
-                    group_multiply<Brain, true>(scores_[m], q, k);
+                    wgmma_from_shared<Bf16, true>(scores_[m], q, k);
                 }
             }
         }
-        wait_for_group_products(scores_);
+        wait_for_wgmma(scores_);
     }
 
-    // Of 16 keys. Two tiles of C are one of A, so the weights never leave their registers.
-    template <bool Brain>
+    // Rounds the weights of 16 keys to 16 bits. Two C fragments make one A fragment, so the weights never leave
+    // registers.
+    template <bool Bf16>
     GGML_PAGED_DEVICE void round_weights(int first_key, RoundedWeights & a) const {
         GGML_PAGED_UNROLL
         for (int i = 0; i < 4 * T::warp_row_tiles; ++i) {
             const float (&weights)[4] = scores_[i / 4][first_key / mma_columns + i / 2 % 2];
-            a[i / 4][i % 4] = pack<Brain>(weights[i % 2 * 2], weights[i % 2 * 2 + 1]);
+            a[i / 4][i % 4] = pack<Bf16>(weights[i % 2 * 2], weights[i % 2 * 2 + 1]);
         }
     }
 
-    template <bool Brain>
-    GGML_PAGED_DEVICE void add_values_alone(const char * v_tile) {
+    template <bool Bf16>
+    GGML_PAGED_DEVICE void add_values_with_mma(const char * v_tile) {
         const char * v = v_tile + thread_.lane % 16 * T::pitch + thread_.lane / 16 * chunk_bytes;
         GGML_PAGED_UNROLL
         for (int key = 0; key < T::keys; key += mma_depth) {
             RoundedWeights a;
-            round_weights<Brain>(key, a);
+            round_weights<Bf16>(key, a);
             GGML_PAGED_UNROLL
             for (int tile = 0; tile < value_tiles; tile += 2) {
                 uint32_t b[4];
                 load_matrices<true>(b, v + key * T::pitch + tile * chunk_bytes);
-                multiply_pair<Brain>(values_, tile, a, b);
+                mma_pair<Bf16>(values_, tile, a, b);
             }
         }
     }
 
-    template <bool Brain>
-    GGML_PAGED_DEVICE void add_values_in_group(const char * v_tile) {
+    template <bool Bf16>
+    GGML_PAGED_DEVICE void add_values_with_wgmma(const char * v_tile) {
         RoundedWeights a[T::keys / mma_depth];
         GGML_PAGED_UNROLL
         for (int key = 0; key < T::keys; key += mma_depth) {
-            round_weights<Brain>(key, a[key / mma_depth]);
+            round_weights<Bf16>(key, a[key / mma_depth]);
         }
-        begin_group_products(a, values_);
+        begin_wgmma(a, values_);
         GGML_PAGED_UNROLL
         for (int key = 0; key < T::keys; key += mma_depth) {
             GGML_PAGED_UNROLL
             for (int i = 0; i < T::warp_row_tiles * value_tiles; i += panel_chunks) {
                 const int m = i / value_tiles;
                 const int tile = i % value_tiles;
-                group_multiply_add<Brain>(values_[m] + tile, a[key / mma_depth][m],
-                                          describe_operand(v_tile, T::chunk_at(T::keys, key, tile)));
+                wgmma_from_registers<Bf16>(values_[m] + tile, a[key / mma_depth][m],
+                                           describe_operand(v_tile, T::chunk_at(T::keys, key, tile)));
             }
         }
-        wait_for_group_products(values_);
+        wait_for_wgmma(values_);
     }
 
     GGML_PAGED_DEVICE void raise_max(int r, float max) {
-        const float rescale = power_of_2(weights_[r].max - max);
-        weights_[r] = {max, weights_[r].sum * rescale};
+        const float rescale = power_of_2(stats_[r].max - max);
+        stats_[r] = {max, stats_[r].sum * rescale};
         GGML_PAGED_UNROLL
         for (int i = 0; i < 2 * value_tiles; ++i) {
             values_[r / 2][i / 2][r % 2 * 2 + i % 2] *= rescale;
         }
     }
 
-    template <bool Brain, int Tiles>
-    static GGML_PAGED_DEVICE void multiply_pair(float (&c)[T::warp_row_tiles][Tiles][4], int tile,
-                                                const uint32_t (&a)[T::warp_row_tiles][4], const uint32_t (&b)[4]) {
+    template <bool Bf16, int Tiles>
+    static GGML_PAGED_DEVICE void mma_pair(float (&c)[T::warp_row_tiles][Tiles][4], int tile,
+                                           const uint32_t (&a)[T::warp_row_tiles][4], const uint32_t (&b)[4]) {
         GGML_PAGED_UNROLL
         for (int m = 0; m < T::warp_row_tiles; ++m) {
-            multiply_add<Brain>(c[m][tile], a[m], b[0], b[1]);
-            multiply_add<Brain>(c[m][tile + 1], a[m], b[2], b[3]);
+            mma<Bf16>(c[m][tile], a[m], b[0], b[1]);
+            mma<Bf16>(c[m][tile + 1], a[m], b[2], b[3]);
         }
     }
 
-    // visit(the lane's row, the key in the tile less first_column(), the score)
+    // Calls visit(r, column, score) for each of the lane's scores. The score's key in the tile is `column +
+    // first_column()`.
     template <typename Visit>
     GGML_PAGED_DEVICE void for_each_score(const Visit & visit) {
         GGML_PAGED_UNROLL
@@ -244,7 +247,7 @@ private:
     Thread thread_;
     float scores_[T::warp_row_tiles][key_tiles][4];
     float values_[T::warp_row_tiles][value_tiles][4] = {};
-    Weight weights_[lane_rows]; // each lane sums its own columns
+    SoftmaxStats stats_[lane_rows]; // Each lane sums only its own columns.
 };
 
 } // namespace ggml_paged::gpu::tensor

@@ -1,5 +1,5 @@
-// Plans for a card, and the op in a graph on ggml's CUDA back end. test_cuda_graph.py runs it on the twin, or on a
-// card.
+// Tests plans for a GPU, and the op in a graph on ggml's CUDA back end. test_cuda_graph.py runs these tests on the
+// emulator or on a GPU.
 #include "cuda/tables.h"
 #include "ggml_paged/cuda.h"
 #include "tests/c/harness.h"
@@ -30,15 +30,15 @@ ggml_backend_dev_t backend_device() {
     return device;
 }
 
-PlanPointer make_plan(int32_t queries, int32_t slots, int32_t heads, int32_t kv_heads, bool on_card = true) {
+PlanPointer make_plan(int32_t queries, int32_t cells, int32_t heads, int32_t kv_heads, bool on_gpu = true) {
     ggml_paged_plan_params params;
     ggml_paged_plan_defaults(&params, sizeof(params));
     params.queries = queries;
-    params.slots = slots;
+    params.slots = cells;
     params.heads = heads;
     params.kv_heads = kv_heads;
     params.k_dim = params.v_dim = dim;
-    if (on_card) {
+    if (on_gpu) {
         CHECK_OK(ggml_paged_cuda_device_of(backend_device(), &params.cuda_device));
     }
     ggml_paged_plan * plan = nullptr;
@@ -46,7 +46,7 @@ PlanPointer make_plan(int32_t queries, int32_t slots, int32_t heads, int32_t kv_
     return {plan, ggml_paged_plan_free};
 }
 
-// Sequences that all start with the same `shared` tokens.
+// Sets a batch of sequences that all start with the same `shared` tokens.
 void set_batch(ggml_paged_plan * plan, const std::vector<int32_t> & kv_lens, int32_t queries_each, int32_t shared = 0) {
     const int32_t width = *std::max_element(kv_lens.begin(), kv_lens.end()) / block_size + 1;
     std::vector<int32_t> tables;
@@ -65,8 +65,8 @@ ggml_context_ptr make_context() {
     return ggml_context_ptr(ggml_init({16 * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true}));
 }
 
-// The keys that each busy lane reads.
-std::vector<int64_t> lane_keys(const ggml_paged_plan * plan) {
+// Returns the number of keys that each non-empty queue reads.
+std::vector<int64_t> queue_keys(const ggml_paged_plan * plan) {
     int64_t length = 0;
     CHECK_OK(ggml_paged_cuda_tables_length(plan, &length));
     const ggml_context_ptr ctx = make_context();
@@ -78,12 +78,12 @@ std::vector<int64_t> lane_keys(const ggml_paged_plan * plan) {
         return *reinterpret_cast<const Task *>(static_cast<int32_t *>(tensor->data) + at);
     };
 
-    // The first pages follow the lanes' first tasks.
+    // The queues' first tasks end where the first pages begin.
     int32_t end = INT32_MAX;
     std::vector<int64_t> keys;
-    for (int32_t lane = 0; first_task_at(lane) < end && task_at(first_task_at(lane)).members > 0; ++lane) {
+    for (int32_t queue = 0; first_task_at(queue) < end && task_at(first_task_at(queue)).query_count > 0; ++queue) {
         keys.push_back(0);
-        for (int32_t at = first_task_at(lane); at != 0; at = task_at(at).next_at) {
+        for (int32_t at = first_task_at(queue); at != 0; at = task_at(at).next_at) {
             keys.back() += task_at(at).key_end - task_at(at).key_begin;
             end = std::min(end, task_at(at).pages_at);
         }
@@ -99,39 +99,39 @@ void a_shared_prefix_is_read_once_for_each_full_tile_of_queries() {
     const PlanPointer plan = make_plan(256, 1 << 23, 32, 8);
     const std::vector<int32_t> lengths(256, 16384 + 20);
     set_batch(plan.get(), lengths, 1);
-    CHECK(sum(lane_keys(plan.get())) == int64_t{256} * lengths[0]);
+    CHECK(sum(queue_keys(plan.get())) == int64_t{256} * lengths[0]);
     set_batch(plan.get(), lengths, 1, 16384);
     constexpr int64_t tiles = 256 * 4 / 128;
-    CHECK(sum(lane_keys(plan.get())) == tiles * 16384 + int64_t{256} * 20);
+    CHECK(sum(queue_keys(plan.get())) == tiles * 16384 + int64_t{256} * 20);
 }
 
-void the_lanes_of_a_large_card_get_equal_shares() {
+void the_queues_of_a_large_gpu_get_equal_shares() {
     const std::vector<int32_t> batches[] = {{32768}, std::vector<int32_t>(32, 2048), {90000, 3000, 2500, 20000, 4000}};
     for (const std::vector<int32_t> & lengths : batches) {
         const PlanPointer plan = make_plan(32, 1 << 20, 32, 8);
         set_batch(plan.get(), lengths, 1);
-        const std::vector<int64_t> keys = lane_keys(plan.get());
+        const std::vector<int64_t> keys = queue_keys(plan.get());
         CHECK(sum(keys) == std::accumulate(lengths.begin(), lengths.end(), int64_t{0}));
-        constexpr int64_t lanes = 2 * 132 / 8;
-        CHECK(*std::max_element(keys.begin(), keys.end()) <= sum(keys) / lanes * 11 / 10);
+        constexpr int64_t queues = 2 * 132 / 8;
+        CHECK(*std::max_element(keys.begin(), keys.end()) <= sum(keys) / queues * 11 / 10);
     }
 }
 
 class Graph {
 public:
     static constexpr int32_t queries = 48;
-    static constexpr int32_t slots = 4096;
+    static constexpr int32_t cells = 4096;
 
-    Graph(bool plan_on_card, ggml_backend_t backend, int64_t tables_length = 4096)
-        : plan(make_plan(queries, slots, 4, 2, plan_on_card)), backend_(backend) {
+    Graph(bool plan_on_gpu, ggml_backend_t backend, int64_t tables_length = 4096)
+        : plan(make_plan(queries, cells, 4, 2, plan_on_gpu)), backend_(backend) {
         ggml_context * ctx = ctx_.get();
         ggml_tensor * q = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, dim, 4, queries);
-        ggml_tensor * k = ggml_new_tensor_3d(ctx, GGML_TYPE_F16, dim, 2, slots);
-        ggml_tensor * v = ggml_new_tensor_3d(ctx, GGML_TYPE_F16, dim, 2, slots);
+        ggml_tensor * k = ggml_new_tensor_3d(ctx, GGML_TYPE_F16, dim, 2, cells);
+        ggml_tensor * v = ggml_new_tensor_3d(ctx, GGML_TYPE_F16, dim, 2, cells);
         ggml_paged_attention_params params;
         ggml_paged_attention_defaults(&params, sizeof(params));
         params.scale = 1;
-        params.cuda_tables = tables = plan_on_card ? ggml_new_tensor_1d(ctx, GGML_TYPE_I32, tables_length) : nullptr;
+        params.cuda_tables = tables = plan_on_gpu ? ggml_new_tensor_1d(ctx, GGML_TYPE_I32, tables_length) : nullptr;
         result_ = ggml_paged_attention(ctx, q, k, v, plan.get(), &params);
         CHECK(result_ != nullptr);
         graph_ = ggml_new_graph(ctx);
@@ -171,7 +171,7 @@ private:
     ggml_cgraph * graph_;
 };
 
-ggml_backend_t card() {
+ggml_backend_t gpu_backend() {
     return ggml_backend_dev_init(backend_device(), nullptr);
 }
 
@@ -181,12 +181,12 @@ bool close(const std::vector<float> & a, const std::vector<float> & b) {
 
 // ggml-cuda captures the second run and replays the rest.
 void one_graph_serves_batch_after_batch_and_a_small_one_after_a_large_equals_a_fresh_run() {
-    const Graph reused(true, card());
+    const Graph reused(true, gpu_backend());
     const Graph on_cpu(false, ggml_backend_cpu_init());
     const std::pair<std::vector<int32_t>, int32_t> batches[] = {
         {{900, 700}, 24}, {{3000}, 1}, {std::vector<int32_t>(48, 300), 1}, {{1500, 40}, 20}, {{3}, 2}, {{0}, 0}};
     for (const auto & [lengths, queries_each] : batches) {
-        const Graph fresh(true, card());
+        const Graph fresh(true, gpu_backend());
         for (const Graph * graph : {&reused, &fresh, &on_cpu}) {
             set_batch(graph->plan.get(), lengths, queries_each, lengths.size() == 48 ? 256 : 0);
         }
@@ -197,42 +197,42 @@ void one_graph_serves_batch_after_batch_and_a_small_one_after_a_large_equals_a_f
 }
 
 void a_refused_batch_leaves_the_old_one() {
-    const Graph graph(true, card());
+    const Graph graph(true, gpu_backend());
     set_batch(graph.plan.get(), {100}, 3);
     const std::vector<float> before = graph.compute();
     const int32_t one = 1;
-    const ggml_paged_run outside = {Graph::slots, 1, 0};
+    const ggml_paged_run outside = {Graph::cells, 1, 0};
     CHECK(ggml_paged_plan_set_runs(graph.plan.get(), 1, &one, &outside, 0, nullptr, nullptr) ==
           GGML_PAGED_INVALID_ARGUMENT);
     CHECK(graph.compute() == before);
 }
 
 void tables_that_are_too_short_are_refused() {
-    const Graph graph(true, card(), 8);
+    const Graph graph(true, gpu_backend(), 8);
     CHECK(ggml_paged_cuda_write_tables(graph.plan.get(), graph.tables) == GGML_PAGED_TOO_LARGE);
     CHECK_ERROR("but cuda_tables holds 8");
 }
 
-void a_plan_and_its_tables_must_be_for_the_same_side() {
+void only_a_gpu_plan_takes_tables_and_it_needs_them() {
     const ggml_context_ptr ctx = make_context();
     ggml_tensor * rows = ggml_new_tensor_3d(ctx.get(), GGML_TYPE_F32, dim, 1, 16);
-    const PlanPointer on_card = make_plan(16, 16, 1, 1);
-    CHECK(ggml_paged_attention(ctx.get(), rows, rows, rows, on_card.get(), nullptr) == nullptr);
+    const PlanPointer on_gpu = make_plan(16, 16, 1, 1);
+    CHECK(ggml_paged_attention(ctx.get(), rows, rows, rows, on_gpu.get(), nullptr) == nullptr);
     CHECK_ERROR("cuda_tables is NULL");
 
     ggml_paged_attention_params params;
     ggml_paged_attention_defaults(&params, sizeof(params));
     params.cuda_tables = ggml_new_tensor_1d(ctx.get(), GGML_TYPE_I32, 1 << 16);
-    CHECK(ggml_paged_cuda_write_tables(on_card.get(), params.cuda_tables) == GGML_PAGED_OUT_OF_ORDER);
+    CHECK(ggml_paged_cuda_write_tables(on_gpu.get(), params.cuda_tables) == GGML_PAGED_OUT_OF_ORDER);
     CHECK(ggml_paged_attention(ctx.get(), rows, rows, rows, make_plan(16, 16, 1, 1, false).get(), &params) == nullptr);
     CHECK_ERROR("the plan is for the CPU");
 
     int32_t device = 0;
     CHECK(ggml_paged_cuda_device_of(ggml_backend_dev_by_name("CPU"), &device) == GGML_PAGED_UNSUPPORTED);
-    CHECK_ERROR("CPU is no CUDA device");
+    CHECK_ERROR("CPU is not a CUDA device");
 }
 
-void a_cards_node_on_the_cpu_is_right_and_says_so() {
+void a_gpu_node_on_the_cpu_is_correct_and_logs_a_warning() {
     std::string log;
     const Graph misplaced(true, ggml_backend_cpu_init());
     const Graph on_cpu(false, ggml_backend_cpu_init());
@@ -241,17 +241,17 @@ void a_cards_node_on_the_cpu_is_right_and_says_so() {
     ggml_log_set([](ggml_log_level, const char * text, void * to) { *static_cast<std::string *>(to) += text; }, &log);
     CHECK(close(misplaced.compute(), on_cpu.compute()));
     ggml_log_set(nullptr, nullptr);
-    CHECK(log.find("planned for a card runs on the CPU") != std::string::npos);
+    CHECK(log.find("planned for a GPU runs on the CPU") != std::string::npos);
 }
 
 const test tests[] = {
     TEST(a_shared_prefix_is_read_once_for_each_full_tile_of_queries),
-    TEST(the_lanes_of_a_large_card_get_equal_shares),
+    TEST(the_queues_of_a_large_gpu_get_equal_shares),
     TEST(one_graph_serves_batch_after_batch_and_a_small_one_after_a_large_equals_a_fresh_run),
     TEST(a_refused_batch_leaves_the_old_one),
     TEST(tables_that_are_too_short_are_refused),
-    TEST(a_plan_and_its_tables_must_be_for_the_same_side),
-    TEST(a_cards_node_on_the_cpu_is_right_and_says_so),
+    TEST(only_a_gpu_plan_takes_tables_and_it_needs_them),
+    TEST(a_gpu_node_on_the_cpu_is_correct_and_logs_a_warning),
 };
 
 } // namespace

@@ -1,4 +1,4 @@
-"""What only the CUDA kernels do. They also run the whole grid of test_attention.py."""
+"""Tests what only the CUDA kernels do. They also run every case of attention/test_attention.py."""
 
 import dataclasses
 
@@ -13,12 +13,12 @@ from oracle import Batch, assert_close
 from support import python
 
 both_kernels = pytest.mark.parametrize("kernel", gpus.KERNELS)
-every_size_of_card = pytest.mark.parametrize("card", sorted({gpus.SINGLE, gpus.SMALL, gpus.LARGE}))
+every_size_of_gpu = pytest.mark.parametrize("device", sorted({gpus.SINGLE, gpus.SMALL, gpus.LARGE}))
 
 
-def on_card(batch, card=gpus.SMALL):
+def on_gpu(batch, device=gpus.SMALL):
     return [
-        *(GpuArray.of(array, card) for array in (batch.q, batch.k, batch.v)),
+        *(GpuArray.of(array, device) for array in (batch.q, batch.k, batch.v)),
         batch.tables,
         batch.kv_lens,
         batch.q_lens,
@@ -26,18 +26,18 @@ def on_card(batch, card=gpus.SMALL):
 
 
 @both_kernels
-@every_size_of_card
+@every_size_of_gpu
 @pytest.mark.parametrize("dim", [64, 128, 256])
-def test_queries_of_1_7_and_33_tokens_match_on_one_split_and_on_many(kernel, card, dim):
+def test_queries_of_1_7_and_33_tokens_match_on_one_split_and_on_many(kernel, device, dim):
     batch = Batch.random([(2051, 1), (1100, 7), (1333, 33)], heads=4, kv_heads=2, dim=dim)
     options = {"sinks": [1.0, -3.0, 6.0, 0.0]}
-    assert_close(batch.paged(kernel=kernel, card=card, **options), batch.expected(**options), kernel)
+    assert_close(batch.paged(kernel=kernel, device=device, **options), batch.expected(**options), kernel)
 
 
 @both_kernels
 def test_more_states_than_a_warp_has_lanes_are_merged(kernel):
     batch = Batch.random([(9000, 1)], heads=2, kv_heads=1)
-    assert_close(batch.paged(kernel=kernel, card=gpus.LARGE), batch.expected(), kernel)
+    assert_close(batch.paged(kernel=kernel, device=gpus.LARGE), batch.expected(), kernel)
 
 
 @both_kernels
@@ -60,37 +60,37 @@ def test_the_plain_kernel_reads_iq4_nl_and_f8_as_the_reference_does():
     assert_close(batch.paged(kernel=gpus.PLAIN, kv_type=types), batch.paged(kernel="reference", kv_type=types))
 
 
-def test_the_largest_heads_fit_the_oldest_card():
+def test_the_largest_heads_fit_the_oldest_gpu():
     batch = Batch.random([(40, 2)], heads=2, kv_heads=1, dim=4096)
-    assert_close(batch.paged(kernel=gpus.PLAIN, card=gpus.OLD or 0), batch.expected())
+    assert_close(batch.paged(kernel=gpus.PLAIN, device=gpus.OLD or 0), batch.expected())
 
 
 def test_the_tensor_core_kernel_is_the_default_and_the_environment_can_choose_the_other(monkeypatch):
     batch = Batch.random([(100, 3)])
     tensor, plain = (batch.paged(kernel=kernel) for kernel in gpus.KERNELS)
     assert (tensor != plain).any()
-    np.testing.assert_array_equal(ggml_paged.attention(*on_card(batch)).get(), tensor)
+    np.testing.assert_array_equal(ggml_paged.attention(*on_gpu(batch)).get(), tensor)
     monkeypatch.setenv("GGML_PAGED_KERNEL", "portable")
-    np.testing.assert_array_equal(ggml_paged.attention(*on_card(batch)).get(), tensor)
+    np.testing.assert_array_equal(ggml_paged.attention(*on_gpu(batch)).get(), tensor)
     monkeypatch.setenv("GGML_PAGED_KERNEL", gpus.PLAIN)
-    np.testing.assert_array_equal(ggml_paged.attention(*on_card(batch)).get(), plain)
+    np.testing.assert_array_equal(ggml_paged.attention(*on_gpu(batch)).get(), plain)
     assert_close(batch.paged(), batch.expected())
 
 
 def log_of_falling_back(arguments, env=None):
-    """In a process of its own, because each reason is logged once. Only the plain kernel is close enough to pass."""
+    """Runs in a new process, because each reason is logged once. Only the plain kernel is accurate enough to pass."""
     code = f"""
 import gpus, ggml_paged, numpy as np, test_cuda_attention as t
-def check(dim=64, dtype=np.float16, card=gpus.SMALL, skip=0):
+def check(dim=64, dtype=np.float16, device=gpus.SMALL, skip=0):
     batch = t.Batch.random([(100, 3)], dim=dim)
     batch.k = batch.k.astype(dtype)
-    arguments = t.on_card(batch, card)
+    arguments = t.on_gpu(batch, device)
     arguments[2], batch.v = arguments[2][..., skip : skip + 8], batch.v[..., skip : skip + 8]
     for _ in range(2):
         t.assert_close(ggml_paged.attention(*arguments).get(), batch.expected())
 check({arguments})
 """
-    return python(code, env).stderr
+    return python(code, gpus.IMPORTS_CUDA_TESTS | (env or {})).stderr
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ check({arguments})
         ("dim=20", "in steps of 8"),
         ("dtype=np.float32", "it reads only f16, bf16, q8_0 and q4_0"),
         ("skip=1", "aligned to 16 bytes"),
-        pytest.param("card=gpus.OLD", "sm_80 or later", marks=emulator_only),
+        pytest.param("device=gpus.OLD", "sm_80 or later", marks=emulator_only),
     ],
 )
 def test_what_the_tensor_cores_cannot_take_goes_to_the_plain_kernel_with_one_log_line(arguments, reason):
@@ -109,11 +109,11 @@ def test_what_the_tensor_cores_cannot_take_goes_to_the_plain_kernel_with_one_log
 
 
 @emulator_only
-def test_a_tensor_core_kernel_that_fails_its_first_check_warns_and_steps_aside():
-    assert "where the plain kernel gave" in log_of_falling_back("", {"EMULATOR_WRONG_PRODUCTS": "1"})
+def test_a_tensor_core_kernel_that_fails_its_self_check_warns_and_falls_back_to_the_plain_kernel():
+    assert "where the plain kernel gave" in log_of_falling_back("", {"EMULATOR_WRONG_LAYOUT": "1"})
 
 
-def test_the_small_arguments_may_lie_on_the_card_and_q_may_be_half_precision():
+def test_the_small_arguments_may_lie_on_the_gpu_and_q_may_be_half_precision():
     batch = Batch.random([(40, 2), (9, 1)])
     batch.q = batch.q.astype(np.float16)
     sinks = np.arange(4.0)
@@ -122,7 +122,7 @@ def test_the_small_arguments_may_lie_on_the_card_and_q_may_be_half_precision():
     assert_close(result.get(), batch.expected(sinks=sinks), gpus.TENSOR)
 
 
-@pytest.mark.skipif(not gpus.REAL, reason="needs a card")
+@pytest.mark.skipif(not gpus.REAL, reason="needs a GPU")
 @pytest.mark.parametrize("library", ["torch", "cupy"])
 def test_torchs_and_cupys_arrays_come_back_as_their_own_kind_on_any_stream(library):
     xp = pytest.importorskip(library)
@@ -141,11 +141,11 @@ def test_torchs_and_cupys_arrays_come_back_as_their_own_kind_on_any_stream(libra
     [
         (lambda: {"q": np.zeros((2, 4, 64))}, "q is on the host, k on CUDA device 0"),
         (lambda: {"v": np.zeros((5, 16, 2, 64), np.float16)}, "and v on the host"),
-        (lambda: {"kernel": "portable"}, "a card can run only cuda-tensor, cuda-plain"),
+        (lambda: {"kernel": "portable"}, "a GPU can run only cuda-tensor, cuda-plain"),
         (lambda: {"block_tables": [[0, 5]]}, "outside the pool of 5 blocks"),
         (lambda: {"v": GpuArray.empty((5, 16, 2, 64), np.float64)}, "v is float64"),
         (lambda: {"v": GpuArray.empty((5, 16, 2, 128), np.float16)[..., ::2]}, "never copied"),
-        (lambda: {"v": GpuArray.empty((5, 16, 2, 144), np.uint8), "kv_type": (None, "q4_K")}, "on a card it must be"),
+        (lambda: {"v": GpuArray.empty((5, 16, 2, 144), np.uint8), "kv_type": (None, "q4_K")}, "on a GPU it must be"),
         (
             lambda: {"v": GpuArray.empty((5, 16, 2, 69), np.uint8)[..., 1:], "kv_type": (None, "q8_0")},
             "multiples of 2",
@@ -156,13 +156,13 @@ def test_torchs_and_cupys_arrays_come_back_as_their_own_kind_on_any_stream(libra
 )
 def test_bad_input_is_refused_with_its_cause(change, cause):
     batch = Batch.random([(20, 2)])
-    arguments = dict(zip(("q", "k", "v", "block_tables", "kv_lens", "q_lens"), on_card(batch), strict=True))
+    arguments = dict(zip(("q", "k", "v", "block_tables", "kv_lens", "q_lens"), on_gpu(batch), strict=True))
     with pytest.raises(ggml_paged.Error, match=cause):
         ggml_paged.attention(**arguments | change())
     assert_close(ggml_paged.attention(**arguments).get(), batch.expected(), gpus.TENSOR)
 
 
-def test_with_no_card_to_be_had_the_error_says_why():
+def test_with_no_gpu_the_error_says_why():
     code = """
 from ggml_paged._bindings.native import Handle, Struct
 Handle("plan", Struct("plan_params", queries=1, slots=1, heads=1, kv_heads=1, k_dim=8, v_dim=8, cuda_device=0).pointer)
@@ -170,4 +170,4 @@ Handle("plan", Struct("plan_params", queries=1, slots=1, heads=1, kv_heads=1, k_
     done = python(code, env={"CUDA_VISIBLE_DEVICES": ""}, check=False)
     last = done.stderr.splitlines()[-1]
     assert "UnsupportedError" in last
-    assert "build it with -DGGML_CUDA=ON" in last or "could not find a card" in last
+    assert "build it with -DGGML_CUDA=ON" in last or "could not find a GPU" in last

@@ -1,4 +1,4 @@
-"""What nvcc makes of the kernels and of the hooked ggml-cuda. Neither needs a card."""
+"""Compiles the kernels and the patched ggml-cuda with nvcc. Neither test needs a GPU."""
 
 import re
 import shutil
@@ -33,7 +33,7 @@ def test_the_kernels_compile_for_each_architecture_and_nothing_spills(tmp_path):
     assert sorted(architecture for _, architecture, *_ in functions) == sorted(["75", "80", "89", "90a"] * 7)
     for name, architecture, stack, spills, registers in functions:
         assert (stack, spills) == ("0", "0"), f"{name} for sm_{architecture}"
-        if "tensor" in name:  # empty where there are no such tensor cores, and only there
+        if "tensor" in name:  # The tensor-core kernel is empty for sm_75, and only for sm_75.
             assert (int(registers) > 100) == (architecture != "75")
 
 

@@ -1,4 +1,4 @@
-"""Runs each test of c/test_cuda.cpp."""
+"""Runs each test of test_cuda.cpp."""
 
 import pytest
 
@@ -10,6 +10,6 @@ PROGRAM = BUILD / "bin" / "ggml-paged-test-cuda"
 
 @pytest.mark.parametrize("name", names_of_c_tests(PROGRAM))
 def test_c(name):
-    if gpus.REAL and "large_card" in name:
-        pytest.skip("it counts on the twin's 132 multiprocessors")
+    if gpus.REAL and "large_gpu" in name:
+        pytest.skip("needs the emulated GPU of 132 SMs")
     run(PROGRAM, name, env={} if gpus.REAL else gpus.on_emulator(f"{gpus.LARGE}"))

@@ -1,4 +1,4 @@
-"""llama.cpp with its layers on the twin's cards."""
+"""Tests llama.cpp with its layers offloaded to emulated GPUs."""
 
 import json
 import re
@@ -19,7 +19,7 @@ def verify(model, *flags, env):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "falcon", "starcoder2", "gemma2", "refact"])
-def test_a_model_on_a_card_is_equivalent_to_stock_while_its_launches_are_replayed(architecture, tiny_model):
+def test_a_model_on_a_gpu_is_equivalent_to_stock_while_its_launches_are_replayed(architecture, tiny_model):
     report, log = verify(tiny_model(architecture), env=on_emulator())
     assert report["passed"], report
     assert "cuda-tensor kernel" in report["runs"][0]["description"]
@@ -27,13 +27,13 @@ def test_a_model_on_a_card_is_equivalent_to_stock_while_its_launches_are_replaye
     assert replayed > 2 * captured
 
 
-def test_one_wrong_table_entry_fails_it(tiny_model):
+def test_one_wrong_table_entry_fails_verify(tiny_model):
     env = on_emulator()
     env["LD_PRELOAD"] = f"{with_a_wrong_block()['LD_PRELOAD']} {env['LD_PRELOAD']}"
     report, _ = verify(tiny_model(), env=env)
-    room = report["runs"][0]
-    assert (report["passed"], "cuda-tensor kernel" in room["description"]) == (False, True)
-    assert room["largest_difference"] > 2 * report["tolerance"]
+    first_run = report["runs"][0]
+    assert (report["passed"], "cuda-tensor kernel" in first_run["description"]) == (False, True)
+    assert first_run["largest_difference"] > 2 * report["tolerance"]
 
 
 def test_with_partial_offload_each_layer_runs_where_its_cache_is(tiny_model):
@@ -42,7 +42,7 @@ def test_with_partial_offload_each_layer_runs_where_its_cache_is(tiny_model):
     assert report["runs"][0]["description"].endswith("cuda-tensor kernel in layers 1-2, portable kernel in layer 0")
 
 
-def test_layers_may_be_split_over_cards_of_different_kinds(tiny_model):
+def test_layers_may_be_split_over_gpus_of_different_kinds(tiny_model):
     report, log = verify(tiny_model(), env=on_emulator(f"{LARGE}{OLD}"))
     assert report["passed"], report
     assert report["runs"][0]["description"].endswith("cuda-plain kernel in layer 2, cuda-tensor kernel in layers 0-1")
@@ -50,7 +50,7 @@ def test_layers_may_be_split_over_cards_of_different_kinds(tiny_model):
     assert "CUDA1 captured" in log
 
 
-def test_a_ggml_cuda_without_the_hooks_keeps_stock_attention_on_the_card(tiny_model):
+def test_a_ggml_cuda_without_the_hooks_keeps_stock_attention_on_the_gpu(tiny_model):
     report, _ = verify(tiny_model(), env=on_emulator(EMULATOR_UNHOOKED="1"))
     assert len(report["runs"]) == 6
     for paged in report["runs"]:
@@ -66,11 +66,11 @@ def test_batched_bench_shares_a_prompt_and_keeps_the_op_beside_the_cache(flags, 
     env = with_the_whole_log(on_emulator(GGML_PAGED_KERNEL="portable"))
     done = run(BUILD / "bin" / "llama-batched-bench", "-m", tiny_model("qwen3"), "--kv-paged", *sizes, *flags, env=env)
     assert f"paged attention in 3 of 3 layers, {kernel} kernel" in done.stderr
-    assert ("twin: CUDA0 captured" in done.stderr) == (kernel == "cuda-tensor")
+    assert ("emulator: CUDA0 captured" in done.stderr) == (kernel == "cuda-tensor")
 
 
 def test_tables_that_outgrow_their_tensor_get_a_new_graph(tiny_model):
-    # Blocks of one token, taken in turn, put every key in the table: from under 1,024 words to over 2,048.
+    # Interleaved blocks of one token make the tables list every key, so they grow from under 1,024 words to over 2,048.
     code = f"""
 import ggml_paged, numpy as np
 def last_logits(**options):

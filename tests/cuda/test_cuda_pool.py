@@ -1,4 +1,4 @@
-"""Copy-on-write and swap on a card."""
+"""Tests copy-on-write and swap on a GPU."""
 
 import numpy as np
 import pytest
@@ -11,11 +11,11 @@ BLOCK_SIZE = 5
 
 
 class Pool(Handle):
-    """Random bytes. The slots' sizes make blocks whose bytes divide by 16, by 4 alone, and by neither."""
+    """A pool of random bytes. Its cell sizes give blocks whose bytes divide by 16, by only 4, and by neither."""
 
-    def __init__(self, blocks=8, slot_bytes=(2048, 68, 17), **params):
+    def __init__(self, blocks=8, cell_bytes=(2048, 68, 17), **params):
         draw = np.random.default_rng(0)
-        self.expected = [draw.integers(256, size=(blocks, BLOCK_SIZE, size), dtype=np.uint8) for size in slot_bytes]
+        self.expected = [draw.integers(256, size=(blocks, BLOCK_SIZE, size), dtype=np.uint8) for size in cell_bytes]
         self.arrays = [GpuArray.of(values) for values in self.expected]
         tensors = [(ffi.cast("void *", array.address), array.shape[2]) for array in self.arrays]
         fields = {"blocks": blocks, "block_size": BLOCK_SIZE, "tensor_count": len(tensors), "host_blocks": blocks}
@@ -24,8 +24,8 @@ class Pool(Handle):
         )
         super().__init__("cuda_pool", struct.pointer)
 
-    def copy(self, *orders):
-        self._call("copy", len(orders), orders, ffi.NULL)
+    def copy(self, *copies):
+        self._call("copy", len(copies), copies, ffi.NULL)
 
     def swap(self, direction, blocks, host_blocks):
         self._call(f"swap_{direction}", len(blocks), list(blocks), list(host_blocks), ffi.NULL)
@@ -38,27 +38,27 @@ class Pool(Handle):
 
 def test_a_block_whose_bytes_are_no_multiple_of_16_is_copied_exactly():
     with Pool() as pool:
-        orders = [(1, 2, BLOCK_SIZE), (1, 7, 3), (5, 0, 1), (0, 0, 0)]
-        pool.copy(*orders)
+        copies = [(1, 2, BLOCK_SIZE), (1, 7, 3), (5, 0, 1), (0, 0, 0)]
+        pool.copy(*copies)
         for values in pool.expected:
-            for source, target, tokens in orders:
+            for source, target, tokens in copies:
                 values[target, :tokens] = values[source, :tokens]
         pool.check()
 
 
-def test_it_carries_out_the_caches_order_after_a_fork():
+def test_the_pool_makes_the_copy_on_write_that_the_cache_asks_for_after_a_fork():
     with Pool() as pool, ggml_paged.Cache(8, BLOCK_SIZE) as cache:
         cache.append(0, 7)
         cache.fork(0, 1)
-        order = cache.append(1, 1).copy
-        pool.copy((order.from_block, order.to_block, order.tokens))
+        copy = cache.append(1, 1).copy
+        pool.copy((copy.from_block, copy.to_block, copy.tokens))
         for array in pool.arrays:
             parent, child = (np.concatenate(array.get()[cache.table(sequence)])[:7] for sequence in (0, 1))
             np.testing.assert_array_equal(child, parent)
 
 
 def test_more_blocks_than_one_launch_takes_come_back_from_the_host_to_other_places():
-    with Pool(blocks=300, slot_bytes=(48, 17)) as pool:
+    with Pool(blocks=300, cell_bytes=(48, 17)) as pool:
         host, places = (np.random.default_rng(seed).permutation(300).tolist() for seed in (1, 2))
         pool.swap("out", range(300), host)
         call("cuda_wait", SMALL, ffi.NULL)

@@ -1,4 +1,4 @@
-"""The twin must be able to fail, or passing on it would mean nothing."""
+"""Shows that the emulator catches broken kernels, and runs the kernels on it under AddressSanitizer."""
 
 import re
 import signal
@@ -16,37 +16,38 @@ SITES = {
     f"{path.name}:{number}": found[1]
     for path in sorted((ROOT / "cuda" / "kernels").glob("*.h"))
     for number, line in enumerate(path.read_text().splitlines(), 1)
-    if (found := re.search(r"\b(barrier|wait_for_copies|wait_for_group_products)[<(]", line))
+    if (found := re.search(r"\b(barrier|wait_for_copies|wait_for_wgmma)[<(]", line))
 }
 
 HOPPER = {"EMULATOR_HOPPER": "1"}
+ATTENTION_TESTS = ROOT / "tests" / "attention" / "test_attention.py"
 
 
 def check_a_batch(kernel):
-    """Wide and narrow tasks, several to a block, one of K and V quantised."""
+    """Runs prefill and decode tasks, several to a thread block, with K quantised and V not."""
     lengths = [(200, 1), (150, 60), (260, 2), (90, 40), (300, 1), (140, 30)]
     stored, read_back = Batch.random(lengths, dim=128).stored_as("q8_0", "f16")
-    result = stored.paged(kernel=kernel, card=gpus.SINGLE, kv_type=("q8_0", "f16"))
+    result = stored.paged(kernel=kernel, device=gpus.SINGLE, kv_type=("q8_0", "f16"))
     assert_close(result, read_back.expected(), kernel)
 
 
 def test_the_kernels_have_barriers_and_waits_to_remove():
-    assert set(SITES.values()) == {"barrier", "wait_for_copies", "wait_for_group_products"}
+    assert set(SITES.values()) == {"barrier", "wait_for_copies", "wait_for_wgmma"}
 
 
 @pytest.mark.parametrize("site", SITES, ids=lambda site: f"{SITES[site]} at {site}")
 def test_removing_any_barrier_or_wait_is_caught(site):
-    # In a process of its own, because a kernel that reads a stale address may crash, as it would on a card.
+    # This needs a new process, because a kernel that reads a stale address may crash, as it would on a GPU.
     kernel = gpus.PLAIN if site.startswith("plain") else gpus.TENSOR
     code = f"""
-import os, test_twin
-test_twin.check_a_batch("{kernel}")
-print("sound with it", flush=True)
+import os, test_emulator
+test_emulator.check_a_batch("{kernel}")
+print("passed unchanged", flush=True)
 os.environ["EMULATOR_OMIT"] = "{site}"
-test_twin.check_a_batch("{kernel}")
+test_emulator.check_a_batch("{kernel}")
 """
-    done = python(code, env=HOPPER if "group" in SITES[site] else {}, check=False)
-    assert done.stdout == "sound with it\n"
+    done = python(code, env=gpus.IMPORTS_CUDA_TESTS | (HOPPER if "wgmma" in SITES[site] else {}), check=False)
+    assert done.stdout == "passed unchanged\n"
     assert done.returncode == -signal.SIGSEGV or re.search(r"Not equal|in flight|different places", done.stderr)
 
 
@@ -60,14 +61,14 @@ def sanitized():
     return {"EMULATOR_LIBRARY": str(library), "LD_PRELOAD": " ".join(needed), "ASAN_OPTIONS": options}
 
 
-def test_the_kernels_pass_the_grid_under_the_address_sanitizer(sanitized):
-    files = [ROOT / "tests" / f"test_{name}.py" for name in ("attention", "cuda_attention", "cuda_pool")]
+def test_the_kernels_pass_the_attention_tests_under_the_address_sanitizer(sanitized):
+    files = [ATTENTION_TESTS, *(ROOT / "tests" / "cuda" / f"test_cuda_{name}.py" for name in ("attention", "pool"))]
     done = run(sys.executable, "-m", "pytest", "-q", "--capture=sys", "-k", "cuda", *files, env=sanitized)
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 300
 
 
-def test_the_tensor_kernel_passes_the_grid_with_hoppers_products(sanitized):
-    tests = ["-k", gpus.TENSOR, ROOT / "tests" / "test_attention.py"]
+def test_the_tensor_kernel_passes_the_attention_tests_with_wgmma(sanitized):
+    tests = ["-k", gpus.TENSOR, ATTENTION_TESTS]
     done = run(sys.executable, "-m", "pytest", "-q", "--capture=sys", *tests, env=sanitized | HOPPER)
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 100
 
@@ -77,7 +78,7 @@ def test_the_sanitizer_sees_a_kernel_read_past_its_pool(kernel, sanitized):
     code = f"""
 import gpus, numpy as np
 pool = gpus.GpuArray.of(np.zeros((1, 16, 1, 64), np.float16))
-twice = gpus.GpuArray(np.lib.stride_tricks.as_strided(pool._layout, (2, 16, 1, 64), (2048, 128, 128, 2)), pool.card)
+twice = gpus.GpuArray(np.lib.stride_tricks.as_strided(pool._layout, (2, 16, 1, 64), (2048, 128, 128, 2)), pool.device)
 gpus.attention(np.zeros((1, 1, 64), np.float32), twice, twice, [[0, 1]], [17], kernel="{kernel}")
 """
     done = python(code, env=sanitized, check=False)

@@ -1,3 +1,4 @@
+// Implements ggml_paged/cuda.h.
 #include "cpp/attention/gpu/node.h"
 #include "cpp/attention/gpu/pool.h"
 #include "cpp/common/arguments.h"
@@ -41,7 +42,7 @@ ggml_paged_status swap(ggml_paged_cuda_pool * pool, Moves::Kind kind, int32_t co
 ggml_paged_status ggml_paged_cuda_device_count(int32_t * count) {
     return guard([&] {
         required(count, "count");
-        *count = gpu::runtime().cards();
+        *count = gpu::runtime().device_count();
     });
 }
 
@@ -55,9 +56,9 @@ ggml_paged_status ggml_paged_cuda_device_of(ggml_backend_device * backend_device
             ggml_backend_dev_get_props(backend_device, &properties);
         }
         if (properties.device_id == nullptr) {
-            fail(GGML_PAGED_UNSUPPORTED, ggml_backend_dev_name(backend_device), " is no CUDA device");
+            fail(GGML_PAGED_UNSUPPORTED, ggml_backend_dev_name(backend_device), " is not a CUDA device");
         }
-        // ggml may show one card as several devices, and then adds "-v" and a number to its address.
+        // ggml may show one GPU as several devices, and then adds "-v" and a number to its PCI address.
         const std::string address = properties.device_id;
         out = gpu::runtime().device_at(address.substr(0, address.find("-v")).c_str());
     });
@@ -128,7 +129,7 @@ ggml_paged_status ggml_paged_cuda_pool_swap_in(ggml_paged_cuda_pool * pool, int3
 
 ggml_paged_status ggml_paged_cuda_wait(int32_t device, void * stream) {
     return guard([&] {
-        const gpu::OnCard on_card(device);
+        const gpu::DeviceGuard device_guard(device);
         gpu::runtime().wait(stream);
     });
 }

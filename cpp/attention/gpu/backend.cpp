@@ -15,16 +15,16 @@
 namespace ggml_paged::gpu {
 namespace {
 
-// Asking CUDA takes a millisecond, and llama.cpp makes a plan with each graph.
-Card describe(int32_t card) {
+// Caches the answer, because asking CUDA takes a millisecond and llama.cpp makes a plan with each graph.
+DeviceInfo describe(int32_t device) {
     static std::mutex mutex;
-    static std::map<int32_t, Card> known;
+    static std::map<int32_t, DeviceInfo> known;
     const std::scoped_lock lock(mutex);
-    if (known.count(card) == 0) {
-        const OnCard on_card(card);
-        known.emplace(card, runtime().describe());
+    if (known.count(device) == 0) {
+        const DeviceGuard device_guard(device);
+        known.emplace(device, runtime().describe());
     }
-    return known.at(card);
+    return known.at(device);
 }
 
 std::optional<Kernel> kernel_named(const char * name) {
@@ -32,7 +32,7 @@ std::optional<Kernel> kernel_named(const char * name) {
         return std::nullopt;
     }
     if (!is_cuda_kernel(name)) {
-        fail(GGML_PAGED_UNSUPPORTED, "the kernel is '", name, "', but a card can run only ", cuda_tensor_kernel, ", ",
+        fail(GGML_PAGED_UNSUPPORTED, "the kernel is '", name, "', but a GPU can run only ", cuda_tensor_kernel, ", ",
              cuda_plain_kernel);
     }
     return std::string_view(name) == cuda_plain_kernel ? Kernel::plain : Kernel::tensor;
@@ -41,14 +41,14 @@ std::optional<Kernel> kernel_named(const char * name) {
 bool environment_prefers_plain() {
     const char * name = std::getenv("GGML_PAGED_KERNEL");
     if (name == nullptr || !is_cuda_kernel(name)) {
-        ggml_paged::choose_kernel(nullptr, Shape{}); // refuses a name that is no kernel at all
+        ggml_paged::choose_kernel(nullptr, Shape{}); // This throws if the name is not a CPU kernel's either.
         return false;
     }
     return kernel_named(name) == Kernel::plain;
 }
 
 void warn_of_plain(const Arguments & a, const std::string & reason) {
-    const auto text = [](const Rows & rows) {
+    const auto text = [](const KvRows & rows) {
         return std::to_string(rows.dim) + " x " + ggml_type_name(ggml_type_of(rows.type));
     };
     warn_once("heads of K " + text(a.k) + " and V " + text(a.v) +
@@ -58,10 +58,10 @@ void warn_of_plain(const Arguments & a, const std::string & reason) {
 } // namespace
 
 GpuBackend::GpuBackend(const ggml_paged_plan_params & params)
-    : Backend(params), card_(params.cuda_device), description_(describe(card_)),
-      grid_(grid_for(shape(), description_.multiprocessors)), demanded_(kernel_named(params.kernel)),
-      prefers_plain_(demanded_ ? demanded_ == Kernel::plain : environment_prefers_plain()),
-      latest_kernel_(prefers_plain_ || !description_.runs_tensor_kernel ? Kernel::plain : Kernel::tensor) {
+    : Backend(params), device_(params.cuda_device), info_(describe(device_)),
+      grid_(grid_for(shape(), info_.multiprocessors)), required_kernel_(kernel_named(params.kernel)),
+      prefers_plain_(required_kernel_ ? required_kernel_ == Kernel::plain : environment_prefers_plain()),
+      latest_kernel_(prefers_plain_ || !info_.runs_tensor_kernel ? Kernel::plain : Kernel::tensor) {
     GpuBackend::set(Batch{});
 }
 
@@ -70,39 +70,38 @@ const char * GpuBackend::kernel_name() const {
 }
 
 void GpuBackend::set(const Batch & batch) {
-    spare_sequences_.read(shape(), batch);
-    tables_ = write_tables(shape(), grid_, spare_sequences_);
-    std::swap(sequences_, spare_sequences_);
-    uploaded_ = false;
+    next_sequences_.read(shape(), batch);
+    tables_ = write_tables(shape(), grid_, next_sequences_);
+    std::swap(sequences_, next_sequences_);
+    tables_are_uploaded_ = false;
 }
 
 void GpuBackend::run(const Operands & operands, int32_t thread, int32_t threads) noexcept {
     if (thread == 0) {
-        warn_once("attention that was planned for a card runs on the CPU, and slowly: put its node on a CUDA back end "
+        warn_once("attention that was planned for a GPU runs on the CPU, and slowly: put its node on a CUDA back end "
                   "that has our hooks");
         count_run();
     }
     reference_attention(shape(), operands, sequences_, thread, threads);
 }
 
-Kernel GpuBackend::choose_kernel(const Arguments & operands) {
-    check_alignment(operands);
+Kernel GpuBackend::choose_kernel(const Arguments & arguments) {
+    check_alignment(arguments);
     if (prefers_plain_) {
         return latest_kernel_ = Kernel::plain;
     }
-    const char * reason = description_.runs_tensor_kernel
-                              ? why_not_tensor(operands)
-                              : "it needs a card of sm_80 or later, and a build for that card";
-    if (reason == nullptr && !tensor_kernel_is_sound(card_, operands.k, operands.v)) {
-        reason = "it failed its check on this card";
+    const char * reason = info_.runs_tensor_kernel ? why_not_tensor(arguments)
+                                                   : "it needs a GPU of sm_80 or later, and a build for that GPU";
+    if (reason == nullptr && !tensor_kernel_passes_self_check(device_, arguments.k, arguments.v)) {
+        reason = "it failed its self-check on this GPU";
     }
     if (reason == nullptr) {
         return latest_kernel_ = Kernel::tensor;
     }
-    if (demanded_) {
+    if (required_kernel_) {
         fail(GGML_PAGED_UNSUPPORTED, "the kernel ", cuda_tensor_kernel, " cannot take these heads: ", reason);
     }
-    warn_of_plain(operands, reason);
+    warn_of_plain(arguments, reason);
     return latest_kernel_ = Kernel::plain;
 }
 
@@ -110,7 +109,7 @@ void GpuBackend::launch(Kernel kernel, Arguments arguments, void * stream) const
     check_alignment(arguments);
     if (kernel == Kernel::tensor) {
         if (const char * reason =
-                runtime().current_device() == card_ ? why_not_tensor(arguments) : "the plan is for another card") {
+                runtime().current_device() == device_ ? why_not_tensor(arguments) : "the plan is for another GPU") {
             warn_of_plain(arguments, reason);
             kernel = Kernel::plain;
         }
@@ -120,21 +119,21 @@ void GpuBackend::launch(Kernel kernel, Arguments arguments, void * stream) const
 }
 
 void GpuBackend::compute(const Node & node, float * result, void * stream) {
-    Arguments operands = arguments_of(node, result);
-    const Kernel kernel = choose_kernel(operands);
-    const OnCard on_card(card_);
-    if (!uploaded_) {
-        card_tables_.reserve(sizeof(int32_t) * tables_.size());
-        runtime().copy(card_tables_.as<void>(), tables_.data(), sizeof(int32_t) * tables_.size(), stream);
-        uploaded_ = true;
+    Arguments arguments = arguments_of(node, result);
+    const Kernel kernel = choose_kernel(arguments);
+    const DeviceGuard device_guard(device_);
+    if (!tables_are_uploaded_) {
+        uploaded_tables_.reserve(sizeof(int32_t) * tables_.size());
+        runtime().copy(uploaded_tables_.as<void>(), tables_.data(), sizeof(int32_t) * tables_.size(), stream);
+        tables_are_uploaded_ = true;
     }
-    card_states_.reserve(state_bytes(grid_, shape().v_dim));
-    operands.grid = grid_;
-    operands.tables = card_tables_.as<int32_t>();
-    operands.slopes = upload_per_head(operands.slopes, 0, stream);
-    operands.sinks = upload_per_head(operands.sinks, 1, stream);
-    place_states(operands, card_states_.as<void>());
-    launch(kernel, operands, stream);
+    states_.reserve(state_bytes(grid_, shape().v_dim));
+    arguments.grid = grid_;
+    arguments.tables = uploaded_tables_.as<int32_t>();
+    arguments.slopes = upload_per_head(arguments.slopes, 0, stream);
+    arguments.sinks = upload_per_head(arguments.sinks, 1, stream);
+    place_states(arguments, states_.as<void>());
+    launch(kernel, arguments, stream);
 }
 
 const float * GpuBackend::upload_per_head(const float * values, int32_t index, void * stream) {
@@ -142,8 +141,8 @@ const float * GpuBackend::upload_per_head(const float * values, int32_t index, v
         return nullptr;
     }
     const size_t heads = shape().heads;
-    card_per_head_.reserve(2 * sizeof(float) * heads);
-    float * to = card_per_head_.as<float>() + index * heads;
+    uploaded_per_head_.reserve(2 * sizeof(float) * heads);
+    float * to = uploaded_per_head_.as<float>() + index * heads;
     runtime().copy(to, values, sizeof(float) * heads, stream);
     return to;
 }

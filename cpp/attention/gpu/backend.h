@@ -1,3 +1,5 @@
+// The attention back end for NVIDIA GPUs, and the example to follow for another device. `set` turns a batch into tables
+// (tables.h), `add_node` makes a node that ggml-cuda launches (node.cpp), and cuda/ holds the kernels.
 #pragma once
 
 #include "cpp/attention/backend.h"
@@ -7,7 +9,8 @@
 
 namespace ggml_paged::gpu {
 
-// A plan for one card. In a graph it holds no memory there: the tables and the states are tensors of the graph.
+// Plans and computes attention on one GPU. In a ggml graph it owns no device memory, because the tables and the
+// softmax states are tensors of the graph.
 class GpuBackend final : public Backend {
 public:
     explicit GpuBackend(const ggml_paged_plan_params & params);
@@ -19,39 +22,46 @@ public:
     // allocator gives every layer the same memory for them.
     ggml_tensor * add_node(ggml_context * ctx, const Node & node) override;
 
-    // Outside a graph the back end has device memory of its own for the tables and the states.
+    // Outside a graph, the back end allocates device memory of its own for the tables and the softmax states.
     void compute(const Node & node, float * result, void * stream) override;
 
-    // For a node that was given to the CPU after all. It is right, slow, and says so.
+    // Runs the scalar reference and logs a warning, because ggml should have given this node to the GPU.
     void run(const Operands & operands, int32_t thread, int32_t threads) noexcept override;
 
-    const Grid & grid() const { return grid_; }
     const std::vector<int32_t> * device_tables() const override { return &tables_; }
 
-    // The fastest that takes the operands. It may check that kernel on the card, and logs why if it is the plain one.
-    Kernel choose_kernel(const Arguments & operands);
+    // The next two methods are not part of the interface. A node's launch function in node.cpp calls them.
 
-    // `kernel` was chosen before the operands had their addresses. The tables and the states are the caller's.
+    const Grid & grid() const { return grid_; }
+
+    // Launches `kernel`, or the plain kernel if the tensor-core one turns out not to fit: in a graph, the kernel is
+    // chosen before the tensors have addresses. The caller provides the tables and the memory for the states.
     void launch(Kernel kernel, Arguments arguments, void * stream) const;
 
 private:
+    // Returns the fastest kernel that takes these arguments, and logs why if it has to fall back to the plain kernel.
+    // It may run the tensor-core kernel's self-check on the GPU.
+    Kernel choose_kernel(const Arguments & arguments);
+
+    // Copies one float for each head to the device: the ALiBi slopes at `index` 0, or the sinks at 1.
     const float * upload_per_head(const float * values, int32_t index, void * stream);
 
-    int32_t card_;
-    Card description_;
+    int32_t device_;
+    DeviceInfo info_;
     Grid grid_;
-    std::optional<Kernel> demanded_;
+    std::optional<Kernel> required_kernel_; // the kernel that the plan's parameters name
     bool prefers_plain_;
     Kernel latest_kernel_;
 
     Sequences sequences_;
-    Sequences spare_sequences_; // read first, so that a refused batch leaves the old one
+    Sequences next_sequences_; // A new batch is read into this first, so that a refused batch leaves the old one.
     std::vector<int32_t> tables_;
 
-    Memory card_tables_;
-    Memory card_states_;
-    Memory card_per_head_;
-    bool uploaded_ = false;
+    // Only `compute` uses these.
+    Memory uploaded_tables_;
+    Memory states_;
+    Memory uploaded_per_head_;
+    bool tables_are_uploaded_ = false;
 };
 
 } // namespace ggml_paged::gpu

@@ -29,17 +29,17 @@ void replace_runtime(const Runtime & runtime) {
     replacement = &runtime;
 }
 
-OnCard::OnCard(int32_t card) : card_(card) {
-    if (const int32_t cards = runtime().cards(); card < 0 || card >= cards) {
-        fail(GGML_PAGED_INVALID_ARGUMENT, "the CUDA device is ", card, " but must be from 0 to ", cards - 1);
+DeviceGuard::DeviceGuard(int32_t device) : device_(device) {
+    if (const int32_t count = runtime().device_count(); device < 0 || device >= count) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "the CUDA device is ", device, " but must be from 0 to ", count - 1);
     }
     previous_ = runtime().current_device();
-    runtime().select_card(card);
+    runtime().set_device(device);
 }
 
-OnCard::~OnCard() {
-    if (previous_ != card_) {
-        try_or_skip([&] { runtime().select_card(previous_); });
+DeviceGuard::~DeviceGuard() {
+    if (previous_ != device_) {
+        try_or_skip([&] { runtime().set_device(previous_); });
     }
 }
 
@@ -51,7 +51,7 @@ void Memory::reserve(size_t bytes) {
     if (bytes <= bytes_) {
         return;
     }
-    if (kind_ == Kind::card) {
+    if (kind_ == Kind::device) {
         data_ = {runtime().allocate(bytes), [](void * data) { runtime().release(data); }};
     } else {
         data_ = {runtime().allocate_pinned(bytes), [](void * data) { runtime().release_pinned(data); }};
@@ -62,8 +62,8 @@ void Memory::reserve(size_t bytes) {
 void warn_once(const std::string & text) noexcept {
     try_or_skip([&] {
         static std::mutex mutex;
-        static std::set<std::string> said;
-        if (const std::scoped_lock lock(mutex); !said.insert(text).second) {
+        static std::set<std::string> logged;
+        if (const std::scoped_lock lock(mutex); !logged.insert(text).second) {
             return;
         }
         ggml_log_callback log = nullptr;

@@ -1,4 +1,4 @@
-// Access to CUDA, and ownership of its memory.
+// Access to CUDA's runtime, with owners for the current device and for device memory.
 #pragma once
 
 #include "cuda/runtime.h"
@@ -9,34 +9,34 @@
 
 namespace ggml_paged::gpu {
 
-// Throws in a build without CUDA.
+// Returns CUDA's runtime or its replacement. Throws if the build has no CUDA and nothing has replaced it.
 GGML_PAGED_API const Runtime & runtime();
 
-// For tests/cuda/emulator, which compiles the same runtime for the CPU. Call it before any other use.
+// Lets tests/cuda/emulator install its CPU build of the same runtime. Call this before anything uses the runtime.
 GGML_PAGED_API void replace_runtime(const Runtime & runtime);
 
-// Makes a card the thread's current one, while it lives. Throws if there is no such card.
-class GGML_PAGED_API OnCard {
+// Makes a GPU the thread's current device until the guard is destroyed. Throws if there is no such GPU.
+class GGML_PAGED_API DeviceGuard {
 public:
-    explicit OnCard(int32_t card);
-    ~OnCard();
+    explicit DeviceGuard(int32_t device);
+    ~DeviceGuard();
 
-    OnCard(const OnCard &) = delete;
-    OnCard & operator=(const OnCard &) = delete;
+    DeviceGuard(const DeviceGuard &) = delete;
+    DeviceGuard & operator=(const DeviceGuard &) = delete;
 
 private:
-    int32_t card_;
+    int32_t device_;
     int32_t previous_;
 };
 
-// Memory on the current card, or pinned on the host. Freeing it waits for the card.
+// Owns memory on the current device, or pinned host memory. Freeing the memory waits for the GPU.
 class GGML_PAGED_API Memory {
 public:
-    enum class Kind : uint8_t { card, pinned };
+    enum class Kind : uint8_t { device, pinned };
 
-    explicit Memory(size_t bytes = 0, Kind kind = Kind::card);
+    explicit Memory(size_t bytes = 0, Kind kind = Kind::device);
 
-    // Does not keep the content.
+    // Grows the memory to at least `bytes`. Growing discards the contents.
     void reserve(size_t bytes);
 
     template <typename T>
@@ -50,7 +50,7 @@ private:
     Kind kind_;
 };
 
-// Through ggml's logger, and only the first time for each text.
+// Logs a warning through ggml's logger, but only the first time for each text.
 void warn_once(const std::string & text) noexcept;
 
 } // namespace ggml_paged::gpu

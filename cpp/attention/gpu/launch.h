@@ -1,4 +1,4 @@
-// Which kernel takes some operands, and what a launch needs beside them.
+// Prepares a launch: checks which kernel can take the arguments, and lays out the memory for the softmax states.
 #pragma once
 
 #include "cpp/attention/gpu/device.h"
@@ -7,19 +7,21 @@
 
 namespace ggml_paged::gpu {
 
-// Throws for a type that no kernel reads.
+// Throws for a type that no kernel reads. `name` is the tensor's name in the error message.
 Type type_of(ggml_type type, const char * name);
 ggml_type ggml_type_of(Type type);
 
-// Throws if even the plain kernel could not address them. A null pointer counts as aligned, here and below.
+// Throws if q, K, V or the result is misaligned even for the plain kernel. A null pointer counts as aligned, here and
+// in why_not_tensor.
 void check_alignment(const Arguments & arguments);
 
-// Null if the tensor-core kernel takes them.
+// Returns why the tensor-core kernel cannot take these arguments, or null if it can.
 const char * why_not_tensor(const Arguments & arguments);
 
+// Returns the bytes of device memory for the softmax states that split-K and cascade attention leave to be merged.
 size_t state_bytes(const Grid & grid, int32_t v_dim);
 
-// `memory` has state_bytes, and is aligned to 16.
+// Points the arguments' softmax states into `memory`, which must hold state_bytes and be aligned to 16 bytes.
 void place_states(Arguments & arguments, void * memory);
 
 } // namespace ggml_paged::gpu

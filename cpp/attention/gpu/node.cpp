@@ -1,6 +1,7 @@
 #include "cpp/attention/gpu/node.h"
 
 #include "cpp/attention/gpu/launch.h"
+#include "cpp/attention/tensor_rows.h"
 #include "cpp/common/arguments.h"
 #include "cpp/common/arithmetic.h"
 #include "cuda/hooks/ggml-paged-cuda-hooks.h"
@@ -10,33 +11,29 @@
 namespace ggml_paged::gpu {
 namespace {
 
-Rows rows_of(const ggml_tensor & tensor, const char * name) {
-    Rows rows{};
-    rows.data = static_cast<const char *>(tensor.data);
-    rows.head_stride = tensor.nb[1];
-    rows.cell_stride = tensor.nb[2];
-    rows.head_bytes = static_cast<int32_t>(ggml_row_size(tensor.type, tensor.ne[0]));
-    rows.dim = static_cast<int32_t>(tensor.ne[0]);
-    rows.type = type_of(tensor.type, name);
-    return rows;
+KvRows kv_rows_of(const ggml_tensor & tensor, const char * name) {
+    const auto rows = rows_of(tensor);
+    const Type type = type_of(tensor.type, name);
+    return {rows.data, rows.head_stride, rows.cell_stride, static_cast<int32_t>(rows.head_bytes), rows.dim, type};
 }
 
 size_t padded_result_bytes(const Shape & shape) {
     return round_up<size_t>(sizeof(float) * shape.v_dim * shape.heads * shape.queries, 128);
 }
 
-// A captured launch is replayed for as long as the node's bytes stay the same, so it must depend on nothing else. The
-// kernel is part of them as this function's address, and the grid follows from the shapes and the card.
+// ggml-cuda calls this through the node's CudaTag. A captured CUDA graph is replayed for as long as the node's bytes
+// stay the same, so the launch must depend on nothing else. The choice of kernel is in those bytes as this function's
+// address, and the grid follows from the shapes and the GPU.
 template <Kernel Chosen>
 bool launch_node(const ggml_tensor * tensor, void * stream) {
     const ggml_paged_status status = guard([&] {
         const Node node = read_node(*tensor);
-        const auto & plan = static_cast<const GpuBackend &>(backend_of(*tensor));
+        const auto & backend = static_cast<const GpuBackend &>(backend_of(*tensor));
         Arguments arguments = arguments_of(node, static_cast<float *>(tensor->data));
-        arguments.grid = plan.grid();
+        arguments.grid = backend.grid();
         arguments.tables = static_cast<const int32_t *>(node.tables->data);
-        place_states(arguments, static_cast<char *>(tensor->data) + padded_result_bytes(plan.shape()));
-        plan.launch(Chosen, arguments, stream);
+        place_states(arguments, static_cast<char *>(tensor->data) + padded_result_bytes(backend.shape()));
+        backend.launch(Chosen, arguments, stream);
     });
     if (status != GGML_PAGED_OK) {
         warn_once(ggml_paged_last_error());
@@ -51,8 +48,8 @@ Arguments arguments_of(const Node & node, float * result) {
     a.q = static_cast<const char *>(node.q->data);
     a.q_head_stride = node.q->nb[1];
     a.q_row_stride = node.q->nb[2];
-    a.k = rows_of(*node.k, "k");
-    a.v = rows_of(*node.v, "v");
+    a.k = kv_rows_of(*node.k, "k");
+    a.v = kv_rows_of(*node.v, "v");
     a.scale = node.scale;
     a.softcap = node.softcap;
     a.slopes = floats_of(node.slopes);

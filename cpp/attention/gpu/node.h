@@ -1,4 +1,4 @@
-// The op as a node that ggml-cuda launches.
+// The attention op as a ggml node that ggml-cuda launches.
 #pragma once
 
 #include "cpp/attention/gpu/backend.h"
@@ -6,10 +6,10 @@
 
 namespace ggml_paged::gpu {
 
-// All but the grid, the tables and the states.
+// Returns the kernels' arguments for a node. The caller fills in the grid, the tables and the softmax states.
 Arguments arguments_of(const Node & node, float * result);
 
-// Throws unless it is an i32 vector.
+// Throws unless `tables` is a contiguous i32 vector.
 void check_tables(const ggml_tensor * tables);
 
 } // namespace ggml_paged::gpu

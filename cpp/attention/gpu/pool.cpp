@@ -9,18 +9,18 @@ namespace ggml_paged::gpu {
 namespace {
 
 constexpr int32_t max_tensors = 1 << 16;
-constexpr int64_t max_slots = 1 << 28;
+constexpr int64_t max_cells = 1 << 28;
 constexpr int64_t max_block_bytes = int64_t{1} << 32; // in one tensor
 constexpr int64_t max_host_bytes = int64_t{1} << 48;
 
 } // namespace
 
 Pool::Pool(const ggml_paged_cuda_pool_params & params)
-    : card_(params.device), blocks_(params.blocks), host_blocks_(params.host_blocks) {
+    : device_(params.device), blocks_(params.blocks), host_blocks_(params.host_blocks) {
     require_range(params.tensor_count, 1, max_tensors, "tensor_count");
     require_array(params.tensors, params.tensor_count, "tensors");
-    require_range(params.block_size, 1, max_slots, "block_size");
-    require_range(params.blocks, 1, max_slots / params.block_size, "blocks");
+    require_range(params.block_size, 1, max_cells, "block_size");
+    require_range(params.blocks, 1, max_cells / params.block_size, "blocks");
 
     std::vector<PoolTensor> tensors;
     for (int32_t i = 0; i < params.tensor_count; ++i) {
@@ -33,7 +33,7 @@ Pool::Pool(const ggml_paged_cuda_pool_params & params)
     require_range(params.host_blocks, 0, max_host_bytes / static_cast<int64_t>(launch_.host_block_bytes),
                   "host_blocks");
 
-    const OnCard on_card(card_);
+    const DeviceGuard device_guard(device_);
     host_.reserve(launch_.host_block_bytes * params.host_blocks);
     tensors_.reserve(sizeof(PoolTensor) * tensors.size());
     runtime().copy(tensors_.as<void>(), tensors.data(), sizeof(PoolTensor) * tensors.size(), nullptr);
@@ -46,7 +46,7 @@ Pool::Pool(const ggml_paged_cuda_pool_params & params)
 
 void Pool::move(Moves::Kind kind, const std::vector<Moves::Move> & moves, void * stream) {
     check(kind, moves);
-    const OnCard on_card(card_);
+    const DeviceGuard device_guard(device_);
     launch_.kind = kind;
     for (size_t first = 0; first < moves.size(); first += Moves::capacity) {
         launch_.count = static_cast<int32_t>(std::min<size_t>(Moves::capacity, moves.size() - first));

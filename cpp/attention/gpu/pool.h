@@ -1,3 +1,4 @@
+// Copy-on-write and swap for a KV cache in GPU memory. This is the C API's ggml_paged_cuda_pool.
 #pragma once
 
 #include "cpp/attention/gpu/device.h"
@@ -7,20 +8,20 @@
 
 namespace ggml_paged::gpu {
 
-// Copies and swaps the blocks of one card.
+// Copies and swaps the KV blocks of one GPU. It owns the pinned host memory, but not the KV tensors.
 class Pool {
 public:
     explicit Pool(const ggml_paged_cuda_pool_params & params);
 
     int32_t block_size() const { return launch_.block_size; }
 
-    // Checks all of them before it launches any.
+    // Checks every move before it launches any, so a refused call changes nothing.
     void move(Moves::Kind kind, const std::vector<Moves::Move> & moves, void * stream);
 
 private:
     void check(Moves::Kind kind, const std::vector<Moves::Move> & moves) const;
 
-    int32_t card_;
+    int32_t device_;
     int32_t blocks_;
     int64_t host_blocks_;
     Memory tensors_;

@@ -12,21 +12,21 @@
 namespace ggml_paged::gpu {
 namespace {
 
-// A narrow task that is split and merged, and a wide one with a mask.
+// The batch has a decode task that is split and merged, and a prefill task that needs a mask.
 constexpr int32_t heads = 2;
-constexpr int32_t narrow_keys = 200;
-constexpr int32_t wide_keys = 70;
-constexpr int32_t wide_queries = 60;
-constexpr int32_t queries = 1 + wide_queries;
-constexpr int32_t slots = narrow_keys + wide_keys;
+constexpr int32_t decode_keys = 200;
+constexpr int32_t prefill_keys = 70;
+constexpr int32_t prefill_queries = 60;
+constexpr int32_t queries = 1 + prefill_queries;
+constexpr int32_t cells = decode_keys + prefill_keys;
 
-// Of values under 1. Rounding to bf16 costs under 0.01, and a wrong key or column some tenths.
+// The values are under 1. Rounding to bf16 moves a result by under 0.01, and a wrong key or column by some tenths.
 constexpr float tolerance = 0.03F;
 
-class Trial {
+class TestBatch {
 public:
-    Trial(const Rows & k, const Rows & v) {
-        const Shape shape = {queries, slots, heads, 1, heads, k.dim, v.dim, 0, 0, 1, true, false};
+    TestBatch(const KvRows & k, const KvRows & v) {
+        const Shape shape = {queries, cells, heads, 1, heads, k.dim, v.dim, 0, 0, 1, true, false};
         a_.grid = grid_for(shape, 2);
         a_.tables = upload(write_tables(shape, a_.grid, batch(shape)));
         a_.q = reinterpret_cast<const char *>(upload(noise(queries * heads * k.dim)));
@@ -50,10 +50,10 @@ public:
 private:
     static Sequences batch(const Shape & shape) {
         const int32_t run_counts[] = {1, 1};
-        const ggml_paged_run runs[] = {{wide_keys, narrow_keys, 0}, {0, wide_keys, 0}};
+        const ggml_paged_run runs[] = {{prefill_keys, decode_keys, 0}, {0, prefill_keys, 0}};
         std::vector<int32_t> owners = {0};
-        std::vector<int32_t> positions = {narrow_keys - 1};
-        for (int32_t position = wide_keys - wide_queries; position < wide_keys; ++position) {
+        std::vector<int32_t> positions = {decode_keys - 1};
+        for (int32_t position = prefill_keys - prefill_queries; position < prefill_keys; ++position) {
             owners.push_back(1);
             positions.push_back(position);
         }
@@ -77,9 +77,9 @@ private:
         return data;
     }
 
-    Rows filled(Rows rows) {
-        std::vector<char> stored(static_cast<size_t>(slots) * rows.head_bytes);
-        ggml_quantize_chunk(ggml_type_of(rows.type), noise(slots * rows.dim).data(), stored.data(), 0, slots, rows.dim,
+    KvRows filled(KvRows rows) {
+        std::vector<char> stored(static_cast<size_t>(cells) * rows.head_bytes);
+        ggml_quantize_chunk(ggml_type_of(rows.type), noise(cells * rows.dim).data(), stored.data(), 0, cells, rows.dim,
                             nullptr);
         rows.data = upload(stored);
         rows.head_stride = rows.cell_stride = rows.head_bytes;
@@ -91,16 +91,16 @@ private:
     Arguments a_{};
 };
 
-bool kernels_agree(int32_t card, const Rows & k, const Rows & v) {
-    const OnCard on_card(card);
-    Trial trial(k, v);
-    const std::vector<float> plain = trial.run(Kernel::plain);
-    const std::vector<float> tensor = trial.run(Kernel::tensor);
+bool kernels_agree(int32_t device, const KvRows & k, const KvRows & v) {
+    const DeviceGuard device_guard(device);
+    TestBatch batch(k, v);
+    const std::vector<float> plain = batch.run(Kernel::plain);
+    const std::vector<float> tensor = batch.run(Kernel::tensor);
     for (size_t i = 0; i < plain.size(); ++i) {
         if (!(std::abs(tensor[i] - plain[i]) <= tolerance)) {
-            warn_once("on CUDA device " + std::to_string(card) + " the tensor-core kernel gave " +
+            warn_once("on CUDA device " + std::to_string(device) + " the tensor-core kernel gave " +
                       std::to_string(tensor[i]) + " where the plain kernel gave " + std::to_string(plain[i]) +
-                      ", so it steps aside. This is a fault: please report it");
+                      ", so the plain kernel runs instead. This is a bug: please report it");
             return false;
         }
     }
@@ -109,13 +109,13 @@ bool kernels_agree(int32_t card, const Rows & k, const Rows & v) {
 
 } // namespace
 
-bool tensor_kernel_is_sound(int32_t card, const Rows & k, const Rows & v) {
+bool tensor_kernel_passes_self_check(int32_t device, const KvRows & k, const KvRows & v) {
     static std::mutex mutex;
     static std::map<std::tuple<int32_t, Type, int32_t, Type, int32_t>, bool> verdicts;
     const std::scoped_lock lock(mutex);
-    const auto key = std::tuple(card, k.type, k.dim, v.type, v.dim);
+    const auto key = std::tuple(device, k.type, k.dim, v.type, v.dim);
     if (verdicts.count(key) == 0) {
-        verdicts.emplace(key, kernels_agree(card, k, v));
+        verdicts.emplace(key, kernels_agree(device, k, v));
     }
     return verdicts.at(key);
 }

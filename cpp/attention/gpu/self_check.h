@@ -1,11 +1,13 @@
+// A check of the tensor-core kernel against the plain kernel, which runs before its first use on each GPU.
 #pragma once
 
 #include "cuda/arguments.h"
 
 namespace ggml_paged::gpu {
 
-// Whether the tensor-core kernel agrees with the plain one on a small batch of these types and head sizes. The first
-// call for each runs both on the card and waits, so it must not come from a launch. A mismatch is logged.
-bool tensor_kernel_is_sound(int32_t card, const Rows & k, const Rows & v);
+// Returns true if the two kernels agree on a small batch with these types and head sizes, and logs a mismatch. The
+// first call for each combination runs both kernels and waits, so it must not come from a node's launch, which a CUDA
+// graph may be capturing.
+bool tensor_kernel_passes_self_check(int32_t device, const KvRows & k, const KvRows & v);
 
 } // namespace ggml_paged::gpu

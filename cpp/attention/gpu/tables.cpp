@@ -12,8 +12,8 @@
 namespace ggml_paged::gpu {
 namespace {
 
-// A block takes this many keys in one step.
-constexpr int32_t part_alignment = 64;
+// Splits fall on multiples of this many keys, which a thread block takes in whole steps.
+constexpr int32_t split_alignment = 64;
 
 int32_t rows_of_task(const Shape & shape) {
     return task_rows(std::max(shape.k_dim, shape.v_dim));
@@ -23,12 +23,13 @@ int32_t tile_queries(const Shape & shape, const Grid & grid) {
     return rows_of_task(shape) / grid.slice_heads;
 }
 
-class Words {
+// Builds the tables' array of 32-bit words. `allocate` and `add` return the index of the new words.
+class WordBuffer {
 public:
     int32_t size() const { return static_cast<int32_t>(words_.size()); }
 
     template <typename T>
-    int32_t make_room(size_t count) {
+    int32_t allocate(size_t count) {
         const int32_t at = size();
         require_range(static_cast<int64_t>(at + count * words_of<T>), 0, INT32_MAX, "the length of the batch's tables");
         words_.resize(at + count * words_of<T>);
@@ -42,7 +43,7 @@ public:
 
     template <typename T>
     int32_t add(const T & value) {
-        const int32_t at = make_room<T>(1);
+        const int32_t at = allocate<T>(1);
         put(at, value);
         return at;
     }
@@ -53,138 +54,143 @@ private:
     std::vector<int32_t> words_;
 };
 
-// The members of one task, with all the keys that they have in a segment.
+// A tile is as many queries as fit one task, with all the keys that they see in one segment. Split-K turns a tile into
+// one or more tasks.
 struct Tile {
-    std::vector<Member> members;
+    std::vector<TaskQuery> queries;
     Task task;
-    int32_t parts;
+    int32_t splits;
 };
 
-// The unit of cost is one key. A task of few rows waits for the memory, and a full one for the tensor cores, for about
-// as long a key. What grows with the rows is loading q and writing the result.
-class Lanes {
+// Spreads the tiles over the grid's queues, and splits a tile where that evens out the load.
+//
+// The unit of cost is one key. A task of few rows is bound by memory and a full task by the tensor cores, and both take
+// about the same time for a key. Only the overhead of loading q and writing the result grows with the rows.
+class LoadBalancer {
 public:
-    struct Part {
+    struct Split {
         size_t tile;
-        int32_t part;
+        int32_t index; // among the tile's splits
         int32_t key_begin;
         int32_t key_end;
     };
 
-    // Lays the tiles end to end and cuts the line into equal shares, so there are fewer cuts than lanes.
-    Lanes(const Grid & grid, std::vector<Tile> & tiles) : grid_(grid), lanes_(grid.lanes) {
+    // Lays the tiles end to end and divides the line into equal shares, so there are fewer split points than queues. It
+    // also sets each tile's number of splits.
+    LoadBalancer(const Grid & grid, std::vector<Tile> & tiles) : grid_(grid), queues_(grid.queues) {
         for (const Tile & tile : tiles) {
             cost_left_ += tile.task.key_end - tile.task.key_begin + overhead(tile);
         }
         for (size_t i = 0; i < tiles.size(); ++i) {
-            deal(i, tiles[i]);
+            assign(i, tiles[i]);
         }
     }
 
-    const std::vector<Part> & operator[](int32_t lane) const { return lanes_[lane]; }
+    const std::vector<Split> & operator[](int32_t queue) const { return queues_[queue]; }
 
 private:
-    int32_t rows(const Tile & tile) const { return static_cast<int32_t>(tile.members.size()) * grid_.slice_heads; }
+    int32_t rows(const Tile & tile) const { return static_cast<int32_t>(tile.queries.size()) * grid_.slice_heads; }
     int32_t overhead(const Tile & tile) const { return 32 + rows(tile); }
-    bool in_last_lane() const { return lane_ + 1 == grid_.lanes; }
+    bool in_last_queue() const { return queue_ + 1 == grid_.queues; }
 
-    void deal(size_t index, Tile & tile) {
+    void assign(size_t index, Tile & tile) {
         for (int32_t key = tile.task.key_begin; key < tile.task.key_end;) {
-            if (lanes_[lane_].empty()) {
-                room_ = ceil_div<int64_t>(cost_left_, grid_.lanes - lane_) + overhead(tile);
+            if (queues_[queue_].empty()) {
+                budget_ = ceil_div<int64_t>(cost_left_, grid_.queues - queue_) + overhead(tile);
             }
             const int32_t left = tile.task.key_end - key;
             const int32_t keys = keys_to_take(tile, left);
             if (keys > 0) {
-                lanes_[lane_].push_back({index, tile.parts++, key, key + keys});
+                queues_[queue_].push_back({index, tile.splits++, key, key + keys});
                 key += keys;
-                room_ -= keys + overhead(tile);
+                budget_ -= keys + overhead(tile);
                 cost_left_ -= keys + (keys == left ? overhead(tile) : 0);
             }
             if (keys < left) {
-                ++lane_;
+                ++queue_;
             }
         }
     }
 
-    // 0 leaves them to the next lane.
+    // Returns how many of the tile's `left` remaining keys go to the current queue, which may be none.
     int32_t keys_to_take(const Tile & tile, int32_t left) const {
-        const int64_t fit = (room_ - overhead(tile) + part_alignment / 2) / part_alignment * part_alignment;
-        if (in_last_lane() || fit >= left) {
+        const int64_t fit = (budget_ - overhead(tile) + split_alignment / 2) / split_alignment * split_alignment;
+        if (in_last_queue() || fit >= left) {
             return left;
         }
-        const int32_t worth_a_part = round_up(std::max(128, 2 * rows(tile)), part_alignment);
-        if (!lanes_[lane_].empty() && fit < std::min(worth_a_part, left)) {
+        const int32_t min_split_keys = round_up(std::max(128, 2 * rows(tile)), split_alignment);
+        if (!queues_[queue_].empty() && fit < std::min(min_split_keys, left)) {
             return 0;
         }
-        const int32_t keys = std::max(static_cast<int32_t>(fit), worth_a_part);
-        return left - keys < worth_a_part / 2 ? left : keys;
+        const int32_t keys = std::max(static_cast<int32_t>(fit), min_split_keys);
+        return left - keys < min_split_keys / 2 ? left : keys;
     }
 
     const Grid & grid_;
-    std::vector<std::vector<Part>> lanes_;
-    int32_t lane_ = 0;
-    int64_t room_ = 0; // in the present lane
+    std::vector<std::vector<Split>> queues_;
+    int32_t queue_ = 0;
+    int64_t budget_ = 0; // the cost that the current queue can still take
     int64_t cost_left_ = 0;
 };
 
-class Writer {
+// Writes the tables for one batch.
+class TableWriter {
 public:
-    Writer(const Shape & shape, const Grid & grid, const Sequences & sequences)
+    TableWriter(const Shape & shape, const Grid & grid, const Sequences & sequences)
         : shape_(shape), grid_(grid), sequences_(sequences) {}
 
     std::vector<int32_t> write() {
-        words_.make_room<Header>(1);
-        words_.make_room<Task>(grid_.lanes);
+        words_.allocate<Header>(1);
+        words_.allocate<Task>(grid_.queues);
         for (const Segment & segment :
              find_segments(sequences_, {tile_queries(shape_, grid_) / 2, sharing_states(shape_)})) {
             add_segment(segment);
         }
-        const Lanes lanes(grid_, tiles_);
-        write_members(write_merges());
-        for (int32_t lane = 0; lane < grid_.lanes; ++lane) {
-            write_lane(first_task_at(lane), lanes[lane]);
+        const LoadBalancer balancer(grid_, tiles_);
+        write_queries(write_merges());
+        for (int32_t queue = 0; queue < grid_.queues; ++queue) {
+            write_queue(first_task_at(queue), balancer[queue]);
         }
         return words_.take();
     }
 
 private:
-    // Only the keys that some query sees get pages, which matters under a window.
+    // Adds a segment's tiles. Only keys that some query sees get pages, which matters under a sliding window.
     void add_segment(const Segment & segment) {
-        std::vector<Member> members;
+        std::vector<TaskQuery> queries;
         int32_t begin = segment.key_end;
         int32_t end = segment.key_begin;
         for_each_member(segment, [&](const Query & query) {
-            members.push_back({query.row, query.position, query.key_begin, query.key_end, no_state});
+            queries.push_back({query.row, query.position, query.key_begin, query.key_end, no_state});
             begin = std::min(begin, query.key_begin);
             end = std::max(end, query.key_end);
         });
-        if (members.empty()) {
+        if (queries.empty()) {
             return;
         }
         const int32_t pages_at = write_pages(sequences_.seek(segment.readers[0].queries->sequence, begin), end - begin);
-        for (size_t i = 0; i < members.size(); ++i) {
+        for (size_t i = 0; i < queries.size(); ++i) {
             if (i % tile_queries(shape_, grid_) == 0) {
                 tiles_.push_back({{}, {0, 0, pages_at, INT32_MAX, 0, 0, INT32_MAX, 0, 0}, 0});
             }
-            members[i].key_begin -= begin;
-            members[i].key_end -= begin;
-            join(tiles_.back(), members[i]);
+            queries[i].key_begin -= begin;
+            queries[i].key_end -= begin;
+            add_query(tiles_.back(), queries[i]);
         }
     }
 
-    static void join(Tile & tile, const Member & member) {
-        tile.members.push_back(member);
+    static void add_query(Tile & tile, const TaskQuery & query) {
+        tile.queries.push_back(query);
         Task & task = tile.task;
-        ++task.members;
-        task.key_begin = std::min(task.key_begin, member.key_begin);
-        task.key_end = std::max(task.key_end, member.key_end);
-        task.clear_begin = std::max(task.clear_begin, member.key_begin);
-        task.clear_end = std::min(task.clear_end, member.key_end);
+        ++task.query_count;
+        task.key_begin = std::min(task.key_begin, query.key_begin);
+        task.key_end = std::max(task.key_end, query.key_end);
+        task.unmasked_begin = std::max(task.unmasked_begin, query.key_begin);
+        task.unmasked_end = std::min(task.unmasked_end, query.key_end);
     }
 
     int32_t write_pages(Cursor cursor, int32_t keys) {
-        const int32_t pages_at = words_.make_room<Key>(ceil_div(keys, page_keys));
+        const int32_t pages_at = words_.allocate<Key>(ceil_div(keys, page_keys));
         for (int32_t at = pages_at; keys > 0; at += words_of<Key>, keys -= page_keys) {
             words_.put(at, next_page(cursor, std::min(keys, page_keys)));
         }
@@ -204,12 +210,12 @@ private:
         return {~words_.add(listed), 0};
     }
 
-    // Returns each query's first state.
+    // Writes the header and the Merge records. Returns the index of each query's first softmax state, or `no_state`.
     std::vector<int32_t> write_merges() {
         std::vector<int32_t> tasks_of(shape_.queries);
         for (const Tile & tile : tiles_) {
-            for (const Member & member : tile.members) {
-                tasks_of[member.row] += tile.parts;
+            for (const TaskQuery & query : tile.queries) {
+                tasks_of[query.row] += tile.splits;
             }
         }
         Header header = {words_.size(), 0, 0};
@@ -219,7 +225,7 @@ private:
             if (tasks_of[row] != 1) {
                 words_.add(Merge{row, states, tasks_of[row]});
                 ++header.merges;
-                header.most_states = std::max(header.most_states, tasks_of[row]);
+                header.max_states = std::max(header.max_states, tasks_of[row]);
                 first_states[row] = states;
                 states += tasks_of[row];
             }
@@ -231,25 +237,25 @@ private:
         return first_states;
     }
 
-    void write_members(std::vector<int32_t> next_states) {
+    void write_queries(std::vector<int32_t> next_states) {
         for (Tile & tile : tiles_) {
-            tile.task.members_at = words_.size();
-            for (Member member : tile.members) {
-                member.state = next_states[member.row];
-                next_states[member.row] += tile.parts;
-                words_.add(member);
+            tile.task.queries_at = words_.size();
+            for (TaskQuery query : tile.queries) {
+                query.state = next_states[query.row];
+                next_states[query.row] += tile.splits;
+                words_.add(query);
             }
         }
     }
 
-    void write_lane(int32_t at, const std::vector<Lanes::Part> & parts) {
-        for (const Lanes::Part & part : parts) {
-            Task task = tiles_[part.tile].task;
-            task.part = part.part;
-            task.key_begin = part.key_begin;
-            task.key_end = part.key_end;
-            task.clear_end = std::min(task.clear_end, part.key_end);
-            task.next_at = &part == &parts.back() ? 0 : words_.make_room<Task>(1);
+    void write_queue(int32_t at, const std::vector<LoadBalancer::Split> & splits) {
+        for (const LoadBalancer::Split & split : splits) {
+            Task task = tiles_[split.tile].task;
+            task.split = split.index;
+            task.key_begin = split.key_begin;
+            task.key_end = split.key_end;
+            task.unmasked_end = std::min(task.unmasked_end, split.key_end);
+            task.next_at = &split == &splits.back() ? 0 : words_.allocate<Task>(1);
             words_.put(at, task);
             at = task.next_at;
         }
@@ -258,7 +264,7 @@ private:
     const Shape & shape_;
     const Grid & grid_;
     const Sequences & sequences_;
-    Words words_;
+    WordBuffer words_;
     std::vector<Tile> tiles_;
 };
 
@@ -272,16 +278,18 @@ Grid grid_for(const Shape & shape, int32_t multiprocessors) {
     grid.group = shape.group;
     grid.slices = ceil_div(shape.group, rows_of_task(shape));
     grid.slice_heads = ceil_div(shape.group, grid.slices);
-    grid.lanes = std::max(1, resident_blocks * multiprocessors / (grid.kv_heads * grid.slices));
+    grid.queues = std::max(1, blocks_per_sm * multiprocessors / (grid.kv_heads * grid.slices));
 
-    // Each cut gives a tile's queries one more state. A query that has any extra one also needs its first.
-    const int32_t extra = sharing_states(shape) + (grid.lanes - 1) * std::min(shape.queries, tile_queries(shape, grid));
+    // Each split point gives a tile's queries one more softmax state. A query that has any extra state also needs a
+    // state for its first task.
+    const int32_t extra =
+        sharing_states(shape) + (grid.queues - 1) * std::min(shape.queries, tile_queries(shape, grid));
     grid.states = extra + std::min(extra, shape.queries);
     return grid;
 }
 
 std::vector<int32_t> write_tables(const Shape & shape, const Grid & grid, const Sequences & sequences) {
-    return Writer(shape, grid, sequences).write();
+    return TableWriter(shape, grid, sequences).write();
 }
 
 } // namespace ggml_paged::gpu

@@ -1,4 +1,5 @@
-// Cuts a batch into tasks, and deals them out so that a card's blocks end together.
+// Plans a batch for the GPU. Keys that sequences share become common tasks (cascade attention), and long tasks are
+// split along their keys (split-K), so that all thread blocks finish at about the same time.
 #pragma once
 
 #include "cpp/attention/sequences.h"
@@ -6,9 +7,11 @@
 
 namespace ggml_paged::gpu {
 
+// Returns the launch grid for a shape, on a GPU with that many SMs.
 Grid grid_for(const Shape & shape, int32_t multiprocessors);
 
-// In the format of cuda/tables.h. Cuts fall on key numbers, so where the blocks lie changes no bit of the result.
+// Returns the batch in the format of cuda/tables.h. Splits depend only on key numbers, so where the KV blocks lie
+// changes no bit of the result.
 std::vector<int32_t> write_tables(const Shape & shape, const Grid & grid, const Sequences & sequences);
 
 } // namespace ggml_paged::gpu

@@ -1,7 +1,7 @@
-# The emulator: the CUDA kernels' own source, run on the CPU. docs/cuda.md says how, and what it cannot show.
+# The emulator runs the CUDA kernels' own source on the CPU. docs/cuda.md says how, and what it cannot show.
 
-# A sanitizer must not see the switches between stacks, and has nothing to find in the warp's arithmetic.
-add_library(emulator-core OBJECT fiber.cpp group.cpp warp.cpp)
+# These files are never sanitized: a sanitizer must not see the stack switches, and has nothing to find in the MMAs.
+add_library(emulator-core OBJECT fiber.cpp warp.cpp wgmma.cpp)
 target_link_libraries(emulator-core PRIVATE ggml)
 
 function(ggml_paged_add_emulator name)

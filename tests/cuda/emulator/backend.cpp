@@ -1,8 +1,8 @@
-// Stands in for ggml-cuda, so that llama.cpp can offload layers to the twin's cards. EMULATOR_GPUS lists those that it
-// shows, as digits.
+// Stands in for ggml-cuda, so that llama.cpp can offload layers to the emulated GPUs. EMULATOR_GPUS lists the GPUs to
+// show, with one digit each for an index into driver.h's list.
 //
-// Our node goes through the same two hooks as in ggml-cuda, and as there, its launches are captured and then replayed
-// for as long as the node stays the same. Every other op runs on the CPU back end.
+// The paged attention node goes through the same two hooks as in ggml-cuda. As there, its launches are captured, and
+// then replayed for as long as the node stays the same. Every other op runs on the CPU back end.
 #include "cuda/hooks/ggml-paged-cuda-hooks.h"
 #include "driver.h"
 
@@ -19,7 +19,7 @@
 namespace {
 
 struct Device {
-    int card;
+    int gpu;
     std::string name;
     std::string address;
     ggml_backend_device device;
@@ -27,7 +27,7 @@ struct Device {
 };
 
 std::deque<Device> & devices() {
-    static auto * all = new std::deque<Device>; // ggml may ask until the process has ended
+    static auto * all = new std::deque<Device>; // This is never freed, because ggml may use it during exit.
     return *all;
 }
 
@@ -36,13 +36,13 @@ Device & device_of(Object * object) {
     return *static_cast<Device *>(object->context);
 }
 
-// With EMULATOR_UNHOOKED set, it is a ggml-cuda that knows nothing of us.
-bool is_ours(const ggml_tensor * node) {
+// With EMULATOR_UNHOOKED set, this back end acts as a ggml-cuda that was built without the hooks.
+bool is_paged_attention(const ggml_tensor * node) {
     return ggml_paged::hooks::is_cuda_attention(node) && std::getenv("EMULATOR_UNHOOKED") == nullptr;
 }
 
 // `verify` takes its tolerance from how far stock's modes differ. ggml-cuda's flash attention keeps q, its weights and
-// its sums in f16, and the CPU's does not. Rounding q and the result once is the least of that error.
+// its sums in f16, and the CPU's does not. Rounding q and the result once imitates the smallest part of that error.
 void round_to_f16(const ggml_tensor & t) {
     for (int64_t row = 0; row < ggml_nrows(&t); ++row) {
         const size_t offset =
@@ -63,14 +63,15 @@ public:
 
     ~Stream() {
         if (captures_ > 0) {
-            std::fprintf(stderr, "twin: %s captured %d and replayed %d\n", device_.name.c_str(), captures_, replays_);
+            std::fprintf(stderr, "emulator: %s captured %d and replayed %d\n", device_.name.c_str(), captures_,
+                         replays_);
         }
     }
 
     ggml_status compute(ggml_cgraph * graph) {
-        cudaSetDevice(device_.card);
+        cudaSetDevice(device_.gpu);
         for (int i = 0; i < graph->n_nodes; ++i) {
-            if (!(is_ours(graph->nodes[i]) ? attend(graph->nodes[i]) : run_on_cpu(*graph, i))) {
+            if (!(is_paged_attention(graph->nodes[i]) ? attend(graph->nodes[i]) : run_on_cpu(*graph, i))) {
                 return GGML_STATUS_FAILED;
             }
         }
@@ -80,7 +81,7 @@ public:
 private:
     struct Recording {
         std::string node;
-        twin::Capture capture;
+        emulator::Capture capture;
     };
 
     bool run_on_cpu(ggml_cgraph graph, int index) {
@@ -117,8 +118,9 @@ private:
         if (std::string bytes = bytes_of(node); bytes != recording.node) {
             recording.node = std::move(bytes);
             ++captures_;
-            if (!recording.capture.record(
-                    [&](twin::Capture * stream) { return ggml_paged::hooks::launch_cuda_attention(node, stream); })) {
+            if (!recording.capture.record([&](emulator::Capture * stream) {
+                    return ggml_paged::hooks::launch_cuda_attention(node, stream);
+                })) {
                 return false;
             }
         } else {
@@ -152,7 +154,7 @@ ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t bytes) {
 }
 
 ggml_backend_t open_stream(ggml_backend_dev_t device, const char *) {
-    static ggml_guid guid = {'t', 'w', 'i', 'n'};
+    static ggml_guid guid = {'e', 'm', 'u', 'l'};
     ggml_backend_i calls{};
     calls.get_name = [](ggml_backend_t backend) { return ggml_backend_dev_name(backend->device); };
     calls.graph_compute = [](ggml_backend_t backend, ggml_cgraph * graph) {
@@ -181,13 +183,13 @@ ggml_backend_device_i device_calls() {
     calls.supports_buft = [](ggml_backend_dev_t d, ggml_backend_buffer_type_t type) { return type->device == d; };
     calls.supports_op = [](ggml_backend_dev_t, const ggml_tensor * op) {
         return op->op == GGML_OP_CUSTOM
-                   ? is_ours(op)
+                   ? is_paged_attention(op)
                    : ggml_backend_dev_supports_op(ggml_backend_reg_dev_get(ggml_backend_cpu_reg(), 0), op);
     };
     return calls;
 }
 
-[[gnu::constructor]] void register_cards() {
+[[gnu::constructor]] void register_gpus() {
     const char * wanted = std::getenv("EMULATOR_GPUS");
     if (wanted == nullptr) {
         return;
@@ -199,9 +201,9 @@ ggml_backend_device_i device_calls() {
     registry.iface.get_device = [](ggml_backend_reg_t, size_t index) { return &devices()[index].device; };
     for (size_t index = 0; wanted[index] != '\0'; ++index) {
         Device & device = devices().emplace_back();
-        device.card = wanted[index] - '0';
+        device.gpu = wanted[index] - '0';
         device.name = "CUDA" + std::to_string(index);
-        device.address = twin::pci_bus_id(device.card) + "-v" + std::to_string(index);
+        device.address = emulator::pci_bus_id(device.gpu) + "-v" + std::to_string(index);
         device.device = {device_calls(), &registry, &device};
         device.memory = {{}, &device.device, &device};
         device.memory.iface.get_name = [](ggml_backend_buffer_type_t type) { return device_of(type).name.c_str(); };

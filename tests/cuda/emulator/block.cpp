@@ -13,13 +13,13 @@
 #include <string_view>
 #include <vector>
 
-namespace twin {
+namespace emulator {
 
 Position position;
 
 namespace {
 
-// All ones is NaN in f16, bf16 and f32.
+// A value with every bit set is NaN in f16, bf16 and f32.
 constexpr int not_a_number = 0xff;
 
 struct Copy {
@@ -29,7 +29,7 @@ struct Copy {
     size_t group;
 };
 
-// Why a thread gave up its turn.
+// Says why a thread yielded.
 struct Stop {
     enum class Kind : uint8_t { warp, block, end };
 
@@ -96,7 +96,7 @@ std::vector<int> shuffled(int count) {
     return order;
 }
 
-// Up to a block-wide barrier, or the end.
+// Runs a warp until it reaches a barrier of the whole thread block, or the kernel's end.
 Stop run_warp(int warp) {
     Lanes operands;
     while (true) {
@@ -156,14 +156,14 @@ std::string run_launch(const std::function<void()> & kernel, int blocks, int thr
         position.block = block;
         run_block(threads_each / warp_size);
         if (!launch.fault.empty()) {
-            threads.clear(); // they stand in the middle of the kernel
+            threads.clear(); // The fibers stopped in the middle of the kernel, and cannot be reused.
             break;
         }
     }
     return launch.fault;
 }
 
-void meet_warp(void (*operation)(const Lanes &), void * operands) {
+void run_in_warp(void (*operation)(const Lanes &), void * operands) {
     this_thread().operands = operands;
     stop({Stop::Kind::warp, operation, 0});
 }
@@ -215,4 +215,4 @@ void wait_for_copies(size_t pending, Site site) {
     }
 }
 
-} // namespace twin
+} // namespace emulator

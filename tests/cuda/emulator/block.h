@@ -1,8 +1,8 @@
-// Runs a CUDA launch on one thread of the CPU, with a fiber for each of a block's threads.
+// Runs a CUDA launch on one CPU thread, with a fiber for each thread of a thread block.
 //
-// It is as unkind as the rules allow, so that a kernel which leans on luck gives a wrong result: blocks, warps and
-// lanes take their turns in random order, a warp runs as far ahead as the barriers let it, shared memory starts as NaN,
-// and an asynchronous copy spoils its target at once but lands only at its wait.
+// The schedule is as hostile as CUDA's rules allow, so that a kernel with a race gives a wrong result. Thread blocks,
+// warps and lanes run in random order, and a warp runs as far ahead as the barriers let it. Shared memory starts as
+// NaN. An asynchronous copy fills its target with NaN at once, and delivers the data only at its wait.
 #pragma once
 
 #include <array>
@@ -10,20 +10,21 @@
 #include <functional>
 #include <string>
 
-namespace twin {
+namespace emulator {
 
 constexpr int warp_size = 32;
 
-// Where a barrier or a wait stands. If EMULATOR_OMIT is "FILE:LINE", that one does nothing.
+// Names the source line of a barrier or a wait. If EMULATOR_OMIT is "FILE:LINE", the call on that line does nothing.
 struct Site {
     const char * file;
     int line;
 };
 
-// Returns the fault, such as lanes that wait in different places, or else nothing.
+// Runs the kernel. Returns a description of the first fault, such as lanes that wait in different places, or else an
+// empty string.
 std::string run_launch(const std::function<void()> & kernel, int blocks, int threads, size_t shared_bytes);
 
-// The rest is for the running fiber.
+// The rest of this header is for calls from the running fiber.
 
 struct Position {
     int thread;
@@ -34,9 +35,9 @@ struct Position {
 
 extern Position position;
 
-// Once all 32 lanes have come, `operation` runs once, on what each of them passed.
+// Waits for all 32 lanes of the warp, and then runs `operation` once on the operands that they passed.
 using Lanes = std::array<void *, warp_size>;
-void meet_warp(void (*operation)(const Lanes & operands), void * operands);
+void run_in_warp(void (*operation)(const Lanes & operands), void * operands);
 
 bool is_omitted(Site site);
 
@@ -47,7 +48,7 @@ void start_copy(void * to, const void * from, size_t bytes, bool present);
 void commit_copies();
 void wait_for_copies(size_t pending, Site site);
 
-// Faults unless the bytes are in shared memory, and aligned to their number.
+// Records a fault unless the range is in shared memory and its address is a multiple of `bytes`.
 void check_shared(const void * address, size_t bytes);
 
-} // namespace twin
+} // namespace emulator

@@ -1,9 +1,9 @@
-// cuda/device.h, for the CPU. That file says what each of these does.
+// The CPU's version of cuda/device.h, which documents each function.
 #pragma once
 
 #include "driver.h"
-#include "group.h"
 #include "warp.h"
+#include "wgmma.h"
 
 #include <ggml.h>
 
@@ -23,12 +23,12 @@ constexpr bool compiles_tensor_kernel = true;
 
 template <typename Argument>
 cudaError_t launch(void (*kernel)(Argument), int blocks, int threads, size_t shared_bytes, cudaStream_t stream,
-                   const Argument & argument, bool /* early */ = false) {
-    return twin::launch(
+                   const Argument & argument, bool /* pdl */ = false) {
+    return emulator::launch(
         reinterpret_cast<const void *>(kernel), [=] { kernel(argument); }, blocks, threads, shared_bytes, stream);
 }
 
-// Here a kernel has ended before the next starts.
+// The emulator ends each kernel before it starts the next, so PDL has nothing to do.
 inline void let_next_kernel_start() {}
 inline void wait_for_earlier_kernels() {}
 
@@ -38,36 +38,36 @@ inline void prefetch(const void * line) {
 }
 
 inline int thread_index() {
-    return twin::position.thread;
+    return emulator::position.thread;
 }
 
-inline int anew(int value) {
+inline int opaque(int value) {
     return value;
 }
 
 inline int block_index() {
-    return twin::position.block;
+    return emulator::position.block;
 }
 
 inline int block_count() {
-    return twin::position.blocks;
+    return emulator::position.blocks;
 }
 
 inline char * shared_memory() {
-    return twin::position.shared;
+    return emulator::position.shared;
 }
 
 template <int Warps>
 void barrier(const char * file = __builtin_FILE(), int line = __builtin_LINE()) {
-    (Warps == 1 ? twin::warp_barrier : twin::block_barrier)({file, line});
+    (Warps == 1 ? emulator::warp_barrier : emulator::block_barrier)({file, line});
 }
 
 template <typename T>
 T shuffle(T value, int lane) {
     static_assert(sizeof(T) == sizeof(uint32_t));
-    twin::Shuffle operands = {0, lane, 0};
+    emulator::Shuffle operands = {0, lane, 0};
     std::memcpy(&operands.value, &value, sizeof(T));
-    twin::meet_warp(twin::shuffle, &operands);
+    emulator::run_in_warp(emulator::shuffle, &operands);
     std::memcpy(&value, &operands.result, sizeof(T));
     return value;
 }
@@ -77,67 +77,67 @@ inline float shuffle_xor(float value, int mask) {
 }
 
 inline bool any_lane(bool condition) {
-    twin::meet_warp(twin::vote_any, &condition);
+    emulator::run_in_warp(emulator::vote_any, &condition);
     return condition;
 }
 
 template <int Bytes>
 void copy_async(void * to, const void * from, bool present) {
-    twin::start_copy(to, from, Bytes, present);
+    emulator::start_copy(to, from, Bytes, present);
 }
 
-using twin::commit_copies;
+using emulator::commit_copies;
 
 template <int Pending>
 void wait_for_copies(const char * file = __builtin_FILE(), int line = __builtin_LINE()) {
-    twin::wait_for_copies(Pending, {file, line});
+    emulator::wait_for_copies(Pending, {file, line});
 }
 
 template <bool Transposed>
 void load_matrices(uint32_t (&to)[4], const void * row) {
-    twin::check_shared(row, 16);
-    twin::MatrixLoad operands = {row, to};
-    twin::meet_warp(Transposed ? twin::load_matrices_transposed : twin::load_matrices, &operands);
+    emulator::check_shared(row, 16);
+    emulator::MatrixLoad operands = {row, to};
+    emulator::run_in_warp(Transposed ? emulator::load_matrices_transposed : emulator::load_matrices, &operands);
 }
 
-template <bool Brain>
-void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-    twin::Product operands = {c, a, {b0, b1}};
-    twin::meet_warp(Brain ? twin::multiply_bf16 : twin::multiply_f16, &operands);
+template <bool Bf16>
+void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    emulator::Mma operands = {c, a, {b0, b1}};
+    emulator::run_in_warp(Bf16 ? emulator::mma_bf16 : emulator::mma_f16, &operands);
 }
 
-inline bool has_group_products() {
-    return twin::current_device().architecture == 90;
+inline bool has_wgmma() {
+    return emulator::current_device().architecture == 90;
 }
 
-inline void publish_panels() {}
+inline void fence_panels() {}
 
 template <typename... Registers>
-void begin_group_products(Registers &...) {}
+void begin_wgmma(Registers &...) {}
 
 template <typename Registers>
-void wait_for_group_products(Registers &, const char * file = __builtin_FILE(), int line = __builtin_LINE()) {
-    twin::wait_for_group_products({file, line});
+void wait_for_wgmma(Registers &, const char * file = __builtin_FILE(), int line = __builtin_LINE()) {
+    emulator::wait_for_wgmma({file, line});
 }
 
 inline uint64_t describe_operand(const void * panels, int offset) {
     return static_cast<const char *>(panels) - shared_memory() + offset;
 }
 
-template <bool Brain, bool Adds>
-void group_multiply(float (*c)[4], uint64_t a, uint64_t b) {
-    twin::start_group_product({c, Brain, Adds, nullptr, a, b});
+template <bool Bf16, bool Accumulates>
+void wgmma_from_shared(float (*c)[4], uint64_t a, uint64_t b) {
+    emulator::start_wgmma({c, Bf16, Accumulates, nullptr, a, b});
 }
 
-template <bool Brain>
-void group_multiply_add(float (*c)[4], const uint32_t (&a)[4], uint64_t b) {
-    twin::start_group_product({c, Brain, true, a, 0, b});
+template <bool Bf16>
+void wgmma_from_registers(float (*c)[4], const uint32_t (&a)[4], uint64_t b) {
+    emulator::start_wgmma({c, Bf16, true, a, 0, b});
 }
 
-template <bool Brain>
+template <bool Bf16>
 uint32_t pack(float low, float high) {
     const auto bits = [](float value) -> uint32_t {
-        return Brain ? ggml_fp32_to_bf16(value).bits : ggml_fp32_to_fp16(value);
+        return Bf16 ? ggml_fp32_to_bf16(value).bits : ggml_fp32_to_fp16(value);
     };
     return bits(low) | bits(high) << 16;
 }
@@ -167,7 +167,7 @@ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
     return picked;
 }
 
-// The card flushes a subnormal result.
+// The GPU flushes a subnormal result to zero, here and in reciprocal.
 inline float power_of_2(float exponent) {
     const float power = std::exp2(exponent);
     return power < FLT_MIN ? 0 : power;

@@ -11,10 +11,10 @@
 
 namespace {
 
-constexpr int card_count = std::size(twin::cards);
-constexpr size_t card_bytes = size_t{16} << 30;
+constexpr int gpu_count = std::size(emulator::gpus);
+constexpr size_t gpu_bytes = size_t{16} << 30;
 
-thread_local int card_in_use = 0;
+thread_local int device_in_use = 0;
 thread_local bool capturing = false;
 thread_local std::string last_error;
 
@@ -27,27 +27,27 @@ cudaError_t outside_capture() {
     return capturing ? failure("only launches may be captured") : cudaSuccess;
 }
 
-// Raises the current card's limit for a kernel to at least `bytes`, and returns it.
+// Raises the current GPU's shared memory limit for a kernel to at least `bytes`, and returns the limit.
 size_t shared_limit(const void * function, size_t bytes) {
     static std::mutex mutex;
     static std::map<std::pair<int, const void *>, size_t> limits;
     const std::scoped_lock lock(mutex);
-    size_t & limit = limits[{card_in_use, function}];
+    size_t & limit = limits[{device_in_use, function}];
     return limit = std::max(limit, bytes);
 }
 
 } // namespace
 
-namespace twin {
+namespace emulator {
 
-std::string pci_bus_id(int card) {
-    return "0000:0" + std::to_string(card + 1) + ":00.0";
+std::string pci_bus_id(int device) {
+    return "0000:0" + std::to_string(device + 1) + ":00.0";
 }
 
-Card current_device() {
+Gpu current_device() {
     static const bool all_hopper = std::getenv("EMULATOR_HOPPER") != nullptr;
-    const Card & card = cards[card_in_use];
-    return all_hopper ? Card{card.name, 90, card.multiprocessors, hopper_shared_bytes} : card;
+    const Gpu & gpu = gpus[device_in_use];
+    return all_hopper ? Gpu{gpu.name, 90, gpu.multiprocessors, hopper_shared_bytes} : gpu;
 }
 
 bool Capture::record(const std::function<bool(Capture *)> & launches) {
@@ -64,7 +64,7 @@ bool Capture::replay() const {
 
 cudaError_t allow_shared_bytes(const void * function, size_t bytes) {
     if (bytes > current_device().shared_bytes) {
-        return failure("the card has less shared memory");
+        return failure("the GPU has less shared memory");
     }
     shared_limit(function, bytes);
     return cudaSuccess;
@@ -87,7 +87,7 @@ cudaError_t launch(const void * function, const std::function<void()> & kernel, 
     return outside_capture() == cudaSuccess && run() ? cudaSuccess : cudaErrorUnknown;
 }
 
-} // namespace twin
+} // namespace emulator
 
 cudaError_t cudaGetLastError() {
     return cudaSuccess;
@@ -98,43 +98,43 @@ const char * cudaGetErrorString(cudaError_t) {
 }
 
 cudaError_t cudaGetDeviceCount(int * count) {
-    *count = card_count;
+    *count = gpu_count;
     return cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetByPCIBusId(int * card, const char * id) {
-    for (*card = 0; *card < card_count; ++*card) {
-        if (twin::pci_bus_id(*card) == id) {
+cudaError_t cudaDeviceGetByPCIBusId(int * device, const char * id) {
+    for (*device = 0; *device < gpu_count; ++*device) {
+        if (emulator::pci_bus_id(*device) == id) {
             return cudaSuccess;
         }
     }
     return failure("invalid device");
 }
 
-cudaError_t cudaGetDevice(int * card) {
-    *card = card_in_use;
+cudaError_t cudaGetDevice(int * device) {
+    *device = device_in_use;
     return cudaSuccess;
 }
 
-cudaError_t cudaSetDevice(int card) {
-    if (card < 0 || card >= card_count) {
+cudaError_t cudaSetDevice(int device) {
+    if (device < 0 || device >= gpu_count) {
         return failure("invalid device");
     }
-    card_in_use = card;
+    device_in_use = device;
     return cudaSuccess;
 }
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp * properties, int card) {
-    *properties = {twin::cards[card].name, twin::cards[card].multiprocessors};
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp * properties, int device) {
+    *properties = {emulator::gpus[device].name, emulator::gpus[device].multiprocessors};
     return cudaSuccess;
 }
 
-// New memory is NaN, but for the largest pools, whose pages are better left uncommitted.
+// New memory is filled with NaN, but only its first 64 MiB, so that the pages of the largest pools stay uncommitted.
 cudaError_t cudaMalloc(void ** memory, size_t bytes) {
     if (capturing) {
         return outside_capture();
     }
-    if (bytes > card_bytes || posix_memalign(memory, 256, bytes) != 0) {
+    if (bytes > gpu_bytes || posix_memalign(memory, 256, bytes) != 0) {
         return failure("out of memory", cudaErrorMemoryAllocation);
     }
     std::memset(*memory, 0xff, std::min(bytes, size_t{64} << 20));

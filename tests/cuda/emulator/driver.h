@@ -1,4 +1,5 @@
-// The part of CUDA's runtime that cuda/runtime.cu calls, over four made-up cards. Work is done as it is launched.
+// Emulates the part of CUDA's runtime that cuda/runtime.cu calls, with four made-up GPUs. A launch runs at once, unless
+// it is being captured.
 #pragma once
 
 #include <cstddef>
@@ -6,9 +7,9 @@
 #include <string>
 #include <vector>
 
-namespace twin {
+namespace emulator {
 
-struct Card {
+struct Gpu {
     const char * name;
     int architecture;
     int multiprocessors;
@@ -17,18 +18,18 @@ struct Card {
 
 constexpr size_t hopper_shared_bytes = 227 << 10;
 
-// tests/gpus.py has the same list. With EMULATOR_HOPPER set, each is an sm_90 that keeps its own number of
-// multiprocessors.
-constexpr Card cards[] = {
-    {"twin-small", 89, 3, 99 << 10},
-    {"twin-single", 80, 1, 163 << 10},
-    {"twin-large", 90, 132, hopper_shared_bytes},
-    {"twin-old", 75, 3, 64 << 10},
+// tests/gpus.py names these GPUs by index. With EMULATOR_HOPPER set, each becomes an sm_90 and keeps its number of SMs.
+constexpr Gpu gpus[] = {
+    {"emulated-small", 89, 3, 99 << 10},
+    {"emulated-single", 80, 1, 163 << 10},
+    {"emulated-large", 90, 132, hopper_shared_bytes},
+    {"emulated-old", 75, 3, 64 << 10},
 };
 
-std::string pci_bus_id(int card);
+std::string pci_bus_id(int device);
 
-// Launches on such a stream are kept, not run. As in a real capture, nothing may allocate, copy or wait meanwhile.
+// A stream that records launches for replay, as a CUDA graph does. As in a real capture, nothing may allocate, copy or
+// wait while it records.
 class Capture {
 public:
     bool record(const std::function<bool(Capture * stream)> & launches);
@@ -39,13 +40,13 @@ private:
     std::vector<std::function<bool()>> launches_;
 };
 
-} // namespace twin
+} // namespace emulator
 
 enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorUnknown };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaMemcpyKind { cudaMemcpyDefault };
 
-using cudaStream_t = twin::Capture *;
+using cudaStream_t = emulator::Capture *;
 
 struct cudaDeviceProp {
     const char * name;
@@ -57,22 +58,22 @@ struct cudaFuncAttributes {
     int binaryVersion;
 };
 
-namespace twin {
+namespace emulator {
 
 cudaError_t launch(const void * function, const std::function<void()> & kernel, int blocks, int threads,
                    size_t shared_bytes, cudaStream_t stream);
 cudaError_t allow_shared_bytes(const void * function, size_t bytes);
-Card current_device();
+Gpu current_device();
 
-} // namespace twin
+} // namespace emulator
 
 cudaError_t cudaGetLastError();
 const char * cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetDeviceCount(int * count);
-cudaError_t cudaDeviceGetByPCIBusId(int * card, const char * id);
-cudaError_t cudaGetDevice(int * card);
-cudaError_t cudaSetDevice(int card);
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp * properties, int card);
+cudaError_t cudaDeviceGetByPCIBusId(int * device, const char * id);
+cudaError_t cudaGetDevice(int * device);
+cudaError_t cudaSetDevice(int device);
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp * properties, int device);
 cudaError_t cudaMalloc(void ** memory, size_t bytes);
 cudaError_t cudaMallocHost(void ** memory, size_t bytes);
 cudaError_t cudaFree(void * memory);
@@ -82,11 +83,11 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 
 template <typename Kernel>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes * attributes, Kernel *) {
-    attributes->ptxVersion = attributes->binaryVersion = twin::current_device().architecture;
+    attributes->ptxVersion = attributes->binaryVersion = emulator::current_device().architecture;
     return cudaSuccess;
 }
 
 template <typename Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel * kernel, cudaFuncAttribute, int bytes) {
-    return twin::allow_shared_bytes(reinterpret_cast<const void *>(kernel), bytes);
+    return emulator::allow_shared_bytes(reinterpret_cast<const void *>(kernel), bytes);
 }

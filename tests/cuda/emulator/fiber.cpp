@@ -3,17 +3,18 @@
 
 #include <ucontext.h>
 
-// Otherwise GCC sees which registers a switch leaves alone, and keeps values there while other fibers run.
+// These functions must be opaque. Otherwise GCC sees which registers a switch leaves alone, and keeps values in them
+// while other fibers run.
 #if __has_attribute(noipa)
 #define EMULATOR_OPAQUE __attribute__((noipa))
 #else
 #define EMULATOR_OPAQUE __attribute__((noinline))
 #endif
 
-namespace twin {
+namespace emulator {
 namespace {
 
-// The two built-ins may not be in one function.
+// __builtin_setjmp and __builtin_longjmp may not be in the same function.
 [[noreturn]] EMULATOR_OPAQUE void jump(void ** to) {
     __builtin_longjmp(to, 1);
 }
@@ -59,4 +60,4 @@ void Fiber::yield() {
     switch_context(running_->context_, caller_);
 }
 
-} // namespace twin
+} // namespace emulator

@@ -1,9 +1,9 @@
-// A stack that can be left and taken up again.
+// A fiber is a function with a stack of its own, which can yield and be resumed.
 #pragma once
 
 #include <memory>
 
-namespace twin {
+namespace emulator {
 
 class Fiber {
 public:
@@ -12,7 +12,7 @@ public:
 
     void resume();
 
-    // From inside the fiber: back to whoever resumed it.
+    // Returns from the running fiber to the caller of `resume`.
     static void yield();
 
 private:
@@ -28,4 +28,4 @@ private:
     std::unique_ptr<char[]> stack_;
 };
 
-} // namespace twin
+} // namespace emulator

@@ -1,4 +1,4 @@
-// The real kernels and their launches, compiled for the CPU. Loading this library puts them in CUDA's place.
+// Compiles the real kernels and their launches for the CPU. Loading this library installs them in place of CUDA.
 #include "cpp/attention/gpu/device.h"
 #include "cuda/runtime.cu" // NOLINT(bugprone-suspicious-include)
 

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <vector>
 
-namespace twin {
+namespace emulator {
 namespace {
 
 template <typename T>
@@ -40,34 +40,34 @@ std::vector<float> all_values(const Convert & convert) {
     return values;
 }
 
-void multiply(const Lanes & lanes, bool brain) {
-    const float * value_of = values_by_bits(brain);
+void multiply(const Lanes & lanes, bool is_bf16) {
+    const float * value_of = values_by_bits(is_bf16);
     float a[16][16];
     float b[16][8];
     for (int lane = 0; lane < warp_size; ++lane) {
-        const Product & product = of<Product>(lanes, lane);
-        unpack_a(product.a, lane, value_of, a);
+        const Mma & mma = of<Mma>(lanes, lane);
+        unpack_a(mma.a, lane, value_of, a);
         for (int i = 0; i < 4; ++i) {
-            b[lane % 4 * 2 + i / 2 * 8 + i % 2][lane / 4] = value_of[product.b[i / 2] >> 16 * (i % 2) & 0xffff];
+            b[lane % 4 * 2 + i / 2 * 8 + i % 2][lane / 4] = value_of[mma.b[i / 2] >> 16 * (i % 2) & 0xffff];
         }
     }
     float c[16][8] = {};
-    add_product(a, b, c);
+    accumulate_matmul(a, b, c);
     for (int lane = 0; lane < warp_size; ++lane) {
-        add_fragment(c, lane, of<Product>(lanes, lane).c);
+        add_fragment(c, lane, of<Mma>(lanes, lane).c);
     }
 }
 
 } // namespace
 
-const float * values_by_bits(bool brain) {
+const float * values_by_bits(bool is_bf16) {
     static const std::vector<float> f16 = all_values(ggml_fp16_to_fp32);
     static const std::vector<float> bf16 = all_values([](uint16_t bits) { return ggml_bf16_to_fp32({bits}); });
-    return (brain ? bf16 : f16).data();
+    return (is_bf16 ? bf16 : f16).data();
 }
 
 void unpack_a(const uint32_t * words, int lane, const float * value_of, float (&a)[16][16]) {
-    static const int wrong = std::getenv("EMULATOR_WRONG_PRODUCTS") != nullptr ? 2 : 0;
+    static const int wrong = std::getenv("EMULATOR_WRONG_LAYOUT") != nullptr ? 2 : 0;
     for (int word = 0; word < 4; ++word) {
         for (int half = 0; half < 2; ++half) {
             a[lane / 4 + word % 2 * 8][lane % 4 * 2 + word / 2 * 8 + half] =
@@ -76,7 +76,7 @@ void unpack_a(const uint32_t * words, int lane, const float * value_of, float (&
     }
 }
 
-void add_product(const float (&a)[16][16], const float (&b)[16][8], float (&c)[16][8]) {
+void accumulate_matmul(const float (&a)[16][16], const float (&b)[16][8], float (&c)[16][8]) {
     for (int i = 0; i < 16; ++i) {
         for (int k = 0; k < 16; ++k) {
             for (int j = 0; j < 8; ++j) {
@@ -117,12 +117,12 @@ void load_matrices_transposed(const Lanes & lanes) {
     load<true>(lanes);
 }
 
-void multiply_f16(const Lanes & lanes) {
+void mma_f16(const Lanes & lanes) {
     multiply(lanes, false);
 }
 
-void multiply_bf16(const Lanes & lanes) {
+void mma_bf16(const Lanes & lanes) {
     multiply(lanes, true);
 }
 
-} // namespace twin
+} // namespace emulator

@@ -1,12 +1,12 @@
-// The instructions that a warp executes together, with the fragment layouts of the PTX manual. Each takes one of these
-// structs from every lane.
+// Emulates the instructions that a warp executes together, with the fragment layouts of the PTX manual. Each function
+// takes one operand struct from every lane.
 #pragma once
 
 #include "block.h"
 
 #include <cstdint>
 
-namespace twin {
+namespace emulator {
 
 struct Shuffle {
     uint32_t value;
@@ -19,7 +19,7 @@ struct MatrixLoad {
     uint32_t * to;
 };
 
-struct Product {
+struct Mma {
     float * c;
     const uint32_t * a;
     uint32_t b[2];
@@ -31,14 +31,14 @@ void vote_any(const Lanes & lanes);
 void load_matrices(const Lanes & lanes);
 void load_matrices_transposed(const Lanes & lanes);
 
-void multiply_f16(const Lanes & lanes);
-void multiply_bf16(const Lanes & lanes);
+void mma_f16(const Lanes & lanes);
+void mma_bf16(const Lanes & lanes);
 
-// The steps of a product, which group.h shares.
-// With EMULATOR_WRONG_PRODUCTS set, two fragments of A change places, as if the layout had been misread.
-const float * values_by_bits(bool brain);
+// These are the steps of an MMA, which wgmma.cpp uses too. With EMULATOR_WRONG_LAYOUT set, the fragments of A change
+// places, as if the manual had been misread.
+const float * values_by_bits(bool is_bf16);
 void unpack_a(const uint32_t * words, int lane, const float * value_of, float (&a)[16][16]);
-void add_product(const float (&a)[16][16], const float (&b)[16][8], float (&c)[16][8]);
+void accumulate_matmul(const float (&a)[16][16], const float (&b)[16][8], float (&c)[16][8]);
 void add_fragment(const float (&c)[16][8], int lane, float * fragment);
 
-} // namespace twin
+} // namespace emulator
