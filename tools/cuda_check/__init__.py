@@ -1,1 +1,1 @@
-"""`make cuda-check`: all that needs a card, in short stages that write one report. See docs/cuda.md."""
+"""`make cuda-check`: every check that needs a GPU, in short stages that write one report. See docs/cuda.md."""

@@ -1,4 +1,4 @@
-"""The op beside the card's read rate, ggml-cuda's flash attention, and whichever rivals are installed."""
+"""Times the op against the GPU's read bandwidth, ggml-cuda's flash attention, and the installed baselines."""
 
 import dataclasses
 
@@ -7,7 +7,7 @@ from ggml_paged._bench import Figures, run_program
 from ggml_paged._bench.attention import ATTENTION_ROWS, time_attention
 from ggml_paged._bench.attention_row import AttentionRow
 
-from . import rivals
+from . import baselines
 from .report import table
 
 ROWS = ATTENTION_ROWS | {
@@ -18,8 +18,8 @@ ROWS = ATTENTION_ROWS | {
 }
 QUANTISED_ROWS = ("batch", "long", "prefill")
 
-# Ten times the largest L2 cache.
-TURN_BYTES = 512 << 20
+# A timed round goes through this much KV, which is ten times the largest L2 cache.
+ROUND_BYTES = 512 << 20
 MODEL_LAYERS = 32
 
 
@@ -28,28 +28,28 @@ def _shrunk(row: AttentionRow) -> AttentionRow:
     return dataclasses.replace(row, **sizes, context=128, heads=row.heads // row.kv_heads, kv_heads=1)
 
 
-def _turn(row: AttentionRow, kv_type: str) -> dict[str, int]:
+def _timing(row: AttentionRow, kv_type: str) -> dict[str, int]:
     tokens = row.shared + row.sequences * (row.context - row.shared)
     kv_bytes = int(2 * tokens * row.kv_heads * row.dim * {"f16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}[kv_type])
-    layers = min(MODEL_LAYERS, -(-TURN_BYTES // kv_bytes))
+    layers = min(MODEL_LAYERS, -(-ROUND_BYTES // kv_bytes))
     return {"rounds": 9, "layers": layers, "repeats": -(-MODEL_LAYERS // layers)}
 
 
-def _measure(name: str, kv_type: str, twin: bool, notes: list[str]) -> Figures | None:
-    row = _shrunk(ROWS[name]) if twin else ROWS[name]
-    turn = {"rounds": 1, "layers": 2, "repeats": 1} if twin else _turn(row, kv_type)
+def _measure(name: str, kv_type: str, emulator: bool, notes: list[str]) -> Figures | None:
+    row = _shrunk(ROWS[name]) if emulator else ROWS[name]
+    timing = {"rounds": 1, "layers": 2, "repeats": 1} if emulator else _timing(row, kv_type)
     try:
-        figures = time_attention(name, row, kv_type, **turn, device="CUDA0")
+        figures = time_attention(name, row, kv_type, **timing, device="CUDA0")
     except Error as error:
         if "out of memory" not in str(error):
             raise
-        notes.append(f"The {name} row does not fit this card.")
+        notes.append(f"The {name} row does not fit this GPU.")
         return None
-    for rival in rivals.installed() if kv_type == "f16" and not row.shared else []:
+    for baseline in baselines.installed() if kv_type == "f16" and not row.shared else []:
         try:
-            figures[rival] = rivals.milliseconds(rival, row, "cpu" if twin else "cuda", **turn)
-        except Exception as error:  # a rival's fault must not cost us our own figures
-            notes.append(f"{rival} failed in the {name} row: {' '.join(repr(error).split())[:300]}")
+            figures[baseline] = baselines.milliseconds(baseline, row, "cpu" if emulator else "cuda", **timing)
+        except Exception as error:  # A baseline's failure must not lose the op's own figures.
+            notes.append(f"{baseline} failed in the {name} row: {' '.join(repr(error).split())[:300]}")
     print(figures)
     return figures
 
@@ -57,7 +57,10 @@ def _measure(name: str, kv_type: str, twin: bool, notes: list[str]) -> Figures |
 def _line(figures: Figures, read_rate: float) -> list[str]:
     return [
         *(figures[key] for key in ("row", "kv_type", "kernel")),
-        *(f"{1e3 * figures[key]:.1f}" if key in figures else "" for key in ("paged_ms", "stock_ms", *rivals.RIVALS)),
+        *(
+            f"{1e3 * figures[key]:.1f}" if key in figures else ""
+            for key in ("paged_ms", "stock_ms", *baselines.BASELINES)
+        ),
         f"{figures['gb_per_second'] / read_rate:.0%}",
         f"{figures['gflops'] / 1e3:.1f}",
         "{ratio:.2f} ({lowest_ratio:.2f} to {highest_ratio:.2f})".format(**figures),
@@ -79,13 +82,13 @@ def _targets(results: list[Figures], read_rate: float) -> str:
     return table(["Target", "At least", "Measured", ""], lines)
 
 
-def attention(twin: bool) -> str:
-    (card,), _ = run_program("ggml-paged-bench-gpu", [1 << 16 if twin else 2 << 30], 1)
-    rate = card["gb_per_second"]
-    notes = [f"{card['name']}, {card['multiprocessors']} multiprocessors. A kernel that only reads: {rate:.0f} GB/s."]
-    notes += [f"{name} is not installed." for name in rivals.RIVALS if name not in rivals.installed()]
+def attention(emulator: bool) -> str:
+    (gpu,), _ = run_program("ggml-paged-bench-gpu", [1 << 16 if emulator else 2 << 30], 1)
+    rate = gpu["gb_per_second"]
+    notes = [f"{gpu['name']}, {gpu['multiprocessors']} SMs. A kernel that only reads: {rate:.0f} GB/s."]
+    notes += [f"{name} is not installed." for name in baselines.BASELINES if name not in baselines.installed()]
     cases = [(name, "f16") for name in ROWS] + [(name, kind) for kind in ("q8_0", "q4_0") for name in QUANTISED_ROWS]
-    results = [figures for name, kv_type in cases if (figures := _measure(name, kv_type, twin, notes))]
+    results = [figures for name, kv_type in cases if (figures := _measure(name, kv_type, emulator, notes))]
     header = ["Row", "KV", "Kernel", "Ours, µs", "ggml-cuda", "PyTorch", "FlashInfer", "Of the read rate", "TFLOP/s"]
     lines = table([*header, "Times ggml-cuda"], [_line(figures, rate) for figures in results])
     return "\n\n".join([" ".join(notes), lines, _targets(results, rate)])

@@ -11,7 +11,7 @@ from .workspace import ROOT, Workspace
 
 
 def _make_environment(space: Workspace) -> None:
-    """It sees this Python's packages, PyTorch among them, and installs only what is missing."""
+    """Makes a venv that sees this Python's packages, such as PyTorch, and installs only what is missing."""
     space.run(sys.executable, "-m", "venv", "--without-pip", space.build / "venv")
     (own,) = (space.build / "venv").glob("lib/python*/site-packages")
     outer = [*site.getsitepackages(), *filter(None, [site.USER_SITE])]
@@ -52,11 +52,11 @@ def _build(space: Workspace, with_llama: bool) -> str:
 
 
 def build_kernels(space: Workspace) -> str:
-    if space.twin:
+    if space.emulator:
         return "A rehearsal uses the ordinary build."
     _make_environment(space)
     return _build(space, with_llama=False)
 
 
 def build_llama(space: Workspace) -> str:
-    return "A rehearsal uses the ordinary build." if space.twin else _build(space, with_llama=True)
+    return "A rehearsal uses the ordinary build." if space.emulator else _build(space, with_llama=True)

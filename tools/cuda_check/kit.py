@@ -14,7 +14,7 @@ WHEELS = KIT / "wheels"
 
 
 def requirements() -> list[str]:
-    """Python 3.10 has no reader of TOML, and the list is one string a line."""
+    """Returns the packages that the check needs. It reads pyproject.toml as text, as Python 3.10 has no tomllib."""
     listed = (
         (ROOT / "pyproject.toml").read_text(encoding="utf-8").partition("\ndependencies = [")[2].partition("\n]")[0]
     )
@@ -24,7 +24,7 @@ def requirements() -> list[str]:
 def main(python_version: str, machine: str = platform.machine()) -> None:
     shutil.rmtree(KIT, ignore_errors=True)
     KIT.mkdir()
-    # The build's own copy, which lacks the folders that nothing compiles.
+    # The build's own copy of llama.cpp is smaller, because it lacks the folders that nothing compiles.
     with tarfile.open(ARCHIVE, "w:xz") as archive:
         archive.add(ROOT / "build" / "llama.cpp", ".")
     platforms = [f"--platform=manylinux{tag}_{machine}" for tag in ("_2_28", "_2_27", "_2_17", "2014")]

@@ -1,4 +1,4 @@
-"""The stages that need the package: `python -m check.measure STAGE FILE` writes the stage's part of the report."""
+"""The stages that import ggml_paged. `python -m cuda_check.measure STAGE FILE` writes a stage's report section."""
 
 import argparse
 import dataclasses
@@ -22,31 +22,31 @@ DECODE_ROWS = {
 }
 
 
-def equivalence(folder: Path, twin: bool) -> str:
-    """On F16 weights, because quantised ones amplify rounding until a fault could hide in it."""
-    shape = TINY if twin else dataclasses.replace(LLAMA_3_8B, layers=4)
+def equivalence(folder: Path, emulator: bool) -> str:
+    """Runs `verify` on F16 weights, because quantised weights amplify rounding until a bug could hide in it."""
+    shape = TINY if emulator else dataclasses.replace(LLAMA_3_8B, layers=4)
     model = write_model(folder / "f16.gguf", shape, "F16")
     lines, failures = [], []
     for offload, gpu_layers in {"all layers": -1, "half of them": shape.layers // 2 + 1}.items():
-        report = verify(model, 4 if twin else 16, 20 if twin else 32, gpu_layers=gpu_layers)
+        report = verify(model, 4 if emulator else 16, 20 if emulator else 32, gpu_layers=gpu_layers)
         for run in report.runs:
             problems = run.failures + ([] if "cuda-" in run.description else ["no layer ran a CUDA kernel"])
             failures += [f"{offload}, {run.name}: {problem}" for problem in problems]
             differences = f"{run.largest_difference:.3g}", f"{report.tolerance:.3g}"
             texts = f"{report.sequences - len(run.diverged)} of {report.sequences}" * (run.name not in REUSE_RUNS)
             lines.append([offload, run.name, run.preemptions, *differences, texts, run.description])
-    text = table(["On the card", "Run", "Preemptions", "Largest difference", "Allowed", "Same text", "Log"], lines)
+    text = table(["On the GPU", "Run", "Preemptions", "Largest difference", "Allowed", "Same text", "Log"], lines)
     if failures:
         raise Error("\n".join([text, *failures]))
     return text
 
 
-def decode(name: str, folder: Path, twin: bool) -> str:
+def decode(name: str, folder: Path, emulator: bool) -> str:
     row = DECODE_ROWS[name]
-    if twin:
+    if emulator:
         row = dataclasses.replace(row, prompt=80, new=2, sequences=tuple({min(count, 3) for count in row.sequences}))
-    model = write_model(folder / "q8_0.gguf", TINY if twin else LLAMA_3_8B, "Q8_0")
-    results = time_decode(name, row, model, 1 if twin else 3)
+    model = write_model(folder / "q8_0.gguf", TINY if emulator else LLAMA_3_8B, "Q8_0")
+    results = time_decode(name, row, model, 1 if emulator else 3)
     if "cuda-" not in results[0]["description"]:
         raise Error(f"no layer ran a CUDA kernel: {results[0]['description']}")
     cells = ["{sequences}", "{phase}", "{best_mode}", "{stock:.0f}", "{paged:.0f}"]
@@ -66,15 +66,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stage", choices=["attention", "equivalence", *DECODE_ROWS])
     parser.add_argument("file", type=Path)
-    parser.add_argument("--twin", action="store_true")
+    parser.add_argument("--emulator", action="store_true")
     args = parser.parse_args()
     try:
         if args.stage == "attention":
-            text = attention(args.twin)
+            text = attention(args.emulator)
         elif args.stage == "equivalence":
-            text = equivalence(args.file.parent, args.twin)
+            text = equivalence(args.file.parent, args.emulator)
         else:
-            text = decode(args.stage, args.file.parent, args.twin)
+            text = decode(args.stage, args.file.parent, args.emulator)
     except Error as error:
         sys.exit(str(error))
     print(text)

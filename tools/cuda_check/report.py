@@ -1,4 +1,4 @@
-"""One report, from stages that may have run in separate commands."""
+"""Builds one report from stages that may have run in separate commands."""
 
 import dataclasses
 import json
@@ -43,7 +43,7 @@ class Report:
         ]
         parts = ["# CUDA check", table(["Stage", "Result", "Seconds"], summary)]
         if self._rehearsal:
-            parts.insert(1, "A rehearsal on the host twin. No card ran, and the times mean nothing.")
+            parts.insert(1, "A rehearsal on the emulator. No GPU ran, and the times mean nothing.")
         parts += [f"## {name}\n\n{outcome.text}" for name, outcome in done.items()]
         self.path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 

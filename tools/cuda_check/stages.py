@@ -13,7 +13,7 @@ KERNEL_TESTS = [
     "tests/cuda/test_cuda_pool.py",
 ]
 
-# Few enough for racecheck, which is a hundred times slower, and still every path of every kernel.
+# These tests are few enough for racecheck, which is a hundred times slower, and still reach every path of every kernel.
 SANITIZED_TESTS = "cuda and (differ_in_width or each_option or unwritten or padded or random_tree or pool and block)"
 
 
@@ -30,9 +30,9 @@ def _kernels(space: Workspace) -> str:
 
 
 def _sanitizer(tool: str, space: Workspace) -> str:
-    wrapper = [] if space.twin else ["compute-sanitizer", "--tool", tool, "--error-exitcode", 1]
+    wrapper = [] if space.emulator else ["compute-sanitizer", "--tool", tool, "--error-exitcode", 1]
     output = space.run(*wrapper, *_pytest(space), "-x", "-k", SANITIZED_TESTS, *KERNEL_TESTS)
-    return ("The same tests, without compute-sanitizer.\n\n" if space.twin else "") + _last_lines(output, 2)
+    return ("The same tests, without compute-sanitizer.\n\n" if space.emulator else "") + _last_lines(output, 2)
 
 
 def _graphs(space: Workspace) -> str:
@@ -41,8 +41,11 @@ def _graphs(space: Workspace) -> str:
 
 def _measure(stage: str, space: Workspace) -> str:
     section = space.results / f"{stage}.md"
-    twin = {"LD_PRELOAD": str(ROOT / "build" / "bin" / "libemulator.so"), "EMULATOR_GPUS": "0"} if space.twin else {}
-    space.run(space.python, "-m", "check.measure", stage, section, *(["--twin"] if space.twin else []), **twin)
+    command = [space.python, "-m", "cuda_check.measure", stage, section]
+    if space.emulator:
+        space.run(*command, "--emulator", LD_PRELOAD=str(ROOT / "build" / "bin" / "libemulator.so"), EMULATOR_GPUS="0")
+    else:
+        space.run(*command)
     return section.read_text(encoding="utf-8")
 
 

@@ -1,4 +1,4 @@
-"""Writes a Llama of random weights, at the speed of the disk."""
+"""Writes a Llama model with random weights, as fast as the disk allows."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 GROUP = 32
 
-# Tensors repeat this many random groups. It is prime, and more than a tensor has rows, so no two rows are the same.
+# A tensor repeats this many random groups. The number is prime and exceeds any tensor's rows, so no two rows match.
 PERIOD = 131071
 
 
@@ -43,13 +43,13 @@ def _groups(kind: gguf.GGMLQuantizationType, spread: float) -> NDArray[Any]:
 
 
 def _matrix(name: str, size: tuple[int, int], kind: gguf.GGMLQuantizationType, start: int) -> NDArray[Any]:
-    """Scaled so that attention is sharp, and a wrong key moves the logits."""
+    """Returns random weights, scaled so that attention is sharp and a wrong key moves the logits."""
     groups = _groups(kind, 1.0 if name == "token_embd" else 1.5 / math.sqrt(size[1]))
     return np.resize(np.roll(groups, start, axis=0), (size[0], size[1] // GROUP * groups.shape[1]))
 
 
 def write_model(path: Path, shape: Shape, weights: str) -> Path:
-    """Keeps a file that is already there."""
+    """Writes the model to `path`, unless that file already exists."""
     if path.exists():
         return path
     unfinished = path.with_suffix(".part")

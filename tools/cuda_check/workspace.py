@@ -13,31 +13,31 @@ KIT = ROOT / "cuda-kit"
 
 
 class StageError(Exception):
-    """Its message is Markdown."""
+    """A stage failed. The message is Markdown."""
 
 
 @dataclass(frozen=True)
 class Workspace:
     build: Path
-    twin: bool  # then the ordinary build and environment serve
+    emulator: bool  # A rehearsal on the emulator uses the ordinary build and Python environment.
     llama_cpp: str
     cmake_args: list[str]
 
     @property
     def results(self) -> Path:
-        return self.build / ("rehearsal" if self.twin else "check")
+        return self.build / ("rehearsal" if self.emulator else "check")
 
     @property
     def python(self) -> Path:
-        return Path(sys.executable) if self.twin else self.build / "venv" / "bin" / "python"
+        return Path(sys.executable) if self.emulator else self.build / "venv" / "bin" / "python"
 
     def run(self, *command: object, **variables: str) -> str:
-        """Shows the output as it comes, and returns it."""
-        paths = {"PATH": [self.python.parent], "PYTHONPATH": [ROOT / "cuda"]}
+        """Runs a command, prints its output as it comes, and returns that output. A failure raises StageError."""
+        paths = {"PATH": [self.python.parent], "PYTHONPATH": [ROOT / "tools"]}
         for name, folders in paths.items():
             variables[name] = os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get(name)])])
-        if not self.twin:
-            variables |= {"TEST_ON_CARD": "1", "TEST_BUILD_DIR": str(self.build)}
+        if not self.emulator:
+            variables |= {"TEST_ON_GPU": "1", "TEST_BUILD_DIR": str(self.build)}
         words = [str(word) for word in command]
         environment = os.environ | {"PYTHONUNBUFFERED": "1"} | variables
         lines = []

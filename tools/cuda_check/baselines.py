@@ -1,4 +1,4 @@
-"""PyTorch's attention on contiguous KV, and FlashInfer's on paged KV, timed as cpp/bench/attention.cpp times ours."""
+"""Times PyTorch's attention on contiguous KV and FlashInfer's on paged KV, as cpp/bench/attention.cpp times the op."""
 
 import statistics
 import time
@@ -10,7 +10,7 @@ from ggml_paged._bench.attention_row import AttentionRow
 
 BLOCK_SIZE = 16
 
-# Takes a layer's K and V, each f16 [sequences, context, kv_heads, dim].
+# An Attend takes a layer's K and V, each f16 [sequences, context, kv_heads, dim].
 Attend = Callable[[Any, Any], Any]
 
 
@@ -20,12 +20,13 @@ def _pytorch(row: AttentionRow, q: Any) -> list[Attend]:
 
     mask = causal_lower_right(row.queries, row.context) if row.queries > 1 else None
     heads_first = q.transpose(1, 2)
-    by_head = (row.sequences, row.kv_heads, row.context, row.dim)  # its best layout, and the values are noise
-    ways: list[Attend] = [lambda k, v: attend(heads_first, k.view(by_head), v.view(by_head), mask, enable_gqa=True)]
-    if row.queries == 1:  # a group's heads as the queries of one, which is often faster
+    # This is PyTorch's best layout. The values are noise, so a view needs no transpose.
+    by_head = (row.sequences, row.kv_heads, row.context, row.dim)
+    variants: list[Attend] = [lambda k, v: attend(heads_first, k.view(by_head), v.view(by_head), mask, enable_gqa=True)]
+    if row.queries == 1:  # Passing a GQA group's heads as the queries of one head is often faster.
         folded = q.reshape(row.sequences, row.kv_heads, -1, row.dim)
-        ways.append(lambda k, v: attend(folded, k.view(by_head), v.view(by_head)))
-    return ways
+        variants.append(lambda k, v: attend(folded, k.view(by_head), v.view(by_head)))
+    return variants
 
 
 def _flashinfer(row: AttentionRow, q: Any) -> list[Attend]:
@@ -52,21 +53,21 @@ def _flashinfer(row: AttentionRow, q: Any) -> list[Attend]:
     return [lambda k, v: wrapper.run(q.flatten(0, 1), (k.view(pool), v.view(pool)))]
 
 
-RIVALS = {"torch": _pytorch, "flashinfer": _flashinfer}
+BASELINES = {"torch": _pytorch, "flashinfer": _flashinfer}
 
 
 def installed() -> list[str]:
-    return [name for name in RIVALS if find_spec(name) is not None]
+    return [name for name in BASELINES if find_spec(name) is not None]
 
 
-def milliseconds(rival: str, row: AttentionRow, device: str, rounds: int, layers: int, repeats: int) -> float:
-    """For one layer, in the rival's fastest way."""
+def milliseconds(baseline: str, row: AttentionRow, device: str, rounds: int, layers: int, repeats: int) -> float:
+    """Returns the time for one layer, with the baseline's fastest variant."""
     import torch
 
     def noise(*shape: int) -> Any:
         return torch.randn(*shape, row.dim, dtype=torch.float16, device=device)
 
-    def turn(attend: Attend) -> float:
+    def time_round(attend: Attend) -> float:
         start = time.perf_counter()
         for k, v in kv * repeats:
             attend(k, v)
@@ -76,8 +77,8 @@ def milliseconds(rival: str, row: AttentionRow, device: str, rounds: int, layers
 
     kv = [[noise(row.sequences, row.context, row.kv_heads) for _ in "kv"] for _ in range(layers)]
     try:
-        ways = RIVALS[rival](row, noise(row.sequences, row.queries, row.heads))
-        return min(statistics.median([turn(way) for _ in range(rounds + 1)][1:]) for way in ways)
+        variants = BASELINES[baseline](row, noise(row.sequences, row.queries, row.heads))
+        return min(statistics.median([time_round(variant) for _ in range(rounds + 1)][1:]) for variant in variants)
     finally:
         kv.clear()
-        torch.cuda.empty_cache()  # our own benchmark needs the memory next
+        torch.cuda.empty_cache()  # The op's own benchmark needs the memory next.
