@@ -1,4 +1,9 @@
-"""Paged attention for ggml and llama.cpp."""
+"""Paged attention for ggml and llama.cpp.
+
+`Engine` generates text with a model, by continuous batching over a paged KV cache. Its parts also work without a model:
+`attention` is the op on arrays, `Cache` manages the blocks, and `Scheduler` decides what each step computes.
+`resolve_model` downloads and converts models. Every exception derives from `Error`.
+"""
 
 from importlib.metadata import version
 
@@ -8,8 +13,7 @@ from ._bindings.prefix import Swap, SwapWarning
 from ._bindings.scheduler import Chunk, Result, Scheduler, SchedulerStats
 from ._engine.beam import Beam
 from ._engine.engine import Engine
-from ._engine.jobs import Token
-from ._engine.results import Completion, EngineInfo, EngineStats, ScoredCompletion
+from ._engine.results import Completion, EngineInfo, EngineStats, ScoredCompletion, Token
 from ._errors import (
     Error,
     InvalidArgumentError,

@@ -1,10 +1,13 @@
-"""The exceptions. A call that raises one has changed nothing."""
+"""The package's exceptions. A call that raises any of them has changed nothing."""
 
 
 class Error(RuntimeError):
-    """The base of them all."""
+    """The base class of this package's exceptions.
 
-    prompt_index: int | None = None  # set if Engine.generate refused one of its prompts, or failed on it
+    If the engine refused one prompt of a call, or failed on it, `prompt_index` says which. Otherwise it is None.
+    """
+
+    prompt_index: int | None = None
 
 
 class InvalidArgumentError(Error, ValueError):
@@ -12,11 +15,11 @@ class InvalidArgumentError(Error, ValueError):
 
 
 class TooLargeError(InvalidArgumentError):
-    """The request can never fit."""
+    """The request or input can never fit, however many blocks are freed."""
 
 
 class PoolFullError(Error):
-    """The tokens do not fit now, but may once blocks are freed."""
+    """The tokens do not fit the pool now, but may once blocks are freed."""
 
 
 class NotFoundError(Error, LookupError):
@@ -24,14 +27,14 @@ class NotFoundError(Error, LookupError):
 
 
 class UnsupportedError(Error):
-    """This build, machine or model cannot do that."""
+    """This build, machine or model cannot do what was asked."""
 
 
 class ModelError(Error):
-    """The model is missing, damaged or of no use here."""
+    """The model is missing or damaged, or cannot be converted or run."""
 
 
-def naming_prompt(error: Error, index: int) -> Error:
+def with_prompt_index(error: Error, index: int) -> Error:
     named = type(error)(f"prompt {index}: {error}")
     named.prompt_index = index
     return named

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, and a line every few seconds in a log."""
+"""Shows progress on standard error: a bar on a terminal, and a line every few seconds in a log."""
 
 import sys
 import time
@@ -10,13 +10,13 @@ LOG_INTERVAL_SECONDS = 10
 
 @contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with how much of `total` is done."""
+    """Yields a function, which the caller calls with how much of `total` is done."""
     if sys.stderr.isatty():
         from rich.console import Console
         from rich.markup import escape
         from rich.progress import Progress
 
-        # It redraws only when called, since a thread of its own would take a core from the timed work.
+        # The bar redraws only on a call, since a thread of its own would take a core from the timed work.
         console = Console(stderr=True, soft_wrap=True)
         with Progress(console=console, transient=True, auto_refresh=False, redirect_stdout=sys.stdout.isatty()) as bar:
             task = bar.add_task(escape(label), total=total)

@@ -1,4 +1,4 @@
-"""A llama-server on loopback, and a client for it."""
+"""Starts a llama-server on the loopback address, and sends it requests."""
 
 import contextlib
 import http.client
@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from ._errors import Error
-from ._paths import native_path
+from ._paths import program_command
 
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 1800
-STOP_SECONDS = 60  # it may be writing its store
+STOP_SECONDS = 60  # A server that is stopping may be writing its store.
 
 
 class ServerError(Error):
@@ -34,7 +34,7 @@ def free_ports(count: int) -> list[int]:
 
 
 def server_command(flags: Sequence[object]) -> list[str]:
-    return [str(word) for word in (native_path("bin") / "llama-server", *flags)]
+    return program_command("llama-server", flags)
 
 
 class Client:
@@ -48,7 +48,7 @@ class Client:
 
     @contextlib.contextmanager
     def open(self, route: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
-        """Leaving hangs up."""
+        """Sends a POST if there is a body, and otherwise a GET. Leaving the block closes the connection."""
         with contextlib.closing(self.connect()) as connection:
             data = None if body is None else json.dumps(body)
             headers = {"Content-Type": "application/json", "Connection": "close"}
@@ -75,12 +75,12 @@ class Client:
                     yield event
 
     def metrics(self) -> dict[str, float]:
-        """By name, less `llamacpp:` and `kv_paged_`."""
+        """Returns the server's metrics by name, without the prefixes `llamacpp:` and `kv_paged_`."""
         lines = re.findall(r"^llamacpp:(?:kv_paged_)?(\w+) (\S+)$", self.text("/metrics"), re.MULTILINE)
         return {name: float(value) for name, value in lines}
 
     def wait_for(self, process: "subprocess.Popen[bytes]", route: str = "/health") -> bool:
-        """False if the process ends before the route answers."""
+        """Waits until the route answers. Returns false if the process ends first, or START_SECONDS pass."""
         deadline = time.monotonic() + START_SECONDS
         while process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError, http.client.HTTPException, ServerError):
@@ -99,7 +99,11 @@ def _require_success(response: http.client.HTTPResponse) -> None:
 def running(
     command: Sequence[str], log: IO[bytes] | None = None, environment: dict[str, str] | None = None
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """In a session of its own, so that Ctrl-C reaches it once, through us: at the second it would quit unsaved."""
+    """Runs a command for the length of the block.
+
+    The process has a session of its own, so Ctrl-C reaches it only through us. If the terminal signalled it too,
+    llama-server would take the second signal as an order to quit without saving.
+    """
     with subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True) as process:
         try:
             yield process
@@ -126,7 +130,7 @@ class LocalServer(Client):
 
 @contextlib.contextmanager
 def local_server(*flags: object) -> Iterator[LocalServer]:
-    """With these flags alone: llama.cpp's variables do not reach it."""
+    """Runs llama-server on a free port. LLAMA_* variables are withheld from it, so that only `flags` count."""
     (port,) = free_ports(1)
     command = server_command([*flags, "--metrics", "--host", LOOPBACK, "--port", port])
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}

@@ -1,4 +1,4 @@
-"""What the benchmarks share. They time the paged path beside stock, by way of the installed programs."""
+"""Benchmarks that time the paged path beside stock llama.cpp. This module has the helpers that they share."""
 
 import json
 import os
@@ -8,26 +8,41 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._errors import Error
-from .._paths import native_path
+from .._paths import program_command
 
 Figures = dict[str, Any]
 
+NO_PAGED_LAYER = "no layer of this model runs the paged op, so there is nothing to compare"
+
+
+def no_figures_error(command: Sequence[str], log: str) -> Error:
+    return Error(f"{' '.join(command)} gave no figures:\n{log[-2000:]}")
+
+
+def thread_flags(threads: int | None) -> list[object]:
+    return ["-t", threads] if threads else []
+
+
+def interleaved(sides: Sequence[str], round_count: int) -> list[str]:
+    """Returns the order in which to run the sides. Every round runs them all, but starts with a different side."""
+    return [sides[(start + i) % len(sides)] for start in range(round_count) for i in range(len(sides))]
+
 
 def run_program(program: str, arguments: Sequence[object], line_count: int) -> tuple[list[Figures], str]:
-    """The JSON lines that the program prints, and its log."""
+    """Runs an installed program, and returns the `line_count` JSON lines that it prints, and its log."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_KV_")}
-    command = [str(word) for word in (native_path("bin") / program, *arguments)]
-    for _ in range(3):  # llama.cpp's programs now and then exit before their last lines are out
+    command = program_command(program, arguments)
+    for _ in range(3):  # llama.cpp's programs sometimes exit before their last lines are written.
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
         lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
         if done.returncode != 0:
             break
         if len(lines) == line_count:
             return lines, done.stderr
-    raise Error(f"{' '.join(command)} gave no figures:\n{done.stderr[-2000:]}")
+    raise no_figures_error(command, done.stderr)
 
 
 def ratios(above: Sequence[float], below: Sequence[float]) -> Figures:
-    """Round by round, so that a slow spell of the machine falls on both sides."""
+    """Returns the median and range of the ratios within rounds, where a slow spell affects both sides alike."""
     each = [a / b for a, b in zip(above, below, strict=True)]
     return {"ratio": statistics.median(each), "lowest_ratio": min(each), "highest_ratio": max(each)}

@@ -1,16 +1,16 @@
-"""Times the op beside ggml's flash and unfused attention, the machine's limits and PyTorch."""
+"""Times the op beside ggml's flash and unfused attention, the roofline and PyTorch."""
 
 import dataclasses
 import json
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from .._errors import Error
-from .._paths import native_path
-from . import Figures, ratios
+from .._paths import program_command
+from . import Figures, no_figures_error, ratios
 from .attention_row import AttentionRow
 from .pytorch import TorchTimer
 
@@ -25,7 +25,7 @@ ATTENTION_ROWS = {
 
 KV_TYPES = ("f16", "q8_0", "q4_0")
 
-# Each is set against the first, by its time a token.
+# Each of these rows is compared with the first, by its time per token.
 _ALONE = AttentionRow(1, 3008, 1, 32, 8, 128)
 SCALING_ROWS = {
     "3,008 tokens": _ALONE,
@@ -34,18 +34,18 @@ SCALING_ROWS = {
     "30,000 tokens": dataclasses.replace(_ALONE, context=30_000),
 }
 
-# Against quantised keys stock quantises q too, which moves its result by about 1%. A wrong result is near 1.
-MOST_DIFFERENCE = 0.1
+# With quantised keys stock quantises q too, which moves its result by about 1%. A wrong result differs by about 100%.
+MAX_DIFFERENCE = 0.1
 
 
 class _Timer:
-    """cpp/bench/attention.cpp, waiting to time its next round. It ends with `stack`."""
+    """A running process of cpp/bench/attention.cpp, which times a round on request. It ends when `stack` closes."""
 
     def __init__(self, stack: ExitStack, name: str, row: AttentionRow, kv_type: str, **settings: object) -> None:
         self.name, self.row, self.kv_type = name, row, kv_type
         settings |= {**dataclasses.asdict(row), "type": kv_type}
-        program = native_path("bin") / "ggml-paged-bench-attention"
-        self._command = [str(program), *(f"{key}={value}" for key, value in settings.items())]
+        arguments = [f"{key}={value}" for key, value in settings.items()]
+        self._command = program_command("ggml-paged-bench-attention", arguments)
         self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         pipe = subprocess.PIPE
         self._process = stack.enter_context(
@@ -54,12 +54,12 @@ class _Timer:
         self.rounds: list[Figures] = []
         self.summary = self._read()
         difference = max(self.summary["difference"], self.summary.get("unfused_difference", 0))
-        if not difference < MOST_DIFFERENCE:
+        if not difference < MAX_DIFFERENCE:
             raise Error(f"in the {name} row the results differ by {difference:.0%}, so the times mean nothing")
 
     def time_round(self) -> None:
         assert self._process.stdin is not None
-        with suppress(BrokenPipeError):  # reading says why
+        with suppress(BrokenPipeError):  # If the program has died, `_read` reports why.
             self._process.stdin.write(b"\n")
         self.rounds.append(self._read())
 
@@ -67,7 +67,7 @@ class _Timer:
         return [times[key] for times in self.rounds]
 
     def stock_modes(self) -> dict[str, list[float]]:
-        """The times of `-fa on` and, where llama.cpp allows it, of `-fa off`."""
+        """Returns the times of `-fa on` and, where llama.cpp allows it, of `-fa off`."""
         unfused = {"unfused": self.each("unfused")} if "unfused" in self.rounds[0] else {}
         return {"flash": self.each("stock")} | unfused
 
@@ -80,13 +80,13 @@ class _Timer:
             if line.startswith(b"{"):
                 return dict(json.loads(line))
         self._log.seek(0)
-        raise Error(f"{' '.join(self._command)} gave no figures:\n{self._log.read()[-2000:].decode(errors='replace')}")
+        raise no_figures_error(self._command, self._log.read().decode(errors="replace"))
 
 
-def _take_turns(turns: Sequence[Callable[[], None]], rounds: int) -> None:
+def _time_rounds(timers: Sequence[_Timer | TorchTimer], rounds: int) -> None:
     for _ in range(rounds):
-        for turn in turns:
-            turn()
+        for timer in timers:
+            timer.time_round()
 
 
 def _against_stock(timer: _Timer) -> Figures:
@@ -106,8 +106,8 @@ def _against_stock(timer: _Timer) -> Figures:
     }
 
 
-def _against_the_machine(timer: _Timer, torch: TorchTimer | None) -> Figures:
-    """The read rate is that of the number of streams that did best."""
+def _against_the_roofline(timer: _Timer, torch: TorchTimer | None) -> Figures:
+    """Compares the op with the roofline and PyTorch. Bandwidth is taken at the number of streams that read fastest."""
     by_streams = zip(*(times["bytes_per_second"] for times in timer.rounds), strict=True)
     reads, peaks = max(by_streams, key=statistics.median), timer.each("flops_per_second")
     least = [
@@ -130,24 +130,24 @@ def _against_the_machine(timer: _Timer, torch: TorchTimer | None) -> Figures:
 
 
 def time_attention(name: str, row: AttentionRow, kv_type: str, rounds: int, **settings: object) -> Figures:
-    """Beside stock alone, on any device. `settings` are those of cpp/bench/attention.cpp."""
+    """Times one row beside stock only, on any device. `settings` are arguments of cpp/bench/attention.cpp."""
     with ExitStack() as stack:
         timer = _Timer(stack, name, row, kv_type, **settings)
-        _take_turns([timer.time_round], rounds)
+        _time_rounds([timer], rounds)
     return _against_stock(timer)
 
 
 def time_cpu_row(name: str, kv_types: Sequence[str], rounds: int, threads: int = 0) -> list[Figures]:
-    """The types take turns, with PyTorch if it is installed and f16 is among them."""
+    """Times one row in each KV type, interleaved. PyTorch is timed too, if it is installed and f16 is a type."""
     row = ATTENTION_ROWS[name]
     with ExitStack() as stack:
         timers = {kind: _Timer(stack, name, row, kind, threads=threads) for kind in dict.fromkeys(kv_types)}
         f16 = timers.get("f16")
         torch = TorchTimer(row, f16.summary["threads"]) if f16 and TorchTimer.installed() else None
-        _take_turns([timer.time_round for timer in (*timers.values(), torch) if timer], rounds)
+        _time_rounds([timer for timer in (*timers.values(), torch) if timer], rounds)
 
     results = {
-        kind: _against_stock(timer) | _against_the_machine(timer, torch if timer is f16 else None)
+        kind: _against_stock(timer) | _against_the_roofline(timer, torch if timer is f16 else None)
         for kind, timer in timers.items()
     }
     if f16:
@@ -159,7 +159,7 @@ def time_cpu_row(name: str, kv_types: Sequence[str], rounds: int, threads: int =
 def time_scaling(rounds: int, threads: int = 0) -> list[Figures]:
     with ExitStack() as stack:
         timers = [_Timer(stack, name, row, "f16", threads=threads) for name, row in SCALING_ROWS.items()]
-        _take_turns([timer.time_round for timer in timers], rounds)
+        _time_rounds(timers, rounds)
     per_token = [[seconds / timer.row.context for seconds in timer.each("paged")] for timer in timers]
     return [
         {"row": timer.name, "paged_ms": 1e3 * statistics.median(timer.each("paged")), **ratios(times, per_token[0])}

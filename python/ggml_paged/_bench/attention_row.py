@@ -7,12 +7,12 @@ from dataclasses import dataclass
 class AttentionRow:
     sequences: int
     context: int
-    queries: int  # of each sequence
+    queries: int  # per sequence
     heads: int
     kv_heads: int
     dim: int
-    shared: int = 0  # tokens with which every sequence starts
-    idle: int = 0  # tokens of one more sequence, which has no query
+    shared: int = 0  # Every sequence starts with this many tokens in common.
+    idle: int = 0  # One more sequence holds this many tokens, and has no query.
 
     @property
     def flops(self) -> float:

@@ -1,14 +1,14 @@
-"""Times llama-batched-bench with the flag, and in each of stock's modes."""
+"""Times llama-batched-bench with --kv-paged, and in each of stock's modes."""
 
 import re
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._engine.stock import STOCK_MODES, room_for
+from .._engine.stock import STOCK_MODES, kv_tokens_for
 from .._errors import Error
 from .._progress import progress
-from . import Figures, ratios, run_program
+from . import NO_PAGED_LAYER, Figures, interleaved, ratios, run_program, thread_flags
 
 OUR_MODES = {"paged": ["--kv-paged"], "exact": ["--kv-exact"]}
 
@@ -25,7 +25,7 @@ class DecodeRow:
             "-npp": self.prompt,
             "-ntg": self.new,
             "-npl": ",".join(map(str, self.sequences)),
-            "-c": room_for(max(self.sequences), self.prompt + self.new),
+            "-c": kv_tokens_for(max(self.sequences), self.prompt + self.new),
         }
         return [str(word) for pair in sizes.items() for word in pair] + list(self.flags)
 
@@ -42,12 +42,12 @@ DECODE_ROWS = {
 def _description_in(log: str) -> str:
     found = re.search(r"ggml-paged: (.* paged attention in [1-9].*)", log)
     if found is None:
-        raise Error("no layer of this model runs the paged op, so there is nothing to compare")
+        raise Error(NO_PAGED_LAYER)
     return found[1]
 
 
 def _compared(speeds: dict[str, list[float]]) -> Figures:
-    """From each mode's speeds, round by round."""
+    """Compares the modes, given each mode's speed in every round."""
     medians = {mode: statistics.median(values) for mode, values in speeds.items()}
     figures: Figures = {"paged": medians["paged"], "rounds": speeds}
     if "exact" in speeds:
@@ -69,21 +69,19 @@ def time_decode(
     exact: bool = False,
     stock: bool = True,
 ) -> list[Figures]:
-    """The paged path beside exact mode, stock's modes, or both."""
-    common = ["-m", model, *row.arguments(), "--output-format", "jsonl"]
-    common += ["-t", threads] if threads else []
+    """Times the paged path beside exact mode, stock's modes, or both."""
+    common = ["-m", model, *row.arguments(), "--output-format", "jsonl", *thread_flags(threads)]
     modes = {mode: flags for mode, flags in OUR_MODES.items() if exact or mode != "exact"}
     # A quantised V needs flash attention.
     modes |= {str(m): m.flags for m in STOCK_MODES if stock and (m.flash or "-ctv" not in row.flags)}
     rounds: dict[str, list[list[Figures]]] = {mode: [] for mode in modes}
     with progress(f"Timing {name}", round_count * len(modes)) as show:
-        for turn in range(round_count * len(modes)):
-            mode = list(modes)[(turn + turn // len(modes)) % len(modes)]  # each round starts with another
+        for finished, mode in enumerate(interleaved(list(modes), round_count), 1):
             lines, log = run_program("llama-batched-bench", common + modes[mode], len(row.sequences))
             if mode == ("exact" if exact else "paged"):
                 description = _description_in(log)
             rounds[mode].append(lines)
-            show(turn + 1)
+            show(finished)
 
     results = []
     for i, sequences in enumerate(row.sequences):

@@ -1,4 +1,4 @@
-"""OpenVINO GenAI's continuous batching on the same GGUF file, in this process, if it is installed."""
+"""Runs OpenVINO GenAI's continuous batching on the same GGUF file, in this process, if it is installed."""
 
 import importlib.util
 import time
@@ -10,7 +10,7 @@ import numpy as np
 
 from .load import Answer, Request
 
-BLOCK_TOKENS = 32  # its own, on the CPU
+BLOCK_TOKENS = 32  # This is OpenVINO's block size on the CPU.
 
 
 def is_installed() -> bool:
@@ -20,7 +20,7 @@ def is_installed() -> bool:
 def send(
     model: Path, requests: Sequence[Request], pool: int, slots: int, clients: int | None, threads: int | None
 ) -> list[Answer]:
-    """With as many tokens of KV as the servers have, in its own default precision."""
+    """Answers the requests with as many tokens of KV as the servers have, in OpenVINO's default precision."""
     import openvino
     import openvino_genai
 

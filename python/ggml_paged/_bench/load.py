@@ -18,13 +18,13 @@ from . import Figures
 class Request:
     prompt: list[int]
     new: int
-    hangs_up: bool = False  # after its first token
+    hangs_up: bool = False  # The client disconnects after the first token.
 
 
 @dataclass
 class Answer:
     sent: float = field(default_factory=time.perf_counter)
-    times: list[float] = field(default_factory=list)  # of its tokens
+    times: list[float] = field(default_factory=list)  # These say when each token arrived.
     tokens: list[int] = field(default_factory=list)
     is_complete: bool = False
 
@@ -45,7 +45,7 @@ def _answer(server: Client, request: Request) -> Answer:
 
 
 def send(server: Client, requests: Sequence[Request], clients: int) -> list[Answer]:
-    """Each client sends its next when it has its answer."""
+    """Sends the requests from `clients` threads. Each client sends its next request once its last is answered."""
     with ThreadPoolExecutor(clients) as pool:
         return list(pool.map(lambda request: _answer(server, request), requests))
 
@@ -55,7 +55,10 @@ def _percentiles(name: str, values: Sequence[float]) -> Figures:
 
 
 def summary(requests: Sequence[Request], answers: Sequence[Answer]) -> Figures:
-    """A request that did not complete counts for nothing but the time that it took."""
+    """Returns throughput, TTFT (`first_token_s_*`) and time between tokens (`token_ms_*`).
+
+    A request that did not complete adds to the elapsed time, and to no other figure.
+    """
     complete = [answer for answer in answers if answer.is_complete and answer.times]
     figures: Figures = {"requests": len(requests), "completed": len(complete)}
     if complete:

@@ -1,4 +1,4 @@
-"""PyTorch's attention on the CPU, for a row of `bench attention`."""
+"""Times PyTorch's attention on the CPU, for a row of `bench attention`."""
 
 import importlib.util
 import statistics
@@ -10,7 +10,7 @@ FLUSH_BYTES = 512 << 20
 
 
 class TorchTimer:
-    """On contiguous KV in its own best layout, in both f16 and f32, since which is faster depends on the processor."""
+    """Gives PyTorch contiguous KV in its best layout. It times f16 and f32, since either may be the faster."""
 
     @staticmethod
     def installed() -> bool:
@@ -20,7 +20,7 @@ class TorchTimer:
         import torch
 
         torch.set_num_threads(threads)
-        # As rows of their KV head, the heads of a group share each load.
+        # The query heads of a group become rows of their KV head, so that they share each load of K and V.
         group = row.heads // row.kv_heads
         q = torch.randn(row.sequences, row.kv_heads, group * row.queries, row.dim)
         k, v = torch.randn(2, row.sequences, row.kv_heads, row.context, row.dim)
@@ -41,5 +41,5 @@ class TorchTimer:
             self._seconds[kind].append(time.perf_counter() - start)
 
     def best(self) -> tuple[str, list[float]]:
-        """The faster type, and the seconds of its rounds."""
+        """Returns the faster type, and its seconds in each round."""
         return min(self._seconds.items(), key=lambda pair: statistics.median(pair[1]))

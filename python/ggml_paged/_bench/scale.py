@@ -1,11 +1,11 @@
-"""The cache's and the scheduler's time and memory, with no model, as the requests and the pool grow tenfold."""
+"""Measures the time and memory of the cache and the scheduler, with no model, as requests and pool grow tenfold."""
 
 import statistics
 
 from .._progress import progress
 from . import Figures, ratios, run_program
 
-# Requests, blocks, and the most that run at once. Each is set against the first.
+# A row has the requests, the blocks, and the most requests that run at once. Each row is compared with the first.
 SCALE_ROWS = {
     "base": (4000, 4096, 256),
     "requests": (40000, 4096, 256),

@@ -1,4 +1,4 @@
-"""Times the engine's own bookkeeping as a share of its steps, in a pool and in one ten times the size."""
+"""Times the engine's own bookkeeping as a share of its steps, in one pool and in a pool ten times as large."""
 
 import random
 import statistics
@@ -9,10 +9,10 @@ from .._engine.engine import Engine
 from .._progress import progress
 from . import Figures, ratios
 
-# The new tokens of each request, by the number of sequences.
+# Maps the number of sequences to the new tokens of each request.
 SCHEDULE_ROWS = {"1": 128, "32": 32, "1024": 6}
 
-# The sequences share it, so that the contexts are long and the prefill is short.
+# The sequences share a prefix of this length, so that the contexts are long and the prefill is short.
 PREFIX_TOKENS = 256
 
 
@@ -22,7 +22,7 @@ def _seconds(engine: Engine) -> tuple[float, float]:
 
 
 def time_schedule(name: str, model: Path, rounds: int, threads: int | None) -> Figures:
-    """Whole calls, so admitting and releasing count too."""
+    """Times whole calls of `generate`, so that admitting and releasing requests count too."""
     sequences, new_tokens = int(name), SCHEDULE_ROWS[name]
     kv_tokens = max(4096, 2 * PREFIX_TOKENS + 64 * sequences)
     draw = random.Random(0)
@@ -30,21 +30,21 @@ def time_schedule(name: str, model: Path, rounds: int, threads: int | None) -> F
         engines = [stack.enter_context(Engine(model, size * kv_tokens, sequences, threads=threads)) for size in (1, 10)]
         vocabulary = range(engines[0].info.vocabulary_size)
         prefix = draw.choices(vocabulary, k=PREFIX_TOKENS)
-        own: list[list[float]] = [[], []]
+        overhead: list[list[float]] = [[], []]
         shares = []
         for engine in engines:
             engine.generate([[*prefix, 0]], 1)
-        for turn in range(rounds):
+        for round_index in range(rounds):
             prompts = [[*prefix, draw.choice(vocabulary)] for _ in range(sequences)]
-            for size in (turn % 2, 1 - turn % 2):
+            for size in (round_index % 2, 1 - round_index % 2):
                 before = _seconds(engines[size])
                 engines[size].generate(prompts, new_tokens, ignore_eos=True)
                 spent, steps = (after - earlier for after, earlier in zip(_seconds(engines[size]), before, strict=True))
-                own[size].append(spent)
+                overhead[size].append(spent)
                 shares.append(spent / steps)
-            show(turn + 1)
+            show(round_index + 1)
         running = engines[0].stats().peak_running
-    in_small_pool, in_large_pool = own
+    in_small_pool, in_large_pool = overhead
     return {
         "sequences": running,
         "kv_tokens": kv_tokens,

@@ -1,4 +1,4 @@
-"""Times llama-server with the flag, and in stock's settings."""
+"""Times llama-server with --kv-paged, and in stock's settings: throughput, TTFT and time between tokens."""
 
 import random
 import statistics
@@ -10,7 +10,7 @@ from .._engine.stock import STOCK_MODES, StockMode
 from .._errors import Error
 from .._progress import progress
 from .._server import LocalServer, ServerError, local_server
-from . import Figures, genai, ratios
+from . import NO_PAGED_LAYER, Figures, genai, interleaved, ratios, thread_flags
 from .load import Request, send, summary
 
 PAGED, OPENVINO = "paged", "OpenVINO GenAI"
@@ -21,7 +21,7 @@ UNIFIED = (StockMode(unified=True, flash=True),)
 
 
 class Prompts(random.Random):
-    """Seeded, so that every side gets the same."""
+    """Makes random requests from a fixed seed, so that every side gets the same requests."""
 
     def __init__(self, vocabulary: int) -> None:
         super().__init__(0)
@@ -37,11 +37,18 @@ class Prompts(random.Random):
 
 @dataclass(frozen=True)
 class ServeRow:
+    """A workload, and the servers that run it.
+
+    pool, slots: the server's `-c` and `-np`.
+    stock: the `-np` and mode of each stock server. By default every mode runs with the row's `slots`.
+    clients: how many requests are in flight at once. By default all are sent at once.
+    """
+
     requests: Callable[[Prompts], list[Request]]
     pool: int
     slots: int
-    stock: Sequence[tuple[int, StockMode]] = ()  # its slots and modes; by default all modes with the row's slots
-    clients: int | None = None  # by default all requests are sent at once
+    stock: Sequence[tuple[int, StockMode]] = ()
+    clients: int | None = None
 
 
 def _shared(prompts: Prompts) -> list[Request]:
@@ -75,7 +82,7 @@ SERVE_ROWS = {
     "skewed": ServeRow(lambda p: [Request(p.tokens(length), 16) for length in (3000, *[100] * 7)], 4096, 8),
     "shared": ServeRow(_shared, 4096, 16, _settings(1, SPLIT) + _settings(16, UNIFIED)),
     "mixed": ServeRow(_mixed, 40960, 32, _settings(32, SPLIT + UNIFIED)),
-    # 8 slots of 1,280 tokens, which is what the longest request may need.
+    # Stock's split cache gets 8 slots of 1,280 tokens, which is what the longest request may need.
     "equal-kv": ServeRow(_mixed, 10240, 32, _settings(8, SPLIT + UNIFIED) + _settings(32, UNIFIED)),
     "repeat": ServeRow(_repeat, 16384, 8, _settings(8, SPLIT[1:])),
     "idle": ServeRow(lambda p: [Request(p.tokens(12), 16)], 262144, 32, _settings(32, UNIFIED)),
@@ -97,9 +104,9 @@ def _time_server(row: ServeRow, flags: Sequence[object]) -> tuple[list[Request],
     figures["prefilled"] = metrics["prompt_tokens_total"] + metrics.get("recomputed_tokens_total", 0)
     if "--kv-paged" in flags:
         if not metrics["op_runs_total"]:
-            raise Error("no layer of this model runs the paged op, so there is nothing to compare")
+            raise Error(NO_PAGED_LAYER)
         figures["preemptions"] = metrics["preemptions_total"]
-        # To its client, a paused answer looks like a slow one.
+        # A client cannot tell a preempted request from a slow one, so the server's own peak is an upper bound.
         figures["peak_concurrency"] = min(figures.get("peak_concurrency", 0), metrics["requests_running_peak"])
     if len(same := [a.tokens for r, a in zip(requests, answers, strict=True) if r == requests[0]]) > 1:
         figures["different_texts"] = len(set(map(tuple, same)))
@@ -107,22 +114,24 @@ def _time_server(row: ServeRow, flags: Sequence[object]) -> tuple[list[Request],
 
 
 def _medians(rounds: Sequence[Figures]) -> Figures:
-    """But the fewest completed."""
+    """Returns the median of each figure over the rounds, except that `completed` is the lowest."""
     keys = [key for key in rounds[0] if all(key in figures for figures in rounds)]
     medians = {key: statistics.median(figures[key] for figures in rounds) for key in keys}
     return medians | {"completed": min(figures["completed"] for figures in rounds)}
 
 
 def time_serve(name: str, row: ServeRow, model: Path, round_count: int, threads: int | None = None) -> list[Figures]:
-    """A result for each side. Ours is first, with its ratio to the fastest stock side that completed every request."""
-    common: list[object] = ["-m", model, *(["-t", threads] if threads else [])]
+    """Returns a result for each side, with the paged side first.
+
+    That result also has the ratio to the fastest stock side that completed every request.
+    """
+    common: list[object] = ["-m", model, *thread_flags(threads)]
     sides: dict[str, list[object]] = {PAGED: ["--kv-paged", "-np", row.slots]}
     for slots, mode in row.stock or _settings(row.slots, STOCK_MODES):
         sides[f"-np {slots} {mode}"] = ["-np", slots, *mode.flags]
     rounds: dict[str, list[Figures]] = {side: [] for side in sides}
     with progress(f"Timing {name}", round_count * len(sides)) as show:
-        for turn in range(round_count * len(sides)):
-            side = list(sides)[(turn + turn // len(sides)) % len(sides)]  # each round starts with another
+        for finished, side in enumerate(interleaved(list(sides), round_count), 1):
             try:
                 requests, figures = _time_server(row, common + sides[side])
             except ServerError:
@@ -133,7 +142,7 @@ def time_serve(name: str, row: ServeRow, model: Path, round_count: int, threads:
             if side == PAGED and genai.is_installed():
                 answers = genai.send(model, requests, row.pool, row.slots, row.clients, threads)
                 rounds.setdefault(OPENVINO, []).append(summary(requests, answers))
-            show(turn + 1)
+            show(finished)
 
     results = {side: {"row": name, "side": side, "clients": row.clients, **_medians(r)} for side, r in rounds.items()}
     complete = [side for side in sides if results[side]["completed"] == len(requests)]

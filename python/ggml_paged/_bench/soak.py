@@ -1,22 +1,22 @@
-"""Many short requests at three times the pool's capacity, of which one in ten hangs up."""
+"""A soak test: many short requests at three times the pool's capacity. One client in ten disconnects early."""
 
 import time
 from pathlib import Path
 
 from .._progress import progress
 from .._server import local_server
-from . import Figures
+from . import Figures, thread_flags
 from .load import Request, send, summary
 from .serve import Prompts, vocabulary_of
 
 POOL = 512
-CLIENTS = 48  # of 32 tokens each, on average
+CLIENTS = 48  # A request has 32 tokens on average.
 PARTS = 5
 
 
 def soak(model: Path, request_count: int, threads: int | None = None) -> list[Figures]:
-    """A result for each fifth of the requests, with the server's state once it is idle again."""
-    flags = ["-m", model, "--kv-paged", "-c", POOL, "-np", CLIENTS, *(["-t", threads] if threads else [])]
+    """Returns a result for each fifth of the requests, with the server's state once it is idle again."""
+    flags = ["-m", model, "--kv-paged", "-c", POOL, "-np", CLIENTS, *thread_flags(threads)]
     results = []
     with local_server(*flags) as server, progress("Soaking", PARTS) as show:
         prompts = Prompts(vocabulary_of(server))

@@ -1,4 +1,4 @@
-"""Arrays on the host or on a card, seen alike. Those on a card are read through DLPack, which copies nothing."""
+"""Describes arrays on the host and on a GPU in one way. GPU arrays are read through DLPack, which copies nothing."""
 
 import ctypes
 import math
@@ -9,11 +9,11 @@ import numpy as np
 
 from .._errors import InvalidArgumentError
 
-# DLPack's numbers for a card's own memory and for managed memory, and for the kinds of element.
+# These are DLPack's codes for CUDA device memory and managed memory, and for the element types.
 _CUDA_KINDS = (2, 13)
 _DTYPE_NAMES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 10: "float8_e4m3fn"}
 
-# The op runs on CUDA's default stream. Given this, an array's library makes that stream wait for its own.
+# The op runs on CUDA's default stream. Given its number, torch or CuPy makes it wait for their own stream.
 _DEFAULT_STREAM = 1
 
 
@@ -39,21 +39,23 @@ _open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, c
 
 @dataclass(frozen=True)
 class Strided:
-    owner: object  # keeps the memory alive
+    """The address and layout of an array."""
+
+    owner: object  # This reference keeps the memory alive.
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
     dtype: str
     itemsize: int
-    native: bool  # aligned, and in this machine's byte order
-    device: int | None  # CUDA's number; None: the host
+    native: bool  # The data is aligned, and in this machine's byte order.
+    device: int | None  # This is the CUDA device's number, or None on the host.
 
     @property
     def place(self) -> str:
         return "the host" if self.device is None else f"CUDA device {self.device}"
 
 
-def _card_of(array: Any) -> int | None:
+def _device_of(array: Any) -> int | None:
     kind, device = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else (None, 0)
     return int(device) if kind in _CUDA_KINDS else None
 
@@ -63,7 +65,7 @@ def _is_torch(array: Any) -> bool:
 
 
 def strided(given: Any, name: str) -> Strided:
-    device = _card_of(given)
+    device = _device_of(given)
     if device is None:
         array = np.asarray(given)
         native = array.flags.aligned and array.dtype.isnative
@@ -84,8 +86,8 @@ def strided(given: Any, name: str) -> Strided:
 
 
 def on_host(array: Any) -> Any:
-    """For the small arguments, which the plan reads."""
-    if _card_of(array) is None:
+    """Copies a GPU array to the host, where planning reads the small arguments. Others are returned as they are."""
+    if _device_of(array) is None:
         return array
     if _is_torch(array):
         return (array.detach().float() if array.is_floating_point() else array).cpu().numpy()
@@ -93,8 +95,8 @@ def on_host(array: Any) -> Any:
 
 
 def as_float32(array: Any) -> Any:
-    """Contiguous, where it is. A copy only if it must be."""
-    if _card_of(array) is None:
+    """Returns the array as contiguous float32 on the same device, and copies it only if that is needed."""
+    if _device_of(array) is None:
         return np.ascontiguousarray(array, dtype=np.float32)
     if _is_torch(array):
         return array.detach().float().contiguous()
@@ -103,12 +105,12 @@ def as_float32(array: Any) -> Any:
 
 def empty_like(array: Any, shape: tuple[int, ...]) -> Any:
     result = array.new_empty(shape) if _is_torch(array) else np.empty_like(array, order="C", shape=shape)
-    if _card_of(result) != _card_of(array):
-        raise InvalidArgumentError(f"the arrays are on CUDA device {_card_of(array)}: make it the current one")
+    if _device_of(result) != _device_of(array):
+        raise InvalidArgumentError(f"the arrays are on CUDA device {_device_of(array)}: make it the current one")
     return result
 
 
 def _from_cupy(array: Any) -> Any:
     if not (hasattr(array, "get") and hasattr(array, "__array_function__")):
-        raise InvalidArgumentError(f"an array on a card must be torch's or CuPy's, not a {type(array).__name__}")
+        raise InvalidArgumentError(f"an array on a GPU must be torch's or CuPy's, not a {type(array).__name__}")
     return array

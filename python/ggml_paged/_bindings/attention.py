@@ -1,4 +1,4 @@
-"""The op on numpy arrays, and on torch's or CuPy's on a card."""
+"""The paged attention op on numpy arrays, and on torch's or CuPy's arrays on a GPU."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _TYPE_OF_DTYPE = {"float16": "f16", "float32": "f32", "bfloat16": "bf16", "float
 
 
 def kernels() -> list[str]:
-    """The kernels that this processor can run, fastest first and "reference" last."""
+    """Returns the names of the CPU attention kernels that can run here, fastest first and "reference" last."""
     return [text_of(name) for name in takewhile(bool, map(lib.ggml_paged_kernel_name, count()))]
 
 
@@ -90,7 +90,7 @@ def _check_shapes(
 ) -> None:
     if not q.device == k.array.device == v.array.device:
         raise InvalidArgumentError(
-            f"q is on {q.place}, k on {k.array.place} and v on {v.array.place}: move them to one"
+            f"q is on {q.place}, k on {k.array.place} and v on {v.array.place}: move them to one device"
         )
     if len(q.shape) != 3 or q.shape[2] != k.dim:
         raise InvalidArgumentError(f"q must be [queries, heads, {k.dim}] to match k, not {q.shape}")
@@ -124,20 +124,27 @@ def attention(
     kernel: str | None = None,
     exact: bool = False,
 ) -> Any:
-    """Attention of a ragged batch over KV that lies in blocks. Returns f32 [queries, heads, v_dim].
+    """Computes paged attention for a ragged batch, whose KV lies in blocks. Returns f32 [queries, heads, v_dim].
 
-    q: [queries, heads, dim], the sequences end to end. A sequence's queries are its last tokens.
-    k, v: [blocks, block_size, kv_heads, dim], never copied. float16 or float32; or, with `kv_type` such as "q8_0",
-        the uint8 arrays of `gguf.quants.quantize`. A pair of types gives k's and v's.
-    block_tables: [sequences, max_blocks]. Entries past `kv_lens` are ignored. An empty sequence's queries give zeros.
-    q_lens: one query for each sequence by default.
-    window: a query sees itself and the `window - 1` tokens before it.
-    chunk: the tokens are cut into chunks of this many, and a query sees only its own.
-    alibi_slopes, sinks: [heads].
-    kernel: one of `kernels()`; on a card, "cuda-tensor" or "cuda-plain".
-    exact: a query's result is the same bits in any batch and for any number of threads. On the CPU alone.
+    q: [queries, heads, dim], with the sequences end to end. A sequence's queries are its last tokens.
+    k, v: [blocks, block_size, kv_heads, dim]. They are never copied. They are float16, float32, bfloat16 or
+        float8_e4m3fn, or else the uint8 arrays of `gguf.quants.quantize`.
+    block_tables: [sequences, max_blocks], the blocks of each sequence in order. Entries past `kv_lens` are ignored.
+    kv_lens: [sequences], each sequence's tokens, its queries included. The queries of an empty sequence give zeros.
+    q_lens: [sequences], each sequence's queries. By default each has one, as in decode.
+    kv_type: the ggml type of uint8 arrays, such as "q8_0". A pair gives the types of k and v.
+    scale: multiplies the scores. The default is 1 / sqrt(dim).
+    causal: a query attends to no token after itself.
+    window: a sliding window, in which a query attends to itself and the `window - 1` tokens before it.
+    chunk: the tokens are divided into chunks of this many, and a query attends only within its own chunk.
+    softcap: a score s becomes softcap * tanh(s / softcap).
+    alibi_slopes, sinks: [heads], the ALiBi slopes and the attention sinks.
+    threads: how many CPU threads compute the result.
+    kernel: one of `kernels()`, or on a GPU "cuda-tensor" or "cuda-plain". The default is the fastest.
+    exact: makes a query's result the same bits in any batch and for any number of threads. Only the CPU has this mode.
 
-    q, k and v may all be torch's or CuPy's arrays on one card. The result is then of q's kind, and complete on return.
+    q, k and v may all be torch's or CuPy's arrays on one GPU. The result is then the same kind of array as q, and is
+    complete when the call returns.
     """
     k_type, v_type = (kv_type, kv_type) if kv_type is None or isinstance(kv_type, str) else kv_type
     keys, values = _pool("k", k, k_type), _pool("v", v, v_type)

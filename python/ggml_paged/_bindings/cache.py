@@ -1,4 +1,4 @@
-"""The block cache, with no model."""
+"""The block manager of the KV cache, which needs no model."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .native import Handle, Struct, call, ffi, int32_array, pointer_to, to_dataclass
-from .prefix import Inputs, Scope, Swap, key_fields, pass_on_warnings
+from .prefix import Inputs, Scope, Swap, emit_warnings, key_fields
 
 
 @dataclass(frozen=True)
 class BlockCopy:
-    """Copy the first `tokens` slots of one block to another, in every layer."""
+    """A copy-on-write: the caller must copy the first `tokens` cells of `from_block` to `to_block`, in every layer."""
 
     from_block: int
     to_block: int
@@ -22,12 +22,28 @@ class BlockCopy:
 
 
 class Appended(NamedTuple):
-    slots: NDArray[np.int32]  # where to write each token: block * block_size + offset
-    copy: BlockCopy | None  # to make first
+    """What `Cache.append` asks the caller to do.
+
+    slots: the cell in which to write each new token's KV, as block * block_size + offset. This is vLLM's slot mapping.
+    copy: the copy-on-write to make before writing, or None.
+    """
+
+    slots: NDArray[np.int32]
+    copy: BlockCopy | None
 
 
 @dataclass(frozen=True)
 class CacheStats:
+    """The state of a block pool.
+
+    used_blocks: the blocks that a sequence holds.
+    cached_blocks: the blocks that only the prefix cache holds. They are evicted when no block is free.
+    used_slots: the cells that hold a token. A shared token counts once.
+    swapped_out_bytes, swapped_in_bytes: the totals so far.
+    host_bytes, store_bytes: what host memory and the store hold now.
+    swap_failures: how many swaps have failed. Each gave a `SwapWarning`.
+    """
+
     block_size: int
     total_blocks: int
     used_blocks: int
@@ -35,15 +51,15 @@ class CacheStats:
     free_blocks: int
     used_slots: int
     sequences: int
-    swapped_out_bytes: int  # so far
+    swapped_out_bytes: int
     swapped_in_bytes: int
-    host_bytes: int  # held now
+    host_bytes: int
     store_bytes: int
     swap_failures: int
 
     @property
     def waste(self) -> float:
-        """The share of the slots in used blocks that hold no token."""
+        """The fraction of the cells in used blocks that hold no token (internal fragmentation)."""
         return 1 - self.used_slots / (self.used_blocks * self.block_size) if self.used_blocks else 0.0
 
 
@@ -53,10 +69,16 @@ def _prefix(tokens: Sequence[int], scope: Scope, inputs: Inputs | None) -> Struc
 
 
 class Cache(Handle):
-    """A pool of blocks and each sequence's table of them. It hands out slots; the KV itself is the caller's.
+    """Manages a pool of KV blocks and each sequence's block table, with copy-on-write and a prefix cache.
 
-    A sequence is any id from 0 up, and exists while it holds a token. With `window`, for sliding-window layers, an
-    append gives back the blocks that its tokens cannot see. `hash_function(seed, data)` replaces ours.
+    The cache assigns cells, and the caller stores the KV itself. A sequence is any id from 0 up, and exists while it
+    holds a token. The cache is a context manager, and takes calls from any thread.
+
+    blocks, block_size: the size of the pool, and the tokens in each block.
+    window: the sliding window of the layers. An append then frees the blocks that lie before its tokens' window.
+    swap: where evicted blocks are swapped out to. By default they are discarded.
+    hash_function: is called as `hash_function(seed, data)` in place of the built-in hash of blocks. A poor hash costs
+        time and hits, but never gives a wrong hit.
     """
 
     def __init__(
@@ -72,40 +94,40 @@ class Cache(Handle):
             return hash_function(seed, ffi.buffer(data, size)[:]) % 2**64 if hash_function else 0
 
         callback = ffi.callback("uint64_t(uint64_t, const void *, size_t)", hashed) if hash_function else None
-        # C keeps the callbacks in both.
+        # The C object keeps pointers to the callbacks in these two structs, so they must live as long as it does.
         self._params = Struct("cache_params", blocks=blocks, block_size=block_size, window=window, hash=callback)
         self._swap = None if swap is None else swap._struct()
         super().__init__("cache", self._params.pointer)
-        self._slots = blocks * block_size
+        self._cells = blocks * block_size
         if self._swap is not None:
             self._call("set_swap", self._swap.pointer)
-            self._warn()
+            self._emit_warnings()
 
     def append(self, sequence: int, tokens: int) -> Appended:
-        """Makes room for that many more tokens, or raises PoolFullError."""
-        slots = np.empty(max(0, min(tokens, self._slots)), dtype=np.int32)  # any other count is refused
+        """Allocates cells for `tokens` more tokens of the sequence. Raises PoolFullError if they do not fit now."""
+        slots = np.empty(max(0, min(tokens, self._cells)), dtype=np.int32)  # C refuses a count outside this range.
         copy = ffi.new("struct ggml_paged_copy *")
         self._call("append", sequence, tokens, pointer_to(slots), copy)
-        self._warn()
+        self._emit_warnings()
         return Appended(slots, to_dataclass(BlockCopy, copy) if copy.tokens else None)
 
     def fork(self, parent: int, child: int) -> None:
-        """Gives `child` the tokens of `parent`. They share the blocks until one of them appends to a shared one."""
+        """Gives `child` the tokens of `parent`. No KV is copied until either appends to a shared block."""
         self._call("fork", parent, child)
 
     def truncate(self, sequence: int, length: int) -> None:
-        """Keeps the first `length` tokens."""
+        """Keeps the sequence's first `length` tokens, and releases the rest."""
         self._call("truncate", sequence, length)
 
     def free(self, sequence: int) -> None:
-        """Ends the sequence, and frees the blocks that no other holds."""
+        """Ends the sequence, and releases its blocks. Blocks that are shared or published keep their KV."""
         self._call("release", sequence)
 
     def publish(self, sequence: int, tokens: Sequence[int], scope: Scope = b"", inputs: Inputs | None = None) -> None:
-        """Offers the sequence's first tokens to others, once their KV is written.
+        """Adds the sequence's first `tokens` to the prefix cache. Call it once their KV is written.
 
-        Prefixes are shared only within a `scope`, which names any adapter, control vector and salt. `inputs` maps a
-        position to the content, an image say, for which the tokens from there only stand in.
+        scope: prefixes are shared only within a scope, so it should name any adapter, control vector and salt.
+        inputs: maps a position to the content, such as an image, for which the tokens from there on are placeholders.
         """
         prefix = _prefix(tokens, scope, inputs)
         self._call("publish", sequence, prefix.pointer)
@@ -113,7 +135,11 @@ class Cache(Handle):
     def match(
         self, tokens: Sequence[int], scope: Scope = b"", inputs: Inputs | None = None, others: Iterable["Cache"] = ()
     ) -> int:
-        """How many of the tokens need no computing, here and in the caches of the model's `others` layers."""
+        """Returns how many of the first `tokens` the prefix cache has.
+
+        `others` are the caches of the model's other layers, which must have those tokens too. `scope` and `inputs` are
+        as in `publish`.
+        """
         prefix, length = _prefix(tokens, scope, inputs), ffi.new("int32_t *")
         with ExitStack() as stack:
             caches = [stack.enter_context(cache._locked()) for cache in sorted([self, *others], key=id)]
@@ -121,28 +147,30 @@ class Cache(Handle):
         return int(length[0])
 
     def attach(self, sequence: int, tokens: Sequence[int], scope: Scope = b"", inputs: Inputs | None = None) -> int:
-        """Starts a sequence with as many of the tokens as the cache has, and returns that number."""
+        """Starts a sequence with as many of the first `tokens` as the prefix cache has, and returns that number."""
         prefix = _prefix(tokens, scope, inputs)
         length = self._value("attach", "int32_t", sequence, prefix.pointer)
-        self._warn()
+        self._emit_warnings()
         return length
 
     def save(self) -> None:
-        """Writes every published block to the store, if there is one."""
+        """Writes every published block to the store, if the cache has a store."""
         self._call("save")
-        self._warn()
+        self._emit_warnings()
 
     def length(self, sequence: int) -> int:
+        """Returns the number of tokens in the sequence, which is 0 if it does not exist."""
         return self._value("length", "int32_t", sequence)
 
     def table(self, sequence: int) -> list[int]:
+        """Returns the sequence's block table. A block that has left the sliding window is -1."""
         blocks = ffi.new("int32_t **")
         with self._lock:
             count = self._value("table", "int32_t", sequence, blocks)
             return list(blocks[0][0:count])
 
     def block_tables(self, sequences: Iterable[int]) -> NDArray[np.int32]:
-        """The tables of a batch as `attention` takes them, padded with -1."""
+        """Returns the block tables of a batch as `attention` takes them, padded with -1."""
         tables = [self.table(sequence) for sequence in sequences]
         padded = np.full((len(tables), max(map(len, tables), default=0)), -1, dtype=np.int32)
         for row, table in zip(padded, tables, strict=True):
@@ -150,12 +178,13 @@ class Cache(Handle):
         return padded
 
     def stats(self) -> CacheStats:
+        """Returns the state of the pool as it is now."""
         return to_dataclass(CacheStats, self._struct("get_stats", "cache_stats"))
 
     def check(self) -> None:
-        """Recounts every reference from the tables, and raises Error at the first difference."""
+        """Recounts every reference from the block tables, for debugging. Raises Error at the first difference."""
         self._call("check")
 
-    def _warn(self) -> None:
+    def _emit_warnings(self) -> None:
         if self._swap is not None and self._pointer is not None:
-            pass_on_warnings(self)
+            emit_warnings(self)

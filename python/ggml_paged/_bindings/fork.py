@@ -1,7 +1,7 @@
 """Makes `os.fork` safe while other threads use the C objects.
 
-A child has only the thread that forked. A lock that another thread held would stay taken there for ever, and the object
-behind it half changed. So a fork waits until no call is under way.
+A child process has only the thread that forked. A lock that another thread held would stay taken there for ever, and
+the object behind it half changed. So a fork waits until no call is under way.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The C API through cffi, declared by the installed headers themselves."""
+"""Loads the C API through cffi, which reads its declarations from the installed headers."""
 
 import ctypes
 import dataclasses
@@ -33,14 +33,14 @@ def _declarations(header: str) -> str:
 
 def _has_another_ggml() -> bool:
     try:
-        ctypes.CDLL("libggml-base.so.paged", os.RTLD_NOLOAD)  # ours, which something has preloaded
+        ctypes.CDLL("libggml-base.so.paged", os.RTLD_NOLOAD)  # If this works, the preloaded ggml is ours.
     except OSError:
         return hasattr(ctypes.CDLL(None), "ggml_init")
     return False
 
 
 def _load(path: Path) -> Any:
-    """llama-cpp-python makes its ggml's symbols global, and ours must then look to their own libraries first."""
+    """Opens a library. llama-cpp-python makes its ggml's symbols global, and our libraries must prefer their own."""
     return ffi.dlopen(str(path), os.RTLD_NOW | (getattr(os, "RTLD_DEEPBIND", 0) if _has_another_ggml() else 0))
 
 
@@ -65,7 +65,7 @@ def text_of(pointer: Any) -> str:
 
 
 def call(function: str, *args: object) -> None:
-    """Calls ggml_paged_`function`, and raises what its status says."""
+    """Calls ggml_paged_`function`. If that fails, raises the exception that matches its status."""
     try:
         status = getattr(lib, f"ggml_paged_{function}")(*args)
     except OverflowError as error:
@@ -75,7 +75,10 @@ def call(function: str, *args: object) -> None:
 
 
 class Struct:
-    """A parameter struct with its defaults, and `fields` over them unless None. Keeps alive what it points to."""
+    """A C parameter struct with its defaults, overridden by those `fields` that are not None.
+
+    It keeps alive the strings, arrays and callbacks that the struct points to.
+    """
 
     def __init__(self, name: str, **fields: object) -> None:
         self.pointer = ffi.new(f"struct ggml_paged_{name} *")
@@ -102,18 +105,18 @@ def to_c(field: str, value: object) -> object:
 
 
 def strings(name: str, texts: Sequence[str]) -> Any:
-    """An array of C strings, which keeps them alive."""
+    """Returns an array of C strings, which keeps the strings alive."""
     each = [to_c(name, text) for text in texts]
     return ffi.gc(ffi.new("char *[]", each), lambda _: each.clear())
 
 
 def pointer_to(array: NDArray[Any]) -> Any:
-    """To a contiguous int32 or float32 array, which it keeps alive."""
+    """Returns a pointer to a contiguous int32 or float32 array. The pointer keeps the array alive."""
     return ffi.from_buffer({"int32": "int32_t[]", "float32": "float[]"}[array.dtype.name], array)
 
 
 def int32_array(values: ArrayLike, name: str, dimensions: int = 1) -> NDArray[np.int32]:
-    """Refuses what numpy would quietly round or wrap."""
+    """Converts to a contiguous int32 array, but refuses values that numpy would silently round or wrap."""
     try:
         array = np.asarray(values)
     except ValueError as error:
@@ -122,22 +125,23 @@ def int32_array(values: ArrayLike, name: str, dimensions: int = 1) -> NDArray[np
         raise InvalidArgumentError(f"{name} must be a {dimensions}-dimensional array of integers, not {array.shape}")
     if array.size > 0 and array.dtype.kind not in "iu":
         raise InvalidArgumentError(f"{name} must hold 32-bit integers, not {array.dtype} such as {array.flat[0]!r}")
-    narrow = np.ascontiguousarray(array, dtype=np.int32)
-    if (narrow != array).any():
-        raise InvalidArgumentError(f"{name} holds {array[narrow != array][0]}, which is outside the 32-bit range")
-    return narrow
+    converted = np.ascontiguousarray(array, dtype=np.int32)
+    if (converted != array).any():
+        raise InvalidArgumentError(f"{name} holds {array[converted != array][0]}, which is outside the 32-bit range")
+    return converted
 
 
 def to_dataclass(kind: type[T], struct: Any, **given: object) -> T:
-    """Takes each field that is not `given` from the C struct's field of the same name."""
+    """Builds a dataclass. Each field that is not `given` comes from the struct's field of the same name."""
     names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
     return kind(**{name: given[name] if name in given else getattr(struct, name) for name in names})
 
 
 class Handle:
-    """Owns a C object. A lock keeps to the rule of one call at a time, since cffi lets go of the GIL."""
+    """Owns a C object. The C API allows one call at a time and cffi releases the GIL, so each call takes a lock."""
 
-    _LAST_CALLS: tuple[str, ...] = ("free",)  # when it is closed or collected
+    # These functions are called on the C object, in order, when the handle is closed or collected.
+    _FINALIZERS: tuple[str, ...] = ("free",)
 
     def __init__(self, kind: str, *args: object, lock: "threading.RLock | None" = None) -> None:
         self._kind = kind
@@ -145,12 +149,12 @@ class Handle:
         out = ffi.new(f"struct ggml_paged_{kind} **")
         with self._lock:
             call(f"{kind}_create", *args, out)
-        endings = [getattr(lib, f"ggml_paged_{kind}_{name}") for name in self._LAST_CALLS]
-        self._pointer = ffi.gc(out[0], _holding(self._lock, endings))
+        finalizers = [getattr(lib, f"ggml_paged_{kind}_{name}") for name in self._FINALIZERS]
+        self._pointer = ffi.gc(out[0], _under_lock(self._lock, finalizers))
         fork.register(self)
 
     def close(self) -> None:
-        """Frees the C object now rather than when this one is collected."""
+        """Frees the native object now, without waiting for garbage collection. Later calls raise Error."""
         with self._lock:
             if self._pointer is not None:
                 ffi.release(self._pointer)
@@ -166,7 +170,7 @@ class Handle:
         return self._lock
 
     def _forget_other_threads(self) -> None:
-        """Called in the child of a fork."""
+        """Runs in the child after `os.fork`, where only the forking thread still exists."""
 
     @contextmanager
     def _locked(self) -> Iterator[Any]:
@@ -180,11 +184,13 @@ class Handle:
             call(f"{self._kind}_{function}", pointer, *args)
 
     def _value(self, function: str, ctype: str, *args: object) -> int:
+        """Calls a function whose last parameter receives one number, and returns that number."""
         out = ffi.new(f"{ctype} *")
         self._call(function, *args, out)
         return int(out[0])
 
     def _struct(self, function: str, name: str, *args: object) -> Any:
+        """Calls a function that fills a struct of a given size, and returns the struct."""
         out = ffi.new(f"struct ggml_paged_{name} *")
         self._call(function, *args, out, ffi.sizeof(out[0]))
         return out
@@ -194,7 +200,7 @@ class Handle:
         return out if self._value(function, "bool", *args, out, ffi.sizeof(out[0])) else None
 
 
-def _holding(lock: "threading.RLock", functions: Sequence[Callable[[Any], object]]) -> Callable[[Any], None]:
+def _under_lock(lock: "threading.RLock", functions: Sequence[Callable[[Any], object]]) -> Callable[[Any], None]:
     def locked(pointer: Any) -> None:
         with lock:
             for function in functions:

@@ -1,4 +1,4 @@
-"""What a prefix's KV depends on beside its tokens, and the tiers below a pool."""
+"""The key of a cached prefix beyond its tokens, and the swap tiers to which a pool evicts blocks."""
 
 import hashlib
 import os
@@ -12,12 +12,12 @@ from .native import Handle, Struct, ffi, text_of
 
 Scope = str | bytes
 
-# The content of each input that is no token, by the position of the first token that stands in for it.
+# Maps the position of an input's first placeholder token to the input's content, such as an image.
 Inputs = Mapping[int, bytes]
 
 
 class SwapWarning(RuntimeWarning):
-    """A copy or a file of the store has failed, or memory is short for the pool. No answer changes."""
+    """A swap or a file of the store has failed, or memory is short for the pool. Results are not affected."""
 
 
 def key_fields(scope: Scope, inputs: Inputs | None) -> dict[str, object]:
@@ -32,11 +32,15 @@ def key_fields(scope: Scope, inputs: Inputs | None) -> dict[str, object]:
 
 @dataclass(frozen=True)
 class Swap:
-    """Where a Cache's evicted blocks go: to `host_bytes` of memory, and from there to the folder `store`.
+    """Says where a `Cache` swaps evicted blocks out to: first to host memory, and from there to a folder on disk.
 
-    read(block) gives the block's `block_bytes`, and write(block, content) puts them back. Either may raise, and the
-    block is then computed again. `model_id` must differ whenever the weights or the KV type do. Unless `always`, a
-    tier is used only while it is quicker than computing.
+    block_bytes: the size of one block's KV, over all layers.
+    read, write: `read(block)` returns a block's KV, and `write(block, content)` puts it back. If either raises, the
+        block is recomputed.
+    host_bytes: the most host memory to use.
+    store, store_bytes: the folder, which outlasts the process, and the most that it may hold.
+    model_id: names the model in the store. It must differ whenever the weights or the KV type do.
+    always: by default a tier is used only while it is faster than recomputing. True uses it regardless.
     """
 
     block_bytes: int
@@ -71,8 +75,8 @@ class Swap:
         )
 
 
-def pass_on_warnings(owner: Handle) -> None:
-    """Those of a cache or an engine."""
+def emit_warnings(owner: Handle) -> None:
+    """Issues a SwapWarning for each warning that a cache or an engine has queued."""
     text = ffi.new("char **")
     while True:
         with owner._locked():

@@ -1,4 +1,4 @@
-"""The scheduler, with no model."""
+"""The continuous-batching scheduler, which needs no model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,26 +13,51 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class Chunk:
-    """The part of one request that a step computes."""
+    """The tokens of one request that a step computes: a chunk of its prefill, or its next token to decode.
+
+    request: the id that `Scheduler.submit` returned.
+    sequence: the request's sequence in the cache.
+    position: the position of tokens[0] in the sequence.
+    samples: true if the chunk ends at the request's last token, so that its logits give the next token.
+    drafts: how many of the last tokens are draft tokens. `Scheduler.commit` takes one more sampled token for each.
+    """
 
     request: int
-    sequence: int  # in the cache
-    position: int  # of tokens[0]
+    sequence: int
+    position: int
     tokens: list[int]
-    samples: bool  # it ends at the request's last token, so its logits give the next one
-    drafts: int = 0  # so many of the last tokens are guesses, and `commit` takes a token for each too
+    samples: bool
+    drafts: int = 0
 
 
 @dataclass(frozen=True)
 class Result:
+    """A request that has finished.
+
+    tokens: the generated tokens, with any stop token.
+    finish_reason: "stop" after a stop token or `Scheduler.stop_after`, or "length" after `max_tokens`.
+    cached_tokens: how many of the prompt's tokens needed no prefill.
+    """
+
     request: int
-    tokens: list[int]  # the new ones, a stop token included
+    tokens: list[int]
     finish_reason: FinishReason
     cached_tokens: int
 
 
 @dataclass(frozen=True)
 class SchedulerStats:
+    """A scheduler's counters. `waiting` and `running` count requests now, and the rest are peaks or totals so far.
+
+    prefill_tokens: the prompt tokens that were computed, and all tokens that were recomputed after a preemption.
+    prompt_tokens, cached_tokens: the prompt tokens of the requests that have started, and how many needed no prefill.
+    drafted_tokens, accepted_tokens: the draft tokens of speculative decoding, and how many were right.
+    first_tokens, first_token_seconds: how many requests have had a first token, and the sum of their TTFTs.
+    later_token_seconds: the sum of the times between tokens.
+    step_seconds: the time from each `next_step` to its `commit`.
+    scheduling_seconds: the time inside those two calls, swapping included.
+    """
+
     waiting: int
     running: int
     peak_running: int
@@ -41,8 +66,8 @@ class SchedulerStats:
     prefill_tokens: int
     generated_tokens: int
     preemptions: int
-    prompt_tokens: int  # of the requests that have started
-    cached_tokens: int  # of those, the ones that were not computed
+    prompt_tokens: int
+    cached_tokens: int
     drafted_tokens: int
     accepted_tokens: int
     first_tokens: int
@@ -53,21 +78,22 @@ class SchedulerStats:
 
     @property
     def hit_rate(self) -> float:
+        """The fraction of prompt tokens that needed no prefill."""
         return self.cached_tokens / max(self.prompt_tokens, 1)
 
     @property
     def time_to_first_token(self) -> float:
-        """The mean, in seconds."""
+        """The mean time to first token (TTFT), in seconds from a request's submission."""
         return self.first_token_seconds / max(self.first_tokens, 1)
 
     @property
     def time_per_token(self) -> float:
-        """The mean wait of a request for each token after its first, in seconds."""
+        """The mean time between tokens of a request, in seconds."""
         return self.later_token_seconds / max(self.generated_tokens - self.first_tokens, 1)
 
 
 def take_results(owner: Handle) -> list[Result]:
-    """Those that a scheduler or an engine has finished."""
+    """Removes and returns the results of the requests that a scheduler or an engine has finished."""
     results = []
     with owner._lock:
         while (found := owner._struct_if_found("take_result", "result")) is not None:
@@ -78,11 +104,17 @@ def take_results(owner: Handle) -> list[Result]:
 
 
 class Scheduler(Handle):
-    """Continuous batching over an empty `cache`, which it takes over.
+    """Does continuous batching, with chunked prefill and preemption, for a model that the caller runs.
 
-    Drive it so: `next_step`; `cache.append` for each chunk; compute; `commit` the tokens sampled.
-    `watermark` is the share of the pool that admission leaves for running requests to grow. Waiting for `ageing_steps`
-    makes up for one level of priority.
+    For each step, call `next_step`, call `cache.append` for each chunk, compute the chunks, and `commit` the sampled
+    tokens. The scheduler is a context manager, and takes calls from any thread.
+
+    cache: an empty `Cache`, which the scheduler takes over.
+    batch_tokens: the most tokens in a step.
+    max_sequences: the most requests that run at once.
+    watermark: the fraction of the pool that admission leaves free, so that running requests can grow.
+    ageing_steps: waiting for this many steps makes up for one level of priority. The default is 256.
+    prefix_cache: whether requests share equal prefixes, and a preempted request resumes from its cached blocks.
     """
 
     def __init__(
@@ -103,7 +135,7 @@ class Scheduler(Handle):
             ageing_steps=ageing_steps,
             prefix_cache=bool(prefix_cache),
         )
-        self._cache = cache  # and so its callbacks
+        self._cache = cache  # This keeps the cache's callbacks alive.
         with cache._locked() as pointer:
             super().__init__("scheduler", pointer, params.pointer, lock=cache._lock)
 
@@ -120,11 +152,15 @@ class Scheduler(Handle):
         parent: int | None = None,
         keep: bool = False,
     ) -> int:
-        """Queues a request and returns its id. Raises TooLargeError if it can never fit.
+        """Queues a request and returns its id. Raises TooLargeError if the request can never fit the pool.
 
-        scope, inputs: as in `Cache.publish`.
-        parent: a running or kept request, of which this one is a fork.
-        keep: its KV outlasts its end, until it is aborted or another needs the room.
+        scope, inputs: are as in `Cache.publish`.
+        priority: from -1,000 to 1,000. A higher priority runs first, and may preempt a lower.
+        share: if false, the request shares no KV with any other.
+        parent: a running or kept request. The new request is a fork of it, and shares all the tokens that they have in
+            common.
+        keep: the request holds its KV after it ends, until it is aborted, or evicted because another request needs the
+            blocks.
         """
         tokens, stops = int32_array(prompt, "the prompt"), int32_array(stop_tokens, "stop_tokens")
         request = Struct(
@@ -143,35 +179,46 @@ class Scheduler(Handle):
         return self._value("submit", "int64_t", request.pointer)
 
     def abort(self, request: int) -> None:
-        """Drops a request, at any time but while a step is open."""
+        """Removes a request, with its result and any KV that it keeps. It cannot be called while a step is open."""
         self._call("abort", request)
 
     def set_draft(self, request: int, tokens: Sequence[int]) -> None:
-        """Guesses the request's next tokens. Its next step computes them too, and rolls back those that are wrong."""
+        """Proposes the request's next tokens, for speculative decoding.
+
+        The request's next step computes the draft tokens too, and its commit rolls back those that were wrong.
+        """
         array = int32_array(tokens, "the draft")
         self._call("set_draft", request, pointer_to(array), len(array))
 
     def stop_after(self, request: int, tokens: int) -> None:
-        """Ends the request as a stop token would, once it has that many new tokens."""
+        """Ends the request as a stop token would, once it has generated `tokens` tokens."""
         self._call("stop_after", request, tokens)
 
     def next_step(self) -> list[Chunk]:
-        """Opens a step, whose blocks are free. Empty, and not open, if no request is left."""
+        """Opens a step and returns its chunks, after evicting and preempting as needed to free their blocks.
+
+        If no request is left, the list is empty and no step is opened.
+        """
         with self._lock:
             chunks = [self._struct("get_chunk", "chunk", i) for i in range(self._value("next_step", "int32_t"))]
             return [to_dataclass(Chunk, chunk, tokens=list(chunk.tokens[0 : chunk.length])) for chunk in chunks]
 
     def commit(self, sampled: Sequence[int]) -> list[Result]:
-        """Closes the step, given a token for each chunk that samples. Returns the requests that this finished."""
+        """Closes the step, and returns the requests that it finished.
+
+        `sampled` has a token for each chunk that samples, in order, each followed by a token for each of that chunk's
+        drafts.
+        """
         tokens = int32_array(sampled, "sampled")
         self._call("commit", pointer_to(tokens), len(tokens))
         results = take_results(self)
-        self._cache._warn()
+        self._cache._emit_warnings()
         return results
 
     def cancel_step(self) -> None:
-        """Closes a step that could not be computed. The running requests will be computed again."""
+        """Closes a step that could not be computed. The running requests are preempted, and run again later."""
         self._call("cancel_step")
 
     def stats(self) -> SchedulerStats:
+        """Returns the scheduler's counters as they are now."""
         return to_dataclass(SchedulerStats, self._struct("get_stats", "scheduler_stats"))

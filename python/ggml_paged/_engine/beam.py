@@ -8,35 +8,39 @@ from .._bindings.scheduler import FinishReason
 
 @dataclass(frozen=True)
 class Beam:
+    """One result of `Engine.beam_search`. `logprob` is the sum over all of its tokens."""
+
     text: str
     tokens: list[int]
-    logprob: float  # of all its tokens
+    logprob: float
     finish_reason: FinishReason
 
 
 @dataclass(frozen=True)
-class Path:
+class Hypothesis:
+    """A continuation that the search is considering."""
+
     tokens: list[int]
     logprob: float
-    parent: int | None  # the request that computed all but its last token
+    parent: int | None  # This request holds the KV of all but the last token.
 
 
-# For each path: the request that computed it, and its likeliest next tokens.
-Expand = Callable[[list[Path]], list[tuple[int, dict[int, float]]]]
+# Computes each hypothesis, and returns the id of its request and the logprobs of its likeliest next tokens.
+Expand = Callable[[list[Hypothesis]], list[tuple[int, dict[int, float]]]]
 
 
 def search(
     expand: Expand, width: int, max_tokens: int, end_tokens: Collection[int], length_penalty: float
-) -> list[Path]:
-    """The best first. A path that ends keeps its place, so the beam narrows."""
-    live, ended = [Path([], 0.0, None)], list[Path]()
+) -> list[Hypothesis]:
+    """Returns the hypotheses with the best first. A hypothesis that ends keeps its place, so fewer go on."""
+    live, ended = [Hypothesis([], 0.0, None)], list[Hypothesis]()
     while live and len(live[0].tokens) < max_tokens:
         longer = [
-            Path([*path.tokens, token], path.logprob + logprob, request)
-            for path, (request, top) in zip(live, expand(live), strict=True)
+            Hypothesis([*h.tokens, token], h.logprob + logprob, request)
+            for h, (request, top) in zip(live, expand(live), strict=True)
             for token, logprob in top.items()
         ]
-        best = sorted(longer, key=lambda path: -path.logprob)[: width - len(ended)]
-        ended += [path for path in best if path.tokens[-1] in end_tokens]
-        live = [path for path in best if path.tokens[-1] not in end_tokens]
-    return sorted(ended + live, key=lambda path: -path.logprob / len(path.tokens) ** length_penalty)
+        best = sorted(longer, key=lambda h: -h.logprob)[: width - len(ended)]
+        ended += [h for h in best if h.tokens[-1] in end_tokens]
+        live = [h for h in best if h.tokens[-1] not in end_tokens]
+    return sorted(ended + live, key=lambda h: -h.logprob / len(h.tokens) ** length_penalty)

@@ -1,4 +1,4 @@
-"""A model's own chat template."""
+"""Renders messages with a model's own chat template."""
 
 import functools
 import json
@@ -22,7 +22,7 @@ def _refuse(message: str) -> NoReturn:
 
 @functools.lru_cache(maxsize=8)
 def _compiled(template: str) -> Template:
-    """With the helpers that Hugging Face's templates count on."""
+    """Compiles the template in a sandbox, with the helpers that Hugging Face's templates rely on."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -33,7 +33,7 @@ def _compiled(template: str) -> Template:
 
 
 def _with_plain_content(message: object) -> Mapping[str, Any]:
-    """OpenAI's format also allows a list of parts, which many templates would print as Python does."""
+    """Joins content that is a list of text parts. OpenAI's format allows that, but many templates print its repr."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidArgumentError(_FORM)
     content = message.get("content")
@@ -45,7 +45,7 @@ def _with_plain_content(message: object) -> Mapping[str, Any]:
 
 
 def render(template: str, messages: Messages, start: str = "", end: str = "") -> str:
-    """Up to where the assistant's next turn begins. `start` and `end` are the texts of those special tokens."""
+    """Returns the prompt up to the assistant's reply. `start` and `end` are the texts of the BOS and EOS tokens."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InvalidArgumentError(_FORM)
     plain = [_with_plain_content(message) for message in messages]
@@ -53,5 +53,5 @@ def render(template: str, messages: Messages, start: str = "", end: str = "") ->
         return _compiled(template).render(messages=plain, add_generation_prompt=True, bos_token=start, eos_token=end)
     except InvalidArgumentError:
         raise
-    except Exception as error:  # a template is a program, and can fail in any way
+    except Exception as error:  # A template is a program, and can fail in any way.
         raise ModelError(f"cannot apply the model's chat template: {error}") from error

@@ -1,4 +1,4 @@
-"""Generation with a model."""
+"""`Engine`, the public class that generates text with a model."""
 
 import dataclasses
 import itertools
@@ -6,41 +6,63 @@ import os
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from types import TracebackType
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._bindings.cache import CacheStats
 from .._bindings.native import Struct, int32_array, lib, pointer_to, text_of, to_dataclass
-from .._bindings.prefix import pass_on_warnings
+from .._bindings.prefix import emit_warnings
 from .._errors import Error, InvalidArgumentError, TooLargeError, UnsupportedError
 from .._models.resolve import resolve_model
 from . import beam
 from .beam import Beam
 from .chat import Messages, render
-from .jobs import Job, Logits, News, Stepped, Token
+from .driver import Driver
+from .jobs import Event, Job, Logits, StepDone
 from .options import Options
-from .results import Completion, EngineStats, completions_of
-from .submitter import Prompt, Submitter, news_of
+from .results import Completion, EngineStats, Token
+from .submitter import Prompt, Submitter
 
+E = TypeVar("E", bound="Engine")
 OnLogits = Callable[[int, int, NDArray[np.float32]], None]
 
 MAX_BEAMS = 1024
 
-# How many prompts `generate_each` takes at a time. As many as can run at once, so the engine never runs short.
+# `generate_each` reads this many prompts at a time. No more can run at once, so the engine never lacks work.
 READ_AHEAD = 1024
 
 
-def _listed(prompts: Iterable[Prompt] | str) -> list[Prompt]:
-    return [prompts] if isinstance(prompts, str) else list(prompts)
+def _each(prompts: Iterable[Prompt] | str) -> Iterable[Prompt]:
+    """Takes a lone string as one prompt, not as a prompt for each character."""
+    return [prompts] if isinstance(prompts, str) else prompts
 
 
-class Engine(Submitter):
-    """A model, a pool of `kv_tokens` and a scheduler that runs up to `max_sequences` (64) at once.
+class Engine:
+    """Generates text with a model, by continuous batching over a paged KV cache.
 
-    `model` is anything that `resolve_model` takes. Calls from any number of threads and tasks are batched together.
-    docs/python.md describes the arguments. GGML_PAGED_VERBOSE=1 shows llama.cpp's log.
+    Calls from any number of threads and tasks are batched together. The engine is a context manager, and its attribute
+    `info` is an `EngineInfo`. Set GGML_PAGED_VERBOSE=1 to see llama.cpp's log.
+
+    model: a GGUF file, a Hugging Face name, or anything else that `resolve_model` takes.
+    kv_tokens: the size of the KV pool, which is rounded up to whole blocks. By default it is chosen from the free
+        memory.
+    max_sequences: how many requests may run at once, 64 by default. Any number may wait.
+    paged: False runs llama.cpp's own placement and attention under the same scheduler.
+    exact: makes a request's logits the same bits in any batch (batch invariance).
+    kv_type: the ggml type of the KV cache, such as "f16", "bf16", "q8_0" or "q4_0".
+    threads: by default there is a thread for each physical core.
+    block_size: the tokens in a block, a power of two up to 256. The default is 16.
+    batch_tokens: the most tokens in a step, beyond which prefill is chunked. The default is 512, or twice
+        `max_sequences` if that is more.
+    flash_attention, kv_unified: llama.cpp's `-fa` and `-kvu`, for an engine that is not paged.
+    gpu_layers: llama.cpp's `-ngl`. By default all layers go to the GPU, if there is one.
+    prefix_cache: whether requests share the KV of equal prefixes.
+    swap_bytes: how much host memory evicted blocks may be swapped out to.
+    store, store_bytes: a folder that keeps the KV of prefixes for later runs, and the most that it may hold.
+    swap_always: swaps even where recomputing would be faster.
     """
 
     def __init__(
@@ -85,8 +107,16 @@ class Engine(Submitter):
             swap_always=bool(swap_always),
         )
         lib.ggml_paged_engine_set_quiet(os.environ.get("GGML_PAGED_VERBOSE", "0") in ("", "0"))
-        super().__init__(params.pointer)
-        pass_on_warnings(self)
+        self._driver = Driver(params)
+        self._submitter = Submitter(self._driver)
+        self.info = self._driver.info
+        emit_warnings(self._driver)
+
+    def __enter__(self: E) -> E:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()
 
     def generate(
         self,
@@ -102,18 +132,26 @@ class Engine(Submitter):
         forced_tokens: Sequence[Sequence[int]] | None = None,
         **options: Any,
     ) -> list[Completion]:
-        """`n` completions of each prompt, a string or a list of token ids, as one flat list in the prompts' order.
+        """Returns `n` completions of each prompt, as one flat list in the prompts' order.
 
-        If a prompt is refused, none is run. After any exception, Ctrl-C included, its requests are gone and the engine
-        is usable.
+        If a prompt is refused, no prompt is run. After any exception, Ctrl-C included, the call's requests are gone and
+        the engine is still usable.
 
-        options: the other fields of `Options`.
-        on_step: called after each batch, when `stats` and `blocks` may be read.
-        on_logits: called with (prompt index, position, logits) for every position, and again if it is recomputed. So
-            the prompts share no KV, unless `share=True`.
-        forced_tokens: for each prompt, `max_tokens` tokens to take in place of the sampled ones.
+        prompts: each is a string or a list of token ids. A lone string is one prompt.
+        max_tokens: the most tokens to generate for each completion.
+        temperature: 0 is greedy.
+        ignore_eos: goes on past the end-of-text token.
+        cache_salt: requests share KV only if their salts are equal.
+        on_step: is called after each step, and may read `stats` and `blocks`.
+        on_logits: is called with (prompt index, position, logits) for every position, and again if the position is
+            recomputed. A cache hit gives no logits, so the prompts then share no KV, unless `share=True`.
+        forced_tokens: has, for each prompt, `max_tokens` tokens to take in place of the sampled tokens (teacher
+            forcing).
+        options: seed, top_k, top_p, min_p, typical_p, repeat_penalty, frequency_penalty, presence_penalty,
+            penalty_window, grammar, stop, logprobs, lora, lora_scale, priority, draft_tokens and share. docs/python.md
+            describes each.
         """
-        listed = _listed(prompts)
+        listed = list(_each(prompts))
         chosen = Options(max_tokens, temperature, ignore_eos, cache_salt, **options)
         if forced_tokens is not None and [len(tokens) for tokens in forced_tokens] != [max_tokens] * len(listed):
             raise InvalidArgumentError(f"forced_tokens must hold {max_tokens} tokens for each of {len(listed)} prompts")
@@ -122,41 +160,42 @@ class Engine(Submitter):
             forced = int32_array(forced_tokens[index], "forced_tokens") if forced_tokens else None
             return {"keep_logits": on_logits is not None, "forced_tokens": forced}
 
-        with self._running(listed, chosen, n, fields, lockstep=bool(on_step or on_logits)) as (job, news):
-            for item in news:
-                if isinstance(item, Logits) and on_logits is not None:
-                    on_logits(item.index, item.position, item.values)
-                elif isinstance(item, Stepped):
+        with self._submitter.running(listed, chosen, n, fields, lockstep=bool(on_step or on_logits)) as (job, events):
+            for event in events:
+                if isinstance(event, Logits) and on_logits is not None:
+                    on_logits(event.prompt_index, event.position, event.values)
+                elif isinstance(event, StepDone):
                     if on_step is not None:
                         on_step()
-                    item.seen.set()
-        return completions_of(job)
+                    event.seen.set()
+        return job.completions()
 
     def generate_each(
         self, prompts: Iterable[Prompt] | str, max_tokens: int = 16, temperature: float = 0.0, **options: Any
     ) -> Iterator[Completion | Error]:
-        """For each prompt in turn, as soon as it is there: its completion, or the Error that refused or ended it.
+        """Yields each prompt's `Completion`, or the `Error` that refused or ended it, in order and as soon as it can.
 
-        It reads `prompts` as it goes, so they may be endless. Closing the iterator aborts what is under way.
+        The prompts are read as they are needed, so they may be endless. Closing the iterator aborts the requests that
+        are under way. `options` are as in `generate`.
         """
         chosen = Options(max_tokens, temperature, **options)
-        unread = enumerate([prompts] if isinstance(prompts, str) else prompts)
-        pending: deque[tuple[Job, Iterator[News] | Error]] = deque()
+        unread = enumerate(_each(prompts))
+        pending: deque[tuple[Job, Iterator[Event] | Error]] = deque()
 
         def start(index: int, prompt: Prompt) -> None:
             job = Job()
-            pending.append((job, news_of(job)))
+            pending.append((job, job.subscribe()))
             try:
-                self._start(job, lambda: self._submit_prompt(job, index, prompt, chosen, 1, {}))
+                self._driver.start(job, lambda: self._submitter.submit_prompt(job, index, prompt, chosen, 1, {}))
             except (InvalidArgumentError, UnsupportedError) as error:
                 error.prompt_index = index
                 pending[-1] = job, error
 
-        self._refuse_callbacks()
+        self._submitter.refuse_call_from_callback()
         try:
             while True:
                 if len(pending) <= READ_AHEAD and (more := list(itertools.islice(unread, READ_AHEAD))):
-                    with self._locked():  # so that the batches are the same in every run
+                    with self._driver._locked():  # Submit them all between two steps, so that every run batches alike.
                         for index, prompt in more:
                             start(index, prompt)
                 if not pending:
@@ -170,18 +209,22 @@ class Engine(Submitter):
                             raise
                         outcome = error
                 pending.popleft()
-                yield outcome if isinstance(outcome, Error) else completions_of(job)[0]
+                yield outcome if isinstance(outcome, Error) else job.completions()[0]
         finally:
-            with suppress(Error), self._locked():  # the engine may be closed
+            with suppress(Error), self._driver._locked():  # The engine may be closed.
                 for job, _ in pending:
-                    self._cancel(job)
+                    self._driver.cancel(job)
         with suppress(Error):
-            pass_on_warnings(self)
+            emit_warnings(self._driver)
 
     def stream(self, prompt: Prompt, max_tokens: int = 16, temperature: float = 0.0, **options: Any) -> Iterator[Token]:
-        """The tokens of one completion, as they come. Closing the iterator aborts it."""
-        with self._running([prompt], Options(max_tokens, temperature, **options), streams=True) as (_, news):
-            yield from (item for item in news if isinstance(item, Token))
+        """Yields the tokens of one completion as they are generated.
+
+        Closing the iterator aborts the request. `options` are as in `generate`.
+        """
+        chosen = Options(max_tokens, temperature, **options)
+        with self._submitter.running([prompt], chosen, streams=True) as (_, events):
+            yield from (event for event in events if isinstance(event, Token))
 
     async def agenerate(
         self,
@@ -192,33 +235,37 @@ class Engine(Submitter):
         n: int = 1,
         **options: Any,
     ) -> list[Completion]:
-        """`generate` for asyncio, without the callbacks. Cancelling it aborts its requests."""
-        job = Job()
-        async for _ in self._async_news(job, _listed(prompts), Options(max_tokens, temperature, **options), n):
+        """Does what `generate` does, for asyncio and without the callbacks. Cancelling aborts the requests."""
+        job, listed = Job(), list(_each(prompts))
+        async for _ in self._submitter.run_async(job, listed, Options(max_tokens, temperature, **options), n):
             pass
-        return completions_of(job)
+        return job.completions()
 
     def astream(
         self, prompt: Prompt, max_tokens: int = 16, temperature: float = 0.0, **options: Any
     ) -> AsyncIterator[Token]:
-        """`stream` for asyncio."""
-        return self._async_news(Job(streams=True), [prompt], Options(max_tokens, temperature, **options), 1)
+        """Does what `stream` does, for asyncio. Cancelling aborts the request."""
+        return self._submitter.run_async(Job(streams=True), [prompt], Options(max_tokens, temperature, **options), 1)
 
     def chat(self, messages: Messages, max_tokens: int = 256, temperature: float = 0.0, **options: Any) -> Completion:
-        """The assistant's next turn. To stream it, or to run many, pass `chat_prompt` to the other methods."""
+        """Returns the assistant's reply to `messages`, such as [{"role": "user", "content": "Hello"}].
+
+        `options` are as in `generate`. To stream a reply, or to run many chats, pass `chat_prompt(messages)` to the
+        other methods.
+        """
         if "n" in options:
             raise InvalidArgumentError("chat gives one answer: for n of them, pass chat_prompt(messages) to generate")
         return self.generate([self.chat_prompt(messages)], max_tokens, temperature, **options)[0]
 
     def chat_prompt(self, messages: Messages) -> list[int]:
-        """The messages in the model's own template."""
+        """Returns the tokens of `messages` in the model's own chat template, up to where the reply begins."""
         if self.info.chat_template is None:
             raise UnsupportedError("this model has no chat template: pass a plain prompt to generate")
-        with self._locked():
-            info = self._struct("get_info", "engine_info")
+        with self._driver._locked():
+            info = self._driver._struct("get_info", "engine_info")
             start, end = text_of(info.start_text), text_of(info.end_text)
         text = render(self.info.chat_template, messages, start, end)
-        return self._tokenize_prompt(text.removeprefix(start) if info.adds_start else text)
+        return self._submitter.tokenize_prompt(text.removeprefix(start) if info.adds_start else text)
 
     def beam_search(
         self,
@@ -231,68 +278,96 @@ class Engine(Submitter):
         cache_salt: str | None = None,
         lora: str | os.PathLike[str] | None = None,
     ) -> list[Beam]:
-        """The `width` likeliest continuations found, by logprob / length ** length_penalty. Beams are forks."""
+        """Returns the `width` likeliest continuations that beam search finds, with the best first.
+
+        Beams are ranked by logprob / length ** length_penalty. Each beam is a fork, which shares its parent's KV.
+        """
         if not (1 <= width <= MAX_BEAMS and max_tokens >= 1):
             raise InvalidArgumentError(
-                f"width is {width} and max_tokens {max_tokens}: each from 1, width to {MAX_BEAMS}"
+                f"width is {width} and max_tokens {max_tokens}: each must be at least 1, and width at most {MAX_BEAMS}"
             )
-        start = self._prompt_tokens(prompt).tolist()
+        start = self._submitter.prompt_tokens(prompt).tolist()
         if len(start) + max_tokens > self.info.max_length:
             raise TooLargeError(f"{len(start)} tokens and {max_tokens} more exceed the engine's {self.info.max_length}")
         options = Options(1, cache_salt=cache_salt, logprobs=width, lora=lora)
         kept: list[int] = []
 
-        def expand(paths: list[beam.Path]) -> list[tuple[int, dict[int, float]]]:
-            prompts: list[Prompt] = [start + path.tokens for path in paths]
-            with self._running(prompts, options, 1, lambda i: {"keep": True, "parent": paths[i].parent}) as (job, news):
-                list(news)
+        def expand(hypotheses: list[beam.Hypothesis]) -> list[tuple[int, dict[int, float]]]:
+            prompts: list[Prompt] = [start + hypothesis.tokens for hypothesis in hypotheses]
+
+            def as_fork(index: int) -> dict[str, object]:
+                return {"keep": True, "parent": hypotheses[index].parent}
+
+            with self._submitter.running(prompts, options, 1, as_fork) as (job, events):
+                list(events)
             self._release(kept)
             kept.extend(job.requests)
             return [(key, request.tokens[0].top or {}) for key, request in job.requests.items()]
 
         ends = () if ignore_eos else self.info.end_tokens
         try:
-            paths = beam.search(expand, width, max_tokens, ends, length_penalty)
+            hypotheses = beam.search(expand, width, max_tokens, ends, length_penalty)
         finally:
             self._release(kept)
         return [
-            Beam(self.detokenize(p.tokens), p.tokens, p.logprob, "stop" if p.tokens[-1] in ends else "length")
-            for p in paths
+            Beam(self.detokenize(h.tokens), h.tokens, h.logprob, "stop" if h.tokens[-1] in ends else "length")
+            for h in hypotheses
         ]
 
+    def tokenize(self, text: str) -> list[int]:
+        """Returns the tokens of `text`, with any that the model puts around a text, such as a start token.
+
+        Special tokens that are written out in `text` are recognised.
+        """
+        return self._driver.tokenize(text)
+
+    def detokenize(self, tokens: Any) -> str:
+        """Returns the text of `tokens`, without special tokens. A character that is cut short becomes U+FFFD."""
+        return self._driver.detokenize(tokens)
+
     def stats(self) -> EngineStats:
-        with self._locked():
-            cache = to_dataclass(CacheStats, self._struct("get_cache_stats", "cache_stats"))
-            scheduler = self._struct("get_scheduler_stats", "scheduler_stats")
-            info = self._struct("get_info", "engine_info")
+        """Returns the counters of the scheduler and the KV cache, as they are now."""
+        with self._driver._locked():
+            cache = to_dataclass(CacheStats, self._driver._struct("get_cache_stats", "cache_stats"))
+            scheduler = self._driver._struct("get_scheduler_stats", "scheduler_stats")
+            info = self._driver._struct("get_info", "engine_info")
         own = {"op_runs": info.op_runs, "planning_seconds": info.planning_seconds}
         return to_dataclass(EngineStats, scheduler, **own, **dataclasses.asdict(cache))
 
     def blocks(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-        """For each block of the pool: a sequence that holds it, or -1; and how many tokens it holds."""
+        """Returns a map of the pool, as two arrays with an entry for each block.
+
+        The first has a sequence that holds the block, or -1. The second has the number of tokens in the block.
+        """
         sequences, tokens = np.empty((2, self.stats().total_blocks), dtype=np.int32)
-        self._call("get_blocks", len(sequences), pointer_to(sequences), pointer_to(tokens))
+        self._driver._call("get_blocks", len(sequences), pointer_to(sequences), pointer_to(tokens))
         return sequences, tokens
 
     def check(self) -> None:
-        """Compares the pool with llama.cpp's cells, and raises Error at the first difference."""
-        self._call("check")
+        """Checks the pool against llama.cpp's cells, for debugging. Raises Error at the first difference."""
+        self._driver._call("check")
 
     def trim(self, evict: bool = False) -> None:
-        """Returns the memory of free blocks to the system, and with `evict` that of cached prefixes too."""
-        self._call("trim", bool(evict))
-        pass_on_warnings(self)
+        """Returns the host memory of free blocks to the system. With `evict`, cached prefixes are evicted first."""
+        self._driver._call("trim", bool(evict))
+        emit_warnings(self._driver)
 
     def save(self) -> None:
-        """Writes every known prefix to the store, if there is one. `close` does so too."""
-        self._call("save")
-        pass_on_warnings(self)
+        """Writes every cached prefix to the store, if the engine has a store. `close` does so too."""
+        self._driver._call("save")
+        emit_warnings(self._driver)
 
     def close(self) -> None:
-        """Calls that are under way raise Error."""
-        with suppress(Error), self._locked():  # it may be closed already
+        """Saves the cached prefixes and frees the model. Calls that are under way raise Error."""
+        with suppress(Error), self._driver._locked():  # The engine may be closed already.
             try:
-                self._fail(self._jobs, Error("the engine is closed"))
+                self._driver.fail_all(Error("the engine is closed"))
                 self.save()
             finally:
-                super().close()
+                self._driver.close()
+
+    def _release(self, kept: list[int]) -> None:
+        """Frees the KV of kept requests, and empties the list."""
+        while kept:
+            with suppress(Error):  # The request may have been evicted already.
+                self._driver._call("abort", kept.pop())

@@ -1,4 +1,4 @@
-"""How a request's tokens are chosen."""
+"""A request's options for sampling, stopping and sharing."""
 
 import dataclasses
 import os
@@ -11,7 +11,7 @@ from .._errors import InvalidArgumentError
 
 @dataclass(frozen=True)
 class Options:
-    """The keywords of `Engine.generate` and its kin. docs/python.md describes them. None is the default."""
+    """The keywords of `Engine.generate` and its variants, which docs/python.md describes. None means the default."""
 
     max_tokens: int = 16
     temperature: float = 0.0
@@ -36,7 +36,7 @@ class Options:
     share: bool | None = None
 
     def fields(self, index: int) -> dict[str, object]:
-        """Those of ggml_paged_engine_request, for completion `index` of a call, but for the adapter."""
+        """Returns the fields of ggml_paged_engine_request for completion `index` of a call, except `adapter`."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         del fields["stop"], fields["lora"]
         fields["adapter_scale"] = fields.pop("lora_scale")

@@ -1,58 +1,90 @@
-"""What an engine gives back."""
+"""The values that an engine returns."""
 
 from dataclasses import dataclass
 
 from .._bindings.cache import CacheStats
-from .._bindings.native import to_dataclass
 from .._bindings.scheduler import FinishReason, SchedulerStats
-from .jobs import Job, Token
+
+
+@dataclass(frozen=True)
+class Token:
+    """One generated token, from `Engine.stream` or in `ScoredCompletion.logprobs`.
+
+    token: the token's id.
+    text: the text that this token makes certain. A partial character, and anything that may begin a stop string, is
+        held back for a later token.
+    logprob: the model's own log-probability of the token, before any sampler. It is None unless `logprobs` was given.
+    top: the log-probabilities of the `logprobs` likeliest tokens, by id, with the likeliest first.
+    finish_reason: "stop" or "length" on the last token of a completion, and None on the others.
+    """
+
+    token: int
+    text: str
+    logprob: float | None = None
+    top: dict[int, float] | None = None
+    finish_reason: FinishReason | None = None
 
 
 @dataclass(frozen=True)
 class Completion:
-    index: int  # of the prompt
+    """What the engine generated for one prompt.
+
+    index: the prompt's place among those of the call.
+    text: the generated text, without the end-of-text token or stop string.
+    tokens: the generated tokens, with the end-of-text token or stop string.
+    finish_reason: "stop" after an end-of-text token or a stop string, or "length" after `max_tokens`.
+    cached_tokens: how many of the prompt's tokens were shared or came from the prefix cache, and so needed no prefill.
+    """
+
+    index: int
     text: str
-    tokens: list[int]  # the new ones, the end of text included
+    tokens: list[int]
     finish_reason: FinishReason
     cached_tokens: int
 
 
 @dataclass(frozen=True)
 class ScoredCompletion(Completion):
-    """What `logprobs` asks for."""
+    """The `Completion` of a call with the keyword `logprobs`. Its field `logprobs` has a `Token` for each new token."""
 
     logprobs: list[Token]
 
 
 @dataclass(frozen=True)
 class EngineStats(SchedulerStats, CacheStats):
-    op_runs: int  # of the paged op: one for each paged layer of each step
-    planning_seconds: float  # on choosing slots and planning attention
+    """An engine's counters, which are those of `SchedulerStats` and `CacheStats`, and two more.
+
+    op_runs: how often the paged attention op has run, which is once for each paged layer of each step.
+    planning_seconds: the time spent so far on placing tokens in cells and planning attention.
+    """
+
+    op_runs: int
+    planning_seconds: float
 
 
 @dataclass(frozen=True)
 class EngineInfo:
+    """Facts about an engine's model and KV cache, which are fixed once the engine exists.
+
+    max_length: the most tokens that a prompt and its completion may have together.
+    paged_layers, stock_layers: how many layers run the paged op, and how many run llama.cpp's own attention.
+    kv_bytes: the size of the KV cache, as llama.cpp allocated it.
+    description: a line that says which layers are paged, with which kernel, and why any layer is not.
+    chat_template: the model's Jinja template, or None if it has none.
+    shares_prefixes: whether requests can share KV. It is false when the engine is not paged, and for models with
+        sliding-window, recurrent or M-RoPE layers.
+    end_tokens: the tokens that end a text.
+    max_prompt_bytes: a text prompt with more bytes than this cannot fit, and is refused before it is tokenized.
+    """
+
     vocabulary_size: int
-    max_length: int  # of a prompt and its new tokens together
+    max_length: int
     paged_layers: int
     stock_layers: int
     kv_bytes: int
     has_tokenizer: bool
-    description: str  # what is paged, with which kernel, and why any layer is not
+    description: str
     chat_template: str | None
-    shares_prefixes: bool  # false for models with sliding-window, recurrent or M-RoPE layers
+    shares_prefixes: bool
     end_tokens: tuple[int, ...]
-    max_prompt_bytes: int  # a longer text is refused before it is tokenized
-
-
-def completions_of(job: Job) -> list[Completion]:
-    return [
-        to_dataclass(
-            ScoredCompletion if r.wants_logprobs else Completion,
-            r.result,
-            index=r.index,
-            text=r.text,
-            logprobs=r.tokens,
-        )
-        for r in job.requests.values()
-    ]
+    max_prompt_bytes: int

@@ -10,5 +10,5 @@ def questions() -> list[str]:
 
 
 def as_chat(question: str, template: str | None) -> str:
-    """The question as the first turn of a chat. The start token is left out, because tokenizing adds it."""
+    """Renders the question as the first message of a chat. The start token is left out, because tokenizing adds it."""
     return question if template is None else render(template, [{"role": "user", "content": question}])

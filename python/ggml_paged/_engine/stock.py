@@ -1,11 +1,11 @@
-"""Stock llama.cpp's modes. A comparison that leaves out its best one proves nothing."""
+"""Stock llama.cpp's four modes (`-kvu` and `-fa`, each on or off). A fair comparison must include the fastest."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from .engine import Engine
 
-# llama.cpp rounds each sequence's share of a split cache up to this.
+# llama.cpp rounds each sequence's share of a split cache up to a multiple of this many cells.
 CELL_ROUNDING = 256
 
 
@@ -39,6 +39,6 @@ class StockMode:
 STOCK_MODES = tuple(StockMode(unified, flash) for unified in (True, False) for flash in (False, True))
 
 
-def room_for(sequences: int, longest: int) -> int:
-    """The kv_tokens in which every mode holds all the sequences at once."""
+def kv_tokens_for(sequences: int, longest: int) -> int:
+    """Returns the size of KV cache in which every mode holds all the sequences at once."""
     return sequences * -(-longest // CELL_ROUNDING) * CELL_ROUNDING

@@ -1,4 +1,4 @@
-"""Checks that the paged path is equivalent to stock. docs/equivalence.md defines the word."""
+"""Checks that the paged path is equivalent to stock. docs/equivalence.md says what "equivalent" means."""
 
 import hashlib
 import random
@@ -14,24 +14,24 @@ from .._errors import InvalidArgumentError
 from .._progress import progress
 from .engine import Engine, OnLogits
 from .samples import questions
-from .stock import StockMode, room_for
+from .stock import StockMode, kv_tokens_for
 
 TOLERANCE_FLOOR = 1e-4
 
-# Around the edges of blocks and of the kernel's tiles.
+# The lengths lie around the edges of blocks and of the kernel's tiles.
 PROMPT_LENGTHS = (1, 129, 16, 47, 5, 64, 17, 190, 31, 15, 80, 33, 9, 63, 100, 23)
 
-# Exact mode cuts keys into parts of 512, so its first prompt is longer.
+# Exact mode splits the keys every 512 tokens (split-K), so its first prompt is long enough to be split.
 EXACT_PROMPT_LENGTHS = (530, *PROMPT_LENGTHS)
 
-# In exact mode these come first, teacher-forced. The first gives the bits that every other run must.
+# In exact mode these runs come first, teacher-forced. Every later run must match the first run bit for bit.
 EXACT_RUNS: dict[str, dict[str, Any]] = {
     "alone": {"max_sequences": 1},
     "steps of 7, blocks of 4, 1 thread": {"batch_tokens": 7, "max_sequences": 3, "block_size": 4, "threads": 1},
     "steps of 61, blocks of 64, 3 threads": {"batch_tokens": 61, "max_sequences": 5, "block_size": 64, "threads": 3},
 }
 
-# These take the first few prompts, teacher-forced.
+# These runs reuse KV. They take the first few prompts, teacher-forced.
 REUSE_RUNS = ("prefix hits", "host swap", "disk swap", "forks")
 REUSE_SEQUENCES = 4
 
@@ -42,15 +42,28 @@ OTHER_MODES = (StockMode(unified=True, flash=True), StockMode(unified=False, fla
 
 @dataclass(frozen=True)
 class TokenDifference:
+    """A place where the two paths chose different tokens.
+
+    `position` is that of the logits behind the choice. `margin` is how far stock's logit for its own token lay above
+    its logit for ours.
+    """
+
     sequence: int
-    position: int  # of the logits that chose it
+    position: int
     stock_token: int
     paged_token: int
-    margin: float  # by which stock preferred its own
+    margin: float
 
 
 @dataclass
 class PagedRun:
+    """The outcome of one run of the paged path.
+
+    unequal_positions: in exact mode, how many positions have logits that differ in any bit from the run "alone".
+    diverged: each sequence's first differing token, when it generates freely.
+    flipped: every position whose top token differs, when it is teacher-forced.
+    """
+
     name: str
     kv_tokens: int
     description: str = ""
@@ -60,9 +73,9 @@ class PagedRun:
     swapped_in_bytes: int = 0
     positions: int = 0
     largest_difference: float = 0.0
-    unequal_positions: int | None = None  # in exact mode: where the logits are not the bits of the sequence alone
-    diverged: list[TokenDifference] = field(default_factory=list)  # free-running: each sequence's first difference
-    flipped: list[TokenDifference] = field(default_factory=list)  # teacher-forced: every position's
+    unequal_positions: int | None = None
+    diverged: list[TokenDifference] = field(default_factory=list)
+    flipped: list[TokenDifference] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
 
@@ -85,7 +98,8 @@ class _Reference:
         self.prompts = prompts
         self.new_tokens = new_tokens
         self.tokens: list[list[int]] = []
-        self.digests: dict[tuple[int, int], bytes] | None = None  # of exact mode's logits, as they first were
+        # In exact mode, this has a digest of the first paged run's logits, by sequence and position.
+        self.digests: dict[tuple[int, int], bytes] | None = None
         self._first_rows = np.cumsum([0] + [len(prompt) + new_tokens - 1 for prompt in prompts])
         self._row_bytes = 4 * vocabulary_size
         self._file = file
@@ -111,7 +125,7 @@ class _Reference:
 
 
 class _Comparison:
-    """Logits against the reference's."""
+    """An `on_logits` callback that compares each position's logits with the reference's."""
 
     def __init__(self, reference: _Reference) -> None:
         self._reference = reference
@@ -142,45 +156,46 @@ def verify(
     gpu_layers: int | None = None,
     exact: bool = False,
 ) -> Report:
+    """Runs stock in several modes to set the tolerance, and then compares each paged run with the reference."""
     if sequences < 2 or new_tokens < 17:
         raise InvalidArgumentError("to force a preemption, verify needs at least 2 sequences and 17 new tokens")
     lengths = EXACT_PROMPT_LENGTHS if exact else PROMPT_LENGTHS
-    room = room_for(sequences, max(lengths) + new_tokens)
+    ample_tokens = kv_tokens_for(sequences, max(lengths) + new_tokens)
 
     def paged(kv_tokens: int, **settings: Any) -> Engine:
         settings = {"max_sequences": sequences, "threads": threads} | settings
         return Engine(model, kv_tokens, exact=exact, gpu_layers=gpu_layers, **settings)
 
     if exact:
-        paged(room).close()  # so that a refusal comes at once
+        paged(ample_tokens).close()  # If exact mode refuses the model, fail before stock's long runs.
     with tempfile.TemporaryFile() as file:
-        with REFERENCE_MODE.engine(model, room, sequences, threads, gpu_layers) as engine:
+        with REFERENCE_MODE.engine(model, ample_tokens, sequences, threads, gpu_layers) as engine:
             reference = _Reference(
                 _prompts(engine, sequences, lengths, new_tokens), new_tokens, engine.info.vocabulary_size, file
             )
             reference.tokens = _generate(engine, reference, f"Stock, {REFERENCE_MODE}", reference.record)
 
         among_stock = _Comparison(reference)
-        # Exact mode rounds as in no batch of stock's, so then the batch counts among stock's differences.
+        # Exact mode's rounding matches no batch size of stock's, so the tolerance then covers a change of batch too.
         for mode, at_once in [(mode, sequences) for mode in OTHER_MODES] + ([(REFERENCE_MODE, 1)] if exact else []):
-            with mode.engine(model, room, at_once, threads, gpu_layers) as engine:
+            with mode.engine(model, ample_tokens, at_once, threads, gpu_layers) as engine:
                 _generate(engine, reference, f"Stock, {mode}", among_stock, forced=True)
         tolerance = max(2 * among_stock.largest, TOLERANCE_FLOOR)
 
         longest = max(map(len, reference.prompts)) + new_tokens
         reference.digests = {} if exact else None
-        runs = [PagedRun(name, room) for name in EXACT_RUNS if exact]
-        runs += [PagedRun("room", room), PagedRun("pressure", max(longest, reference.positions // 4))]
+        runs = [PagedRun(name, ample_tokens) for name in EXACT_RUNS if exact]
+        runs += [PagedRun("room", ample_tokens), PagedRun("pressure", max(longest, reference.positions // 4))]
         for run in runs:
             with paged(run.kv_tokens, **EXACT_RUNS.get(run.name, {})) as engine:
                 if run.name not in EXACT_RUNS:
                     _run_freely(run, engine, reference)
                 _measure(run, engine, reference)
-                shares = engine.info.shares_prefixes
+                shares_prefixes = engine.info.shares_prefixes
             run.failures = _failures(run, reference.positions, tolerance)
 
-        for name in REUSE_RUNS if shares else ():
-            run = PagedRun(name, longest + 16 if "swap" in name else room)
+        for name in REUSE_RUNS if shares_prefixes else ():
+            run = PagedRun(name, longest + 16 if "swap" in name else ample_tokens)
             with tempfile.TemporaryDirectory() as folder:
                 tier = {"swap_bytes": 1 << 32} if name == "host swap" else {"store": folder} if "swap" in name else {}
                 with paged(run.kv_tokens, max_sequences=2 * REUSE_SEQUENCES, swap_always=True, **tier) as engine:
@@ -192,7 +207,7 @@ def verify(
 
 
 def _prompts(engine: Engine, count: int, wanted: tuple[int, ...], new_tokens: int) -> list[list[int]]:
-    """Stretches of real text if the model has a tokenizer, or else random tokens."""
+    """Returns stretches of real text if the model has a tokenizer, and random tokens otherwise."""
     longest = engine.info.max_length - new_tokens
     if longest < 1:
         raise InvalidArgumentError(f"the model takes {engine.info.max_length} tokens in all: ask for fewer new ones")

@@ -16,7 +16,7 @@ from .vocabulary import add_vocabulary
 
 Config = dict[str, Any]
 
-_ELSEWHERE = "convert it with llama.cpp's convert_hf_to_gguf.py and pass the GGUF file"
+_USE_LLAMA_CPP = "convert it with llama.cpp's convert_hf_to_gguf.py and pass the GGUF file"
 _FILE_TYPES = {
     "F16": gguf.LlamaFileType.MOSTLY_F16,
     "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
@@ -25,7 +25,7 @@ _FILE_TYPES = {
 
 
 def read_config(folder: Path, name: str) -> Config:
-    """The model's config.json, if it is of a model that `convert` gets right."""
+    """Returns the model's config.json. Raises ModelError unless `convert` supports the model."""
     try:
         config: Config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         family = config.get("model_type")
@@ -41,7 +41,7 @@ def read_config(folder: Path, name: str) -> Config:
     }
     for reason, applies in obstacles.items():
         if applies:
-            raise ModelError(f"cannot convert the model {name}, because {reason}: {_ELSEWHERE}")
+            raise ModelError(f"cannot convert the model {name}, because {reason}: {_USE_LLAMA_CPP}")
     return config
 
 
@@ -62,7 +62,7 @@ def convert(folder: Path, target: Path, name: str, weight_type: str) -> None:
     except KeyError as error:
         raise ModelError(f"cannot convert the model {name}: its files lack the field {error}") from error
     except ModelError as error:
-        raise ModelError(f"cannot convert the model {name}, because {error}: {_ELSEWHERE}") from error
+        raise ModelError(f"cannot convert the model {name}, because {error}: {_USE_LLAMA_CPP}") from error
     except (SafetensorError, RuntimeError, TypeError, ValueError) as error:
         raise ModelError(f"cannot convert the model {name}, which may be damaged: {error}") from error
     finally:
@@ -74,7 +74,7 @@ def _head_size(config: Config) -> int:
 
 
 def _rope(config: Config) -> Config:
-    """transformers has kept these settings under several names."""
+    """Returns the RoPE settings, which transformers has kept under several names."""
     given = config.get("rope_parameters") or config.get("rope_scaling") or {}
     return {"rope_theta": config.get("rope_theta", 10000.0), "rope_type": given.get("type", "default"), **given}
 
@@ -100,12 +100,12 @@ def _add_rope(writer: gguf.GGUFWriter, config: Config) -> None:
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(rope["factor"])
     elif rope["rope_type"] == "llama3":
-        # A frequency that turned few times over the original context is slowed by `factor`, one that turned many times
-        # is kept, and those between are blended. llama.cpp divides each by its entry here.
-        turns = rope["original_max_position_embeddings"] / (
+        # A frequency with few rotations over the original context is divided by `factor`, a frequency with many is
+        # kept, and those between are blended. llama.cpp divides each frequency by its entry in this tensor.
+        rotations = rope["original_max_position_embeddings"] / (
             2 * np.pi * rope["rope_theta"] ** (np.arange(0, dim, 2) / dim)
         )
-        kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+        kept = np.interp(rotations, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
         writer.add_tensor("rope_freqs.weight", (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32))
 
 

@@ -1,4 +1,4 @@
-"""From what a user calls a model to a GGUF file."""
+"""Turns the name that a user gives for a model into the path of a GGUF file."""
 
 import hashlib
 import os
@@ -15,7 +15,7 @@ from .._errors import ModelError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHT_TYPES = ("F16", "Q8_0", "F32")
 
-# Part of a converted file's path. Raise it when the converter's output changes, so that models are converted anew.
+# This is part of a converted file's path. Raise it when the converter's output changes, to convert models anew.
 CONVERSION_VERSION = 1
 
 _REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
@@ -26,17 +26,22 @@ def cache_folder() -> Path:
 
 
 def resolve_model(model: str | os.PathLike[str]) -> Path:
-    """The GGUF file for `model`, downloaded and converted if need be. `model` is one of:
+    """Returns the path of the GGUF file for `model`, after downloading and converting it if that is needed.
+
+    `model` is one of these:
 
     - a GGUF file;
-    - a Hugging Face name, "owner/name", or a folder in that layout, of the Llama family. It is converted to F16,
-      or to Q8_0 or F32 with a suffix such as ":Q8_0";
+    - a Hugging Face name, "owner/name", or a folder in that layout, of the Llama family. It is converted to F16, or to
+      Q8_0 or F32 with a suffix such as ":Q8_0";
     - a GGUF file on Hugging Face, "owner/name/file.gguf".
+
+    Converted files are kept in $GGML_PAGED_CACHE, or else in the user's cache folder. Raises ModelError if the model
+    cannot be found or converted.
     """
     given = os.fspath(model)
     if not given:
         raise ModelError("the model's name is empty")
-    if os.path.isfile(path := os.path.expanduser(given)):  # noqa: PTH111, PTH113 - pathlib's raise on odd names
+    if os.path.isfile(path := os.path.expanduser(given)):  # noqa: PTH111, PTH113 - pathlib raises on odd names
         return Path(path)
     name, weight_type = _split_weight_type(path)
     if os.path.isdir(name):  # noqa: PTH112
@@ -68,7 +73,7 @@ def _downloading(name: str) -> Iterator[None]:
         yield
     except ModelError:
         raise
-    except Exception as error:  # the hub's client passes on those of whichever HTTP library it uses
+    except Exception as error:  # huggingface_hub passes on the errors of whichever HTTP library it uses.
         cause = str(error).strip().partition("\n")[0]
         raise ModelError(f"cannot download the model {name} from Hugging Face: {cause}") from error
 
@@ -88,7 +93,8 @@ def _converted_repository(name: str, weight_type: str) -> Path:
         from .convert import read_config
 
         with _downloading(name):
-            read_config(Path(hf_hub_download(name, "config.json")).parent, name)  # before gigabytes of weights
+            # Refuse an unsupported model before downloading gigabytes of weights.
+            read_config(Path(hf_hub_download(name, "config.json")).parent, name)
             wanted = ["*.json", "*.jinja", "model*.safetensors", "tokenizer.model"]
             folder = Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
         _convert_into(target, folder, name, weight_type)
@@ -111,7 +117,7 @@ def _target(stem: str, weight_type: str) -> Path:
 
 
 def _convert_into(target: Path, folder: Path, name: str, weight_type: str) -> None:
-    """The file appears whole or not at all."""
+    """Converts in a temporary folder, so that `target` appears whole or not at all."""
     from .convert import convert
 
     try:

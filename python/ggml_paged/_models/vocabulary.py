@@ -14,14 +14,14 @@ _LLAMA3_WORDS = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
-# llama.cpp's name for each way of cutting text into words. A wrong guess would quietly give other tokens.
+# Maps the steps of a pre-tokenizer to llama.cpp's name for it. A wrong guess would silently give other tokens.
 _PRE_TOKENIZERS = {
     ("ByteLevel words",): "gpt-2",
     ("each digit", "ByteLevel words"): "smollm",
     (_LLAMA3_WORDS, "ByteLevel"): "llama-bpe",
 }
 
-Token = tuple[bytes, float, gguf.TokenType]
+Entry = tuple[bytes, float, gguf.TokenType]  # text, score, type
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
@@ -37,7 +37,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
         known = {i: (text.encode(), 0.0, gguf.TokenType.NORMAL) for text, i in tokenizer["model"]["vocab"].items()}
     known |= _added_tokens(folder)
 
-    # A model may have more rows than its tokenizer has tokens.
+    # A model's embedding may have more rows than its tokenizer has tokens.
     tokens = [known.get(i, (f"[PAD{i}]".encode(), 0.0, gguf.TokenType.UNUSED)) for i in range(size)]
     texts, scores, kinds = zip(*tokens, strict=True)
     writer.add_token_list(list(texts))
@@ -51,7 +51,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_text(encoding="utf-8"))) if path.is_file() else {}
 
 
-def _added_tokens(folder: Path) -> dict[int, Token]:
+def _added_tokens(folder: Path) -> dict[int, Entry]:
     in_config = _read_json(folder / "tokenizer_config.json").get("added_tokens_decoder", {})
     added = {int(i): token for i, token in in_config.items()}
     added |= {token["id"]: token for token in _read_json(folder / "tokenizer.json").get("added_tokens", [])}

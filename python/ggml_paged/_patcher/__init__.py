@@ -1,4 +1,4 @@
 """Puts ggml-paged into a llama.cpp source tree.
 
-CMake runs this package by itself, before the rest exists, so it imports the standard library alone.
+CMake runs this package on its own, before the rest is built, so it imports only itself and the standard library.
 """

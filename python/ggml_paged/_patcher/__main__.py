@@ -1,4 +1,4 @@
-"""For CMake: TREE COPY PROJECT."""
+"""CMake runs `python -m _patcher TREE COPY PROJECT` to make a patched copy of a llama.cpp tree."""
 
 import sys
 from pathlib import Path

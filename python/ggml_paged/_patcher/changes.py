@@ -1,4 +1,4 @@
-"""A set of changes to a tree: written all or not at all, or shown as a patch."""
+"""Writes a set of changes to a tree, all or not at all, or shows them as a patch."""
 
 import contextlib
 import difflib
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .places import PatchError
 
-# By path within the tree, a file's new content, or None to remove it.
+# Maps a path within the tree to the file's new content, or to None if the file is to be removed.
 Changes = Mapping[str, bytes | None]
 
 _UNFINISHED = ".ggml-paged-new"
@@ -21,7 +21,7 @@ def content_of(path: Path) -> bytes | None:
 
 
 def lines_of(content: bytes | None) -> list[bytes]:
-    """With their ends. As for patch and git, only a line feed ends one."""
+    """Splits into lines and keeps their endings. As in patch and git, only a line feed ends a line."""
     return re.findall(rb"[^\n]*\n|[^\n]+", content or b"")
 
 
@@ -29,7 +29,7 @@ def _put(tree: Path, name: str, content: bytes | None) -> None:
     path = tree / name
     if content is None:
         path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # at the first folder that is not empty
+        with contextlib.suppress(OSError):  # Removal stops at the first folder that is not empty.
             for folder in Path(name).parents[:-1]:
                 (tree / folder).rmdir()
         return
@@ -46,6 +46,7 @@ def _put(tree: Path, name: str, content: bytes | None) -> None:
 
 
 def write(tree: Path, changes: Changes) -> None:
+    """Applies the changes. If a write fails or is interrupted, the earlier writes are undone."""
     before = {name: content_of(tree / name) for name in changes}
     begun = []
     try:
@@ -65,7 +66,7 @@ def write(tree: Path, changes: Changes) -> None:
 
 
 def as_patch(tree: Path, changes: Changes) -> Iterator[bytes]:
-    """The lines of a unified diff, for `git apply` or `patch -p1`."""
+    """Yields the lines of a unified diff, for `git apply` or `patch -p1`."""
     for name, new in sorted(changes.items()):
         old = content_of(tree / name)
         old_name = os.fsencode("/dev/null" if old is None else f"a/{name}")

@@ -10,16 +10,18 @@ _CMAKE_COMMENT = re.compile(r"#\[\[.*?\]\]|#[^\n]*", re.DOTALL)
 
 
 class PatchError(Exception):
-    """The tree cannot be changed as asked, and is as it was."""
+    """The tree cannot be changed as asked, and has been left as it was."""
 
 
 @dataclass(frozen=True)
 class Hook:
-    """One line of `code`, added to `file`.
+    """One line of `code` that the patch adds to `file`.
 
-    Each pattern of `within` matches the head of one class or function, up to its brace, inside the one before. Each of
-    `after` is then sought in that body, from the end of the one before. The code follows the line where the last ends.
-    A tree in which `only_if` matches nothing has no need of the hook.
+    within: each pattern matches the head of exactly one class or function, up to its opening brace. Each is sought
+        inside the body that the previous pattern found.
+    after: these patterns are then sought in that body, each from the end of the previous match. The code goes after the
+        line where the last match ends.
+    only_if: a file in which this pattern matches nothing does not need the hook.
     """
 
     name: str
@@ -35,7 +37,7 @@ def _blank(found: re.Match[str]) -> str:
 
 
 class Source:
-    """A file's text. Patterns see it without its comments."""
+    """A file's text with its comments blanked out, so that no pattern can match inside a comment."""
 
     def __init__(self, name: str, text: str) -> None:
         if name.endswith("CMakeLists.txt"):
@@ -48,7 +50,7 @@ class Source:
         return re.search(hook.only_if, self._code) is not None
 
     def place_of(self, hook: Hook) -> int:
-        """The offset of the line before which the hook goes."""
+        """Returns the offset of the line before which the hook goes. Raises PatchError if there is no such place."""
 
         def missing(reason: str) -> PatchError:
             return PatchError(f"no place for the hook '{hook.name}' in {hook.file}: {reason}")

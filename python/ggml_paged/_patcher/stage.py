@@ -1,4 +1,4 @@
-"""The project's own build patches a copy of the tree, and so never writes to a user's."""
+"""Makes the patched copy of llama.cpp that the project's own build uses, so that a user's tree is never written to."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from .hooks import FOLDER
 from .tree import patched_files
 
-# Top-level folders that the build never reads. They are most of the tree, and may hold a user's models.
+# The build never reads these top-level folders. They are most of the tree, and may hold a user's models.
 UNUSED_FOLDERS = {"benches", "docs", "media", "models"}
 
 
@@ -21,10 +21,10 @@ def _source_files(folder: Path, unused: set[Path]) -> Iterator[Path]:
 
 
 def stage(tree: Path, copy: Path, project: Path) -> None:
-    """Makes `copy` the patched twin of `tree`. Files that are already right keep their times, and so their objects."""
+    """Makes `copy` a patched copy of `tree`. Files that are already right keep their times, and are not recompiled."""
     patched = patched_files(tree, project)
     stale = {path for path in copy.rglob("*") if path.is_file()}
-    # These may lie inside `tree`, when this project or its build folder is part of a fork.
+    # These folders may lie inside `tree`, when this project or its build folder is part of a fork.
     ours = {copy, copy.parent, project} - {tree}
     unused = {tree / name for name in (*UNUSED_FOLDERS, FOLDER)} | ours
     for name in {source.relative_to(tree).as_posix() for source in _source_files(tree, unused)} | patched.keys():

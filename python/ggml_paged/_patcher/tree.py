@@ -1,4 +1,4 @@
-"""What must change in a tree for it to have ggml-paged, or to be rid of it. Nothing here writes."""
+"""Works out the changes that add ggml-paged to a tree, or remove it. Nothing here writes to the tree."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from .places import PatchError, Source
 MANIFEST = f"{FOLDER}/manifest.json"
 MANIFEST_FORMAT = 1
 
-# What a tree needs of the project. The engine stays out: a fork has programs of its own.
+# These files of the project are copied into a tree. The engine is left out, since a fork has programs of its own.
 SOURCES = (
     "CMakeLists.txt",
     "LICENSE",
@@ -35,7 +35,11 @@ def _without_hooks(content: bytes) -> bytes:
 
 
 def _with_hooks(name: str, content: bytes, missing: list[str]) -> bytes:
-    """Placed afresh, so that those of an older release, or that a merge has moved, come right."""
+    """Removes any hooks from the file and places them afresh.
+
+    That corrects the hooks of an older release, and hooks that a merge has moved. A message is added to `missing` for
+    each hook that has no place.
+    """
     text = _without_hooks(content).decode(errors="surrogateescape")
     source, places = Source(name, text), []
     for hook in HOOKS:
@@ -76,7 +80,7 @@ def _our_files(project: Path) -> dict[str, bytes]:
 
 
 def _digest(content: bytes) -> str:
-    """Whatever git has made of the line ends."""
+    """Hashes a file with its line endings normalised, since git may convert them."""
     return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()
 
 
@@ -86,7 +90,7 @@ def _require_llama_cpp(tree: Path) -> None:
 
 
 def patched_files(tree: Path, project: Path) -> dict[str, bytes]:
-    """Every file that the patch touches, as it is afterwards. `project` holds our sources."""
+    """Returns the patched content of every file that the patch touches. `project` holds our sources."""
     _require_llama_cpp(tree)
     hooked, ours = _hooked_files(tree), _our_files(project)
     manifest = {"format": MANIFEST_FORMAT, "hooked": list(hooked), "added": {n: _digest(c) for n, c in ours.items()}}
@@ -94,7 +98,7 @@ def patched_files(tree: Path, project: Path) -> dict[str, bytes]:
 
 
 def _read_manifest(tree: Path) -> tuple[list[str], dict[str, str]]:
-    """The files that were given hooks, and the digests of those that were added."""
+    """Returns the names of the files that were given hooks, and the digests of the files that were added."""
     if (content := content_of(tree / MANIFEST)) is None:
         return [], {}
     try:
@@ -113,7 +117,7 @@ def _read_manifest(tree: Path) -> tuple[list[str], dict[str, str]]:
 
 
 def _changes(tree: Path, files: dict[str, bytes]) -> Changes:
-    """To a tree that has these files, and nothing else of ours."""
+    """Returns the changes after which the tree has `files`, and no other file or hook of ours."""
     were_hooked, were_added = _read_manifest(tree)
     wanted: dict[str, bytes | None] = {MANIFEST: None, **dict.fromkeys(were_added), **files}
     for name in {*were_hooked, *(hook.file for hook in HOOKS)} - files.keys():

@@ -1,4 +1,4 @@
-"""The ggml-paged command."""
+"""The ggml-paged command. Each subcommand is a module, whose docstring is its text in --help."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from .. import Error, __version__
 from .._paths import FOLDERS, native_path
 from . import bench, demo, generate, patch, serve, verify
-from .terminal import printable
+from .terminal import printable, say
 
 EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
@@ -41,10 +41,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(args.run(args))
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        # Otherwise Python reports the broken pipe again when it flushes standard output at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return EXIT_ERROR
     except (Error, OSError) as error:
-        print(f"ggml-paged: {printable(str(error))}", file=sys.stderr)
+        say(printable(str(error)))
         return EXIT_ERROR
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED

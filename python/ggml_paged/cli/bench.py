@@ -1,4 +1,4 @@
-"""Time the paged path beside stock. Every figure is a ratio within one run."""
+"""Time the paged path beside stock llama.cpp. Every comparison is made within one run."""
 
 import argparse
 import json
@@ -21,16 +21,20 @@ from .terminal import console, table
 
 def configure(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(required=True, metavar="KIND")
-    attention = kinds.add_parser("attention", help="the op beside ggml_flash_attn_ext, the roofline and PyTorch")
+    attention = kinds.add_parser(
+        "attention", help="the attention op beside ggml_flash_attn_ext, the roofline and PyTorch"
+    )
     attention.add_argument(
         "--kv-type", nargs="+", default=KV_TYPES, metavar="TYPE", help=f"default: {' '.join(KV_TYPES)}"
     )
     attention_views = attention.add_mutually_exclusive_group()
     attention_views.add_argument(
-        "--scaling", action="store_true", help="in place of the rows: one sequence as it grows, and beside an idle one"
+        "--scaling",
+        action="store_true",
+        help="instead of the rows, time one sequence as it grows, and beside an idle sequence",
     )
     attention.set_defaults(run=_attention)
-    decode = kinds.add_parser("decode", help="llama-batched-bench beside stock's best mode")
+    decode = kinds.add_parser("decode", help="prefill and decode in llama-batched-bench, beside stock's best mode")
     options.add_model(decode, f"{DEFAULT_MODEL}:Q8_0")
     decode.add_argument("--exact", action="store_true", help="also time exact mode")
     decode_views = decode.add_mutually_exclusive_group()
@@ -45,12 +49,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     _add_rounds(scale, 5)
     scale.set_defaults(run=_scale)
     serve = kinds.add_parser(
-        "serve", help="llama-server beside stock's settings, and OpenVINO GenAI if it is installed"
+        "serve",
+        help="llama-server's throughput, TTFT and time between tokens, beside stock and OpenVINO GenAI (if installed)",
     )
     options.add_model(serve, f"{DEFAULT_MODEL}:Q8_0")
     serve_views = serve.add_mutually_exclusive_group()
     serve_views.add_argument(
-        "--soak", type=options.positive, metavar="N", help="in place of the rows: N short requests in a small pool"
+        "--soak", type=options.positive, metavar="N", help="instead of the rows, send N short requests to a small pool"
     )
     serve.set_defaults(run=_serve)
     for kind, rows, rounds in (
@@ -93,7 +98,9 @@ def _report(results: list[Figures], columns: dict[str, str], as_json: bool, rati
 def _attention(args: argparse.Namespace) -> int:
     if args.scaling:
         columns = {"Sequence": "{row}", "Paged ms": "{paged_ms:.2f}"}
-        return _report(time_scaling(args.rounds, args.threads or 0), columns, args.json, "Time a token, over the first")
+        return _report(
+            time_scaling(args.rounds, args.threads or 0), columns, args.json, "Time per token, over the first row's"
+        )
     results = []
     with progress("Timing", len(args.rows)) as show:
         for done, name in enumerate(args.rows, 1):
@@ -167,8 +174,8 @@ def _serve(args: argparse.Namespace) -> int:
         "Side": "{side}",
         "Done": "{completed}/{requests:.0f}",
         "Tokens/s": "{tokens_per_second:.1f}",
-        "First s": "{first_token_s_50:.1f}/{first_token_s_99:.1f}",
-        "Next ms": "{token_ms_50:.0f}/{token_ms_99:.0f}",
+        "TTFT s": "{first_token_s_50:.1f}/{first_token_s_99:.1f}",
+        "TBT ms": "{token_ms_50:.0f}/{token_ms_99:.0f}",
         "Prefilled": "{prefilled:.0f}",
         "Peak": "{peak_concurrency:.0f}",
         "Texts": "{different_texts:.0f}",
@@ -176,7 +183,7 @@ def _serve(args: argparse.Namespace) -> int:
     }
     _report(results, columns, args.json)
     if not args.json:
-        console().print("The times to the first token and to each next one are the median and the 99th percentile.")
+        console().print("Time to first token (TTFT) and time between tokens (TBT) are shown as median/99th percentile.")
     if args.plot:
         plots.serve([result for result in results if result["row"] in SWEEP_ROWS], args.plot)
     return 0

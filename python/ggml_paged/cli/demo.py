@@ -12,7 +12,7 @@ from rich.text import Text
 
 from .. import Completion, Engine, EngineInfo, EngineStats, resolve_model
 from .._engine.samples import as_chat, questions
-from .._engine.stock import STOCK_MODES, room_for
+from .._engine.stock import STOCK_MODES, kv_tokens_for
 from .._models.resolve import DEFAULT_MODEL
 from .._progress import progress
 from . import options
@@ -31,7 +31,7 @@ class _Run:
     seconds: float
     info: EngineInfo
     stats: EngineStats
-    fullest: tuple[NDArray[np.int32], NDArray[np.int32]]  # Engine.blocks at its peak
+    fullest: tuple[NDArray[np.int32], NDArray[np.int32]]  # This is Engine.blocks() when most blocks were in use.
 
     @property
     def speed(self) -> float:
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     model = resolve_model(args.model)
     with Engine(model, kv_tokens=1, max_sequences=1, threads=args.threads) as engine:
         prompts = [engine.tokenize(as_chat(question, engine.info.chat_template)) for question in asked]
-    kv_tokens = room_for(len(prompts), max(map(len, prompts)) + args.max_tokens)
+    kv_tokens = kv_tokens_for(len(prompts), max(map(len, prompts)) + args.max_tokens)
 
     paged = _time("paged", Engine(model, kv_tokens, len(prompts), threads=args.threads), prompts, args.max_tokens)
     out.print(f"{paged.info.description}\n")
@@ -128,8 +128,8 @@ def _show_comparison(out: Console, paged: _Run, stock: list[_Run]) -> None:
         f"Paged ran at {paged.speed / best.speed:.2f} times the speed of the best mode, {best.name}.", style="bold"
     )
     out.print(
-        f"It computed what the prompts share once, which spared {paged.stats.hit_rate:.0%} of their tokens.\n"
+        f"It computed what the prompts share once, which saved {paged.stats.hit_rate:.0%} of their tokens.\n"
         "That is one run each, on short chats. The gain grows with the context.\n"
-        f"Answers are compared with those of {stock[0].name}. They can part where\n"
-        "two tokens all but tie; `ggml-paged verify` checks every such place."
+        f"Answers are compared with those of {stock[0].name}. They can diverge where\n"
+        "two tokens nearly tie; `ggml-paged verify` checks every such place."
     )

@@ -13,9 +13,9 @@ from .._progress import progress
 from . import options
 from .prompt_file import Chat, Line, digest_of, read_prompts
 from .result_file import ResultFile
-from .terminal import printable
+from .terminal import printable, say
 
-MAX_COMPLAINTS = 20
+MAX_ERRORS_SHOWN = 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,15 +31,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="default: a random one")
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the end of text")
     parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="default: standard output")
-    parser.add_argument("--resume", action="store_true", help="keep the results in OUT, and do the other prompts")
+    parser.add_argument("--resume", action="store_true", help="keep the results in OUT, and run the remaining prompts")
     parser.add_argument(
-        "--kv-tokens", type=options.positive, metavar="N", help="the pool's size (default: from free memory)"
+        "--kv-tokens",
+        type=options.positive,
+        metavar="N",
+        help="the KV cache's size in tokens (default: from free memory)",
     )
-    parser.add_argument("--max-sequences", type=options.positive, metavar="N", help="running at once (default: 64)")
-    parser.add_argument("--kv-type", default="f16", metavar="TYPE", help="default: f16")
-    parser.add_argument("--store", type=Path, metavar="DIR", help="keep the KV of prefixes there, for later runs")
+    parser.add_argument(
+        "--max-sequences", type=options.positive, metavar="N", help="the most requests that run at once (default: 64)"
+    )
+    parser.add_argument("--kv-type", default="f16", metavar="TYPE", help="the KV cache's type (default: f16)")
+    parser.add_argument(
+        "--store", type=Path, metavar="DIR", help="save the prefix cache in this folder, for later runs"
+    )
     parser.add_argument("--no-paged", action="store_true", help="use stock placement and attention")
-    parser.add_argument("--exact", action="store_true", help="make each answer independent of the other prompts")
+    parser.add_argument(
+        "--exact", action="store_true", help="make each answer independent of the other prompts (batch invariance)"
+    )
     options.add_threads(parser)
     parser.set_defaults(run=run)
 
@@ -53,8 +62,7 @@ def run(args: argparse.Namespace) -> int:
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     lines = read_prompts(args.prompts)
     model = resolve_model(args.model)
-    task = {name: getattr(args, name) for name in ("max_tokens", "temperature", "seed", "ignore_eos")}
-    task |= {"model": model.name, "prompts": digest_of(lines)}
+    task = {} if args.output is None else _task(model, lines, args)
     with closing(ResultFile(args.output, task)) as results:
         if args.resume:
             results.resume(len(lines))
@@ -63,12 +71,18 @@ def run(args: argparse.Namespace) -> int:
                 _complete(model, lines, results, args)
         except KeyboardInterrupt:
             if results.is_resumable:
-                print(f"ggml-paged: {results.count:,} of {len(lines):,} are done: --resume goes on", file=sys.stderr)
+                say(f"{results.count:,} of {len(lines):,} are done: --resume goes on")
             raise
         results.finish()
     if results.errors:
         raise InvalidArgumentError(f"{results.errors:,} of {len(lines):,} prompts were refused")
     return 0
+
+
+def _task(model: Path, lines: list[Line], args: argparse.Namespace) -> dict[str, object]:
+    """Returns what must be the same for --resume to continue an output file."""
+    sampling = {name: getattr(args, name) for name in ("max_tokens", "temperature", "seed", "ignore_eos")}
+    return sampling | {"model": model.name, "prompts": digest_of(lines)}
 
 
 def _complete(model: Path, lines: list[Line], results: ResultFile, args: argparse.Namespace) -> None:
@@ -83,8 +97,8 @@ def _complete(model: Path, lines: list[Line], results: ResultFile, args: argpars
                 results.add(dataclasses.replace(outcome, index=index))
             else:
                 cause = f"line {lines[index].number}: {outcome}"
-                if results.errors < MAX_COMPLAINTS:
-                    print(printable(f"ggml-paged: {args.prompts}, {cause}"), file=sys.stderr)
+                if results.errors < MAX_ERRORS_SHOWN:
+                    say(printable(f"{args.prompts}, {cause}"))
                 results.add_error(cause)
             show(index + 1)
 

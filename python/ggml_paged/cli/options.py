@@ -27,7 +27,7 @@ def add_model(parser: argparse.ArgumentParser, default: str | None = None) -> No
 
 
 def add_threads(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-t", "--threads", type=positive, help="default: one a core")
+    parser.add_argument("-t", "--threads", type=positive, help="CPU threads (default: one per core)")
 
 
 def add_tokens(parser: argparse.ArgumentParser, default: int) -> None:

@@ -15,8 +15,8 @@ from .._paths import sources_path
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("tree", metavar="LLAMA_CPP_DIR", type=Path)
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--check", action="store_true", help="change nothing, but fail if the patch would")
-    mode.add_argument("--revert", action="store_true", help="take it out again, byte for byte")
+    mode.add_argument("--check", action="store_true", help="change nothing, but fail if the patch would not apply")
+    mode.add_argument("--revert", action="store_true", help="remove the patch, and restore every file byte for byte")
     mode.add_argument("--diff", action="store_true", help="change nothing, but print the changes for `git apply`")
     parser.set_defaults(run=_run)
 

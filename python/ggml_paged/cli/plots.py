@@ -1,4 +1,4 @@
-"""Charts of the benchmarks' figures. They need matplotlib, which is imported only when one is asked for."""
+"""Draws charts of the benchmarks' figures. matplotlib is imported only when a chart is asked for."""
 
 import argparse
 import importlib.util
@@ -17,7 +17,7 @@ PAGED, STOCK, RIVAL = "#0b6fb8", "#9aa0a6", "#e08a1e"
 
 
 def target(text: str) -> Path:
-    """For argparse, so that a chart that cannot be written is refused before the timing starts."""
+    """Parses the argument of --plot, so that a chart that cannot be written is refused before the timing starts."""
     path = Path(text)
     if path.suffix not in SUFFIXES:
         raise argparse.ArgumentTypeError(f"{text!r} must end in one of {', '.join(SUFFIXES)}")

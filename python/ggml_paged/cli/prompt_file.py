@@ -20,7 +20,7 @@ MAX_PROMPTS = 1_000_000
 
 _RECORD = r'^\s*\{.*"(prompt|messages)"\s*:'
 
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
+# UTF-32's little-endian byte-order mark starts with UTF-16's, so UTF-32 is tried first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -40,14 +40,15 @@ Content = str | list[int] | Chat | InvalidArgumentError
 @dataclass(frozen=True, slots=True)
 class Line:
     number: int
-    content: Content  # or what is wrong with it
+    content: Content  # For a bad line, this is the error that says what is wrong.
 
 
 def read_prompts(name: str) -> list[Line]:
-    """Blank lines are skipped, and "-" is standard input. Only a fault of the whole file is raised.
+    """Reads the file `name`, or standard input if that is "-". Blank lines are skipped.
 
-    The file is JSON Lines if it is named so, or if it has no ".txt" name and its first line, or most, are objects with
-    a "prompt" or "messages". Otherwise each line is a prompt.
+    A bad line becomes a `Line` with an error, and only a fault of the whole file is raised. The file is JSON Lines if
+    its suffix says so, or if the suffix is not ".txt" and the first line, or most lines, are objects with a "prompt" or
+    "messages". Otherwise each line is a prompt.
     """
     text = _read(name)
     lines = _split(text, name)
@@ -70,7 +71,7 @@ def read_prompts(name: str) -> list[Line]:
 
 
 def digest_of(lines: list[Line]) -> str:
-    """The same for the same prompts, however they were saved."""
+    """Returns a hash of the prompts that does not depend on the encoding or format of their file."""
     digest = hashlib.sha256()
     for line in lines:
         digest.update(json.dumps(line.content, default=lambda other: getattr(other, "messages", None)).encode())
@@ -84,7 +85,7 @@ def _read(name: str) -> str:
         raise TooLargeError(f"{name} is past the limit of {MAX_FILE_BYTES >> 20} MiB: split it")
     encoding = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
-        # Both leave surrogates where the bytes are wrong, so that only those lines are lost.
+        # Both error handlers leave surrogates where the bytes are wrong, so that only those lines are lost.
         return data.decode(encoding, "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass")
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
@@ -92,7 +93,11 @@ def _read(name: str) -> str:
 
 
 def _split(text: str, name: str) -> list[tuple[int, str]]:
-    """Not splitlines(), which would also cut at a form feed or U+2028. Files that were joined have marks inside."""
+    """Returns the lines that are not blank, with their numbers.
+
+    splitlines() would also split at a form feed or U+2028. Files that were concatenated may have a byte-order mark at
+    the start of any line.
+    """
     every = (line.removesuffix("\n").removeprefix("\ufeff") for line in io.StringIO(text, newline=None))
     lines = list(itertools.islice(((n, line) for n, line in enumerate(every, 1) if line.strip()), MAX_PROMPTS + 1))
     if not lines:
@@ -124,7 +129,7 @@ def _fault_of(line: str) -> InvalidArgumentError | None:
 
 def _content_of(line: str, ignored: set[str]) -> Content:
     try:
-        record = json.loads(line, strict=False)  # which allows a tab in a string
+        record = json.loads(line, strict=False)  # Strict parsing would refuse a tab in a string.
     except (ValueError, RecursionError) as error:
         return InvalidArgumentError(f"not JSON: {getattr(error, 'msg', error)}")
     fields = record if isinstance(record, dict) else {"prompt": record}

@@ -1,4 +1,4 @@
-"""Several llama-servers on this machine, behind sglang-router."""
+"""Runs several llama-servers on this machine, behind sglang-router."""
 
 import contextlib
 import importlib.util
@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from .._errors import UnsupportedError
 from .._server import LOOPBACK, Client, ServerError, free_ports, running, server_command
+from .terminal import say
 
 ROUTER_SETTINGS = {
-    # Its default, 64, would let one small replica queue while the others idle.
+    # The router's default, 64, would let one small replica queue while the others idle.
     "--balance-abs-threshold": 8,
-    # Health checks alone find a dead replica. A request's tries, 5 s in all, must outlast the time that they take.
+    # Only a health check finds a dead replica, so a request's retries, 5 s in all, must last longer than a check takes.
     "--health-check-interval-secs": 1,
     "--health-failure-threshold": 1,
     "--health-success-threshold": 1,
@@ -25,7 +26,7 @@ ROUTER_SETTINGS = {
     "--log-level": "warn",
 }
 
-# The breaker counts a client's bad request against the replica, so a few of them would shut everyone out.
+# The circuit breaker counts a client's bad request against the replica, so a few would shut every client out.
 ROUTER_SWITCHES = ["--disable-circuit-breaker"]
 
 LONGEST_RESTART_SECONDS = 60
@@ -44,12 +45,8 @@ def router_command(replicas: Sequence[Client], host: str, port: int, policy: str
     return [sys.executable, "-m", "sglang_router.launch_router", *settings, *ROUTER_SWITCHES, "--worker-urls", *urls]
 
 
-def say(text: str) -> None:
-    print(f"ggml-paged: {text}", file=sys.stderr, flush=True)
-
-
 class _Replica(Client):
-    """A llama-server that is started again on the same port, where the router's health check finds it."""
+    """A llama-server that is restarted on the same port if it ends, so that the router's health check finds it."""
 
     def __init__(self, port: int, flags: Sequence[str]) -> None:
         super().__init__(port)
@@ -65,7 +62,7 @@ class _Replica(Client):
         say(f"a replica is at {self.url}, as process {self.process.pid}")
 
     def keep_running(self) -> None:
-        """A replica that keeps ending soon after its start waits twice as long each time."""
+        """Restarts the replica if it has ended. The delay doubles each time that it ends soon after its start."""
         now = time.monotonic()
         if self._restart_at is None and self.process.poll() is not None:
             self.close()
@@ -82,13 +79,13 @@ class _Replica(Client):
 
 
 def _stop_together(replicas: Sequence[_Replica]) -> None:
-    """They write their stores side by side, since whoever stops us may not wait for long."""
+    """Stops the replicas in parallel. Each writes its store, and whoever stops us may not wait for long."""
     with ThreadPoolExecutor(max(1, len(replicas))) as pool:
         list(pool.map(_Replica.close, replicas))
 
 
 def serve_replicas(count: int, flags: Sequence[str], host: str, port: int, requires_salt: bool) -> None:
-    """Until it is interrupted. It raises if the router ends."""
+    """Serves until it is interrupted. Raises ServerError if a replica does not start, or if the router ends."""
     with contextlib.ExitStack() as stack:
         replicas: list[_Replica] = []
         stack.callback(_stop_together, replicas)

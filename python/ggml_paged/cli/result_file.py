@@ -1,6 +1,6 @@
 """Writes results as JSON Lines, in such a way that a run which is cut short can be resumed.
 
-Until the last one is written, OUT.unfinished says what the task is, so that no other is taken for its continuation.
+Until the last result is written, the note OUT.unfinished describes the task, so that a different task cannot resume it.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ NOTE_FORMAT = 1
 
 
 class ResultFile:
-    """A path of None is standard output."""
+    """Writes to `path`, or to standard output if that is None. `task` is the content of the note."""
 
     def __init__(self, path: Path | None, task: dict[str, object]) -> None:
         self.count = 0
@@ -26,8 +26,8 @@ class ResultFile:
         self._task = {"format": NOTE_FORMAT} | task
         self._note = Path(f"{path}.unfinished")
         self._file: TextIO | None = None
-        self._held: list[str] = []
-        self._spares_old = path is not None and path.is_file() and path.stat().st_size > 0
+        self._unwritten: list[str] = []
+        self._keeps_old_file = path is not None and path.is_file() and path.stat().st_size > 0
         if path is not None:
             _require_writable(path)
 
@@ -36,7 +36,7 @@ class ResultFile:
         return self._file is not None and self._path is not None and self._path.is_file()
 
     def resume(self, prompts: int) -> None:
-        """Counts the whole lines. One that was being written is cut off."""
+        """Counts the complete lines of an earlier run, and removes a last line that was only partly written."""
         if self._path is None or not self._path.is_file():
             return
         self._require_same_task()
@@ -56,11 +56,11 @@ class ResultFile:
         self._open(self._path, "a")
 
     def add(self, completion: Completion) -> None:
-        self._spares_old = False
+        self._keeps_old_file = False
         self._write(dataclasses.asdict(completion))
 
     def add_error(self, cause: str) -> None:
-        """Errors alone do not replace the results of an earlier run."""
+        """Records a prompt that failed. An earlier run's file is not overwritten until some prompt succeeds."""
         self.errors += 1
         empty = {"index": self.count, "text": "", "tokens": [], "finish_reason": "error", "cached_tokens": 0}
         self._write(empty | {"error": cause})
@@ -74,20 +74,21 @@ class ResultFile:
             self._file.close()
 
     def _write(self, record: dict[str, object]) -> None:
-        self._held.append(json.dumps(record) + "\n")  # ASCII alone, so that no control character reaches a terminal
+        # json.dumps escapes all but printable ASCII, so no control character reaches a terminal.
+        self._unwritten.append(json.dumps(record) + "\n")
         self.count += 1
-        if self._spares_old:
+        if self._keeps_old_file:
             return
         if self._file is None and self._path is not None:
             self._open(self._path, "w")
-        print("".join(self._held), end="", file=self._file or sys.stdout, flush=True)
-        self._held.clear()
+        print("".join(self._unwritten), end="", file=self._file or sys.stdout, flush=True)
+        self._unwritten.clear()
 
     def _open(self, path: Path, mode: Literal["a", "w"]) -> None:
         self._file = path.open(mode, encoding="utf-8")
-        self._spares_old = False
-        if path.is_file() and not path.is_symlink():  # /dev/stdout is one
-            with suppress(PermissionError):  # the folder may allow no other file
+        self._keeps_old_file = False
+        if path.is_file() and not path.is_symlink():  # /dev/stdout is a symlink, and gets no note.
+            with suppress(PermissionError):  # The folder may not allow a new file.
                 self._note.write_text(json.dumps(self._task), encoding="utf-8")
 
     def _require_same_task(self) -> None:
@@ -103,7 +104,10 @@ class ResultFile:
 
 
 def _require_writable(path: Path) -> None:
-    """Before the work, and with no trace. A pipe is left alone, as its reader would take that for the end."""
+    """Checks before any work that the output can be written, and leaves no trace.
+
+    A pipe is not opened, because its reader would take the close for the end of the output.
+    """
     existed = os.path.lexists(path)
     if not path.is_fifo():
         path.open("a").close()

@@ -9,16 +9,17 @@ from pathlib import Path
 from .. import Engine, Error, resolve_model
 from .._server import LOOPBACK, server_command
 from . import options
-from .replicas import require_router, say, serve_replicas
+from .replicas import require_router, serve_replicas
+from .terminal import say
 
 SLOTS = 32
-LEAST_POOL_TOKENS = 2048
-MOST_POOL_TOKENS = 1 << 18
+MIN_POOL_TOKENS = 2048
+MAX_POOL_TOKENS = 1 << 18
 _OURS = ("-h", "--help", "-m", "--model", "--replicas", "--host", "--port")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"By default: --metrics, -np {SLOTS}, and a -c that half of the available memory holds."
+    parser.epilog = f"The defaults are --metrics, -np {SLOTS}, and a -c that fits in half of the available memory."
     options.add_model(parser)
     parser.add_argument("--replicas", type=options.positive, metavar="N", help="run N servers behind sglang-router")
     parser.add_argument("--host", default=LOOPBACK, help=f"default: {LOOPBACK}")
@@ -27,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Into ours and llama-server's. Left to it, argparse would read -md as -m d."""
+    """Splits the arguments into ours and llama-server's. argparse cannot do so, as it would read -md as -m d."""
     ours: list[str] = []
     theirs: list[str] = []
     for i, word in enumerate(words):
@@ -37,13 +38,13 @@ def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _given(flags: Sequence[str], variable: str, *names: str) -> str | None:
-    """The value that llama-server will take, from the last such flag or else from its variable."""
+    """Returns the value that llama-server will use: that of the last flag in `names`, or else of its variable."""
     values = [value for flag, value in zip(flags, [*flags[1:], ""], strict=False) if flag.replace("_", "-") in names]
     return values[-1] if values else os.environ.get(f"LLAMA_ARG_{variable}")
 
 
 def _pool_tokens(model: Path, flags: Sequence[str], slots: int) -> int | None:
-    """What the engine would choose. None if it cannot run the model, which llama-server may."""
+    """Returns the pool size that `Engine` would choose, or None for a model that only llama-server may run."""
     layers = _given(flags, "N_GPU_LAYERS", "-ngl", "--gpu-layers", "--n-gpu-layers") or ""
     try:
         with Engine(model, max_sequences=slots, gpu_layers=int(layers) if layers.isdecimal() else None) as engine:
@@ -55,8 +56,8 @@ def _pool_tokens(model: Path, flags: Sequence[str], slots: int) -> int | None:
 
 
 def _share_of(tokens: int, replicas: int) -> int:
-    share = min(tokens // replicas, MOST_POOL_TOKENS) // 256 * 256
-    if share >= (least := min(tokens, LEAST_POOL_TOKENS)):
+    share = min(tokens // replicas, MAX_POOL_TOKENS) // 256 * 256
+    if share >= (least := min(tokens, MIN_POOL_TOKENS)):
         return share
     say(
         f"{replicas} replicas would get {tokens // replicas:,} tokens of KV each, so each takes {least:,}: -c sets that"

@@ -1,6 +1,7 @@
-"""Output for people."""
+"""Prints messages and tables for a person at a terminal."""
 
 import re
+import sys
 
 from rich import box
 from rich.console import Console
@@ -8,12 +9,17 @@ from rich.table import Table
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that no prompt, answer or file name can steer a terminal."""
+    """Escapes control characters, so that no prompt, answer or file name can control the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
+def say(message: str) -> None:
+    """Prints a message on standard error, after the command's name."""
+    print(f"ggml-paged: {message}", file=sys.stderr, flush=True)
+
+
 def console() -> Console:
-    """Prints text as it is, never as markup."""
+    """Returns a console that prints text as it is, never as markup."""
     out = Console(markup=False, highlight=False, emoji=False)
     if not out.is_terminal:
         out.width = 160
@@ -21,7 +27,7 @@ def console() -> Console:
 
 
 def table(first: str, *others: str) -> Table:
-    """A column of names and columns of figures."""
+    """Returns a table with a column of names, and right-aligned columns of figures."""
     result = Table(first, box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in others:
         result.add_column(heading, justify="right")

@@ -17,7 +17,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_threads(parser)
     parser.add_argument("-ngl", "--gpu-layers", type=int, metavar="N", help="default: all, if there is a GPU")
     parser.add_argument(
-        "--exact", action="store_true", help="in exact mode, and every run must give the bits of each sequence alone"
+        "--exact",
+        action="store_true",
+        help="use exact mode, and require that every run gives the same bits as each sequence run alone",
     )
     options.add_json(parser)
     parser.set_defaults(run=run)
