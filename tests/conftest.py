@@ -1,3 +1,5 @@
+"""Fixtures that all the tests share: models, and a clean environment."""
+
 import functools
 import os
 import shutil
@@ -15,12 +17,15 @@ from tiny_models import with_a_tokenizer, write_tiny_model
 def _default_settings():
     for name in [name for name in os.environ if name.startswith("LLAMA_") or name == "GGML_PAGED_KERNEL"]:
         del os.environ[name]
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore it
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would ignore SIGINT.
 
 
 @pytest.fixture(autouse=True)
 def _one_thread_for_a_real_model(request, monkeypatch):
-    """In the programs that it starts. Other files run beside it, and two threads would wait for each other's turns."""
+    """Limits the programs that a test starts to one thread when two workers share the cores.
+
+    With two threads, each would keep waiting for the other to be scheduled.
+    """
     if request.node.get_closest_marker("real_model") and os.environ.get("PYTEST_XDIST_WORKER_COUNT") == "2":
         monkeypatch.setenv("OMP_THREAD_LIMIT", "1")
 
@@ -34,16 +39,19 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def architectures(tmp_path_factory):
-    """A folder with llama.cpp's tiny model of each. At its default deviation, 0.1, some ignore a wrong block."""
+    """A folder with llama.cpp's tiny test model of each architecture.
+
+    At the default standard deviation of the weights, 0.1, a wrong block does not change the output of some models.
+    """
     folder = tmp_path_factory.mktemp("architectures")
     run(BUILD / "bin" / "test-llama-archs", "--out", folder, "--seed", 1, "--stdev", 0.25)
     yield folder
-    shutil.rmtree(folder)  # over a gigabyte
+    shutil.rmtree(folder)  # The models take over a gigabyte.
 
 
 @pytest.fixture(scope="session", params=["gemma3-dense", "jamba-dense", "qwen35-dense", "qwen2vl-dense"])
 def other_kind(request, architectures):
-    """A sliding window, two hybrids and M-RoPE, fit for llama-server."""
+    """A model that llama-server can serve, of each other kind: sliding window, two hybrids, and M-RoPE."""
     return with_a_tokenizer(architectures / f"{request.param}.gguf", architectures / f"{request.param}.served")
 
 

@@ -1,4 +1,4 @@
-"""Running the project's programs."""
+"""Helpers that run the project's programs, and the paths that the tests share."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from ggml_paged._paths import native_path
 ROOT = Path(__file__).parents[1]
 BUILD = Path(os.environ.get("TEST_BUILD_DIR", ROOT / "build"))
 
-# (16 x 5 + 16 x 2 + 8 x 7) / 40 and (16 x 5 + 4 x 0) / 20
+# examples/attention.c prints two means: (16 x 5 + 16 x 2 + 8 x 7) / 40 and (16 x 5 + 4 x 0) / 20.
 ATTENTION_EXAMPLE_OUTPUT = "0: 4.20\n1: 4.00\n"
 
 
@@ -33,14 +33,14 @@ def run(*command, env=None, check=True, stdin="", cwd=None):
 
 
 def names_of_c_tests(program):
-    """See c/harness.h. pytest would skip an empty list of cases, so a program with no tests is an error here."""
+    """Lists the tests of a program built on tests/c/harness.h. An empty list is an error, as pytest would skip it."""
     names = run(program).stdout.split()
     assert names, f"{program} lists no tests"
     return names
 
 
 def stock_tree():
-    """The llama.cpp that the build copied."""
+    """Returns the unpatched llama.cpp tree that the build copied."""
     (given,) = re.findall(r"^LLAMA_CPP_DIR:\w+=(.*)$", (BUILD / "CMakeCache.txt").read_text(), re.MULTILINE)
     return Path(given or os.environ.get("LLAMA_CPP_DIR") or next(BUILD.glob("llama.cpp-stock-*")))
 
@@ -54,7 +54,7 @@ def cli(*arguments, **options):
 
 
 def python(code, env=None, **options):
-    """It can import the tests' modules."""
+    """Runs `code` in a new interpreter, which can import the tests' helper modules."""
     return run(sys.executable, "-c", code, env={"PYTHONPATH": str(ROOT / "tests")} | (env or {}), **options)
 
 
@@ -63,10 +63,10 @@ def llama(program, *arguments, env=None):
 
 
 def with_the_whole_log(env):
-    """See c/flush_log.cpp."""
+    """Adds tests/c/flush_log.cpp to `env`, so that a llama.cpp program writes all of its log before it exits."""
     return env | {"LD_PRELOAD": f"{env.get('LD_PRELOAD', '')} {BUILD / 'bin' / 'libflush-log.so'}"}
 
 
 def with_a_wrong_block():
-    """An environment in which llama.cpp hands the op one wrong block-table entry. See c/wrong_block.c."""
+    """Returns an environment in which the op gets one wrong block-table entry. See tests/c/wrong_block.c."""
     return {"LD_PRELOAD": str(BUILD / "bin" / "libwrong-block.so")}

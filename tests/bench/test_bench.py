@@ -20,7 +20,7 @@ def words_in(chart):
 
 @pytest.fixture
 def attention(monkeypatch, capsys):
-    """Runs the command on rows of the same heads with few tokens. Returns its output."""
+    """Gives a function that runs the command and returns its output. The rows keep their heads, with few tokens."""
     for name, row in bench_attention.ATTENTION_ROWS.items():
         few = bench_attention.AttentionRow(
             min(row.sequences, 3), 1024, min(row.queries, 40), row.heads, row.kv_heads, row.dim
@@ -34,7 +34,7 @@ def attention(monkeypatch, capsys):
     return run
 
 
-def test_attention_sets_each_row_and_type_against_stock_and_the_roofline(attention, tmp_path):
+def test_attention_compares_each_row_and_type_with_stock_and_the_roofline(attention, tmp_path):
     rows = json.loads(attention("--rows", "small", "prefill", "--json", "--plot", tmp_path / "chart.svg"))
     types = ["f16", "q8_0", "q4_0"]
     assert [(row["row"], row["kv_type"]) for row in rows] == [(n, t) for n in ("small", "prefill") for t in types]
@@ -57,7 +57,7 @@ def test_attention_prints_a_table_and_its_geometric_mean(attention):
         assert part in shown
 
 
-def test_scaling_sets_each_length_against_the_first(attention):
+def test_scaling_compares_each_length_with_the_first(attention):
     first, idle, _, longest = json.loads(attention("--scaling", "--json"))
     assert idle["ratio"] == pytest.approx(idle["paged_ms"] / first["paged_ms"])
     assert longest["ratio"] == pytest.approx(longest["paged_ms"] / 30000 / (first["paged_ms"] / 3008))
@@ -91,7 +91,7 @@ def test_decode_compares_with_the_best_stock_mode(tiny_model, tmp_path):
     assert {"short, 16", "prefill", "decode"} <= words_in(tmp_path / "chart.svg")
 
 
-def test_decode_sets_exact_mode_against_the_paged_path_and_stock(tiny_model):
+def test_decode_compares_exact_mode_with_the_paged_path_and_stock(tiny_model):
     options = ["bench", "decode", "-m", tiny_model(), "--rows", "short", "--rounds", 1, "--exact"]
     rows = json.loads(cli(*options, "--json", env=with_the_whole_log({})).stdout)
     assert len(rows) == 6
@@ -104,7 +104,7 @@ def test_decode_sets_exact_mode_against_the_paged_path_and_stock(tiny_model):
 
 
 def test_schedule_gives_the_share_of_a_step(tiny_model, monkeypatch, capsys):
-    """The engine's clocks are replaced by its counts: a prompt's 257 tokens take a second, and a new token another."""
+    """Counts replace the engine's clocks: a prompt's 257 tokens take a second, and so does each new token."""
 
     def seconds(engine):
         stats = engine.stats()
@@ -117,7 +117,7 @@ def test_schedule_gives_the_share_of_a_step(tiny_model, monkeypatch, capsys):
     assert row["share"] == pytest.approx((1 + 10) / 2 / 32)
 
 
-def test_scale_sets_each_size_against_the_first(monkeypatch, capsys):
+def test_scale_compares_each_size_with_the_first(monkeypatch, capsys):
     monkeypatch.setattr("ggml_paged._bench.scale.SCALE_ROWS", {"base": (400, 256, 16), "both": (4000, 2560, 16)})
     assert main(["bench", "scale", "--rounds", "1", "--json"]) == 0
     base, both = json.loads(capsys.readouterr().out)
@@ -146,7 +146,7 @@ def test_serve_compares_with_the_fastest_stock_setting_that_completes(tiny_model
     assert {"paged", "stock -np 1 -kvu -fa on"} <= words_in(tmp_path / "chart.svg")
 
 
-def test_a_soak_answers_all_who_stay_and_leaves_no_block_in_use(tmp_path):
+def test_a_soak_answers_every_client_that_stays_and_leaves_no_block_in_use(tmp_path):
     model = write_tiny_model(tmp_path / "model.gguf", "llama", ascii_only=True)
     parts = json.loads(cli("bench", "serve", "-m", model, "--soak", 1000, "--json").stdout)
     assert [(part["completed"], part["hung_up"], part["blocks_used"]) for part in parts] == [(180, 20, 0)] * 5

@@ -1,3 +1,5 @@
+"""The ggml-paged command as a whole, and its subcommands `path` and `demo`."""
+
 import re
 from pathlib import Path
 
@@ -15,7 +17,7 @@ def test_a_missing_model_is_one_line_and_no_traceback():
     assert done.stderr.count("\n") == 1
 
 
-def test_control_characters_are_spelt_out():
+def test_control_characters_are_escaped():
     assert printable("a\x1b[2J\x9b\r\n\tb") == "a\\x1b[2J\\x9b\\x0d\n\tb"
 
 
@@ -40,4 +42,4 @@ def test_the_demo_shows_answers_the_pool_and_every_mode(tiny_model):
     assert shown == printable(shown)
     agreeing = dict(re.findall(r"(paged|stock -\S+ -fa \w+)\W+\d+\W+(\d+) of 32", shown))
     assert list(agreeing) == ["paged", *(f"stock {mode}" for mode in STOCK_MODES)]
-    assert int(agreeing["paged"]) >= 30  # Rounding may decide a near tie otherwise.
+    assert int(agreeing["paged"]) >= 30  # Rounding may decide a near tie differently.

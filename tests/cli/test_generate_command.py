@@ -24,7 +24,7 @@ JSON_LINES = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS
 
 @pytest.fixture
 def generate(tiny_model, tmp_path, capsys):
-    """Runs the command on a file of that content. Returns its exit status, its records and its errors."""
+    """Gives a function that runs the command on a file with given content, and returns status, records and stderr."""
 
     def run(content, *options, name="prompts.txt"):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
@@ -91,7 +91,7 @@ def test_a_temperature_samples_and_a_seed_repeats_it(generate, expected):
     ],
     ids=lambda value: "",
 )
-def test_a_file_with_no_good_prompt_names_the_cause_and_spares_the_old_output(generate, out, name, content, cause):
+def test_a_file_with_no_good_prompt_names_the_cause_and_keeps_the_old_output(generate, out, name, content, cause):
     out.write_text("earlier results")
     status, _, errors = generate(content, "-o", str(out), name=name)
     assert status == 2
@@ -141,7 +141,7 @@ def test_messages_go_through_the_models_template(generate, tmp_path):
     assert ["is not text" in record["error"] for record in records[3:]] == [True, True, False]
 
 
-def test_what_it_ignores_it_says(generate):
+def test_ignored_fields_and_json_in_a_text_file_give_warnings(generate):
     with pytest.warns(UserWarning, match="these fields are ignored: id, max_tokens"):
         generate('{"prompt": "a", "max_tokens": 1, "id": 1}', name="a.jsonl")
     with pytest.warns(UserWarning, match="is read as plain text"):

@@ -30,14 +30,14 @@ def served(log, *flags):
 
 
 def listening_addresses(pid):
-    """In the kernel's notation."""
+    """Returns the addresses on which the process listens, in the hexadecimal notation of /proc/net/tcp."""
     sockets = {link.readlink().name for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()}
     tables = [path.read_text() for path in Path("/proc/net").glob("tcp*")]
     rows = [line.split() for table in tables for line in table.splitlines()[1:]]
     return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
 
 
-def test_it_serves_paged_on_loopback_with_a_pool_for_its_slots(tiny_model, tmp_path):
+def test_serve_runs_paged_on_loopback_with_a_pool_for_its_slots(tiny_model, tmp_path):
     with served(tmp_path / "log", "-m", tiny_model()) as (server, process):
         assert complete(server, [1, 2, 3])["tokens_predicted"] == 12
         metrics = server.metrics()
@@ -82,7 +82,7 @@ def test_replicas_without_the_router_say_what_to_install(tiny_model, monkeypatch
 
 
 def replicas_in(log):
-    """By process."""
+    """Returns a client for each replica that the log names, by process id."""
     found = re.findall(r"a replica is at \S+:(\d+), as process (\d+)", log.read_text())
     return {int(pid): Client(int(port)) for port, pid in found}
 
@@ -131,24 +131,24 @@ def test_replicas_that_require_a_salt_keep_chats_apart(chat_model, tmp_path):
 
 
 def ask_about_six_prefixes(server, seed, rounds=4):
-    """The share of the prompts' tokens that were cached."""
-    chance = random.Random(seed)
+    """Returns the hit rate, which is the fraction of the prompts' tokens that were cached."""
+    draw = random.Random(seed)
     words = ["page", "table", "block", "slot", "token", "queue", "cache", "layer", "key", "value"]
-    systems = [f"{chance.random()} " + " ".join(chance.choices(words, k=120)) for _ in range(6)]
+    systems = [f"{draw.random()} " + " ".join(draw.choices(words, k=120)) for _ in range(6)]
 
     def ask(system):
-        messages = [{"role": "system", "content": system}, {"role": "user", "content": str(chance.random())[2:6]}]
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": str(draw.random())[2:6]}]
         return server.ask("/v1/chat/completions", {"model": "any", "messages": messages, "max_tokens": 2})["usage"]
 
     with ThreadPoolExecutor(3) as pool:
-        usages = [usage for _ in range(rounds) for usage in pool.map(ask, chance.sample(systems, 6))]
+        usages = [usage for _ in range(rounds) for usage in pool.map(ask, draw.sample(systems, 6))]
     return sum(u["prompt_tokens_details"]["cached_tokens"] for u in usages) / sum(u["prompt_tokens"] for u in usages)
 
 
 @pytest.mark.real_model
 def test_replicas_keep_prefixes_together_and_outlive_one_of_them(smollm_q8, tmp_path):
     with paged_server(smollm_q8, "-c", 4096) as alone:
-        one_servers = ask_about_six_prefixes(alone, 0)
+        single = ask_about_six_prefixes(alone, 0)
     with served(tmp_path / "log", "-m", smollm_q8, "-c", 4096, "--replicas", 3) as (router, supervisor):
         replicas = replicas_in(tmp_path / "log")
         children = Path(f"/proc/{supervisor.pid}/task/{supervisor.pid}/children").read_text().split()
@@ -159,11 +159,11 @@ def test_replicas_keep_prefixes_together_and_outlive_one_of_them(smollm_q8, tmp_
         rival = Client(*free_ports(1))
         with running(router_command(list(replicas.values()), LOOPBACK, rival.port, "round_robin")) as process:
             assert rival.wait_for(process, "/v1/models")
-            in_turn = ask_about_six_prefixes(rival, 1)
-        print(f"hit rates: one server {one_servers:.2f}, cache_aware {routed:.2f}, round_robin {in_turn:.2f}")
+            round_robin = ask_about_six_prefixes(rival, 1)
+        print(f"hit rates: one server {single:.2f}, cache_aware {routed:.2f}, round_robin {round_robin:.2f}")
         assert len(busy) > 1
-        assert routed >= 0.9 * one_servers
-        assert routed >= 1.25 * in_turn
+        assert routed >= 0.9 * single
+        assert routed >= 1.25 * round_robin
 
         os.kill(busy[0], signal.SIGKILL)
         assert ask_about_six_prefixes(router, 0, rounds=2) > 0.45  # All twelve are answered, and the last six hit.

@@ -19,11 +19,11 @@ def verify(model, *options, env=None):
 
 
 def assert_passes(report):
-    room, pressure, *_ = report["runs"]
-    assert (room["failures"], pressure["failures"], report["passed"]) == ([], [], True)
+    ample, pressure, *_ = report["runs"]
+    assert (ample["failures"], pressure["failures"], report["passed"]) == ([], [], True)
     assert (report["sequences"], report["new_tokens"]) == (32, 64)
-    assert room["preemptions"] == 0 < pressure["preemptions"]
-    assert room["op_runs"] > 0 < pressure["op_runs"]
+    assert ample["preemptions"] == 0 < pressure["preemptions"]
+    assert ample["op_runs"] > 0 < pressure["op_runs"]
 
 
 def assert_reuse_was_tried(report):
@@ -58,7 +58,7 @@ def test_a_sliding_window_and_alibi_are_equivalent_on_the_op(tiny_model, archite
     report = verify(tiny_model(architecture))
     assert_passes(report)
     assert "paged attention in 3 of 3 layers" in report["runs"][0]["description"]
-    # The report's own tolerance follows stock's differences, however large they are.
+    # The report's own tolerance grows with stock's differences without limit, so check a fixed bound too.
     assert max(run["largest_difference"] for run in report["runs"]) < 0.05
 
 

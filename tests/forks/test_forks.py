@@ -10,7 +10,7 @@ import pytest
 from support import ATTENTION_EXAMPLE_OUTPUT, BUILD, ROOT, cli, run
 
 HERE = Path(__file__).parent
-WORK = BUILD / "forks"  # kept, so that a second run compiles little
+WORK = BUILD / "forks"  # This folder is kept, so that a second run compiles little.
 
 
 def patched_llama_cpp_python(name, requirement):
@@ -87,13 +87,13 @@ def test_the_older_tree_passes_verify(older_tree, smollm, tiny_model):
         [smollm, "--sequences", 8, "-n", 24],
     ):
         assert run(python, "-m", "ggml_paged", "verify", "-m", *arguments).stdout.endswith("PASSED\n")
-    # The wheel's own copy of the sources.
+    # The wheel's own copy of the sources must match the copy in the tree.
     assert "up to date" in run(python, "-m", "ggml_paged", "patch", older_tree, "--check").stdout
 
 
 @pytest.fixture(scope="module")
 def python():
-    """With llama-cpp-python."""
+    """The interpreter of an environment that has a patched llama-cpp-python."""
     source = patched_llama_cpp_python("pinned", ROOT / "cmake" / "llama-cpp-requirement.txt")
     return python_with(source, "pinned-python", env={"CMAKE_ARGS": "-DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF"})
 

@@ -1,4 +1,4 @@
-"""The manual's examples, on a tiny model. test_package.py, test_wheel.py and forks/ run those that build."""
+"""Runs the docs' examples on a tiny model. test_package.py, test_wheel.py and tests/forks run those that build."""
 
 import json
 import re
@@ -33,12 +33,12 @@ def blocks(language):
 
 SNIPPETS = blocks("python")
 LINES = {name: [line.partition("  #")[0].strip() for line in code.splitlines()] for name, code in blocks("sh").items()}
-# SERVERS has the servers, and forks/ patches llama-cpp-python.
+# The commands that start a server go into SERVERS instead, and tests/forks patches llama-cpp-python.
 SCRIPT_LINE = re.compile("printf|ggml-paged (?!serve|patch llama_cpp_python)")
 SCRIPTS = {
     name: commands for name, lines in LINES.items() if (commands := [line for line in lines if SCRIPT_LINE.match(line)])
 }
-# test_serve.py starts replicas, and a test listens on no address but loopback.
+# --replicas is left to tests/cli/test_serve.py. --host is left out, because tests listen only on loopback.
 SERVERS = sorted(
     {
         line
@@ -54,7 +54,7 @@ def with_model(text, model):
 
 
 def stock_answers(model):
-    """The greedy answers to the two prompts that the README and docs/commands.md use."""
+    """Returns stock's greedy answers to the two prompts that the README and docs/commands.md use."""
     with Engine(model, 256, paged=False, flash_attention=False) as stock:
         return stock.generate(["The capital of France is", "Once upon a time"], 32)
 

@@ -29,7 +29,7 @@ def package(venv):
     return folder
 
 
-def test_its_programs_and_libraries_need_nothing_of_the_checkout(package):
+def test_the_wheels_programs_and_libraries_need_nothing_of_the_checkout(package):
     binaries = [*package.glob("bin/*"), *package.glob("lib/*.so*")]
     assert len(binaries) > 10
     needed = run("ldd", *binaries).stdout
@@ -62,13 +62,13 @@ def test_patch_prepares_another_tree(venv, tmp_path):
     assert run("diff", "--recursive", tree / "ggml-paged", BUILD / "llama.cpp" / "ggml-paged").stdout == ""
 
 
-def test_a_type_checker_sees_its_types(venv, tmp_path):
+def test_a_type_checker_sees_the_packages_types(venv, tmp_path):
     code = "import ggml_paged; reveal_type(ggml_paged.Cache(1).table(0))"
     done = run(sys.executable, "-m", "mypy", "--python-executable", venv / "bin" / "python", "-c", code, cwd=tmp_path)
     assert re.search(r"list\[(builtins.)?int\]", done.stdout)
 
 
-# As llama-cpp-python loads its own. `make test-forks` tries the real one.
+# This loads a stand-in for another llama.cpp, as llama-cpp-python loads its own. `make test-forks` tries the real one.
 OTHER = """
 import ctypes
 for name in ("ggml-base", "ggml-cpu", "ggml", "llama"):
@@ -80,13 +80,13 @@ STAND_IN = {
     "ggml-cpu": "void abort(void); void ggml_graph_compute(void) { abort(); }",
     "ggml": "void abort(void); void ggml_backend_dev_count(void) { abort(); }",
     "llama": "void abort(void); void llama_backend_init(void) { abort(); }"
-    "void ggml_paged_last_error(void) { abort(); }"  # it may be a patched one, of another release
+    "void ggml_paged_last_error(void) { abort(); }"  # The other llama.cpp may be patched by another release.
     "int ggml_version(void); int version(void) { return ggml_version(); }",
 }
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["theirs-first", "ours-first"])
-def test_it_shares_a_process_with_another_llama_cpp(venv, tiny_model, tmp_path, order):
+def test_the_package_shares_a_process_with_another_llama_cpp(venv, tiny_model, tmp_path, order):
     for name, source in STAND_IN.items():
         needs = ["./libggml-base.so"] if name == "llama" else []
         flags = ["-shared", "-fPIC", f"-Wl,-soname,lib{name}.so.0", "-o", f"lib{name}.so"]

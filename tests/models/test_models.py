@@ -101,14 +101,14 @@ def rope_frequencies(scaling):
 
 def numpy_logits(tokens, scaling):
     weights = {name.removesuffix(".weight"): value.astype(np.float64) for name, value in random_weights().items()}
-    turn = np.exp(1j * np.arange(len(tokens))[:, None, None] * rope_frequencies(scaling))
+    rotation = np.exp(1j * np.arange(len(tokens))[:, None, None] * rope_frequencies(scaling))
 
     def norm(x, name):
         return x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-5) * weights[name]
 
     def rotate(x):
-        turned = (x[..., : HEAD // 2] + 1j * x[..., HEAD // 2 :]) * turn
-        return np.concatenate([turned.real, turned.imag], axis=2)
+        rotated = (x[..., : HEAD // 2] + 1j * x[..., HEAD // 2 :]) * rotation
+        return np.concatenate([rotated.real, rotated.imag], axis=2)
 
     x = weights["model.embed_tokens"][tokens]
     for layer in (f"model.layers.{i}" for i in range(LAYERS)):

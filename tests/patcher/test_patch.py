@@ -19,7 +19,7 @@ FILES = sorted({hook.file for hook in HOOKS} | {"include/llama.h"})
 
 @pytest.fixture
 def tree(tmp_path):
-    """The files that take hooks, as they were before the build placed them."""
+    """A tree with only the files that take hooks, as they were before the build patched them."""
     for name in FILES:
         lines = (BUILD / "llama.cpp" / name).read_bytes().splitlines(keepends=True)
         (tmp_path / "tree" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -119,7 +119,7 @@ def test_hooks_find_their_places_in_code_that_was_reformatted_and_moved(tree):
     assert re.search(r"::prepare\(const[^\n]*\n\{ // \}\n[^\n]*place_batch", text)
 
 
-def test_a_hook_of_an_older_release_or_that_a_merge_moved_comes_right(tree):
+def test_a_hook_of_an_older_release_or_that_a_merge_moved_is_corrected(tree):
     patch(tree)
     right = contents(tree)
     edit(tree / "src/llama-graph.cpp", "hooks::build_attention", "hooks::older_name")
