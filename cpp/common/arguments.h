@@ -1,4 +1,4 @@
-// Checks on what C callers pass, and structs that may be of another release's size.
+// Checks the arguments of C API calls, and copies structs whose size may be that of another release.
 #pragma once
 
 #include "cpp/common/error.h"
@@ -38,24 +38,25 @@ inline void require_at_least(int64_t value, int64_t low, const char * name) {
     }
 }
 
-// For sizes that are sound, but past what the library is made for.
+// Refuses a size that is valid in itself, but past a limit in docs/limits.md.
 inline void require_within_limit(int64_t value, int64_t limit, const char * name) {
     if (value > limit) {
         fail(GGML_PAGED_TOO_LARGE, name, " is ", value, " but the limit is ", limit);
     }
 }
 
-// Writes as much of `value` as the caller's struct has room for.
+// Writes as much of `value` as the caller's struct can hold.
 template <typename T>
 void write_struct(const T & value, T * out, size_t size, const char * name) {
     std::memcpy(&required(out, name), &value, std::min(size, sizeof(T)));
 }
 
-// For a call that may have nothing to give: `get` returns an optional, and runs only once the outputs are checked.
+// Implements a call that may have nothing to return. `get` returns an optional and may consume what it returns, so the
+// outputs and `size` are checked before it runs: otherwise the value would be lost.
 template <typename T, typename Get>
 void write_if_found(const Get & get, T * out, size_t size, bool * found, const char * name) {
     required(out, name);
-    require_range(static_cast<int64_t>(size), sizeof(int64_t), INT32_MAX, "size"); // or what is taken would be lost
+    require_range(static_cast<int64_t>(size), sizeof(int64_t), INT32_MAX, "size");
     bool & any = required(found, "found");
     const auto value = get();
     any = value.has_value();
@@ -72,7 +73,7 @@ void write_defaults(T defaults, T * out, size_t size) {
     }
 }
 
-// The caller's struct, with defaults for the fields that it is too old to have. NULL gives the defaults.
+// Returns the caller's struct, with defaults for the fields that it is too old to have. NULL gives the defaults.
 template <typename T>
 T read_params(const T * given, void (*set_defaults)(T *, size_t)) {
     T params;

@@ -1,8 +1,9 @@
+// Integer division and rounding, both upwards.
 #pragma once
 
 namespace ggml_paged {
 
-// Static, so that a copy compiled for one instruction set never stands in for another's.
+// These functions are static so that the linker never uses a copy that was compiled for another instruction set.
 
 template <typename T>
 static constexpr T ceil_div(T value, T divisor) {

@@ -1,3 +1,4 @@
+// An aligned scratch buffer of floats.
 #pragma once
 
 #include "cpp/common/arithmetic.h"
@@ -6,10 +7,10 @@
 
 namespace ggml_paged {
 
-// Floats that start on a cache line, left unwritten so that a page costs nothing until it is used.
+// The floats start on a cache line. They are left uninitialised, so that a page costs nothing until it is used.
 class FloatBuffer {
 public:
-    // Growing drops what it held.
+    // The contents are lost if the buffer has to grow.
     void reserve(size_t floats) {
         const size_t lines = ceil_div(floats * sizeof(float), sizeof(Line));
         if (lines > line_count_) {

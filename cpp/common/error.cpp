@@ -5,7 +5,7 @@
 
 namespace {
 
-// A fixed buffer, because one of the failures to report is a lack of memory.
+// The buffer has a fixed size, because one of the failures to report is a lack of memory.
 thread_local char last_error[2048];
 
 ggml_paged_status record(ggml_paged_status status, const char * message) {

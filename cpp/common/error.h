@@ -26,14 +26,15 @@ template <typename... Parts>
     throw Error(status, message.str());
 }
 
-// For our own calls of the C API.
+// Turns a failed status back into an exception, where the library calls its own C API.
 inline void require_ok(ggml_paged_status status) {
     if (status != GGML_PAGED_OK) {
         fail(status, ggml_paged_last_error());
     }
 }
 
-// Call from a catch block. Leaves the message for ggml_paged_last_error().
+// Returns the status for the exception being handled, and leaves its message for ggml_paged_last_error(). Call it from
+// a catch block.
 GGML_PAGED_API ggml_paged_status record_current_exception() noexcept;
 
 // The body of every C function runs inside this.
@@ -47,7 +48,7 @@ ggml_paged_status guard(const Body & body) noexcept {
     }
 }
 
-// For work that may be left undone. It says whether that was done, and leaves the last error as it is.
+// Runs optional work, and returns false if the work threw. The last error is left as it is.
 template <typename Body>
 bool try_or_skip(const Body & body) noexcept {
     try {

@@ -1,3 +1,4 @@
+// Computes a graph on ggml's CPU back end.
 #pragma once
 
 #include "cpp/common/error.h"
@@ -7,7 +8,7 @@
 
 namespace ggml_paged {
 
-// By way of ggml's registry, because the CPU's back end may be one that it loads at run time.
+// The back end is reached through ggml's registry, because ggml may load it at run time.
 class GgmlCpu {
 public:
     GgmlCpu() : backend_(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr)) {

@@ -1,3 +1,4 @@
+// Looks up a ggml type by its name.
 #pragma once
 
 #include "cpp/common/arguments.h"
@@ -8,6 +9,7 @@
 
 namespace ggml_paged {
 
+// Throws if there is no such type. `argument` is what the error message calls the name.
 inline ggml_type type_named(const char * name, const char * argument) {
     required(name, argument);
     for (int i = 0; i < GGML_TYPE_COUNT; ++i) {

@@ -1,3 +1,4 @@
+// The non-cryptographic hash of the prefix cache and the store.
 #pragma once
 
 #include <algorithm>
@@ -6,8 +7,8 @@
 
 namespace ggml_paged {
 
-// Quick, and no defence against an adversary. The prefix store's names and checksums are made with it, so a change is a
-// new version of that format.
+// The hash is fast, but no defence against an adversary. The prefix store's file names and checksums are made with it,
+// so changing it makes a new version of the store's format.
 inline uint64_t hash_bytes(uint64_t seed, const void * data, size_t bytes) {
     const auto mix = [](uint64_t value) {
         value *= 0x9e3779b97f4a7c15;
@@ -17,7 +18,11 @@ inline uint64_t hash_bytes(uint64_t seed, const void * data, size_t bytes) {
     for (size_t at = 0; at < bytes; at += sizeof(lanes)) {
         uint64_t words[4] = {};
         const char * from = static_cast<const char *>(data) + at;
-        bytes - at >= sizeof(words) ? std::memcpy(words, from, sizeof(words)) : std::memcpy(words, from, bytes - at);
+        if (bytes - at >= sizeof(words)) { // A copy of constant size compiles to plain loads.
+            std::memcpy(words, from, sizeof(words));
+        } else {
+            std::memcpy(words, from, bytes - at);
+        }
         for (int i = 0; i < 4; ++i) {
             lanes[i] = mix(lanes[i] ^ words[i]);
         }

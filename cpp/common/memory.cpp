@@ -9,7 +9,7 @@
 namespace ggml_paged {
 namespace {
 
-// The number after `label`, or with no label the file's first word.
+// Returns the number that follows `label` in the file, or with no label the number that the file starts with.
 std::optional<int64_t> number_in(const std::string & path, const std::string & label = "") {
     std::ifstream file(path);
     for (std::string word; !label.empty() && file >> word && word != label;) {
@@ -31,7 +31,7 @@ constexpr CgroupFiles versions[] = {
     {":memory:", "/sys/fs/cgroup/memory", "/memory.limit_in_bytes", "/memory.usage_in_bytes", "total_"},
 };
 
-// A limit may be on any of the group's ancestors.
+// Returns the bytes left under the tightest memory limit of the cgroup and its ancestors.
 int64_t left_in_cgroup(const std::string & root, const CgroupFiles & files, std::string group) {
     int64_t left = INT64_MAX;
     while (true) {
@@ -39,7 +39,8 @@ int64_t left_in_cgroup(const std::string & root, const CgroupFiles & files, std:
         folder.append(files.mount).append(group);
         if (const std::optional<int64_t> limit = number_in(folder + files.limit)) {
             int64_t used = number_in(folder + files.usage).value_or(0);
-            for (const char * pages : {"active_file", "inactive_file"}) { // MemAvailable counts both too.
+            // The page cache can be reclaimed, so it counts as available, as it does in MemAvailable.
+            for (const char * pages : {"active_file", "inactive_file"}) {
                 used -= number_in(folder + "/memory.stat", files.statistic_prefix + std::string(pages)).value_or(0);
             }
             left = std::min(left, *limit - std::max<int64_t>(used, 0));

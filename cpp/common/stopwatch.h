@@ -1,3 +1,4 @@
+// Measures elapsed time on a monotonic clock.
 #pragma once
 
 #include <chrono>
@@ -8,7 +9,7 @@ inline double now_in_seconds() {
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// Adds its lifetime to a total.
+// A stopwatch adds the seconds from its construction to its destruction to a total.
 class Stopwatch {
 public:
     explicit Stopwatch(double & total) : total_(total) {}

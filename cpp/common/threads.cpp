@@ -13,7 +13,7 @@
 namespace ggml_paged {
 namespace {
 
-// ggml's threads spin at barriers, so one too many costs far more than one too few.
+// ggml's threads spin at barriers, so one thread too many costs far more than one too few.
 int32_t usable_cores() {
     int64_t cores = std::thread::hardware_concurrency();
     if (int smt = 0; std::ifstream("/sys/devices/system/cpu/smt/active") >> smt && smt == 1) {

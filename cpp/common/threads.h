@@ -1,3 +1,4 @@
+// Chooses the number of CPU threads.
 #pragma once
 
 #include "ggml_paged/common.h"
@@ -6,7 +7,7 @@ namespace ggml_paged {
 
 constexpr int32_t max_threads = 512;
 
-// `requested`, checked; or for 0, one thread for each physical core that this process may use.
+// Returns `requested`, or for 0 the number of physical cores that this process may use. Throws if it is out of range.
 GGML_PAGED_API int32_t resolve_threads(int32_t requested);
 
 } // namespace ggml_paged

@@ -7,15 +7,16 @@
 namespace ggml_paged {
 
 Start start_from_index(const Tables & tables, const Request & request) {
-    using Place = PrefixCache::Place;
+    using Location = PrefixCache::Location;
     const int32_t block_size = tables.pool().block_size();
-    const int32_t most_blocks = (request.length() - 1) / block_size; // the last token is computed, for its logits
-    const std::vector<Place> places = tables.prefixes().locate(request.text, most_blocks);
-    const int32_t blocks = tables.prefixes().longest_resumable(places);
+    // The last token is always computed, because its logits are needed.
+    const int32_t max_blocks = (request.length() - 1) / block_size;
+    const std::vector<Location> locations = tables.prefixes().locate(request.text, max_blocks);
+    const int32_t blocks = tables.prefixes().longest_resumable(locations);
     Start start;
     start.tokens = blocks * block_size;
-    start.blocks =
-        ceil_div(request.length(), block_size) - std::count(places.begin(), places.begin() + blocks, Place::in_use);
+    start.blocks = ceil_div(request.length(), block_size) -
+                   std::count(locations.begin(), locations.begin() + blocks, Location::in_use);
     start.shares = true;
     return start;
 }

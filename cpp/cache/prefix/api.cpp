@@ -1,3 +1,4 @@
+// Implements the C API of ggml_paged/prefix.h.
 #include "cpp/cache/handle.h"
 #include "cpp/common/arguments.h"
 #include "ggml_paged/prefix.h"
@@ -37,13 +38,15 @@ ggml_paged_status ggml_paged_cache_match(ggml_paged_cache * const * caches, int3
         const Prefix given = read_prefix(prefix);
         const int32_t block_size = tables_of(caches[0]).pool().block_size();
         int32_t blocks = std::max(0, given.length() - 1) / block_size;
-        std::vector<std::vector<PrefixCache::Place>> places;
+        std::vector<std::vector<PrefixCache::Location>> locations;
         for (int32_t i = 0; i < count; ++i) {
             require_range(tables_of(caches[i]).pool().block_size(), block_size, block_size, "each cache's block_size");
-            places.push_back(tables_of(caches[i]).prefixes().locate(given, blocks));
+            locations.push_back(tables_of(caches[i]).prefixes().locate(given, blocks));
         }
+        // Shorten the prefix until every cache can resume after it. Under a sliding window, a cache that can resume
+        // after a longer prefix may not after a shorter one, so all are asked again.
         for (int32_t i = 0; i < count;) {
-            if (tables_of(caches[i]).prefixes().can_resume(places[i], blocks)) {
+            if (tables_of(caches[i]).prefixes().can_resume(locations[i], blocks)) {
                 ++i;
             } else {
                 --blocks;

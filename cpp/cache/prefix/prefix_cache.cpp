@@ -7,45 +7,59 @@
 #include <utility>
 
 namespace ggml_paged {
+namespace {
+
+// A walk follows a prefix down the tree, one block at a time.
+struct Walk {
+    const PrefixTree::Node * node = nullptr; // null once the prefix has left the tree
+    uint64_t hash = 0;                       // valid even then, since the store may still have the block
+    bool started = false;
+
+    void step(const PrefixTree & tree, const std::string & key) {
+        hash = tree.hash_after(hash, key);
+        node = !started || node != nullptr ? tree.find(node, hash, key) : nullptr;
+        started = true;
+    }
+};
+
+} // namespace
 
 Swap & PrefixCache::set_swap(const ggml_paged_swap_params & params) {
     swap_ = std::make_unique<Swap>(params, tables_.pool().block_size(), tree_);
     return *swap_;
 }
 
-std::vector<PrefixCache::Place> PrefixCache::locate(const Prefix & prefix, int32_t blocks) const {
+std::vector<PrefixCache::Location> PrefixCache::locate(const Prefix & prefix, int32_t blocks) const {
     const Pool & pool = tables_.pool();
-    std::vector<Place> places;
-    const Node * node = nullptr;
-    uint64_t hash = 0;
+    std::vector<Location> locations;
+    Walk walk;
     for (int32_t i = 0; i < blocks; ++i) {
-        const std::string key = prefix.block_key(i, pool.block_size());
-        hash = tree_.hash_after(hash, key);
-        node = i == 0 || node != nullptr ? tree_.find(node, hash, key) : nullptr;
+        walk.step(tree_, prefix.block_key(i, pool.block_size()));
+        const Node * node = walk.node;
         if (node != nullptr && node->block >= 0) {
-            places.push_back(pool.fill(node->block) > 0 ? Place::in_use : Place::cached);
-        } else if (swap_ && swap_->has(hash)) {
-            places.push_back(Place::swapped);
+            locations.push_back(pool.fill(node->block) > 0 ? Location::in_use : Location::cached);
+        } else if (swap_ && swap_->has(walk.hash)) {
+            locations.push_back(Location::swapped);
         } else if (tables_.window() > 0) {
-            places.push_back(Place::nowhere);
+            locations.push_back(Location::nowhere);
         } else {
             break;
         }
     }
-    return places;
+    return locations;
 }
 
-bool PrefixCache::can_resume(const std::vector<Place> & places, int32_t blocks) const {
-    if (static_cast<size_t>(blocks) > places.size()) {
+bool PrefixCache::can_resume(const std::vector<Location> & locations, int32_t blocks) const {
+    if (static_cast<size_t>(blocks) > locations.size()) {
         return false;
     }
     const int32_t first = tables_.first_block_needed(blocks * tables_.pool().block_size());
-    return std::count(places.begin() + first, places.begin() + blocks, Place::nowhere) == 0;
+    return std::count(locations.begin() + first, locations.begin() + blocks, Location::nowhere) == 0;
 }
 
-int32_t PrefixCache::longest_resumable(const std::vector<Place> & places) const {
-    auto blocks = static_cast<int32_t>(places.size());
-    while (!can_resume(places, blocks)) {
+int32_t PrefixCache::longest_resumable(const std::vector<Location> & locations) const {
+    auto blocks = static_cast<int32_t>(locations.size());
+    while (!can_resume(locations, blocks)) {
         --blocks;
     }
     return blocks;
@@ -58,7 +72,7 @@ int32_t PrefixCache::attach(int32_t sequence, const Prefix & prefix, int32_t blo
     try {
         for (Node *& last = published_[sequence]; attached < blocks; ++attached) {
             last = tree_.descend(last, prefix.block_key(attached, block_size), prefix.storable);
-            if (attached >= first && !bring(*last)) {
+            if (attached >= first && !ensure_in_pool(*last)) {
                 break;
             }
             tables_.attach(sequence, attached >= first ? last->block : -1,
@@ -68,7 +82,8 @@ int32_t PrefixCache::attach(int32_t sequence, const Prefix & prefix, int32_t blo
         tables_.release(sequence);
         throw;
     }
-    if (attached < blocks && first > 0) { // an earlier point would need blocks that were skipped
+    // Under a sliding window, a shorter prefix would need blocks that the loop skipped.
+    if (attached < blocks && first > 0) {
         tables_.release(sequence);
         return 0;
     }
@@ -76,11 +91,12 @@ int32_t PrefixCache::attach(int32_t sequence, const Prefix & prefix, int32_t blo
     return attached;
 }
 
-bool PrefixCache::bring(Node & node) {
+// Swaps the node's block in, unless the pool has it. Returns false if the block cannot be had.
+bool PrefixCache::ensure_in_pool(Node & node) {
     if (node.block >= 0 || !swap_ || !swap_->has(node.hash)) {
         return node.block >= 0;
     }
-    // Read before anything is evicted, which could push this very block out of its tier.
+    // Fetch the KV before evicting, because an eviction could push this very block out of its tier.
     const std::optional<std::string> content = swap_->fetch(node);
     if (!content) {
         return false;
@@ -103,7 +119,7 @@ void PrefixCache::publish(int32_t sequence, const Prefix & prefix, int32_t compu
         bound.reserve(std::max(0, computed / block_size - first));
         for (int32_t i = first; i < computed / block_size; ++i) {
             last = tree_.descend(last, prefix.block_key(i, block_size), prefix.storable);
-            if (offer(*last, tables_.whole_block(sequence, i))) {
+            if (try_bind(*last, tables_.whole_block(sequence, i))) {
                 bound.push_back(last);
             }
         }
@@ -116,11 +132,12 @@ void PrefixCache::publish(int32_t sequence, const Prefix & prefix, int32_t compu
     }
 }
 
-bool PrefixCache::offer(Node & node, int32_t block) {
+// Makes `block` the node's block. Returns false if the block cannot be published, or the node has one that is in use.
+bool PrefixCache::try_bind(Node & node, int32_t block) {
     if (block < 0 || tables_.pool().is_pinned(block)) {
         return false;
     }
-    // A twin that nobody uses gives way, which frees its block.
+    // If a cached block has the same KV, the new block replaces it, which frees the cached block.
     if (node.block >= 0 && tables_.pool().fill(node.block) == 0) {
         unbind(node);
     }
@@ -131,7 +148,7 @@ bool PrefixCache::offer(Node & node, int32_t block) {
     return true;
 }
 
-void PrefixCache::withdraw(int32_t sequence) noexcept {
+void PrefixCache::unpublish(int32_t sequence) noexcept {
     const auto found = published_.find(sequence);
     for (Node * node = found != published_.end() ? found->second : nullptr; node != nullptr; node = node->parent) {
         if (node->block >= 0) {
@@ -150,12 +167,10 @@ void PrefixCache::discard(const Prefix & prefix, int32_t first) {
     const Pool & pool = tables_.pool();
     std::vector<int32_t> cached;
     std::vector<const Node *> known;
-    const Node * node = nullptr;
-    uint64_t hash = 0;
+    Walk walk;
     for (int32_t i = 0; i < prefix.length() / pool.block_size(); ++i) {
-        const std::string key = prefix.block_key(i, pool.block_size());
-        hash = tree_.hash_after(hash, key);
-        node = i == 0 || node != nullptr ? tree_.find(node, hash, key) : nullptr;
+        walk.step(tree_, prefix.block_key(i, pool.block_size()));
+        const Node * node = walk.node;
         if (i >= first && node != nullptr && node->block >= 0 && pool.fill(node->block) == 0) {
             cached.push_back(node->block);
         }
@@ -163,7 +178,7 @@ void PrefixCache::discard(const Prefix & prefix, int32_t first) {
             known.push_back(node);
         }
     }
-    // From the head, because dropping a node may free those before it, but never one after it.
+    // Start at the head, because dropping a node may free its ancestors, but never its descendants.
     for (const Node * dropped : known) {
         swap_->drop_from_host(*dropped);
     }
@@ -174,12 +189,13 @@ void PrefixCache::discard(const Prefix & prefix, int32_t first) {
 
 void PrefixCache::purge(const Prefix & prefix, std::optional<int32_t> sequence) noexcept {
     if (sequence) {
-        withdraw(*sequence);
+        unpublish(*sequence);
     }
     try_or_skip([&] { discard(prefix, 0); });
 }
 
-// From the tail to the head, so that eviction spares the part of a prefix that others are likeliest to share.
+// The blocks join the LRU queue tail first, so that eviction spares the head of a prefix, which is likeliest to be
+// shared.
 void PrefixCache::rewind(int32_t sequence, int32_t blocks) noexcept {
     const auto found = published_.find(sequence);
     if (found == published_.end()) {
@@ -191,8 +207,8 @@ void PrefixCache::rewind(int32_t sequence, int32_t blocks) noexcept {
             tables_.pool_.touch(kept->block);
         }
     }
-    PrefixTree::hold(kept);
-    tree_.let_go(std::exchange(found->second, kept));
+    PrefixTree::retain(kept);
+    tree_.release(std::exchange(found->second, kept));
     if (kept == nullptr) {
         published_.erase(found);
     }
@@ -201,12 +217,16 @@ void PrefixCache::rewind(int32_t sequence, int32_t blocks) noexcept {
 void PrefixCache::make_room(int64_t blocks) noexcept {
     const Pool & pool = tables_.pool();
     while (pool.free_blocks() < blocks && pool.cached_blocks() > 0) {
-        Node & node = *by_block_[pool.oldest_cached()];
-        if (swap_) {
-            try_or_skip([&] { swap_->swap_out(node); });
-        }
-        unbind(node);
+        evict(*by_block_[pool.oldest_cached()]);
     }
+}
+
+// Frees a cached block. Its KV is swapped out first if a tier takes it, and otherwise must be recomputed when needed.
+void PrefixCache::evict(Node & node) noexcept {
+    if (swap_) {
+        try_or_skip([&] { swap_->swap_out(node); });
+    }
+    unbind(node);
 }
 
 void PrefixCache::save() const {
@@ -222,14 +242,14 @@ void PrefixCache::bind(Node & node, int32_t block) {
     by_block_.resize(std::max<size_t>(by_block_.size(), block + 1));
     by_block_[block] = &node;
     node.block = block;
-    PrefixTree::hold(&node);
+    PrefixTree::retain(&node);
     tables_.pool_.pin(block);
 }
 
 void PrefixCache::unbind(Node & node) noexcept {
     tables_.pool_.unpin(node.block);
     by_block_[std::exchange(node.block, -1)] = nullptr;
-    tree_.let_go(&node);
+    tree_.release(&node);
 }
 
 } // namespace ggml_paged

@@ -1,3 +1,4 @@
+// Prefix caching: lets a sequence start from whole blocks that another sequence computed, and evicts cached blocks.
 #pragma once
 
 #include "cpp/cache/prefix/prefix.h"
@@ -10,15 +11,14 @@ namespace ggml_paged {
 
 class Tables;
 
-// Lets a sequence start from whole blocks that another computed. They may be in use, cached in the pool, or swapped
-// out.
+// A sequence publishes its whole blocks, and a later sequence with the same prefix attaches them. A published block is
+// in use while a sequence holds it, then cached until it is evicted, and after that swapped out or lost.
 //
-// Swapping is no separate thing: a preempted sequence's blocks become cached, and a cached block is copied out only
-// when the pool needs its place.
+// Preemption needs no swapping of its own: a preempted sequence's blocks become cached, and a cached block is swapped
+// out only when it is evicted.
 class GGML_PAGED_API PrefixCache {
 public:
-    // Where each of a prefix's blocks is.
-    enum class Place : uint8_t { nowhere, swapped, cached, in_use };
+    enum class Location : uint8_t { nowhere, swapped, cached, in_use };
 
     PrefixCache(Tables & tables, HashFunction hash) : tables_(tables), tree_(hash) {}
 
@@ -28,33 +28,38 @@ public:
     Swap * swap() const { return swap_.get(); }
     const char * take_warning() const { return swap_ ? swap_->take_warning() : nullptr; }
 
-    // Of the first `blocks`, or of fewer if no later one could be of use.
-    std::vector<Place> locate(const Prefix & prefix, int32_t blocks) const;
+    // Returns where each of the prefix's first `blocks` blocks is. Without a sliding window the list ends before the
+    // first missing block, because no later block could be used.
+    std::vector<Location> locate(const Prefix & prefix, int32_t blocks) const;
 
-    // Whether all is there that the token after `blocks` needs.
-    bool can_resume(const std::vector<Place> & places, int32_t blocks) const;
-    int32_t longest_resumable(const std::vector<Place> & places) const;
+    // True if every block that the token after the first `blocks` attends to is in the pool or swapped out.
+    bool can_resume(const std::vector<Location> & locations, int32_t blocks) const;
 
-    // Gives an empty sequence those blocks, which can_resume has approved. Returns how many it got: fewer if one cannot
-    // be swapped in.
+    // Returns the largest number of blocks for which can_resume is true.
+    int32_t longest_resumable(const std::vector<Location> & locations) const;
+
+    // Gives an empty sequence the prefix's first `blocks` blocks, for which can_resume must be true. Returns how many
+    // blocks the sequence got, which is fewer if a block cannot be swapped in.
     int32_t attach(int32_t sequence, const Prefix & prefix, int32_t blocks);
 
-    // Offers the whole blocks among the sequence's first `computed` tokens: all, or if it throws none.
+    // Shares the whole blocks among the sequence's first `computed` tokens. If this throws, it has shared no new block.
     void publish(int32_t sequence, const Prefix & prefix, int32_t computed);
 
-    // The block is about to change, so it no longer stands for a prefix. It may never have.
+    // Takes a block whose KV is about to change out of the index. Does nothing if the block is not published.
     void forget(int32_t block) noexcept;
 
-    // Drops the prefix's blocks from `first` on, if they are cached or in host memory.
+    // Drops the prefix's blocks from number `first` on, if they are cached or in host memory, without swapping them
+    // out.
     void discard(const Prefix & prefix, int32_t first);
 
-    // Leaves nothing of a private request in the pool's cache or in host memory. `sequence` is its own, if it has one.
+    // Removes all of a private request's blocks from the index and from host memory. `sequence` is the request's
+    // sequence, if it has one.
     void purge(const Prefix & prefix, std::optional<int32_t> sequence) noexcept;
 
-    // The sequence has just been cut to that many whole blocks.
+    // Records that the sequence has just been truncated to `blocks` whole blocks.
     void rewind(int32_t sequence, int32_t blocks) noexcept;
 
-    // Evicts, the least recently used first, until that many blocks are free or none is cached.
+    // Evicts cached blocks in LRU order, until `blocks` blocks are free or no block is cached.
     void make_room(int64_t blocks) noexcept;
 
     // Writes every known block that is storable to the store on disk.
@@ -63,16 +68,17 @@ public:
 private:
     using Node = PrefixTree::Node;
 
-    void withdraw(int32_t sequence) noexcept;
-    bool bring(Node & node);
-    bool offer(Node & node, int32_t block);
+    void evict(Node & node) noexcept;
+    void unpublish(int32_t sequence) noexcept;
+    bool ensure_in_pool(Node & node);
+    bool try_bind(Node & node, int32_t block);
     void bind(Node & node, int32_t block);
     void unbind(Node & node) noexcept;
 
     Tables & tables_;
     PrefixTree tree_;
-    std::vector<Node *> by_block_;                  // as far as blocks have been published
-    std::unordered_map<int32_t, Node *> published_; // each sequence's last node
+    std::vector<Node *> by_block_;                  // the node of each published block, else null
+    std::unordered_map<int32_t, Node *> published_; // the last node that each sequence shares
     std::unique_ptr<Swap> swap_;
 };
 

@@ -5,7 +5,7 @@
 
 namespace ggml_paged {
 
-// Left to their destructors, a long chain's nodes would overflow the stack.
+// Each chain is freed in a loop, because recursive destructors would overflow the stack on a long prefix.
 PrefixTree::~PrefixTree() {
     for (auto & [hash, node] : branches_) {
         while (node) {
@@ -39,21 +39,21 @@ PrefixTree::Node * PrefixTree::descend(Node * parent, std::string key, bool stor
         } else {
             branches_.emplace(hash, std::move(made));
         }
-        hold(parent);
+        retain(parent);
     }
-    hold(child);
-    let_go(parent);
+    retain(child);
+    release(parent);
     return child;
 }
 
-void PrefixTree::hold(Node * node) noexcept {
+void PrefixTree::retain(Node * node) noexcept {
     if (node != nullptr) {
-        ++node->holders;
+        ++node->references;
     }
 }
 
-void PrefixTree::let_go(Node * node) noexcept {
-    while (node != nullptr && --node->holders == 0) {
+void PrefixTree::release(Node * node) noexcept {
+    while (node != nullptr && --node->references == 0) {
         Node * const parent = node->parent;
         if (parent != nullptr && parent->child.get() == node) {
             parent->child.reset();

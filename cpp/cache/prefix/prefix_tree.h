@@ -1,3 +1,4 @@
+// The index of known prefixes: a tree with one node for each block, which does the job of a radix tree.
 #pragma once
 
 #include "ggml_paged/common.h"
@@ -10,20 +11,20 @@ namespace ggml_paged {
 
 using HashFunction = uint64_t (*)(uint64_t seed, const void * data, size_t bytes);
 
-// The known prefixes, a node for each block. The hash only finds a node: what makes it the right one is its key and its
-// parent. A node lives while it is held, or has a child, so a chain outlasts the eviction of its blocks.
+// A hash only finds a node: the node's key and parent confirm the match. A node lives while it has a reference, and
+// each child counts as one, so a node outlasts the eviction of its block if a later block is still known.
 class PrefixTree {
 public:
     struct Node {
         Node * parent;
         std::string key;
-        uint64_t hash; // of all the keys from the first
+        uint64_t hash; // chained over the keys from the first block to this one
         size_t whole_key_bytes;
-        int32_t blocks;     // up to and with this one
-        bool storable;      // as its prefix is
-        int32_t block = -1; // in the pool
-        int32_t holders = 0;
-        std::unique_ptr<Node> child = nullptr; // any further ones are in `branches_`
+        int32_t blocks;     // the node's depth: 1 for a prefix's first block
+        bool storable;      // see Prefix::storable
+        int32_t block = -1; // -1 unless the block is in the pool
+        int32_t references = 0;
+        std::unique_ptr<Node> child = nullptr; // Further children are in `branches_`.
     };
 
     explicit PrefixTree(HashFunction hash) : hash_(hash) {}
@@ -35,22 +36,25 @@ public:
         return hash_(previous, key.data(), key.size());
     }
 
-    // A null parent stands before the first block.
+    // Returns the child of `parent` with this key, or null. For a prefix's first block, `parent` is null.
     const Node * find(const Node * parent, uint64_t hash, const std::string & key) const;
 
-    // Makes the child if need be. The caller's hold on `parent` becomes one on the child.
+    // Returns the child with this key, and makes it if need be. The caller's reference moves from `parent` to the
+    // child.
     Node * descend(Node * parent, std::string key, bool storable);
 
-    static void hold(Node * node) noexcept;
-    void let_go(Node * node) noexcept;
+    // These count references, and accept null. Releasing a node's last reference frees it and releases its parent.
+    static void retain(Node * node) noexcept;
+    void release(Node * node) noexcept;
 
-    // The keys from the first to this one, end to end.
+    // Returns the concatenated keys of the node's ancestors and the node, from the prefix's first block on.
     static std::string whole_key(const Node & node);
 
 private:
     HashFunction hash_;
 
-    // Most nodes are an only child, and stay out of this table, which would outgrow the processor's caches.
+    // This table owns the roots and every child that is not its parent's `child`. Most nodes are an only child and stay
+    // out of the table, which would otherwise outgrow the CPU's caches.
     std::unordered_multimap<uint64_t, std::unique_ptr<Node>> branches_;
 };
 

@@ -1,3 +1,5 @@
+// The prefix store: KV blocks in a folder on disk, for this process and later ones. docs/prefix-cache.md gives the
+// format.
 #pragma once
 
 #include "cpp/cache/lru.h"
@@ -10,43 +12,47 @@
 
 namespace ggml_paged {
 
-// Blocks of KV in a folder, a file each, for this process and later ones. docs/prefix-cache.md has the format.
-//
-// A file stands alone: it names its model and its whole prefix. So any of them may go missing, and processes may share
-// the folder. Each counts towards the cap the files that it found at the start, and those that it wrote.
+// Each block is one file, which names its model and its whole prefix. So any file may go missing, and processes may
+// share the folder. A process counts towards `max_bytes` only the files that it found at the start and those that it
+// wrote, and evicts them in LRU order.
 class Store {
 public:
     // Throws if the folder cannot be made, or is not private.
-    Store(const std::filesystem::path & folder, int64_t most_bytes, std::string model, size_t block_bytes);
+    Store(const std::filesystem::path & folder, int64_t max_bytes, std::string model, size_t block_bytes);
 
-    // On what it found at the start.
-    const std::vector<std::string> & remarks() const { return remarks_; }
+    // Returns the warnings about what the folder held when the store was opened.
+    const std::vector<std::string> & warnings() const { return warnings_; }
 
     int64_t bytes() const { return files_.bytes(); }
     bool has(uint64_t hash) const { return files_.has(name_of(hash)); }
 
+    // Returns the size of the file for a block whose whole prefix has a key of `key_bytes`.
     int64_t file_bytes(size_t key_bytes) const;
 
-    // Makes the block's file the last used, for later processes too. False if there is none.
+    // Marks the block's file as the most recently used, for later processes too. Returns false if there is no such
+    // file.
     bool touch(uint64_t hash);
 
-    // Both throw, with the file and the cause. A file that cannot be trusted is removed.
+    // Evicts other files if the store is full. Throws, with the cause, if the file cannot be written.
     void write(uint64_t hash, const std::string & key, const std::string & content);
+
+    // Returns the block's KV, or nothing if the store lacks it. If the file cannot be trusted, this removes it and
+    // throws.
     std::optional<std::string> read(uint64_t hash, const std::string & key);
 
 private:
     void scan();
-    void shrink_to(int64_t bytes);
+    void evict_down_to(int64_t bytes);
     void remove(const std::string & name);
     std::string name_of(uint64_t hash) const;
 
     std::filesystem::path folder_;
-    int64_t most_bytes_;
+    int64_t max_bytes_;
     std::string model_;
     size_t block_bytes_;
     std::string model_tag_;
     Lru<std::string, std::monostate> files_;
-    std::vector<std::string> remarks_;
+    std::vector<std::string> warnings_;
 };
 
 } // namespace ggml_paged

@@ -8,10 +8,10 @@
 namespace ggml_paged {
 namespace {
 
-constexpr size_t most_warnings = 16;
+constexpr size_t max_warnings = 16;
 constexpr int64_t max_store_bytes = int64_t{1} << 44;
 
-// Against one slow call, such as the first.
+// Updates a moving average, so that one slow call, such as the first, does not decide the estimate.
 void blend(double & estimate, double measured) {
     estimate += (measured - estimate) / 8;
 }
@@ -35,14 +35,14 @@ Swap::Swap(const ggml_paged_swap_params & params, int32_t block_size, PrefixTree
     }
     const std::string model = params.model_id + (", blocks of " + std::to_string(block_size));
     store_ = std::make_unique<Store>(params.store_path, params.store_bytes, model, params.block_bytes);
-    for (const std::string & remark : store_->remarks()) {
-        warn(remark);
+    for (const std::string & warning : store_->warnings()) {
+        warn(warning);
     }
 }
 
 Swap::~Swap() {
     for (const auto & entry : host_.entries()) {
-        tree_.let_go(entry.value.node);
+        tree_.release(entry.value.node);
     }
 }
 
@@ -51,27 +51,32 @@ void Swap::note_token_seconds(double seconds) {
     block_seconds_ = block_seconds_ == 0 ? measured : block_seconds_ + (measured - block_seconds_) / 4;
 }
 
-// The way back takes about as long as the way out. A tier that is left out is tried again by and by.
-bool Swap::pays(double & store_seconds) const {
-    if (params_.always || block_seconds_ == 0 || 2 * store_seconds < block_seconds_) {
+// Swapping in takes about as long as swapping out, hence the factor of 2. The estimate for a tier that is skipped
+// decays, so that the tier is tried again in time.
+bool Swap::is_faster_than_recompute(double & tier_seconds) const {
+    if (params_.always || block_seconds_ == 0 || 2 * tier_seconds < block_seconds_) {
         return true;
     }
-    store_seconds *= 0.99;
+    tier_seconds *= 0.99;
     return false;
 }
 
+bool Swap::belongs_in_host() {
+    return always_uses_host_ || is_faster_than_recompute(copy_seconds_);
+}
+
 bool Swap::belongs_in_store(const Node & node) {
-    return store_ && node.storable && !store_->has(node.hash) && pays(disk_seconds_);
+    return store_ && node.storable && !store_->has(node.hash) && is_faster_than_recompute(disk_seconds_);
 }
 
 void Swap::swap_out(Node & node) {
     const bool to_host = params_.host_bytes > 0;
-    if (has(node.hash) || !(to_host ? always_uses_host_ || pays(copy_seconds_) : belongs_in_store(node))) {
+    if (has(node.hash) || !(to_host ? belongs_in_host() : belongs_in_store(node))) {
         return;
     }
     std::optional<std::string> content = copy_out(node);
     if (content && to_host) {
-        hold(node, std::move(*content));
+        add_to_host(node, std::move(*content));
     } else if (content) {
         write_to_store(node, *content);
     }
@@ -89,32 +94,37 @@ std::optional<std::string> Swap::copy_out(const Node & node) {
     return content;
 }
 
-void Swap::hold(Node & node, std::string content) {
+void Swap::add_to_host(Node & node, std::string content) {
     const auto bytes = static_cast<int64_t>(node.key.size() + content.size());
     host_.add({node.hash, {&node, std::move(content)}, bytes});
-    PrefixTree::hold(&node);
+    PrefixTree::retain(&node);
     while (host_.bytes() > params_.host_bytes) {
-        const Held & oldest = host_.entries().front().value;
-        try_or_skip([&] {
-            if (belongs_in_store(*oldest.node)) {
-                write_to_store(*oldest.node, oldest.content);
-            }
-        });
-        drop_from_host(*oldest.node);
+        evict_from_host();
     }
 }
 
-// Counts as a use of the block.
-const Swap::Held * Swap::in_host(const Node & node) {
+// Evicts the least recently used block from host memory, to the store if it belongs there.
+void Swap::evict_from_host() {
+    const HostBlock & oldest = host_.entries().front().value;
+    try_or_skip([&] {
+        if (belongs_in_store(*oldest.node)) {
+            write_to_store(*oldest.node, oldest.content);
+        }
+    });
+    drop_from_host(*oldest.node);
+}
+
+// Returns null if host memory lacks the block. A lookup counts as a use in the LRU order.
+const Swap::HostBlock * Swap::find_in_host(const Node & node) {
     const auto * entry = host_.use(node.hash);
     return entry != nullptr && entry->value.node == &node ? &entry->value : nullptr;
 }
 
 void Swap::drop_from_host(const Node & node) {
-    if (const Held * held = in_host(node)) {
+    if (const HostBlock * held = find_in_host(node)) {
         Node * const dropped = held->node;
         host_.remove(node.hash);
-        tree_.let_go(dropped);
+        tree_.release(dropped);
     }
 }
 
@@ -128,8 +138,8 @@ void Swap::write_to_store(const Node & node, const std::string & content) {
     }
 }
 
-// A block is of no use without those before it. So the heads are written first, in case the process is killed or the
-// store fills, and are then marked as the last used, so that they are also the last to be evicted.
+// A block is of no use without the blocks before it. So the head of each prefix is written first, in case the process
+// is killed or the store fills, and is then marked as the most recently used, so that it is evicted last.
 void Swap::save(std::vector<const Node *> nodes) {
     for (const auto & entry : host_.entries()) {
         if (entry.value.node->block < 0) {
@@ -141,10 +151,10 @@ void Swap::save(std::vector<const Node *> nodes) {
     std::sort(nodes.begin(), nodes.end(), [](const Node * a, const Node * b) { return a->blocks < b->blocks; });
 
     size_t saved = 0;
-    for (int64_t room = params_.store_bytes; saved < nodes.size(); ++saved) {
+    for (int64_t bytes_left = params_.store_bytes; saved < nodes.size(); ++saved) {
         const Node & node = *nodes[saved];
-        room -= store_->file_bytes(node.whole_key_bytes);
-        if (room < 0 && saved > 0) { // A store that is too small for one block gets the write's warning.
+        bytes_left -= store_->file_bytes(node.whole_key_bytes);
+        if (bytes_left < 0 && saved > 0) { // A store that is too small for one block gets the write's warning.
             break;
         }
         if (store_->touch(node.hash)) {
@@ -161,7 +171,7 @@ void Swap::save(std::vector<const Node *> nodes) {
 }
 
 std::optional<std::string> Swap::fetch(const Node & node) {
-    if (const Held * held = in_host(node)) {
+    if (const HostBlock * held = find_in_host(node)) {
         return held->content;
     }
     try {
@@ -192,7 +202,7 @@ void Swap::add_to(ggml_paged_cache_stats & stats) const {
 void Swap::warn(const std::string & text) {
     ++failures_;
     const std::string warning = text + "; such prefixes are computed again";
-    if (warnings_.size() < most_warnings && warning != (warnings_.empty() ? taken_warning_ : warnings_.back())) {
+    if (warnings_.size() < max_warnings && warning != (warnings_.empty() ? taken_warning_ : warnings_.back())) {
         warnings_.push_back(warning);
     }
 }

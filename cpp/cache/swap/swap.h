@@ -1,3 +1,4 @@
+// The tiers below the pool: host memory and the store on disk.
 #pragma once
 
 #include "cpp/cache/prefix/prefix_tree.h"
@@ -9,13 +10,13 @@
 
 namespace ggml_paged {
 
-// Where evicted blocks go: to host memory, and from there to the store on disk. Whatever fails here only costs a
-// recompute, and leaves a warning.
+// A block that the pool evicts is swapped out to host memory, and a block that host memory evicts goes to the store.
+// A failure here fails no call: it costs a recompute and leaves a warning.
 class GGML_PAGED_API Swap {
 public:
     using Node = PrefixTree::Node;
 
-    // A block in host memory holds its node in `tree`, which must outlive this object.
+    // A block in host memory keeps a reference to its node in `tree`, which must outlive this object.
     Swap(const ggml_paged_swap_params & params, int32_t block_size, PrefixTree & tree);
     Swap(const Swap &) = delete;
     Swap & operator=(const Swap &) = delete;
@@ -23,38 +24,46 @@ public:
 
     bool has_store() const { return store_ != nullptr; }
 
-    // By the hash alone. `fetch` compares the key.
+    // True if a tier has a block with this hash. Only `fetch` confirms that the block is the right one.
     bool has(uint64_t hash) const { return host_.has(hash) || (store_ && store_->has(hash)); }
 
+    // Copies a block that is about to be evicted to the first tier, unless a tier has it or recomputing it is faster.
     void swap_out(Node & node);
+
+    // Returns the block's KV from host memory or the store, or nothing if neither has it.
     std::optional<std::string> fetch(const Node & node);
+
+    // Copies fetched KV into a block of the pool. Returns false if the copy fails.
     bool swap_in(const std::string & content, int32_t block);
+
     void drop_from_host(const Node & node);
 
-    // Writes these blocks of the pool to the store, and those in host memory, whatever that costs.
+    // Writes the given blocks of the pool, and the blocks in host memory, to the store, however slow the store is.
     void save(std::vector<const Node *> nodes);
 
-    // What computing a token takes. A tier that takes longer than that to store a token and bring it back is left out.
+    // Records how long prefill takes for one token. A tier is skipped while swapping out and in again takes longer.
     void note_token_seconds(double seconds);
 
-    // Exempts host memory from that rule.
+    // From now on, blocks are swapped out to host memory even when recomputing them would be faster.
     void always_use_host() { always_uses_host_ = true; }
 
     void add_to(ggml_paged_cache_stats & stats) const;
 
-    // Null if there is none. Valid until the next call.
+    // Returns the oldest warning, or null if there is none. The string is valid until the next call.
     const char * take_warning();
 
 private:
-    struct Held {
+    struct HostBlock {
         Node * node;
         std::string content;
     };
 
-    bool pays(double & store_seconds) const;
+    bool is_faster_than_recompute(double & tier_seconds) const;
     std::optional<std::string> copy_out(const Node & node);
-    const Held * in_host(const Node & node);
-    void hold(Node & node, std::string content);
+    const HostBlock * find_in_host(const Node & node);
+    void add_to_host(Node & node, std::string content);
+    void evict_from_host();
+    bool belongs_in_host();
     bool belongs_in_store(const Node & node);
     void write_to_store(const Node & node, const std::string & content);
     void warn(const std::string & text);
@@ -63,10 +72,11 @@ private:
     int32_t block_size_;
     PrefixTree & tree_;
     bool always_uses_host_ = false;
-    Lru<uint64_t, Held> host_;
-    std::unique_ptr<Store> store_; // may be null
+    Lru<uint64_t, HostBlock> host_;
+    std::unique_ptr<Store> store_; // null without a store
 
-    // For one block. 0: not measured yet.
+    // These estimate the time to compute one block, to copy it to host memory, and to copy it to disk. Each is 0 until
+    // it has been measured.
     double block_seconds_ = 0;
     double copy_seconds_ = 0;
     double disk_seconds_ = 0;

@@ -1,39 +1,32 @@
 #include "cpp/llama/memory/lazy_memory.h"
 
 #include "cpp/common/arithmetic.h"
+#include "cpp/common/pages.h"
 #include "cpp/llama/options.h"
 
 #include <ggml-backend-impl.h>
 #include <ggml-paged-hooks.h>
-
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <cstring>
 
 namespace ggml_paged {
 namespace {
 
-size_t page_bytes() {
-    static const auto bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-    return bytes;
-}
-
 void clear(ggml_backend_buffer_t buffer, uint8_t value) {
-    if (value != 0 || madvise(buffer->context, buffer->size, MADV_DONTNEED) != 0) {
+    if (value != 0 || !discard_pages(buffer->context, buffer->size)) {
         std::memset(buffer->context, value, buffer->size);
     }
 }
 
 ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t bytes) {
-    void * data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data == MAP_FAILED) {
+    void * data = map_pages(bytes);
+    if (data == nullptr) {
         return nullptr;
     }
     ggml_backend_buffer_t buffer = ggml_backend_cpu_buffer_from_ptr(data, bytes);
     buffer->buft = type;
     buffer->iface.clear = clear;
-    buffer->iface.free_buffer = [](ggml_backend_buffer_t self) { munmap(self->context, self->size); };
+    buffer->iface.free_buffer = [](ggml_backend_buffer_t self) { unmap_pages(self->context, self->size); };
     return buffer;
 }
 
@@ -52,17 +45,14 @@ void drop_pages(void * data, size_t bytes) {
     const auto address = reinterpret_cast<size_t>(data);
     const size_t skipped = round_up(address, page_bytes()) - address;
     if (bytes > skipped) {
-        madvise(static_cast<char *>(data) + skipped, (bytes - skipped) / page_bytes() * page_bytes(), MADV_DONTNEED);
+        discard_pages(static_cast<char *>(data) + skipped, (bytes - skipped) / page_bytes() * page_bytes());
     }
 }
 
-// Only Linux promises zeros after MADV_DONTNEED.
 ggml_backend_buffer_type * hooks::kv_buffer_type(ggml_backend_buffer_type * stock) {
-#ifdef __linux__
-    if (stock == ggml_backend_cpu_buffer_type() && current_options().enabled) {
+    if (discarded_pages_read_as_zeros && stock == ggml_backend_cpu_buffer_type() && current_options().enabled) {
         return lazy_buffer_type();
     }
-#endif
     return stock;
 }
 

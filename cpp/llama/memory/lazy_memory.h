@@ -5,10 +5,10 @@
 
 namespace ggml_paged {
 
-// The CPU's buffer type, but that clearing a buffer drops its pages rather than write to every one.
+// Returns a buffer type like the CPU's, except that clearing a buffer discards its pages instead of writing to them.
 ggml_backend_buffer_type_t lazy_buffer_type();
 
-// Drops the whole pages within those bytes of such a buffer. They read as zeros afterwards.
+// Discards the whole pages within a range of a lazy buffer. They read as zeros afterwards.
 void drop_pages(void * data, size_t bytes);
 
 } // namespace ggml_paged

@@ -1,0 +1,25 @@
+// Virtual memory straight from the operating system, whose pages take no physical memory until they are written.
+#pragma once
+
+#include "ggml_paged/common.h"
+
+namespace ggml_paged {
+
+// Only Linux promises that a page reads as zeros after discard_pages.
+#ifdef __linux__
+constexpr bool discarded_pages_read_as_zeros = true;
+#else
+constexpr bool discarded_pages_read_as_zeros = false;
+#endif
+
+GGML_PAGED_API size_t page_bytes();
+
+// Returns zeroed memory that starts on a page, or null on failure.
+GGML_PAGED_API void * map_pages(size_t bytes);
+GGML_PAGED_API void unmap_pages(void * data, size_t bytes);
+
+// Gives the physical memory behind mapped pages back to the system, and leaves them mapped. `data` must start on a
+// page. Returns false on failure.
+GGML_PAGED_API bool discard_pages(void * data, size_t bytes);
+
+} // namespace ggml_paged
