@@ -1,3 +1,4 @@
+// Implements the C API of ggml_paged/cache.h.
 #include "cpp/cache/handle.h"
 #include "cpp/common/arguments.h"
 #include "ggml_paged/cache.h"
@@ -26,14 +27,14 @@ void ggml_paged_cache_free(ggml_paged_cache * cache) {
 ggml_paged_status ggml_paged_cache_append(ggml_paged_cache * cache, int32_t sequence, int32_t tokens, int32_t * slots,
                                           ggml_paged_copy * copy) {
     return guard([&] {
-        int32_t * asked = tokens > 0 ? asked_of(cache, sequence) : nullptr;
-        if (asked != nullptr && tokens != *asked) {
-            fail(GGML_PAGED_OUT_OF_ORDER, "the scheduler asks for ", *asked, " more tokens in its sequence ", sequence,
-                 ", not ", tokens, ": append each chunk of a step once, and whole");
+        int32_t * scheduled = tokens > 0 ? scheduled_tokens_of(cache, sequence) : nullptr;
+        if (scheduled != nullptr && tokens != *scheduled) {
+            fail(GGML_PAGED_OUT_OF_ORDER, "the scheduler asks for ", *scheduled, " more tokens in its sequence ",
+                 sequence, ", not ", tokens, ": append each chunk of a step once, and whole");
         }
         tables_of(cache).append(sequence, tokens, slots, copy);
-        if (asked != nullptr) {
-            *asked = 0;
+        if (scheduled != nullptr) {
+            *scheduled = 0;
         }
     });
 }

@@ -12,7 +12,7 @@ constexpr int64_t max_sequences = 1 << 20;
 
 } // namespace
 
-void BlockTables::append(int32_t sequence, int32_t tokens, int32_t * slots, ggml_paged_copy * copy) {
+void BlockTables::append(int32_t sequence, int32_t tokens, int32_t * cells, ggml_paged_copy * copy) {
     require_at_least(sequence, 0, "sequence");
     require_at_least(tokens, 0, "tokens");
     const int64_t needed = pool_.blocks_to_append(tail(sequence), tokens);
@@ -27,30 +27,31 @@ void BlockTables::append(int32_t sequence, int32_t tokens, int32_t * slots, ggml
         fail(GGML_PAGED_INVALID_ARGUMENT, "sequence ", sequence, " shares its last block, so `copy` may not be NULL");
     }
 
-    ggml_paged_copy order{};
+    ggml_paged_copy copy_on_write{};
     if (tokens > 0) {
-        Table & table = table_with_room(sequence, needed);
+        Table & table = table_with_capacity(sequence, needed);
         slide(sequence);
         prefixes().make_room(needed);
         if (must_copy) {
-            // The old block has another holder or a pin, so it cannot be handed back out here.
-            order.from_block = table.blocks.back();
-            order.tokens = in_tail_block;
+            // Copy-on-write moves the tail to a new block. The old block is shared or pinned, so releasing it here
+            // cannot free it.
+            copy_on_write.from_block = table.blocks.back();
+            copy_on_write.tokens = in_tail_block;
             shrink(table, table.length - in_tail_block);
             for (int32_t i = 0; i < in_tail_block; ++i) {
                 push_token(table);
             }
-            order.to_block = table.blocks.back();
+            copy_on_write.to_block = table.blocks.back();
         }
         for (int32_t i = 0; i < tokens; ++i) {
-            const int32_t slot = push_token(table);
-            if (slots != nullptr) {
-                slots[i] = slot;
+            const int32_t cell = push_token(table);
+            if (cells != nullptr) {
+                cells[i] = cell;
             }
         }
     }
     if (copy != nullptr) {
-        *copy = order;
+        *copy = copy_on_write;
     }
 }
 
@@ -63,7 +64,7 @@ void BlockTables::fork(int32_t parent, int32_t child, int32_t length) {
     }
     const Table & table = add(child, std::move(copy));
     for (int32_t i = table.first_held * pool_.block_size(); i < length; ++i) {
-        pool_.retain(slot_of(table, i));
+        pool_.retain(cell_of(table, i));
     }
 }
 
@@ -86,7 +87,7 @@ void BlockTables::drop_after(int32_t sequence, int32_t length) {
 }
 
 void BlockTables::attach(int32_t sequence, int32_t block, const int32_t *) {
-    Table & table = table_with_room(sequence, 1);
+    Table & table = table_with_capacity(sequence, 1);
     table.blocks.push_back(block);
     table.first_held += block < 0 ? 1 : 0;
     set_length(table, table.length + pool_.block_size());
@@ -108,7 +109,8 @@ void BlockTables::slide(int32_t sequence) noexcept {
     }
 }
 
-// Whoever holds any of a block holds its first slot.
+// Returns how many blocks `slide` would free. A sequence that holds any cell of a block holds the first cell, so that
+// cell's references count the block's holders.
 int32_t BlockTables::freed_by_sliding(int32_t sequence) const {
     int32_t freed = 0;
     if (window() > 0 && length(sequence) > 0) {
@@ -136,14 +138,14 @@ int32_t BlockTables::length(int32_t sequence) const {
 
 Tail BlockTables::tail(int32_t sequence) const {
     const auto found = tables_.find(sequence);
-    return found == tables_.end() ? Tail() : found->second.last_slot;
+    return found == tables_.end() ? Tail() : found->second.last_cell;
 }
 
 void BlockTables::runs(int32_t sequence, std::vector<ggml_paged_run> & out) const {
     const int32_t tokens = length(sequence);
     const int32_t first = tokens > 0 ? existing(sequence).first_held * pool_.block_size() : 0;
     for (int32_t i = first; i < tokens; i += pool_.block_size()) {
-        out.push_back({slot_of(existing(sequence), i), std::min(pool_.block_size(), tokens - i), i});
+        out.push_back({cell_of(existing(sequence), i), std::min(pool_.block_size(), tokens - i), i});
     }
 }
 
@@ -160,7 +162,7 @@ BlockTables::Table & BlockTables::add(int32_t sequence, Table table) {
     return tables_.emplace(sequence, std::move(table)).first->second;
 }
 
-BlockTables::Table & BlockTables::table_with_room(int32_t sequence, size_t more_blocks) {
+BlockTables::Table & BlockTables::table_with_capacity(int32_t sequence, size_t more_blocks) {
     const auto found = tables_.find(sequence);
     if (found == tables_.end()) {
         Table table;
@@ -174,33 +176,34 @@ BlockTables::Table & BlockTables::table_with_room(int32_t sequence, size_t more_
     return found->second;
 }
 
-int32_t BlockTables::slot_of(const Table & table, int32_t index) const {
+int32_t BlockTables::cell_of(const Table & table, int32_t index) const {
     return table.blocks[index / pool_.block_size()] * pool_.block_size() + index % pool_.block_size();
 }
 
-// The caller has seen to it that a block is free, that the table has room, and that the tail is the table's own.
+// Appends one token and returns its cell. The caller must ensure that a block is free if one is needed, that the table
+// has the capacity, and that the tail is not shared.
 int32_t BlockTables::push_token(Table & table) noexcept {
-    ++table.last_slot;
+    ++table.last_cell;
     if (table.length++ % pool_.block_size() == 0) {
-        table.last_slot = *pool_.place(std::nullopt); // NOLINT(bugprone-unchecked-optional-access)
-        table.blocks.push_back(table.last_slot / pool_.block_size());
+        table.last_cell = *pool_.place(std::nullopt); // NOLINT(bugprone-unchecked-optional-access)
+        table.blocks.push_back(table.last_cell / pool_.block_size());
     }
-    pool_.retain(table.last_slot);
-    return table.last_slot;
+    pool_.retain(table.last_cell);
+    return table.last_cell;
 }
 
 void BlockTables::shrink(Table & table, int32_t length) noexcept {
     while (table.length > std::max(length, table.first_held * pool_.block_size())) {
-        pool_.release(slot_of(table, --table.length));
+        pool_.release(cell_of(table, --table.length));
     }
     set_length(table, length);
 }
 
-// To no more than its blocks hold.
+// `length` must not exceed what the table's blocks hold.
 void BlockTables::set_length(Table & table, int32_t length) const noexcept {
     table.length = length;
     table.blocks.resize(ceil_div(length, pool_.block_size()));
-    table.last_slot = length > 0 ? slot_of(table, length - 1) : 0;
+    table.last_cell = length > 0 ? cell_of(table, length - 1) : 0;
 }
 
 } // namespace ggml_paged

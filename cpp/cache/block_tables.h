@@ -1,3 +1,4 @@
+// Block tables as in vLLM's PagedAttention: a list of blocks for each sequence.
 #pragma once
 
 #include "cpp/cache/tables.h"
@@ -6,14 +7,17 @@
 
 namespace ggml_paged {
 
-// Classic block tables: token i of a sequence lies at offset i % block_size of its block number i / block_size.
-// ggml_paged/cache.h describes the operations. Each allocates before it changes anything.
+// Token i of a sequence lies at offset i % block_size of its block number i / block_size.
+// ggml_paged/cache.h describes the operations. Each operation allocates before it changes anything, so that a failure
+// leaves the tables as they were.
 class GGML_PAGED_API BlockTables : public Tables {
 public:
     using Tables::Tables;
 
-    // Without `copy`, refuses to append to a shared block.
-    void append(int32_t sequence, int32_t tokens, int32_t * slots, ggml_paged_copy * copy);
+    // Appending to a shared block is a copy-on-write, which `copy` describes. Such a call throws if `copy` is null.
+    void append(int32_t sequence, int32_t tokens, int32_t * cells, ggml_paged_copy * copy);
+
+    // Throws if the sequence cannot be truncated to `length` tokens.
     void check_truncate(int32_t sequence, int32_t length) const;
     const std::vector<int32_t> & blocks(int32_t sequence) const { return existing(sequence).blocks; }
 
@@ -34,14 +38,14 @@ private:
     struct Table {
         std::vector<int32_t> blocks;
         int32_t length = 0;
-        int32_t last_slot = 0;  // kept at hand, since each step asks for it
-        int32_t first_held = 0; // the blocks before this one have left the window, and are -1
+        int32_t last_cell = 0;  // This is stored because every step asks for it.
+        int32_t first_held = 0; // Earlier blocks have left the sliding window, and their entries are -1.
     };
 
     const Table & existing(int32_t sequence) const;
     Table & add(int32_t sequence, Table table);
-    Table & table_with_room(int32_t sequence, size_t more_blocks);
-    int32_t slot_of(const Table & table, int32_t index) const;
+    Table & table_with_capacity(int32_t sequence, size_t more_blocks);
+    int32_t cell_of(const Table & table, int32_t index) const;
     int32_t freed_by_sliding(int32_t sequence) const;
     int32_t push_token(Table & table) noexcept;
     void set_length(Table & table, int32_t length) const noexcept;

@@ -1,3 +1,4 @@
+// A map that keeps its entries in least recently used (LRU) order.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +7,7 @@
 
 namespace ggml_paged {
 
-// Values that take some bytes each, in the order of their use.
+// The map adds up the bytes of its entries, and leaves eviction to its owner.
 template <typename Key, typename Value>
 class Lru {
 public:
@@ -19,9 +20,10 @@ public:
     int64_t bytes() const { return bytes_; }
     bool has(const Key & key) const { return by_key_.count(key) > 0; }
 
-    // The oldest first.
+    // Returns the entries, the least recently used first.
     const std::list<Entry> & entries() const { return entries_; }
 
+    // Marks the key's entry as the most recently used and returns it, or returns null if there is none.
     const Entry * use(const Key & key) {
         const auto found = by_key_.find(key);
         if (found == by_key_.end()) {

@@ -17,8 +17,8 @@ uint64_t bit_of(int32_t block) {
 } // namespace
 
 Pool::Pool(int32_t blocks, int32_t block_size) : block_size_(block_size) {
-    require_range(block_size, 1, max_slots, "block_size");
-    require_range(blocks, 1, max_slots / block_size, "blocks");
+    require_range(block_size, 1, max_cells, "block_size");
+    require_range(blocks, 1, max_cells / block_size, "blocks");
     references_.resize(static_cast<size_t>(blocks) * block_size);
     fill_.resize(blocks);
     taken_bitmap_.resize(ceil_div(blocks, word_bits));
@@ -26,36 +26,44 @@ Pool::Pool(int32_t blocks, int32_t block_size) : block_size_(block_size) {
     queue_.resize(blocks + 1, {blocks, blocks});
 }
 
-void Pool::retain(int32_t slot) noexcept {
-    if (references_[slot]++ > 0) {
+void Pool::retain(int32_t cell) noexcept {
+    if (references_[cell]++ > 0) {
         return;
     }
     ++used_cells_;
-    const int32_t block = slot / block_size_;
+    const int32_t block = cell / block_size_;
     if (fill_[block]++ == 0) {
         ++used_blocks_;
-        pinned_[block] ? dequeue(block) : mark_taken(block, true);
+        if (pinned_[block]) {
+            dequeue(block);
+        } else {
+            mark_taken(block, true);
+        }
     }
 }
 
-void Pool::release(int32_t slot) noexcept {
-    if (--references_[slot] > 0) {
+void Pool::release(int32_t cell) noexcept {
+    if (--references_[cell] > 0) {
         return;
     }
     --used_cells_;
-    first_open_slot_ = std::min(first_open_slot_, slot);
-    const int32_t block = slot / block_size_;
+    first_open_cell_ = std::min(first_open_cell_, cell);
+    const int32_t block = cell / block_size_;
     if (--fill_[block] == 0) {
         --used_blocks_;
-        pinned_[block] ? enqueue(block) : mark_taken(block, false);
+        if (pinned_[block]) {
+            enqueue(block);
+        } else {
+            mark_taken(block, false);
+        }
     }
 }
 
 void Pool::clear() noexcept {
-    for (int32_t slot = 0; used_cells_ > 0; ++slot) {
-        if (references_[slot] > 0) {
-            references_[slot] = 1;
-            release(slot);
+    for (int32_t cell = 0; used_cells_ > 0; ++cell) {
+        if (references_[cell] > 0) {
+            references_[cell] = 1;
+            release(cell);
         }
     }
 }
@@ -99,8 +107,12 @@ void Pool::dequeue(int32_t block) noexcept {
 
 void Pool::mark_taken(int32_t block, bool taken) noexcept {
     uint64_t & word = taken_bitmap_[block / word_bits];
-    word = taken ? word | bit_of(block) : word & ~bit_of(block);
-    first_open_word_ = taken ? first_open_word_ : std::min(first_open_word_, block / word_bits);
+    if (taken) {
+        word |= bit_of(block);
+    } else {
+        word &= ~bit_of(block);
+        first_open_word_ = std::min(first_open_word_, block / word_bits);
+    }
 }
 
 std::optional<int32_t> Pool::free_block() {
@@ -134,29 +146,29 @@ std::optional<int32_t> Pool::place(Tail tail, int32_t owners) {
         return *block * block_size_;
     }
     if (used_cells_ < cells() && pinned_blocks_ == 0) {
-        while (references_[first_open_slot_] > 0) {
-            ++first_open_slot_;
+        while (references_[first_open_cell_] > 0) {
+            ++first_open_cell_;
         }
-        return first_open_slot_;
+        return first_open_cell_;
     }
     return std::nullopt;
 }
 
 void Pool::check(const std::vector<int32_t> & expected) const {
-    int32_t used_slots = 0;
+    int32_t used_cells = 0;
     int32_t used_blocks = 0;
     int32_t unqueued = 0;
     for (int32_t block = 0; block < blocks(); ++block) {
         int32_t fill = 0;
-        for (int32_t slot = block * block_size_; slot < (block + 1) * block_size_; ++slot) {
-            if (references_[slot] != expected[slot]) {
-                fail(GGML_PAGED_INTERNAL, "slot ", slot, " counts ", references_[slot], " references but ",
-                     expected[slot], " sequences hold it");
+        for (int32_t cell = block * block_size_; cell < (block + 1) * block_size_; ++cell) {
+            if (references_[cell] != expected[cell]) {
+                fail(GGML_PAGED_INTERNAL, "cell ", cell, " counts ", references_[cell], " references but ",
+                     expected[cell], " sequences hold it");
             }
-            if (expected[slot] == 0 && slot < first_open_slot_) {
-                fail(GGML_PAGED_INTERNAL, "slot ", slot, " is free but lies below where searches start");
+            if (expected[cell] == 0 && cell < first_open_cell_) {
+                fail(GGML_PAGED_INTERNAL, "cell ", cell, " is free but lies below where searches start");
             }
-            fill += expected[slot] > 0 ? 1 : 0;
+            fill += expected[cell] > 0 ? 1 : 0;
         }
         const bool counted_as_used =
             (taken_bitmap_[block / word_bits] & bit_of(block)) != 0 || block / word_bits < first_open_word_;
@@ -165,7 +177,7 @@ void Pool::check(const std::vector<int32_t> & expected) const {
                  counted_as_used ? "used" : "free", " with ", fill_[block]);
         }
         unqueued += fill == 0 && pinned_[block] ? 1 : 0;
-        used_slots += fill;
+        used_cells += fill;
         used_blocks += fill > 0 ? 1 : 0;
     }
     const int32_t cached_blocks = unqueued;
@@ -177,8 +189,8 @@ void Pool::check(const std::vector<int32_t> & expected) const {
         fail(GGML_PAGED_INTERNAL, cached_blocks, " blocks are cached, but the pool counts ", cached_blocks_,
              " and queues ", cached_blocks - unqueued);
     }
-    if (used_slots != used_cells_ || used_blocks != used_blocks_) {
-        fail(GGML_PAGED_INTERNAL, used_slots, " slots in ", used_blocks, " blocks are used, but the pool counts ",
+    if (used_cells != used_cells_ || used_blocks != used_blocks_) {
+        fail(GGML_PAGED_INTERNAL, used_cells, " cells in ", used_blocks, " blocks are used, but the pool counts ",
              used_cells_, " in ", used_blocks_);
     }
 }

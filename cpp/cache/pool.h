@@ -1,3 +1,5 @@
+// The block pool: reference counts and allocation for the KV cache's cells. A cell is one token's row of K and V, and a
+// block is `block_size` consecutive cells.
 #pragma once
 
 #include "ggml_paged/common.h"
@@ -9,16 +11,17 @@ namespace ggml_paged {
 
 constexpr int32_t default_block_size = 16;
 
-// The slot of a sequence's last token, if it has one.
+// A tail is the cell of a sequence's last token. An empty sequence has none.
 using Tail = std::optional<int32_t>;
 
-// Counts the references to each slot, and chooses slots for new tokens. Who holds them is for Tables to know.
+// The pool counts the references to each cell, and chooses cells for new tokens. Tables records which sequences hold
+// them. A block is used if any of its cells has a reference, else cached if it is pinned, else free.
 //
-// A choice depends on the counts alone, and takes the lowest free block. So undoing the references undoes a dry run,
-// and the used part of the KV tensors stays compact. It never evicts: PrefixCache::make_room comes first.
+// A choice depends on the counts alone, and takes the lowest free block. So releasing the cells of a dry run undoes it,
+// and the used part of the KV tensors stays compact. The pool never evicts: call PrefixCache::make_room first.
 class GGML_PAGED_API Pool {
 public:
-    static constexpr int32_t max_slots = 1 << 28;
+    static constexpr int32_t max_cells = 1 << 28;
 
     Pool(int32_t blocks, int32_t block_size);
 
@@ -30,38 +33,42 @@ public:
     int32_t available_blocks() const { return blocks() - used_blocks_; }
     int32_t free_blocks() const { return available_blocks() - cached_blocks_; }
     int32_t used_cells() const { return used_cells_; }
-    int32_t references(int32_t slot) const { return references_[slot]; }
+    int32_t references(int32_t cell) const { return references_[cell]; }
 
-    // How many of the block's slots hold a token.
+    // Returns how many of the block's cells hold a token.
     int32_t fill(int32_t block) const { return fill_[block]; }
 
-    void retain(int32_t slot) noexcept;
-    void release(int32_t slot) noexcept;
-    void clear() noexcept; // of references
+    void retain(int32_t cell) noexcept;
+    void release(int32_t cell) noexcept;
 
-    // A pinned block holds a prefix, and takes no new token. With no reference it is cached, not free.
+    // Releases every reference. Pinned blocks stay cached.
+    void clear() noexcept;
+
+    // The prefix cache pins the blocks that it publishes. A pinned block takes no new token.
     bool is_pinned(int32_t block) const { return pinned_[block]; }
     void pin(int32_t block) noexcept;
     void unpin(int32_t block) noexcept;
 
-    // Cached blocks queue in the order in which they were let go, or touched.
+    // Cached blocks wait for eviction in an LRU queue. A block moves to the back when it is released or touched.
     int32_t oldest_cached() const { return queue_[blocks()].next; }
     void touch(int32_t block) noexcept;
 
-    // The lowest.
+    // Returns the lowest free block, if there is one.
     std::optional<int32_t> free_block();
 
-    // Whether the next token of `owners` sequences may follow `tail` in its block: only if no other shares the tail.
+    // True if a new token may take the cell after `tail` in the same block. That cell must be free, the block must not
+    // be pinned, and only the `owners` sequences that get the token may hold the tail.
     bool can_extend(Tail tail, int32_t owners = 1) const;
 
-    // The free blocks that `tokens` more need. A tail block that cannot be extended counts as copied.
+    // Returns how many free blocks it takes to append `tokens` tokens. A partly filled tail block that cannot be
+    // extended costs one block, for copy-on-write.
     int64_t blocks_to_append(Tail tail, int64_t tokens) const;
 
-    // A slot for the token after `tail`: the next in its block, else the first of a free block, else, with no pin, any
-    // free one. The slot stays free until it is retained.
+    // Chooses a cell for the token after `tail`: the next cell in the same block, else the first cell of a free block,
+    // else any free cell, provided that no block is pinned. The cell stays free until it is retained.
     std::optional<int32_t> place(Tail tail, int32_t owners = 1);
 
-    // Throws unless each slot has `expected[slot]` references and all that is derived from them agrees.
+    // Throws unless each cell has `expected[cell]` references and every count that derives from them agrees.
     void check(const std::vector<int32_t> & expected) const;
 
 private:
@@ -75,19 +82,19 @@ private:
     void mark_taken(int32_t block, bool taken) noexcept;
 
     int32_t block_size_;
-    std::vector<int32_t> references_;    // [slots]
+    std::vector<int32_t> references_;    // [cells]
     std::vector<int32_t> fill_;          // [blocks]
-    std::vector<uint64_t> taken_bitmap_; // a bit a block: it is used or cached
+    std::vector<uint64_t> taken_bitmap_; // one bit for each block, set if it is used or cached
     std::vector<bool> pinned_;           // [blocks]
-    std::vector<Link> queue_;            // [blocks + 1]: a ring, whose last link is its start
+    std::vector<Link> queue_;            // [blocks + 1]: the LRU ring; the last link is its head
     int32_t pinned_blocks_ = 0;
     int32_t cached_blocks_ = 0;
     int32_t used_blocks_ = 0;
     int32_t used_cells_ = 0;
 
-    // Where searches start: nothing below is free.
+    // Searches for a free block or cell start here, because nothing lower is free.
     int32_t first_open_word_ = 0;
-    int32_t first_open_slot_ = 0;
+    int32_t first_open_cell_ = 0;
 };
 
 } // namespace ggml_paged

@@ -66,7 +66,7 @@ void Tables::check() const {
         int32_t tokens = window_ > 0 && !held.empty() ? held[0].position : 0;
         for (const ggml_paged_run & run : held) {
             if (run.slot < 0 || run.length > pool_.cells() - run.slot) {
-                fail(GGML_PAGED_INTERNAL, "sequence ", sequence, " holds slots outside the pool, from ", run.slot);
+                fail(GGML_PAGED_INTERNAL, "sequence ", sequence, " holds cells outside the pool, from ", run.slot);
             }
             for (int32_t i = 0; i < run.length; ++i) {
                 ++holders[run.slot + i];
@@ -75,7 +75,7 @@ void Tables::check() const {
         }
         if (tokens != length(sequence)) {
             fail(GGML_PAGED_INTERNAL, "sequence ", sequence, " has ", length(sequence), " tokens in ", tokens,
-                 " slots");
+                 " cells");
         }
     }
     pool_.check(holders);

@@ -1,3 +1,4 @@
+// The KV cache manager: a pool, its prefix cache, and the interface that maps sequences to cells.
 #pragma once
 
 #include "cpp/cache/pool.h"
@@ -7,8 +8,8 @@
 
 namespace ggml_paged {
 
-// Records which sequence holds which slots of a pool, and keeps the pool's references in step.
-// The C API does so with block tables, llama.cpp with its cells.
+// Tables record which sequence holds which cells of a pool, and keep the pool's reference counts in step.
+// BlockTables implements them for the C API, and CellTables over llama.cpp's own cells.
 class GGML_PAGED_API Tables {
 public:
     Tables(int32_t blocks, int32_t block_size, int32_t window = 0, HashFunction hash = nullptr);
@@ -20,14 +21,16 @@ public:
     PrefixCache & prefixes() { return prefixes_; }
     const PrefixCache & prefixes() const { return prefixes_; }
 
-    // A token sees itself and the `window - 1` before it. 0: all.
+    // Under a sliding window, a token attends to itself and the `window - 1` tokens before it. 0 means no window.
     int32_t window() const { return window_; }
+
+    // Returns the number of the first block that a sequence must still hold to compute the token at `position`.
     int32_t first_block_needed(int32_t position) const;
 
-    // By a sequence of `tokens` that grows by at most `chunk` at a time.
+    // Returns the most blocks that a sequence holds at once while it grows to `tokens`, by at most `chunk` at a time.
     int64_t most_blocks_held(int64_t tokens, int32_t chunk) const;
 
-    // Those that hold a token.
+    // Returns the ids of the sequences that hold a token.
     virtual std::vector<int32_t> sequences() const = 0;
     virtual int32_t length(int32_t sequence) const = 0;
     virtual Tail tail(int32_t sequence) const = 0;
@@ -35,26 +38,27 @@ public:
     // Adds the sequence's runs to `out`, in position order.
     virtual void runs(int32_t sequence, std::vector<ggml_paged_run> & out) const = 0;
 
-    // Drops all that the sequence holds, which may be nothing.
+    // Releases all of the sequence's cells. The sequence may be empty.
     void release(int32_t sequence) { truncate(sequence, 0); }
 
-    // Gives back the blocks that the next token cannot see.
+    // Releases the blocks that lie before the sliding window of the sequence's next token.
     virtual void slide(int32_t /*sequence*/) noexcept {}
 
-    // Whether the blocks are all that the runtime keeps of a sequence. If not, it cannot take another's, or be cut
-    // back.
+    // True if a sequence has no state outside its blocks. Otherwise it can neither share a prefix nor be rolled back.
     virtual bool can_share() const = 0;
+
+    // Keeps the sequence's first `length` tokens, and releases the rest.
     void truncate(int32_t sequence, int32_t length);
 
-    // Gives an empty `child` the first tokens of `parent`. It may take one available block.
+    // Gives an empty `child` the first `length` tokens of `parent`. The fork may take one free or cached block.
     virtual void fork(int32_t parent, int32_t child, int32_t length) = 0;
 
-    // Spent on choosing slots and on planning attention, where the runtime counts it.
+    // The runtime may add up here the time that it spends on choosing cells and on planning attention.
     mutable double planning_seconds = 0;
 
     ggml_paged_cache_stats stats() const;
 
-    // For each block, a sequence that holds some of it, or -1.
+    // Returns, for each block, a sequence that holds some of its cells, or -1 if no sequence does.
     std::vector<int32_t> block_holders() const;
 
     // Throws if the pool's counts differ from what the tables hold.
@@ -63,12 +67,15 @@ public:
 protected:
     friend class PrefixCache;
 
+    // Releases the cells after the sequence's first `length` tokens. `truncate` then updates the prefix cache.
     virtual void drop_after(int32_t sequence, int32_t length) = 0;
 
-    // The block that holds exactly the sequence's tokens from `index * block_size`, or -1.
+    // Returns the block that holds exactly the `block_size` tokens from `index * block_size` on, or -1 if no block
+    // does.
     virtual int32_t whole_block(int32_t sequence, int32_t index) const = 0;
 
-    // Adds a block of those tokens to a sequence of whole blocks. -1: one that lies before the window.
+    // Appends a shared block, which holds `tokens`, to a sequence of whole blocks. A `block` of -1 stands for a block
+    // that lies before the sliding window.
     virtual void attach(int32_t sequence, int32_t block, const int32_t * tokens) = 0;
 
     Pool pool_;

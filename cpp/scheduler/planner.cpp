@@ -9,14 +9,13 @@ namespace {
 
 constexpr int32_t max_running = 1 << 16;
 
-// Each costs a lookup in every step that it waits.
-constexpr int32_t most_passed_over = 32;
+// Admission looks past at most this many waiting requests, because each costs a prefix lookup in every step.
+constexpr int32_t max_skipped = 32;
 
 } // namespace
 
-Planner::Planner(Runtime & runtime, int32_t blocks, int32_t block_size, const ggml_paged_scheduler_params & params)
-    : runtime_(runtime), block_size_(block_size), batch_tokens_(params.batch_tokens),
-      ageing_steps_(params.ageing_steps) {
+Planner::Planner(Runtime & kv, int32_t blocks, int32_t block_size, const ggml_paged_scheduler_params & params)
+    : kv_(kv), block_size_(block_size), batch_tokens_(params.batch_tokens), ageing_steps_(params.ageing_steps) {
     require_at_least(params.batch_tokens, 1, "batch_tokens");
     require_at_least(params.ageing_steps, 1, "ageing_steps");
     require_range(params.max_sequences, 1, max_running, "max_sequences");
@@ -40,7 +39,7 @@ Planner::Queue::node_type Planner::remove(const Request & request) {
 
 const std::vector<Planner::Grant> & Planner::plan() {
     plan_once();
-    // The only running request was preempted, or could not be swapped in after all.
+    // The step is empty if the only running request was preempted, or if an admitted request could not be swapped in.
     if (grants_.empty() && !waiting_.empty()) {
         plan_once();
     }
@@ -48,95 +47,113 @@ const std::vector<Planner::Grant> & Planner::plan() {
 }
 
 void Planner::plan_once() {
+    begin_step();
+    try_or_skip([&] { preempt_for_priority(); });
+
+    const int64_t earlier_preemptions = preemptions_;
+    continue_running();
+    const bool ran_out_of_blocks = preemptions_ > earlier_preemptions;
+    if (!ran_out_of_blocks) {
+        try_admit_waiting();
+    }
+}
+
+void Planner::begin_step() {
     grants_.clear();
     prefilling_.clear();
     tokens_left_ = batch_tokens_;
     promised_blocks_ = 0;
+}
 
-    try_or_skip([&] { make_way_for_priority(); });
-    const int64_t earlier_preemptions = preemptions_;
-    continue_running(); // may preempt
-    try {
-        if (preemptions_ == earlier_preemptions) {
-            admit_waiting();
+void Planner::preempt_for_priority() {
+    while (first_waiting_should_preempt()) {
+        evict_or_preempt();
+    }
+}
+
+// A waiting request preempts a running request only if it has a higher priority, ranks ahead, and cannot be admitted
+// otherwise. Among equal priorities, the request that has started goes on.
+bool Planner::first_waiting_should_preempt() const {
+    if (waiting_.empty() || running_.empty()) {
+        return false;
+    }
+    const Request & first = waiting_.begin()->second;
+    const Request & last = running_.rbegin()->second;
+    return first.priority > last.priority && first.rank < last.rank && !can_admit(kv_.find_start(first));
+}
+
+// Grants each running request its next chunk, in order of rank. If a chunk does not fit, requests are preempted from
+// the back of the queue until it does.
+void Planner::continue_running() {
+    for (auto entry = running_.begin(); entry != running_.end() && tokens_left_ > 0; ++entry) {
+        Request & request = entry->second;
+        while (!next_chunk_fits(request)) {
+            evict_or_preempt();
+            if (!request.is_running()) { // The request ranked last, and was itself preempted.
+                return;
+            }
         }
-    } catch (const std::bad_alloc &) { // those that run go on, and will free some memory
+        grant(request);
+    }
+}
+
+// If host memory runs out during admission, the step goes ahead with the requests that it has, which will free memory
+// as they finish.
+void Planner::try_admit_waiting() {
+    try {
+        admit_waiting();
+    } catch (const std::bad_alloc &) {
         if (grants_.empty()) {
             throw;
         }
     }
 }
 
-// Only a higher priority takes a place from a running request. Among equals, one that has started goes on.
-void Planner::make_way_for_priority() {
-    while (!waiting_.empty() && !running_.empty()) {
-        const Request & first = waiting_.begin()->second;
-        const Request & last = running_.rbegin()->second;
-        if (first.priority <= last.priority || last.rank < first.rank || has_room_for(runtime_.find_start(first))) {
-            return;
-        }
-        if (!runtime_.evict_kept_request()) {
-            preempt_last();
-        }
-    }
-}
-
-void Planner::continue_running() {
-    for (auto entry = running_.begin(); entry != running_.end() && tokens_left_ > 0; ++entry) {
-        while (!next_chunk_fits(entry->second)) {
-            if (runtime_.evict_kept_request()) {
-                continue;
-            }
-            const bool is_last = std::next(entry) == running_.end();
-            preempt_last();
-            if (is_last) {
-                return;
-            }
-        }
-        grant(entry->second);
-    }
-}
-
-// Asks room for the whole prompt, though a step may compute only a chunk: a prefill that had to be preempted half way
-// would be work thrown away. No earlier prompt is still owed blocks, or it would have used up the token budget.
+// Admits waiting requests in order of rank, and stops at the first that does not fit. Admission never preempts.
 void Planner::admit_waiting() {
-    int32_t passed_over = 0;
-    for (auto entry = waiting_.begin();
-         entry != waiting_.end() && tokens_left_ > 0 && passed_over < most_passed_over;) {
-        const Start start = runtime_.find_start(entry->second);
-        if (start.waits || waits_for_another(entry->second, start)) {
-            ++passed_over;
+    int32_t skipped = 0;
+    auto entry = waiting_.begin();
+    while (entry != waiting_.end() && tokens_left_ > 0 && skipped < max_skipped) {
+        Request & request = entry->second;
+        const Start start = kv_.find_start(request);
+        if (start.waits || should_wait_for_prefix(request, start)) {
+            ++skipped;
             ++entry;
-        } else if (has_room_for(start)) {
-            if (!admit((entry++)->second, start)) {
+        } else if (can_admit(start)) {
+            ++entry; // Admission takes the request out of this queue.
+            if (!admit(request, start)) {
                 return;
             }
-        } else if (!runtime_.evict_kept_request()) {
+        } else if (!kv_.evict_kept_request()) {
             return;
         }
     }
 }
 
-// One that is about to compute its next block.
-bool Planner::waits_for_another(const Request & request, const Start & start) const {
-    const int32_t tokens = (start.tokens / block_size_ + 1) * block_size_;
-    const auto computes_them = [&](const Request * other) {
-        return other->computed < tokens && request.text.common_length(other->text) >= tokens;
+// True if a running request is about to compute this request's next block, so that waiting saves the work.
+bool Planner::should_wait_for_prefix(const Request & request, const Start & start) const {
+    const int32_t block_end = (start.tokens / block_size_ + 1) * block_size_;
+    const auto computes_the_block = [&](const Request * other) {
+        return other->computed < block_end && request.text.common_length(other->text) >= block_end;
     };
-    return start.shares && tokens < request.length() &&
-           std::any_of(prefilling_.begin(), prefilling_.end(), computes_them);
+    return start.shares && block_end < request.length() &&
+           std::any_of(prefilling_.begin(), prefilling_.end(), computes_the_block);
 }
 
-bool Planner::has_room_for(const Start & start) const {
-    const int32_t headroom = running_.empty() ? 0 : watermark_blocks_;
-    return start.has_sequence && start.blocks + headroom <= spare_blocks();
+// The whole prompt must fit, even though a step may compute only a chunk of it, because preempting a prefill half way
+// would waste its work. No earlier prompt still needs blocks beyond its grant, or it would have used up the token
+// budget. The watermark leaves blocks for the running requests to grow into.
+bool Planner::can_admit(const Start & start) const {
+    const int32_t watermark = running_.empty() ? 0 : watermark_blocks_;
+    return start.has_sequence && start.blocks + watermark <= spare_blocks();
 }
 
+// Starts the request and grants its first chunk. Returns false if the request had to go back to waiting.
 bool Planner::admit(Request & request, const Start & start) {
-    runtime_.start(request, start);
+    kv_.start(request, start);
     move(request, Request::State::running);
 
-    // If a block could not be swapped in, those after it are lost too, and their places were not counted.
+    // If a block could not be swapped in, the blocks after it must be recomputed too, which can_admit did not count.
     if (!next_chunk_fits(request)) {
         pause(request);
         return false;
@@ -146,50 +163,69 @@ bool Planner::admit(Request & request, const Start & start) {
 }
 
 bool Planner::next_chunk_fits(const Request & request) const {
-    return runtime_.blocks_for(request, std::min(request.uncomputed(), tokens_left_)) <= spare_blocks();
+    return kv_.blocks_for(request, std::min(request.uncomputed(), tokens_left_)) <= spare_blocks();
 }
 
-// Drafts take only what is left over: nothing is preempted for them.
+// Adds the request's next chunk to the step, and sets aside its tokens and blocks.
 void Planner::grant(Request & request) {
     const int32_t tokens = std::min(request.uncomputed(), tokens_left_);
-    int32_t drafts = request.uncomputed() == 1 ? runtime_.drafts_of(request) : 0;
-    const auto others = static_cast<int32_t>(running_.size() - grants_.size() - 1);
-    drafts = std::clamp(tokens_left_ - 1 - others, 0, drafts);
-    while (drafts > 0 && runtime_.blocks_for(request, 1 + drafts) >
-                             std::max(runtime_.blocks_for(request, 1), spare_blocks() - others)) {
-        --drafts;
-    }
+    const int32_t drafts = drafts_that_fit(request);
     grants_.push_back({&request, tokens, drafts});
     if (request.computed < request.prompt_length && request.computed / block_size_ < request.length() / block_size_) {
         prefilling_.push_back(&request);
     }
-    promised_blocks_ += runtime_.blocks_for(request, tokens + drafts);
+    promised_blocks_ += kv_.blocks_for(request, tokens + drafts);
     tokens_left_ -= tokens + drafts;
 }
 
-void Planner::pause(Request & request) {
-    runtime_.stop(request);
-    request.computed = 0;
-    move(request, Request::State::waiting);
+// Draft tokens must never cause a preemption, so they leave one token and one block for each running request that has
+// no grant yet.
+int32_t Planner::drafts_that_fit(const Request & request) const {
+    const int32_t wanted = request.uncomputed() == 1 ? kv_.drafts_of(request) : 0;
+    const auto others = static_cast<int32_t>(running_.size() - grants_.size() - 1);
+    int32_t drafts = std::clamp(tokens_left_ - 1 - others, 0, wanted);
+    while (drafts > 0 &&
+           kv_.blocks_for(request, 1 + drafts) > std::max(kv_.blocks_for(request, 1), spare_blocks() - others)) {
+        --drafts;
+    }
+    return drafts;
 }
 
+void Planner::free_up(int64_t blocks) {
+    while (kv_.available_blocks() < blocks) {
+        if (!evict_or_preempt()) {
+            return;
+        }
+    }
+}
+
+// Takes the KV of one request: a kept request if there is one, else the running request that ranks last. Returns false
+// if there is neither.
+bool Planner::evict_or_preempt() {
+    if (kv_.evict_kept_request()) {
+        return true;
+    }
+    if (running_.empty()) {
+        return false;
+    }
+    preempt_last();
+    return true;
+}
+
+// A preempted request keeps its tokens and its rank. When it is admitted again, it reuses whatever is still cached or
+// swapped out of its KV, and recomputes the rest.
 void Planner::preempt_last() {
     pause(running_.rbegin()->second);
     ++preemptions_;
 }
 
-void Planner::free_up(int64_t blocks) {
-    while (runtime_.available_blocks() < blocks) {
-        if (runtime_.evict_kept_request()) {
-            continue;
-        }
-        if (running_.empty()) {
-            return;
-        }
-        preempt_last();
-    }
+void Planner::pause(Request & request) {
+    kv_.stop(request);
+    request.computed = 0;
+    move(request, Request::State::waiting);
 }
 
+// The request keeps its address, and the move allocates nothing.
 void Planner::move(Request & request, Request::State state) {
     Queue::node_type node = remove(request);
     request.state = state;

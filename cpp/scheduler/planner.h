@@ -1,3 +1,4 @@
+// The scheduling policy: which requests are admitted, which are preempted, and how many tokens each computes in a step.
 #pragma once
 
 #include "cpp/scheduler/runtime.h"
@@ -7,45 +8,51 @@
 
 namespace ggml_paged {
 
-// The policy: which requests run in the next step, and with how many tokens. There are no phases: every request has
-// some tokens whose KV is not computed yet, and catches up under one budget.
+// There are no separate prefill and decode phases: every request has some tokens whose KV is not computed yet, and all
+// requests catch up under one token budget. That gives continuous batching and chunked prefill.
 //
-// The running request of the last rank is preempted first, and each request fits the pool alone, so that of the first
-// rank always advances. A rank never changes, and only so many later arrivals can outrank it, so every request ends.
+// When blocks run out, the running request that ranks last is preempted. Each request fits the pool alone, so the
+// request that ranks first always advances. A rank never changes, and only a bounded number of later arrivals can
+// outrank it, so every request ends.
 class GGML_PAGED_API Planner {
 public:
     using Queue = std::map<Rank, Request>;
 
+    // A grant is one request's share of a step's token budget.
     struct Grant {
         Request * request;
-        int32_t tokens; // from `request->computed` on
-        int32_t drafts; // after those
+        int32_t tokens; // known tokens, from `request->computed` on
+        int32_t drafts; // draft tokens that follow them
     };
 
-    // Throws on bad `params`.
-    Planner(Runtime & runtime, int32_t blocks, int32_t block_size, const ggml_paged_scheduler_params & params);
+    // `kv` must outlive the planner. Throws if `params` is invalid.
+    Planner(Runtime & kv, int32_t blocks, int32_t block_size, const ggml_paged_scheduler_params & params);
 
-    // For the Rank of a request that arrives now.
+    // Returns Rank::arrival for a request that arrives now.
     int64_t arrival(int32_t priority) const { return steps_ - int64_t{priority} * ageing_steps_; }
 
-    // To the queue that its state names.
+    // Adds the request to the waiting or the running queue, according to its state.
     Request & add(Request request);
 
-    // Its KV is the caller's to release.
+    // Takes the request out of its queue. The caller must release the request's KV.
     Queue::node_type remove(const Request & request);
 
-    // In order of rank. The runtime must then make `promised_blocks` free.
+    // Plans the next step, and returns its grants in order of rank. The caller must then evict cached blocks until
+    // promised_blocks() blocks are free.
     const std::vector<Grant> & plan();
     const std::vector<Grant> & grants() const { return grants_; }
     int64_t promised_blocks() const { return promised_blocks_; }
     bool is_prefilling() const { return !prefilling_.empty(); }
     void count_step() { ++steps_; }
 
-    // Sends a running request back to wait.
-    void pause(Request & request);
+    // Preempts the running request that ranks last. There must be a running request.
     void preempt_last();
 
-    // Between steps: makes that many blocks available, or as many as can be.
+    // Releases a running request's KV and sends the request back to the waiting queue, without counting a preemption.
+    void pause(Request & request);
+
+    // Evicts kept requests, and then preempts running ones, until `blocks` blocks are available or no request holds
+    // any. Call it between steps.
     void free_up(int64_t blocks);
 
     const Queue & waiting() const { return waiting_; }
@@ -55,19 +62,26 @@ public:
 
 private:
     void plan_once();
-    void make_way_for_priority();
+    void begin_step();
+    void preempt_for_priority();
     void continue_running();
+    void try_admit_waiting();
     void admit_waiting();
-    bool waits_for_another(const Request & request, const Start & start) const;
-    bool has_room_for(const Start & start) const;
     bool admit(Request & request, const Start & start);
-    bool next_chunk_fits(const Request & request) const;
-    int64_t spare_blocks() const { return runtime_.available_blocks() - promised_blocks_; }
     void grant(Request & request);
+    bool evict_or_preempt();
+
+    bool first_waiting_should_preempt() const;
+    bool should_wait_for_prefix(const Request & request, const Start & start) const;
+    bool can_admit(const Start & start) const;
+    bool next_chunk_fits(const Request & request) const;
+    int32_t drafts_that_fit(const Request & request) const;
+    int64_t spare_blocks() const { return kv_.available_blocks() - promised_blocks_; }
+
     void move(Request & request, Request::State state);
     Queue & queue_of(const Request & request) { return request.is_running() ? running_ : waiting_; }
 
-    Runtime & runtime_;
+    Runtime & kv_;
     int32_t block_size_;
     int32_t batch_tokens_;
     int32_t ageing_steps_;
@@ -78,9 +92,9 @@ private:
     int64_t steps_ = 0;
     int64_t preemptions_ = 0;
 
-    // Of the latest step.
+    // These describe the step that was planned last.
     std::vector<Grant> grants_;
-    std::vector<const Request *> prefilling_; // those that will complete a block of their prompts
+    std::vector<const Request *> prefilling_; // granted requests in prefill that have a whole block yet to complete
     int32_t tokens_left_ = 0;
     int64_t promised_blocks_ = 0;
 };

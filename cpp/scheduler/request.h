@@ -1,3 +1,4 @@
+// A request as the scheduler sees it: its tokens, its settings, its rank and its progress.
 #pragma once
 
 #include "cpp/cache/prefix/prefix.h"
@@ -7,9 +8,10 @@
 
 namespace ggml_paged {
 
-// Lower runs first. A priority counts as having arrived that much earlier, so waiting makes up for any priority.
+// The request with the lower rank runs first, and is preempted last. A higher priority counts as an earlier arrival, so
+// that waiting long enough makes up for any priority.
 struct Rank {
-    int64_t arrival;
+    int64_t arrival; // in steps
     int64_t id;
 
     bool operator<(const Rank & other) const { return std::pair(arrival, id) < std::pair(other.arrival, other.id); }
@@ -17,7 +19,7 @@ struct Rank {
 
 constexpr int32_t max_priority = 1000;
 
-// One that no other request has, in this process or a later one that opens the same store.
+// Returns a random scope that no other request has, in this process or in a later one that opens the same store.
 GGML_PAGED_API std::string private_scope();
 
 struct Request {
@@ -25,7 +27,7 @@ struct Request {
 
     Request() = default;
 
-    // Throws on a bad one.
+    // Copies the C API's struct, and throws if it is invalid.
     explicit Request(const ggml_paged_request & given);
 
     int64_t id() const { return rank.id; }
@@ -33,26 +35,28 @@ struct Request {
     int32_t uncomputed() const { return length() - computed; }
     int32_t generated() const { return length() - prompt_length; }
     bool is_running() const { return state == State::running; }
-    bool stopped() const;
     bool is_done() const { return generated() == max_tokens || stopped(); }
 
-    Prefix text; // the prompt, then the new tokens
+    // True if the request has generated a stop token, or has reached the length given to Scheduler::stop_after.
+    bool stopped() const;
+
+    Prefix text; // the prompt, then the generated tokens
     std::vector<int32_t> stop_tokens;
     int32_t prompt_length = 0;
     int32_t max_tokens = 0;
     int32_t priority = 0;
     int64_t parent = -1;
     bool keep = false;
-    bool share = true;         // if not, it publishes in a scope of its own, only to resume after a preemption
-    bool stops_at_max = false; // the runtime has asked for that end
+    bool share = true;         // If false, the request publishes in a private scope, only to resume after preemption.
+    bool stops_at_max = false; // Scheduler::stop_after has set max_tokens, so reaching it counts as a stop.
 
     Rank rank{};
     State state = State::waiting;
-    int32_t sequence = 0;       // while running
-    int32_t computed = 0;       // tokens whose KV is in the cache
-    int32_t cached_tokens = -1; // at the first admission
-    std::vector<int32_t> guess; // the last token and the drafts after it, for the next step alone
-    double last_token_time = 0; // or that of its submission
+    int32_t sequence = 0;             // valid while the request runs
+    int32_t computed = 0;             // tokens whose KV is in the cache
+    int32_t cached_tokens = -1;       // tokens reused when the request first ran; -1 until then
+    std::vector<int32_t> draft_chunk; // the last token and the draft tokens after it, until the next token is sampled
+    double last_token_time = 0;       // seconds; the time of submission until the first token
 };
 
 } // namespace ggml_paged

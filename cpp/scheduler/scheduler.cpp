@@ -4,7 +4,6 @@
 #include "cpp/common/stopwatch.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace ggml_paged {
 namespace {
@@ -14,14 +13,14 @@ using State = Request::State;
 } // namespace
 
 Scheduler::Scheduler(std::shared_ptr<Tables> tables, const ggml_paged_scheduler_params & params)
-    : tables_(std::move(tables)), planner_(*this, tables_->pool().blocks(), tables_->pool().block_size(), params),
-      batch_tokens_(params.batch_tokens), shares_(params.prefix_cache && tables_->can_share()) {
+    : tables_(std::move(tables)), sequences_(*tables_, by_id_, params),
+      planner_(sequences_, tables_->pool().blocks(), tables_->pool().block_size(), params),
+      batch_tokens_(params.batch_tokens) {
     if (tables_->pool().used_cells() > 0) {
         fail(GGML_PAGED_EXISTS, "a scheduler needs an empty cache, but this one holds ", tables_->pool().used_cells(),
              " tokens");
     }
-    free_sequences_.resize(params.max_sequences);
-    std::iota(free_sequences_.begin(), free_sequences_.end(), 0);
+    sequences_.add_sequences(params.max_sequences); // The Planner has checked this number by now.
     step_.reserve(params.max_sequences);
 }
 
@@ -33,13 +32,11 @@ Scheduler::~Scheduler() {
     for (const auto & [rank, request] : planner_.waiting()) {
         purge_if_private(request);
     }
-    for (const auto & [id, kept] : kept_) {
-        tables_->release(kept.sequence);
-    }
 }
 
 int64_t Scheduler::submit(const ggml_paged_request & given) {
-    const int64_t needed = int64_t{given.prompt_length} + given.max_tokens - 1; // the last token is never computed
+    // The last generated token needs no KV.
+    const int64_t needed = int64_t{given.prompt_length} + given.max_tokens - 1;
     if (tables_->most_blocks_held(needed, batch_tokens_) > tables_->pool().blocks()) {
         fail(GGML_PAGED_TOO_LARGE, "a prompt of ", given.prompt_length, " tokens with max_tokens ", given.max_tokens,
              " needs ", needed, " tokens of KV but the pool holds ", tables_->pool().cells(),
@@ -47,7 +44,7 @@ int64_t Scheduler::submit(const ggml_paged_request & given) {
     }
     require_within_limit(needed, Prefix::max_length, "the length of the prompt with its new tokens");
     Request request(given);
-    request.text.tokens.reserve(needed + 1); // so that a commit cannot fail half way
+    request.text.tokens.reserve(needed + 1); // Reserve now, so that a commit cannot fail half way.
     request.rank = {planner_.arrival(request.priority), next_id_};
     request.last_token_time = now_in_seconds();
 
@@ -63,20 +60,21 @@ int64_t Scheduler::submit(const ggml_paged_request & given) {
 
 void Scheduler::abort(int64_t id) {
     require_step(false, "abort a request");
-    if (const auto kept = kept_.find(id); kept != kept_.end()) {
-        release_sequence(kept->second.sequence);
-        kept_.erase(kept);
-        if (by_id_.count(id) == 0) {
-            return;
-        }
+    const bool was_kept = sequences_.release_kept(id);
+    if (was_kept && by_id_.count(id) == 0) { // The request's result has already been taken.
+        return;
     }
-    const Request & request = find(id);
+    Request & request = find(id);
     purge_if_private(request);
     if (request.is_running()) {
-        release_sequence(request.sequence);
+        sequences_.stop(request);
     }
     by_id_.erase(id);
-    request.state == State::finished ? finished_.extract(request.rank) : planner_.remove(request);
+    if (request.state == State::finished) {
+        finished_.extract(request.rank);
+    } else {
+        planner_.remove(request);
+    }
 }
 
 void Scheduler::set_draft(int64_t id, const int32_t * tokens, int32_t count) {
@@ -84,9 +82,10 @@ void Scheduler::set_draft(int64_t id, const int32_t * tokens, int32_t count) {
     require_array(tokens, count, "the draft");
     Request & request = find(id);
     if (tables_->can_share() && request.state != State::finished) {
-        std::vector<int32_t> guess = {request.text.tokens.back()};
-        guess.insert(guess.end(), tokens, tokens + std::min(count, request.max_tokens - request.generated() - 1));
-        request.guess = std::move(guess);
+        std::vector<int32_t> draft_chunk = {request.text.tokens.back()};
+        draft_chunk.insert(draft_chunk.end(), tokens,
+                           tokens + std::min(count, request.max_tokens - request.generated() - 1));
+        request.draft_chunk = std::move(draft_chunk);
     }
 }
 
@@ -119,7 +118,7 @@ void Scheduler::add_chunk(const Planner::Grant & grant) {
         stats_.prompt_tokens += request.prompt_length;
         stats_.cached_tokens += request.computed;
     }
-    const int32_t * tokens = grant.drafts > 0 ? request.guess.data() : &request.text.tokens[request.computed];
+    const int32_t * tokens = grant.drafts > 0 ? request.draft_chunk.data() : &request.text.tokens[request.computed];
     step_.push_back({request.id(), request.sequence, request.computed, tokens, grant.tokens + grant.drafts,
                      grant.tokens == request.uncomputed(), grant.drafts});
 }
@@ -139,43 +138,61 @@ void Scheduler::commit(const int32_t * sampled, int32_t count) {
         sampled += step_[i].samples ? 1 + step_[i].drafts : 0;
         tokens += step_[i].length;
     }
-    // A recompute is a prefill, whose tokens are far cheaper than a lone one.
+    // Swapping competes with a recompute, which is a prefill. So only prefill steps are timed: a decode step costs far
+    // more for each token.
     if (Swap * swap = tables_->prefixes().swap(); swap != nullptr && planner_.is_prefilling()) {
         swap->note_token_seconds((now - step_start_) / tokens);
     }
     step_.clear();
 }
 
+// Applies a computed chunk to its request: takes the sampled tokens, rolls back the rejected drafts, publishes the
+// completed blocks, and finishes the request if it is done.
 void Scheduler::advance(Request & request, const ggml_paged_chunk & chunk, const int32_t * sampled, double now) {
     const int32_t known = chunk.length - chunk.drafts;
-    const int32_t before = request.generated();
+    const bool is_decode = chunk.samples && request.generated() > 0;
     request.computed += known;
-    stats_.prefill_tokens += known - (chunk.samples && before > 0 ? 1 : 0);
+    stats_.prefill_tokens += known - (is_decode ? 1 : 0);
     if (chunk.samples) {
-        request.text.tokens.push_back(sampled[0]);
-        for (int32_t i = 1; i <= chunk.drafts && sampled[i - 1] == request.guess[i] && !request.is_done(); ++i) {
-            request.text.tokens.push_back(sampled[i]);
-            ++request.computed;
-            ++stats_.accepted_tokens;
-        }
-        stats_.drafted_tokens += chunk.drafts;
-        stats_.generated_tokens += request.generated() - before;
-        stats_.first_tokens += before == 0 ? 1 : 0;
-        (before == 0 ? stats_.first_token_seconds : stats_.later_token_seconds) += now - request.last_token_time;
-        request.last_token_time = now;
-        request.guess.clear();
+        record_latency(request, now);
+        accept_tokens(request, chunk.drafts, sampled);
     }
     if (request.computed < chunk.position + chunk.length) {
         tables_->truncate(request.sequence, request.computed);
     }
     const int32_t block_size = tables_->pool().block_size();
-    if (shares_ && chunk.position / block_size < request.computed / block_size) {
+    if (sequences_.shares() && chunk.position / block_size < request.computed / block_size) {
         try_or_skip([&] { tables_->prefixes().publish(request.sequence, request.text, request.computed); });
     }
     tables_->slide(request.sequence);
     if (chunk.samples && request.is_done()) {
         finish(request);
     }
+}
+
+// Adds to the total for time to first token (TTFT), or to the total for time between tokens.
+void Scheduler::record_latency(Request & request, double now) {
+    if (request.generated() == 0) {
+        ++stats_.first_tokens;
+        stats_.first_token_seconds += now - request.last_token_time;
+    } else {
+        stats_.later_token_seconds += now - request.last_token_time;
+    }
+    request.last_token_time = now;
+}
+
+// Appends the first sampled token. Each later sampled token is valid only if all the drafts before it were right.
+void Scheduler::accept_tokens(Request & request, int32_t drafts, const int32_t * sampled) {
+    const int32_t before = request.generated();
+    request.text.tokens.push_back(sampled[0]);
+    for (int32_t i = 1; i <= drafts && sampled[i - 1] == request.draft_chunk[i] && !request.is_done(); ++i) {
+        request.text.tokens.push_back(sampled[i]);
+        ++request.computed;
+        ++stats_.accepted_tokens;
+    }
+    stats_.drafted_tokens += drafts;
+    stats_.generated_tokens += request.generated() - before;
+    request.draft_chunk.clear();
 }
 
 void Scheduler::purge_if_private(const Request & request) {
@@ -186,10 +203,7 @@ void Scheduler::purge_if_private(const Request & request) {
 
 void Scheduler::finish(Request & request) {
     purge_if_private(request);
-    const auto keep = [&] { kept_.emplace(request.id(), Kept{request.text, request.sequence, request.computed}); };
-    if (!request.keep || !shares_ || !try_or_skip(keep)) {
-        release_sequence(request.sequence);
-    }
+    sequences_.keep_or_release(request);
     Planner::Queue::node_type node = planner_.remove(request);
     request.state = State::finished;
     node.key().arrival = request.rank.arrival = planner_.steps();

@@ -1,23 +1,25 @@
+// The scheduler of the C API and the engine, which follows each request from its submission to its result.
 #pragma once
 
 #include "cpp/scheduler/planner.h"
+#include "cpp/scheduler/sequences.h"
 
-#include <map>
 #include <memory>
 #include <optional>
-#include <unordered_map>
 #include <vector>
 
 namespace ggml_paged {
 
-// Requests from submission to result, for a runtime that computes the steps just as they are planned.
-// ggml_paged/scheduler.h describes the operations.
-class GGML_PAGED_API Scheduler : Runtime {
+// The Planner decides each step. The scheduler turns that plan into chunks, which its caller must compute exactly as
+// planned, and applies the sampled tokens. ggml_paged/scheduler.h describes the operations.
+class GGML_PAGED_API Scheduler {
 public:
     using Step = std::vector<ggml_paged_chunk>;
 
     Scheduler(std::shared_ptr<Tables> tables, const ggml_paged_scheduler_params & params);
-    ~Scheduler() override;
+    Scheduler(const Scheduler &) = delete;
+    Scheduler & operator=(const Scheduler &) = delete;
+    ~Scheduler();
 
     int64_t submit(const ggml_paged_request & given);
     void abort(int64_t id);
@@ -29,7 +31,7 @@ public:
     void commit(const int32_t * sampled, int32_t count);
     void cancel_step();
 
-    // Null once it has finished.
+    // Returns the request, or null if it has finished or does not exist.
     const Request * unfinished(int64_t id) const;
 
     bool has_result() const { return !finished_.empty(); }
@@ -37,46 +39,29 @@ public:
     ggml_paged_scheduler_stats stats() const;
 
 private:
-    // The KV of a finished request, for others to fork from.
-    struct Kept {
-        Prefix text;
-        int32_t sequence;
-        int32_t computed;
-    };
-
-    int64_t available_blocks() const override { return tables_->pool().available_blocks(); }
-    int64_t blocks_for(const Request & request, int32_t tokens) const override;
-    int32_t drafts_of(const Request & request) const override;
-    Start find_start(const Request & request) const override;
-    void start(Request & request, const Start & start) override;
-    void stop(Request & request) override { release_sequence(request.sequence); }
-    bool evict_kept_request() override;
-
-    void consider_parent(const Request & request, Start & start) const;
-    void release_sequence(int32_t sequence);
     void add_chunk(const Planner::Grant & grant);
     Request & find(int64_t id);
     void check_commit(const int32_t * sampled, int32_t count) const;
     void advance(Request & request, const ggml_paged_chunk & chunk, const int32_t * sampled, double now);
+    void record_latency(Request & request, double now);
+    void accept_tokens(Request & request, int32_t drafts, const int32_t * sampled);
     void purge_if_private(const Request & request);
     void finish(Request & request);
     void require_step(bool open, const char * action) const;
 
     std::shared_ptr<Tables> tables_;
+    RequestsById by_id_; // waiting, running and finished
+    SequenceManager sequences_;
     Planner planner_;
     int32_t batch_tokens_;
-    bool shares_;
 
-    Planner::Queue finished_; // ranked anew, by when they ended
-    std::unordered_map<int64_t, Request *> by_id_;
-    std::map<int64_t, Kept> kept_;
-    std::vector<int32_t> free_sequences_; // a heap, lowest on top
+    Planner::Queue finished_; // in the order in which the requests ended
     int64_t next_id_ = 0;
 
     Step step_; // empty between steps
     double step_start_ = 0;
 
-    std::vector<int32_t> taken_tokens_;
+    std::vector<int32_t> taken_tokens_; // The result that was taken last points into these tokens.
     ggml_paged_scheduler_stats stats_{};
 };
 

@@ -1,69 +1,104 @@
-// The scheduler as its planner's runtime: it gives each running request a sequence of the tables.
-#include "cpp/scheduler/scheduler.h"
+#include "cpp/scheduler/sequences.h"
+
+#include "cpp/common/error.h"
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
 
 namespace ggml_paged {
 
-int64_t Scheduler::blocks_for(const Request & request, int32_t tokens) const {
-    return tables_->pool().blocks_to_append(tables_->tail(request.sequence), tokens);
+SequenceManager::SequenceManager(Tables & tables, const RequestsById & requests,
+                                 const ggml_paged_scheduler_params & params)
+    : tables_(tables), requests_(requests), batch_tokens_(params.batch_tokens),
+      shares_(params.prefix_cache && tables.can_share()) {}
+
+SequenceManager::~SequenceManager() {
+    for (const auto & [id, kept] : kept_) {
+        tables_.release(kept.sequence);
+    }
 }
 
-int32_t Scheduler::drafts_of(const Request & request) const {
-    return std::max(0, static_cast<int32_t>(request.guess.size()) - 1);
+void SequenceManager::add_sequences(int32_t count) {
+    free_sequences_.resize(count);
+    std::iota(free_sequences_.begin(), free_sequences_.end(), 0);
 }
 
-Start Scheduler::find_start(const Request & request) const {
+int64_t SequenceManager::blocks_for(const Request & request, int32_t tokens) const {
+    return tables_.pool().blocks_to_append(tables_.tail(request.sequence), tokens);
+}
+
+int32_t SequenceManager::drafts_of(const Request & request) const {
+    return std::max(0, static_cast<int32_t>(request.draft_chunk.size()) - 1);
+}
+
+Start SequenceManager::find_start(const Request & request) const {
     Start start;
     if (shares_ && !(free_sequences_.empty() && kept_.empty())) {
-        start = start_from_index(*tables_, request);
+        start = start_from_index(tables_, request);
         consider_parent(request, start);
     }
-    if (!shares_ || tables_->window() > 0) {
-        start.blocks = tables_->most_blocks_held(request.length(), batch_tokens_);
+    if (!shares_ || tables_.window() > 0) {
+        start.blocks = tables_.most_blocks_held(request.length(), batch_tokens_);
     }
     start.has_sequence = !free_sequences_.empty();
     return start;
 }
 
-void Scheduler::consider_parent(const Request & request, Start & start) const {
-    const auto consider = [&](const Prefix & text, int32_t sequence, int32_t computed) {
-        const int32_t common = std::min(request.text.common_length(text), request.length() - 1);
-        consider_fork(*tables_, request, sequence, std::min(common, computed), start);
+// Forks from the request's parent if that reuses more KV than `start` does. The request waits if its parent is still
+// computing tokens that the two have in common.
+void SequenceManager::consider_parent(const Request & request, Start & start) const {
+    const auto consider = [&](const Prefix & prefix, int32_t sequence, int32_t computed) {
+        const int32_t common = std::min(request.text.common_length(prefix), request.length() - 1);
+        consider_fork(tables_, request, sequence, std::min(common, computed), start);
         return common;
     };
     if (const auto kept = kept_.find(request.parent); kept != kept_.end()) {
-        consider(kept->second.text, kept->second.sequence, kept->second.computed);
-    } else if (const Request * parent = unfinished(request.parent); parent && parent->is_running()) {
-        start.waits = consider(parent->text, parent->sequence, parent->computed) > parent->computed;
+        consider(kept->second.prefix, kept->second.sequence, kept->second.computed);
+    } else if (const auto found = requests_.find(request.parent);
+               found != requests_.end() && found->second->is_running()) {
+        const Request & parent = *found->second;
+        start.waits = consider(parent.text, parent.sequence, parent.computed) > parent.computed;
     }
 }
 
-void Scheduler::start(Request & request, const Start & start) {
+void SequenceManager::start(Request & request, const Start & start) {
     const int32_t sequence = free_sequences_.front();
     if (start.fork_of) {
-        tables_->fork(*start.fork_of, sequence, start.tokens);
+        tables_.fork(*start.fork_of, sequence, start.tokens);
     } else if (start.tokens > 0) {
-        tables_->prefixes().attach(sequence, request.text, start.tokens / tables_->pool().block_size());
+        tables_.prefixes().attach(sequence, request.text, start.tokens / tables_.pool().block_size());
     }
     request.sequence = sequence;
-    request.computed = tables_->length(sequence);
+    request.computed = tables_.length(sequence);
     std::pop_heap(free_sequences_.begin(), free_sequences_.end(), std::greater<>());
     free_sequences_.pop_back();
 }
 
-bool Scheduler::evict_kept_request() {
-    if (kept_.empty()) {
+void SequenceManager::keep_or_release(const Request & request) {
+    const auto keep = [&] { kept_.emplace(request.id(), Kept{request.text, request.sequence, request.computed}); };
+    if (!request.keep || !shares_ || !try_or_skip(keep)) {
+        release(request.sequence);
+    }
+}
+
+// Evicts the kept request that was submitted first.
+bool SequenceManager::evict_kept_request() {
+    return !kept_.empty() && release_kept(kept_.begin()->first);
+}
+
+bool SequenceManager::release_kept(int64_t id) {
+    const auto kept = kept_.find(id);
+    if (kept == kept_.end()) {
         return false;
     }
-    release_sequence(kept_.begin()->second.sequence);
-    kept_.erase(kept_.begin());
+    release(kept->second.sequence);
+    kept_.erase(kept);
     return true;
 }
 
-void Scheduler::release_sequence(int32_t sequence) {
-    tables_->release(sequence);
+void SequenceManager::release(int32_t sequence) {
+    tables_.release(sequence);
     free_sequences_.push_back(sequence);
     std::push_heap(free_sequences_.begin(), free_sequences_.end(), std::greater<>());
 }

@@ -1,0 +1,60 @@
+// Gives each running request a sequence of the KV cache, on behalf of the Scheduler's Planner.
+#pragma once
+
+#include "cpp/scheduler/runtime.h"
+
+#include <map>
+#include <unordered_map>
+#include <vector>
+
+namespace ggml_paged {
+
+using RequestsById = std::unordered_map<int64_t, Request *>;
+
+// The manager owns the sequences below `max_sequences`. Each is free, belongs to a running request, or holds the KV of
+// a kept request: a request that has finished, but that others may still fork from.
+class SequenceManager final : public Runtime {
+public:
+    // `tables` and `requests` must outlive the manager. It has no sequence until add_sequences is called.
+    SequenceManager(Tables & tables, const RequestsById & requests, const ggml_paged_scheduler_params & params);
+    ~SequenceManager() override;
+
+    // Takes charge of the sequences from 0 to `count - 1`.
+    void add_sequences(int32_t count);
+
+    // True if requests may share KV, through the prefix cache and through forks.
+    bool shares() const { return shares_; }
+
+    // Releases the sequence of a finished request, or keeps its KV if the request asked for that.
+    void keep_or_release(const Request & request);
+
+    // Releases the KV that was kept for a request. Returns false if none was kept.
+    bool release_kept(int64_t id);
+
+    int64_t available_blocks() const override { return tables_.pool().available_blocks(); }
+    int64_t blocks_for(const Request & request, int32_t tokens) const override;
+    int32_t drafts_of(const Request & request) const override;
+    Start find_start(const Request & request) const override;
+    void start(Request & request, const Start & start) override;
+    void stop(Request & request) override { release(request.sequence); }
+    bool evict_kept_request() override;
+
+private:
+    struct Kept {
+        Prefix prefix;
+        int32_t sequence;
+        int32_t computed;
+    };
+
+    void consider_parent(const Request & request, Start & start) const;
+    void release(int32_t sequence);
+
+    Tables & tables_;
+    const RequestsById & requests_;
+    int32_t batch_tokens_;
+    bool shares_;
+    std::map<int64_t, Kept> kept_;        // by request id
+    std::vector<int32_t> free_sequences_; // a min-heap
+};
+
+} // namespace ggml_paged
