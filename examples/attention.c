@@ -1,4 +1,4 @@
-// The op in a bare ggml graph: one decode step of two sequences, whose blocks lie out of order.
+// Runs paged attention in a bare ggml graph, for one decode step of two sequences whose blocks lie out of order.
 #include "ggml_paged/attention.h"
 
 #include <ggml-cpu.h>
@@ -35,7 +35,8 @@ int main(void) {
     struct ggml_cgraph * graph = ggml_new_graph(ctx);
     ggml_build_forward_expand(graph, result);
 
-    // All keys are alike, and each value is its block's number. So a result is the mean of those over its tokens.
+    // All keys are equal, and each value is its block's number. So a sequence's result is its tokens' mean block
+    // number.
     ggml_set_f32(q, 1);
     ggml_set_f32(k, 1);
     for (int i = 0; i < ggml_nelements(v); ++i) {

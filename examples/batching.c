@@ -1,5 +1,5 @@
-// Continuous batching through libllama: a prompt joins the batch as soon as a sequence is free. Only the call that
-// makes the context is ours.
+// Does continuous batching through libllama: a prompt joins the batch as soon as a sequence is free. The only
+// difference from a stock llama.cpp program is that ggml_paged_llama_init makes the context.
 //
 //   batching MODEL.gguf "first prompt" "second prompt" ...
 #include "ggml_paged/llama.h"
@@ -12,10 +12,10 @@
 enum { SEQUENCES = 2, MAX_PROMPT = 256, NEW_TOKENS = 16 };
 
 struct sequence {
-    int prompt; // its index; -1: the sequence is free
+    int prompt; // the prompt's index, or -1 if the sequence is free
     llama_token tokens[MAX_PROMPT + NEW_TOKENS];
     int prompt_length, length, computed;
-    int row; // of its last token in the batch
+    int row; // the batch row of the sequence's last token
 };
 
 static void require(bool holds, const char * otherwise) {
@@ -33,8 +33,8 @@ static void start(struct sequence * sequence, const struct llama_vocab * vocab, 
     sequence->computed = 0;
 }
 
-// A whole prompt, or the one token just chosen.
-static void catch_up(struct sequence * sequence, llama_seq_id id, struct llama_batch_ext * batch) {
+// Adds the tokens that are not computed yet: the whole prompt for prefill, or the last sampled token for decode.
+static void add_to_batch(struct sequence * sequence, llama_seq_id id, struct llama_batch_ext * batch) {
     for (; sequence->computed < sequence->length; ++sequence->computed) {
         sequence->row = llama_batch_ext_add_token(batch, id, sequence->tokens[sequence->computed]);
         llama_batch_ext_set_pos(batch, sequence->row, &sequence->computed);
@@ -48,7 +48,7 @@ static void print(const struct sequence * sequence, const struct llama_vocab * v
                                        sequence->length - sequence->prompt_length, text, sizeof(text), false, false);
     printf("%d: ", sequence->prompt);
     for (int i = 0; i < bytes; ++i) {
-        putchar(iscntrl((unsigned char)text[i]) ? ' ' : text[i]); // so that no answer can steer the terminal
+        putchar(iscntrl((unsigned char)text[i]) ? ' ' : text[i]); // Keep escape codes from the terminal.
     }
     putchar('\n');
 }
@@ -83,7 +83,7 @@ int main(int argc, char ** argv) {
                 ++started;
             }
             if (sequences[id].prompt >= 0) {
-                catch_up(&sequences[id], id, batch);
+                add_to_batch(&sequences[id], id, batch);
             }
         }
         require(llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch) == 0, "cannot compute the batch");
@@ -96,7 +96,7 @@ int main(int argc, char ** argv) {
             sequence->tokens[sequence->length++] = token;
             if (llama_vocab_is_eog(vocab, token) || sequence->length == sequence->prompt_length + NEW_TOKENS) {
                 print(sequence, vocab);
-                llama_memory_seq_rm(llama_get_memory(context), id, -1, -1); // its blocks are free at once
+                llama_memory_seq_rm(llama_get_memory(context), id, -1, -1); // This frees the blocks at once.
                 sequence->prompt = -1;
                 ++finished;
             }

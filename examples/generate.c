@@ -1,4 +1,4 @@
-// Completes several prompts at once.
+// Completes several prompts at once with the engine.
 //
 //   generate MODEL.gguf "first prompt" "second prompt" ...
 #include "ggml_paged/engine.h"
@@ -23,7 +23,7 @@ static void submit(struct ggml_paged_engine * engine, const char * prompt) {
     check(ggml_paged_engine_submit(engine, &request, &id));
 }
 
-// Returns whether there was one.
+// Prints the next finished request's text. Returns false if no result is waiting.
 static bool print_result(struct ggml_paged_engine * engine) {
     struct ggml_paged_result result;
     bool found;
@@ -34,7 +34,7 @@ static bool print_result(struct ggml_paged_engine * engine) {
         check(ggml_paged_engine_detokenize(engine, result.tokens, result.length, &text, &bytes));
         printf("%d: ", (int)result.request);
         for (size_t i = 0; i < bytes; ++i) {
-            putchar(iscntrl((unsigned char)text[i]) ? ' ' : text[i]); // so that no answer can steer the terminal
+            putchar(iscntrl((unsigned char)text[i]) ? ' ' : text[i]); // Keep escape codes from the terminal.
         }
         printf("\n");
     }

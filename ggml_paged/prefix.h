@@ -1,5 +1,6 @@
-// Reusing the KV of a prefix, and the tiers below the pool: host memory, and a store on disk that outlives the process.
-// A scheduler publishes and attaches by itself. Only whole blocks are shared, and a hit is confirmed on the tokens.
+// Prefix caching, and swapping to the tiers below the pool: host memory, and a store on disk that outlives the process.
+// Only whole blocks are shared, and every hit is confirmed by comparing the tokens. A scheduler publishes and attaches
+// prefixes by itself.
 #ifndef GGML_PAGED_PREFIX_H
 #define GGML_PAGED_PREFIX_H
 
@@ -9,10 +10,10 @@
 extern "C" {
 #endif
 
-// Input that is no token, such as an image, for which the tokens from `position` on only stand in.
+// An input is something other than text, such as an image. The tokens from `position` on are its placeholders.
 struct ggml_paged_input {
     int32_t position;
-    uint8_t digest[32]; // of its content: SHA-256, say
+    uint8_t digest[32]; // a hash of the input's content, such as SHA-256
 };
 
 struct ggml_paged_prefix {
@@ -20,62 +21,64 @@ struct ggml_paged_prefix {
     const int32_t * tokens;
     int32_t length;
     int32_t input_count;
-    const struct ggml_paged_input * inputs; // by position
+    const struct ggml_paged_input * inputs; // sorted by position
 
-    // Up to 64 KiB that name all else that the KV depends on (adapters and their scales, a control vector), and any
-    // salt that keeps users apart. Prefixes are shared only within a scope.
+    // Prefixes are shared only within a scope. The scope, of up to 64 KiB, must name everything else that the KV
+    // depends on (adapters and their scales, a control vector), and any salt that keeps users apart.
     const char * scope;
     size_t scope_bytes;
 };
 
 GGML_PAGED_API void ggml_paged_prefix_defaults(struct ggml_paged_prefix * prefix, size_t size);
 
-// Offers the sequence's first tokens to others. Call it only once their KV is written. When no sequence holds a
-// published block it is cached, until the pool needs its place.
+// Shares the whole blocks of the sequence's first tokens, which `prefix` lists. Call it only once their KV is written.
+// A published block that no sequence holds stays cached until it is evicted.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_cache_publish(struct ggml_paged_cache * cache, int32_t sequence,
                                                                const struct ggml_paged_prefix * prefix);
 
-// The most tokens after which a sequence could resume in every one of the caches: one for full layers and one for
-// sliding-window layers, say. It leaves out at least the last token, whose logits are needed. Changes nothing.
+// Gives the longest part of `prefix` after which a sequence could resume in every one of the caches, such as a cache
+// for full-attention layers and a cache for sliding-window layers. The match leaves out at least the last token, whose
+// logits are needed. The call changes nothing.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_cache_match(struct ggml_paged_cache * const * caches, int32_t count,
                                                              const struct ggml_paged_prefix * prefix, int32_t * length);
 
-// Starts a new sequence with as much of `prefix` as the cache has, and says how many tokens that is. It may be less
-// than was matched, if a block cannot be swapped in.
+// Starts a new sequence with as much of `prefix` as the cache has, and gives that number of tokens. The number may be
+// less than ggml_paged_cache_match gave, if a block cannot be swapped in.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_cache_attach(struct ggml_paged_cache * cache, int32_t sequence,
                                                               const struct ggml_paged_prefix * prefix,
                                                               int32_t * length);
 
 struct ggml_paged_swap_params {
     size_t size;
-    size_t block_bytes; // of one block's KV in all layers
+    size_t block_bytes; // the size of one block's KV, over all layers
 
-    // They copy a block out of the pool and into it, and return once that is done, or false. Calls that take or evict
-    // blocks call them, so they must not use the cache.
+    // `read` copies a block out of the pool, and `write` copies a block into it. Each returns true once the copy is
+    // complete, or false if it failed. They run inside calls that take or evict blocks, so they must not use the cache.
     bool (*read)(void * user, int32_t block, void * to);
     bool (*write)(void * user, int32_t block, const void * from);
     void * user;
 
-    int64_t host_bytes;      // the most that is kept in memory; default 0
+    int64_t host_bytes;      // the limit for blocks in host memory; default 0
     const char * store_path; // a folder, which is made if need be; default NULL: nothing goes to disk
-    int64_t store_bytes;     // the most that is kept there, up to 16 TiB; default 8 GiB
-    const char * model_id;   // for the store: it must differ whenever the weights or the KV type do
+    int64_t store_bytes;     // the limit for the store, up to 16 TiB; default 8 GiB
+    const char * model_id;   // labels stored blocks; must differ whenever the weights or the KV type do
 
-    // Default false: under a scheduler, which times its steps, a tier is used only while it is quicker than computing.
+    // By default, under a scheduler, which times its steps, a tier is used only while swapping is faster than
+    // recomputing. True makes the cache always swap.
     bool always;
 };
 
 GGML_PAGED_API void ggml_paged_swap_defaults(struct ggml_paged_swap_params * params, size_t size);
 
-// From now on, evicted blocks go to host memory and then to the store. NULL turns that off.
+// From now on, evicted blocks are swapped out to host memory, and from there to the store. NULL turns swapping off.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_cache_set_swap(struct ggml_paged_cache * cache,
                                                                 const struct ggml_paged_swap_params * params);
 
 // Writes every published block to the store, if there is one.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_cache_save(struct ggml_paged_cache * cache);
 
-// A failed copy, a full disk or a damaged file fails no call: the prefix is computed again, and a warning waits here.
-// `*text` is NULL if there is none, and is valid until the next such call.
+// Takes the oldest warning. A failed copy, a full disk or a damaged file fails no call: the prefix is recomputed, and a
+// warning is queued. `*text` is NULL if there is no warning, and is valid until this function is next called.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_cache_take_warning(struct ggml_paged_cache * cache,
                                                                     const char ** text);
 
