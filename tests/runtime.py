@@ -1,13 +1,13 @@
-"""A made-up model under the scheduler."""
+"""A runtime that drives the scheduler with a made-up model."""
 
 from ggml_paged import Scheduler
 from storage import Storage
 
-MOST_STEPS = 100_000
+MAX_STEPS = 100_000
 
 
 def next_token(tokens):
-    """A made-up model, whose answer depends on every token that it reads."""
+    """Returns the made-up model's next token, which depends on every token that the model reads."""
     return hash(tuple(tokens)) % 1000
 
 
@@ -40,7 +40,7 @@ class Runtime:
         return [next_token(read[:end][-(self.window or 0) :]) for end in range(len(read) - chunk.drafts, len(read) + 1)]
 
     def finish(self):
-        assert any(not self.step() for _ in range(MOST_STEPS)), f"requests are unfinished after {MOST_STEPS:,} steps"
+        assert any(not self.step() for _ in range(MAX_STEPS)), f"requests are unfinished after {MAX_STEPS:,} steps"
         self.cache.check()
         assert self.cache.stats().used_blocks == 0
         return {request: result.tokens for request, result in self.results.items()}

@@ -1,4 +1,4 @@
-"""A stand-in for KV memory, whose slots hold the tokens themselves."""
+"""A stand-in for KV memory, whose cells hold the tokens themselves."""
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class Storage:
             return storage.blocks[block].tobytes()
 
         def write(block, content):
-            storage.blocks[block] = -2  # a copy that fails may have begun
+            storage.blocks[block] = -2  # A copy that fails may already have overwritten the block.
             assert not storage.failing
             storage.blocks[block] = np.frombuffer(content, storage.blocks.dtype)
 
@@ -30,11 +30,11 @@ class Storage:
         return storage
 
     def append(self, sequence, tokens):
-        slots, copy = self.cache.append(sequence, len(tokens))
+        cells, copy = self.cache.append(sequence, len(tokens))
         if copy:
             self.blocks[copy.to_block, : copy.tokens] = self.blocks[copy.from_block, : copy.tokens]
             self.copies += 1
-        self.blocks.flat[slots] = tokens
+        self.blocks.flat[cells] = tokens
 
     def read(self, sequence):
         return self.blocks[self.cache.table(sequence)].ravel()[: self.cache.length(sequence)].tolist()

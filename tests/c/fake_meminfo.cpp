@@ -1,4 +1,4 @@
-// Preloaded, it makes a program read the file that TEST_MEMINFO names in place of /proc/meminfo.
+// When preloaded, this library makes a program read the file that TEST_MEMINFO names in place of /proc/meminfo.
 #include <dlfcn.h>
 
 #include <cstdio>

@@ -1,5 +1,5 @@
-// Preloaded by the tests. llama.cpp's programs print from a thread that they do not wait for, so a quick run may exit
-// before its results are out.
+// The tests preload this library to flush llama.cpp's log at exit. llama.cpp's programs print from a thread that they
+// do not wait for, so a quick run could otherwise exit before its results are printed.
 #include <log.h>
 
 namespace {

@@ -1,5 +1,5 @@
-// A C test program prints its tests' names when run with no arguments, and runs one when given its name.
-// test_c.py makes a pytest test of each.
+// A C test program prints its tests' names when run with no arguments, and runs one test when given its name.
+// tests/c/test_c.py turns each name into a pytest test.
 #pragma once
 
 #include "ggml_paged/common.h"

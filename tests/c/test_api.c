@@ -1,4 +1,4 @@
-// What only a C caller can do: build the op into a graph, pass NULL, and be compiled against another release.
+// Tests what only a C caller can do: build the op into a graph, pass NULL, and be compiled against another release.
 #include "ggml_paged/attention.h"
 #include "ggml_paged/scheduler.h"
 #include "tests/c/harness.h"
@@ -7,7 +7,7 @@
 
 #include <math.h>
 
-enum { QUERIES = 40, SLOTS = 2048, HEADS = 6, KV_HEADS = 2, DIM = 40, VALUES = QUERIES * HEADS * DIM };
+enum { QUERIES = 40, CELLS = 2048, HEADS = 6, KV_HEADS = 2, DIM = 40, VALUES = QUERIES * HEADS * DIM };
 
 struct graph {
     struct ggml_context * ctx;
@@ -28,7 +28,7 @@ static struct graph make_graph(const char * kernel, int64_t * counter) {
     struct ggml_paged_plan_params params;
     ggml_paged_plan_defaults(&params, sizeof(params));
     params.queries = QUERIES;
-    params.slots = SLOTS;
+    params.slots = CELLS;
     params.heads = HEADS;
     params.kv_heads = KV_HEADS;
     params.k_dim = params.v_dim = DIM;
@@ -41,8 +41,8 @@ static struct graph make_graph(const char * kernel, int64_t * counter) {
     graph.ctx = ggml_init((struct ggml_init_params){16 << 20, NULL, false});
     srand(1);
     graph.q = random_tensor(graph.ctx, GGML_TYPE_F32, HEADS, QUERIES);
-    graph.k = random_tensor(graph.ctx, GGML_TYPE_F16, KV_HEADS, SLOTS);
-    struct ggml_tensor * v = random_tensor(graph.ctx, GGML_TYPE_F16, KV_HEADS, SLOTS);
+    graph.k = random_tensor(graph.ctx, GGML_TYPE_F16, KV_HEADS, CELLS);
+    struct ggml_tensor * v = random_tensor(graph.ctx, GGML_TYPE_F16, KV_HEADS, CELLS);
     graph.result = ggml_paged_attention(graph.ctx, graph.q, graph.k, v, graph.plan, NULL);
     CHECK(graph.result != NULL);
     graph.nodes = ggml_new_graph(graph.ctx);
@@ -60,8 +60,8 @@ static const float * compute(struct graph * graph, int threads) {
     return graph->result->data;
 }
 
-// Two sequences with their queries interleaved. The first has a hole and a repeated position; the second has no key
-// before position 50, so its first query sees none. The last two rows of q are left unused.
+// Plans two sequences whose queries are interleaved. The first sequence has a hole and a repeated position. The second
+// has no key before position 50, so its first query attends to nothing. The last two rows of q are left unused.
 static void plan_large_batch(struct graph * graph) {
     const struct ggml_paged_run runs[] = {{900, 5, 0}, {3, 700, 9}, {1000, 1, 708}, {1100, 800, 709}, {2000, 33, 50}};
     int32_t sequences[QUERIES - 2];
@@ -131,7 +131,7 @@ static void a_refused_batch_leaves_the_plan_as_it_was(void) {
     const int32_t one = 1;
     CHECK(ggml_paged_plan_set_tables(graph.plan, 1, (int32_t[]){128}, 1, 16, &one, NULL) != GGML_PAGED_OK);
     CHECK_ERROR("block 128, outside the pool of 128 blocks");
-    const struct ggml_paged_run outside = {SLOTS - 1, 2, 0};
+    const struct ggml_paged_run outside = {CELLS - 1, 2, 0};
     CHECK(ggml_paged_plan_set_runs(graph.plan, 1, &one, &outside, 1, &zero, &zero) != GGML_PAGED_OK);
     CHECK_ERROR("takes 2 slots from slot 2047");
     const struct ggml_paged_run backwards[] = {{0, 4, 10}, {16, 4, 0}};
@@ -193,7 +193,7 @@ static void null_pointers_are_refused(void) {
     ggml_paged_cache_free(NULL);
 }
 
-static void a_copy_that_the_caller_would_not_hear_of_is_refused(void) {
+static void a_copy_on_write_that_cannot_be_reported_is_refused(void) {
     struct ggml_paged_cache * cache = make_cache(4);
     CHECK_OK(ggml_paged_cache_append(cache, 0, 20, NULL, NULL));
     CHECK_OK(ggml_paged_cache_fork(cache, 0, 1));
@@ -229,7 +229,7 @@ int main(int argc, char ** argv) {
         TEST(a_refused_batch_leaves_the_plan_as_it_was),
         TEST(the_op_refuses_what_ggml_would_abort_on),
         TEST(null_pointers_are_refused),
-        TEST(a_copy_that_the_caller_would_not_hear_of_is_refused),
+        TEST(a_copy_on_write_that_cannot_be_reported_is_refused),
         TEST(a_shorter_struct_gets_defaults_and_is_not_overrun),
     };
     return RUN_TESTS(tests, argc, argv);

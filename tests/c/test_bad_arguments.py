@@ -1,4 +1,4 @@
-"""Every function that the headers declare, given NULL for each pointer and the worst of each number in turn."""
+"""Calls every function that the headers declare, with NULL for each pointer and extremes for each number in turn."""
 
 import pytest
 
@@ -21,7 +21,7 @@ def last_error():
 
 
 def replace_last_error():
-    """The last error stays until the next, so without this an earlier call's message would pass for a new one."""
+    """Overwrites the last error, so that an earlier call's message cannot pass for the message of the next call."""
     with pytest.raises(ValueError, match="blocks is -77"):
         Cache(-77)
     return last_error()
@@ -42,7 +42,7 @@ def test_a_call_with_nothing_but_zeros_is_survived(name):
 
 @pytest.fixture
 def handles(tiny_model):
-    """In use, so that a change would show."""
+    """Yields a handle of each kind. The cache and the scheduler are in use, so that a change to them would show."""
     cache, scheduler = Cache(8), Scheduler(Cache(8))
     cache.append(1, 20)
     scheduler.submit([1, 2, 3])
@@ -68,19 +68,19 @@ ON_A_HANDLE = [
 def test_a_refused_argument_is_named_and_changes_nothing(name, handles):
     first, *kinds = ffi.typeof(FUNCTIONS[name]).args
     handle = handles[kind_of_handle(first)]
-    if name == "scheduler_commit":  # With no step open, it would refuse before it looked at its arguments.
+    if name == "scheduler_commit":  # With no step open, a commit fails before it looks at its arguments.
         handle.next_step()
     state = getattr(handle, "stats", lambda: None)
-    room = ffi.new("int64_t[]", 1 << 12)
-    fair = [ffi.cast(k, room) if k.kind == "pointer" else 8 if k.cname == "size_t" else 1 for k in kinds]
+    scratch = ffi.new("int64_t[]", 1 << 12)
+    valid = [ffi.cast(k, scratch) if k.kind == "pointer" else 8 if k.cname == "size_t" else 1 for k in kinds]
     pointers = [at for at, kind in enumerate(kinds) if kind.kind == "pointer"]
     messages = []
     for at, kind in enumerate(kinds):
         for value in [ffi.NULL] if kind.kind == "pointer" else WORST.get(kind.cname, []):
-            arguments = [*fair[:at], value, *fair[at + 1 :]]
-            if kind.kind != "pointer" and value > 0:  # it may be the length of an array
+            arguments = [*valid[:at], value, *valid[at + 1 :]]
+            if kind.kind != "pointer" and value > 0:  # The number may be the length of an array.
                 arguments = [ffi.NULL if i in pointers else argument for i, argument in enumerate(arguments)]
-            ffi.buffer(room)[:] = bytes(ffi.sizeof(room))
+            ffi.buffer(scratch)[:] = bytes(ffi.sizeof(scratch))
             before, earlier_error = state(), replace_last_error()
             status = FUNCTIONS[name](handle._pointer, *arguments)
             assert status != lib.GGML_PAGED_INTERNAL, last_error()
@@ -90,5 +90,5 @@ def test_a_refused_argument_is_named_and_changes_nothing(name, handles):
                 assert state() == before
     if name.startswith("cuda_"):
         assert ["the plan is for the CPU" in message for _, message in messages] == [True]
-    elif name not in ("cache_set_swap", "engine_run", "engine_trim"):  # To these, any value means something.
+    elif name not in ("cache_set_swap", "engine_run", "engine_trim"):  # These functions accept any value.
         assert any(value in message for value, message in messages), messages

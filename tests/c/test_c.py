@@ -1,4 +1,4 @@
-"""Runs each test of the programs in c/, and the targets in fuzz/ on seeded noise."""
+"""Runs each test of the C and C++ test programs, and runs the targets in tests/fuzz on seeded noise."""
 
 import pytest
 

@@ -1,10 +1,10 @@
-"""What is past a limit in docs/limits.md is refused before it can use up memory or time."""
+"""A call that is past a limit in docs/limits.md is refused before it can use up memory or time."""
 
 import pytest
 
 from support import python
 
-# Caps on what the process may take from here on. The one on time is of the processor's, so load cannot trip it.
+# This preamble caps the process's further memory and time. The cap is on CPU time, so a busy machine cannot trip it.
 CAPPED = """
 import resource, sys
 import numpy as np

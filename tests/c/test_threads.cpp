@@ -1,4 +1,4 @@
-// The rules for threads in docs/c-api.md. These mean most under ThreadSanitizer.
+// Tests the rules for threads in docs/c-api.md. The tests find the most when they run under ThreadSanitizer.
 #include "ggml_paged/attention.h"
 #include "ggml_paged/scheduler.h"
 #include "tests/c/harness.h"
@@ -27,12 +27,12 @@ void on_each_thread(const Work & work) {
     }
 }
 
-struct Runtime {
+struct Driver {
     ggml_paged_cache * cache = nullptr;
     ggml_paged_scheduler * scheduler = nullptr;
     int finished = 0;
 
-    explicit Runtime(const char * store = nullptr) {
+    explicit Driver(const char * store = nullptr) {
         ggml_paged_cache_params pool;
         ggml_paged_cache_defaults(&pool, sizeof(pool));
         pool.blocks = 12;
@@ -53,10 +53,10 @@ struct Runtime {
         CHECK_OK(ggml_paged_scheduler_create(cache, &params, &scheduler));
     }
 
-    Runtime(const Runtime &) = delete;
-    Runtime & operator=(const Runtime &) = delete;
+    Driver(const Driver &) = delete;
+    Driver & operator=(const Driver &) = delete;
 
-    ~Runtime() {
+    ~Driver() {
         ggml_paged_cache_stats stats;
         CHECK_OK(ggml_paged_cache_get_stats(cache, &stats, sizeof(stats)));
         CHECK(stats.used_blocks == 0 && stats.swap_failures == 0);
@@ -98,55 +98,55 @@ struct Runtime {
 };
 
 void test_a_handle_moves_between_threads_that_take_turns() {
-    Runtime runtime;
+    Driver driver;
     std::mutex turn;
     on_each_thread([&](int thread) {
         for (int i = 0; i < 20; ++i) {
             const std::lock_guard lock(turn);
-            runtime.submit(thread + i);
-            runtime.step();
+            driver.submit(thread + i);
+            driver.step();
         }
     });
-    while (runtime.step()) {
+    while (driver.step()) {
     }
-    CHECK(runtime.finished == threads * 20);
+    CHECK(driver.finished == threads * 20);
 }
 
 void test_separate_caches_run_at_once_on_one_store() {
     std::string store = std::filesystem::temp_directory_path() / "ggml-paged-threads-XXXXXX";
     CHECK(mkdtemp(store.data()) != nullptr);
     on_each_thread([&](int) {
-        Runtime runtime(store.c_str());
+        Driver driver(store.c_str());
         for (int i = 0; i < 20; ++i) {
-            runtime.submit(i % 8);
+            driver.submit(i % 8);
         }
-        while (runtime.step()) {
+        while (driver.step()) {
         }
-        CHECK(runtime.finished == 20);
+        CHECK(driver.finished == 20);
     });
     CHECK(std::filesystem::remove_all(store) > 1);
 }
 
-// On one thread each, since ggml's own threads are OpenMP's, which the sanitizer cannot follow.
+// Each plan computes on one thread, because ggml's own threads are OpenMP's, which the sanitizer cannot follow.
 void test_separate_plans_compute_at_once_on_the_same_kv() {
     constexpr int32_t dim = 32;
-    constexpr int32_t slots = 64;
-    // Each slot's values are its number. The query is slot 0, all zeros, so the result is the mean of all the slots.
+    constexpr int32_t cells = 64;
+    // Each cell's values are its index. The query is cell 0, all zeros, so the result is the mean of all the cells.
     std::vector<float> kv;
-    for (int32_t slot = 0; slot < slots; ++slot) {
-        kv.insert(kv.end(), dim, static_cast<float>(slot));
+    for (int32_t cell = 0; cell < cells; ++cell) {
+        kv.insert(kv.end(), dim, static_cast<float>(cell));
     }
     on_each_thread([&](int) {
         ggml_paged_plan_params params;
         ggml_paged_plan_defaults(&params, sizeof(params));
         params.queries = params.heads = params.kv_heads = params.threads = 1;
         params.k_dim = params.v_dim = dim;
-        params.slots = slots;
+        params.slots = cells;
         ggml_paged_plan * plan = nullptr;
         CHECK_OK(ggml_paged_plan_create(&params, &plan));
         const int32_t block = 0;
         const int32_t queries = 1;
-        CHECK_OK(ggml_paged_plan_set_tables(plan, 1, &block, 1, slots, &slots, &queries));
+        CHECK_OK(ggml_paged_plan_set_tables(plan, 1, &block, 1, cells, &cells, &queries));
 
         ggml_paged_arrays arrays;
         ggml_paged_arrays_defaults(&arrays, sizeof(arrays));
@@ -162,9 +162,9 @@ void test_separate_plans_compute_at_once_on_the_same_kv() {
 void test_each_thread_has_its_own_last_error() {
     CHECK(ggml_paged_cache_check(nullptr) != GGML_PAGED_OK);
     on_each_thread([](int thread) {
-        const Runtime runtime;
+        const Driver driver;
         for (int i = 0; i < 100; ++i) {
-            CHECK(ggml_paged_scheduler_abort(runtime.scheduler, 9000 + thread) == GGML_PAGED_NOT_FOUND);
+            CHECK(ggml_paged_scheduler_abort(driver.scheduler, 9000 + thread) == GGML_PAGED_NOT_FOUND);
             std::this_thread::yield();
             CHECK_ERROR(("00" + std::to_string(thread)).c_str());
         }

@@ -1,5 +1,5 @@
-// Preloaded by the tests, to show that their comparisons can fail. It stands between llama.cpp and the op, and makes
-// one entry of one block table wrong: the last sequence's first block becomes the first sequence's.
+// The tests preload this library to show that their comparisons can fail. It intercepts llama.cpp's calls to the op,
+// and makes one block table entry wrong: the last sequence's first block becomes the first sequence's.
 #define _GNU_SOURCE
 #include "ggml_paged/attention.h"
 
@@ -32,7 +32,7 @@ enum ggml_paged_status ggml_paged_plan_set_runs(struct ggml_paged_plan * plan, i
         return real(plan, sequences, run_counts, runs, queries, query_sequences, query_positions);
     }
 
-    // If the victim's first run spans several blocks, it is cut in two.
+    // If the last sequence's first run spans several blocks, that run is split in two.
     const int32_t added = runs[before].length > BLOCK_SIZE ? 1 : 0;
     const int32_t after = run_counts[sequences - 1];
     struct ggml_paged_run * wrong = malloc((before + added + after) * sizeof(*wrong));

@@ -1,3 +1,5 @@
+"""Tests block allocation, forks and copy-on-write."""
+
 import random
 
 import numpy as np
@@ -17,9 +19,9 @@ def snapshot(cache, sequences=range(8)):
 def test_a_sequence_takes_a_block_only_when_the_last_is_full(block_size):
     cache = Cache(40, block_size)
     for tokens in range(1, 40):
-        (slot,), copy = cache.append(0, 1)
+        (cell,), copy = cache.append(0, 1)
         assert cache.stats().used_blocks == -(-tokens // block_size)
-        assert slot == cache.table(0)[-1] * block_size + (tokens - 1) % block_size
+        assert cell == cache.table(0)[-1] * block_size + (tokens - 1) % block_size
         assert copy is None
 
 
@@ -65,10 +67,10 @@ def test_after_a_fork_at_20_each_branch_attends_as_an_independent_run():
     prefix, *endings = (draw((length, 1, 8)).astype(np.float16) for length in (20, 15, 3))
 
     def write(sequence, rows):
-        slots, copy = cache.append(sequence, len(rows))
+        cells, copy = cache.append(sequence, len(rows))
         if copy:
             pool[copy.to_block, : copy.tokens] = pool[copy.from_block, : copy.tokens]
-        pool.reshape(-1, 1, 8)[slots] = rows
+        pool.reshape(-1, 1, 8)[cells] = rows
 
     write(0, prefix)
     cache.fork(0, 1)
@@ -102,7 +104,7 @@ def test_a_shared_block_is_freed_with_its_last_holder():
     ("call", "error", "cause"),
     [
         (lambda c: c.append(2, 17), ggml_paged.PoolFullError, "needs 2 more blocks for 17 tokens but 1 of 3 are free"),
-        (lambda c: c.append(1, 13), ggml_paged.PoolFullError, "needs 2 more blocks"),  # one of them for the copy
+        (lambda c: c.append(1, 13), ggml_paged.PoolFullError, "needs 2 more blocks"),  # One block is for copy-on-write.
         (lambda c: c.append(0, 2**31 - 1), ggml_paged.PoolFullError, "more blocks"),
         (lambda c: c.append(0, 2**40), ValueError, "out of range"),
         (lambda c: c.append(0, -1), ValueError, "tokens is -1"),

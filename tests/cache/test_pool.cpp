@@ -1,4 +1,5 @@
-// What the C API cannot bring about: a pool at odds with its tables, and a pool with no whole block left.
+// Tests states that the C API cannot bring about: a pool that disagrees with its tables, a pool with no free block, and
+// faked cgroup limits.
 #include "cpp/cache/block_tables.h"
 #include "cpp/common/error.h"
 #include "cpp/common/memory.h"
@@ -21,17 +22,17 @@ void the_check_finds_a_leaked_reference() {
     CHECK_OK(guard([&] { tables.check(); }));
     tables.pool_.retain(40);
     CHECK(guard([&] { tables.check(); }) == GGML_PAGED_INTERNAL);
-    CHECK_ERROR("slot 40 counts 1 references but 0 sequences hold it");
+    CHECK_ERROR("cell 40 counts 1 references but 0 sequences hold it");
 }
 
-void the_check_finds_a_slot_freed_too_soon() {
+void the_check_finds_a_cell_freed_too_soon() {
     OpenTables tables;
     tables.pool_.release(17);
     CHECK(guard([&] { tables.check(); }) == GGML_PAGED_INTERNAL);
-    CHECK_ERROR("slot 17 counts 0 references but 1 sequences hold it");
+    CHECK_ERROR("cell 17 counts 0 references but 1 sequences hold it");
 }
 
-void any_free_slot_is_the_last_resort() {
+void any_free_cell_is_the_last_resort() {
     Pool pool(2, 2);
     pool.retain(0);
     CHECK(pool.place(std::nullopt) == 2);
@@ -67,8 +68,8 @@ int main(int argc, char ** argv) {
     const test tests[] = {
         TEST(available_memory_is_the_least_that_any_cgroup_leaves),
         TEST(the_check_finds_a_leaked_reference),
-        TEST(the_check_finds_a_slot_freed_too_soon),
-        TEST(any_free_slot_is_the_last_resort),
+        TEST(the_check_finds_a_cell_freed_too_soon),
+        TEST(any_free_cell_is_the_last_resort),
     };
     return RUN_TESTS(tests, argc, argv);
 }

@@ -1,4 +1,4 @@
-"""Prefix reuse and swapping, on made-up tokens."""
+"""Tests prefix caching, eviction and swapping, on made-up tokens."""
 
 import time
 
@@ -11,7 +11,7 @@ from runtime import Runtime, run_alone
 from storage import Storage
 
 A, B = list(range(40)), list(range(100, 140))
-ROOMY = {"host_bytes": 1 << 20}
+LARGE_HOST_TIER = {"host_bytes": 1 << 20}
 
 
 def cached_tokens(runtime, prompt, **options):
@@ -20,7 +20,7 @@ def cached_tokens(runtime, prompt, **options):
     return runtime.results[request].cached_tokens
 
 
-@pytest.mark.parametrize("swap", [None, ROOMY])
+@pytest.mark.parametrize("swap", [None, LARGE_HOST_TIER])
 def test_with_a_constant_hash_different_tokens_still_miss(swap):
     runtime = Runtime(6, hash_function=lambda seed, data: 7, swap=swap)
     prompts = [A, B, B[:16] + A[16:], A[16:] + A[:16], [*A[16:], 1]]
@@ -48,7 +48,7 @@ def test_a_fork_takes_nothing_across_scopes_or_images():
     assert [runtime.results[i].cached_tokens for i in (other_image, other_scope)] == [20, 0]
 
 
-def test_a_request_that_does_not_share_neither_takes_nor_lends():
+def test_a_private_request_neither_reuses_nor_shares_blocks():
     runtime = Runtime(32)
     assert [cached_tokens(runtime, A, share=share) for share in (False, True, False, True)] == [0, 0, 0, 32]
     assert runtime.cache.stats().cached_blocks == 2
@@ -70,12 +70,12 @@ def test_a_block_is_not_shared_before_it_is_written():
     assert cached_tokens(runtime, A) == 0
 
 
-def test_a_block_that_was_evicted_and_reused_misses_and_the_tail_goes_first():
+def test_a_block_that_was_evicted_and_reused_misses_and_the_tail_is_evicted_first():
     runtime = Runtime(4)
     assert [cached_tokens(runtime, prompt) for prompt in (A, B, A, B + B[:20], A)] == [0, 0, 16, 16, 0]
 
 
-def test_the_least_recently_used_prefix_goes_first():
+def test_the_least_recently_used_prefix_is_evicted_first():
     runtime = Runtime(6)
     other = list(range(200, 220))
     assert [cached_tokens(runtime, prompt) for prompt in (A, B, A, other + other[:14], A, B)] == [0, 0, 32, 0, 32, 16]
@@ -89,7 +89,7 @@ def test_a_hit_needs_every_layers_data():
         storage.cache.publish(0, tokens[:length])
     assert (full.cache.match(tokens), full.cache.match(tokens, others=[sliding.cache])) == (64, 32)
 
-    # The window moves on, and its first blocks are evicted. Now only the end is any use.
+    # The window moves on, and its first blocks are evicted. Now only the end of the prefix can be resumed from.
     for end in (48, 64):
         sliding.append(0, tokens[end - 16 : end])
         sliding.cache.publish(0, tokens[:end])
@@ -133,7 +133,8 @@ def test_a_sequence_that_shifts_its_context_leaves_its_sharers_alone():
     storage.append(0, A)
     storage.cache.publish(0, A)
     storage.cache.attach(1, A)
-    storage.cache.truncate(1, 4)  # keeps 4 tokens, drops 12, and writes the rest at their new positions
+    # The shift keeps 4 tokens, drops 12, and writes the rest at their new positions.
+    storage.cache.truncate(1, 4)
     storage.append(1, A[16:32])
     storage.cache.publish(1, A[:4] + A[16:32])
     assert (storage.read(0), storage.read(1)) == (A, A[:4] + A[16:32])
@@ -165,7 +166,7 @@ def test_with_5_free_blocks_of_which_2_are_hits_a_request_for_4_more_waits_and_n
 
 
 def preempt_one(runtime):
-    """The second has 4 blocks when it is preempted, and the first then takes the whole pool."""
+    """Returns a request that was preempted with 4 blocks, after which another request took the whole pool."""
     first, second = runtime.submit(A, 88), runtime.submit(B, 60)
     for _ in range(88):
         runtime.step()
@@ -175,7 +176,8 @@ def preempt_one(runtime):
 
 @pytest.mark.parametrize("tier", ["none", "host", "disk", "both"])
 def test_a_preempted_request_comes_back_from_each_tier(tier, tmp_path):
-    swap = {"host": ROOMY, "disk": {"store": tmp_path}, "both": {"host_bytes": 600, "store": tmp_path}}.get(tier)
+    tiers = {"host": LARGE_HOST_TIER, "disk": {"store": tmp_path}, "both": {"host_bytes": 600, "store": tmp_path}}
+    swap = tiers.get(tier)
     runtime = Runtime(8, swap=swap)
     second = preempt_one(runtime)
     assert runtime.step() == [(second, 1 if swap else 65)]
@@ -186,19 +188,19 @@ def test_a_preempted_request_comes_back_from_each_tier(tier, tmp_path):
 
 
 def test_an_abort_while_swapped_out_releases_everything_once():
-    runtime = Runtime(8, swap=ROOMY)
+    runtime = Runtime(8, swap=LARGE_HOST_TIER)
     second = preempt_one(runtime)
     assert runtime.cache.stats().swapped_out_bytes == 4 * 128
     runtime.scheduler.abort(second)
     assert list(runtime.finish().values()) == [run_alone(A, 88)]
 
 
-@pytest.mark.parametrize("way", ["out of", "into"])
-def test_a_swap_copy_that_fails_ends_in_a_warning_and_a_recompute(way):
-    runtime = Runtime(8, swap=ROOMY)
+@pytest.mark.parametrize("direction", ["out of", "into"])
+def test_a_swap_copy_that_fails_ends_in_a_warning_and_a_recompute(direction):
+    runtime = Runtime(8, swap=LARGE_HOST_TIER)
 
     def run():
-        runtime.storage.failing = way == "out of"
+        runtime.storage.failing = direction == "out of"
         second = preempt_one(runtime)
         runtime.storage.failing = True
         assert runtime.step() == [(second, 65)]
@@ -206,16 +208,16 @@ def test_a_swap_copy_that_fails_ends_in_a_warning_and_a_recompute(way):
 
     with pytest.warns(ggml_paged.SwapWarning) as warned:
         run()
-    assert f"a block could not be copied {way} the pool" in str(warned[0].message)
+    assert f"a block could not be copied {direction} the pool" in str(warned[0].message)
 
 
 @pytest.mark.parametrize("always", [True, False])
-def test_a_slow_copy_keeps_its_block_until_it_is_done_and_is_then_found_dearer_than_computing(always):
+def test_a_slow_copy_keeps_its_block_until_it_is_done_and_is_then_found_slower_than_recomputing(always):
     def slowly(block):
         time.sleep(0.4)
         return runtime.storage.blocks[block].tobytes()
 
-    runtime = Runtime(3, swap=ROOMY | {"read": slowly, "always": always})
+    runtime = Runtime(3, swap=LARGE_HOST_TIER | {"read": slowly, "always": always})
     hits = [cached_tokens(runtime, prompt) for prompt in (A, B, A)]
     assert hits == [0, 0, 32 if always else 0]
 

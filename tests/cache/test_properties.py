@@ -1,4 +1,4 @@
-"""The cache and the scheduler under random calls, beside a naive model of what every slot holds."""
+"""Tests the cache and the scheduler under random calls, against a naive model of what every cell holds."""
 
 import tempfile
 
@@ -21,10 +21,10 @@ SETTINGS = settings(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-SLOTS = 48
+CELLS = 48
 
-# Few kinds of token, in long stretches, so that prefixes are often shared.
-texts = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 9)), min_size=1, max_size=3).map(
+# The lists have few distinct tokens, in long stretches, so that prefixes are often shared.
+token_lists = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 9)), min_size=1, max_size=3).map(
     lambda stretches: [token for token, count in stretches for _ in range(count)]
 )
 caches = {
@@ -43,7 +43,7 @@ class WithCache(RuleBasedStateMachine):
             "disk": {"host_bytes": 300, "store": self.folder.name, "store_bytes": 5000},
         }
         return (
-            SLOTS // block_size,
+            CELLS // block_size,
             block_size,
             window,
             swap.get(tier),
@@ -62,7 +62,7 @@ class Scheduling(WithCache):
         return sorted(self.requests.keys() - self.runtime.results.keys())
 
     @rule(
-        prompt=texts,
+        prompt=token_lists,
         new=st.integers(1, 21),
         priority=st.integers(0, 2),
         fork=st.booleans(),
@@ -121,7 +121,7 @@ class Scheduling(WithCache):
             i: r[1] for i, r in self.requests.items()
         }
         self.runtime.scheduler.close()
-        self.runtime.cache.append(0, SLOTS)
+        self.runtime.cache.append(0, CELLS)
         self.folder.cleanup()
 
 
@@ -134,7 +134,7 @@ class Caching(WithCache):
         self.cache, self.held, self.swaps = self.storage.cache, {}, cache["tier"] is not None
 
     def write(self, sequence, tokens):
-        """A slot's content depends on all the tokens before it, as KV does."""
+        """Appends the tokens. A cell's content depends on all the tokens before it, as KV does."""
         before = self.held.get(sequence, [])
         try:
             self.storage.append(sequence, self.contents(before + tokens)[len(before) :])
@@ -148,13 +148,13 @@ class Caching(WithCache):
     def contents(tokens):
         return [hash(tuple(tokens[: i + 1])) for i in range(len(tokens))]
 
-    @rule(sequence=sequences, tokens=texts, publish=st.booleans())
+    @rule(sequence=sequences, tokens=token_lists, publish=st.booleans())
     def append(self, sequence, tokens, publish):
         if sequence not in self.held:
             matched = self.cache.match(tokens)
             attached = self.cache.attach(sequence, tokens[:matched])
             assert attached == self.cache.length(sequence) <= matched
-            assert attached == matched or self.swaps  # The pool may have no room for a block that is swapped out.
+            assert attached == matched or self.swaps  # The pool may have no free block to swap into.
             if length := self.cache.length(sequence):
                 self.held[sequence], tokens = tokens[:length], tokens[length:]
         self.write(sequence, tokens)
@@ -188,7 +188,7 @@ class Caching(WithCache):
         if hasattr(self, "cache"):
             for sequence in self.held:
                 self.cache.free(sequence)
-            self.cache.append(0, SLOTS)
+            self.cache.append(0, CELLS)
             self.folder.cleanup()
 
 

@@ -1,10 +1,11 @@
-"""The prefix store, on made-up tokens."""
+"""Tests the prefix store, on made-up tokens."""
 
 import fcntl
 import os
 import shutil
 import signal
 import stat
+from pathlib import Path
 
 import pytest
 
@@ -16,7 +17,7 @@ PROMPT = list(range(70))
 
 
 def serve(store, prompt=PROMPT, **swap):
-    """Returns the tokens that it had to compute."""
+    """Runs one request over the store, saves its blocks, and returns how many prompt tokens had to be computed."""
     runtime = Runtime(8, swap={"store": store} | swap)
     request = runtime.submit(prompt, 3)
     assert runtime.finish() == {request: run_alone(prompt, 3)}
@@ -24,16 +25,18 @@ def serve(store, prompt=PROMPT, **swap):
     return runtime.scheduler.stats().prefill_tokens
 
 
-def serve_elsewhere(store, before="", **options):
-    return python(f"import resource, signal, test_store\n{before}\nprint(test_store.serve({str(store)!r}))", **options)
+def serve_in_a_new_process(store, before="", **options):
+    """Runs the code in `before`, and then `serve`, in a new process."""
+    imports = f"import resource, signal, sys; sys.path.append({str(Path(__file__).parent)!r}); import test_store"
+    return python(f"{imports}\n{before}\nprint(test_store.serve({str(store)!r}))", **options)
 
 
 def test_a_new_process_computes_only_the_suffix(tmp_path):
-    assert serve_elsewhere(tmp_path / "new" / "store").stdout == "70\n"
+    assert serve_in_a_new_process(tmp_path / "new" / "store").stdout == "70\n"
     assert serve(tmp_path / "new" / "store") == 6
 
 
-def test_it_is_private_and_refuses_a_folder_that_is_not(tmp_path):
+def test_the_store_is_private_and_refuses_a_folder_that_is_not(tmp_path):
     serve(tmp_path / "store")
     assert {stat.S_IMODE(path.stat().st_mode) for path in [tmp_path / "store", *tmp_path.rglob("*.kv")]} == {
         0o700,
@@ -46,7 +49,7 @@ def test_it_is_private_and_refuses_a_folder_that_is_not(tmp_path):
             serve(tmp_path / name)
 
 
-def test_it_keeps_to_its_cap_by_dropping_tails_and_leaves_other_files_alone(tmp_path):
+def test_the_store_keeps_to_its_cap_by_evicting_tails_and_leaves_other_files_alone(tmp_path):
     (tmp_path / "notes.kv").write_bytes(bytes(5000))
     serve(tmp_path, store_bytes=750)
     assert sum(path.stat().st_size for path in tmp_path.glob("*-*.kv")) <= 750
@@ -61,12 +64,12 @@ def test_a_save_that_is_cut_short_has_written_the_head_of_the_prefix(tmp_path):
     limit = (
         f"resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size})); signal.signal(signal.SIGXFSZ, signal.SIG_DFL)"
     )
-    assert serve_elsewhere(tmp_path / "cut", limit, check=False).returncode == -signal.SIGXFSZ
+    assert serve_in_a_new_process(tmp_path / "cut", limit, check=False).returncode == -signal.SIGXFSZ
     with pytest.warns(ggml_paged.SwapWarning, match="never finished"):
         assert serve(tmp_path / "cut") == 70 - 32
 
 
-def test_a_smaller_cap_drops_the_tail_of_what_was_saved(tmp_path):
+def test_a_smaller_cap_evicts_the_tail_of_what_was_saved(tmp_path):
     serve(tmp_path)
     assert serve(tmp_path, store_bytes=750) == 70 - 32
 
@@ -122,7 +125,7 @@ def test_a_bad_file_ends_in_a_warning_and_a_recompute_and_is_replaced(tmp_path, 
     assert serve(tmp_path) == 6
 
 
-def test_a_file_under_another_prefixs_name_is_not_believed(tmp_path):
+def test_a_file_under_another_prefixs_name_is_not_used(tmp_path):
     serve(tmp_path / "a", PROMPT[:20])
     serve(tmp_path / "b", PROMPT[1:21])
     shutil.copy(*(tmp_path / "b").iterdir(), *(tmp_path / "a").iterdir())
@@ -143,13 +146,13 @@ LIMIT = "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
 
 
 def test_a_full_disk_ends_in_a_warning_and_leaves_no_file(tmp_path):
-    done = serve_elsewhere(tmp_path, LIMIT)
+    done = serve_in_a_new_process(tmp_path, LIMIT)
     assert "cannot write to the prefix store" in done.stderr
     assert (done.stdout, list(tmp_path.iterdir())) == ("70\n", [])
 
 
 def test_a_kill_in_mid_write_ends_in_a_warning_and_a_recompute(tmp_path):
-    killed = serve_elsewhere(tmp_path, f"{LIMIT}; signal.signal(signal.SIGXFSZ, signal.SIG_DFL)", check=False)
+    killed = serve_in_a_new_process(tmp_path, f"{LIMIT}; signal.signal(signal.SIGXFSZ, signal.SIG_DFL)", check=False)
     assert killed.returncode == -signal.SIGXFSZ
     (unfinished,) = tmp_path.iterdir()
     with pytest.warns(ggml_paged.SwapWarning, match="a write that was never finished"):

@@ -1,4 +1,4 @@
-// Every sequence must read its own tokens' KV, whatever was shared, cut, evicted or swapped.
+// Fuzzes the cache. Every sequence must read its own tokens' KV, whatever was shared, truncated, evicted or swapped.
 #include "calls.h"
 
 #include <map>
@@ -11,18 +11,18 @@ public:
 
     void run() {
         using C = CacheCalls;
-        while (!input_.is_spent()) {
+        while (!input_.is_exhausted()) {
             const auto call = input_.one_of({&C::append, &C::append, &C::append_badly, &C::fork, &C::truncate,
                                              &C::release, &C::publish, &C::publish, &C::attach, &C::attach, &C::swap});
             (this->*call)(any_sequence());
-            for (const auto & [sequence, text] : held_) {
-                world_.check_reads(sequence, text);
+            for (const auto & [sequence, history] : held_) {
+                world_.check_reads(sequence, history);
             }
         }
-        for (const auto & [sequence, text] : held_) {
-            CHECK(text.empty() || ggml_paged_cache_release(world_.cache, sequence) == GGML_PAGED_OK);
+        for (const auto & [sequence, history] : held_) {
+            CHECK(history.empty() || ggml_paged_cache_release(world_.cache, sequence) == GGML_PAGED_OK);
         }
-        CHECK_OK(ggml_paged_cache_append(world_.cache, 0, World::slots, nullptr, nullptr));
+        CHECK_OK(ggml_paged_cache_append(world_.cache, 0, World::cells, nullptr, nullptr));
     }
 
 private:
@@ -36,15 +36,15 @@ private:
 
     void append(int32_t sequence) {
         const Tokens added = some_tokens(input_);
-        Tokens text = held_[sequence];
-        text.insert(text.end(), added.begin(), added.end());
-        if (world_.append(sequence, text, static_cast<int32_t>(added.size())) == GGML_PAGED_OK) {
-            held_[sequence] = text;
+        Tokens history = held_[sequence];
+        history.insert(history.end(), added.begin(), added.end());
+        if (world_.append(sequence, history, static_cast<int32_t>(added.size())) == GGML_PAGED_OK) {
+            held_[sequence] = history;
         }
     }
 
     void append_badly(int32_t sequence) {
-        const int32_t count = input_.one_of({-1, INT32_MIN, INT32_MAX, World::slots + 1});
+        const int32_t count = input_.one_of({-1, INT32_MIN, INT32_MAX, World::cells + 1});
         ggml_paged_copy copy;
         CHECK(!succeeds([&] { return ggml_paged_cache_append(cache(), sequence, count, nullptr, &copy); }));
     }
@@ -70,7 +70,7 @@ private:
         }
     }
 
-    ggml_paged_prefix at_times_bad(const Tokens & tokens) {
+    ggml_paged_prefix possibly_bad_prefix(const Tokens & tokens) {
         ggml_paged_prefix prefix = prefix_of(tokens);
         prefix.tokens = input_.or_null(prefix.tokens);
         prefix.length = input_.or_bad(prefix.length);
@@ -79,9 +79,9 @@ private:
         return prefix;
     }
 
-    // A failed one may offer no block.
+    // A call to publish that fails must not have shared any block.
     void publish(int32_t sequence) {
-        const ggml_paged_prefix prefix = at_times_bad(held_[sequence]);
+        const ggml_paged_prefix prefix = possibly_bad_prefix(held_[sequence]);
         const int32_t before = match(held_[sequence]);
         if (!succeeds([&] { return ggml_paged_cache_publish(cache(), sequence, input_.or_null(&prefix)); })) {
             CHECK(match(held_[sequence]) <= before);
@@ -97,7 +97,7 @@ private:
 
     void attach(int32_t sequence) {
         const Tokens tokens = some_tokens(input_);
-        const ggml_paged_prefix prefix = at_times_bad(tokens);
+        const ggml_paged_prefix prefix = possibly_bad_prefix(tokens);
         ggml_paged_cache * const caches[] = {cache(), cache()};
         int32_t length = 0;
         succeeds([&] { return ggml_paged_cache_match(caches, input_.or_bad(2), &prefix, input_.or_null(&length)); });

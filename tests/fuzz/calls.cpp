@@ -1,4 +1,4 @@
-// A fuzz target: sequences of C API calls, with bad arguments, in any order, and with allocations that fail.
+// This fuzz target makes sequences of C API calls, with bad arguments, in any order, and with allocations that fail.
 #include "calls.h"
 
 void call_swap(World & world) {
@@ -7,9 +7,9 @@ void call_swap(World & world) {
         case 0: world.copies_fail = input.one_in(3); break;
         case 1: world.attempt([&] { return ggml_paged_cache_save(input.or_null(world.cache)); }); break;
         case 2: {
-            const char * text = nullptr;
-            world.attempt([&] { return ggml_paged_cache_take_warning(world.cache, input.or_null(&text)); });
-            CHECK(text == nullptr || strstr(text, "computed again") != nullptr);
+            const char * warning = nullptr;
+            world.attempt([&] { return ggml_paged_cache_take_warning(world.cache, input.or_null(&warning)); });
+            CHECK(warning == nullptr || strstr(warning, "computed again") != nullptr);
             break;
         }
         default: {

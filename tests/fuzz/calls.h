@@ -1,4 +1,4 @@
-// The parts of the fuzz target in calls.cpp. Each makes calls, right and wrong, until the input is spent.
+// The parts of the fuzz target in calls.cpp. Each part makes valid and invalid calls until the input is exhausted.
 #pragma once
 
 #include "world.h"
@@ -7,5 +7,5 @@ void call_cache(World & world);
 void call_scheduler(World & world);
 void call_plan(World & world);
 
-// Those that concern no sequence.
+// Makes one call that concerns swapping, or turns failing copies on or off.
 void call_swap(World & world);

@@ -1,4 +1,4 @@
-// A fuzzer's bytes, read as choices. Past their end they are zeros.
+// Reads a fuzzer's bytes as a series of choices. Once the bytes run out, every choice is 0.
 #pragma once
 
 #include <cstddef>
@@ -11,10 +11,10 @@ class Input {
 public:
     Input(const uint8_t * data, size_t size) : next_(data), end_(data + size) {}
 
-    bool is_spent() const { return next_ == end_; }
+    bool is_exhausted() const { return next_ == end_; }
 
-    // For a limit of up to 256.
-    int32_t below(int32_t limit) { return is_spent() ? 0 : *next_++ % limit; }
+    // Returns a number below `limit`, which may be at most 256.
+    int32_t below(int32_t limit) { return is_exhausted() ? 0 : *next_++ % limit; }
     bool one_in(int32_t count) { return below(count) == count - 1; }
 
     template <typename T>
@@ -22,10 +22,10 @@ public:
         return values.begin()[below(static_cast<int32_t>(values.size()))];
     }
 
-    // Now and then, one that no caller should pass.
+    // Returns `value`, or now and then a number that no caller should pass.
     int32_t or_bad(int32_t value) { return one_in(24) ? one_of({-1, 0, INT32_MIN, INT32_MAX}) : value; }
 
-    // The length of an array, which may be wrong but not too long.
+    // Returns an array's length, or now and then a negative number. A length that is too large could not be detected.
     int32_t or_negative(size_t length) { return one_in(32) ? one_of({-1, INT32_MIN}) : static_cast<int32_t>(length); }
 
     template <typename T>

@@ -1,4 +1,5 @@
-// A batch that a plan takes must give the reference's result, and one that it refuses must leave the result as it was.
+// Fuzzes the attention plan. A batch that a plan accepts must give the reference kernel's result, and a batch that it
+// refuses must leave the result as it was.
 #include "calls.h"
 #include "ggml_paged/attention.h"
 
@@ -7,7 +8,7 @@
 
 namespace {
 
-using Backend = std::unique_ptr<ggml_paged_plan, void (*)(ggml_paged_plan *)>;
+using Plan = std::unique_ptr<ggml_paged_plan, void (*)(ggml_paged_plan *)>;
 
 std::vector<float> waves(int32_t count) {
     std::vector<float> values(count);
@@ -26,8 +27,12 @@ public:
     }
 
     void run() {
-        for (int32_t batches = 0; batches < 12 && !input_.is_spent(); ++batches) {
-            input_.one_in(2) ? set_tables() : set_runs();
+        for (int32_t batches = 0; batches < 12 && !input_.is_exhausted(); ++batches) {
+            if (input_.one_in(2)) {
+                set_tables();
+            } else {
+                set_runs();
+            }
             const std::vector<float> actual = compute(plan_);
             const std::vector<float> expected = compute(reference_);
             CHECK(std::equal(actual.begin(), actual.end(), expected.begin(),
@@ -36,12 +41,12 @@ public:
     }
 
 private:
-    static constexpr int32_t slots = 96;
+    static constexpr int32_t cells = 96;
 
     void create() {
         ggml_paged_plan_defaults(&params_, sizeof(params_));
         params_.queries = input_.or_bad(input_.one_of({4, 1, 20}));
-        params_.slots = slots;
+        params_.slots = cells;
         params_.kv_heads = input_.or_bad(1 + input_.below(2));
         params_.heads = input_.or_bad(input_.one_of({2, 6}));
         params_.k_dim = input_.or_bad(input_.one_of({16, 5}));
@@ -116,10 +121,10 @@ private:
         });
     }
 
-    std::vector<float> compute(const Backend & plan) const {
+    std::vector<float> compute(const Plan & plan) const {
         const std::vector<float> q = waves(params_.queries * params_.heads * params_.k_dim);
-        const std::vector<float> k = waves(slots * params_.kv_heads * params_.k_dim);
-        const std::vector<float> v = waves(slots * params_.kv_heads * params_.v_dim);
+        const std::vector<float> k = waves(cells * params_.kv_heads * params_.k_dim);
+        const std::vector<float> v = waves(cells * params_.kv_heads * params_.v_dim);
         std::vector<float> result(q.size() / params_.k_dim * params_.v_dim, NAN);
         ggml_paged_arrays arrays;
         ggml_paged_arrays_defaults(&arrays, sizeof(arrays));

@@ -36,7 +36,7 @@ void * operator new(size_t bytes) {
     return allocate(bytes, alignof(std::max_align_t));
 }
 
-// A sanitizer has its own, whose memory our `delete` could not take.
+// This overload is replaced too, because the `delete` below could not free memory from a sanitizer's version of it.
 void * operator new(size_t bytes, const std::nothrow_t &) noexcept {
     return std::malloc(bytes);
 }

@@ -1,7 +1,8 @@
-// Makes `new` fail. Link scarcity.cpp, which replaces it.
+// Injects allocation failures. Link scarcity.cpp, which replaces operator new.
 #pragma once
 
-// While one lives, that many allocations succeed, and then one fails, or if `lasting` all the rest. -1: none fails.
+// While a Scarcity object lives, `successes` allocations succeed and the next fails. If `lasting` is set, all later
+// allocations fail too. If `successes` is -1, no allocation fails.
 struct Scarcity {
     explicit Scarcity(int successes, bool lasting = false);
     Scarcity(const Scarcity &) = delete;

@@ -1,4 +1,4 @@
-// Every request that is not aborted must end, with the tokens that it would get alone.
+// Fuzzes the scheduler. Every request that is not aborted must end, with the tokens that it would get alone.
 #include "calls.h"
 
 #include <map>
@@ -6,9 +6,9 @@
 
 namespace {
 
-// The made-up model.
-int32_t token_after(const Tokens & text) {
-    return static_cast<int32_t>(contents_of(text).back() >> 8 & 3);
+// Returns the made-up model's next token.
+int32_t token_after(const Tokens & history) {
+    return static_cast<int32_t>(contents_of(history).back() >> 8 & 3);
 }
 
 class SchedulerCalls {
@@ -21,7 +21,7 @@ public:
 
     void run() {
         using S = SchedulerCalls;
-        while (!input_.is_spent()) {
+        while (!input_.is_exhausted()) {
             const auto call = input_.one_of({&S::submit, &S::submit, &S::step, &S::step, &S::step, &S::step, &S::open,
                                              &S::compute, &S::cancel, &S::take, &S::abort, &S::draft, &S::stop_after,
                                              &S::meddle, &S::swap, &S::create});
@@ -33,12 +33,12 @@ public:
             step(0);
         }
         ggml_paged_scheduler_free(std::exchange(world_.scheduler, nullptr));
-        CHECK_OK(ggml_paged_cache_append(world_.cache, 0, World::slots, nullptr, nullptr));
+        CHECK_OK(ggml_paged_cache_append(world_.cache, 0, World::cells, nullptr, nullptr));
     }
 
 private:
     struct Request {
-        Tokens text; // the prompt, and more of its answer than it can need
+        Tokens history; // the prompt, then max_tokens tokens of the right answer
         int32_t prompt_length;
         int32_t new_tokens;
     };
@@ -66,12 +66,12 @@ private:
     }
 
     void submit(int64_t parent) {
-        Tokens text = some_tokens(input_);
+        Tokens history = some_tokens(input_);
         const int32_t stop = 3;
         ggml_paged_request request;
         ggml_paged_request_defaults(&request, sizeof(request));
-        request.prompt = input_.or_null(text.data());
-        request.prompt_length = input_.or_bad(static_cast<int32_t>(text.size()));
+        request.prompt = input_.or_null(history.data());
+        request.prompt_length = input_.or_bad(static_cast<int32_t>(history.size()));
         request.max_tokens = input_.or_bad(1 + input_.below(24));
         request.stop_tokens = input_.or_null(&stop);
         request.stop_token_count = input_.or_bad(input_.below(2));
@@ -84,10 +84,10 @@ private:
         }
         int32_t new_tokens = request.max_tokens;
         for (int32_t i = 1; i <= request.max_tokens; ++i) {
-            text.push_back(token_after(text));
-            new_tokens = request.stop_token_count > 0 && text.back() == stop ? std::min(new_tokens, i) : new_tokens;
+            history.push_back(token_after(history));
+            new_tokens = request.stop_token_count > 0 && history.back() == stop ? std::min(new_tokens, i) : new_tokens;
         }
-        requests_[latest_] = {text, request.prompt_length, new_tokens};
+        requests_[latest_] = {history, request.prompt_length, new_tokens};
     }
 
     void step(int64_t) {
@@ -113,7 +113,7 @@ private:
         CHECK(!succeeds([&] { return ggml_paged_scheduler_get_chunk(scheduler(), count, &none, sizeof(none)); }));
     }
 
-    // It goes on from where it last failed.
+    // Appends the open step's chunks and commits. After a failure, the next call resumes at the chunk that failed.
     void compute(int64_t) {
         while (appended_ < chunks_.size() && compute(chunks_[appended_])) {
             ++appended_;
@@ -127,15 +127,15 @@ private:
     }
 
     bool compute(const ggml_paged_chunk & chunk) {
-        const Tokens & right = requests_.at(chunk.request).text;
+        const Tokens & right = requests_.at(chunk.request).history;
         CHECK(std::equal(chunk.tokens, chunk.tokens + chunk.length - chunk.drafts, &right.at(chunk.position)));
-        Tokens text(right.begin(), right.begin() + chunk.position);
-        world_.check_reads(chunk.sequence, text);
-        text.insert(text.end(), chunk.tokens, chunk.tokens + chunk.length);
-        const ggml_paged_status status = world_.append(chunk.sequence, text, chunk.length);
+        Tokens history(right.begin(), right.begin() + chunk.position);
+        world_.check_reads(chunk.sequence, history);
+        history.insert(history.end(), chunk.tokens, chunk.tokens + chunk.length);
+        const ggml_paged_status status = world_.append(chunk.sequence, history, chunk.length);
         CHECK(status != GGML_PAGED_POOL_FULL && status != GGML_PAGED_OUT_OF_ORDER);
         for (int32_t i = chunk.drafts; status == GGML_PAGED_OK && chunk.samples && i >= 0; --i) {
-            sampled_.push_back(token_after({text.begin(), text.end() - i}));
+            sampled_.push_back(token_after({history.begin(), history.end() - i}));
         }
         return status == GGML_PAGED_OK;
     }
@@ -155,7 +155,7 @@ private:
         if (found) {
             const Request & request = requests_.at(result.request);
             CHECK(result.length == request.new_tokens);
-            CHECK(std::equal(result.tokens, result.tokens + result.length, &request.text[request.prompt_length]));
+            CHECK(std::equal(result.tokens, result.tokens + result.length, &request.history[request.prompt_length]));
             requests_.erase(result.request);
         }
     }
@@ -167,9 +167,9 @@ private:
     }
 
     void draft(int64_t id) {
-        const Tokens guess = some_tokens(input_);
-        const int32_t count = input_.or_negative(guess.size());
-        succeeds([&] { return ggml_paged_scheduler_set_draft(scheduler(), id, input_.or_null(guess.data()), count); });
+        const Tokens drafts = some_tokens(input_);
+        const int32_t count = input_.or_negative(drafts.size());
+        succeeds([&] { return ggml_paged_scheduler_set_draft(scheduler(), id, input_.or_null(drafts.data()), count); });
     }
 
     void stop_after(int64_t id) {
@@ -179,6 +179,7 @@ private:
         }
     }
 
+    // Tries to change a sequence that the scheduler owns, which must fail.
     void meddle(int64_t) {
         const int32_t sequence = input_.below(own_sequences_);
         const Tokens tokens = some_tokens(input_);
@@ -204,7 +205,7 @@ private:
     int64_t latest_ = 0;
     std::map<int64_t, Request> requests_;
 
-    // Of the open step.
+    // These describe the open step.
     std::vector<ggml_paged_chunk> chunks_;
     size_t appended_ = 0;
     Tokens sampled_;

@@ -1,7 +1,7 @@
-// A fuzz target for the prefix store's reader. One cache writes a store, the input damages it, and another reads it.
+// Fuzzes the prefix store's reader. One cache writes a store, the input damages it, and a second cache reads it.
 //
-// That one must get the right KV or none. A file may also be sealed again, so that the damage gets past the checksum;
-// then any KV will do.
+// The second cache must get the right KV or none. The input may also reseal a damaged file with a correct checksum, so
+// that the damage reaches the code behind that check. Then any KV will do.
 #include "cpp/common/hash.h"
 #include "world.h"
 
@@ -26,19 +26,19 @@ void open_store(World & world, const std::string & folder, int64_t bytes) {
     }
 }
 
-std::vector<fs::path> write_store(const std::string & folder, const Tokens & text, int32_t block_size) {
+std::vector<fs::path> write_store(const std::string & folder, const Tokens & tokens, int32_t block_size) {
     Input nothing(nullptr, 0);
     World world(nothing, block_size);
     open_store(world, folder, 1 << 20);
-    const ggml_paged_prefix prefix = prefix_of(text);
-    CHECK_OK(world.append(0, text, prefix.length));
+    const ggml_paged_prefix prefix = prefix_of(tokens);
+    CHECK_OK(world.append(0, tokens, prefix.length));
     CHECK_OK(ggml_paged_cache_publish(world.cache, 0, &prefix));
     CHECK_OK(ggml_paged_cache_save(world.cache));
     const std::set<fs::path> files(fs::directory_iterator(folder), {});
     return {files.begin(), files.end()};
 }
 
-// Returns whether it sealed the file again.
+// Damages one file, and returns true if the file was resealed with a correct checksum.
 bool damage(Input & input, const std::vector<fs::path> & files) {
     const auto any_file = [&] { return files[input.below(static_cast<int32_t>(files.size()))]; };
     const fs::path path = any_file();
@@ -63,10 +63,10 @@ bool damage(Input & input, const std::vector<fs::path> & files) {
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t * data, size_t size) {
     Input input(data, size);
     const int32_t block_size = input.one_of({4, 8});
-    Tokens text = some_tokens(input);
-    text.resize(std::max<size_t>(text.size(), block_size));
+    Tokens tokens = some_tokens(input);
+    tokens.resize(std::max<size_t>(tokens.size(), block_size));
     const std::string folder = empty_folder();
-    const std::vector<fs::path> files = write_store(folder, text, block_size);
+    const std::vector<fs::path> files = write_store(folder, tokens, block_size);
     const int32_t damages = input.below(5);
     bool sealed = false;
     for (int32_t i = 0; i < damages; ++i) {
@@ -74,15 +74,15 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t * data, size_t size) {
     }
 
     World world(input, block_size);
-    const int64_t room = input.one_of({1 << 20, 300});
-    open_store(world, folder, room);
-    const ggml_paged_prefix prefix = prefix_of(text);
+    const int64_t store_bytes = input.one_of({1 << 20, 300});
+    open_store(world, folder, store_bytes);
+    const ggml_paged_prefix prefix = prefix_of(tokens);
     int32_t length = 0;
     while (world.attempt([&] { return ggml_paged_cache_attach(world.cache, 0, &prefix, &length); }) != GGML_PAGED_OK) {
     }
-    CHECK(damages > 0 || room == 300 || length == prefix.length / block_size * block_size);
+    CHECK(damages > 0 || store_bytes == 300 || length == prefix.length / block_size * block_size);
     if (!sealed) {
-        world.check_reads(0, {text.begin(), text.begin() + length});
+        world.check_reads(0, {tokens.begin(), tokens.begin() + length});
     }
     return 0;
 }

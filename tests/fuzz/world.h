@@ -1,4 +1,4 @@
-// A cache whose KV is made up, and the check that every call is put through.
+// The fuzz targets' shared state: a cache with made-up KV, and the checks that every call goes through.
 #pragma once
 
 #include "../c/harness.h"
@@ -12,7 +12,7 @@
 
 using Tokens = std::vector<int32_t>;
 
-// A slot's content depends on all the tokens up to its own, as KV does.
+// Returns the made-up KV of each token. It depends on all the tokens up to that token, as real KV does.
 inline std::vector<uint32_t> contents_of(const Tokens & tokens) {
     std::vector<uint32_t> contents;
     for (const int32_t token : tokens) {
@@ -21,7 +21,7 @@ inline std::vector<uint32_t> contents_of(const Tokens & tokens) {
     return contents;
 }
 
-// Few kinds of token, in stretches, so that prefixes are often shared.
+// Returns a list with few distinct tokens, in stretches, so that prefixes are often shared.
 inline Tokens some_tokens(Input & input) {
     Tokens tokens;
     for (int32_t stretches = 1 + input.below(3); stretches > 0; --stretches) {
@@ -39,7 +39,7 @@ inline ggml_paged_prefix prefix_of(const Tokens & tokens) {
     return prefix;
 }
 
-// This process's own, emptied.
+// Empties this process's temporary folder, and returns its path.
 inline std::string empty_folder() {
     static const struct Folder {
         std::string path = std::filesystem::temp_directory_path() / "ggml-paged-fuzz-XXXXXX";
@@ -52,8 +52,24 @@ inline std::string empty_folder() {
     return folder.path;
 }
 
+// No fuzzed call can fail with this message.
+constexpr const char * stale_error = "blocks is -77";
+
+// The last error stays until the next failure. This overwrites it, so that an earlier message cannot pass for a new
+// one.
+inline void make_last_error_stale() {
+    if (strstr(ggml_paged_last_error(), stale_error) == nullptr) {
+        ggml_paged_cache_params params;
+        ggml_paged_cache_defaults(&params, sizeof(params));
+        params.blocks = -77;
+        ggml_paged_cache * cache = nullptr;
+        CHECK(ggml_paged_cache_create(&params, &cache) != GGML_PAGED_OK);
+        CHECK_ERROR(stale_error);
+    }
+}
+
 struct World {
-    static constexpr int32_t slots = 48;
+    static constexpr int32_t cells = 48;
     static constexpr int32_t sequences = 8;
 
     Input & input;
@@ -61,14 +77,14 @@ struct World {
     int32_t window;
     ggml_paged_cache * cache = nullptr;
     ggml_paged_scheduler * scheduler = nullptr;
-    std::vector<uint32_t> kv = std::vector<uint32_t>(slots);
+    std::vector<uint32_t> kv = std::vector<uint32_t>(cells);
     bool copies_fail = false;
 
     World(Input & input, int32_t block_size, int32_t window = 0, bool collides = false)
         : input(input), block_size(block_size), window(window) {
         ggml_paged_cache_params params;
         ggml_paged_cache_defaults(&params, sizeof(params));
-        params.blocks = slots / block_size;
+        params.blocks = cells / block_size;
         params.block_size = block_size;
         params.window = window;
         if (collides) {
@@ -110,50 +126,51 @@ struct World {
 
     uint32_t * block_at(int32_t block) { return &kv.at(static_cast<size_t>(block) * block_size); }
 
-    // Makes the call, at times with too little memory. If it fails, it must have changed nothing.
-    // `makes_room` is for the exception in docs/c-api.md: a step may give up KV, and then find no memory.
+    // Makes the call, sometimes with allocations that fail. A call that fails must leave a message and change nothing.
+    // `may_preempt` allows the exception in docs/c-api.md: a step may preempt a request, and then run out of memory.
     template <typename Call>
-    ggml_paged_status attempt(const Call & call, bool makes_room = false) {
+    ggml_paged_status attempt(const Call & call, bool may_preempt = false) {
         const std::vector<int64_t> before = state();
         const int32_t successes = input.one_in(4) ? input.below(input.one_of({4, 16, 128})) : -1;
         const bool lasting = successes >= 0 && input.one_in(2);
+        make_last_error_stale();
         const ggml_paged_status status = [&] {
             const Scarcity scarcity(successes, lasting);
             return call();
         }();
         if (status != GGML_PAGED_OK) {
             CHECK(status != GGML_PAGED_INTERNAL && (status != GGML_PAGED_OUT_OF_MEMORY || successes >= 0));
-            CHECK(*ggml_paged_last_error() != '\0');
-            CHECK(state() == before || (makes_room && status == GGML_PAGED_OUT_OF_MEMORY));
+            CHECK(*ggml_paged_last_error() != '\0' && strstr(ggml_paged_last_error(), stale_error) == nullptr);
+            CHECK(state() == before || (may_preempt && status == GGML_PAGED_OUT_OF_MEMORY));
         }
         CHECK(cache == nullptr || ggml_paged_cache_check(cache) == GGML_PAGED_OK);
         return status;
     }
 
-    // `text` is the sequence's, with `count` new tokens at its end.
-    ggml_paged_status append(int32_t sequence, const Tokens & text, int32_t count) {
-        Tokens places(count);
+    // Appends the last `count` tokens of `history`, which lists all of the sequence's tokens, and writes their KV.
+    ggml_paged_status append(int32_t sequence, const Tokens & history, int32_t count) {
+        Tokens new_cells(count);
         ggml_paged_copy copy{};
-        ggml_paged_copy * order = input.or_null(&copy);
+        ggml_paged_copy * copy_or_null = input.or_null(&copy);
         const ggml_paged_status status =
-            attempt([&] { return ggml_paged_cache_append(cache, sequence, count, places.data(), order); });
+            attempt([&] { return ggml_paged_cache_append(cache, sequence, count, new_cells.data(), copy_or_null); });
         if (status == GGML_PAGED_OK) {
             std::copy_n(block_at(copy.from_block), copy.tokens, block_at(copy.to_block));
-            const std::vector<uint32_t> contents = contents_of(text);
+            const std::vector<uint32_t> contents = contents_of(history);
             for (int32_t i = 0; i < count; ++i) {
-                kv.at(places[i]) = contents.end()[i - count];
+                kv.at(new_cells[i]) = contents.end()[i - count];
             }
         }
         return status;
     }
 
-    // What the token after them would see must be the KV of just these tokens.
-    void check_reads(int32_t sequence, const Tokens & text) {
+    // Checks that the cells that the sequence's next token would attend to hold the KV of exactly these tokens.
+    void check_reads(int32_t sequence, const Tokens & history) {
         int32_t length = 0;
         CHECK_OK(ggml_paged_cache_length(cache, sequence, &length));
-        CHECK(static_cast<size_t>(length) == text.size());
+        CHECK(static_cast<size_t>(length) == history.size());
         const Tokens blocks = table(sequence);
-        const std::vector<uint32_t> contents = contents_of(text);
+        const std::vector<uint32_t> contents = contents_of(history);
         for (int32_t i = window > 0 ? std::max(0, length - window + 1) : 0; i < length; ++i) {
             CHECK(block_at(blocks.at(i / block_size))[i % block_size] == contents[i]);
         }

@@ -1,4 +1,4 @@
-"""The core's tests again, in builds with AddressSanitizer and UBSan, and with ThreadSanitizer."""
+"""Runs the core's tests again, in builds with AddressSanitizer and UBSan, and with ThreadSanitizer."""
 
 import shutil
 import sys
@@ -7,7 +7,14 @@ import pytest
 
 from support import BUILD, ROOT, run
 
-PYTHON_TESTS = ["cache", "scheduler", "prefix_cache", "store", "properties", "bad_arguments"]
+PYTHON_TESTS = [
+    "cache/test_cache.py",
+    "scheduler/test_scheduler.py",
+    "cache/test_prefix_cache.py",
+    "cache/test_store.py",
+    "cache/test_properties.py",
+    "c/test_bad_arguments.py",
+]
 
 
 def build(name, sanitizers, *targets):
@@ -33,7 +40,7 @@ def thread():
 
 
 def sanitized(*command, **options):
-    """Older sanitizers fail at random where the kernel spreads addresses widely."""
+    """Runs a command without address space randomisation, under which older sanitizers fail at random."""
     can_fix_addresses = shutil.which("setarch") and run("setarch", "-R", "true", check=False).returncode == 0
     return run(*(["setarch", "-R"] if can_fix_addresses else []), *command, **options)
 
@@ -60,7 +67,7 @@ def test_the_python_tests_of_the_core_touch_no_wrong_memory(address):
     env = {"LD_PRELOAD": " ".join([*runtimes, str(address / "libggml-paged.so")]), "ASAN_OPTIONS": "detect_leaks=0"}
     loaded = sanitized(sys.executable, "-c", "import ggml_paged; print(open('/proc/self/maps').read())", env=env).stdout
     assert {word for word in loaded.split() if word.endswith("/libggml-paged.so")} == {f"{address}/libggml-paged.so"}
-    files = [ROOT / "tests" / f"test_{name}.py" for name in PYTHON_TESTS]
+    files = [ROOT / "tests" / name for name in PYTHON_TESTS]
     sanitized(sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-p", "no:cacheprovider", *files, env=env)
 
 

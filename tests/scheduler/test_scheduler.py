@@ -1,3 +1,5 @@
+"""Tests admission, chunked prefill, preemption, priorities, forks and drafts, on a made-up model."""
+
 import random
 import time
 
@@ -8,7 +10,7 @@ from ggml_paged import Scheduler
 from runtime import Runtime, run_alone
 
 
-def test_a_long_prompt_is_computed_in_chunks_beside_the_decoding_ones():
+def test_chunked_prefill_of_a_long_prompt_runs_beside_decode():
     runtime = Runtime(32, batch_tokens=10)
     short, long = runtime.submit([1, 2], 9), runtime.submit(range(25), 9)
     assert [runtime.step() for _ in range(4)] == [
@@ -73,7 +75,7 @@ def test_statistics_count_a_recomputed_prompt_again():
     assert (stats.waiting, stats.running, stats.peak_running, stats.peak_used_blocks) == (0, 0, 2, 2)
     assert (stats.steps, stats.prefill_tokens, stats.generated_tokens, stats.preemptions) == (5, 16 + 15 + 15, 6, 1)
     assert (stats.prompt_tokens, stats.first_tokens, stats.hit_rate) == (31, 2, 0)
-    # These hold at any speed: in each step a request waits for a token, and neither request outlasts the test.
+    # These bounds hold at any speed: in each step a request waits for a token, and neither request outlasts the test.
     waited, elapsed = 2 * stats.time_to_first_token + 4 * stats.time_per_token, time.monotonic() - start
     assert waited == pytest.approx(stats.first_token_seconds + stats.later_token_seconds)
     assert 0 < stats.step_seconds < waited < 2 * elapsed
@@ -179,7 +181,7 @@ def test_under_pressure_the_oldest_always_advances_and_each_request_gets_its_own
     assert runtime.scheduler.stats().preemptions > 0
 
 
-def test_a_higher_priority_goes_first_and_takes_a_lower_ones_place():
+def test_a_higher_priority_goes_first_and_preempts_a_lower_priority():
     runtime = Runtime(8, max_sequences=1)
     low = runtime.submit(range(40), 9)
     runtime.step()
@@ -197,7 +199,8 @@ def test_a_long_request_ends_under_a_steady_stream_of_short_ones_of_high_priorit
             break
         runtime.submit([step], 1, priority=5)
         runtime.step()
-    assert step == 5 * 10 + 20  # It waits 10 steps for each level of priority, and then takes one for each token.
+    # The long request waits 10 steps for each level of priority, and then takes one step for each token.
+    assert step == 5 * 10 + 20
     assert runtime.results[long].tokens == run_alone(range(40), 20)
 
 
@@ -211,7 +214,7 @@ def test_a_fork_computes_only_what_it_does_not_share_with_its_parent():
     assert runtime.finish() == {parent: same, children[0]: same, children[1]: run_alone([*range(19), 77], 9)}
 
 
-def test_a_kept_request_can_be_forked_until_it_is_aborted_or_its_room_is_needed():
+def test_a_kept_request_can_be_forked_until_it_is_aborted_or_evicted():
     runtime = Runtime(4)
     kept = runtime.submit(range(10), 1, keep=True)
     runtime.step()
