@@ -1,6 +1,7 @@
-# The op, the cache and the scheduler, as objects for whichever library takes them in. They need ggml, and no llama.cpp.
+# Builds the core (the attention op, the matmul kernel, the cache and the scheduler) as objects that a library takes in
+# with ggml_paged_add_core_to. The core needs ggml, but not llama.cpp.
 
-# Settings from here on are for our code alone.
+# The settings from here on apply only to our code.
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -15,7 +16,7 @@ else()
     set(ggml_libraries ggml::ggml ggml::ggml-base)
 endif()
 
-# The instruction sets for this processor's family, and the flags of each.
+# `isas` lists the instruction sets of this CPU family, and `<isa>_flags` holds the compiler flags of each.
 set(isas portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     list(APPEND isas avx2 avx512)
@@ -25,14 +26,15 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
     list(APPEND isas neon)
 endif()
 
-# Compiles one source for each instruction set, and adds the objects to the list `objects`. `target` is told which.
-function(ggml_paged_compile_for_each_isa target source objects)
+# Compiles the sources that follow `objects` once for each instruction set, and appends the results to the list named
+# `objects`. Defines GGML_PAGED_HAS_<ISA> in `target`, for the dispatch in cpp/simd/isa.h.
+function(ggml_paged_compile_for_each_isa target objects)
     foreach(isa ${isas})
-        add_library(${target}-${isa} OBJECT ${source})
+        add_library(${target}-${isa} OBJECT ${ARGN})
         target_include_directories(${target}-${isa} PRIVATE ${PROJECT_SOURCE_DIR})
         target_compile_definitions(${target}-${isa} PRIVATE
             GGML_PAGED_ISA=${isa} GGML_PAGED_SIMD_HEADER="cpp/simd/${isa}.h")
-        # Exact mode needs two loops to round alike, so the compiler may fuse nothing by itself.
+        # Exact mode needs the decode and prefill loops to round alike, so the compiler must not fuse multiply-adds.
         target_compile_options(${target}-${isa} PRIVATE ${${isa}_flags} -ffp-contract=off)
         list(APPEND ${objects} $<TARGET_OBJECTS:${target}-${isa}>)
         string(TOUPPER ${isa} name)
@@ -48,6 +50,7 @@ set(sources
     attention/cpu/backend.cpp
     attention/cpu/kernels.cpp
     attention/cpu/layout.cpp
+    attention/cpu/runner.cpp
     attention/cpu/state.cpp
     attention/create_backend.cpp
     attention/gpu/api.cpp
@@ -77,19 +80,21 @@ set(sources
     common/error.cpp
     common/memory.cpp
     common/threads.cpp
+    matmul/float_matmul.cpp
     scheduler/api.cpp
     scheduler/planner.cpp
     scheduler/request.cpp
     scheduler/runtime.cpp
     scheduler/scheduler.cpp
-    scheduler/sequences.cpp)
+    scheduler/sequences.cpp
+    simd/isa.cpp)
 list(TRANSFORM sources PREPEND cpp/)
 add_library(ggml-paged-core OBJECT ${sources})
 target_include_directories(ggml-paged-core PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(ggml-paged-core PRIVATE ${ggml_libraries})
 set(core_objects $<TARGET_OBJECTS:ggml-paged-core>)
 set(core_libraries Threads::Threads)
-ggml_paged_compile_for_each_isa(ggml-paged-core cpp/attention/cpu/kernel.cpp core_objects)
+ggml_paged_compile_for_each_isa(ggml-paged-core core_objects cpp/attention/cpu/kernel.cpp cpp/matmul/kernel.cpp)
 
 if(GGML_CUDA OR GGML_PAGED_CUDA)
     add_subdirectory(cuda)

@@ -8,7 +8,7 @@ endforeach()
 add_library(ggml-paged::ggml-paged ALIAS ggml-paged)
 add_library(ggml-paged::static ALIAS ggml-paged-static)
 
-# Hidden visibility alone still exports what the standard library's templates make.
+# Hidden visibility alone would still export instantiations of the standard library's templates.
 function(ggml_paged_export_only_ours library)
     set(script ${PROJECT_SOURCE_DIR}/cmake/exports.map)
     target_link_options(${library} PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--version-script=${script}>)
@@ -42,6 +42,6 @@ if(GGML_PAGED_TOOLS)
         add_executable(ggml-paged-bench-${name} bench/${name}.cpp)
         target_link_libraries(ggml-paged-bench-${name} PRIVATE ggml-paged)
     endforeach()
-    ggml_paged_compile_for_each_isa(ggml-paged-bench-attention bench/peak.cpp peak_objects)
+    ggml_paged_compile_for_each_isa(ggml-paged-bench-attention peak_objects bench/peak.cpp)
     target_sources(ggml-paged-bench-attention PRIVATE bench/machine.cpp ${peak_objects})
 endif()

@@ -10,7 +10,7 @@ target_link_libraries(ggml-paged-test-pool PRIVATE ggml-paged)
 add_executable(ggml-paged-test-threads ${here}/c/test_threads.cpp)
 target_link_libraries(ggml-paged-test-threads PRIVATE ggml-paged Threads::Threads)
 
-# The library does not export these.
+# The library does not export the layout, so its test compiles these sources again.
 set(sources cpu/layout.cpp segments.cpp sequences.cpp)
 list(TRANSFORM sources PREPEND ${here}/../cpp/attention/)
 add_executable(ggml-paged-test-layout ${here}/attention/test_layout.cpp ${sources})

@@ -1,4 +1,5 @@
-#include "cpp/attention/cpu/kernels.h"
+// The C API of ggml_paged/attention.h for plans and graphs. arrays.cpp has the calls on plain arrays, and
+// cpu/kernels.cpp lists the kernels.
 #include "cpp/attention/op.h"
 #include "cpp/common/arguments.h"
 #include "cpp/common/arithmetic.h"
@@ -10,7 +11,7 @@ using namespace ggml_paged;
 
 namespace {
 
-// Block tables, restated as runs.
+// Converts the block tables of ggml_paged_plan_set_tables into the runs of cells that a back end plans from.
 class TableBatch {
 public:
     TableBatch(const Shape & shape, int32_t max_blocks, int32_t block_size)
@@ -116,16 +117,6 @@ ggml_paged_status ggml_paged_plan_set_runs(ggml_paged_plan * plan, int32_t seque
 
 const char * ggml_paged_plan_kernel(const ggml_paged_plan * plan) {
     return plan != nullptr ? plan->kernel_name() : nullptr;
-}
-
-const char * ggml_paged_kernel_name(int32_t index) {
-    const char * name = nullptr;
-    guard([&] {
-        if (index >= 0 && static_cast<size_t>(index) < available_kernels().size()) {
-            name = available_kernels()[index].name;
-        }
-    });
-    return name;
 }
 
 void ggml_paged_attention_defaults(ggml_paged_attention_params * params, size_t size) {

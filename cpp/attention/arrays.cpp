@@ -1,4 +1,4 @@
-// The op on plain arrays, which are wrapped in tensors for the back end.
+// The C API for running the op on plain arrays. It wraps the arrays in ggml tensors for the back end.
 #include "cpp/attention/op.h"
 #include "cpp/common/arguments.h"
 #include "cpp/common/ggml_types.h"

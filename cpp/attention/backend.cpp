@@ -1,3 +1,4 @@
+// What all back ends share: the checks of a plan's parameters, and the run counter.
 #include "cpp/attention/backend.h"
 
 #include "cpp/attention/reference.h"

@@ -33,6 +33,7 @@ struct ggml_paged_plan {
     virtual const std::vector<int32_t> * device_tables() const { return nullptr; }
 
 protected:
+    // Adds one to the caller's run_counter, if there is one.
     void count_run() const;
 
 private:

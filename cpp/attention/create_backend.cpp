@@ -1,4 +1,4 @@
-// This is the only file outside a back end's folder that names the back end's class.
+// Chooses the back end for a plan. This is the only file outside a back end's folder that names the back end's class.
 #include "cpp/attention/cpu/backend.h"
 #include "cpp/attention/gpu/backend.h"
 #include "cpp/common/error.h"

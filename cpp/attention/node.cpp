@@ -10,7 +10,7 @@
 namespace ggml_paged {
 namespace {
 
-// The magic number lets another back end know the node.
+// The magic number lets a ggml back end other than the CPU's recognise the node.
 struct NodeParams {
     Backend * backend;
     uint32_t magic;
@@ -19,7 +19,7 @@ struct NodeParams {
     bool has_slopes;
     bool has_sinks;
     bool has_tables;
-    bool unused; // no padding, because ggml-cuda compares the bytes to see whether its graph still holds
+    bool unused; // This fills the padding, since ggml-cuda compares the bytes to decide whether to reuse a CUDA graph.
 };
 
 constexpr uint32_t node_magic = 0x50414745; // "PAGE"
@@ -32,18 +32,19 @@ NodeParams params_of(const ggml_tensor & tensor) {
     return params;
 }
 
+// ggml-cpu calls this on each of its threads.
 void compute(ggml_tensor * node, int thread, int threads, void * backend) {
-    const Node parts = read_node(*node);
+    const Node inputs = read_node(*node);
     Operands operands{};
-    operands.q = static_cast<const char *>(parts.q->data);
-    operands.q_head_stride = parts.q->nb[1];
-    operands.q_row_stride = parts.q->nb[2];
-    operands.k = rows_of(*parts.k);
-    operands.v = rows_of(*parts.v);
-    operands.slopes = floats_of(parts.slopes);
-    operands.sinks = floats_of(parts.sinks);
-    operands.scale = parts.scale;
-    operands.softcap = parts.softcap;
+    operands.q = static_cast<const char *>(inputs.q->data);
+    operands.q_head_stride = inputs.q->nb[1];
+    operands.q_row_stride = inputs.q->nb[2];
+    operands.k = rows_of(*inputs.k);
+    operands.v = rows_of(*inputs.v);
+    operands.slopes = floats_of(inputs.slopes);
+    operands.sinks = floats_of(inputs.sinks);
+    operands.scale = inputs.scale;
+    operands.softcap = inputs.softcap;
     operands.result = static_cast<float *>(node->data);
     static_cast<Backend *>(backend)->run(operands, thread, threads);
 }

@@ -1,10 +1,10 @@
-// How the op is kept in a ggml tensor.
+// Stores the attention op in a node of a ggml graph, and reads it back.
 //
-// It is a GGML_OP_CUSTOM, because a new enum value would conflict with every op that ggml adds. Our parameters lie at
-// the end of its op_params, which ggml leaves unused.
+// The node is a GGML_OP_CUSTOM, because a new enum value would conflict with every op that ggml adds. Our parameters
+// lie at the end of its op_params, which ggml leaves unused.
 #pragma once
 
-#include "cpp/attention/task.h"
+#include "cpp/attention/operands.h"
 
 #include <ggml.h>
 
@@ -20,19 +20,20 @@ struct Node {
     ggml_tensor * q;
     ggml_tensor * k;
     ggml_tensor * v;
-    ggml_tensor * slopes; // these three may be null
-    ggml_tensor * sinks;
-    ggml_tensor * tables;
+    ggml_tensor * slopes; // may be null
+    ggml_tensor * sinks;  // may be null
+    ggml_tensor * tables; // null on the CPU
     float scale;
     float softcap;
 };
 
+// Adds the node to `ctx`, and returns its result tensor, of the given shape. `backend` must outlive the graph.
 ggml_tensor * write_node(ggml_context * ctx, const Node & node, const std::array<int64_t, 3> & shape,
                          Backend & backend);
 Node read_node(const ggml_tensor & tensor);
 Backend & backend_of(const ggml_tensor & tensor);
 
-// Throws where ggml would abort.
+// Throws if `ctx` has too little memory left for these tensors and their data, where ggml would abort.
 void check_room(ggml_context * ctx, size_t tensors, size_t data_bytes);
 
 inline const float * floats_of(const ggml_tensor * tensor) {

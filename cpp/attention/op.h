@@ -1,10 +1,11 @@
+// Checks the op's tensors and parameters before a back end gets them.
 #pragma once
 
 #include "cpp/attention/backend.h"
 
 namespace ggml_paged {
 
-// Throws unless the tensors and the parameters fit the shape.
+// Returns the node for these tensors and parameters. Throws unless they fit the shape.
 Node checked_node(ggml_tensor * q, ggml_tensor * k, ggml_tensor * v, const Shape & shape,
                   const ggml_paged_attention_params & params);
 

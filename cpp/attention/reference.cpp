@@ -7,8 +7,8 @@
 namespace ggml_paged {
 namespace {
 
-const float * read_row(const Rows & rows, int32_t slot, int32_t kv_head, float * buffer) {
-    rows.to_float(rows.data + slot * rows.cell_stride + kv_head * rows.head_stride, buffer, rows.dim);
+const float * read_row(const Rows & rows, int32_t cell, int32_t kv_head, float * buffer) {
+    rows.to_float(rows.data + cell * rows.cell_stride + kv_head * rows.head_stride, buffer, rows.dim);
     return buffer;
 }
 
@@ -32,8 +32,8 @@ void attend(const Shape & shape, const Operands & operands, const Query & query,
     const auto * q =
         reinterpret_cast<const float *>(operands.q + query.row * operands.q_row_stride + head * operands.q_head_stride);
 
-    const auto score_of = [&](int32_t slot, int32_t distance) {
-        const float * k = read_row(operands.k, slot, kv_head, buffer);
+    const auto score_of = [&](int32_t cell, int32_t distance) {
+        const float * k = read_row(operands.k, cell, kv_head, buffer);
         double score = 0;
         for (int32_t d = 0; d < shape.k_dim; ++d) {
             score += double{q[d]} * k[d];
@@ -51,13 +51,13 @@ void attend(const Shape & shape, const Operands & operands, const Query & query,
     const double sink = operands.sinks != nullptr ? operands.sinks[head] : -HUGE_VAL;
     double max = std::max<double>(sink, no_score);
     for_each_visible_key(shape, query, runs,
-                         [&](int32_t slot, int32_t distance) { max = std::max(max, score_of(slot, distance)); });
+                         [&](int32_t cell, int32_t distance) { max = std::max(max, score_of(cell, distance)); });
 
     double sum = std::exp(sink - max);
     std::array<double, max_head_dim> values{};
-    for_each_visible_key(shape, query, runs, [&](int32_t slot, int32_t distance) {
-        const double weight = std::exp(score_of(slot, distance) - max);
-        const float * v = read_row(operands.v, slot, kv_head, buffer);
+    for_each_visible_key(shape, query, runs, [&](int32_t cell, int32_t distance) {
+        const double weight = std::exp(score_of(cell, distance) - max);
+        const float * v = read_row(operands.v, cell, kv_head, buffer);
         sum += weight;
         for (int32_t d = 0; d < shape.v_dim; ++d) {
             values[d] += weight * v[d];

@@ -1,3 +1,4 @@
+// The reference implementation, which defines the op and which the tests compare the kernels with.
 #pragma once
 
 #include "cpp/attention/sequences.h"
@@ -6,8 +7,8 @@ namespace ggml_paged {
 
 constexpr int32_t max_head_dim = 4096;
 
-// The definition of the op: scalar, in double precision, and from positions rather than from the key
-// ranges and tasks that the plan derives. Each of the `threads` takes its share of the queries.
+// Computes the op in scalar double precision. It works from positions, and not from the key ranges and tasks that a
+// plan derives. Each of the `threads` computes its share of the queries.
 void reference_attention(const Shape & shape, const Operands & operands, const Sequences & sequences, int32_t thread,
                          int32_t threads);
 

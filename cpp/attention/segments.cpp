@@ -1,26 +1,29 @@
 #include "cpp/attention/segments.h"
 
+#include "cpp/attention/exact_splits.h"
+
 #include <algorithm>
 #include <tuple>
 
 namespace ggml_paged {
 namespace {
 
-// What one more state costs a query, to write and to merge, as a number of keys read.
+// Writing and merging one more softmax state costs a query about as much as reading this many keys.
 constexpr int64_t state_cost = 32;
 
+// A Walker is a reader with a cursor at its next key.
 struct Walker {
     Reader reader;
     Cursor cursor;
     int32_t length;
 };
 
-// Readers that agree on every key before `key`. Those from `begin` on are in no segment yet.
+// The readers of a Group share every key before `key`. Their keys from `begin` on are in no segment yet.
 struct Group {
     std::vector<Walker> walkers;
     int32_t begin;
     int32_t key;
-    int64_t reread; // keys that are read again since `begin`, for those who have left the group
+    int64_t reread; // Readers that have left the group read this many of its keys again, from `begin` on.
 
     int64_t queries() const {
         int64_t count = 0;
@@ -35,8 +38,9 @@ struct Group {
     }
 };
 
-// Run by run, so the cost does not grow with the number of keys.
-void walk_while_agreed(Group & group) {
+// Advances the group to the first key that its readers do not all share. It moves a run at a time, so the cost does not
+// grow with the number of keys.
+void skip_shared_keys(Group & group) {
     while (group.key < group.walkers[0].length) {
         int32_t step = INT32_MAX;
         for (const Walker & walker : group.walkers) {
@@ -52,7 +56,7 @@ void walk_while_agreed(Group & group) {
     }
 }
 
-// By the next key. The largest comes last, and ties go by sequence.
+// Divides the group by its readers' next keys. The largest branch comes last, and ties are ordered by sequence.
 std::vector<Group> branches_of(const Group & group) {
     std::vector<Walker> walkers = group.walkers;
     std::sort(walkers.begin(), walkers.end(), [&](const Walker & a, const Walker & b) {
@@ -74,7 +78,7 @@ std::vector<Group> branches_of(const Group & group) {
 
 class Finder {
 public:
-    explicit Finder(const SharingLimits & limits) : states_left_(limits.extra_states), exact_(limits.exact_parts) {}
+    explicit Finder(const SharingLimits & limits) : states_left_(limits.extra_states), exact_(limits.exact_splits) {}
 
     void add_alone(const Walker & walker, int32_t begin) {
         segments_.push_back({{walker.reader}, begin, walker.length});
@@ -106,8 +110,9 @@ private:
         segments_.push_back(std::move(segment));
     }
 
-    // Where a group branches, either its keys so far become a segment, at the price of a state for each query, or each
-    // branch reads them for itself. It pays the first price once the second has come to as much.
+    // Where a group branches, there are two choices. Its keys so far can become a shared segment, which costs one more
+    // state for each query, or each branch can read those keys for itself. The segment is made once the repeated reads
+    // have come to cost as much as the states would.
     void follow(Group & group) {
         const int64_t queries = group.queries();
         if (group.walkers.size() == 1 || (group.key > 0 && queries > states_left_)) {
@@ -116,13 +121,13 @@ private:
             }
             return;
         }
-        walk_while_agreed(group);
+        skip_shared_keys(group);
         std::vector<Group> branches = branches_of(group);
-        if (branches.size() == 1) { // all have ended
+        if (branches.size() == 1) { // Every reader has reached its last key.
             add(group, group.key);
             return;
         }
-        const int32_t end = exact_ ? exact_part_begin(group.key) : group.key;
+        const int32_t end = exact_ ? exact_split_begin(group.key) : group.key;
         const int64_t reread = group.reread + static_cast<int64_t>(branches.size() - 1) * (end - group.begin);
         if (reread >= state_cost * queries && queries <= states_left_) {
             add(group, end);

@@ -1,4 +1,5 @@
-// Finds the keys that sequences share, so that each is read once for all of them.
+// Cascade attention: finds the prefixes that sequences share, so that their KV is read once for all of those sequences.
+// A query gets a softmax state from each segment of its keys, and the back end merges the states.
 #pragma once
 
 #include "cpp/attention/sequences.h"
@@ -7,13 +8,13 @@
 
 namespace ggml_paged {
 
-// A sequence that has queries in the batch.
+// A Reader is a sequence that has queries in the batch.
 struct Reader {
     const Query * queries;
     int32_t query_count;
 };
 
-// A range of keys that are the same slots, at the same positions, for each of its readers.
+// A Segment is a range of keys that lie in the same cells, at the same positions, for each of its readers.
 struct Segment {
     std::vector<Reader> readers;
     int32_t key_begin;
@@ -21,20 +22,21 @@ struct Segment {
 };
 
 struct SharingLimits {
-    int32_t reader_queries;   // a sequence with more fills tasks of its own, and gains nothing
-    int32_t extra_states;     // a query needs one for each segment past its first
-    bool exact_parts = false; // segments meet only where exact mode's parts do
+    int32_t reader_queries;    // A sequence with more queries fills tasks by itself, and gains nothing from sharing.
+    int32_t extra_states;      // A query uses up one of these states for each segment after its first.
+    bool exact_splits = false; // If set, segments meet only at the boundaries of exact_splits.h.
 };
 
-// Room for two shared prefixes, one within the other, for each of up to 1,024 queries.
+// Returns enough extra states for two shared prefixes, one within the other, for each of up to 1,024 queries.
 inline int32_t sharing_states(const Shape & shape) {
     return shape.queries > 1 ? 2 * std::min(shape.queries, 1024) : 0;
 }
 
-// Each key of each reader is in one segment. The result depends on which keys are shared, but not on where they lie.
+// Puts each key of each reader in exactly one segment. The result depends on which keys are shared, but not on where
+// they lie in the pool.
 std::vector<Segment> find_segments(const Sequences & sequences, const SharingLimits & limits);
 
-// Calls visit(query) for each query that sees some of the segment's keys, with its range cut down to those.
+// Calls visit(query) for each query that attends to some of the segment's keys, with its range clipped to the segment.
 template <typename Visit>
 void for_each_member(const Segment & segment, const Visit & visit) {
     for (const Reader & reader : segment.readers) {

@@ -67,7 +67,8 @@ void Sequences::read_runs(const Shape & shape, const Batch & batch) {
             require_range(last_position, 0, INT32_MAX, "a key's position");
             require_range(keys, 0, max_keys, "a sequence's length");
         }
-        // Counted back from the last, so that no number changes when a window's old keys are dropped.
+        // Exact mode numbers the keys back from the last position, so that no number changes when the keys that have
+        // left a window are freed.
         if (shape.exact && last_position >= keys) {
             require_range(last_position, 0, max_keys - 1, "in exact mode, a key's position");
             for (size_t run = first_run_.back(); run < runs_.size(); ++run) {

@@ -1,6 +1,8 @@
+// A batch as every back end plans from it: each sequence's runs of cells, and the range of keys that each query attends
+// to.
 #pragma once
 
-#include "cpp/attention/task.h"
+#include "cpp/attention/operands.h"
 
 #include <algorithm>
 #include <utility>
@@ -8,7 +10,7 @@
 
 namespace ggml_paged {
 
-// The arguments of ggml_paged_plan_set_runs.
+// A Batch holds the arguments of ggml_paged_plan_set_runs.
 struct Batch {
     int32_t sequences;
     const int32_t * run_counts;
@@ -18,7 +20,7 @@ struct Batch {
     const int32_t * query_positions;
 };
 
-// The positions that a query sees, from the first to before the second.
+// Returns the half-open range of positions that a query at `position` attends to.
 inline std::pair<int64_t, int64_t> visible_positions(const Shape & shape, int64_t position) {
     int64_t begin = shape.window > 0 ? position - shape.window + 1 : 0;
     int64_t end = shape.causal ? position + 1 : INT64_MAX;
@@ -38,7 +40,7 @@ struct Runs {
     const ggml_paged_run * end() const { return last; }
 };
 
-// One key of a sequence.
+// A Cursor points at one key of a sequence.
 struct Cursor {
     const ggml_paged_run * run;
     int32_t offset;
@@ -47,7 +49,7 @@ struct Cursor {
     int32_t position() const { return run->position + offset; }
     int32_t left_in_run() const { return run->length - offset; }
 
-    // By at most left_in_run().
+    // `keys` must be at most left_in_run().
     void advance(int32_t keys) {
         offset += keys;
         if (offset == run->length) {
@@ -56,20 +58,23 @@ struct Cursor {
     }
 };
 
-// A batch, checked, with each sequence's keys numbered in position order. Reading another reuses the memory.
+// Holds a checked copy of a batch, with each sequence's keys numbered in position order. Reading another batch reuses
+// the memory.
 class Sequences {
 public:
     void read(const Shape & shape, const Batch & batch);
 
-    // One for every row of q, by sequence and position. Unused rows belong to a sequence with no keys.
+    // Returns a query for every row of q, sorted by sequence and position. Unused rows belong to an extra sequence that
+    // has no keys.
     const std::vector<Query> & queries() const { return queries_; }
     Runs runs(int32_t sequence) const;
 
-    // Its keys' numbers run from the first to before the second. The first is 0, but for exact mode.
+    // A sequence's keys are numbered from first_key() to before length(). The first key is 0, except in exact mode.
     int32_t first_key(int32_t sequence) const;
     int32_t length(int32_t sequence) const;
 
-    // Its run is null if the sequence has no keys.
+    // Returns a cursor at `key`, or at the first key if that is later. The cursor's run is null if the sequence has no
+    // keys.
     Cursor seek(int32_t sequence, int32_t key) const;
 
 private:

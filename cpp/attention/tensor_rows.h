@@ -1,15 +1,15 @@
-// A ggml tensor as the CPU's kernels read it.
+// Describes a ggml tensor of K or V in the form that the CPU kernels read.
 #pragma once
 
-#include "cpp/attention/task.h"
+#include "cpp/attention/operands.h"
 
 #include <ggml.h>
 
 namespace ggml_paged {
 
-// Null for a type that ggml cannot convert to f32.
+// Returns the function that converts the type to f32, or null if ggml has none.
 GGML_PAGED_API ggml_to_float_t converter_of(ggml_type type);
 
-GGML_PAGED_API Rows rows_of(const ggml_tensor & tensor);
+Rows rows_of(const ggml_tensor & tensor);
 
 } // namespace ggml_paged

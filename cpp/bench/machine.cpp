@@ -1,49 +1,19 @@
 #include "cpp/bench/machine.h"
 
 #include "cpp/common/error.h"
-#include "ggml_paged/attention.h"
+#include "cpp/simd/isa.h"
 
 #include <ggml-cpp.h>
 
 #include <chrono>
-#include <string_view>
 
 namespace ggml_paged {
 
-// Each is peak.cpp, compiled for that instruction set.
-namespace avx512 {
-extern const Peak peak;
-}
-namespace avx2 {
-extern const Peak peak;
-}
-namespace neon {
-extern const Peak peak;
-}
-namespace portable {
-extern const Peak peak;
-}
-
-namespace {
-
-const Peak & widest_peak() {
-    [[maybe_unused]] const std::string_view name = ggml_paged_kernel_name(0);
-#ifdef GGML_PAGED_HAS_AVX2
-    if (name != "portable") {
-        return name == "avx512" ? avx512::peak : avx2::peak;
-    }
-#endif
-#ifdef GGML_PAGED_HAS_NEON
-    return neon::peak;
-#else
-    return portable::peak;
-#endif
-}
-
-} // namespace
+// peak.cpp defines `peak` for each instruction set.
+GGML_PAGED_DISPATCH(Peak, peak)
 
 Machine::Machine(ggml_backend_t backend, int32_t threads)
-    : backend_(backend), threads_(threads), peak_(widest_peak()), filler_(size_t{512} << 20, 1) {}
+    : backend_(backend), threads_(threads), peak_(peak_for(supported_isas().front())), filler_(size_t{512} << 20, 1) {}
 
 void Machine::flush() const {
     const size_t share = share_of(filler_.size());
@@ -77,7 +47,7 @@ size_t Machine::share_of(size_t bytes) const {
     return bytes / threads_ / eight_lines * eight_lines;
 }
 
-// As a node of a graph, so that the threads are the very ones that run attention.
+// The job runs as a node of a graph, so that it gets the same threads as attention does.
 double Machine::seconds_on_all_threads(Job job) const {
     const size_t bytes = ggml_tensor_overhead() + threads_ * sizeof(float) + GGML_MEM_ALIGN + ggml_graph_overhead();
     const ggml_context_ptr ctx(ggml_init({bytes, nullptr, false}));

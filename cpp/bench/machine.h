@@ -1,3 +1,4 @@
+// Measures the roofline of this machine: the peak arithmetic and memory bandwidth that attention is compared with.
 #pragma once
 
 #include "cpp/bench/peak.h"
@@ -9,18 +10,18 @@
 
 namespace ggml_paged {
 
-// What the threads of a CPU back end can do at best, in the widest vectors that the processor has.
+// Measures on the threads of a ggml CPU back end, with the widest vectors that the CPU has.
 class Machine {
 public:
     Machine(ggml_backend_t backend, int32_t threads);
 
-    // Empties the processor's caches.
+    // Empties the CPU's caches.
     void flush() const;
 
-    // In f32 multiply-adds, each counted as two.
+    // Measures f32 multiply-adds, and counts each as two operations.
     double flops_per_second() const;
 
-    // Of reading these tensors once from memory, with each thread in 1, 2, 4 or 8 `streams`.
+    // Measures one read of these tensors from memory, with each thread reading 1, 2, 4 or 8 `streams` at once.
     double bytes_per_second(const std::vector<ggml_tensor *> & tensors, size_t streams) const;
 
 private:
@@ -28,7 +29,7 @@ private:
 
     double seconds_on_all_threads(Job job) const;
 
-    // Each thread's share of so many bytes.
+    // Returns how many of the `bytes` each thread reads.
     size_t share_of(size_t bytes) const;
 
     ggml_backend_t backend_;

@@ -1,7 +1,7 @@
-// The build compiles this file once for each instruction set, as it does the kernel.
+// The build compiles this file once for each instruction set, as it does the kernels.
 #include "cpp/bench/peak.h"
 
-#include "cpp/attention/cpu/base.h"
+#include "cpp/simd/tiles.h"
 
 namespace ggml_paged::GGML_PAGED_ISA {
 namespace {
@@ -27,7 +27,8 @@ float multiply(int64_t repeats, float start) {
     return first_lane(all);
 }
 
-// The bytes may be anything, and a maximum takes as long for a subnormal as for any other value.
+// The loop takes maxima because the bytes may hold anything, and a maximum is as fast on a subnormal as on any other
+// value.
 template <size_t streams>
 float read_streams(const float * data, size_t floats) {
     constexpr size_t line_vectors = line_floats / lanes;

@@ -1,3 +1,4 @@
+// Loops that only read memory or only multiply, for measuring the machine's peak rates.
 #pragma once
 
 #include <cstddef>
@@ -5,12 +6,12 @@
 
 namespace ggml_paged {
 
-// Loops that do nothing but read, or nothing but multiply. Each returns a value that depends on all of its work.
+// Each loop returns a value that depends on all of its work, so that the compiler cannot remove any.
 struct Peak {
     int64_t flops_per_repeat;
     float (*multiply)(int64_t repeats, float start);
 
-    // In 1, 2, 4 or 8 equal `streams`, each of whole lines.
+    // Reads the data as 1, 2, 4 or 8 equal `streams`, each of which must be whole cache lines.
     float (*read)(const char * data, size_t bytes, size_t streams);
 };
 

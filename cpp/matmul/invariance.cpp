@@ -10,11 +10,12 @@
 namespace ggml_paged {
 namespace {
 
-// Whole tiles of 32, 16, 8 and 4, and a rest.
+// 39 rows make whole tiles of 32, 16, 8 or 4 rows, and leave a remainder after each of those sizes.
 constexpr int64_t all_rows = 39;
 
-// Every other row lies halfway between the steps of 8 bits, where two ways to quantise it would part.
-std::vector<float> telling_rows(int64_t dim) {
+// Returns rows that expose differences in rounding. In every second row the values lie halfway between two 8-bit steps,
+// where two methods of quantising would disagree.
+std::vector<float> trial_rows(int64_t dim) {
     std::mt19937 random; // NOLINT(bugprone-random-generator-seed): the same trial at each start
     std::uniform_real_distribution<float> uniform(-127, 127);
     std::vector<float> x;
@@ -30,8 +31,8 @@ std::vector<float> telling_rows(int64_t dim) {
 
 class Trial {
 public:
-    Trial(const ggml_tensor & node, MatmulStrategy way)
-        : op_(node.op), way_(way), weights_(*node.src[0]), x_(telling_rows(weights_.ne[0])) {
+    Trial(const ggml_tensor & node, MatmulStrategy strategy)
+        : op_(node.op), strategy_(strategy), weights_(*node.src[0]), x_(trial_rows(weights_.ne[0])) {
         weights_.op = GGML_OP_NONE;
         weights_.buffer = buffer_of(weights_);
         std::fill(std::begin(weights_.src), std::end(weights_.src), nullptr);
@@ -40,7 +41,7 @@ public:
         }
     }
 
-    // Experts all go to the first.
+    // Multiplies `rows` of the trial's rows, starting at `first`. For MUL_MAT_ID, every row is routed to expert 0.
     std::vector<float> multiply(int64_t first, int64_t rows, int32_t threads) {
         const ggml_context_ptr context(
             ggml_init({4 * ggml_tensor_overhead() + ggml_graph_overhead_custom(4, false), nullptr, true}));
@@ -58,7 +59,7 @@ public:
         }
         node->src[1]->data = &x_[first * dim];
         node->data = result.data();
-        set_strategy(way_, *node, room_);
+        set_strategy(strategy_, *node, scratch_);
         ggml_cgraph * graph = ggml_new_graph_custom(ctx, 4, false);
         ggml_build_forward_expand(graph, node);
         backend_.compute(graph, threads);
@@ -68,27 +69,27 @@ public:
 private:
     GgmlCpu backend_;
     ggml_op op_;
-    MatmulStrategy way_;
+    MatmulStrategy strategy_;
     ggml_tensor weights_;
     std::vector<float> x_;
-    FloatBuffer room_;
+    FloatBuffer scratch_;
 };
 
 } // namespace
 
-bool is_invariant(const ggml_tensor & node, MatmulStrategy way, int32_t threads) {
-    struct Part {
+bool is_invariant(const ggml_tensor & node, MatmulStrategy strategy, int32_t threads) {
+    struct SubBatch {
         int64_t first;
         int64_t rows;
         int32_t threads;
     };
-    const Part parts[] = {{0, 1, 1},       {1, 1, 3},  {38, 1, threads}, {2, 2, 2},
-                          {4, 3, threads}, {34, 4, 3}, {7, 8, threads},  {15, 16, threads}};
-    Trial trial(node, way);
+    const SubBatch sub_batches[] = {{0, 1, 1},       {1, 1, 3},  {38, 1, threads}, {2, 2, 2},
+                                    {4, 3, threads}, {34, 4, 3}, {7, 8, threads},  {15, 16, threads}};
+    Trial trial(node, strategy);
     const std::vector<float> whole = trial.multiply(0, all_rows, threads);
-    return std::all_of(std::begin(parts), std::end(parts), [&](const Part & part) {
-        const std::vector<float> some = trial.multiply(part.first, part.rows, part.threads);
-        return std::memcmp(some.data(), &whole[part.first * node.ne[0]], some.size() * sizeof(float)) == 0;
+    return std::all_of(std::begin(sub_batches), std::end(sub_batches), [&](const SubBatch & batch) {
+        const std::vector<float> some = trial.multiply(batch.first, batch.rows, batch.threads);
+        return std::memcmp(some.data(), &whole[batch.first * node.ne[0]], some.size() * sizeof(float)) == 0;
     });
 }
 

@@ -1,10 +1,9 @@
 #include "cpp/matmul/strategy.h"
 
-#include "cpp/attention/cpu/kernels.h"
-#include "cpp/attention/tensor_rows.h"
 #include "cpp/common/arithmetic.h"
-
+#include "cpp/matmul/float_matmul.h"
 #include "cpp/matmul/tag.h"
+#include "cpp/simd/cache_line.h"
 
 #include <algorithm>
 #include <cstring>
@@ -16,7 +15,7 @@ using Thread = ggml_paged_cpu_thread;
 
 constexpr int64_t padding = 4;
 
-// Up to this many are copied with the last, so that a small batch reads the weights once.
+// Up to this many of the last rows are copied and padded together, so that a small batch reads the weights only once.
 constexpr int64_t most_padded_rows = 32;
 
 void write_tag(ggml_tensor & node, const ggml_paged_cpu_tag & tag) {
@@ -35,7 +34,7 @@ void shape_as(ggml_tensor & tensor, void * data, int64_t rows, size_t row_bytes)
     tensor.nb[2] = tensor.nb[3] = rows * row_bytes;
 }
 
-// One matrix of each of a product's tensors, as a thread's own copies.
+// One 2D slice of each of a matmul's three tensors. Each thread has its own copies of the tensors' descriptions.
 struct Matrices {
     ggml_tensor weights;
     ggml_tensor x;
@@ -49,7 +48,7 @@ struct Matrices {
     }
 };
 
-// Calls visit(Matrices, whether they are the first).
+// Calls visit(Matrices, is_first) for each 2D slice of the node.
 template <typename Visit>
 void for_each_matrix(const ggml_tensor & node, const Visit & visit) {
     for (int64_t i3 = 0; i3 < node.ne[3]; ++i3) {
@@ -64,51 +63,61 @@ void for_each_matrix(const ggml_tensor & node, const Visit & visit) {
     }
 }
 
+FloatMatmul::Type float_type_of(const ggml_tensor & weights) {
+    switch (weights.type) {
+        case GGML_TYPE_F16: return FloatMatmul::Type::f16;
+        case GGML_TYPE_BF16: return FloatMatmul::Type::bf16;
+        default: return FloatMatmul::Type::f32;
+    }
+}
+
+// GGML_PAGED_KERNEL chooses only the attention kernel. The matmul always uses the fastest instruction set.
 void run_our_kernel(const Thread * thread, const ggml_tensor * node, void *) {
-    // Shares end on cache lines of the result.
-    const auto cut = [&](int64_t index) {
+    // Each thread's columns begin at a multiple of a cache line in the result's rows.
+    const auto first_column = [&](int64_t index) {
         return std::min(node->ne[0], ceil_div<int64_t>(node->ne[0], line_floats) * index / thread->count * line_floats);
     };
-    Product product{};
-    product.weights = rows_of(*node->src[0]);
-    product.weights.cell_stride = node->src[0]->nb[1];
-    product.first = cut(thread->index);
-    product.last = cut(thread->index + 1);
-    product.x_stride = node->src[1]->nb[1] / sizeof(float);
-    product.rows = node->ne[1];
-    product.result_stride = node->nb[1] / sizeof(float);
+    FloatMatmul matmul{};
+    matmul.weight_stride = node->src[0]->nb[1];
+    matmul.weight_type = float_type_of(*node->src[0]);
+    matmul.dim = static_cast<int32_t>(node->src[0]->ne[0]);
+    matmul.first = first_column(thread->index);
+    matmul.last = first_column(thread->index + 1);
+    matmul.x_stride = node->src[1]->nb[1] / sizeof(float);
+    matmul.rows = node->ne[1];
+    matmul.result_stride = node->nb[1] / sizeof(float);
     for_each_matrix(*node, [&](const Matrices & m, bool) {
-        product.weights.data = static_cast<const char *>(m.weights.data);
-        product.x = static_cast<const float *>(m.x.data);
-        product.result = static_cast<float *>(m.result.data);
-        available_kernels().front().multiply(product);
+        matmul.weights = static_cast<const char *>(m.weights.data);
+        matmul.x = static_cast<const float *>(m.x.data);
+        matmul.result = static_cast<float *>(m.result.data);
+        compute_float_matmul(supported_isas().front(), matmul);
     });
 }
 
-// For x, for x in the type that the weights are multiplied by, and for the result.
+// The scratch memory holds the padded x, then x as ggml converts it for the weights' type, and then the result.
 size_t padding_floats(const ggml_tensor & node) {
     return most_padded_rows * (2 * node.src[0]->ne[0] + node.ne[0]);
 }
 
-// The rows from `first` on.
-void compute_padded(const Thread & thread, const Matrices & m, int64_t first, float * room) {
+// Computes the rows from `first` on, padded with copies of the last row.
+void compute_padded(const Thread & thread, const Matrices & m, int64_t first, float * scratch) {
     const int64_t rows = m.x.ne[1] - first;
     const int64_t x_floats = most_padded_rows * m.x.ne[0];
     Matrices padded = m;
-    shape_as(padded.x, room, round_up(rows, padding), m.x.ne[0] * sizeof(float));
-    shape_as(padded.result, room + 2 * x_floats, padded.x.ne[1], m.result.ne[0] * sizeof(float));
+    shape_as(padded.x, scratch, round_up(rows, padding), m.x.ne[0] * sizeof(float));
+    shape_as(padded.result, scratch + 2 * x_floats, padded.x.ne[1], m.result.ne[0] * sizeof(float));
     for (int64_t i = thread.index; i < padded.x.ne[1]; i += thread.count) {
         std::memcpy(row_of(padded.x, i), row_of(m.x, first + std::min(i, rows - 1)), padded.x.nb[1]);
     }
     thread.wait(&thread);
-    padded.compute(thread, room + x_floats, x_floats * sizeof(float));
+    padded.compute(thread, scratch + x_floats, x_floats * sizeof(float));
     thread.wait(&thread);
     for (int64_t i = thread.index; i < rows; i += thread.count) {
         std::memcpy(row_of(m.result, first + i), row_of(padded.result, i), padded.result.nb[1]);
     }
 }
 
-void run_in_fours(const Thread * thread, const ggml_tensor * node, void * room) {
+void run_in_fours(const Thread * thread, const ggml_tensor * node, void * scratch) {
     const int64_t rows = node->ne[1];
     const int64_t whole = rows % padding == 0 ? rows : rows / most_padded_rows * most_padded_rows;
     for_each_matrix(*node, [&](const Matrices & m, bool is_first) {
@@ -123,7 +132,7 @@ void run_in_fours(const Thread * thread, const ggml_tensor * node, void * room) 
             head.compute(*thread);
         }
         if (whole < rows) {
-            compute_padded(*thread, m, whole, static_cast<FloatBuffer *>(room)->data());
+            compute_padded(*thread, m, whole, static_cast<FloatBuffer *>(scratch)->data());
         }
     });
 }
@@ -149,9 +158,9 @@ void run_reference(const Thread * thread, const ggml_tensor * node, void *) {
 
 } // namespace
 
-const char * name_of(MatmulStrategy way) {
+const char * name_of(MatmulStrategy strategy) {
     constexpr const char * names[] = {"as it is", "on our kernel", "in fours", "by rows", "by the reference"};
-    return names[static_cast<int>(way)];
+    return names[static_cast<int>(strategy)];
 }
 
 ggml_backend_buffer_t buffer_of(const ggml_tensor & weights) {
@@ -163,7 +172,8 @@ std::vector<MatmulStrategy> strategies_for(const ggml_tensor & node) {
         return {MatmulStrategy::stock, MatmulStrategy::reference};
     }
     const ggml_tensor & weights = *node.src[0];
-    if (buffer_of(weights) != nullptr && !ggml_backend_buffer_is_host(buffer_of(weights))) { // repacked
+    if (buffer_of(weights) != nullptr &&
+        !ggml_backend_buffer_is_host(buffer_of(weights))) { // ggml repacked the weights.
         return {MatmulStrategy::stock, MatmulStrategy::in_fours, MatmulStrategy::by_rows};
     }
     if (weights.type != GGML_TYPE_F32 && weights.type != GGML_TYPE_F16 && weights.type != GGML_TYPE_BF16) {
@@ -172,14 +182,14 @@ std::vector<MatmulStrategy> strategies_for(const ggml_tensor & node) {
     return {node.src[1]->type == GGML_TYPE_F32 ? MatmulStrategy::our_kernel : MatmulStrategy::by_rows};
 }
 
-void set_strategy(MatmulStrategy way, ggml_tensor & node, FloatBuffer & room) {
+void set_strategy(MatmulStrategy strategy, ggml_tensor & node, FloatBuffer & scratch) {
     constexpr decltype(ggml_paged_cpu_tag::run) runs[] = {nullptr, run_our_kernel, run_in_fours, run_by_rows,
                                                           run_reference};
-    if (way == MatmulStrategy::in_fours) {
-        room.reserve(padding_floats(node));
+    if (strategy == MatmulStrategy::in_fours) {
+        scratch.reserve(padding_floats(node));
     }
-    if (way != MatmulStrategy::stock) {
-        write_tag(node, {runs[static_cast<int>(way)], &room, GGML_PAGED_CPU_MAGIC});
+    if (strategy != MatmulStrategy::stock) {
+        write_tag(node, {runs[static_cast<int>(strategy)], &scratch, GGML_PAGED_CPU_MAGIC});
     }
 }
 

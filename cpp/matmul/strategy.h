@@ -1,5 +1,5 @@
-// Ways to compute one of ggml's matrix products. Left to itself, ggml picks a kernel by the number of rows, and its
-// kernels round differently.
+// Strategies that make a ggml matmul batch-invariant, for exact mode. By default ggml chooses a kernel by the number of
+// rows, and its kernels round differently.
 #pragma once
 
 #include "cpp/common/buffer.h"
@@ -11,23 +11,25 @@
 namespace ggml_paged {
 
 enum class MatmulStrategy : uint8_t {
-    stock,
-    our_kernel, // for weights in floats
-    in_fours,   // rows are padded, so that repacked weights never take the kernel for one row
-    by_rows,    // each row is a matrix of its own
-    reference,  // ggml's use_ref, for this node alone
+    stock,      // ggml computes the node unchanged.
+    our_kernel, // float_matmul.h computes the node. The weights must be f32, f16 or bf16.
+    in_fours,   // The rows are padded to a multiple of 4, so that repacked weights never take ggml's one-row kernel.
+    by_rows,    // ggml multiplies each row as a separate matrix.
+    reference,  // ggml takes its reference path (use_ref) for this node only.
 };
 
-const char * name_of(MatmulStrategy way);
+// The names are part of a store's key, so they must not change.
+const char * name_of(MatmulStrategy strategy);
 
-// Those that could serve the node, the fastest first. The last needs no trial.
+// Returns the strategies that could compute the node, fastest first. The last strategy is always batch-invariant, and
+// the others must first pass is_invariant().
 std::vector<MatmulStrategy> strategies_for(const ggml_tensor & node);
 
-// Tags the node, so that ggml-cpu computes it that way. Padded rows are multiplied in `room`, which must outlive the
-// node, and which any number of nodes may share.
-void set_strategy(MatmulStrategy way, ggml_tensor & node, FloatBuffer & room);
+// Tags the node, so that ggml-cpu computes it with the strategy. Padded rows are multiplied in `scratch`, which must
+// outlive the node, and which any number of nodes may share.
+void set_strategy(MatmulStrategy strategy, ggml_tensor & node, FloatBuffer & scratch);
 
-// Null for what the graph computes.
+// Returns the buffer that holds the weights, or null if the graph computes them and they have no buffer yet.
 ggml_backend_buffer_t buffer_of(const ggml_tensor & weights);
 
 } // namespace ggml_paged

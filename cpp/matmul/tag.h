@@ -1,23 +1,24 @@
-// How a matrix product hands itself over to exact mode. The node carries the function, so ggml-cpu links nothing of
-// ours.
+// The tag that makes ggml-cpu pass a matmul node to one of our strategies. The node carries a pointer to the function,
+// so ggml-cpu links nothing of ours.
 #ifndef GGML_PAGED_CPU_TAG_H
 #define GGML_PAGED_CPU_TAG_H
 
 #include <ggml.h>
 
-// One of the threads that compute a node. All of them must make the same calls.
+// Describes one of the threads that compute a node. All of those threads must make the same calls.
 struct ggml_paged_cpu_thread {
     int index;
     int count;
-    const void * params; // ggml's
-    void (*wait)(const struct ggml_paged_cpu_thread * thread);
+    const void * params;                                       // ggml's ggml_compute_params
+    void (*wait)(const struct ggml_paged_cpu_thread * thread); // ggml_barrier
 
-    // As ggml would, or by its reference path. `work` stands in for the graph's scratch memory, unless it is NULL.
+    // Computes `node` as ggml would, or by ggml's reference path. Unless `work` is NULL, it replaces the graph's
+    // scratch memory.
     void (*compute)(const struct ggml_paged_cpu_thread * thread, struct ggml_tensor * node, bool reference, void * work,
                     size_t work_bytes);
 };
 
-// At the end of op_params, which a product leaves unused.
+// The tag lies at the end of the node's op_params, which a matmul leaves unused.
 struct ggml_paged_cpu_tag {
     void (*run)(const struct ggml_paged_cpu_thread * thread, const struct ggml_tensor * node, void * data);
     void * data;

@@ -41,7 +41,7 @@ inline Vec load_int4(const char * from, bool high) {
 }
 
 inline Vec in_register(Vec x) {
-#ifdef __AVX512F__ // not when it is emulated
+#ifdef __AVX512F__ // SIMDe's emulation has no such registers.
     __asm__("" : "+v"(x));
 #endif
     return x;

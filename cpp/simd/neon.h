@@ -7,7 +7,7 @@
 
 namespace ggml_paged::neon {
 
-// Two registers. The kernel's tiles are sized for 16 vectors, and so fill all 32.
+// A Vec is two registers. The kernels' tiles are sized for 16 Vecs, and so fill all 32 registers.
 struct Vec {
     float32x4_t low;
     float32x4_t high;

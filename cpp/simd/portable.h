@@ -1,5 +1,5 @@
-// The vector operations that the kernel is written in, for any processor. Each instruction set has a header like this
-// one. A Vec also takes +, -, * and /. No address need be aligned.
+// The vector operations that the kernels are written in, for any CPU. Each instruction set has a header with the same
+// operations. A Vec also supports +, -, * and /. No address needs to be aligned.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@ using Vec = float __attribute__((vector_size(16)));
 using Bits = uint32_t __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
 constexpr int lanes = 4;
-constexpr int registers = 16; // that hold a Vec
+constexpr int registers = 16; // The CPU can keep this many Vecs in registers.
 
 inline Bits bits_of(Vec x) { return reinterpret_cast<Bits>(x); }
 inline Vec from_bits(Bits x) { return reinterpret_cast<Vec>(x); }
@@ -23,7 +23,7 @@ inline Vec load(const float * from) {
     return x;
 }
 
-// Four 16-bit patterns.
+// Loads four 16-bit patterns, each into the low half of a lane.
 inline Ints load_halves(const char * from) {
     using Halves = uint16_t __attribute__((vector_size(8)));
     Halves halves;
@@ -31,7 +31,7 @@ inline Ints load_halves(const char * from) {
     return __builtin_convertvector(halves, Ints);
 }
 
-// A subnormal goes through an integer, because many processors are slow to multiply one.
+// A subnormal f16 is converted as an integer, because many CPUs are slow to multiply subnormal floats.
 inline Vec from_f16(Ints halves) {
     const Ints magnitude = halves & 0x7fff;
     const Ints rebiased = (magnitude << 13) + ((127 - 15) << 23);
@@ -45,7 +45,7 @@ inline Vec splat_f16(uint16_t x) { return from_f16(Ints{x, x, x, x}); }
 inline Vec load_f16(const char * from) { return from_f16(load_halves(from)); }
 inline Vec load_bf16(const char * from) { return from_bits(reinterpret_cast<Bits>(load_halves(from)) << 16); }
 
-// Four bytes, each at the top of a lane. Compilers make scalar code of a plain conversion.
+// Loads four bytes, each into the top of a lane. Compilers would turn a plain conversion into scalar code.
 inline Bits load_high_bytes(const char * from) {
     uint32_t bytes = 0;
     __builtin_memcpy(&bytes, from, sizeof(bytes));
@@ -59,28 +59,32 @@ inline Vec load_int8(const char * from) {
     return __builtin_convertvector(reinterpret_cast<Ints>(load_high_bytes(from)) >> 24, Vec);
 }
 
-// The high or the low half of each byte, less 8.
+// Loads the high or the low 4 bits of each byte, minus 8, as q4_0 stores its values.
 inline Vec load_int4(const char * from, bool high) {
     return __builtin_convertvector(reinterpret_cast<Ints>(load_high_bytes(from) >> (high ? 28 : 24) & 15) - 8, Vec);
 }
 
-// `x`, for a value with several uses, which the compiler might otherwise load once for each.
+// Returns `x` pinned in a register. The compiler might otherwise load a value again for each of its uses.
 inline Vec in_register(Vec x) { return x; }
 
 inline void store(float * to, Vec x) { __builtin_memcpy(to, &x, sizeof(x)); }
 
-// a * b + c
+// Returns a * b + c.
 inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
-// In every lane.
+// Returns the largest lane of `x`, in every lane.
 inline Vec max_across(Vec x) { return max(max(splat(x[0]), splat(x[1])), max(splat(x[2]), splat(x[3]))); }
 
+// Returns `x` in the lanes where a < b, and `y` in the others.
 inline Vec select_less(Vec a, Vec b, Vec x, Vec y) { return a < b ? x : y; }
+
+// Equals select_less(a, b, splat(0), x). It is a separate operation because the softmax calls it for every score, and
+// AVX2 and NEON can do it with a bitwise AND-NOT in place of a blend.
 inline Vec zero_where_less(Vec x, Vec a, Vec b) { return a < b ? splat(0) : x; }
 
-// The float whose exponent field holds the lowest bits of `x`.
+// Returns the float whose exponent field holds the lowest bits of `x`.
 inline Vec low_bits_to_exponent(Vec x) { return from_bits(bits_of(x) << 23); }
 
 // store_sums adds neighbours in this list of lanes, then neighbouring sums, and so on.
@@ -95,7 +99,8 @@ inline void store_sums(Vec a, Vec b, Vec c, Vec d, float * ab, float * cd) {
     cd[1] = sum(d);
 }
 
-// 32 integers of 16 bits. Here they are floats, as not every processor multiplies integers as fast.
+// A Group holds 32 integers of 16 bits. This version stores them as floats, because not every CPU multiplies integers
+// as fast.
 struct Group {
     Vec parts[8];
 };
@@ -109,17 +114,18 @@ inline Group load_int8_group(const char * from) {
     return group_of([&](int first) { return load_int8(from + first); });
 }
 
-// The low halves of 16 bytes, and then the high halves.
+// Loads the low 4 bits of each of 16 bytes, and then the high 4 bits of each.
 inline Group load_int4_group(const char * from) {
     return group_of([&](int first) { return load_int4(from + first % 16, first >= 16); });
 }
 
-// The products must fit. Floats need no rounding.
+// Multiplies 32 floats by `factor` and rounds them. The results must fit in 16 bits. This version keeps floats, and so
+// does not round.
 inline Group round_to_group(const float * from, Vec factor) {
     return group_of([&](int first) { return load(from + first) * factor; });
 }
 
-// Lanes that add up to the dot product. One of the two holds no more than 8 bits.
+// Returns lanes that add up to the dot product. The values of one of the two groups must fit in 8 bits.
 inline Vec dot(const Group & a, const Group & b) {
     Vec sum = a.parts[0] * b.parts[0];
     for (int i = 1; i < 8; ++i) {

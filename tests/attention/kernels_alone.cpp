@@ -1,7 +1,7 @@
-// Compares each kernel with the reference, without ggml, so that test_kernel_builds.py can build it quickly for another
-// processor. Each test prints the kernels that it ran.
-#include "cpp/attention/cpu/backend.h"
-#include "cpp/attention/cpu/kernels.h"
+// Tests the attention and matmul kernels of each instruction set. It needs no ggml, so that test_kernel_builds.py can
+// build it quickly for another CPU. Each test prints the kernels that it ran.
+#include "cpp/attention/cpu/runner.h"
+#include "cpp/matmul/float_matmul.h"
 #include "random_rows.h"
 #include "tests/c/harness.h"
 
@@ -28,39 +28,39 @@ struct Case {
     int32_t window = 0;
     int32_t chunk = 0;
     bool causal = true;
-    bool options = false; // a soft cap, ALiBi and sinks
-    bool tuned_only = false;
+    bool options = false;    // a soft cap, ALiBi and sinks
+    bool tuned_only = false; // If set, the test fails when a kernel falls back on ggml's conversion to f32.
     bool exact = false;
     int32_t unused_queries = 0;
-    int32_t first_slot = 0;
+    int32_t first_cell = 0;
 
-    std::unique_ptr<CpuBackend> plan(const char * kernel) const {
-        const SequenceList list(lengths, first_slot);
-        ggml_paged_plan_params params{};
-        params.queries = list.queries() + unused_queries;
-        params.slots = list.slots;
-        params.heads = kv_heads * group;
-        params.kv_heads = kv_heads;
-        params.k_dim = k_dim;
-        params.v_dim = v_dim;
-        params.window = window;
-        params.chunk = chunk;
-        params.threads = threads;
-        params.causal = causal;
-        params.kernel = kernel;
-        params.exact = exact;
-        return std::make_unique<CpuBackend>(params);
+    std::unique_ptr<TaskRunner> plan(const char * kernel) const {
+        const SequenceList list(lengths, first_cell);
+        Shape shape{};
+        shape.queries = list.queries() + unused_queries;
+        shape.cells = list.cells;
+        shape.heads = kv_heads * group;
+        shape.kv_heads = kv_heads;
+        shape.group = group;
+        shape.k_dim = k_dim;
+        shape.v_dim = v_dim;
+        shape.window = window;
+        shape.chunk = chunk;
+        shape.threads = threads;
+        shape.causal = causal;
+        shape.exact = exact;
+        return std::make_unique<TaskRunner>(shape, kernel);
     }
 
-    Floats run(CpuBackend & plan) const {
-        const SequenceList list(lengths, first_slot);
+    Floats run(TaskRunner & plan) const {
+        const SequenceList list(lengths, first_cell);
         plan.set(list.batch());
         const Shape & shape = plan.shape();
-        const RandomRows k(k_type, k_dim, kv_heads, list, first_slot, 1);
-        const RandomRows v(v_type, v_dim, kv_heads, list, first_slot, 2);
+        const RandomRows k(k_type, k_dim, kv_heads, list, first_cell, 1);
+        const RandomRows v(v_type, v_dim, kv_heads, list, first_cell, 2);
         const size_t rows = static_cast<size_t>(shape.queries) * shape.heads;
         Floats q(rows * k_dim);
-        // By position, so that a query is the same in any batch.
+        // Each q is seeded by its position, so that a query is the same in any batch.
         const auto floats = static_cast<ptrdiff_t>(shape.heads) * k_dim;
         for (int32_t row = 0; row < list.queries(); ++row) {
             std::minstd_rand random(list.batch().query_positions[row] + 1);
@@ -167,7 +167,7 @@ void each_option_matches() {
     }
 }
 
-void a_shared_prefix_matches() {
+void cascade_attention_over_a_shared_prefix_matches() {
     for (const int32_t sequences : {2, 9}) {
         Case c;
         c.lengths.assign(sequences, {540, 2, 528});
@@ -188,11 +188,11 @@ void unwritten_rows_never_reach_a_sum() {
 void a_block_past_2_to_the_31_elements_reads_as_block_0_does() {
     const Case near;
     Case far;
-    far.first_slot = static_cast<int32_t>((int64_t{1} << 31) / kv_heads / far.k_dim);
+    far.first_cell = static_cast<int32_t>((int64_t{1} << 31) / kv_heads / far.k_dim);
     for_each_kernel([&](const char * kernel) { CHECK(far.run(kernel) == near.run(kernel)); });
 }
 
-// One tile of 192 queries is cut in two, and its first query sees none of the second part.
+// The keys of one tile of 192 queries are split in two, and the first query attends to none of the second split.
 void a_split_in_which_a_query_sees_no_key_adds_nothing() {
     Case c;
     c.lengths = {{600, 192}};
@@ -236,7 +236,8 @@ void a_small_batch_after_a_large_one_equals_a_fresh_run() {
     });
 }
 
-// The last query is alone in a narrow task, and then among others in a wide one, whole or cut in parts.
+// The last query runs alone, and then among other queries, in decode and prefill tasks and on several numbers of
+// threads.
 void exact_mode_gives_a_query_the_same_bits_in_any_task() {
     for (const Type type : {Type::f16, Type::q8_0, Type::other}) {
         Case c;
@@ -260,32 +261,39 @@ void exact_mode_gives_a_query_the_same_bits_in_any_task() {
     }
 }
 
-void a_product_is_right_and_the_same_bits_in_any_tile() {
+void check_matmul(Isa isa, Type type, FloatMatmul::Type weight_type, int32_t dim) {
     constexpr int32_t columns = 7;
     constexpr int32_t rows = 80;
-    const SequenceList list({{16, 1}});
-    for (const Type type : {Type::f16, Type::bf16, Type::f32}) {
+    const RandomRows random_weights(type, dim, 1, SequenceList({{16, 1}}), 0, 1);
+    const Rows & weights = random_weights.rows;
+    Floats x(size_t{rows} * dim);
+    std::mt19937 random(dim);
+    std::generate(x.begin(), x.end(), [&] { return std::uniform_real_distribution<float>(-1, 1)(random); });
+    const auto multiply = [&](int64_t first, int64_t last, const float * from, int64_t count) {
+        Floats result(count * columns, NAN);
+        compute_float_matmul(isa, {weights.data, weights.cell_stride, weight_type, dim, first, last, from,
+                                   static_cast<size_t>(dim), count, result.data(), columns});
+        return result;
+    };
+    const Floats all = multiply(0, columns, x.data(), rows);
+    Floats w(dim);
+    for (int64_t i = 0; i < int64_t{rows} * columns; ++i) {
+        const float * row = &x[i / columns * dim];
+        const int64_t column = i % columns;
+        weights.to_float(weights.data + column * weights.cell_stride, w.data(), dim);
+        CHECK(std::abs(all[i] - std::inner_product(w.begin(), w.end(), row, 0.0)) < 1e-5);
+        CHECK(multiply(column, column + 1, row, 1)[column] == all[i]);
+    }
+}
+
+void a_matmul_is_right_and_the_same_bits_in_any_tile() {
+    for (size_t i = 0; i < supported_isas().size(); ++i) {
         for (const int32_t dim : {3, 32, 77}) {
-            const RandomRows weights(type, dim, 1, list, 0, 1);
-            Floats x(size_t{rows} * dim);
-            std::mt19937 random(dim);
-            std::generate(x.begin(), x.end(), [&] { return std::uniform_real_distribution<float>(-1, 1)(random); });
-            for_each_kernel([&](const char * name) {
-                const auto multiply = choose_kernel(name, {}).multiply;
-                Floats all(size_t{rows} * columns, NAN);
-                multiply({weights.rows, 0, columns, x.data(), static_cast<size_t>(dim), rows, all.data(), columns});
-                Floats w(dim);
-                for (int64_t i = 0; i < int64_t{rows} * columns; ++i) {
-                    const float * row = &x[i / columns * dim];
-                    const int64_t column = i % columns;
-                    weights.rows.to_float(weights.rows.data + column * weights.rows.cell_stride, w.data(), dim);
-                    CHECK(std::abs(all[i] - std::inner_product(w.begin(), w.end(), row, 0.0)) < 1e-5);
-                    Floats one(columns);
-                    multiply({weights.rows, column, column + 1, row, 0, 1, one.data(), 0});
-                    CHECK(one[column] == all[i]);
-                }
-            });
+            check_matmul(supported_isas()[i], Type::f16, FloatMatmul::Type::f16, dim);
+            check_matmul(supported_isas()[i], Type::bf16, FloatMatmul::Type::bf16, dim);
+            check_matmul(supported_isas()[i], Type::f32, FloatMatmul::Type::f32, dim);
         }
+        puts(available_kernels()[i].name); // The attention kernels are named after the same instruction sets.
     }
 }
 
@@ -297,7 +305,7 @@ int main(int argc, char ** argv) {
         TEST(any_head_size_matches),
         TEST(k_and_v_may_differ_in_width_and_type_on_the_tuned_path),
         TEST(each_option_matches),
-        TEST(a_shared_prefix_matches),
+        TEST(cascade_attention_over_a_shared_prefix_matches),
         TEST(unwritten_rows_never_reach_a_sum),
         TEST(a_block_past_2_to_the_31_elements_reads_as_block_0_does),
         TEST(a_split_in_which_a_query_sees_no_key_adds_nothing),
@@ -305,7 +313,7 @@ int main(int argc, char ** argv) {
         TEST(padded_queries_read_nothing_and_give_zeros),
         TEST(a_small_batch_after_a_large_one_equals_a_fresh_run),
         TEST(exact_mode_gives_a_query_the_same_bits_in_any_task),
-        TEST(a_product_is_right_and_the_same_bits_in_any_tile),
+        TEST(a_matmul_is_right_and_the_same_bits_in_any_tile),
     };
     return RUN_TESTS(tests, argc, argv);
 }

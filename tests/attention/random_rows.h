@@ -1,7 +1,7 @@
 // K or V of random values in one of ggml's types, made without ggml.
 #pragma once
 
-#include "cpp/attention/task.h"
+#include "cpp/attention/operands.h"
 #include "sequence_list.h"
 
 #include <cmath>
@@ -12,20 +12,21 @@ class RandomRows {
 public:
     using Type = ggml_paged::Rows::Type;
 
-    // Only the slots from `first_slot` on exist. Those that hold no token are NaN. Type::other is laid out as q8_0.
-    RandomRows(Type type, int32_t dim, int32_t kv_heads, const SequenceList & list, int32_t first_slot, uint32_t seed) {
+    // Only the cells from `first_cell` on are allocated. Cells that hold no token are NaN. Type::other is laid out as
+    // q8_0.
+    RandomRows(Type type, int32_t dim, int32_t kv_heads, const SequenceList & list, int32_t first_cell, uint32_t seed) {
         const bool quantised = type != Type::f16 && type != Type::bf16 && type != Type::f32;
         const size_t unit = type == Type::f32 ? 4 : type == Type::q4_0 ? 18 : quantised ? 34 : 2;
         const size_t head_bytes = unit * (quantised ? dim / 32 : dim);
-        const size_t slot_bytes = head_bytes * kv_heads;
-        bytes_.assign(slot_bytes * (list.slots - first_slot), -1);
+        const size_t cell_bytes = head_bytes * kv_heads;
+        bytes_.assign(cell_bytes * (list.cells - first_cell), -1);
         rows = {
-            bytes_.data() - slot_bytes * first_slot, head_bytes, slot_bytes, head_bytes, dim, type, converter(type)};
+            bytes_.data() - cell_bytes * first_cell, head_bytes, cell_bytes, head_bytes, dim, type, converter(type)};
 
         std::mt19937 random(seed);
         for (const ggml_paged_run & run : list.runs) {
-            char * const first = &bytes_[(run.slot - first_slot) * slot_bytes];
-            for (char * at = first; at < first + run.length * slot_bytes; at += unit) {
+            char * const first = &bytes_[(run.slot - first_cell) * cell_bytes];
+            for (char * at = first; at < first + run.length * cell_bytes; at += unit) {
                 std::generate_n(at, unit, [&] { return static_cast<char>(random()); });
                 const uint16_t bits = under_one(type, random());
                 std::memcpy(type == Type::f32 ? at + 2 : at, &bits, sizeof(bits));
@@ -41,7 +42,7 @@ public:
 private:
     using Converter = void (*)(const void *, float *, int64_t);
 
-    // The 16 bits that hold the exponent, such that the values are under 1 in size.
+    // Returns the 16 bits that hold the exponent, chosen so that every value's magnitude is below 1.
     static uint16_t under_one(Type type, uint64_t bits) {
         switch (type) {
             case Type::f16: return bits & 0xbbff;

@@ -1,4 +1,4 @@
-// A batch of made-up sequences in shuffled blocks, for the tests that reach the plan without the C API.
+// A batch of synthetic sequences in shuffled blocks, for the tests that reach the plan without the C API.
 #pragma once
 
 #include "cpp/attention/sequences.h"
@@ -11,14 +11,14 @@
 struct Length {
     int32_t tokens;
     int32_t queries;
-    int32_t shared = 0; // tokens, in whole blocks, that are the first sequence's
+    int32_t shared = 0; // tokens shared with the first sequence, in whole blocks
 };
 
 class SequenceList {
 public:
     static constexpr int32_t block_size = 16;
 
-    explicit SequenceList(const std::vector<Length> & lengths, int32_t first_slot = 0) {
+    explicit SequenceList(const std::vector<Length> & lengths, int32_t first_cell = 0) {
         int32_t count = 0;
         for (const Length & length : lengths) {
             count += (length.tokens - length.shared + block_size - 1) / block_size;
@@ -26,7 +26,7 @@ public:
         std::vector<int32_t> blocks(count);
         std::iota(blocks.begin(), blocks.end(), 0);
         std::shuffle(blocks.begin(), blocks.end(), std::mt19937(count));
-        slots = first_slot + count * block_size;
+        cells = first_cell + count * block_size;
         for (const Length & length : lengths) {
             for (int32_t i = length.tokens - length.queries; i < length.tokens; ++i) {
                 sequences_.push_back(static_cast<int32_t>(run_counts_.size()));
@@ -34,9 +34,9 @@ public:
             }
             run_counts_.push_back(0);
             for (int32_t i = 0; i < length.tokens; i += block_size, ++run_counts_.back()) {
-                const int32_t slot =
-                    i < length.shared ? runs[i / block_size].slot : first_slot + blocks[--count] * block_size;
-                runs.push_back({slot, std::min(block_size, length.tokens - i), i});
+                const int32_t cell =
+                    i < length.shared ? runs[i / block_size].slot : first_cell + blocks[--count] * block_size;
+                runs.push_back({cell, std::min(block_size, length.tokens - i), i});
             }
         }
     }
@@ -52,7 +52,7 @@ public:
                 positions_.data()};
     }
 
-    int32_t slots;
+    int32_t cells;
     std::vector<ggml_paged_run> runs;
 
 private:

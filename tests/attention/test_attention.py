@@ -1,6 +1,6 @@
-"""The op against float64 numpy, for the reference and every kernel that this machine can run.
+"""Compares the op with float64 numpy, for the reference and for every kernel that this machine can run.
 
-Those of CUDA run on the twin, or on a card: see gpus.py.
+The CUDA kernels run on the emulator or on a GPU: see gpus.py.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ def with_each_kernel(name, values, tensor_cores_take):
     return pytest.mark.parametrize(("kernel", name), pairs, ids=str)
 
 
-# Decode, short drafts and prefill, with lengths on both sides of a block's and a tile's edge.
+# The batch mixes decode, short drafts and prefill, with lengths on both sides of a block's and a tile's edge.
 RAGGED = [(1, 1), (15, 1), (16, 1), (17, 7), (33, 33), (63, 2), (65, 3), (131, 67), (301, 1)]
 
 
@@ -193,7 +193,8 @@ def test_a_padded_query_reads_nothing_and_gives_zeros(kernel):
 
 @every_kernel
 def test_a_split_in_which_a_query_sees_no_key_adds_nothing(kernel):
-    # One tile of 192 queries spans 531 keys and is cut in two, and its first query sees none of the second part.
+    # One tile of 192 queries spans 531 keys, which split-K divides in two.
+    # The tile's first query attends to none of the second split.
     batch = Batch.random([(2000, 192)], heads=1, kv_heads=1)
     for window in (340, 129):
         assert_close(batch.paged(kernel=kernel, window=window, threads=8), batch.expected(window=window), kernel)
@@ -209,9 +210,8 @@ def test_a_block_past_2_to_the_31_elements_reads_as_block_0_does(kernel):
             pool = gpus.GpuArray.empty((blocks, *batch.k.shape[1:]), np.float16)
             pool[-len(batch.k) :].set(getattr(batch, name))
         else:
-            memory = mmap.mmap(
-                -1, blocks * batch.k[0].nbytes, flags=mmap.MAP_PRIVATE
-            )  # only touched pages are committed
+            # Only the pages that are touched take memory.
+            memory = mmap.mmap(-1, blocks * batch.k[0].nbytes, flags=mmap.MAP_PRIVATE)
             pool = np.frombuffer(memory, np.float16).reshape(blocks, *batch.k.shape[1:])
             pool[-len(batch.k) :] = getattr(batch, name)
         setattr(moved, name, pool)
@@ -235,7 +235,7 @@ def share(batch, child, parent, blocks):
 
 @every_kernel
 @pytest.mark.parametrize("seed", range(12))
-def test_sequences_that_share_prefixes_in_a_random_tree_match_numpy(kernel, seed):
+def test_cascade_attention_over_a_random_tree_of_prefixes_matches_numpy(kernel, seed):
     draw = np.random.default_rng(seed)
     tokens = draw.integers(1, 700, size=draw.integers(2, 40))
     lengths = [(int(count), int(min(count, draw.choice([1, 1, 1, 3, 70])))) for count in tokens]
@@ -245,8 +245,10 @@ def test_sequences_that_share_prefixes_in_a_random_tree_match_numpy(kernel, seed
         share(batch, child, parent, min(tokens[child], tokens[parent], draw.integers(1000)) // batch.k.shape[1])
     per_head = {"alibi_slopes": [0.02, 0.01, 0.005, 0], "sinks": [3] * 4}
     options = [{}, {"window": 200}, {"causal": False}, per_head, {"chunk": 300}][seed % 5]
-    card, threads = [(gpus.SINGLE, 1), (gpus.SMALL, 2), (gpus.LARGE, 16)][seed % 3]
-    assert_close(batch.paged(kernel=kernel, card=card, threads=threads, **options), batch.expected(**options), kernel)
+    device, threads = [(gpus.SINGLE, 1), (gpus.SMALL, 2), (gpus.LARGE, 16)][seed % 3]
+    assert_close(
+        batch.paged(kernel=kernel, device=device, threads=threads, **options), batch.expected(**options), kernel
+    )
 
 
 @every_kernel

@@ -1,4 +1,4 @@
-"""The kernels in builds other than the installed one. See c/kernels_alone.cpp."""
+"""Runs kernels_alone.cpp for instruction sets that this CPU lacks: NEON under QEMU, and AVX-512 through SIMDe."""
 
 import os
 import platform
@@ -10,24 +10,25 @@ import pytest
 import ggml_paged
 from support import ROOT, run
 
+PER_ISA_SOURCES = ["cpp/attention/cpu/kernel.cpp", "cpp/matmul/kernel.cpp"]
 SOURCES = [
     "tests/attention/kernels_alone.cpp",
-    *(
-        f"cpp/attention/{name}.cpp"
-        for name in ("cpu_plan", "kernels", "layout", "plan", "reference", "segments", "sequences", "state")
-    ),
-    *(f"cpp/common/{name}.cpp" for name in ("error", "threads")),
+    *(f"cpp/attention/{name}.cpp" for name in ("reference", "segments", "sequences")),
+    *(f"cpp/attention/cpu/{name}.cpp" for name in ("kernels", "layout", "runner", "state")),
+    "cpp/common/error.cpp",
+    "cpp/matmul/float_matmul.cpp",
+    "cpp/simd/isa.cpp",
 ]
 
 
-def build(folder, compiler, kernels, flags, defines=None):
-    """`kernels` has the flags of each instruction set."""
+def build(folder, compiler, kernels, flags):
+    """`kernels` maps each instruction set to its own compiler flags."""
     common = [compiler, "-std=c++17", "-pthread", f"-I{ROOT}", *flags]
     units = []
     for isa, isa_flags in kernels.items():
         names = [f"-DGGML_PAGED_ISA={isa}", f'-DGGML_PAGED_SIMD_HEADER="cpp/simd/{isa}.h"']
-        units.append([ROOT / "cpp/attention/cpu/kernel.cpp", *names, "-ffp-contract=off", *isa_flags])
-    defines = defines or [f"-DGGML_PAGED_HAS_{isa.upper()}" for isa in kernels]
+        units += [[ROOT / source, *names, "-ffp-contract=off", *isa_flags] for source in PER_ISA_SOURCES]
+    defines = [f"-DGGML_PAGED_HAS_{isa.upper()}" for isa in kernels]
     units += [[ROOT / source, *defines] for source in SOURCES]
     objects = [folder / f"{i}.o" for i in range(len(units))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -65,4 +66,4 @@ def test_avx512_matches_the_reference_through_simde(tmp_path):
         "avx512": [f"-I{ROOT}/tests/attention/simde", "-DSIMDE_NO_NATIVE", "-O0", "-Wno-psabi"],
         "portable": ["-O0"],
     }
-    assert_each_test_passes([build(tmp_path, "c++", kernels, ["-O1"], ["-DGGML_PAGED_EMULATES_AVX512"])], kernels)
+    assert_each_test_passes([build(tmp_path, "c++", kernels, ["-O1", "-DGGML_PAGED_EMULATES_AVX512"])], kernels)

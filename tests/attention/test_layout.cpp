@@ -1,4 +1,4 @@
-// How the CPU's plan shares a batch out, for more threads than the machine has.
+// Tests how the CPU back end divides a batch into tasks, for more threads than the test machine has.
 #include "cpp/attention/cpu/layout.h"
 #include "sequence_list.h"
 #include "tests/c/harness.h"
@@ -11,7 +11,7 @@ struct Planned {
     Planned(const std::vector<Length> & lengths, int32_t heads, int32_t kv_heads, int32_t threads, int32_t window = 0,
             int32_t chunk = 0) {
         const SequenceList list(lengths);
-        shape = {list.queries(), list.slots, heads, kv_heads, heads / kv_heads, 128, 128, window,
+        shape = {list.queries(), list.cells, heads, kv_heads, heads / kv_heads, 128, 128, window,
                  chunk,          threads,    true,  false};
         layout.build(shape, list.batch());
     }
@@ -20,7 +20,7 @@ struct Planned {
         return int64_t{task.key_end - task.key_begin} * (task.head_end - task.head_begin);
     }
 
-    // For each KV head.
+    // Returns the number of keys that are read for each KV head.
     int64_t keys_read() const {
         int64_t all = 0;
         for (const Layout::Work & work : layout.work()) {
@@ -29,8 +29,8 @@ struct Planned {
         return all / shape.kv_heads;
     }
 
-    // The busiest thread's time over the mean, where each takes the next task when it is free. A task's time is by a
-    // roofline, not by the plan's own estimate.
+    // Returns the busiest thread's time divided by the mean, if each thread takes the next task as it becomes free. A
+    // task's time comes from a roofline model, and not from the layout's own estimate.
     double imbalance() const {
         std::vector<double> busy(shape.threads);
         for (const Layout::Work & work : layout.work()) {
@@ -75,7 +75,7 @@ void ragged_batches_are_balanced_for_64_threads() {
     CHECK(Planned(on_one_prefix(256, 16384), 32, 8, 64).imbalance() < 1.2);
 }
 
-void a_shared_prefix_is_read_once_for_all_of_its_sequences() {
+void cascade_attention_reads_a_shared_prefix_once() {
     const Planned planned(on_one_prefix(32, 2048), 9, 3, 2);
     CHECK(planned.keys_read() == 2048 + 32 * 20);
     CHECK(planned.layout.work().front().task.query_count == 32);
@@ -96,7 +96,7 @@ int main(int argc, char ** argv) {
     const test tests[] = {
         TEST(the_benchmarks_rows_are_balanced_for_up_to_64_threads),
         TEST(ragged_batches_are_balanced_for_64_threads),
-        TEST(a_shared_prefix_is_read_once_for_all_of_its_sequences),
+        TEST(cascade_attention_reads_a_shared_prefix_once),
         TEST(keys_outside_a_window_or_a_chunk_are_not_read),
         TEST(an_idle_sequence_is_not_read),
     };

@@ -1,4 +1,5 @@
-# The core and its test programs, with the flags in CMAKE_C_FLAGS and CMAKE_CXX_FLAGS, on the ggml of the ordinary build.
+# Builds the core and its test programs with the sanitizer flags in CMAKE_C_FLAGS and CMAKE_CXX_FLAGS. They link the
+# ggml of the ordinary build.
 cmake_minimum_required(VERSION 3.21)
 project(ggml-paged-sanitized C CXX)
 
@@ -15,7 +16,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 add_subdirectory(${root} ggml-paged)
 
-# With a sanitizer, optimising one of these takes many minutes.
+# With a sanitizer, optimising the kernels of one instruction set takes many minutes.
 get_directory_property(isas DIRECTORY ${root} DEFINITION isas)
 foreach(isa ${isas})
     target_compile_options(ggml-paged-core-${isa} PRIVATE -O0)

@@ -1,35 +1,17 @@
-// Few rows against many keys, as in decode. Memory sets the pace: each byte of K and V is read once for all the rows of
-// its head, and a step goes across all the task's heads, so that each stream is read in address order.
+// The decode loop: a few rows against many keys, with an online softmax. It is memory-bound, so each byte of K and V is
+// read once for all the rows of its KV head. A step goes across all of the task's KV heads, so that each stream is read
+// in address order.
 #pragma once
 
 #include "cpp/attention/cpu/scores.h"
 #include "cpp/attention/cpu/steps.h"
+#include "cpp/simd/arena.h"
 
 namespace ggml_paged::GGML_PAGED_ISA {
 
-// Cuts a head's rows into the fewest tiles of at most `most`.
-template <int most>
-class RowTiles {
-public:
-    explicit RowTiles(int32_t rows) : rows_(rows), size_(ceil_div(rows, ceil_div(rows, most))) {}
-
-    // Calls visit(first row, Count).
-    template <typename Visit>
-    GGML_PAGED_INLINE void each(const Visit & visit) const {
-        for (int32_t first = 0; first < rows_; first += size_) {
-            with_count<most>(smaller(size_, rows_ - first),
-                             [&](auto count) { visit(static_cast<size_t>(first), count); });
-        }
-    }
-
-private:
-    int32_t rows_;
-    int32_t size_;
-};
-
 class DecodeTask {
 public:
-    // Here a row is one of any of the task's heads: [KV head][row of the head].
+    // In these buffers, [row] runs over all of the task's KV heads: it is [KV head][row of the head].
     struct Buffers {
         Buffers(const Shape & shape, Arena & arena)
             : rows(size_t{prefill_task_rows} * shape.kv_heads), k_groups(ceil_div(shape.k_dim, group_values)),
@@ -45,10 +27,10 @@ public:
         size_t v_groups;
         Vec * q;            // [KV head], each Grouped
         Group * q_integers; // [KV head][group][row of the head], for a quantised K
-        float * q_units;    // [row]: what 1 among those stands for
+        float * q_units;    // [row]: the value of 1 in q_integers
         Vec * values;       // [KV head], each Grouped
         float * maxes;      // [row]
-        Vec * sums;         // [row]: of the weights, added across the lanes only at the end
+        Vec * sums;         // [row]: the weights' sum, added across the lanes only at the end
         float * scores;     // [step][row][step_keys]
         float * scaled;     // see add_value_step
         float * converted;  // [step_keys][dim], for types that have no format
@@ -85,7 +67,7 @@ private:
     Grouped values_of(size_t head) const { return grouped(buffers_.values, buffers_.v_groups, head); }
     Group * q_integers_of(size_t head) const { return buffers_.q_integers + head * buffers_.k_groups; }
 
-    // Calls visit(KV head, its first row, row of the head).
+    // Calls visit(KV head, that head's first row, row within the head) for each row.
     template <typename Visit>
     void for_each_row(const Visit & visit) const {
         size_t head = 0;
@@ -96,7 +78,8 @@ private:
         }
     }
 
-    // Integers would round otherwise than a wide task does.
+    // Works as with_format() does, except that exact mode reads a quantised type as floats, because integers would
+    // round differently from a prefill task.
     template <typename Visit>
     bool with_fitting_format(const Rows & rows, const Visit & visit) const {
         return with_format(rows, [&](auto format) {
@@ -130,7 +113,8 @@ private:
         });
     }
 
-    // To 16 bits, where stock rounds it to 8. Returns the unit, which is NaN unless all of q is finite.
+    // Rounds q to 16-bit integers, where stock ggml rounds it to 8 bits. Returns the value that 1 stands for, which is
+    // NaN unless all of q is finite.
     float round_q(const float * q, Group * to) const {
         Vec top = splat(0x1p-100F);
         Vec zero = splat(0);
@@ -145,18 +129,19 @@ private:
         return unit + sum_across(zero);
     }
 
-    // Calls visit(format, one head of a step's keys, its size, its first row, its scores) for each step and head.
+    // Calls visit(format, one KV head of the step's keys, the head size, the head's first row, the head's scores) for
+    // each step and KV head. Shortly before the end, it starts to prefetch `next`.
     template <typename Visit>
     void walk(const Streams & source, const Streams & next, const Visit & visit) const {
         const Rows & rows = source.rows();
         const auto each_head = [&](const auto & visit_head) {
-            for (int32_t turn = 0; turn < source.turns(); turn += step_keys) {
-                if (source.turns() - turn == 2 * step_keys) {
+            for (int32_t read_index = 0; read_index < source.reads(); read_index += step_keys) {
+                if (source.reads() - read_index == 2 * step_keys) {
                     next.prefetch();
                 }
-                Heads heads = source.step(turn);
+                Heads heads = source.step(read_index);
                 for (size_t head = 0; head < all_rows_; head += head_rows_, heads.offset += rows.head_stride) {
-                    visit_head(heads, head, buffers_.scores + turn * all_rows_ + head * step_keys);
+                    visit_head(heads, head, buffers_.scores + read_index * all_rows_ + head * step_keys);
                 }
             }
         };
@@ -177,7 +162,7 @@ private:
         });
     }
 
-    GGML_PAGED_APART void score(const Streams & k, const Streams & next) const {
+    GGML_PAGED_NOINLINE void score(const Streams & k, const Streams & next) const {
         walk(k, next, [&](auto format, Heads heads, size_t dim, size_t head, float * scores) {
             using Format = decltype(format);
             if constexpr (Format::quantised) {
@@ -197,7 +182,7 @@ private:
         });
     }
 
-    GGML_PAGED_APART void accumulate(const Streams & v, const Streams & next) const {
+    GGML_PAGED_NOINLINE void accumulate(const Streams & v, const Streams & next) const {
         walk(v, next, [&](auto format, Heads heads, size_t dim, size_t head, const float * weights) {
             float_tiles_.each([&](size_t row, auto count) {
                 add_value_step<decltype(format), decltype(count)::value>(
@@ -207,39 +192,40 @@ private:
     }
 
     // Turns the scores into weights, in place.
-    GGML_PAGED_APART void weigh(const Chunk & chunk) const {
-        const int32_t turns = turns_of(chunk);
+    GGML_PAGED_NOINLINE void weigh(const Chunk & chunk) const {
+        const int32_t reads = reads_of(chunk);
         if (operands_.softcap != 0) {
-            apply_softcap(buffers_.scores, all_rows_ * turns, operands_.softcap);
+            apply_softcap(buffers_.scores, all_rows_ * reads, operands_.softcap);
         }
-        if (!rows_.unmasked(0, rows_.count() - 1, chunk.first, chunk.first + turns)) {
+        if (!rows_.unmasked(0, rows_.count() - 1, chunk.first, chunk.first + reads)) {
             mask(chunk);
         }
-        for_each_row([&](int32_t, size_t head, int32_t row) { weigh_row(head, row, turns); });
+        for_each_row([&](int32_t, size_t head, int32_t row) { weigh_row(head, row, reads); });
     }
 
-    // Adds ALiBi to the scores, and hides those that a query may not see.
+    // Adds ALiBi to the scores, and masks the keys that a query may not attend to. PrefillTask has a separate mask,
+    // because a row's scores fill whole vectors here, and lie in one lane of many vectors there.
     void mask(const Chunk & chunk) const {
         float indices[chunk_keys];
         int32_t positions[chunk_keys];
-        for_each_turn(chunk, [&](int32_t turn, int32_t i) {
-            indices[turn] = static_cast<float>(i);
-            positions[turn] = chunk.positions[i];
+        for_each_read(chunk, [&](int32_t read_index, int32_t i) {
+            indices[read_index] = static_cast<float>(i);
+            positions[read_index] = chunk.positions[i];
         });
         for_each_row([&](int32_t kv_head, size_t head, int32_t row) {
             const Query & query = rows_.query(row);
             const Vec first = splat(static_cast<float>(clamped(query.key_begin - chunk.first, chunk.count)));
             const Vec last = splat(static_cast<float>(clamped(query.key_end - chunk.first, chunk.count) - 1));
             const float slope = rows_.slope(row, kv_head);
-            for (int32_t turn = 0; turn < turns_of(chunk); turn += step_keys) {
-                float * scores = buffers_.scores + turn * all_rows_ + (head + row) * step_keys;
+            for (int32_t read_index = 0; read_index < reads_of(chunk); read_index += step_keys) {
+                float * scores = buffers_.scores + read_index * all_rows_ + (head + row) * step_keys;
                 if (slope != 0) {
                     for (int32_t i = 0; i < step_keys; ++i) {
-                        scores[i] -= slope * distance(query, positions[turn + i]);
+                        scores[i] -= slope * distance(query, positions[read_index + i]);
                     }
                 }
                 for (int32_t i = 0; i < step_keys; i += lanes) {
-                    const Vec index = load(indices + turn + i);
+                    const Vec index = load(indices + read_index + i);
                     const Vec from_first = select_less(index, first, splat(minus_infinity), load(scores + i));
                     store(scores + i, select_less(last, index, splat(minus_infinity), from_first));
                 }
@@ -247,10 +233,11 @@ private:
         });
     }
 
-    void weigh_row(size_t head, int32_t row, int32_t turns) const {
+    // Takes one step of the online softmax. If the row's maximum has risen, its earlier sums are scaled down first.
+    void weigh_row(size_t head, int32_t row, int32_t reads) const {
         float * const scores = buffers_.scores + (head + row) * step_keys;
         const size_t stride = all_rows_ * step_keys;
-        const size_t end = all_rows_ * turns;
+        const size_t end = all_rows_ * reads;
         float & row_max = buffers_.maxes[head + row];
         Vec top = splat(row_max);
         GGML_PAGED_UNROLL_TWICE

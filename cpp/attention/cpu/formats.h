@@ -1,17 +1,14 @@
-// The types of K and V that the kernel reads by itself.
+// Reads the types of K and V that the kernel supports directly, and converts any other type through ggml.
 #pragma once
 
-#include "cpp/attention/cpu/base.h"
+#include "cpp/attention/operands.h"
+#include "cpp/simd/float_formats.h"
 
 namespace ggml_paged::GGML_PAGED_ISA {
 
 constexpr int32_t dim_multiple = lanes > 8 ? lanes : 8;
 
-// A head is read in groups of 32 values, as that is what the quantised types store with one scale.
-constexpr int group_values = 32;
-constexpr int group_vectors = group_values / lanes;
-
-// One head of several keys.
+// Heads gives the address of one KV head in each of several keys.
 struct Heads {
     const char * const * keys;
     size_t offset;
@@ -19,29 +16,8 @@ struct Heads {
     const char * operator[](int32_t key) const { return keys[key] + offset; }
 };
 
-// In each format, read(group, i) is vector i of a group.
-struct F32 {
-    static constexpr bool quantised = false;
-    static constexpr size_t group_bytes = sizeof(float) * group_values;
-
-    static Vec read(const char * group, size_t i) { return load(reinterpret_cast<const float *>(group) + i * lanes); }
-};
-
-struct F16 {
-    static constexpr bool quantised = false;
-    static constexpr size_t group_bytes = sizeof(uint16_t) * group_values;
-
-    static Vec read(const char * group, size_t i) { return load_f16(group + i * lanes * sizeof(uint16_t)); }
-};
-
-struct Bf16 {
-    static constexpr bool quantised = false;
-    static constexpr size_t group_bytes = sizeof(uint16_t) * group_values;
-
-    static Vec read(const char * group, size_t i) { return load_bf16(group + i * lanes * sizeof(uint16_t)); }
-};
-
-// A quantised group is a scale in f16, and then the integers. Reading leaves the scale out.
+// The quantised formats have the interface of those in float_formats.h. A group is a scale in f16, followed by the
+// integers. read() and read_all() return the integers without applying the scale.
 constexpr size_t scale_bytes = sizeof(uint16_t);
 
 inline uint16_t scale_of(const char * group) {
@@ -58,7 +34,7 @@ struct Q8 {
     static Group read_all(const char * group) { return load_int8_group(group + scale_bytes); }
 };
 
-// The low halves of its bytes come first, and then the high halves.
+// In q4_0 the low 4 bits of the bytes hold the first 16 values, and the high 4 bits hold the rest.
 struct Q4 {
     static constexpr bool quantised = true;
     static constexpr size_t half = group_values / 2;
@@ -70,7 +46,7 @@ struct Q4 {
     static Group read_all(const char * group) { return load_int4_group(group + scale_bytes); }
 };
 
-// A quantised format, read as the floats that `convert` gives.
+// Scaled reads a quantised format with its scale applied, and so gives the same floats as `convert`.
 template <typename Format>
 struct Scaled {
     static constexpr bool quantised = false;
@@ -79,7 +55,8 @@ struct Scaled {
     static Vec read(const char * group, size_t i) { return Format::read(group, i) * splat_f16(scale_of(group)); }
 };
 
-// Calls visit(the format of `rows`). Returns false if it has none, and ggml must convert it.
+// Calls visit(the format of `rows`). Returns false if no format fits the type and the head size, so that ggml must
+// convert the rows.
 template <typename Visit>
 bool with_format(const Rows & rows, const Visit & visit) {
     switch (rows.dim % dim_multiple == 0 ? rows.type : Rows::Type::other) {
@@ -111,7 +88,7 @@ void convert_head(const char * from, size_t dim, float * to) {
     }
 }
 
-// `count` heads as f32, `stride` apart, with zeros up to a multiple of `dim_multiple`.
+// Converts `count` heads to f32, `stride` floats apart. Each is padded with zeros to a multiple of `dim_multiple`.
 inline void convert(const Rows & rows, Heads heads, int32_t count, float * to, size_t stride) {
     const bool converted = with_format(rows, [&](auto format) {
         for (int32_t key = 0; key < count; ++key) {

@@ -1,7 +1,6 @@
-// The tuned CPU kernel. The build compiles this file once for each instruction set.
+// The entry points of the CPU attention kernel. The build compiles this file once for each instruction set.
 #include "cpp/attention/cpu/decode.h"
 #include "cpp/attention/cpu/prefill.h"
-#include "cpp/matmul/float_kernel.h"
 
 #define GGML_PAGED_QUOTE(name) #name
 #define GGML_PAGED_NAME_OF(isa) GGML_PAGED_QUOTE(isa)
@@ -17,9 +16,9 @@ size_t floats_of(const Shape & shape) {
 }
 
 size_t scratch_floats(const Shape & shape) {
-    const size_t narrow = floats_of<DecodeTask>(shape);
-    const size_t wide = shape.exact ? floats_of<PrefillTask<true>>(shape) : floats_of<PrefillTask<false>>(shape);
-    return narrow > wide ? narrow : wide;
+    const size_t decode = floats_of<DecodeTask>(shape);
+    const size_t prefill = shape.exact ? floats_of<PrefillTask<true>>(shape) : floats_of<PrefillTask<false>>(shape);
+    return decode > prefill ? decode : prefill;
 }
 
 void run(const Shape & shape, const Operands & operands, const Task & task, float * scratch, float * states) {
@@ -35,7 +34,6 @@ void run(const Shape & shape, const Operands & operands, const Task & task, floa
 
 } // namespace
 
-extern const Kernel kernel = {
-    GGML_PAGED_NAME_OF(GGML_PAGED_ISA), dim_multiple, scratch_floats, run, fold_states, multiply};
+extern const Kernel kernel = {GGML_PAGED_NAME_OF(GGML_PAGED_ISA), dim_multiple, scratch_floats, run, merge_states};
 
 } // namespace ggml_paged::GGML_PAGED_ISA

@@ -1,57 +1,30 @@
 #include "cpp/attention/cpu/kernels.h"
 
 #include "cpp/common/error.h"
+#include "cpp/simd/isa.h"
+#include "ggml_paged/attention.h"
 
 #include <cstdlib>
 #include <string>
 
-#ifdef GGML_PAGED_HAS_AVX2
-#include <cpuid.h>
-#endif
-
 namespace ggml_paged {
 
-// Each is cpu/kernel.cpp, compiled for that instruction set.
-namespace avx512 {
-extern const Kernel kernel;
-}
-namespace avx2 {
-extern const Kernel kernel;
-}
-namespace neon {
-extern const Kernel kernel;
-}
-namespace portable {
-extern const Kernel kernel;
-}
+// kernel.cpp defines `kernel` for each instruction set.
+GGML_PAGED_DISPATCH(Kernel, kernel)
 
 namespace {
 
-std::vector<Kernel> detect_kernels() {
+std::vector<Kernel> list_kernels() {
     std::vector<Kernel> kernels;
-#ifdef GGML_PAGED_HAS_AVX512
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
-        kernels.push_back(avx512::kernel);
+    kernels.reserve(supported_isas().size() + 1);
+    for (const Isa isa : supported_isas()) {
+        kernels.push_back(kernel_for(isa));
     }
-#elif defined(GGML_PAGED_EMULATES_AVX512)
-    kernels.push_back(avx512::kernel);
-#endif
-#ifdef GGML_PAGED_HAS_AVX2
-    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-    const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
-    if (has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        kernels.push_back(avx2::kernel);
-    }
-#endif
-#ifdef GGML_PAGED_HAS_NEON
-    kernels.push_back(neon::kernel);
-#endif
-    kernels.push_back(portable::kernel);
-    kernels.push_back({"reference", 1, [](const Shape &) { return size_t{0}; }, nullptr, nullptr, nullptr});
+    kernels.push_back({"reference", 1, [](const Shape &) { return size_t{0}; }, nullptr, nullptr});
     return kernels;
 }
 
-// A head of 72 suits vectors of 8 better than those of 16.
+// The widest vectors are not always the fastest: a head of 72 values divides into vectors of 8, but not of 16.
 const Kernel & fastest_for(const Shape & shape) {
     for (const Kernel & kernel : available_kernels()) {
         if (kernel.run != nullptr && shape.k_dim % kernel.dim_multiple == 0 && shape.v_dim % kernel.dim_multiple == 0) {
@@ -64,7 +37,7 @@ const Kernel & fastest_for(const Shape & shape) {
 } // namespace
 
 const std::vector<Kernel> & available_kernels() {
-    static const std::vector<Kernel> kernels = detect_kernels();
+    static const std::vector<Kernel> kernels = list_kernels();
     return kernels;
 }
 
@@ -81,7 +54,18 @@ const Kernel & choose_kernel(const char * name, const Shape & shape) {
         names += (names.empty() ? "" : ", ") + std::string(kernel.name);
     }
     fail(GGML_PAGED_UNSUPPORTED, name != nullptr ? "the kernel is '" : "GGML_PAGED_KERNEL is '", wanted,
-         "', but this processor can run only ", names);
+         "', but this CPU can run only ", names);
 }
 
 } // namespace ggml_paged
+
+const char * ggml_paged_kernel_name(int32_t index) {
+    const char * name = nullptr;
+    ggml_paged::guard([&] {
+        const auto & kernels = ggml_paged::available_kernels();
+        if (index >= 0 && static_cast<size_t>(index) < kernels.size()) {
+            name = kernels[index].name;
+        }
+    });
+    return name;
+}

@@ -1,5 +1,6 @@
 #include "cpp/attention/cpu/layout.h"
 
+#include "cpp/attention/exact_splits.h"
 #include "cpp/common/arithmetic.h"
 
 #include <algorithm>
@@ -8,17 +9,17 @@
 namespace ggml_paged {
 namespace {
 
-// A part with fewer keys costs more to start and merge than it saves.
-constexpr int32_t min_part_keys = 256;
+// A split with fewer keys costs more to start and to merge than it saves.
+constexpr int32_t min_split_keys = 256;
 
-// Parts start on multiples of this, so that they seldom cut a block.
-constexpr int32_t part_alignment = 128;
+// Splits start a multiple of this many keys into their tile, so that they seldom divide a block.
+constexpr int32_t split_alignment = 128;
 
 int32_t rows_of(const Shape & shape, const Task & task) {
     return task.query_count * shape.group;
 }
 
-bool is_wide(const Shape & shape, const Task & task) {
+bool is_prefill(const Shape & shape, const Task & task) {
     return rows_of(shape, task) >= prefill_task_rows;
 }
 
@@ -26,15 +27,16 @@ int32_t tile_queries(const Shape & shape) {
     return most_rows(shape) / shape.group;
 }
 
-// In units of one row against one key. Reading a key from memory takes about as long as four of those.
+// Estimates a task's time, in units of one row against one key. Reading a key from memory takes about four units.
 int64_t cost_of(const Shape & shape, const Task & task) {
     constexpr int32_t read_cost = 4;
     return int64_t{task.key_end - task.key_begin + 1} * (task.head_end - task.head_begin) *
            (rows_of(shape, task) + read_cost);
 }
 
-// Threads take tasks as they come free, and the last to end holds up the others for up to one task. So each thread gets
-// at least 4, and up to 16 while they stay large enough for their start to cost nothing.
+// Returns the cost to aim for in one task. Threads take tasks as they become free, and the last thread to finish delays
+// the others by up to one task. So each thread gets at least 4 tasks, and up to 16 if the tasks stay large enough to
+// hide the cost of starting them.
 int64_t target_cost(int64_t total_cost, int64_t threads) {
     constexpr int64_t large_task = 100000;
     const auto share = [&](int64_t tasks) { return ceil_div(total_cost, threads * tasks); };
@@ -45,7 +47,7 @@ int64_t target_cost(int64_t total_cost, int64_t threads) {
 
 void Layout::build(const Shape & shape, const Batch & batch) {
     sequences_.read(shape, batch);
-    cut_into_tiles(shape);
+    make_tiles(shape);
 
     int64_t total_cost = 0;
     for (const Task & tile : tiles_) {
@@ -53,30 +55,30 @@ void Layout::build(const Shape & shape, const Batch & batch) {
     }
     const int64_t target = std::max<int64_t>(1, target_cost(total_cost, shape.threads));
     work_.clear();
-    first_parts_.resize(members_.size());
+    first_states_.resize(members_.size());
     states_.assign(shape.queries, {});
     for (const Task & tile : tiles_) {
-        const int64_t pieces = ceil_div(cost_of(shape, tile), target);
+        const int64_t wanted_tasks = ceil_div(cost_of(shape, tile), target);
         if (shape.exact) {
-            cut_exactly(shape, tile, total_cost);
+            split_k_exactly(shape, tile, total_cost);
         } else {
-            cut_evenly(shape, tile, pieces);
+            split_k_evenly(shape, tile, wanted_tasks);
         }
-        share_out(shape, tile, pieces);
+        add_tasks(shape, tile, wanted_tasks);
     }
     std::sort(work_.begin(), work_.end(), [](const Work & a, const Work & b) {
-        return std::tie(b.cost, a.task.queries, a.task.head_begin, a.part) <
-               std::tie(a.cost, b.task.queries, b.task.head_begin, b.part);
+        return std::tie(b.cost, a.task.queries, a.task.head_begin, a.split) <
+               std::tie(a.cost, b.task.queries, b.task.head_begin, b.split);
     });
 
-    waiting_states_ = 0;
+    partial_states_ = 0;
     for (States & states : states_) {
-        states.first = waiting_states_;
-        waiting_states_ += states.count > 1 ? states.count : 0;
+        states.first = partial_states_;
+        partial_states_ += states.count > 1 ? states.count : 0;
     }
 }
 
-void Layout::cut_into_tiles(const Shape & shape) {
+void Layout::make_tiles(const Shape & shape) {
     members_.clear();
     std::vector<size_t> ends;
     const SharingLimits limits = {tile_queries(shape) / 2, sharing_states(shape), shape.exact};
@@ -88,7 +90,7 @@ void Layout::cut_into_tiles(const Shape & shape) {
         });
         ends.push_back(members_.size());
     }
-    // Those that see no key still need their zeros.
+    // Queries that attend to no key still need a task, which writes their zeros.
     for (const Query & query : sequences_.queries()) {
         if (query.key_begin == query.key_end) {
             members_.push_back({query.row, query.sequence, query.position, 0, 0});
@@ -108,53 +110,57 @@ void Layout::cut_into_tiles(const Shape & shape) {
     }
 }
 
-// A wide task takes one head, so that its rows stay in the cache. A narrow one keeps its heads together for as long as
-// the keys can be split instead, because the heads of a slot lie side by side in memory.
-void Layout::cut_evenly(const Shape & shape, const Task & tile, int64_t pieces) {
+// A prefill task takes one KV head, so that its rows stay in the cache. A decode task keeps its KV heads together for
+// as long as the keys can be split instead, because the heads of a cell lie side by side in memory.
+void Layout::split_k_evenly(const Shape & shape, const Task & tile, int64_t wanted_tasks) {
     const int32_t keys = tile.key_end - tile.key_begin;
-    const int64_t wanted = is_wide(shape, tile) ? ceil_div<int64_t>(pieces, shape.kv_heads) : pieces;
-    const int64_t parts = std::clamp<int64_t>(wanted, 1, std::max(1, keys / min_part_keys));
-    const int64_t units = ceil_div(keys, part_alignment);
-    cuts_.clear();
-    for (int64_t part = 0; part <= parts; ++part) {
-        cuts_.push_back(tile.key_begin + std::min(keys, static_cast<int32_t>(units * part / parts * part_alignment)));
+    const int64_t wanted = is_prefill(shape, tile) ? ceil_div<int64_t>(wanted_tasks, shape.kv_heads) : wanted_tasks;
+    const int64_t splits = std::clamp<int64_t>(wanted, 1, std::max(1, keys / min_split_keys));
+    const int64_t units = ceil_div(keys, split_alignment);
+    split_bounds_.clear();
+    for (int64_t split = 0; split <= splits; ++split) {
+        split_bounds_.push_back(tile.key_begin +
+                                std::min(keys, static_cast<int32_t>(units * split / splits * split_alignment)));
     }
 }
 
-// A wide task can fold the parts by itself, if its queries have no earlier ones and the threads have enough to share.
-void Layout::cut_exactly(const Shape & shape, const Task & tile, int64_t total_cost) {
+// Exact mode splits at fixed positions. A prefill task can also merge those splits by itself, so a prefill tile stays
+// whole if its queries have no earlier states and the threads have enough other work.
+void Layout::split_k_exactly(const Shape & shape, const Task & tile, int64_t total_cost) {
     const auto is_first = [&](const Query & query) { return states_of(query).count == 0; };
     const bool stays_whole =
-        is_wide(shape, tile) && std::all_of(tile.queries, tile.queries + tile.query_count, is_first) &&
+        is_prefill(shape, tile) && std::all_of(tile.queries, tile.queries + tile.query_count, is_first) &&
         (shape.threads == 1 || cost_of(shape, tile) / shape.kv_heads * 4 * shape.threads <= total_cost);
-    cuts_.assign(1, tile.key_begin);
+    split_bounds_.assign(1, tile.key_begin);
     do {
-        const int32_t part_end = exact_part_begin(cuts_.back()) + exact_part_keys(cuts_.back());
-        cuts_.push_back(stays_whole ? tile.key_end : std::min(part_end, tile.key_end));
-    } while (cuts_.back() < tile.key_end);
+        const int32_t split_end = exact_split_begin(split_bounds_.back()) + exact_split_keys(split_bounds_.back());
+        split_bounds_.push_back(stays_whole ? tile.key_end : std::min(split_end, tile.key_end));
+    } while (split_bounds_.back() < tile.key_end);
 }
 
-void Layout::share_out(const Shape & shape, const Task & tile, int64_t pieces) {
-    const auto parts = static_cast<int32_t>(cuts_.size() - 1);
-    const int64_t head_groups =
-        is_wide(shape, tile) ? shape.kv_heads : std::min<int64_t>(shape.kv_heads, ceil_div<int64_t>(pieces, parts));
-    for (int32_t part = 0; part < parts; ++part) {
+// Adds a task for each of the tile's splits and each group of KV heads, and counts the states of the tile's queries.
+void Layout::add_tasks(const Shape & shape, const Task & tile, int64_t wanted_tasks) {
+    const auto splits = static_cast<int32_t>(split_bounds_.size() - 1);
+    const int64_t head_groups = is_prefill(shape, tile)
+                                    ? shape.kv_heads
+                                    : std::min<int64_t>(shape.kv_heads, ceil_div<int64_t>(wanted_tasks, splits));
+    for (int32_t split = 0; split < splits; ++split) {
         Task task = tile;
-        task.key_begin = cuts_[part];
-        task.key_end = cuts_[part + 1];
+        task.key_begin = split_bounds_[split];
+        task.key_end = split_bounds_[split + 1];
         const Cursor first = sequences_.seek(task.queries->sequence, task.key_begin);
         task.run = first.run;
         task.run_offset = first.offset;
         for (int64_t heads = 0; heads < head_groups; ++heads) {
             task.head_begin = static_cast<int32_t>(shape.kv_heads * heads / head_groups);
             task.head_end = static_cast<int32_t>(shape.kv_heads * (heads + 1) / head_groups);
-            work_.push_back({task, part, cost_of(shape, task)});
+            work_.push_back({task, split, cost_of(shape, task)});
         }
     }
     for (const Query * member = tile.queries; member < tile.queries + tile.query_count; ++member) {
         int32_t & count = states_[member->row].count;
-        first_parts_[member - members_.data()] = count;
-        count += parts;
+        first_states_[member - members_.data()] = count;
+        count += splits;
     }
 }
 

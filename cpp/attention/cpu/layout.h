@@ -1,27 +1,31 @@
+// Divides a batch into tasks for the CPU's threads, in three steps:
+// 1. Cascade attention (segments.h) groups the queries that share keys, and each group is divided into tiles.
+// 2. Split-K divides a tile's keys, if the tile is too large for one thread.
+// 3. Each split becomes one or more tasks, by KV head.
 #pragma once
 
+#include "cpp/attention/cpu/kernels.h"
 #include "cpp/attention/segments.h"
 
 #include <vector>
 
 namespace ggml_paged {
 
-// A batch, cut into tasks for the processor's threads. Building it again reuses most of its memory.
-//
-// The cuts fall on key numbers, never on run boundaries, so where the blocks lie changes no bit of the result.
+// Splits fall on key numbers and never depend on where a run ends, so the placement of the blocks changes no bit of the
+// result. Building a layout again reuses most of its memory.
 class Layout {
 public:
-    // A task's queries and heads may have other parts, for other keys.
+    // A Work is a task, with the number of its split among the splits of its tile, and its estimated cost.
     struct Work {
         Task task;
-        int32_t part;
+        int32_t split;
         int64_t cost;
     };
 
-    // A query that is in several parts or segments gets a softmax state from each. Those wait, in the order of their
-    // keys, until the last is done. The state of any other query is its result.
+    // A query gets a softmax state from each split of each of its segments. If it has several, these partial states are
+    // stored in the order of their keys until the last is done. A single state gives the result directly.
     struct States {
-        size_t first; // among those that wait
+        size_t first; // an index among the batch's partial states
         int32_t count;
     };
 
@@ -29,31 +33,31 @@ public:
 
     const Sequences & sequences() const { return sequences_; }
 
-    // Dearest first, so that the threads end together.
+    // The most expensive task comes first, so that the threads finish together.
     const std::vector<Work> & work() const { return work_; }
 
     const States & states_of(const Query & query) const { return states_[query.row]; }
-    size_t waiting_states() const { return waiting_states_; }
+    size_t partial_states() const { return partial_states_; }
 
-    // Which of its states one of the work's queries gets from it.
-    int32_t state_from(const Work & work, const Query & query) const {
-        return first_parts_[&query - members_.data()] + work.part;
+    // Returns which of the query's states this work computes. `query` must refer to an element of `work.task.queries`.
+    int32_t state_index(const Work & work, const Query & query) const {
+        return first_states_[&query - members_.data()] + work.split;
     }
 
 private:
-    void cut_into_tiles(const Shape & shape);
-    void cut_evenly(const Shape & shape, const Task & tile, int64_t pieces);
-    void cut_exactly(const Shape & shape, const Task & tile, int64_t total_cost);
-    void share_out(const Shape & shape, const Task & tile, int64_t pieces);
+    void make_tiles(const Shape & shape);
+    void split_k_evenly(const Shape & shape, const Task & tile, int64_t wanted_tasks);
+    void split_k_exactly(const Shape & shape, const Task & tile, int64_t total_cost);
+    void add_tasks(const Shape & shape, const Task & tile, int64_t wanted_tasks);
 
     Sequences sequences_;
-    std::vector<Query> members_;       // a query once for each of its segments, with the keys that it sees there
-    std::vector<int32_t> first_parts_; // [members]
-    std::vector<States> states_;       // [rows of q]
-    std::vector<Task> tiles_;          // each with all of its keys and heads
-    std::vector<int32_t> cuts_;        // where one tile's parts begin, and then its end
+    std::vector<Query> members_;        // Each query appears once for each of its segments, clipped to that segment.
+    std::vector<int32_t> first_states_; // [members]: the index of the member's first state among its query's
+    std::vector<States> states_;        // [rows of q]
+    std::vector<Task> tiles_;           // A tile still has all of its keys and KV heads.
+    std::vector<int32_t> split_bounds_; // [splits + 1], for the tile that is being divided
     std::vector<Work> work_;
-    size_t waiting_states_ = 0;
+    size_t partial_states_ = 0;
 };
 
 } // namespace ggml_paged

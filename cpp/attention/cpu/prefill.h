@@ -1,14 +1,14 @@
-// Many rows of one KV head, as in prefill. Arithmetic sets the pace: a tile of K or V is converted to f32 once, and
-// then multiplied with all the rows.
+// The prefill loop: many rows of one KV head, with an online softmax. It is compute-bound, so a tile of K or V is
+// converted to f32 once, and then multiplied with all the rows.
 //
-// The lanes run along the rows, and K and V are broadcast. So neither is ever transposed, the softmax needs no work
-// across lanes, and both products are the same loop.
+// The vector lanes run along the rows, and K and V are broadcast. So neither is ever transposed, the softmax needs no
+// work across lanes, and both matmuls are the same loop.
 #pragma once
 
 #include "cpp/attention/cpu/exact.h"
 #include "cpp/attention/cpu/formats.h"
-#include "cpp/attention/cpu/prefetcher.h"
 #include "cpp/attention/cpu/scores.h"
+#include "cpp/attention/exact_splits.h"
 
 namespace ggml_paged::GGML_PAGED_ISA {
 
@@ -24,20 +24,22 @@ public:
               values(arena.take(rows * padded(shape.v_dim))), maxes(arena.take(rows)), sums(arena.take(rows)),
               keep(arena.take(panel_rows)), scores(arena.take(size_t{tile_keys} * panel_rows)),
               k(arena.take(tile_keys * k_stride)), v(arena.take(tile_keys * v_stride)),
-              parts(exact ? rows : 0, padded(shape.v_dim), arena) {}
+              splits(exact ? rows : 0, padded(shape.v_dim), arena) {}
 
         size_t rows;
-        size_t k_stride; // a line more than the row, or a power of two would crowd a column into few cache sets
+        // The strides are a cache line longer than a head, since a power of two would crowd a column into few cache
+        // sets.
+        size_t k_stride;
         size_t v_stride;
         float * q;      // [panel][k_dim][panel_rows]
         float * values; // [panel][v_dim][panel_rows]
         float * maxes;  // [row]
         float * sums;   // [row]
-        float * keep;   // [panel_rows]: what a new maximum leaves of the old values
+        float * keep;   // [panel_rows]: the factor by which a new maximum scales the old values
         float * scores; // [tile_keys][panel_rows]
         float * k;      // [tile_keys][k_stride]
         float * v;      // [tile_keys][v_stride]
-        ExactParts parts;
+        ExactSplits splits;
     };
 
     PrefillTask(const Shape & shape, const Operands & operands, const Task & task, Arena & arena, float * states)
@@ -48,8 +50,8 @@ public:
         start();
         for_each_keys<tile_keys>(shape_, task_, [&](const Tile & tile, const Tile & next) {
             attend(tile, next);
-            if (exact && (next.count == 0 || next.first == exact_part_begin(next.first))) {
-                buffers_.parts.close(padded_rows(), buffers_.maxes, buffers_.values);
+            if (exact && (next.count == 0 || next.first == exact_split_begin(next.first))) {
+                buffers_.splits.close(padded_rows(), buffers_.maxes, buffers_.values);
             }
         });
         finish();
@@ -58,19 +60,19 @@ public:
 private:
     using Tile = Keys<tile_keys>;
 
-    // Spreads the next tile's requests evenly over this tile's strips.
-    struct Ahead {
+    // Spreads the prefetches for the next tile evenly over the strips of the current tile.
+    struct TilePrefetcher {
         Prefetcher prefetcher;
         size_t pairs_per_strip;
 
-        Ahead(const Rows & rows, const Task & task, const Tile & next, size_t strips)
+        TilePrefetcher(const Rows & rows, const Task & task, const Tile & next, size_t strips)
             : prefetcher(rows, task, next), pairs_per_strip(ceil_div(prefetcher.pairs(), strips)) {}
 
         void advance() { prefetcher.advance(pairs_per_strip); }
     };
 
-    // Where a tile's key `i` lies in the buffers.
-    static size_t place_of(size_t i) { return exact ? whole_chunk_turn(i) : i; }
+    // Returns where a tile's key `i` lies in the buffers.
+    static size_t place_of(size_t i) { return exact ? read_index_of(i) : i; }
 
     size_t padded_rows() const { return round_up(rows_.count(), panel_rows); }
     float * q_of(int32_t first_row) const { return buffers_.q + static_cast<size_t>(first_row) * shape_.k_dim; }
@@ -82,7 +84,7 @@ private:
         fill(buffers_.values, rows * padded(shape_.v_dim), 0);
         fill(buffers_.maxes, rows, no_score);
         fill(buffers_.sums, rows, 0);
-        buffers_.parts.clear(exact ? rows : 0);
+        buffers_.splits.clear(exact ? rows : 0);
         for (int32_t row = 0; row < rows_.count(); ++row) {
             const int32_t lane = row % panel_rows;
             rows_.read_q(row, task_.head_begin, q_of(row - lane) + lane, panel_rows);
@@ -92,7 +94,7 @@ private:
     void convert_tile(const Rows & source, const Tile & tile, float * to, size_t stride) const {
         const char * heads[tile_keys];
         for (int32_t i = 0; i < tile_keys; ++i) {
-            heads[place_of(i)] = address_of(source, tile.slots[i], task_.head_begin);
+            heads[place_of(i)] = address_of(source, tile.cells[i], task_.head_begin);
         }
         convert(source, {heads, 0}, round_up(tile.span, longest_strip), to, stride);
     }
@@ -102,17 +104,18 @@ private:
         convert_tile(operands_.v, tile, buffers_.v, buffers_.v_stride);
         constexpr int strip = strip_of<panel_vectors>;
         const size_t panels = ceil_div(rows_.count(), panel_rows);
-        Ahead k_ahead(operands_.k, task_, next, panels * (tile_keys / strip));
-        Ahead v_ahead(operands_.v, task_, next, panels * ceil_div(shape_.v_dim, strip));
+        TilePrefetcher next_k(operands_.k, task_, next, panels * (tile_keys / strip));
+        TilePrefetcher next_v(operands_.v, task_, next, panels * ceil_div(shape_.v_dim, strip));
         for (int32_t first = 0; first < rows_.count(); first += panel_rows) {
             with_count<panel_vectors>(smaller(panel_vectors, ceil_div(rows_.count() - first, lanes)), [&](auto count) {
-                attend_panel<decltype(count)::value>(tile, first, k_ahead, v_ahead);
+                attend_panel<decltype(count)::value>(tile, first, next_k, next_v);
             });
         }
     }
 
     template <int vectors>
-    GGML_PAGED_APART void attend_panel(const Tile & tile, int32_t first, Ahead & k_ahead, Ahead & v_ahead) {
+    GGML_PAGED_NOINLINE void attend_panel(const Tile & tile, int32_t first, TilePrefetcher & next_k,
+                                          TilePrefetcher & next_v) {
         constexpr int strip = strip_of<vectors>;
         const int32_t last = smaller(first + panel_rows, rows_.count()) - 1;
         const int32_t seen = clamped(rows_.query(last).key_end - tile.first, tile.count);
@@ -123,7 +126,7 @@ private:
 
         float * scores = buffers_.scores;
         for (size_t key = 0; key < static_cast<size_t>(keys); key += strip) {
-            k_ahead.advance();
+            next_k.advance();
             const float * k = buffers_.k + key * buffers_.k_stride;
             if constexpr (exact) {
                 score_strip_by_lanes<vectors>(k, buffers_.k_stride, q_of(first), shape_.k_dim,
@@ -145,13 +148,13 @@ private:
         }
         weigh<vectors>(first, keys);
         for (size_t d = 0; d < static_cast<size_t>(shape_.v_dim); d += strip) {
-            v_ahead.advance();
+            next_v.advance();
             multiply_strip<vectors>(buffers_.v + d, 1, buffers_.v_stride, scores, keys, buffers_.keep,
                                     values_of(first) + d * panel_rows);
         }
     }
 
-    // Adds ALiBi to a row's scores, and hides those that its query may not see.
+    // Adds ALiBi to a row's scores, and masks the keys that its query may not attend to.
     void mask(int32_t row, const Tile & tile, int32_t keys, float * scores) const {
         const Query & query = rows_.query(row);
         const size_t end = clamped(query.key_end - tile.first, smaller(keys, tile.count));
@@ -191,26 +194,26 @@ private:
             const Vec keep = exp2(load(maxes + v * lanes) - top[v]);
             store(buffers_.keep + v * lanes, keep);
             store(maxes + v * lanes, top[v]);
-            // As many sums as a narrow task has lanes, or one.
-            constexpr size_t ways = exact ? lanes : 1;
+            // Exact mode keeps one chain of additions for each lane of a decode task. Otherwise one chain is enough.
+            constexpr size_t chains = exact ? lanes : 1;
             float * const sums =
-                exact ? buffers_.parts.lane_sums(first + v * lanes) : buffers_.sums + first + v * lanes;
-            for (size_t way = 0; way < ways; ++way) {
-                const Vec kept = load(sums + way * lanes) * keep;
+                exact ? buffers_.splits.lane_sums(first + v * lanes) : buffers_.sums + first + v * lanes;
+            for (size_t chain = 0; chain < chains; ++chain) {
+                const Vec kept = load(sums + chain * lanes) * keep;
                 Vec sum = exact ? kept : splat(0);
-                for (float * at = scores + way * panel_rows + v * lanes; at < end; at += ways * panel_rows) {
+                for (float * at = scores + chain * panel_rows + v * lanes; at < end; at += chains * panel_rows) {
                     const Vec weight = exp2(load(at) - top[v]);
                     store(at, weight);
                     sum = sum + weight;
                 }
-                store(sums + way * lanes, exact ? sum : kept + sum);
+                store(sums + chain * lanes, exact ? sum : kept + sum);
             }
         }
     }
 
     void finish() {
         const RowStates all =
-            exact ? buffers_.parts.folded() : RowStates{buffers_.maxes, buffers_.sums, buffers_.values};
+            exact ? buffers_.splits.merged() : RowStates{buffers_.maxes, buffers_.sums, buffers_.values};
         for (int32_t row = 0; row < rows_.count(); ++row) {
             const int32_t lane = row % panel_rows;
             const float * values = all.values + (row - lane) * padded(shape_.v_dim) + lane;

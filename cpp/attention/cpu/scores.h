@@ -1,17 +1,20 @@
-// From dot products to softmax weights. Scores are kept in base 2, with the scale folded into q.
+// What the decode and prefill loops share for turning dot products into softmax weights. Scores are kept in base 2, and
+// q is multiplied by the scale in advance.
 #pragma once
 
 #include "cpp/attention/cpu/keys.h"
+#include "cpp/attention/cpu/state.h"
 
 namespace ggml_paged::GGML_PAGED_ISA {
 
-// 2^x for x <= 0, to 2e-7. Exactly 0 below 2^-100, which keeps subnormals out of the sums.
+// Returns 2^x for x <= 0, with a relative error of about 2e-7. Results below 2^-100 are exactly 0, which keeps
+// subnormals out of the sums.
 inline Vec exp2(Vec x) {
     // Adding 1.5 * 2^23 rounds x to an integer in the lowest bits, and the 127 makes that an exponent field.
     const Vec rounder = splat(0x1.8p23F + 127);
     const Vec shifted = x + rounder;
     const Vec fraction = x - (shifted - rounder);
-    // A minimax fit of 2^f on [-1/2, 1/2] that is exact at 0.
+    // The polynomial is a minimax fit of 2^f on [-1/2, 1/2] that is exact at 0.
     Vec power = splat(0.00132647273F);
     power = fma(power, fraction, splat(0.00967151299F));
     power = fma(power, fraction, splat(0.0555073358F));
@@ -38,7 +41,7 @@ inline float distance(const Query & query, int32_t position) {
     return static_cast<float>(__builtin_abs(query.position - position));
 }
 
-// The rows of one KV head of a task.
+// TaskRows maps each row of one of a task's KV heads to its query and its query head.
 class TaskRows {
 public:
     TaskRows(const Shape & shape, const Operands & operands, const Task & task)
@@ -57,13 +60,14 @@ public:
         }
     }
 
-    // Whether the rows from `first` to `last` need no mask on keys from `begin` to before `end`.
+    // Returns true if the rows from `first` to `last` need neither a mask nor ALiBi on the keys from `begin` to before
+    // `end`.
     bool unmasked(int32_t first, int32_t last, int32_t begin, int32_t end) const {
         return operands_.slopes == nullptr && query(last).key_begin <= begin &&
                smaller(query(first).key_end, task_.key_end) >= end;
     }
 
-    // ALiBi's, or 0.
+    // Returns the row's ALiBi slope in base 2, or 0 if there is no ALiBi.
     float slope(int32_t row, int32_t kv_head) const {
         return operands_.slopes != nullptr ? operands_.slopes[head(row, kv_head)] * log2_e : 0;
     }

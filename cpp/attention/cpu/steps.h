@@ -1,62 +1,43 @@
-// The two products of a narrow task, for one step's keys and some rows of one KV head. The lanes run along the head.
+// The two matmuls of a decode task, q times K and the weights times V, for the keys of one step and some rows of one KV
+// head. The vector lanes run along the head dimension.
 #pragma once
 
 #include "cpp/attention/cpu/streams.h"
+#include "cpp/simd/tiles.h"
 
 namespace ggml_paged::GGML_PAGED_ISA {
 
-// The rows of q, or of the result, for one KV head: [group][row][group_vectors]. All that a loop takes from one group
-// then lies at constant offsets from one pointer.
+// Grouped holds the rows of q, or of the result, for one KV head, as [group][row][group_vectors]. Everything that a
+// loop needs from one group then lies at constant offsets from one pointer.
 struct Grouped {
     Vec * first;
-    size_t stride; // from group to group
+    size_t stride; // vectors from one group to the next
 
     Grouped from_row(size_t row) const { return {first + row * group_vectors, stride}; }
 
-    // Of the first row.
+    // Returns a vector of the first row.
     Vec & operator[](size_t vector) const { return first[vector / group_vectors * stride + vector % group_vectors]; }
 };
 
-// The most rows that share a load.
+// At most this many rows share one load of K or V.
 constexpr int most_float_rows = registers == 16 ? 6 : 8;
 constexpr int most_integer_rows = 8;
 
-// How many vectors of K or V a tile of so many rows takes at once.
+// A tile of `rows` rows takes this many vectors of K or V at once.
 template <int rows>
 constexpr int tile_width = tile_sums / rows >= 4 ? 4 : 2;
 
-// The processor looks only a few keys ahead, so without this the streams would wait for their lines one after another.
-// It may go past the end of the pool, since a request cannot fault.
+// The CPU looks only a few keys ahead, so without this prefetch the streams would wait for their lines one after
+// another. The address may lie past the end of the pool, since a prefetch cannot fault.
 template <typename Format>
-GGML_PAGED_INLINE void request_ahead(const char * group) {
+GGML_PAGED_INLINE void prefetch_ahead(const char * group) {
     GGML_PAGED_UNROLL
     for (size_t at = 0; at < Format::group_bytes; at += line_bytes) {
         __builtin_prefetch(group + lead_bytes + at);
     }
 }
 
-// sums[r][i] += row(r) * column(i). The shorter side stays in registers.
-template <int rows, int width, typename Row, typename Column>
-GGML_PAGED_INLINE void add_outer_product(Vec * sums, const Row & row, const Column & column) {
-    constexpr bool hold_rows = rows <= width;
-    constexpr int shorter = hold_rows ? rows : width;
-    Vec held[shorter];
-    GGML_PAGED_UNROLL
-    for (int i = 0; i < shorter; ++i) {
-        held[i] = hold_rows ? row(i) : column(i);
-    }
-    GGML_PAGED_UNROLL
-    for (int j = 0; j < rows + width - shorter; ++j) {
-        const Vec x = hold_rows ? column(j) : row(j);
-        GGML_PAGED_UNROLL
-        for (int i = 0; i < shorter; ++i) {
-            Vec & sum = hold_rows ? sums[i * width + j] : sums[j * width + i];
-            sum = fma(held[i], x, sum);
-        }
-    }
-}
-
-// scores[row][key] = the sum of the lanes of sums[row][key]
+// Sets scores[row][key] to the sum of the lanes of sums[row][key].
 template <int rows, int keys>
 GGML_PAGED_INLINE void store_scores(const Vec * sums, float * scores) {
     const auto score = [&](ptrdiff_t i) { return scores + i / keys * step_keys + i % keys; };
@@ -67,12 +48,12 @@ GGML_PAGED_INLINE void store_scores(const Vec * sums, float * scores) {
     }
 }
 
-// scores[row][key] = q[row] . k[key]
+// Computes scores[row][key] = q[row] . k[key].
 template <typename Format, int rows>
-GGML_PAGED_APART void score_step(Grouped q, Heads k, size_t dim, float * scores) {
+GGML_PAGED_NOINLINE void score_step(Grouped q, Heads k, size_t dim, float * scores) {
     constexpr int keys = tile_width<rows>;
     const size_t whole_bytes = dim / group_values * Format::group_bytes;
-    GGML_PAGED_ROLLED
+    GGML_PAGED_NO_UNROLL
     for (int first = 0; first < step_keys; first += keys) {
         Vec sums[rows * keys];
         const char * key[keys];
@@ -91,14 +72,14 @@ GGML_PAGED_APART void score_step(Grouped q, Heads k, size_t dim, float * scores)
         for (; at < whole_bytes; at += Format::group_bytes, query += q.stride) {
             GGML_PAGED_UNROLL
             for (int t = 0; t < keys; ++t) {
-                request_ahead<Format>(key[t] + at);
+                prefetch_ahead<Format>(key[t] + at);
             }
             GGML_PAGED_UNROLL
             for (size_t i = 0; i < group_vectors; ++i) {
                 add_vector(i);
             }
         }
-        GGML_PAGED_ROLLED
+        GGML_PAGED_NO_UNROLL
         for (size_t i = 0; i < dim % group_values / lanes; ++i) {
             add_vector(i);
         }
@@ -106,14 +87,14 @@ GGML_PAGED_APART void score_step(Grouped q, Heads k, size_t dim, float * scores)
     }
 }
 
-// The same for a quantised K, in integers: converting it to f32 would cost more than the smaller reads save.
-// `q` is [group][row], with `q_stride` rows.
+// Computes the scores for a quantised K in integers, because converting K to f32 would cost more than the smaller reads
+// save. `q` is [group][row], with `q_stride` rows.
 template <typename Format, int rows>
-GGML_PAGED_APART void score_step_in_integers(const Group * q, size_t q_stride, Heads k, size_t dim, float * scores) {
+GGML_PAGED_NOINLINE void score_step_in_integers(const Group * q, size_t q_stride, Heads k, size_t dim, float * scores) {
     constexpr int keys = rows <= 2 ? 4 : 2;
     constexpr int together = rows <= registers / 4 ? keys : 1;
     const size_t bytes = dim / group_values * Format::group_bytes;
-    GGML_PAGED_ROLLED
+    GGML_PAGED_NO_UNROLL
     for (int first = 0; first < step_keys; first += keys) {
         Vec sums[rows * keys];
         GGML_PAGED_UNROLL
@@ -128,7 +109,7 @@ GGML_PAGED_APART void score_step_in_integers(const Group * q, size_t q_stride, H
             for (size_t at = 0; at < bytes; at += Format::group_bytes, query += q_stride) {
                 GGML_PAGED_UNROLL
                 for (int t = 0; t < together; ++t) {
-                    request_ahead<Format>(key[t] + at);
+                    prefetch_ahead<Format>(key[t] + at);
                     const Vec scale = splat_f16(scale_of(key[t] + at));
                     const Group integers = Format::read_all(key[t] + at);
                     GGML_PAGED_UNROLL
@@ -143,8 +124,9 @@ GGML_PAGED_APART void score_step_in_integers(const Group * q, size_t q_stride, H
     }
 }
 
-// values[row] += the sum of weights[row][key] * v[key], for `width` vectors of the group at `at`, from the `first` on.
-// They are spread evenly over the group, so that both halves of a byte of q4_0 fall to one tile.
+// Adds the sum of weights[row][key] * v[key] to values[row], for `width` vectors of the group at offset `at`. The
+// vectors start at `first` and are spread evenly over the group, so that both halves of a byte of q4_0 fall in one
+// tile.
 template <typename Format, int rows, int width>
 GGML_PAGED_INLINE void add_value_tile(const float * weights, const char * const * keys, size_t at, size_t first,
                                       Vec * values) {
@@ -158,7 +140,7 @@ GGML_PAGED_INLINE void add_value_tile(const float * weights, const char * const 
     GGML_PAGED_UNROLL
     for (int t = 0; t < step_keys; ++t) {
         if (width > 1 && t % (group_vectors / width) == static_cast<int>(first)) {
-            request_ahead<Format>(keys[t] + at);
+            prefetch_ahead<Format>(keys[t] + at);
         }
         add_outer_product<rows, width>(
             sums, [&](int r) { return splat(weights[r * step_keys + t]); },
@@ -170,7 +152,7 @@ GGML_PAGED_INLINE void add_value_tile(const float * weights, const char * const 
     }
 }
 
-// scaled[group][row][key] = weights[row][key] * the scale of that key's group. This spares scaling each value.
+// Sets scaled[group][row][key] to weights[row][key] times the scale of that key's group. This saves scaling each value.
 template <typename Format, int rows>
 GGML_PAGED_INLINE void scale_weights(const float * weights, const char * const * keys, size_t at, size_t end,
                                      float * scaled) {
@@ -189,9 +171,9 @@ GGML_PAGED_INLINE void scale_weights(const float * weights, const char * const *
     }
 }
 
-// values[row] += the sum of weights[row][key] * v[key]. `scaled` is room for weights[row][key] of each group.
+// Adds the sum of weights[row][key] * v[key] to values[row]. `scaled` is scratch memory for scale_weights().
 template <typename Format, int rows>
-GGML_PAGED_APART void add_value_step(const float * weights, Heads v, size_t dim, Grouped values, float * scaled) {
+GGML_PAGED_NOINLINE void add_value_step(const float * weights, Heads v, size_t dim, Grouped values, float * scaled) {
     constexpr int width = tile_width<rows> < group_vectors ? tile_width<rows> : group_vectors;
     const char * keys[step_keys];
     GGML_PAGED_UNROLL
@@ -211,7 +193,7 @@ GGML_PAGED_APART void add_value_step(const float * weights, Heads v, size_t dim,
         }
         weights += Format::quantised ? rows * step_keys : 0;
     }
-    GGML_PAGED_ROLLED
+    GGML_PAGED_NO_UNROLL
     for (size_t i = 0; !Format::quantised && i < dim % group_values / lanes; ++i) {
         add_value_tile<Format, rows, 1>(weights, keys, end, i, group);
     }

@@ -1,11 +1,12 @@
-// The matrix product of a wide task. The lanes run along the rows.
+// The matmul of a prefill task. The vector lanes run along the rows.
 #pragma once
 
-#include "cpp/attention/cpu/base.h"
+#include "cpp/simd/tiles.h"
 
 namespace ggml_paged::GGML_PAGED_ISA {
 
-// The rows are cut into panels. A product keeps a strip of a panel in registers.
+// The rows are divided into panels. The matmul keeps one strip in registers: the sums of a panel's rows for a few keys,
+// or for a few dimensions of V.
 constexpr int panel_vectors = 3;
 constexpr int panel_rows = panel_vectors * lanes;
 constexpr int longest_strip = 8;
@@ -13,13 +14,13 @@ constexpr int longest_strip = 8;
 template <int vectors>
 constexpr int strip_of = longest_strip * vectors <= tile_sums ? longest_strip : longest_strip / 2;
 
-// Where sum `n` of a strip lies in [i][panel_rows].
+// Returns the offset of sum `n` of a strip in an array of shape [i][panel_rows].
 template <int vectors>
 constexpr int strip_offset(int n) {
     return n / vectors * panel_rows + n % vectors * lanes;
 }
 
-// sums[i][row] += a[i * a_stride] * b[row], or = if it `starts` them.
+// Adds a[i * a_stride] * b[row] to sums[i][row]. If `starts` is set, it overwrites the sums instead.
 template <int vectors, bool starts = false>
 GGML_PAGED_INLINE void add_to_strip(Vec * sums, const float * a, size_t a_stride, const float * b) {
     Vec row[vectors];
@@ -37,8 +38,8 @@ GGML_PAGED_INLINE void add_to_strip(Vec * sums, const float * a, size_t a_stride
     }
 }
 
-// c[i][row] = (c[i][row] * keep[row], or 0 without `keep`) + sum over j < depth of a(i, j) * b[j][row], for i < strip.
-// `b` and `c` are `panel_rows` wide, of which `vectors` are used.
+// For each `i` of a strip, sets c[i][row] to c[i][row] * keep[row] plus the sum of a(i, j) * b[j][row] over j < depth.
+// If `keep` is null, the first term is 0. `b` and `c` are `panel_rows` wide, and the first `vectors` vectors are used.
 template <int vectors>
 void multiply_strip(const float * a, size_t a_i_stride, size_t a_j_stride, const float * b, int32_t depth,
                     const float * keep, float * c) {

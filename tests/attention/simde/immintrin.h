@@ -1,4 +1,4 @@
-// Stands in for the compiler's header, so that the AVX-512 kernel runs on any processor by way of SIMDe.
+// Stands in for the compiler's header, so that the AVX-512 kernel runs on any CPU through SIMDe.
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -12,7 +12,7 @@
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
-// It lacks the instructions below. Each is put together from its AVX2 or SSE form, as Intel's guide defines it.
+// SIMDe lacks the instructions below. Each is put together from its AVX2 or SSE form, as Intel's guide defines it.
 
 template <typename Whole, typename Part, typename Convert>
 Whole convert_halves(const void * from, Convert convert) {
