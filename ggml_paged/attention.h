@@ -1,4 +1,7 @@
-// Attention over KV that lies in scattered blocks. Set a plan once a batch, and run the op once a layer.
+// Paged attention: attention over a KV cache that lies in scattered blocks. Set a plan once for each batch, and run the
+// op once for each layer.
+//
+// A "slot" in the names below is a cell: one token's row of K or V. It is not a llama-server slot.
 #ifndef GGML_PAGED_ATTENTION_H
 #define GGML_PAGED_ATTENTION_H
 
@@ -11,30 +14,33 @@ extern "C" {
 struct ggml_context;
 struct ggml_tensor;
 
-// Which keys each query sees, how the work is shared among threads, and the memory that they work in.
-// Any number of layers may use one plan, but only one graph may be computing with it at a time.
+// A plan holds which keys each query attends to, how the work is divided among threads, and their scratch memory. Any
+// number of layers may use one plan, but only one graph may be computing with it at a time.
 struct ggml_paged_plan;
 
 // The shape of a plan is fixed, so that a graph built on it serves batch after batch.
 struct ggml_paged_plan_params {
     size_t size;
-    int32_t queries; // rows of q; those that a batch leaves unused come out as zeros
-    int32_t slots;   // rows of k and v
+    int32_t queries; // rows of q; rows that a batch leaves unused come out as zeros
+    int32_t slots;   // cells, or rows, of k and v
     int32_t heads;   // at most 1,024, and a multiple of kv_heads
     int32_t kv_heads;
     int32_t k_dim;       // at most 4,096
     int32_t v_dim;       // at most 4,096
-    int32_t window;      // a query sees back to `window - 1` positions before its own; 0: no limit
-    int32_t threads;     // the most threads that take part, at most 512; 0: one a core
-    bool causal;         // default true: a query sees no later position
-    const char * kernel; // see ggml_paged_kernel_name; NULL: $GGML_PAGED_KERNEL, or else the fastest
-    int64_t *
-        run_counter; // if set, raised by one each time that the op runs on this plan, but for a CUDA graph's replays
-    int32_t cuda_device; // the card that the op runs on; -1, the default: the CPU. See cuda.h
-    int64_t chunk;       // positions are cut into chunks of this many, and a query sees only its own; 0: no chunks
+    int32_t window;      // A query attends back to `window - 1` positions before its own. 0 means no sliding window.
+    int32_t threads;     // At most this many threads take part, up to 512. 0 means one for each core.
+    bool causal;         // If true, the default, a query attends to no later position.
+    const char * kernel; // See ggml_paged_kernel_name. NULL means $GGML_PAGED_KERNEL, or else the fastest kernel.
 
-    // A query's result is the same bits whatever else is in the batch, and for any number of threads. On the CPU alone.
-    // Positions must be below 2^30, and those from the batch's first query of a sequence to its last key consecutive.
+    // If set, the counter is incremented each time the op runs on this plan. Replays of a CUDA graph are not counted.
+    int64_t * run_counter;
+
+    int32_t cuda_device; // The op runs on this GPU (see cuda.h). -1, the default, means the CPU.
+    int64_t chunk;       // A query attends only within its own chunk of this many positions. 0 means no chunks.
+
+    // Makes the op batch-invariant: a query's result has the same bits whatever else is in the batch, and for any
+    // number of threads. Only the CPU supports it. Positions must be below 2^30, and a sequence's positions must be
+    // consecutive from its first query in the batch to its last key.
     bool exact;
 };
 
@@ -66,19 +72,20 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_plan_set_runs(struct ggml_paged
                                                                const int32_t * query_sequences,
                                                                const int32_t * query_positions);
 
-// On a card, the kernel that took the latest node or arrays: "cuda-tensor" or "cuda-plain".
+// Returns the name of the plan's kernel. On a GPU, that is the kernel chosen for the latest node or arrays:
+// "cuda-tensor" or "cuda-plain".
 GGML_PAGED_API const char * ggml_paged_plan_kernel(const struct ggml_paged_plan * plan);
 
-// The kernels that this processor can run, fastest first and "reference" last. NULL past the end.
+// Lists the kernels that this CPU can run, fastest first and "reference" last. Returns NULL past the end.
 GGML_PAGED_API const char * ggml_paged_kernel_name(int32_t index);
 
 struct ggml_paged_attention_params {
     size_t size;
-    float scale;                       // NaN, the default: 1 / sqrt(k_dim)
-    float softcap;                     // a score becomes softcap * tanh(score / softcap); 0: none
-    struct ggml_tensor * alibi_slopes; // f32 [heads] or NULL: a score loses slope * distance
-    struct ggml_tensor * sinks;        // f32 [heads] or NULL: one more score, whose value is zero
-    struct ggml_tensor * cuda_tables;  // for a plan on a card; see cuda.h
+    float scale;                       // NaN, the default, means 1 / sqrt(k_dim).
+    float softcap;                     // A score becomes softcap * tanh(score / softcap). 0 means no cap.
+    struct ggml_tensor * alibi_slopes; // f32 [heads] or NULL: slope * distance is subtracted from each score
+    struct ggml_tensor * sinks;        // f32 [heads] or NULL: the score of one more key, whose V is zero
+    struct ggml_tensor * cuda_tables;  // for a plan on a GPU; see cuda.h
 };
 
 GGML_PAGED_API void ggml_paged_attention_defaults(struct ggml_paged_attention_params * params, size_t size);
@@ -95,29 +102,30 @@ GGML_PAGED_API struct ggml_tensor * ggml_paged_attention(struct ggml_context * c
                                                          struct ggml_paged_plan * plan,
                                                          const struct ggml_paged_attention_params * params);
 
-// The op's operands as plain arrays, for callers who have no ggml graph. Shapes are the op's.
-// They lie where the plan runs, except that the slopes and sinks of a plan on a card may also lie on the host.
+// Holds the op's operands as plain arrays, for callers who have no ggml graph. The shapes are those of
+// ggml_paged_attention. The arrays must lie on the plan's device, except that the slopes and sinks of a plan on a GPU
+// may also lie on the host.
 struct ggml_paged_arrays {
     size_t size;
     const float * q; // contiguous
     const void * k;
     const void * v;
-    const char * k_type; // ggml's name; default "f16"
+    const char * k_type; // ggml's name for the type; default "f16"
     const char * v_type;
-    size_t k_head_stride; // in bytes; 0: contiguous
-    size_t k_slot_stride;
+    size_t k_head_stride; // Strides are in bytes, and 0 means contiguous.
+    size_t k_slot_stride; // from one cell to the next
     size_t v_head_stride;
     size_t v_slot_stride;
     const float * alibi_slopes;
     const float * sinks;
     float scale;
     float softcap;
-    void * cuda_stream; // a cudaStream_t, for a plan on a card
+    void * cuda_stream; // a cudaStream_t, for a plan on a GPU
 };
 
 GGML_PAGED_API void ggml_paged_arrays_defaults(struct ggml_paged_arrays * arrays, size_t size);
 
-// Runs the op once. `result` is contiguous. On a card it returns once the work is on the stream.
+// Runs the op once. `result` is contiguous. On a GPU the call returns once the work is on the stream.
 GGML_PAGED_API enum ggml_paged_status
 ggml_paged_attention_compute(struct ggml_paged_plan * plan, const struct ggml_paged_arrays * arrays, float * result);
 

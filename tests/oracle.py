@@ -1,4 +1,4 @@
-"""Attention in float64 numpy on contiguous KV, which shares nothing with the library, and batches to compare on."""
+"""Attention in float64 numpy, which shares no code with the library, and random batches to compare the two on."""
 
 from dataclasses import dataclass, replace
 
@@ -11,7 +11,7 @@ import gpus
 def dense_attention(
     q, k, v, scale=None, causal=True, window=None, chunk=None, softcap=None, alibi_slopes=None, sinks=None
 ):
-    """One sequence. q: [queries, heads, dim], its last tokens; k, v: [tokens, kv_heads, dim]."""
+    """Attends within one sequence. q is [queries, heads, dim], for its last tokens. k, v: [tokens, kv_heads, dim]."""
     q, k, v = (np.asarray(array, dtype=np.float64) for array in (q, k, v))
     k, v = (np.repeat(array, q.shape[1] // array.shape[1], axis=1).transpose(1, 0, 2) for array in (k, v))
     scores = q.transpose(1, 0, 2) @ k.transpose(0, 2, 1) * (q.shape[2] ** -0.5 if scale is None else scale)
@@ -34,7 +34,7 @@ def dense_attention(
 
 @dataclass
 class Batch:
-    """Random sequences in shuffled blocks. Every slot that holds no token is NaN, and so is every spare block."""
+    """Random sequences in shuffled blocks. Every cell that holds no token is NaN, and so is every spare block."""
 
     q: np.ndarray
     k: np.ndarray
@@ -61,14 +61,14 @@ class Batch:
         return cls(q, k, v, tables, kv_lens, q_lens)
 
     def stored_as(self, k_type, v_type):
-        """The batch with K and V in those of ggml's types, and the batch of the values that they read back as."""
+        """Returns this batch with K and V stored in those ggml types, and a batch of the values that they decode to."""
         stored, read_back = {}, {}
         for name, kv_type in (("k", k_type), ("v", v_type)):
             kind = gguf.GGMLQuantizationType[kv_type.upper()]
             values = getattr(self, name).astype(np.float32)
             stored[name] = gguf.quants.quantize(np.nan_to_num(values), kind)
             read_back[name] = gguf.quants.dequantize(stored[name], kind)
-            stored[name].view(np.uint8)[np.isnan(values[..., 0])] = 0xFF  # NaN in each type
+            stored[name].view(np.uint8)[np.isnan(values[..., 0])] = 0xFF  # These bytes are NaN in every type.
         return replace(self, **stored), replace(self, **read_back)
 
     def paged(self, **options):
@@ -83,15 +83,15 @@ class Batch:
 
 
 def assert_close(actual, expected, kernel=None, types=()):
-    """The tensor cores take q and the softmax weights rounded to 11 bits, or to 8 beside bf16.
+    """The tensor cores take q and the softmax weights rounded to 11 bits, or to 8 bits with bf16 KV.
 
-    Against a K in q8_0 or q4_0 the processor's kernels round q to 16.
+    With a K in q8_0 or q4_0, the CPU kernels round q to 16 bits. The tolerances allow for both.
     """
     if kernel == gpus.TENSOR:
-        share = 1.6e-2 if "bf16" in types else 2e-3
+        tolerance = 1.6e-2 if "bf16" in types else 2e-3
     elif kernel not in ("reference", *gpus.KERNELS) and types[:1] in [("q8_0",), ("q4_0",)]:
-        share = 2e-4
+        tolerance = 2e-4
     else:
-        share = 1e-5
+        tolerance = 1e-5
     assert np.isfinite(expected).all()
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=share * np.abs(expected).max())
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())

@@ -1,13 +1,16 @@
-// Times the paged op on one shape beside stock's two kinds of attention: ggml_flash_attn_ext, and the unfused matmuls
-// and softmax of `-fa off`. It prints a line of JSON when it is ready, and then times a round for each line of its
-// input, so that several can take turns. `ggml-paged bench attention` and `make cuda-check` run it for each row.
+// Times the paged op on one shape beside stock ggml's two kinds of attention: ggml_flash_attn_ext, and the unfused
+// matmuls and softmax of `-fa off`. It prints a line of JSON when it is ready, and then times a round for each line of
+// its input, so that the caller can interleave several of these processes. `ggml-paged bench attention` and `make
+// cuda-check` run it once for each row of their tables.
 //
-// The paged op reads blocks of 16 in shuffled order, and its time includes planning. Stock reads the same tokens from
-// contiguous memory: a sequence after another, as in llama.cpp's split cache, or if they share a prefix, one copy of it
-// under a mask, as in the unified cache. The sides take turns. The processor's caches are flushed before each turn. On
-// a card a turn goes round several layers instead, which together must not fit its cache, and plans once as a model
-// does.
+// The paged op reads blocks of 16 in shuffled order, and its time includes planning. Stock attention reads the same
+// tokens from contiguous memory. Its sequences lie one after another, as in llama.cpp's split KV cache. If they share a
+// prefix, there is one copy of the prefix and a mask, as in the unified KV cache.
+//
+// A round times each side once. The CPU's caches are flushed before each timing. On a GPU a timing covers several
+// layers instead, which together must not fit in the GPU's cache, and it plans once, as a model does.
 #include "cpp/bench/attention_batch.h"
+#include "cpp/bench/attention_inputs.h"
 #include "cpp/bench/machine.h"
 #include "cpp/common/ggml_types.h"
 #include "ggml_paged/cuda.h"
@@ -19,11 +22,9 @@
 
 #include <chrono>
 #include <cmath>
-#include <cstring>
 #include <functional>
 #include <iostream>
 #include <memory>
-#include <random>
 #include <vector>
 
 using namespace ggml_paged;
@@ -47,12 +48,14 @@ public:
         }
         make_plan();
         make_graphs();
-        fill_q_and_mask();
-        fill_kv();
+        AttentionInputs inputs(s_, batch_);
+        inputs.fill_q(q_);
+        inputs.fill_mask(mask_);
+        inputs.fill_kv(paged_.kv, stock_.kv, unfused_.kv, mask_->ne[0]);
     }
 
     void print_summary() {
-        // A side's first turn commits its memory, and ggml-cuda captures its graph in the second.
+        // Warm up: a side's first run commits its memory, and ggml-cuda captures its graph in the second run.
         for (int i = 0; i < (on_cpu() ? 1 : 2); ++i) {
             time_paged(Order::shuffled);
             time_stock(stock_);
@@ -75,7 +78,7 @@ public:
         std::cout << "}\n" << std::flush;
     }
 
-    // Times are in seconds. With its blocks in order, the op reads the same memory through another table.
+    // Times are in seconds. For `in_order`, the op reads the same memory through an unshuffled block table.
     void print_round() {
         std::cout << R"({"stock": )" << time_stock(stock_) << R"(, "paged": )" << time_paged(Order::shuffled);
         if (has_unfused()) {
@@ -94,7 +97,7 @@ public:
 
 private:
     struct Side {
-        std::vector<ggml_tensor *> kv; // K and V of each layer in turn
+        std::vector<ggml_tensor *> kv; // [layer][K, V]
         ggml_tensor * result = nullptr;
         ggml_cgraph * graph = nullptr;
     };
@@ -117,7 +120,8 @@ private:
         return seconds(side, [] {});
     }
 
-    // The root mean square difference of the two results, over that of ours.
+    // Returns the RMS difference between the side's result and the paged result, relative to the RMS of the paged
+    // result.
     double difference(const Side & side) const {
         std::vector<float> ours(ggml_nelements(q_));
         std::vector<float> theirs(ours.size());
@@ -132,7 +136,7 @@ private:
         return std::sqrt(squares / scale);
     }
 
-    // The largest, over the largest value.
+    // Returns the side's largest error in the last queries, relative to the largest expected value.
     static double error(const Side & side, const std::vector<float> & last_results) {
         const float * actual =
             static_cast<const float *>(side.result->data) + ggml_nelements(side.result) - last_results.size();
@@ -161,7 +165,7 @@ private:
         ggml_context * ctx = ctx_.get();
         const int64_t streams = s_.shared > 0 ? 1 : s_.sequences;
         q_ = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, s_.dim, s_.heads, int64_t{s_.sequences} * s_.queries);
-        mask_ = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, s_.slots() / streams, q_->ne[2] / streams);
+        mask_ = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, s_.cells() / streams, q_->ne[2] / streams);
         ggml_paged_attention_params params;
         ggml_paged_attention_defaults(&params, sizeof(params));
         if (int64_t length = 0; !on_cpu()) {
@@ -172,12 +176,12 @@ private:
             return ggml_permute(ctx, ggml_reshape_4d(ctx, t, t->ne[0], t->ne[1], t->ne[2] / streams, streams), 0, 2, 1,
                                 3);
         };
-        add_layers(paged_, s_.pool_slots(), [&](ggml_tensor * k, ggml_tensor * v) {
+        add_layers(paged_, s_.pool_cells(), [&](ggml_tensor * k, ggml_tensor * v) {
             ggml_tensor * result = ggml_paged_attention(ctx, q_, k, v, plan_.get(), &params);
             require_ok(result != nullptr ? GGML_PAGED_OK : GGML_PAGED_INVALID_ARGUMENT);
             return result;
         });
-        add_layers(stock_, s_.slots(), [&](ggml_tensor * k, ggml_tensor * v) {
+        add_layers(stock_, s_.cells(), [&](ggml_tensor * k, ggml_tensor * v) {
             ggml_tensor * result = ggml_flash_attn_ext(ctx, by_stream(q_), by_stream(k), by_stream(v), mask_,
                                                        1 / std::sqrt(static_cast<float>(s_.dim)), 0, 0);
             ggml_prec_set_acc(result, GGML_PREC_F32); // as llama.cpp does
@@ -187,7 +191,7 @@ private:
             return result;
         });
         if (has_unfused()) {
-            add_layers(unfused_, s_.slots(), [&](ggml_tensor * k, ggml_tensor * v) {
+            add_layers(unfused_, s_.cells(), [&](ggml_tensor * k, ggml_tensor * v) {
                 return unfused_attention(by_stream(q_), by_stream(k), v);
             });
         }
@@ -197,7 +201,8 @@ private:
         }
     }
 
-    // As llama.cpp builds it. Each stream's V is stored transposed, and the softmax works in place, as it does there.
+    // Builds attention as llama.cpp does with `-fa off`: each stream's V is stored transposed, and the softmax works in
+    // place.
     ggml_tensor * unfused_attention(ggml_tensor * q, ggml_tensor * k, ggml_tensor * v) {
         ggml_context * ctx = ctx_.get();
         ggml_tensor * scores = ggml_mul_mat(ctx, k, q);
@@ -207,11 +212,11 @@ private:
         return ggml_cont(ctx, ggml_permute(ctx, ggml_mul_mat(ctx, transposed, scores), 0, 2, 1, 3));
     }
 
-    void add_layers(Side & side, int64_t slots,
+    void add_layers(Side & side, int64_t cells,
                     const std::function<ggml_tensor *(ggml_tensor *, ggml_tensor *)> & attend) {
         side.graph = ggml_new_graph(ctx_.get());
         for (int32_t layer = 0; layer < s_.layers; ++layer) {
-            ggml_tensor * k = ggml_new_tensor_3d(ctx_.get(), type_, s_.dim, s_.kv_heads, slots);
+            ggml_tensor * k = ggml_new_tensor_3d(ctx_.get(), type_, s_.dim, s_.kv_heads, cells);
             ggml_tensor * v = ggml_dup_tensor(ctx_.get(), k);
             side.kv.insert(side.kv.end(), {k, v});
             side.result = attend(k, v);
@@ -219,72 +224,7 @@ private:
         }
     }
 
-    std::vector<float> noise(int64_t count) {
-        std::vector<float> values(count);
-        std::generate(values.begin(), values.end(), [&] { return normal_(random_); });
-        return values;
-    }
-
-    void fill_q_and_mask() {
-        ggml_backend_tensor_set(q_, noise(ggml_nelements(q_)).data(), 0, ggml_nbytes(q_));
-        std::vector<ggml_fp16_t> mask(ggml_nelements(mask_), ggml_fp32_to_fp16(-INFINITY));
-        for (int32_t row = 0; row < mask_->ne[1]; ++row) {
-            for (int32_t key = 0; key <= s_.context - s_.queries + row % s_.queries; ++key) {
-                mask[row * mask_->ne[0] + s_.stock_slot(row / s_.queries, key)] = 0;
-            }
-        }
-        ggml_backend_tensor_set(mask_, mask.data(), 0, ggml_nbytes(mask_));
-    }
-
-    // Each block is a random stretch of one array of heads, which is much quicker than drawing every value.
-    void fill_kv() {
-        constexpr int64_t stretches = 1 << 12;
-        const int64_t rows = stretches + int64_t{block_size} * s_.kv_heads;
-        const size_t head_bytes = ggml_row_size(type_, s_.dim);
-        std::vector<char> heads(rows * head_bytes);
-        ggml_quantize_chunk(type_, noise(rows * s_.dim).data(), heads.data(), 0, rows, s_.dim, nullptr);
-        for (size_t i = 0; i < paged_.kv.size(); ++i) {
-            std::vector<const char *> in_order(batch_.places().size());
-            std::vector<const char *> shuffled(batch_.places().size());
-            for (size_t block = 0; block < batch_.places().size(); ++block) {
-                in_order[block] = shuffled[batch_.places()[block]] = &heads[random_() % stretches * head_bytes];
-            }
-            in_order.resize(s_.slots() / block_size);
-            upload(in_order, stock_.kv[i]);
-            upload(shuffled, paged_.kv[i]);
-            if (has_unfused() && i % 2 == 0) {
-                upload(in_order, unfused_.kv[i]);
-            } else if (has_unfused()) {
-                transpose(*stock_.kv[i], *unfused_.kv[i]);
-            }
-        }
-    }
-
-    void transpose(const ggml_tensor & from, ggml_tensor & to) const {
-        const int64_t width = from.ne[0] * from.ne[1];
-        const int64_t keys = mask_->ne[0]; // in a stream
-        const size_t bytes = from.nb[0];
-        for (int64_t slot = 0; slot < from.ne[2]; ++slot) {
-            for (int64_t i = 0; i < width; ++i) {
-                std::memcpy(static_cast<char *>(to.data) + ((slot / keys * width + i) * keys + slot % keys) * bytes,
-                            static_cast<const char *>(from.data) + (slot * width + i) * bytes, bytes);
-            }
-        }
-    }
-
-    static void upload(const std::vector<const char *> & blocks, ggml_tensor * tensor) {
-        const size_t block_bytes = block_size * tensor->nb[2];
-        std::vector<char> chunk;
-        for (size_t i = 0; i < blocks.size(); ++i) {
-            chunk.insert(chunk.end(), blocks[i], blocks[i] + block_bytes);
-            if (chunk.size() >= size_t{8} << 20 || i + 1 == blocks.size()) {
-                ggml_backend_tensor_set(tensor, chunk.data(), (i + 1) * block_bytes - chunk.size(), chunk.size());
-                chunk.clear();
-            }
-        }
-    }
-
-    // For one layer.
+    // Returns the time that one layer takes.
     double seconds(const Side & side, const std::function<void()> & prepare) {
         if (machine_) {
             machine_->flush();
@@ -304,9 +244,7 @@ private:
     ggml_type type_;
     ggml_backend_ptr backend_;
     AttentionBatch batch_;
-    std::mt19937 random_{1}; // NOLINT(bugprone-random-generator-seed): the same data each time
-    std::normal_distribution<float> normal_;
-    std::unique_ptr<Machine> machine_; // for the CPU
+    std::unique_ptr<Machine> machine_; // null on a GPU
 
     ggml_context_ptr ctx_{
         ggml_init({ggml_tensor_overhead() * 32 * (s_.layers + 1) + 3 * ggml_graph_overhead(), nullptr, true})};

@@ -24,13 +24,13 @@ public:
 
     explicit AttentionBatch(const Settings & settings)
         : s_(settings), table_blocks_(std::max(s_.context, s_.idle) / block_size),
-          places_(s_.pool_slots() / block_size) {
+          places_(s_.pool_cells() / block_size) {
         std::iota(places_.begin(), places_.end(), 0);
         std::shuffle(places_.begin(), places_.end(), std::mt19937(1)); // NOLINT(bugprone-random-generator-seed)
         for (int32_t sequence = 0; sequence < s_.sequences + (s_.idle > 0 ? 1 : 0); ++sequence) {
             const bool idle = sequence == s_.sequences;
             for (int32_t key = 0; key < (idle ? s_.idle : s_.context); key += block_size) {
-                const int64_t block = (idle ? s_.slots() + key : s_.stock_slot(sequence, key)) / block_size;
+                const int64_t block = (idle ? s_.cells() + key : s_.stock_cell(sequence, key)) / block_size;
                 ordered_tables_.push_back(static_cast<int32_t>(block));
                 shuffled_tables_.push_back(places_[block]);
             }
@@ -39,14 +39,14 @@ public:
         }
     }
 
-    // In the pool, of each of stock's blocks.
+    // Returns where each block of stock attention's KV lies in the shuffled pool.
     const std::vector<int32_t> & places() const { return places_; }
 
     void set(ggml_paged_plan & plan, Order order) const {
         set(plan, order, std::vector<int32_t>(s_.sequences, s_.queries));
     }
 
-    // Of the last few queries, by the reference kernel, which sums in f64.
+    // Returns the results of the last few queries, computed by the reference kernel, which sums in f64.
     std::vector<float> last_results(const float * q, const void * k, const void * v) const {
         constexpr int32_t checked_queries = 4;
         ggml_paged_plan_params params = s_.plan_params();

@@ -1,4 +1,4 @@
-// The shape that the attention benchmark times, and what follows from it.
+// The attention benchmark's command-line settings, and the sizes that follow from them.
 #pragma once
 
 #include "cpp/common/error.h"
@@ -13,21 +13,21 @@ namespace ggml_paged {
 
 constexpr int32_t block_size = 16;
 
-// Each is an argument, as NAME=VALUE.
+// Each field can be set by an argument of the form NAME=VALUE.
 struct Settings {
     int32_t sequences = 1;
     int32_t context = 256;
-    int32_t queries = 1; // of each sequence
+    int32_t queries = 1; // per sequence
     int32_t heads = 1;
     int32_t kv_heads = 1;
     int32_t dim = 64;
-    int32_t shared = 0; // tokens with which every sequence starts
+    int32_t shared = 0; // tokens in a prefix that all sequences share
     int32_t idle = 0;   // tokens of one more sequence, which has no query
     int32_t threads = 0;
-    int32_t layers = 1;  // each with KV of its own
-    int32_t repeats = 1; // of all the layers, in one turn
+    int32_t layers = 1;  // Each layer has its own KV.
+    int32_t repeats = 1; // passes over all the layers in one timing
     std::string type = "f16";
-    std::string device = "CPU"; // ggml's name
+    std::string device = "CPU"; // ggml's name for the device
 
     explicit Settings(const std::vector<std::string> & arguments) {
         const std::map<std::string, int32_t *> numbers = {
@@ -48,11 +48,11 @@ struct Settings {
         threads = resolve_threads(threads);
     }
 
-    int64_t slots() const { return shared + int64_t{sequences} * (context - shared); }
-    int64_t pool_slots() const { return slots() + idle; }
+    int64_t cells() const { return shared + int64_t{sequences} * (context - shared); }
+    int64_t pool_cells() const { return cells() + idle; }
 
-    // Where a token lies in stock's KV.
-    int64_t stock_slot(int32_t sequence, int32_t key) const {
+    // Returns the cell that holds a token in the KV of stock attention.
+    int64_t stock_cell(int32_t sequence, int32_t key) const {
         return key + (key < shared ? 0 : int64_t{sequence} * (context - shared));
     }
 
@@ -60,7 +60,7 @@ struct Settings {
         ggml_paged_plan_params params;
         ggml_paged_plan_defaults(&params, sizeof(params));
         params.queries = sequences * queries;
-        params.slots = static_cast<int32_t>(pool_slots());
+        params.slots = static_cast<int32_t>(pool_cells());
         params.heads = heads;
         params.kv_heads = kv_heads;
         params.k_dim = params.v_dim = dim;

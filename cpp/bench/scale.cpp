@@ -1,8 +1,8 @@
-// Runs made-up requests through the cache and the scheduler, with no model, and prints their time and memory as JSON.
+// Runs synthetic requests through the cache and the scheduler, with no model, and prints their time and memory as JSON.
 // `ggml-paged bench scale` runs it.
 //
 // All the requests arrive at once. Groups of 8 share the start of their prompts, and the answers outgrow the prompts,
-// so there are hits, evictions and preemptions.
+// so there are prefix cache hits, evictions and preemptions.
 #include "cpp/common/error.h"
 #include "cpp/common/stopwatch.h"
 #include "ggml_paged/scheduler.h"
