@@ -78,13 +78,15 @@ set(sources
     cache/swap/swap.cpp
     cache/tables.cpp
     common/error.cpp
+    common/file.cpp
     common/memory.cpp
+    common/pages.cpp
     common/threads.cpp
     matmul/float_matmul.cpp
     scheduler/api.cpp
+    scheduler/kv_manager.cpp
     scheduler/planner.cpp
     scheduler/request.cpp
-    scheduler/runtime.cpp
     scheduler/scheduler.cpp
     scheduler/sequences.cpp
     simd/isa.cpp)

@@ -13,9 +13,9 @@ set(sources
     llama/graph/slopes_input.cpp
     llama/memory/caches.cpp
     llama/memory/cell_tables.cpp
+    llama/memory/copy_on_write.cpp
     llama/memory/kv_blocks.cpp
     llama/memory/lazy_memory.cpp
-    llama/memory/moves.cpp
     llama/memory/placement.cpp
     llama/memory/pool_size.cpp
     llama/memory/resume.cpp

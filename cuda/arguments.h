@@ -58,9 +58,9 @@ struct alignas(8) SoftmaxStats {
     float sum; // of 2^(score - max)
 };
 
-// The parameter of the attention and merge kernels. It repeats fields of the CPU's `Operands` (cpp/attention/task.h) on
-// purpose. cuda/ must not depend on cpp/attention, and the GPU reads more KV types, calls no host converter, and keeps
-// sizes in 32 bits to save registers.
+// The parameter of the attention and merge kernels. It repeats fields of the CPU's `Operands`
+// (cpp/attention/operands.h) on purpose. cuda/ must not depend on cpp/attention, and the GPU reads more KV types, calls
+// no host converter, and keeps sizes in 32 bits to save registers.
 struct Arguments {
     Grid grid;
     const int32_t * tables; // in the format of cuda/tables.h

@@ -21,7 +21,7 @@ ABOVE_LLAMA = CORE | {"cpp/llama", "cpp/scheduler", "cpp/cache", "ggml", "llama.
 MAY_INCLUDE = {
     "ggml_paged": set(),
     "cpp/common": {"ggml_paged", "ggml", "system"},
-    "cuda": set(),
+    "cuda": {"cpp/common"},
     "cuda/hooks": {"ggml"},
     "cpp/simd": CORE,
     "cpp/matmul": CORE | {"cpp/simd", "ggml"},

@@ -3,7 +3,6 @@
 #include "cpp/attention/backend.h"
 #include "cpp/attention/tensor_rows.h"
 #include "cpp/common/error.h"
-#include "cuda/hooks/ggml-paged-cuda-hooks.h"
 
 #include <cstring>
 
@@ -24,7 +23,7 @@ struct NodeParams {
 
 constexpr uint32_t node_magic = 0x50414745; // "PAGE"
 constexpr size_t params_offset = GGML_MAX_OP_PARAMS - sizeof(NodeParams);
-static_assert(params_offset >= hooks::cuda_tag_offset + sizeof(hooks::CudaTag));
+static_assert(sizeof(NodeParams) <= node_params_bytes);
 
 NodeParams params_of(const ggml_tensor & tensor) {
     NodeParams params;
@@ -93,7 +92,7 @@ Backend & backend_of(const ggml_tensor & tensor) {
     return *params_of(tensor).backend;
 }
 
-void check_room(ggml_context * ctx, size_t tensors, size_t data_bytes) {
+void check_context_memory(ggml_context * ctx, size_t tensors, size_t data_bytes) {
     const size_t needed =
         tensors * ggml_tensor_overhead() + (ggml_get_no_alloc(ctx) ? 0 : GGML_PAD(data_bytes, GGML_MEM_ALIGN));
     const size_t left = ggml_get_mem_size(ctx) - ggml_used_mem(ctx);

@@ -16,6 +16,9 @@ namespace ggml_paged {
 
 using Backend = ggml_paged_plan;
 
+// Our parameters take at most this much of the end of op_params. A back end may use the bytes before them.
+constexpr size_t node_params_bytes = 24;
+
 struct Node {
     ggml_tensor * q;
     ggml_tensor * k;
@@ -34,7 +37,7 @@ Node read_node(const ggml_tensor & tensor);
 Backend & backend_of(const ggml_tensor & tensor);
 
 // Throws if `ctx` has too little memory left for these tensors and their data, where ggml would abort.
-void check_room(ggml_context * ctx, size_t tensors, size_t data_bytes);
+void check_context_memory(ggml_context * ctx, size_t tensors, size_t data_bytes);
 
 inline const float * floats_of(const ggml_tensor * tensor) {
     return tensor != nullptr ? static_cast<const float *>(tensor->data) : nullptr;

@@ -34,7 +34,7 @@ struct Group {
     }
 
     std::pair<int32_t, int32_t> next_key(const Walker & walker) const {
-        return key < walker.length ? std::pair(walker.cursor.slot(), walker.cursor.position()) : std::pair(-1, -1);
+        return key < walker.length ? std::pair(walker.cursor.cell(), walker.cursor.position()) : std::pair(-1, -1);
     }
 };
 
@@ -78,7 +78,7 @@ std::vector<Group> branches_of(const Group & group) {
 
 class Finder {
 public:
-    explicit Finder(const SharingLimits & limits) : states_left_(limits.extra_states), exact_(limits.exact_splits) {}
+    explicit Finder(const CascadeLimits & limits) : states_left_(limits.extra_states), exact_(limits.exact_splits) {}
 
     void add_alone(const Walker & walker, int32_t begin) {
         segments_.push_back({{walker.reader}, begin, walker.length});
@@ -149,7 +149,7 @@ private:
 
 } // namespace
 
-std::vector<Segment> find_segments(const Sequences & sequences, const SharingLimits & limits) {
+std::vector<Segment> find_segments(const Sequences & sequences, const CascadeLimits & limits) {
     Finder finder(limits);
     Group all{};
     const std::vector<Query> & queries = sequences.queries();

@@ -21,20 +21,20 @@ struct Segment {
     int32_t key_end;
 };
 
-struct SharingLimits {
+struct CascadeLimits {
     int32_t reader_queries;    // A sequence with more queries fills tasks by itself, and gains nothing from sharing.
     int32_t extra_states;      // A query uses up one of these states for each segment after its first.
     bool exact_splits = false; // If set, segments meet only at the boundaries of exact_splits.h.
 };
 
 // Returns enough extra states for two shared prefixes, one within the other, for each of up to 1,024 queries.
-inline int32_t sharing_states(const Shape & shape) {
+inline int32_t cascade_states(const Shape & shape) {
     return shape.queries > 1 ? 2 * std::min(shape.queries, 1024) : 0;
 }
 
 // Puts each key of each reader in exactly one segment. The result depends on which keys are shared, but not on where
 // they lie in the pool.
-std::vector<Segment> find_segments(const Sequences & sequences, const SharingLimits & limits);
+std::vector<Segment> find_segments(const Sequences & sequences, const CascadeLimits & limits);
 
 // Calls visit(query) for each query that attends to some of the segment's keys, with its range clipped to the segment.
 template <typename Visit>

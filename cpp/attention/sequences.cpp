@@ -54,7 +54,7 @@ void Sequences::read_runs(const Shape & shape, const Batch & batch) {
             const ggml_paged_run & run = batch.runs[runs_.size()];
             if (run.slot < 0 || run.length < 1 || run.length > shape.cells - run.slot) {
                 fail(GGML_PAGED_INVALID_ARGUMENT, "run ", i, " of sequence ", sequence, " takes ", run.length,
-                     " slots from slot ", run.slot, ", but a run takes at least one of the pool's ", shape.cells);
+                     " cells from cell ", run.slot, ", but a run takes at least one of the pool's ", shape.cells);
             }
             if (run.position < last_position) {
                 fail(GGML_PAGED_INVALID_ARGUMENT, "run ", i, " of sequence ", sequence, " starts at position ",

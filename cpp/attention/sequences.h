@@ -45,7 +45,7 @@ struct Cursor {
     const ggml_paged_run * run;
     int32_t offset;
 
-    int32_t slot() const { return run->slot + offset; }
+    int32_t cell() const { return run->slot + offset; }
     int32_t position() const { return run->position + offset; }
     int32_t left_in_run() const { return run->length - offset; }
 

@@ -31,7 +31,7 @@ void BlockTables::append(int32_t sequence, int32_t tokens, int32_t * cells, ggml
     if (tokens > 0) {
         Table & table = table_with_capacity(sequence, needed);
         slide(sequence);
-        prefixes().make_room(needed);
+        prefixes().evict_until_free(needed);
         if (must_copy) {
             // Copy-on-write moves the tail to a new block. The old block is shared or pinned, so releasing it here
             // cannot free it.

@@ -18,7 +18,7 @@ using Tail = std::optional<int32_t>;
 // them. A block is used if any of its cells has a reference, else cached if it is pinned, else free.
 //
 // A choice depends on the counts alone, and takes the lowest free block. So releasing the cells of a dry run undoes it,
-// and the used part of the KV tensors stays compact. The pool never evicts: call PrefixCache::make_room first.
+// and the used part of the KV tensors stays compact. The pool never evicts: call PrefixCache::evict_until_free first.
 class GGML_PAGED_API Pool {
 public:
     static constexpr int32_t max_cells = 1 << 28;

@@ -227,7 +227,7 @@ const char * Context::take_warning() {
 }
 
 void Context::trim(bool evict) {
-    tables_->prefixes().make_room(evict ? tables_->pool().blocks() : 0);
+    tables_->prefixes().evict_until_free(evict ? tables_->pool().blocks() : 0);
     if (kv_blocks_ != nullptr) {
         kv_blocks_->release_free_pages(tables_->pool());
     }

@@ -256,7 +256,7 @@ void Engine::sample(const ggml_paged_chunk & chunk, const float * const * logits
 
 void Engine::draft(int64_t id) {
     if (const Request * request = scheduler_.unfinished(id)) {
-        const std::vector<int32_t> tokens = look_up_draft(request->text.tokens, generations_.at(id).draft_tokens());
+        const std::vector<int32_t> tokens = look_up_draft(request->prefix.tokens, generations_.at(id).draft_tokens());
         scheduler_.set_draft(id, tokens.data(), static_cast<int32_t>(tokens.size()));
     }
 }

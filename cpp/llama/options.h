@@ -19,7 +19,7 @@ struct Options {
 };
 
 // Returns the options that the flags and the environment give.
-Options default_options();
+GGML_PAGED_API Options default_options();
 
 // These implement --kv-paged, --kv-exact and --kv-block-size for the whole process.
 void enable_by_default(bool enabled);

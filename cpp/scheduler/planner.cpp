@@ -14,7 +14,7 @@ constexpr int32_t max_skipped = 32;
 
 } // namespace
 
-Planner::Planner(Runtime & kv, int32_t blocks, int32_t block_size, const ggml_paged_scheduler_params & params)
+Planner::Planner(KvManager & kv, int32_t blocks, int32_t block_size, const ggml_paged_scheduler_params & params)
     : kv_(kv), block_size_(block_size), batch_tokens_(params.batch_tokens), ageing_steps_(params.ageing_steps) {
     require_at_least(params.batch_tokens, 1, "batch_tokens");
     require_at_least(params.ageing_steps, 1, "ageing_steps");
@@ -134,7 +134,7 @@ void Planner::admit_waiting() {
 bool Planner::should_wait_for_prefix(const Request & request, const Start & start) const {
     const int32_t block_end = (start.tokens / block_size_ + 1) * block_size_;
     const auto computes_the_block = [&](const Request * other) {
-        return other->computed < block_end && request.text.common_length(other->text) >= block_end;
+        return other->computed < block_end && request.prefix.common_length(other->prefix) >= block_end;
     };
     return start.shares && block_end < request.length() &&
            std::any_of(prefilling_.begin(), prefilling_.end(), computes_the_block);
@@ -155,7 +155,7 @@ bool Planner::admit(Request & request, const Start & start) {
 
     // If a block could not be swapped in, the blocks after it must be recomputed too, which can_admit did not count.
     if (!next_chunk_fits(request)) {
-        pause(request);
+        requeue(request);
         return false;
     }
     grant(request);
@@ -191,7 +191,7 @@ int32_t Planner::drafts_that_fit(const Request & request) const {
     return drafts;
 }
 
-void Planner::free_up(int64_t blocks) {
+void Planner::preempt_until_available(int64_t blocks) {
     while (kv_.available_blocks() < blocks) {
         if (!evict_or_preempt()) {
             return;
@@ -215,11 +215,11 @@ bool Planner::evict_or_preempt() {
 // A preempted request keeps its tokens and its rank. When it is admitted again, it reuses whatever is still cached or
 // swapped out of its KV, and recomputes the rest.
 void Planner::preempt_last() {
-    pause(running_.rbegin()->second);
+    requeue(running_.rbegin()->second);
     ++preemptions_;
 }
 
-void Planner::pause(Request & request) {
+void Planner::requeue(Request & request) {
     kv_.stop(request);
     request.computed = 0;
     move(request, Request::State::waiting);

@@ -1,7 +1,7 @@
 // The scheduling policy: which requests are admitted, which are preempted, and how many tokens each computes in a step.
 #pragma once
 
-#include "cpp/scheduler/runtime.h"
+#include "cpp/scheduler/kv_manager.h"
 
 #include <map>
 #include <vector>
@@ -26,7 +26,7 @@ public:
     };
 
     // `kv` must outlive the planner. Throws if `params` is invalid.
-    Planner(Runtime & kv, int32_t blocks, int32_t block_size, const ggml_paged_scheduler_params & params);
+    Planner(KvManager & kv, int32_t blocks, int32_t block_size, const ggml_paged_scheduler_params & params);
 
     // Returns Rank::arrival for a request that arrives now.
     int64_t arrival(int32_t priority) const { return steps_ - int64_t{priority} * ageing_steps_; }
@@ -49,11 +49,11 @@ public:
     void preempt_last();
 
     // Releases a running request's KV and sends the request back to the waiting queue, without counting a preemption.
-    void pause(Request & request);
+    void requeue(Request & request);
 
     // Evicts kept requests, and then preempts running ones, until `blocks` blocks are available or no request holds
     // any. Call it between steps.
-    void free_up(int64_t blocks);
+    void preempt_until_available(int64_t blocks);
 
     const Queue & waiting() const { return waiting_; }
     const Queue & running() const { return running_; }
@@ -81,7 +81,7 @@ private:
     void move(Request & request, Request::State state);
     Queue & queue_of(const Request & request) { return request.is_running() ? running_ : waiting_; }
 
-    Runtime & kv_;
+    KvManager & kv_;
     int32_t block_size_;
     int32_t batch_tokens_;
     int32_t ageing_steps_;

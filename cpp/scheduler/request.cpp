@@ -32,7 +32,7 @@ std::string private_scope() {
 }
 
 Request::Request(const ggml_paged_request & given)
-    : text(Prefix::from(prefix_of(given))), prompt_length(given.prompt_length), max_tokens(given.max_tokens),
+    : prefix(Prefix::from(prefix_of(given))), prompt_length(given.prompt_length), max_tokens(given.max_tokens),
       priority(given.priority), parent(given.parent), keep(given.keep), share(given.share) {
     require_array(given.stop_tokens, given.stop_token_count, "stop_tokens");
     require_within_limit(given.stop_token_count, max_stop_tokens, "stop_token_count");
@@ -40,14 +40,14 @@ Request::Request(const ggml_paged_request & given)
     require_range(given.priority, -max_priority, max_priority, "priority");
     stop_tokens.assign(given.stop_tokens, given.stop_tokens + given.stop_token_count);
     if (!given.share) {
-        text.scope = private_scope();
-        text.storable = false;
+        prefix.scope = private_scope();
+        prefix.storable = false;
     }
 }
 
 bool Request::stopped() const {
     const bool at_stop_token =
-        std::find(stop_tokens.begin(), stop_tokens.end(), text.tokens.back()) != stop_tokens.end();
+        std::find(stop_tokens.begin(), stop_tokens.end(), prefix.tokens.back()) != stop_tokens.end();
     return generated() > 0 && (at_stop_token || (stops_at_max && generated() == max_tokens));
 }
 

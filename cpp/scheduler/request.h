@@ -31,7 +31,7 @@ struct Request {
     explicit Request(const ggml_paged_request & given);
 
     int64_t id() const { return rank.id; }
-    int32_t length() const { return text.length(); }
+    int32_t length() const { return prefix.length(); }
     int32_t uncomputed() const { return length() - computed; }
     int32_t generated() const { return length() - prompt_length; }
     bool is_running() const { return state == State::running; }
@@ -40,7 +40,7 @@ struct Request {
     // True if the request has generated a stop token, or has reached the length given to Scheduler::stop_after.
     bool stopped() const;
 
-    Prefix text; // the prompt, then the generated tokens
+    Prefix prefix; // the prompt, then the generated tokens
     std::vector<int32_t> stop_tokens;
     int32_t prompt_length = 0;
     int32_t max_tokens = 0;

@@ -44,7 +44,7 @@ int64_t Scheduler::submit(const ggml_paged_request & given) {
     }
     require_within_limit(needed, Prefix::max_length, "the length of the prompt with its new tokens");
     Request request(given);
-    request.text.tokens.reserve(needed + 1); // Reserve now, so that a commit cannot fail half way.
+    request.prefix.tokens.reserve(needed + 1); // Reserve now, so that a commit cannot fail half way.
     request.rank = {planner_.arrival(request.priority), next_id_};
     request.last_token_time = now_in_seconds();
 
@@ -82,7 +82,7 @@ void Scheduler::set_draft(int64_t id, const int32_t * tokens, int32_t count) {
     require_array(tokens, count, "the draft");
     Request & request = find(id);
     if (tables_->can_share() && request.state != State::finished) {
-        std::vector<int32_t> draft_chunk = {request.text.tokens.back()};
+        std::vector<int32_t> draft_chunk = {request.prefix.tokens.back()};
         draft_chunk.insert(draft_chunk.end(), tokens,
                            tokens + std::min(count, request.max_tokens - request.generated() - 1));
         request.draft_chunk = std::move(draft_chunk);
@@ -102,7 +102,7 @@ const Scheduler::Step & Scheduler::next_step() {
     for (const Planner::Grant & grant : planner_.plan()) {
         add_chunk(grant);
     }
-    tables_->prefixes().make_room(planner_.promised_blocks());
+    tables_->prefixes().evict_until_free(planner_.promised_blocks());
     if (step_.empty() && !planner_.waiting().empty()) {
         fail(GGML_PAGED_POOL_FULL, "request ", planner_.waiting().begin()->first.id, " cannot run, because sequences ",
              "that the scheduler did not start hold ", tables_->pool().used_blocks(), " blocks: release them");
@@ -118,7 +118,7 @@ void Scheduler::add_chunk(const Planner::Grant & grant) {
         stats_.prompt_tokens += request.prompt_length;
         stats_.cached_tokens += request.computed;
     }
-    const int32_t * tokens = grant.drafts > 0 ? request.draft_chunk.data() : &request.text.tokens[request.computed];
+    const int32_t * tokens = grant.drafts > 0 ? request.draft_chunk.data() : &request.prefix.tokens[request.computed];
     step_.push_back({request.id(), request.sequence, request.computed, tokens, grant.tokens + grant.drafts,
                      grant.tokens == request.uncomputed(), grant.drafts});
 }
@@ -162,7 +162,7 @@ void Scheduler::advance(Request & request, const ggml_paged_chunk & chunk, const
     }
     const int32_t block_size = tables_->pool().block_size();
     if (sequences_.shares() && chunk.position / block_size < request.computed / block_size) {
-        try_or_skip([&] { tables_->prefixes().publish(request.sequence, request.text, request.computed); });
+        try_or_skip([&] { tables_->prefixes().publish(request.sequence, request.prefix, request.computed); });
     }
     tables_->slide(request.sequence);
     if (chunk.samples && request.is_done()) {
@@ -184,9 +184,9 @@ void Scheduler::record_latency(Request & request, double now) {
 // Appends the first sampled token. Each later sampled token is valid only if all the drafts before it were right.
 void Scheduler::accept_tokens(Request & request, int32_t drafts, const int32_t * sampled) {
     const int32_t before = request.generated();
-    request.text.tokens.push_back(sampled[0]);
+    request.prefix.tokens.push_back(sampled[0]);
     for (int32_t i = 1; i <= drafts && sampled[i - 1] == request.draft_chunk[i] && !request.is_done(); ++i) {
-        request.text.tokens.push_back(sampled[i]);
+        request.prefix.tokens.push_back(sampled[i]);
         ++request.computed;
         ++stats_.accepted_tokens;
     }
@@ -197,7 +197,8 @@ void Scheduler::accept_tokens(Request & request, int32_t drafts, const int32_t *
 
 void Scheduler::purge_if_private(const Request & request) {
     if (!request.share) {
-        tables_->prefixes().purge(request.text, request.is_running() ? std::optional(request.sequence) : std::nullopt);
+        tables_->prefixes().purge(request.prefix,
+                                  request.is_running() ? std::optional(request.sequence) : std::nullopt);
     }
 }
 
@@ -258,7 +259,7 @@ std::optional<ggml_paged_result> Scheduler::take_result() {
     result.length = request.generated();
     result.cached_tokens = request.cached_tokens;
     result.finish_reason = request.stopped() ? GGML_PAGED_FINISH_STOP : GGML_PAGED_FINISH_LENGTH;
-    taken_tokens_ = std::move(request.text.tokens);
+    taken_tokens_ = std::move(request.prefix.tokens);
     result.tokens = &taken_tokens_[request.prompt_length];
     by_id_.erase(request.id());
     finished_.erase(finished_.begin());

@@ -49,7 +49,7 @@ Start SequenceManager::find_start(const Request & request) const {
 // computing tokens that the two have in common.
 void SequenceManager::consider_parent(const Request & request, Start & start) const {
     const auto consider = [&](const Prefix & prefix, int32_t sequence, int32_t computed) {
-        const int32_t common = std::min(request.text.common_length(prefix), request.length() - 1);
+        const int32_t common = std::min(request.prefix.common_length(prefix), request.length() - 1);
         consider_fork(tables_, request, sequence, std::min(common, computed), start);
         return common;
     };
@@ -58,7 +58,7 @@ void SequenceManager::consider_parent(const Request & request, Start & start) co
     } else if (const auto found = requests_.find(request.parent);
                found != requests_.end() && found->second->is_running()) {
         const Request & parent = *found->second;
-        start.waits = consider(parent.text, parent.sequence, parent.computed) > parent.computed;
+        start.waits = consider(parent.prefix, parent.sequence, parent.computed) > parent.computed;
     }
 }
 
@@ -67,7 +67,7 @@ void SequenceManager::start(Request & request, const Start & start) {
     if (start.fork_of) {
         tables_.fork(*start.fork_of, sequence, start.tokens);
     } else if (start.tokens > 0) {
-        tables_.prefixes().attach(sequence, request.text, start.tokens / tables_.pool().block_size());
+        tables_.prefixes().attach(sequence, request.prefix, start.tokens / tables_.pool().block_size());
     }
     request.sequence = sequence;
     request.computed = tables_.length(sequence);
@@ -76,7 +76,7 @@ void SequenceManager::start(Request & request, const Start & start) {
 }
 
 void SequenceManager::keep_or_release(const Request & request) {
-    const auto keep = [&] { kept_.emplace(request.id(), Kept{request.text, request.sequence, request.computed}); };
+    const auto keep = [&] { kept_.emplace(request.id(), Kept{request.prefix, request.sequence, request.computed}); };
     if (!request.keep || !shares_ || !try_or_skip(keep)) {
         release(request.sequence);
     }

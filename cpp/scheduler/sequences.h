@@ -1,7 +1,7 @@
 // Gives each running request a sequence of the KV cache, on behalf of the Scheduler's Planner.
 #pragma once
 
-#include "cpp/scheduler/runtime.h"
+#include "cpp/scheduler/kv_manager.h"
 
 #include <map>
 #include <unordered_map>
@@ -13,7 +13,7 @@ using RequestsById = std::unordered_map<int64_t, Request *>;
 
 // The manager owns the sequences below `max_sequences`. Each is free, belongs to a running request, or holds the KV of
 // a kept request: a request that has finished, but that others may still fork from.
-class SequenceManager final : public Runtime {
+class SequenceManager final : public KvManager {
 public:
     // `tables` and `requests` must outlive the manager. It has no sequence until add_sequences is called.
     SequenceManager(Tables & tables, const RequestsById & requests, const ggml_paged_scheduler_params & params);

@@ -155,7 +155,7 @@ void CountedMemory::on_prompt(int32_t slot) {
     const CachedPrompt cached = uses_prompt_cache(slot) ? best_cached_prompt(slot) : CachedPrompt();
     const int32_t common = std::min(cached.common_tokens, request.length() - 1);
     const bool cache_is_best = common > std::max(best_source().second, shareable_tokens(slot, request));
-    if (cache_is_best && try_make_room_for(slot, cached.tokens)) {
+    if (cache_is_best && try_evict_for(slot, cached.tokens)) {
         slots_.load_from_prompt_cache(slot);
         states_[slot].origin = SlotState::Origin::computed;
     } else if (const int32_t from = best_source().first; from != slot) {
@@ -215,7 +215,7 @@ void CountedMemory::drop_incomplete_state(const Request & request) {
     }
 }
 
-bool CountedMemory::try_make_room_for(int32_t slot, int32_t tokens) {
+bool CountedMemory::try_evict_for(int32_t slot, int32_t tokens) {
     const auto fits = [&] { return blocks_of(tokens) - counts_[slot].blocks <= available_blocks(); };
     while (!fits() && evict_kept_request()) {
     }

@@ -48,7 +48,7 @@ private:
     int32_t resumable_length(int32_t slot, int32_t tokens) const;
     bool can_resume_from(const Slots::Checkpoint & checkpoint, int32_t slot, int32_t tokens) const;
     void drop_incomplete_state(const Request & request);
-    bool try_make_room_for(int32_t slot, int32_t tokens);
+    bool try_evict_for(int32_t slot, int32_t tokens);
 
     const llama_model & model_;
     bool reads_checkpoints_;

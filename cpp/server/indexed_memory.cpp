@@ -32,11 +32,11 @@ void IndexedMemory::save() {
 }
 
 Prefix IndexedMemory::held_prefix(int32_t slot) const {
-    Prefix text = prefix_in(states_[slot].scope, states_[slot].origin == SlotState::Origin::restored);
+    Prefix prefix = prefix_in(states_[slot].scope, states_[slot].origin == SlotState::Origin::restored);
     for (int32_t i = 0, held = slots_.status(slot).kv_tokens; i < held; ++i) {
-        text.tokens.push_back(slots_.token(slot, i));
+        prefix.tokens.push_back(slots_.token(slot, i));
     }
-    return text;
+    return prefix;
 }
 
 // The server takes a file's KV to have the adapters of the slot's last request, and drops the KV for any others.
@@ -50,8 +50,8 @@ void IndexedMemory::claim(int32_t slot, const Scope & scope) {
 
 void IndexedMemory::publish_restored(int32_t slot) {
     if (states_[slot].origin == SlotState::Origin::restored && may_outlive_its_request(slot)) {
-        const Prefix text = held_prefix(slot);
-        tables_.prefixes().publish(slot, text, std::min(text.length(), tables_.length(slot)));
+        const Prefix prefix = held_prefix(slot);
+        tables_.prefixes().publish(slot, prefix, std::min(prefix.length(), tables_.length(slot)));
         has_published_restored_ = true;
     }
 }
@@ -70,7 +70,7 @@ void IndexedMemory::sync(int32_t slot) {
     if (request != nullptr && request->is_running()) {
         request->computed = tables_.length(slot);
         if (!is_shifted(slot)) {
-            tables_.prefixes().publish(slot, request->text, std::min(request->computed, request->length()));
+            tables_.prefixes().publish(slot, request->prefix, std::min(request->computed, request->length()));
         }
     } else if (request == nullptr && states_[slot].swapped.empty()) {
         const int32_t held = slots_.status(slot).kv_tokens;
@@ -86,7 +86,7 @@ void IndexedMemory::on_start(int32_t slot) {
     Request & request = *state.request;
     if (request.is_running()) { // The request has just forked from its parent.
         set_origin(request, state.parent_origin);
-        tables_.own_tail(slot);
+        tables_.unshare_tail(slot);
         return;
     }
     const SlotState::Origin origin = better_origin(request);
@@ -109,8 +109,8 @@ SlotState::Origin IndexedMemory::better_origin(const Request & request) const {
     const int32_t own = std::min(slots_.reusable_prefix(slot, slot), request.length() - 1);
     const auto reusable = [&](SlotState::Origin origin) {
         Request probe;
-        probe.text = prefix_in(state.scope, origin == SlotState::Origin::restored);
-        probe.text.tokens = request.text.tokens;
+        probe.prefix = prefix_in(state.scope, origin == SlotState::Origin::restored);
+        probe.prefix.tokens = request.prefix.tokens;
         return std::max(start_from_index(tables_, probe).tokens, state.origin == origin ? own : 0);
     };
     const int32_t gain = reusable(SlotState::Origin::restored) - reusable(SlotState::Origin::computed);
@@ -122,9 +122,9 @@ void IndexedMemory::set_origin(Request & request, SlotState::Origin origin) {
     SlotState & state = states_[request.sequence];
     state.origin = origin;
     if (origin == SlotState::Origin::restored) {
-        Prefix text = prefix_in(state.scope, true);
-        text.tokens = std::move(request.text.tokens);
-        request.text = std::move(text);
+        Prefix prefix = prefix_in(state.scope, true);
+        prefix.tokens = std::move(request.prefix.tokens);
+        request.prefix = std::move(prefix);
         has_published_restored_ = true;
     }
 }
@@ -143,33 +143,33 @@ void IndexedMemory::keep_common_prefix(const Request & request) {
 void IndexedMemory::on_end(int32_t slot) {
     const SlotState & state = states_[slot];
     if (!state.scope.shares) {
-        tables_.prefixes().purge(state.request->text, slot);
+        tables_.prefixes().purge(state.request->prefix, slot);
     }
     // If the client left while its request was preempted, nobody wants what the request had computed.
     if (!state.request->is_running() && state.request->cached_tokens >= 0) {
         clear(slot);
-        discard(state.request->text, state.request->cached_tokens);
+        discard(state.request->prefix, state.request->cached_tokens);
     }
 }
 
 void IndexedMemory::erase(int32_t slot) {
-    const Prefix text = held_prefix(slot);
+    const Prefix prefix = held_prefix(slot);
     SlotMemory::erase(slot);
-    discard(text, 0);
+    discard(prefix, 0);
 }
 
 // Drops the prefix from the index, except for the first `spared` tokens and those that another request has too.
-void IndexedMemory::discard(const Prefix & text, int32_t spared) {
+void IndexedMemory::discard(const Prefix & prefix, int32_t spared) {
     for (const SlotState & other : states_) {
-        if (other.request != nullptr && &other.request->text != &text) {
-            spared = std::max(spared, text.common_length(other.request->text));
+        if (other.request != nullptr && &other.request->prefix != &prefix) {
+            spared = std::max(spared, prefix.common_length(other.request->prefix));
         }
     }
-    tables_.prefixes().discard(text, spared / block_size());
+    tables_.prefixes().discard(prefix, spared / block_size());
 }
 
-void IndexedMemory::make_room(int64_t blocks) {
-    tables_.prefixes().make_room(blocks);
+void IndexedMemory::evict_until_free(int64_t blocks) {
+    tables_.prefixes().evict_until_free(blocks);
     log_warnings();
 }
 
@@ -213,13 +213,13 @@ void IndexedMemory::start(Request & request, const Start & start) {
         if (phase == Slots::Phase::started) {
             publish_restored(slot);
             keep_common_prefix(request);
-            tables_.own_tail(slot);
+            tables_.unshare_tail(slot);
         }
     } else if (start.fork_of) {
-        tables_.own_tail(slot);
+        tables_.unshare_tail(slot);
     } else {
         release(slot);
-        tables_.prefixes().attach(slot, request.text, start.tokens / block_size());
+        tables_.prefixes().attach(slot, request.prefix, start.tokens / block_size());
     }
     for (SlotState & child : states_) {
         if (child.task >= 0 && child.parent == states_[slot].task) {
@@ -240,7 +240,7 @@ void IndexedMemory::stop(Request & request) {
     if (is_shifted(slot)) {
         // A private request is purged now, because after a shift its tokens no longer name what it has published.
         if (!states_[slot].scope.shares) {
-            tables_.prefixes().purge(request.text, slot);
+            tables_.prefixes().purge(request.prefix, slot);
         }
         swap_out(slot);
         return;

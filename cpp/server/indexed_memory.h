@@ -21,7 +21,7 @@ public:
     void on_end(int32_t slot) override;
     void erase(int32_t slot) override;
     bool counts_shared_cells_twice() const override { return false; }
-    void make_room(int64_t blocks) override;
+    void evict_until_free(int64_t blocks) override;
     void note_token_seconds(double seconds) override;
     void save() override;
     void describe(ServerStats & stats) const override;
@@ -41,7 +41,7 @@ private:
     void publish_restored(int32_t slot);
     void log_warnings() const;
     void keep_common_prefix(const Request & request);
-    void discard(const Prefix & text, int32_t spared);
+    void discard(const Prefix & prefix, int32_t spared);
 
     CellTables & tables_;
     bool has_published_restored_ = false;

@@ -79,7 +79,7 @@ void SlotMemory::swap_in(int32_t slot) {
     if (state.swapped.empty()) {
         return;
     }
-    make_room(blocks_of(slots_.status(slot).kv_tokens));
+    evict_until_free(blocks_of(slots_.status(slot).kv_tokens));
     const std::vector<llama_context *> contexts = slots_.contexts();
     for (size_t i = 0; i < state.swapped.size() && !state.lost; ++i) {
         const std::vector<uint8_t> & bytes = state.swapped[i];

@@ -1,8 +1,8 @@
-// The KV of llama-server's slots, as the Planner's Runtime. An idle slot keeps its KV until the blocks are needed. KV
+// The KV of llama-server's slots, as the Planner's KvManager. An idle slot keeps its KV until the blocks are needed. KV
 // that cannot be recomputed is swapped out to host memory whole. IndexedMemory and CountedMemory implement the rest.
 #pragma once
 
-#include "cpp/scheduler/runtime.h"
+#include "cpp/scheduler/kv_manager.h"
 #include "cpp/server/slot_scheduler.h"
 
 namespace ggml_paged {
@@ -32,7 +32,7 @@ struct SlotState {
     bool lost = false;
 };
 
-class SlotMemory : public Runtime {
+class SlotMemory : public KvManager {
 public:
     SlotMemory(Slots & slots, const ServerSetup & setup, int32_t blocks, int32_t block_size);
 
@@ -77,7 +77,7 @@ public:
     virtual bool counts_shared_cells_twice() const = 0;
 
     // Evicts cached blocks until that many are free.
-    virtual void make_room(int64_t /*blocks*/) {}
+    virtual void evict_until_free(int64_t /*blocks*/) {}
 
     // Records how long a token takes to prefill, to weigh recomputing KV against reading it.
     virtual void note_token_seconds(double /*seconds*/) {}

@@ -109,8 +109,8 @@ void SlotScheduler::add_request(int32_t slot, const Slots::Status & status) {
     }
     SlotState & state = memory_->state(slot);
     Request request;
-    request.text = prefix_in(state.scope, false);
-    request.text.tokens = std::move(task.prompt);
+    request.prefix = prefix_in(state.scope, false);
+    request.prefix.tokens = std::move(task.prompt);
     request.prompt_length = request.length();
     request.priority = task.options.priority;
     request.rank = {task.options.arrival, status.task};
@@ -125,7 +125,7 @@ void SlotScheduler::add_request(int32_t slot, const Slots::Status & status) {
 
 // After a context shift the request's tokens are wrong, but their number is right, and only the number is used.
 void SlotScheduler::append_new_tokens(Request & request, const Slots::Status & status) {
-    std::vector<int32_t> & tokens = request.text.tokens;
+    std::vector<int32_t> & tokens = request.prefix.tokens;
     const int32_t length = status.kv_tokens + status.pending_tokens;
     if (status.phase == Phase::decode && length < request.length()) {
         tokens.resize(length);
@@ -159,7 +159,7 @@ void SlotScheduler::before_shift(int32_t slot) {
     SlotState & state = memory_->state(slot);
     if (std::exchange(state.origin, SlotState::Origin::shifted) != SlotState::Origin::shifted &&
         !memory_->counts_shared_cells_twice()) {
-        planner_->pause(*state.request);
+        planner_->requeue(*state.request);
     }
 }
 
@@ -186,7 +186,7 @@ void SlotScheduler::plan() {
         slots_.set_budget(slot, budget);
     }
     const std::vector<Planner::Grant> & grants = planner_->plan();
-    memory_->make_room(planner_->promised_blocks());
+    memory_->evict_until_free(planner_->promised_blocks());
     if (grants.empty()) {
         return;
     }
@@ -235,7 +235,7 @@ void SlotScheduler::before_save(int32_t slot) {
         return;
     }
     state.task = INT32_MAX; // The slot poses as busy, so that making room for its KV does not evict that KV.
-    planner_->free_up(memory_->blocks_of(slots_.status(slot).kv_tokens));
+    planner_->preempt_until_available(memory_->blocks_of(slots_.status(slot).kv_tokens));
     state.task = -1;
     memory_->swap_in(slot);
     if (std::exchange(state.lost, false)) {
@@ -247,8 +247,8 @@ void SlotScheduler::before_save(int32_t slot) {
 
 void SlotScheduler::before_restore(int32_t slot, int32_t tokens) {
     memory_->evict(slot);
-    planner_->free_up(memory_->blocks_of(tokens));
-    memory_->make_room(memory_->blocks_of(tokens));
+    planner_->preempt_until_available(memory_->blocks_of(tokens));
+    memory_->evict_until_free(memory_->blocks_of(tokens));
     memory_->state(slot).origin = SlotState::Origin::restored;
     memory_->state(slot).is_unclaimed = true;
     memory_->state(slot).scope = {memory_->state(slot).scope.adapters, "", true};

@@ -133,7 +133,7 @@ static void a_refused_batch_leaves_the_plan_as_it_was(void) {
     CHECK_ERROR("block 128, outside the pool of 128 blocks");
     const struct ggml_paged_run outside = {CELLS - 1, 2, 0};
     CHECK(ggml_paged_plan_set_runs(graph.plan, 1, &one, &outside, 1, &zero, &zero) != GGML_PAGED_OK);
-    CHECK_ERROR("takes 2 slots from slot 2047");
+    CHECK_ERROR("takes 2 cells from cell 2047");
     const struct ggml_paged_run backwards[] = {{0, 4, 10}, {16, 4, 0}};
     CHECK(ggml_paged_plan_set_runs(graph.plan, 1, (int32_t[]){2}, backwards, 1, &zero, &zero) != GGML_PAGED_OK);
     CHECK_ERROR("position order");

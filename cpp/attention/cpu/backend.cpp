@@ -8,7 +8,7 @@ ggml_tensor * CpuBackend::add_node(ggml_context * ctx, const Node & node) {
     if (node.tables != nullptr) {
         fail(GGML_PAGED_INVALID_ARGUMENT, "cuda_tables is set, but the plan is for the CPU: set its cuda_device");
     }
-    check_room(ctx, 1, sizeof(float) * shape().v_dim * shape().heads * shape().queries);
+    check_context_memory(ctx, 1, sizeof(float) * shape().v_dim * shape().heads * shape().queries);
     return write_node(ctx, node, {shape().v_dim, shape().heads, shape().queries}, *this);
 }
 

@@ -1,5 +1,6 @@
 #include "cpp/attention/cpu/kernels.h"
 
+#include "cpp/attention/kernel_names.h"
 #include "cpp/common/error.h"
 #include "cpp/simd/isa.h"
 #include "ggml_paged/attention.h"

@@ -1,7 +1,6 @@
 // The CPU attention kernels: the task that a kernel computes, and how a plan chooses its kernel.
 #pragma once
 
-#include "cpp/attention/kernel_names.h"
 #include "cpp/attention/operands.h"
 
 #include <vector>

@@ -81,7 +81,7 @@ void Layout::build(const Shape & shape, const Batch & batch) {
 void Layout::make_tiles(const Shape & shape) {
     members_.clear();
     std::vector<size_t> ends;
-    const SharingLimits limits = {tile_queries(shape) / 2, sharing_states(shape), shape.exact};
+    const CascadeLimits limits = {tile_queries(shape) / 2, cascade_states(shape), shape.exact};
     for (const Segment & segment : find_segments(sequences_, limits)) {
         const auto first = static_cast<ptrdiff_t>(members_.size());
         for_each_member(segment, [&](const Query & member) { members_.push_back(member); });

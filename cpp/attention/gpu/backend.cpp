@@ -1,10 +1,10 @@
 #include "cpp/attention/gpu/backend.h"
 
-#include "cpp/attention/cpu/kernels.h"
 #include "cpp/attention/gpu/launch.h"
 #include "cpp/attention/gpu/node.h"
 #include "cpp/attention/gpu/self_check.h"
 #include "cpp/attention/gpu/tables.h"
+#include "cpp/attention/kernel_names.h"
 #include "cpp/attention/reference.h"
 #include "cpp/common/error.h"
 

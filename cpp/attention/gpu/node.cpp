@@ -11,6 +11,8 @@
 namespace ggml_paged::gpu {
 namespace {
 
+static_assert(hooks::cuda_tag_offset + sizeof(hooks::CudaTag) + node_params_bytes <= GGML_MAX_OP_PARAMS);
+
 KvRows kv_rows_of(const ggml_tensor & tensor, const char * name) {
     const auto rows = rows_of(tensor);
     const Type type = type_of(tensor.type, name);
@@ -69,7 +71,7 @@ ggml_tensor * GpuBackend::add_node(ggml_context * ctx, const Node & node) {
     const Shape & shape = this->shape();
     const size_t bytes = padded_result_bytes(shape) + state_bytes(grid_, shape.v_dim);
     check_tables(node.tables);
-    check_room(ctx, 2, bytes);
+    check_context_memory(ctx, 2, bytes);
     const Kernel kernel = choose_kernel(arguments_of(node, nullptr));
 
     ggml_tensor * tensor = write_node(ctx, node, {static_cast<int64_t>(bytes / sizeof(float)), 1, 1}, *this);

@@ -143,7 +143,7 @@ public:
         words_.allocate<Header>(1);
         words_.allocate<Task>(grid_.queues);
         for (const Segment & segment :
-             find_segments(sequences_, {tile_queries(shape_, grid_) / 2, sharing_states(shape_)})) {
+             find_segments(sequences_, {tile_queries(shape_, grid_) / 2, cascade_states(shape_)})) {
             add_segment(segment);
         }
         const LoadBalancer balancer(grid_, tiles_);
@@ -198,14 +198,14 @@ private:
     }
 
     Key next_page(Cursor & cursor, int32_t keys) {
-        const Key first = {cursor.slot(), cursor.position()};
+        const Key first = {cursor.cell(), cursor.position()};
         if (cursor.left_in_run() >= keys) {
             cursor.advance(keys);
             return first;
         }
         std::array<Key, page_keys> listed{};
         for (int32_t i = 0; i < keys; ++i, cursor.advance(1)) {
-            listed[i] = {cursor.slot(), cursor.position()};
+            listed[i] = {cursor.cell(), cursor.position()};
         }
         return {~words_.add(listed), 0};
     }
@@ -283,7 +283,7 @@ Grid grid_for(const Shape & shape, int32_t multiprocessors) {
     // Each split point gives a tile's queries one more softmax state. A query that has any extra state also needs a
     // state for its first task.
     const int32_t extra =
-        sharing_states(shape) + (grid.queues - 1) * std::min(shape.queries, tile_queries(shape, grid));
+        cascade_states(shape) + (grid.queues - 1) * std::min(shape.queries, tile_queries(shape, grid));
     grid.states = extra + std::min(extra, shape.queries);
     return grid;
 }

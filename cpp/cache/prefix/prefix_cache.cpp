@@ -101,7 +101,7 @@ bool PrefixCache::ensure_in_pool(Node & node) {
     if (!content) {
         return false;
     }
-    make_room(1);
+    evict_until_free(1);
     const std::optional<int32_t> block = tables_.pool_.free_block();
     if (!block || !swap_->swap_in(*content, *block)) {
         return false;
@@ -214,7 +214,7 @@ void PrefixCache::rewind(int32_t sequence, int32_t blocks) noexcept {
     }
 }
 
-void PrefixCache::make_room(int64_t blocks) noexcept {
+void PrefixCache::evict_until_free(int64_t blocks) noexcept {
     const Pool & pool = tables_.pool();
     while (pool.free_blocks() < blocks && pool.cached_blocks() > 0) {
         evict(*by_block_[pool.oldest_cached()]);

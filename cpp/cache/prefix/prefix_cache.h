@@ -60,7 +60,7 @@ public:
     void rewind(int32_t sequence, int32_t blocks) noexcept;
 
     // Evicts cached blocks in LRU order, until `blocks` blocks are free or no block is cached.
-    void make_room(int64_t blocks) noexcept;
+    void evict_until_free(int64_t blocks) noexcept;
 
     // Writes every known block that is storable to the store on disk.
     void save() const;

@@ -50,7 +50,7 @@ std::vector<Cells> place_batch(CellTables & tables, const std::vector<llama_ubat
 Cells place_restored(CellTables & tables, const llama_ubatch & ubatch);
 
 // Frees those of the chosen cells that still hold tokens which the sliding window has passed.
-void vacate(CellTables & tables, const Cells & cells);
+void purge_cells(CellTables & tables, const Cells & cells);
 
 // These are templates because llama_kv_cache::slot_info is a nested type, which cannot be declared ahead.
 template <typename SlotInfo>
@@ -74,11 +74,11 @@ std::vector<SlotInfo> slot_infos(std::vector<Cells> placed) {
 }
 
 // Splits the batch again if one micro-batch would overwrite the snapshots with which an earlier one rolls back its
-// drafts. `most_tokens` and `sequential` are the arguments with which `ubatches` were made.
+// drafts. `max_tokens` and `sequential` are the arguments with which `ubatches` were made.
 void keep_rollback_snapshots(llama_memory_recurrent & memory, llama_batch_allocr & batch,
-                             std::vector<llama_ubatch> & ubatches, uint32_t most_tokens, bool sequential);
+                             std::vector<llama_ubatch> & ubatches, uint32_t max_tokens, bool sequential);
 
-// These give the sequence its own copy of the shared cells that are about to move. They return false if none is free.
+// These give the sequence its own copy of the shared cells that are about to shift. They return false if none is free.
 bool before_seq_add(llama_memory_i * memory, int32_t sequence, int32_t begin, int32_t end, int32_t delta);
 bool before_seq_div(llama_memory_i * memory, int32_t sequence, int32_t begin, int32_t end, int divisor);
 

@@ -144,12 +144,12 @@ void CellTables::remove_cells(int32_t sequence, const hooks::Cells & removed) {
     }
 }
 
-void CellTables::own_tail(int32_t sequence) {
+void CellTables::unshare_tail(int32_t sequence) {
     const int32_t count = length(sequence) % pool_.block_size();
     if (count == 0 || pool_.can_extend(tail(sequence))) {
         return;
     }
-    prefixes().make_room(1);
+    prefixes().evict_until_free(1);
     if (const std::optional<int32_t> block = pool_.free_block()) {
         hooks::Cells sources;
         hooks::Cells targets;
@@ -237,7 +237,7 @@ void CellTables::fork(int32_t parent, int32_t child, int32_t length) {
     if (length % block_size == 0) {
         return;
     }
-    prefixes().make_room(1);
+    prefixes().evict_until_free(1);
     if (const std::optional<int32_t> block = pool_.free_block()) {
         content_.copy({static_cast<int32_t>(entry->second), *block * block_size, length % block_size});
         for (int32_t i = 0; i < length % block_size; ++i, ++entry) {
@@ -270,7 +270,7 @@ void hooks::cells_clear(CellTables & tables) {
     tables.on_cleared();
 }
 
-void hooks::vacate(CellTables & tables, const Cells & cells) {
+void hooks::purge_cells(CellTables & tables, const Cells & cells) {
     tables.purge_cells(cells);
 }
 

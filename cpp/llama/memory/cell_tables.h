@@ -48,7 +48,7 @@ public:
     // Copy-on-write for the last block: if that block is partial and the sequence may not extend it, copies it to a new
     // block, provided one is available. The sequence's later tokens then fill whole blocks, which the prefix cache can
     // publish.
-    void own_tail(int32_t sequence);
+    void unshare_tail(int32_t sequence);
 
     // Makes later restores place a sequence's tokens in position order, so that they fill whole blocks that the prefix
     // cache can publish. The cost is that saving a restored sequence again gives different bytes.

@@ -15,7 +15,7 @@ bool can_resume(const llama_model & model, llama_pos first, llama_pos next) {
     return first <= 0 || llama_hparams::is_masked_swa(model.hparams.n_swa, model.hparams.swa_type, first - 1, next);
 }
 
-void settle_copy(llama_context & context, llama_seq_id from, llama_seq_id to) {
+void copy_recurrent_state(llama_context & context, llama_seq_id from, llama_seq_id to) {
     if (llama_n_rs_seq(&context) == 0) {
         return;
     }

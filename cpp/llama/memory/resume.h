@@ -14,6 +14,6 @@ GGML_PAGED_API bool can_resume(const llama_model & model, llama_pos first, llama
 // Completes llama_memory_seq_cp for a recurrent state; call it right after that function. llama.cpp rolls a recurrent
 // state back past rejected draft tokens only when the state's own sequence next decodes, so a plain copy would still
 // include those tokens. Throws if the state cannot be copied.
-GGML_PAGED_API void settle_copy(llama_context & context, llama_seq_id from, llama_seq_id to);
+GGML_PAGED_API void copy_recurrent_state(llama_context & context, llama_seq_id from, llama_seq_id to);
 
 } // namespace ggml_paged

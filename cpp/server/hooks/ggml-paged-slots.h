@@ -93,7 +93,7 @@ public:
         at(to).mem.seq_rm(to, -1, -1);
         at(to).mem.seq_cp(from, to, -1, -1);
         for (llama_context * context : contexts()) {
-            settle_copy(*context, from, to);
+            copy_recurrent_state(*context, from, to);
         }
         at(to).prompt.tokens = at(from).prompt.tokens.clone();
         at(to).prompt.tokens.keep_first(tokens);

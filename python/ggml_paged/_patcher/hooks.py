@@ -128,7 +128,7 @@ LIBRARY_HOOKS = (
     Hook(
         "passed cells",
         "src/llama-kv-cache.cpp",
-        "    if (v_cells[0].paged && !other) ggml_paged::hooks::vacate(*v_cells[0].paged, sinfo.idxs[0]);",
+        "    if (v_cells[0].paged && !other) ggml_paged::hooks::purge_cells(*v_cells[0].paged, sinfo.idxs[0]);",
         within=(function("llama_kv_cache::apply_ubatch"),),
     ),
     Hook(

@@ -1,4 +1,4 @@
-#include "cpp/scheduler/runtime.h"
+#include "cpp/scheduler/kv_manager.h"
 
 #include "cpp/common/arithmetic.h"
 
@@ -11,7 +11,7 @@ Start start_from_index(const Tables & tables, const Request & request) {
     const int32_t block_size = tables.pool().block_size();
     // The last token is always computed, because its logits are needed.
     const int32_t max_blocks = (request.length() - 1) / block_size;
-    const std::vector<Location> locations = tables.prefixes().locate(request.text, max_blocks);
+    const std::vector<Location> locations = tables.prefixes().locate(request.prefix, max_blocks);
     const int32_t blocks = tables.prefixes().longest_resumable(locations);
     Start start;
     start.tokens = blocks * block_size;

@@ -20,12 +20,12 @@ struct Start {
 
 // The Planner sees the requests' KV only through this interface. SequenceManager implements it for the C API and the
 // engine, and cpp/server for llama-server's slots.
-class Runtime {
+class KvManager {
 public:
-    Runtime() = default;
-    Runtime(const Runtime &) = delete;
-    Runtime & operator=(const Runtime &) = delete;
-    virtual ~Runtime() = default;
+    KvManager() = default;
+    KvManager(const KvManager &) = delete;
+    KvManager & operator=(const KvManager &) = delete;
+    virtual ~KvManager() = default;
 
     // Returns the number of blocks that are free or cached.
     virtual int64_t available_blocks() const = 0;
