@@ -82,7 +82,7 @@ def test_a_refused_argument_is_named_and_changes_nothing(name, handles):
                 arguments = [ffi.NULL if i in pointers else argument for i, argument in enumerate(arguments)]
             ffi.buffer(scratch)[:] = bytes(ffi.sizeof(scratch))
             before, earlier_error = state(), replace_last_error()
-            status = FUNCTIONS[name](handle._pointer, *arguments)
+            status = FUNCTIONS[name](getattr(handle, "_driver", handle)._pointer, *arguments)
             assert status != lib.GGML_PAGED_INTERNAL, last_error()
             if status != lib.GGML_PAGED_OK:
                 assert last_error() not in ("", earlier_error)

@@ -86,14 +86,23 @@ target_link_libraries(attention PRIVATE ggml-paged::ggml-paged)
     assert_attends(tmp_path / "build" / "attention", shared=False)
 
 
-def test_a_patched_tree_configures_without_python_and_libllama_takes_in_all_our_sources(tmp_path):
+def test_a_patched_tree_configures_without_python_and_its_libraries_take_in_all_our_sources(tmp_path):
     """`make test-forks` builds such a tree."""
-    off = [f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TOOLS", "TESTS", "EXAMPLES", "APP")]
+    off = [
+        f"-DLLAMA_{part}=OFF" for part in ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "OPENSSL", "USE_PREBUILT_UI")
+    ]
     off += [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("Python", "Python3")]
     run("cmake", "-S", BUILD / "llama.cpp", "-B", tmp_path, "-G", "Unix Makefiles", *off)
-    linked = set(re.findall(r"cpp/\S+\.cpp(?=\.o)", (tmp_path / "src/CMakeFiles/llama.dir/link.txt").read_text()))
-    ours = {path.relative_to(ROOT).as_posix() for path in (ROOT / "cpp").rglob("*.cpp")}
-    assert linked == {name for name in ours if not name.startswith(("cpp/bench/", "cpp/engine/"))}
+
+    def linked(folder, target):
+        command = (tmp_path / folder / "CMakeFiles" / f"{target}.dir" / "link.txt").read_text()
+        return set(re.findall(r"(?<=/)cpp/\S+\.cpp(?=\.o)", command))
+
+    in_common, in_server = linked("common", "llama-common"), linked("tools/server", "server-context")
+    assert in_common == {"cpp/server/flags.cpp"}
+    assert in_server == {f"cpp/server/{name}.cpp" for name in ("request_fields", "setup", "tasks")}
+    ours = {path.relative_to(ROOT).as_posix() for path in (ROOT / "cpp").rglob("*.cpp")} - in_common - in_server
+    assert linked("src", "llama") == {name for name in ours if not name.startswith(("cpp/bench/", "cpp/engine/"))}
 
 
 @pytest.mark.parametrize("library", ["libggml-paged.so", "libggml-paged-engine.so", "libggml-paged.a"])
