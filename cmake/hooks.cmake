@@ -50,7 +50,8 @@ function(ggml_paged_add_program_sources)
     endif()
 endfunction()
 
-# A patched tree adds our folder before those libraries, so there the call waits for the end of its CMakeLists.txt.
+# A patched tree adds our folder before those libraries, so there the call is deferred to the end of llama.cpp's
+# top-level CMakeLists.txt.
 if(EXISTS ${PROJECT_SOURCE_DIR}/manifest.json)
     get_directory_property(parent PARENT_DIRECTORY)
     cmake_language(DEFER DIRECTORY ${parent} CALL ggml_paged_add_program_sources)
@@ -58,7 +59,7 @@ else()
     ggml_paged_add_program_sources()
 endif()
 
-# Every variant of the CPU back end is a target of that directory.
+# Every ggml-cpu variant is defined in ggml-base's directory, so one source property covers them all.
 if(TARGET ggml-base)
     set_property(SOURCE ${GGML_PAGED_LLAMA_TREE}/ggml/src/ggml-cpu/ggml-cpu.c TARGET_DIRECTORY ggml-base
         APPEND PROPERTY INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/cpp/llama/hooks)

@@ -1,4 +1,5 @@
-# Installs lib, include, and the packages for CMake and pkg-config. With llama.cpp also bin and share, as in the wheel.
+# Installs lib, include, and the packages for CMake and pkg-config. A build with llama.cpp also installs bin and share,
+# as the wheel does.
 
 set(cuda_libraries "")
 if(TARGET ggml-paged-cuda)

@@ -9,7 +9,8 @@
 #include <memory>
 #include <vector>
 
-// The C API's plan is a back end for one shape. It plans a batch once, and then computes that batch for each layer.
+// This is the back ends' base class, which C++ calls `Backend` (node.h) and the C API calls a plan. An instance serves
+// one shape. It plans a batch once, and then computes that batch for each layer.
 struct ggml_paged_plan {
     explicit ggml_paged_plan(const ggml_paged_plan_params & params);
     virtual ~ggml_paged_plan() = default;

@@ -1,5 +1,5 @@
-// A batch as every back end plans from it: each sequence's runs of cells, and the range of keys that each query attends
-// to.
+// This is the input of every back end's planning: each sequence's runs of cells, and the range of keys that each query
+// attends to.
 #pragma once
 
 #include "cpp/attention/operands.h"

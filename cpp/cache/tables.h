@@ -53,7 +53,7 @@ public:
     // Gives an empty `child` the first `length` tokens of `parent`. The fork may take one free or cached block.
     virtual void fork(int32_t parent, int32_t child, int32_t length) = 0;
 
-    // The runtime may add up here the time that it spends on choosing cells and on planning attention.
+    // The user of the tables may add to this total the time that it spends choosing cells and planning attention.
     mutable double planning_seconds = 0;
 
     ggml_paged_cache_stats stats() const;

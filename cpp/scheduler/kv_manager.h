@@ -45,7 +45,8 @@ public:
     // Releases the blocks of a running request that goes back to waiting, as on preemption.
     virtual void stop(Request & request) = 0;
 
-    // Evicts the KV that was kept for one request that is not running. Returns false if no such KV is left.
+    // Evicts the KV that was kept for one request that is not running: a finished request with `keep`, or in
+    // llama-server an idle or waiting slot. Returns false if no such KV is left.
     virtual bool evict_kept_request() = 0;
 };
 

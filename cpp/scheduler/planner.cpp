@@ -109,7 +109,8 @@ void Planner::try_admit_waiting() {
     }
 }
 
-// Admits waiting requests in order of rank, and stops at the first that does not fit. Admission never preempts.
+// Admits waiting requests in order of rank, and stops at the first that does not fit. This may evict kept KV, but any
+// preemption has already been done by preempt_for_priority.
 void Planner::admit_waiting() {
     int32_t skipped = 0;
     auto entry = waiting_.begin();
@@ -141,8 +142,8 @@ bool Planner::should_wait_for_prefix(const Request & request, const Start & star
 }
 
 // The whole prompt must fit, even though a step may compute only a chunk of it, because preempting a prefill half way
-// would waste its work. No earlier prompt still needs blocks beyond its grant, or it would have used up the token
-// budget. The watermark leaves blocks for the running requests to grow into.
+// would waste its work. Running prompts need no reserve: an unfinished prompt uses up the token budget, and then
+// nothing is admitted. The watermark leaves blocks for the running requests to grow into.
 bool Planner::can_admit(const Start & start) const {
     const int32_t watermark = running_.empty() ? 0 : watermark_blocks_;
     return start.has_sequence && start.blocks + watermark <= spare_blocks();

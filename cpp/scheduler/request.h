@@ -47,7 +47,7 @@ struct Request {
     int32_t priority = 0;
     int64_t parent = -1;
     bool keep = false;
-    bool share = true;         // If false, the request publishes in a private scope, only to resume after preemption.
+    bool share = true;         // If false, only this request can reuse its cached blocks, after a preemption.
     bool stops_at_max = false; // Scheduler::stop_after has set max_tokens, so reaching it counts as a stop.
 
     Rank rank{};

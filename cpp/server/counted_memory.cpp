@@ -48,12 +48,12 @@ void CountedMemory::release(int32_t slot) {
 }
 
 void CountedMemory::save_to_prompt_cache(int32_t slot) {
-    if (uses_prompt_cache(slot) && counts_[slot].computed > 0 && may_outlive_its_request(slot)) {
+    if (uses_prompt_cache(slot) && counts_[slot].computed > 0 && is_reusable(slot)) {
         slots_.save_to_prompt_cache(slot);
     }
 }
 
-void CountedMemory::evict(int32_t slot) {
+void CountedMemory::evict_slot(int32_t slot) {
     save_to_prompt_cache(slot);
     clear(slot);
 }
@@ -67,7 +67,7 @@ void CountedMemory::sync(int32_t slot) {
         const llama_pos last = llama_memory_seq_pos_max(llama_get_memory(slots_.contexts()[0]), slot);
         set_count(slot, {blocks_of(last + 1), 0});
     } else if (status.kv_tokens == 0 && status.phase == Slots::Phase::idle) {
-        // Clearing searches all the cells, so an empty slot is spared that.
+        // seq_rm scans every cell, so it is skipped for a slot that is already empty.
         if (counts_[slot].blocks > 0 || state.is_unclaimed) {
             clear(slot);
         }
@@ -109,7 +109,7 @@ int32_t CountedMemory::shareable_tokens(int32_t from, const Request & request) c
     return std::min({slots_.reusable_prefix(from, request.sequence), counts_[from].computed, request.length() - 1});
 }
 
-// The number of tokens is an estimate, until the server has seen what it can reuse.
+// `start.tokens` is an estimate, because llama-server decides what it reuses only when it starts on the prompt.
 Start CountedMemory::find_start(const Request & request) const {
     Start start;
     start.blocks = blocks_to_start(request) - counts_[request.sequence].blocks;
@@ -130,7 +130,11 @@ void CountedMemory::start(Request & request, const Start & start) {
 
 void CountedMemory::stop(Request & request) {
     const int32_t slot = request.sequence;
-    slots_.status(slot).phase == Slots::Phase::started ? evict(slot) : swap_out(slot);
+    if (slots_.status(slot).phase == Slots::Phase::started) {
+        evict_slot(slot);
+    } else {
+        swap_out(slot);
+    }
 }
 
 // Gives the slot the longest prefix that any slot or the prompt cache has. The server cuts that KV back to the prompt
@@ -166,7 +170,7 @@ void CountedMemory::on_prompt(int32_t slot) {
     counts_[slot].computed = 0;
 }
 
-// The server passes over an entry of which it would keep less than a quarter, so we must too.
+// llama-server ignores a prompt-cache entry if under a quarter of its tokens match, so this function does too.
 CachedPrompt CountedMemory::best_cached_prompt(int32_t slot) const {
     CachedPrompt best;
     for (const CachedPrompt & entry : slots_.cached_prompts(slot)) {
@@ -177,8 +181,8 @@ CachedPrompt CountedMemory::best_cached_prompt(int32_t slot) const {
     return best;
 }
 
-// Returns the most of the slot's first `tokens` after which every layer could resume. A sliding window or a recurrent
-// state may have moved past that point, and then only a checkpoint helps.
+// Returns the slot's longest prefix, of at most `tokens`, from which every layer can resume. A sliding window or a
+// recurrent state may have moved past that point, and then only a checkpoint helps.
 int32_t CountedMemory::resumable_length(int32_t slot, int32_t tokens) const {
     const llama_pos first = llama_memory_seq_pos_min(llama_get_memory(slots_.contexts()[0]), slot);
     if (can_resume(model_, first, slots_.position_after(slot, tokens))) {
@@ -200,7 +204,8 @@ bool CountedMemory::can_resume_from(const Slots::Checkpoint & checkpoint, int32_
 }
 
 // A saved sequence holds only the last window of a sliding-window layer, whether it comes from swap, the prompt cache,
-// a checkpoint or a file. The server may take it for more, and would then compute with keys missing.
+// a checkpoint or a file. llama-server may assume that earlier keys are there too, and would then compute with keys
+// missing.
 void CountedMemory::drop_incomplete_state(const Request & request) {
     const int32_t slot = request.sequence;
     const int32_t tokens = std::min(slots_.reusable_prefix(slot, slot), request.length() - 1);
@@ -222,8 +227,8 @@ bool CountedMemory::try_evict_for(int32_t slot, int32_t tokens) {
     return fits();
 }
 
-void CountedMemory::describe(ServerStats & stats) const {
-    SlotMemory::describe(stats);
+void CountedMemory::add_stats(ServerStats & stats) const {
+    SlotMemory::add_stats(stats);
     for (int32_t slot = 0; slot < slots_.count(); ++slot) {
         const SlotState & state = states_[slot];
         const bool runs = state.request != nullptr ? state.request->is_running() : state.task >= 0;

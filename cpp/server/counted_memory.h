@@ -16,12 +16,12 @@ class CountedMemory : public SlotMemory {
 public:
     CountedMemory(Slots & slots, const ServerSetup & setup, int32_t block_size);
 
-    void evict(int32_t slot) override;
+    void evict_slot(int32_t slot) override;
     void sync(int32_t slot) override;
     void on_prompt(int32_t slot) override;
     void on_end(int32_t slot) override;
     bool counts_shared_cells_twice() const override { return true; }
-    void describe(ServerStats & stats) const override;
+    void add_stats(ServerStats & stats) const override;
 
     int64_t available_blocks() const override { return blocks() - counted_blocks_; }
     int64_t blocks_for(const Request & request, int32_t tokens) const override;
@@ -32,7 +32,7 @@ public:
 private:
     struct Count {
         int64_t blocks = 0;
-        // This leaves out the tokens of the current step, which the server lists as soon as they are in the batch.
+        // This excludes the current batch's tokens, which Status::kv_tokens already includes.
         int32_t computed = 0;
     };
 

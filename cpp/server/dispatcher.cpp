@@ -24,11 +24,11 @@ std::string message_of(const std::exception & error) {
 } // namespace
 
 Dispatcher::Dispatcher(Slots & slots, const ServerSetup & setup)
-    : slots_(slots), setup_(setup), scheduler_(slots, setup), before_sleep_(slots.lasting_stats()) {
+    : slots_(slots), setup_(setup), scheduler_(slots, setup), before_sleep_(slots.persistent_stats()) {
     record_stats();
 }
 
-// The server does the same after a failure of its own between batches.
+// Runs `body`, and fails every slot's task if it throws, as llama-server does for its own errors between batches.
 template <typename Body>
 void Dispatcher::fail_all_on_error(const Body & body) {
     try {
@@ -158,7 +158,8 @@ void Dispatcher::prepare_slot_for(const Task & action, int32_t slot) {
     }
 }
 
-// These run before a waiting request can take their slots. An action whose slot is still busy is held again.
+// Held saves, restores and erasures run before a waiting request can take their slots. An action whose slot is still
+// busy is held again.
 void Dispatcher::run_slot_actions() {
     for (const Task & action : std::exchange(slot_actions_, {})) {
         slots_.run(action);
@@ -227,7 +228,7 @@ int32_t Dispatcher::choose_slot(const Task & task, const Scope & scope) const {
 void Dispatcher::record_stats() {
     if (setup_.reports_metrics) {
         latest_step_ = scheduler_.stats();
-        slots_.lasting_stats() = with_totals(latest_step_);
+        slots_.persistent_stats() = with_totals(latest_step_);
     }
 }
 

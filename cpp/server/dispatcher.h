@@ -27,8 +27,8 @@ public:
     // Launches the tasks that can have slots now, and sets every slot's budget for the next batch.
     void before_step();
 
-    // Answers every client with a 503 and writes the store. After its last step the server waits for its clients to
-    // leave, and may be killed before it unloads the model.
+    // Answers every client with a 503 and writes the store. This cannot wait for the destructor, because llama-server
+    // first waits for its clients to leave, and may be killed meanwhile.
     void shut_down();
 
     SlotScheduler & scheduler() { return scheduler_; }

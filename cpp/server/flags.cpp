@@ -93,7 +93,8 @@ std::vector<common_arg> options() {
         }
     };
     std::vector<common_arg> all = {
-        // libllama reads the variable. With set_env, a name that lacks LLAMA_ARG_ would be taken for its own negation.
+        // set_env is not used, because libllama reads LLAMA_KV_PAGED itself, and common_arg would also take a name
+        // without the LLAMA_ARG_ prefix for the variable of the --no- form.
         common_arg({"--kv-paged"}, {"--no-kv-paged"},
                    "keep the KV cache in blocks and use paged attention; implies --kv-unified and flash attention "
                    "(default: disabled)\n(env: LLAMA_KV_PAGED)",

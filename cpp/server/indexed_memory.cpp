@@ -39,7 +39,8 @@ Prefix IndexedMemory::held_prefix(int32_t slot) const {
     return prefix;
 }
 
-// The server takes a file's KV to have the adapters of the slot's last request, and drops the KV for any others.
+// llama-server assumes that restored KV was computed with the adapters of the slot's last request, and drops it for a
+// request with other adapters.
 void IndexedMemory::claim(int32_t slot, const Scope & scope) {
     const bool has_same_adapters = states_[slot].scope.adapters == scope.adapters;
     SlotMemory::claim(slot, scope);
@@ -49,7 +50,7 @@ void IndexedMemory::claim(int32_t slot, const Scope & scope) {
 }
 
 void IndexedMemory::publish_restored(int32_t slot) {
-    if (states_[slot].origin == SlotState::Origin::restored && may_outlive_its_request(slot)) {
+    if (states_[slot].origin == SlotState::Origin::restored && is_reusable(slot)) {
         const Prefix prefix = held_prefix(slot);
         tables_.prefixes().publish(slot, prefix, std::min(prefix.length(), tables_.length(slot)));
         has_published_restored_ = true;
@@ -98,8 +99,9 @@ void IndexedMemory::on_start(int32_t slot) {
     set_origin(request, origin);
 }
 
-// Restored KV is chosen only if it saves a block, or belongs to this very conversation. The first tokens of a chat
-// template are no reason to keep a whole chat out of the store.
+// Chooses between KV that was restored from a file and computed KV. Restored KV keeps the request out of the store, so
+// it must save a whole block, and not just the first tokens of a chat template. One token is enough if the prompt
+// continues at least a quarter of the restored slot.
 SlotState::Origin IndexedMemory::better_origin(const Request & request) const {
     const int32_t slot = request.sequence;
     const SlotState & state = states_[slot];
@@ -183,8 +185,8 @@ void IndexedMemory::note_token_seconds(double seconds) {
     tables_.prefixes().swap()->note_token_seconds(seconds);
 }
 
-// Shifted KV may have gaps in its blocks. If it is alone in the pool, all the available blocks are enough, because with
-// no cached block left any free cell will do.
+// A shifted sequence may have gaps in its blocks. If it is the only sequence, it never needs more than the available
+// blocks, because the pool fills the gaps once no cached block is left.
 int64_t IndexedMemory::blocks_for(const Request & request, int32_t tokens) const {
     const int32_t slot = request.sequence;
     const int64_t blocks = tables_.pool().blocks_to_append(tables_.tail(slot), tokens);
@@ -238,7 +240,8 @@ void IndexedMemory::start(Request & request, const Start & start) {
 void IndexedMemory::stop(Request & request) {
     const int32_t slot = request.sequence;
     if (is_shifted(slot)) {
-        // A private request is purged now, because after a shift its tokens no longer name what it has published.
+        // A private request is purged now, because after a shift its tokens no longer match the keys of its published
+        // blocks.
         if (!states_[slot].scope.shares) {
             tables_.prefixes().purge(request.prefix, slot);
         }
@@ -251,8 +254,8 @@ void IndexedMemory::stop(Request & request) {
     }
 }
 
-void IndexedMemory::describe(ServerStats & stats) const {
-    SlotMemory::describe(stats);
+void IndexedMemory::add_stats(ServerStats & stats) const {
+    SlotMemory::add_stats(stats);
     std::vector<ggml_paged_run> runs;
     for (int32_t slot = 0; slot < slots_.count(); ++slot) {
         if (states_[slot].request != nullptr && states_[slot].request->is_running()) {

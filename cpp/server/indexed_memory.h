@@ -24,7 +24,7 @@ public:
     void evict_until_free(int64_t blocks) override;
     void note_token_seconds(double seconds) override;
     void save() override;
-    void describe(ServerStats & stats) const override;
+    void add_stats(ServerStats & stats) const override;
 
     int64_t available_blocks() const override { return tables_.pool().available_blocks(); }
     int64_t blocks_for(const Request & request, int32_t tokens) const override;

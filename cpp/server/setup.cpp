@@ -42,7 +42,8 @@ std::string kv_settings(const common_params & params) {
     return text.str();
 }
 
-// With default flags the key is the engine's, so that the server and the engine can share a store.
+// With default flags the model id equals the one that the engine computes, so that the server and the engine can share
+// a store.
 std::string model_id(const common_params & params, const llama_context & context, bool exact) {
     std::string kv = ggml_type_name(params.cache_type_k);
     kv += params.cache_type_v != params.cache_type_k ? std::string("/") + ggml_type_name(params.cache_type_v) : "";

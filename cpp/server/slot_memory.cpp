@@ -33,11 +33,10 @@ int64_t SlotMemory::blocks_of(int32_t tokens) const {
 }
 
 bool SlotMemory::may_reuse(int32_t slot, const Scope & scope) const {
-    return scope.shares && may_outlive_its_request(slot) &&
-           (states_[slot].is_unclaimed || states_[slot].scope == scope);
+    return scope.shares && is_reusable(slot) && (states_[slot].is_unclaimed || states_[slot].scope == scope);
 }
 
-bool SlotMemory::may_outlive_its_request(int32_t slot) const {
+bool SlotMemory::is_reusable(int32_t slot) const {
     return !exact_ || states_[slot].origin == SlotState::Origin::computed;
 }
 
@@ -120,7 +119,7 @@ bool SlotMemory::evict_kept_request() {
         if (saves_slots_ && states_[*slot].scope.shares) {
             swap_out_idle(*slot);
         } else {
-            evict(*slot);
+            evict_slot(*slot);
         }
         return true;
     }
@@ -128,7 +127,7 @@ bool SlotMemory::evict_kept_request() {
         if (states_[*slot].origin == SlotState::Origin::restored) {
             swap_out(*slot);
         } else {
-            evict(*slot);
+            evict_slot(*slot);
         }
         return true;
     }
@@ -151,7 +150,7 @@ void SlotMemory::swap_out_idle(int32_t slot) {
     }
 }
 
-void SlotMemory::describe(ServerStats & stats) const {
+void SlotMemory::add_stats(ServerStats & stats) const {
     stats.blocks = blocks_;
     stats.block_size = block_size_;
     stats.swap_bytes = swapped_bytes_;

@@ -14,7 +14,8 @@ struct SlotState {
     enum class Origin : uint8_t { computed, restored, shifted };
 
     int task = -1;
-    // The slot's task takes a copy of this task's prompt, whose KV has this origin.
+    // With n > 1, `parent` is the task whose prompt this slot copies, and `parent_origin` is the origin of that
+    // prompt's KV.
     int parent = -1;
     Origin parent_origin = Origin::computed;
     // This is null while the planner does not schedule the task.
@@ -44,13 +45,13 @@ public:
 
     // True if the slot's KV must be dropped when its request ends. A private request's KV stays only if it may be
     // saved.
-    bool leaves_no_trace(int32_t slot) const { return !states_[slot].scope.shares && !saves_slots_; }
+    bool must_clear_on_end(int32_t slot) const { return !states_[slot].scope.shares && !saves_slots_; }
 
     // Gives KV that was restored from a file to the scope of the first request that takes the slot.
     virtual void claim(int32_t slot, const Scope & scope);
 
     // Empties a slot that is not running, and keeps its KV for later requests if that is possible.
-    virtual void evict(int32_t slot) { clear(slot); }
+    virtual void evict_slot(int32_t slot) { clear(slot); }
 
     // Empties the slot, and makes the server forget its tokens.
     void clear(int32_t slot);
@@ -61,13 +62,13 @@ public:
     // Takes note of what the server has done to the slot, and sets a running request's `computed`.
     virtual void sync(int32_t slot) = 0;
 
-    // The slot's request has been added to the planner.
+    // The SlotScheduler calls this when the slot's request has been added to the planner.
     virtual void on_start(int32_t /*slot*/) {}
 
-    // The server is about to look at the request's prompt.
+    // The SlotScheduler calls this when the server is about to look at the request's prompt.
     virtual void on_prompt(int32_t /*slot*/) {}
 
-    // The request has ended, or its client has gone.
+    // The SlotScheduler calls this when the request has ended, or its client has gone.
     virtual void on_end(int32_t /*slot*/) {}
 
     // Empties an idle slot's cells, and leaves no copy. The server still lists the slot's tokens.
@@ -84,14 +85,14 @@ public:
 
     // Writes the indexed prefixes to the store, if there is one.
     virtual void save() {}
-    virtual void describe(ServerStats & stats) const;
+    virtual void add_stats(ServerStats & stats) const;
 
     int32_t drafts_of(const Request & request) const override { return slots_.max_drafts(request.sequence); }
     bool evict_kept_request() override;
 
 protected:
     // False in exact mode for shifted or restored KV, because recomputing it might give other bits.
-    bool may_outlive_its_request(int32_t slot) const;
+    bool is_reusable(int32_t slot) const;
 
     // Frees the slot's cells in every context.
     virtual void release(int32_t slot) = 0;

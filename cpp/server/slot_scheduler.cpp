@@ -34,7 +34,7 @@ Prefix prefix_in(const Scope & scope, bool is_restored) {
 }
 
 SlotScheduler::SlotScheduler(Slots & slots, const ServerSetup & setup)
-    : slots_(slots), context_(*slots.contexts()[0]), memory_(memory_for(slots, setup)), awaits_parent_(slots.count()) {
+    : slots_(slots), context_(*slots.contexts()[0]), memory_(memory_for(slots, setup)), is_unplanned_(slots.count()) {
     ggml_paged_scheduler_params params;
     ggml_paged_scheduler_defaults(&params, sizeof(params));
     params.batch_tokens = static_cast<int32_t>(llama_n_batch(&context_));
@@ -73,7 +73,7 @@ void SlotScheduler::update(int32_t slot) {
         begin(slot, status);
         status = slots_.status(slot);
     }
-    if (awaits_parent_[slot] && status.phase != Phase::awaits_parent) {
+    if (is_unplanned_[slot] && status.phase != Phase::awaits_parent) {
         add_request(slot, status);
     }
     if (state.request != nullptr && state.request->is_running()) {
@@ -91,18 +91,18 @@ void SlotScheduler::begin(int32_t slot, const Slots::Status & status) {
     if (status.kv_tokens == 0 || status.phase > Phase::started) {
         memory_->clear(slot); // The server has dropped the old tokens as it launched the task.
     } else if (status.phase == Phase::awaits_parent || !may_reuse(slot, task.scope)) {
-        memory_->evict(slot);
+        memory_->evict_slot(slot);
     }
     state.task = status.task;
     state.parent = task.parent;
     state.scope = task.scope;
     state.is_unclaimed = false;
-    awaits_parent_[slot] = true;
+    is_unplanned_[slot] = true;
 }
 
 // An answer that has forked from its parent's prompt holds blocks already, so it starts as running.
 void SlotScheduler::add_request(int32_t slot, const Slots::Status & status) {
-    awaits_parent_[slot] = false;
+    is_unplanned_[slot] = false;
     SlotTask task = slots_.task(slot);
     if (task.prompt.empty()) {
         return;
@@ -123,7 +123,8 @@ void SlotScheduler::add_request(int32_t slot, const Slots::Status & status) {
     memory_->on_start(slot);
 }
 
-// After a context shift the request's tokens are wrong, but their number is right, and only the number is used.
+// After a context shift the request's token ids are stale. That is harmless, because only their count is used from then
+// on.
 void SlotScheduler::append_new_tokens(Request & request, const Slots::Status & status) {
     std::vector<int32_t> & tokens = request.prefix.tokens;
     const int32_t length = status.kv_tokens + status.pending_tokens;
@@ -145,11 +146,11 @@ void SlotScheduler::end(int32_t slot, const Slots::Status & status) {
         memory_->on_end(slot);
         planner_->remove(*std::exchange(state.request, nullptr));
     }
-    if (status.task < 0 && memory_->leaves_no_trace(slot)) {
+    if (status.task < 0 && memory_->must_clear_on_end(slot)) {
         memory_->clear(slot);
     }
     state.task = -1;
-    awaits_parent_[slot] = false;
+    is_unplanned_[slot] = false;
     memory_->sync(slot);
 }
 
@@ -172,7 +173,7 @@ void SlotScheduler::before_launch(int32_t slot, const Scope & scope) {
         memory_->claim(slot, scope);
     }
     if (!may_reuse(slot, scope)) {
-        memory_->evict(slot);
+        memory_->evict_slot(slot);
     }
 }
 
@@ -182,7 +183,7 @@ void SlotScheduler::plan() {
     recomputes_.clear();
     for (int32_t slot = 0; slot < slots_.count(); ++slot) {
         SlotBudget budget;
-        budget.waits = memory_->state(slot).request != nullptr || awaits_parent_[slot];
+        budget.waits = memory_->state(slot).request != nullptr || is_unplanned_[slot];
         slots_.set_budget(slot, budget);
     }
     const std::vector<Planner::Grant> & grants = planner_->plan();
@@ -246,7 +247,7 @@ void SlotScheduler::before_save(int32_t slot) {
 }
 
 void SlotScheduler::before_restore(int32_t slot, int32_t tokens) {
-    memory_->evict(slot);
+    memory_->evict_slot(slot);
     planner_->preempt_until_available(memory_->blocks_of(tokens));
     memory_->evict_until_free(memory_->blocks_of(tokens));
     memory_->state(slot).origin = SlotState::Origin::restored;
@@ -265,7 +266,7 @@ void SlotScheduler::save_store() {
 
 ServerStats SlotScheduler::stats() const {
     ServerStats stats;
-    memory_->describe(stats);
+    memory_->add_stats(stats);
     stats.running = static_cast<int64_t>(planner_->running().size());
     stats.peak_running = peak_running_;
     stats.waiting = static_cast<int64_t>(planner_->waiting().size());

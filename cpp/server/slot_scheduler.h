@@ -1,6 +1,6 @@
-// Runs the one Planner over llama-server's slots. The server still builds its batches and samples. Before each step we
-// read what has become of the slots, and give each a budget. A slot with no budget stands still, and keeps its sampler
-// and its client.
+// Runs the Planner of cpp/scheduler over llama-server's slots. The server still builds its batches and samples. Before
+// each step we read what has become of the slots, and give each a budget. The server skips a slot whose budget has
+// `waits` set, and that slot keeps its sampler and its client.
 #pragma once
 
 #include "cpp/cache/prefix/prefix.h"
@@ -78,7 +78,7 @@ private:
     llama_context & context_;
     std::unique_ptr<SlotMemory> memory_;
     std::unique_ptr<Planner> planner_;
-    std::vector<bool> awaits_parent_; // [slot]
+    std::vector<bool> is_unplanned_; // [slot] True from a task's launch until the planner has its request.
     std::vector<Recompute> recomputes_;
     int64_t peak_running_ = 0;
     int64_t recomputed_tokens_ = 0;

@@ -59,7 +59,7 @@ public:
     // Returns how many of the first tokens that the slot holds are also those of the task's prompt.
     virtual int32_t common_prefix(int32_t slot, const Task & task) const = 0;
 
-    // Hands a task that was held back to the server, which offers it to Dispatcher::intercepts again.
+    // Gives a held task back to llama-server, which offers it to Dispatcher::intercepts again.
     virtual void run(const Task & task) = 0;
 
     // Answers a task's client with status 503 if `is_temporary`, and otherwise with 500.
@@ -71,7 +71,7 @@ public:
     virtual SlotTask task(int32_t slot) const = 0;
     virtual int32_t context_size(int32_t slot) const = 0;
 
-    // Returns one of the slot's `kv_tokens`, or for a later index the first pending token.
+    // Returns the slot's token at `index`, or the last sampled token if `index` is `kv_tokens` or more.
     virtual int32_t token(int32_t slot, int32_t index) const = 0;
 
     // Returns the position that follows the slot's first `tokens`. With images under M-RoPE the two numbers differ.
@@ -120,7 +120,7 @@ public:
     virtual PromptCounts prompt_counts() const = 0;
 
     // The server keeps these while it sleeps, when the model is unloaded and the policy's objects are destroyed.
-    virtual ServerStats & lasting_stats() = 0;
+    virtual ServerStats & persistent_stats() = 0;
 };
 
 } // namespace ggml_paged

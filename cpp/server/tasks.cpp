@@ -72,7 +72,7 @@ server_task take_original(const Task & task) {
     return original;
 }
 
-// An activated LoRA is left out of the scope, because the server itself knows which tokens it has touched.
+// An activated LoRA is left out of the scope, because llama-server itself tracks which tokens that adapter applies to.
 Scope scope_of(const server_task & task, const Adapters & adapters, const AdapterFingerprints & fingerprints) {
     Scope scope{"", task.params.paged.salt, task.params.cache_prompt && !task.need_embd()};
     for (const common_adapter_lora_info & adapter : adapters) {

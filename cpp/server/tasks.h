@@ -62,7 +62,7 @@ struct SlotTask {
     std::vector<int32_t> prompt;
     Scope scope;
     RequestOptions options;
-    int parent = -1; // The task takes a copy of this task's prompt, as one of a request's `n` answers.
+    int parent = -1; // With n > 1, this is the id of the task whose prompt is copied.
 };
 
 // An entry of the server's own prompt cache (--cache-ram), compared with a task's prompt.

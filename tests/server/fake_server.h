@@ -117,7 +117,7 @@ public:
     void clear(int32_t id) override { slots_[id].tokens.clear(); }
     void fail(int32_t, const std::string & message) override { fail_all(message); }
     void fail_all(const std::string & message) override { check_that(false, message.c_str(), __FILE__, __LINE__); }
-    ServerStats & lasting_stats() override { return lasting_stats_; }
+    ServerStats & persistent_stats() override { return persistent_stats_; }
     PromptCounts prompt_counts() const override { return {}; }
 
     // This server takes no checkpoints and has no prompt cache, like one with --cache-ram 0 on a plain model.
@@ -229,7 +229,7 @@ private:
 
     std::vector<Slot> slots_;
     std::vector<Token> batch_;
-    ServerStats lasting_stats_;
+    ServerStats persistent_stats_;
     int next_id_ = 0;
     int64_t steps_ = 0;
 };

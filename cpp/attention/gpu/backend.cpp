@@ -40,11 +40,7 @@ std::optional<Kernel> kernel_named(const char * name) {
 
 bool environment_prefers_plain() {
     const char * name = std::getenv("GGML_PAGED_KERNEL");
-    if (name == nullptr || !is_cuda_kernel(name)) {
-        ggml_paged::choose_kernel(nullptr, Shape{}); // This throws if the name is not a CPU kernel's either.
-        return false;
-    }
-    return kernel_named(name) == Kernel::plain;
+    return name != nullptr && std::string_view(name) == cuda_plain_kernel;
 }
 
 void warn_of_plain(const Arguments & a, const std::string & reason) {

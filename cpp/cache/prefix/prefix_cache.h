@@ -32,7 +32,8 @@ public:
     // first missing block, because no later block could be used.
     std::vector<Location> locate(const Prefix & prefix, int32_t blocks) const;
 
-    // True if every block that the token after the first `blocks` attends to is in the pool or swapped out.
+    // True if decoding can resume after `blocks` blocks: every block that the next token attends to is in the pool or
+    // swapped out.
     bool can_resume(const std::vector<Location> & locations, int32_t blocks) const;
 
     // Returns the largest number of blocks for which can_resume is true.

@@ -154,7 +154,7 @@ void Swap::save(std::vector<const Node *> nodes) {
     for (int64_t bytes_left = params_.store_bytes; saved < nodes.size(); ++saved) {
         const Node & node = *nodes[saved];
         bytes_left -= store_->file_bytes(node.whole_key_bytes);
-        if (bytes_left < 0 && saved > 0) { // A store that is too small for one block gets the write's warning.
+        if (bytes_left < 0 && saved > 0) { // The first block is always tried, so that too small a store warns.
             break;
         }
         if (store_->touch(node.hash)) {

@@ -35,7 +35,7 @@ ggml_backend_buffer_type * kv_buffer_type(ggml_backend_buffer_type * stock);
 // Gives each KV cache of a new context its pool. Returns null if the paged path is off.
 std::shared_ptr<PagedContext> attach(llama_context & context);
 
-// Logs which layers run the op, as the first graph has shown. Throws if exact mode cannot keep its promise.
+// Logs which layers of the first graph run the op. In exact mode, throws if any layer keeps stock attention.
 void report(const llama_model & model, const PagedContext & paged);
 
 // These keep the pool's reference counts. llama_kv_cells calls each just before it changes.
@@ -73,12 +73,12 @@ std::vector<SlotInfo> slot_infos(std::vector<Cells> placed) {
     return infos;
 }
 
-// Splits the batch again if one micro-batch would overwrite the snapshots with which an earlier one rolls back its
+// Splits the batch again if one micro-batch would move a recurrent state away from the snapshots that roll back its
 // drafts. `max_tokens` and `sequential` are the arguments with which `ubatches` were made.
 void keep_rollback_snapshots(llama_memory_recurrent & memory, llama_batch_allocr & batch,
                              std::vector<llama_ubatch> & ubatches, uint32_t max_tokens, bool sequential);
 
-// These give the sequence its own copy of the shared cells that are about to shift. They return false if none is free.
+// These copy the shared cells that the sequence is about to shift. They return false if too few cells are free.
 bool before_seq_add(llama_memory_i * memory, int32_t sequence, int32_t begin, int32_t end, int32_t delta);
 bool before_seq_div(llama_memory_i * memory, int32_t sequence, int32_t begin, int32_t end, int divisor);
 

@@ -27,7 +27,7 @@ std::vector<llama_kv_cache *> caches_of(llama_memory_i & memory);
 
 } // namespace ggml_paged
 
-// The patcher makes this struct a friend of llama_kv_cache. Only the cache knows these values for certain: the model's
+// The patcher makes this struct a friend of llama_kv_cache. The window is read from the cache: the model's
 // hyperparameters may say otherwise.
 struct ggml_paged_cache_access {
     static ggml_paged::Window window(const llama_kv_cache & cache) { return {cache.n_swa, cache.swa_type}; }

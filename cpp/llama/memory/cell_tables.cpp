@@ -94,7 +94,8 @@ void CellTables::purge_cells(const hooks::Cells & chosen) {
         for (uint32_t i = 0; attention_window_.slides() && i < (cell % block_size == 0 ? block_size : 1); ++i) {
             remove_expired(cell + i);
         }
-        // A restored cell has no owner if its sequences lay past the saving context's n_seq_max.
+        // A restored cell belongs to no sequence if all its sequence ids were n_seq_max or more in the context that
+        // saved it.
         if (!cells_.is_empty(cell) && pool_.references(static_cast<int32_t>(cell)) == 0) {
             cells_.rm(cell);
         }

@@ -42,11 +42,11 @@ int64_t tokens_that_fit(const llama_model & model, ggml_type type, int32_t batch
             const double spare = static_cast<double>(available_host_bytes()) - mapped_weight_bytes(model);
             tokens = std::min(tokens, spare / 2 / bytes);
         } else {
-            // A layer on stock attention needs a mask over the whole pool.
             constexpr double headroom = 1 << 30;
             size_t free = 0;
             size_t total = 0;
             ggml_backend_dev_memory(device, &free, &total);
+            // Each token also takes 2 * batch_tokens bytes of the f16 mask that a layer on stock attention needs.
             tokens = std::min(tokens, (0.9 * static_cast<double>(free) - headroom) / (bytes + 2.0 * batch_tokens));
         }
     }

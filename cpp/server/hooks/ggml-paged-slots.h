@@ -27,7 +27,7 @@ public:
     void set_budget(int32_t id, const SlotBudget & budget) override { at(id).paged = budget; }
     void clear(int32_t id) override { at(id).prompt.clear(); }
     void fail_all(const std::string & message) override { impl_.abort_all_slots(message); }
-    ServerStats & lasting_stats() override { return impl_.metrics.paged; }
+    ServerStats & persistent_stats() override { return impl_.metrics.paged; }
 
     std::vector<llama_context *> contexts() const override {
         return impl_.ctx_dft != nullptr ? std::vector{impl_.ctx_tgt, impl_.ctx_dft} : std::vector{impl_.ctx_tgt};
