@@ -4,6 +4,11 @@
 
 #include <server-task.h>
 
+// Newer trees define server_prompt_cache here.
+#if __has_include(<server-slot-sched.h>)
+#include <server-slot-sched.h>
+#endif
+
 namespace ggml_paged {
 namespace {
 
