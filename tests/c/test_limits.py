@@ -37,7 +37,7 @@ CALLS = {
     "engine.generate('a', n=10**9)": "n is 1000000000 but must be from 1 to 4096",
     "engine.generate('a', stop=['b'] * 1000)": "stop strings is 1000 but must be from 0 to 64",
     "engine.generate('a', grammar='a' * 10**8)": "grammar's length is 100000000 but must be from 1 to 1048576",
-    "engine.beam_search('a', 10**9)": "width to 1024",
+    "engine.beam_search('a', 10**9)": "width at most 1024",
     "engine.tokenize('a' * 10**8)": f"100000000 bytes is past the limit of {64 << 20}",
 }
 

@@ -22,7 +22,13 @@ class StockMode:
         return " ".join(self.flags)
 
     def engine(
-        self, model: Path, kv_tokens: int, max_sequences: int, threads: int | None, gpu_layers: int | None = None
+        self,
+        model: Path,
+        kv_tokens: int,
+        max_sequences: int,
+        threads: int | None,
+        gpu_layers: int | None = None,
+        kv_type: str = "f16",
     ) -> Engine:
         return Engine(
             model,
@@ -33,6 +39,7 @@ class StockMode:
             flash_attention=self.flash,
             kv_unified=self.unified,
             gpu_layers=gpu_layers,
+            kv_type=kv_type,
         )
 
 

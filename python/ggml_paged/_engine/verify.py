@@ -176,10 +176,15 @@ def verify(
             reference.tokens = _generate(engine, reference, f"Stock, {REFERENCE_MODE}", reference.record)
 
         among_stock = _Comparison(reference)
-        # Exact mode's rounding matches no batch size of stock's, so the tolerance then covers a change of batch too.
-        for mode, at_once in [(mode, sequences) for mode in OTHER_MODES] + ([(REFERENCE_MODE, 1)] if exact else []):
-            with mode.engine(model, ample_tokens, at_once, threads, gpu_layers) as engine:
+        for mode in OTHER_MODES:
+            with mode.engine(model, ample_tokens, sequences, threads, gpu_layers) as engine:
                 _generate(engine, reference, f"Stock, {mode}", among_stock, forced=True)
+        if exact:
+            # Exact mode's matmuls add in another order than stock's, so a few keys and values round to the other f16
+            # neighbour. The modes above share one matmul and miss that effect, so this run measures f16's rounding.
+            one_sequence = kv_tokens_for(1, max(lengths) + new_tokens)
+            with REFERENCE_MODE.engine(model, one_sequence, 1, threads, gpu_layers, kv_type="f32") as engine:
+                _generate(engine, reference, f"Stock, {REFERENCE_MODE}, f32 KV", among_stock, forced=True)
         tolerance = max(2 * among_stock.largest, TOLERANCE_FLOOR)
 
         longest = max(map(len, reference.prompts)) + new_tokens
