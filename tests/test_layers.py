@@ -53,6 +53,7 @@ INCLUDE_FOLDERS = {
     **{LLAMA_CPP / folder: "programs" for folder in ("common", "tools/server", "tools/mtmd")},
 }
 SYSTEM_HEADER = r"sys/.*|linux/.*|(unistd|fcntl|dirent|dlfcn|pthread|sched|signal|windows)\.h"
+TYPE_DEFINITION = r"^(?:struct|class|enum class) (?:GGML_PAGED_API |alignas\(\w+\) )?(\w+)[^;<\n]*\{"
 
 # A subpackage or module of the Python package may import those before it.
 PYTHON_LAYERS = ["_errors", "_paths", "_progress", "_patcher", "_server", "_bindings", "_models", "_engine"]
@@ -120,6 +121,21 @@ def test_the_cache_and_the_scheduler_do_not_reach_ggml_through_common():
     assert with_ggml
     texts = {path: path.read_text("utf-8") for path in sources("cpp/cache", "cpp/scheduler")}
     assert [path for path, text in texts.items() if any(name in text for name in with_ggml)] == []
+
+
+def test_no_two_types_share_a_name():
+    """A patched tree links all layers into one library, where the linker would mix up the two types' templates."""
+    names = Counter()
+    for path in sources("cpp", "cuda"):
+        text = re.sub(
+            r"^namespace \{$.*?^\} // namespace$", "", path.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL
+        )
+        namespace = re.search(r"^namespace (\S+) \{$", text, re.MULTILINE)
+        if namespace and path.stem not in ("avx2", "avx512", "neon"):  # Each of those stands in for portable.h.
+            found = re.findall(TYPE_DEFINITION, text, re.MULTILINE)
+            names.update(f"{namespace[1]}::{name}" for name in set(found))
+    assert names["ggml_paged::Pool"] == 1
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_no_folder_is_crowded():

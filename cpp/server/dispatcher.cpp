@@ -38,11 +38,11 @@ void Dispatcher::fail_all_on_error(const Body & body) {
     }
 }
 
-bool Dispatcher::intercepts(const Task & task, bool is_computing) {
+bool Dispatcher::intercepts(const PendingTask & task, bool is_computing) {
     if (is_launching_) {
         return false;
     }
-    if (task.kind == Task::Kind::inference) {
+    if (task.kind == PendingTask::Kind::inference) {
         return true;
     }
     if (is_computing) {
@@ -57,7 +57,7 @@ bool Dispatcher::intercepts(const Task & task, bool is_computing) {
     return false;
 }
 
-void Dispatcher::hold(Task task) {
+void Dispatcher::hold(PendingTask task) {
     if (task.is_slot_action()) {
         slot_actions_.push_back(std::move(task));
     } else if (task.is_first_prompt && is_queue_full()) { // A request is accepted or refused with all its prompts.
@@ -85,7 +85,7 @@ void Dispatcher::before_step() {
 
 void Dispatcher::shut_down() {
     const auto refuse = [&](int task) { slots_.refuse(task, "the server is shutting down", true); };
-    for (const Task & action : slot_actions_) {
+    for (const PendingTask & action : slot_actions_) {
         refuse(action.id);
     }
     for (const auto & [rank, task] : queue_) {
@@ -113,7 +113,7 @@ bool Dispatcher::is_queue_full() const {
     return over_limit >= 0 && over_limit >= idle_slots();
 }
 
-void Dispatcher::enqueue(Task task) {
+void Dispatcher::enqueue(PendingTask task) {
     task.options.arrival = scheduler_.arrival(task.options.priority);
     task.allows_sharing = !setup_.options.requires_salt || !task.options.salt.empty();
     task.allows_cache_reuse = !setup_.exact; // It would give a prompt KV that was computed at other positions.
@@ -122,25 +122,25 @@ void Dispatcher::enqueue(Task task) {
     queue_.emplace(rank, std::move(task));
 }
 
-Task Dispatcher::dequeue(int id) {
-    Task task = std::move(queue_.extract(ranks_.at(id)).mapped());
+PendingTask Dispatcher::dequeue(int id) {
+    PendingTask task = std::move(queue_.extract(ranks_.at(id)).mapped());
     ranks_.erase(id);
     return task;
 }
 
 void Dispatcher::cancel(int id) {
-    slot_actions_.remove_if([&](const Task & action) { return action.id == id; });
+    slot_actions_.remove_if([&](const PendingTask & action) { return action.id == id; });
     if (ranks_.count(id) > 0) {
         dequeue(id);
     }
 }
 
-void Dispatcher::prepare_for(const Task & task) {
-    if (task.kind == Task::Kind::cancel) {
+void Dispatcher::prepare_for(const PendingTask & task) {
+    if (task.kind == PendingTask::Kind::cancel) {
         cancel(task.cancelled_id);
-    } else if (task.kind != Task::Kind::next_step) {
+    } else if (task.kind != PendingTask::Kind::next_step) {
         scheduler_.update(); // A task of a kind that we do not know may take a slot by itself.
-        if (task.kind == Task::Kind::metrics) {
+        if (task.kind == PendingTask::Kind::metrics) {
             record_stats();
         } else if (task.is_slot_action() && task.slot) {
             prepare_slot_for(task, *task.slot);
@@ -148,10 +148,10 @@ void Dispatcher::prepare_for(const Task & task) {
     }
 }
 
-void Dispatcher::prepare_slot_for(const Task & action, int32_t slot) {
-    if (action.kind == Task::Kind::restore_slot) {
+void Dispatcher::prepare_slot_for(const PendingTask & action, int32_t slot) {
+    if (action.kind == PendingTask::Kind::restore_slot) {
         scheduler_.before_restore(slot, tokens_in_slot_file(action.file, slots_.context_size(slot)));
-    } else if (action.kind == Task::Kind::save_slot) {
+    } else if (action.kind == PendingTask::Kind::save_slot) {
         scheduler_.before_save(slot);
     } else {
         scheduler_.before_erase(slot);
@@ -161,7 +161,7 @@ void Dispatcher::prepare_slot_for(const Task & action, int32_t slot) {
 // Held saves, restores and erasures run before a waiting request can take their slots. An action whose slot is still
 // busy is held again.
 void Dispatcher::run_slot_actions() {
-    for (const Task & action : std::exchange(slot_actions_, {})) {
+    for (const PendingTask & action : std::exchange(slot_actions_, {})) {
         slots_.run(action);
     }
 }
@@ -172,7 +172,7 @@ bool Dispatcher::launch_waiting() {
     bool launched = false;
     int32_t idle = queue_.empty() ? 0 : idle_slots();
     for (auto entry = queue_.begin(); entry != queue_.end() && idle > 0;) {
-        const Task & next = (entry++)->second;
+        const PendingTask & next = (entry++)->second;
         if (next.slot && is_busy(*next.slot)) {
             continue;
         }
@@ -187,7 +187,7 @@ bool Dispatcher::launch_waiting() {
 }
 
 // A task that cannot be launched fails alone.
-void Dispatcher::launch(Task task) {
+void Dispatcher::launch(PendingTask task) {
     try {
         Scope scope = slots_.scope(task);
         scope.shares = scope.shares && task.allows_sharing;
@@ -204,7 +204,7 @@ void Dispatcher::launch(Task task) {
 
 // As stock does, this prefers the slot with the most similar prompt, then an empty slot, then the least recently used.
 // Prompts of other scopes are not compared, because the choice would tell the client something about them.
-int32_t Dispatcher::choose_slot(const Task & task, const Scope & scope) const {
+int32_t Dispatcher::choose_slot(const PendingTask & task, const Scope & scope) const {
     const float threshold = setup_.slot_similarity;
     int32_t best = -1;
     std::tuple<int32_t, bool, int64_t> best_score;

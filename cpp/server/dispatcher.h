@@ -19,10 +19,10 @@ public:
     // The server offers every task here before it handles it. If the result is true, the caller must pass the task to
     // `hold`; otherwise the slots are now ready for the server to handle it. While `is_computing`, a batch is under way
     // and only the queue may change.
-    bool intercepts(const Task & task, bool is_computing);
+    bool intercepts(const PendingTask & task, bool is_computing);
 
     // Keeps a task until it can run, or refuses it if the queue is full.
-    void hold(Task task);
+    void hold(PendingTask task);
 
     // Launches the tasks that can have slots now, and sets every slot's budget for the next batch.
     void before_step();
@@ -44,15 +44,15 @@ private:
     bool is_busy(int32_t slot) const { return slots_.status(slot).phase != Slots::Phase::idle; }
     int32_t idle_slots() const;
     bool is_queue_full() const;
-    void enqueue(Task task);
-    Task dequeue(int id);
+    void enqueue(PendingTask task);
+    PendingTask dequeue(int id);
     void cancel(int id);
-    void prepare_for(const Task & task);
-    void prepare_slot_for(const Task & action, int32_t slot);
+    void prepare_for(const PendingTask & task);
+    void prepare_slot_for(const PendingTask & action, int32_t slot);
     void run_slot_actions();
     bool launch_waiting();
-    void launch(Task task);
-    int32_t choose_slot(const Task & task, const Scope & scope) const;
+    void launch(PendingTask task);
+    int32_t choose_slot(const PendingTask & task, const Scope & scope) const;
     void record_stats();
     ServerStats with_totals(ServerStats stats) const;
 
@@ -60,9 +60,9 @@ private:
     ServerSetup setup_;
     SlotScheduler scheduler_;
 
-    std::map<Rank, Task> queue_;          // These inference tasks wait for slots.
+    std::map<Rank, PendingTask> queue_;   // These inference tasks wait for slots.
     std::unordered_map<int, Rank> ranks_; // [task id]
-    std::list<Task> slot_actions_;        // These saves, restores and erasures wait for their slots to become idle.
+    std::list<PendingTask> slot_actions_; // These saves, restores and erasures wait for their slots to become idle.
     bool is_launching_ = false;
     int64_t refused_ = 0;
 

@@ -54,13 +54,13 @@ public:
 
     // These functions handle tasks that have no slot yet.
 
-    virtual Scope scope(const Task & task) const = 0;
+    virtual Scope scope(const PendingTask & task) const = 0;
 
     // Returns how many of the first tokens that the slot holds are also those of the task's prompt.
-    virtual int32_t common_prefix(int32_t slot, const Task & task) const = 0;
+    virtual int32_t common_prefix(int32_t slot, const PendingTask & task) const = 0;
 
     // Gives a held task back to llama-server, which offers it to Dispatcher::intercepts again.
-    virtual void run(const Task & task) = 0;
+    virtual void run(const PendingTask & task) = 0;
 
     // Answers a task's client with status 503 if `is_temporary`, and otherwise with 500.
     virtual void refuse(int task, const std::string & message, bool is_temporary) = 0;

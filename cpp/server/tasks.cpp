@@ -12,22 +12,22 @@
 namespace ggml_paged {
 namespace {
 
-Task::Kind kind_of(const server_task & task) {
+PendingTask::Kind kind_of(const server_task & task) {
     if (task.need_sampling() || task.need_logits() || task.need_embd()) {
-        return Task::Kind::inference;
+        return PendingTask::Kind::inference;
     }
     switch (task.type) {
-        case SERVER_TASK_TYPE_CANCEL: return Task::Kind::cancel;
-        case SERVER_TASK_TYPE_METRICS: return Task::Kind::metrics;
-        case SERVER_TASK_TYPE_SLOT_SAVE: return Task::Kind::save_slot;
-        case SERVER_TASK_TYPE_SLOT_RESTORE: return Task::Kind::restore_slot;
-        case SERVER_TASK_TYPE_SLOT_ERASE: return Task::Kind::erase_slot;
-        case SERVER_TASK_TYPE_NEXT_RESPONSE: return Task::Kind::next_step;
-        default: return Task::Kind::other;
+        case SERVER_TASK_TYPE_CANCEL: return PendingTask::Kind::cancel;
+        case SERVER_TASK_TYPE_METRICS: return PendingTask::Kind::metrics;
+        case SERVER_TASK_TYPE_SLOT_SAVE: return PendingTask::Kind::save_slot;
+        case SERVER_TASK_TYPE_SLOT_RESTORE: return PendingTask::Kind::restore_slot;
+        case SERVER_TASK_TYPE_SLOT_ERASE: return PendingTask::Kind::erase_slot;
+        case SERVER_TASK_TYPE_NEXT_RESPONSE: return PendingTask::Kind::next_step;
+        default: return PendingTask::Kind::other;
     }
 }
 
-void write_overrides(const Task & task, task_params & params) {
+void write_overrides(const PendingTask & task, task_params & params) {
     params.paged.arrival = task.options.arrival;
     params.cache_prompt = params.cache_prompt && task.allows_sharing;
     params.n_cache_reuse = task.allows_cache_reuse ? params.n_cache_reuse : 0;
@@ -47,15 +47,15 @@ bool is_activated_lora(const common_adapter_lora_info & adapter) {
     return llama_adapter_get_alora_n_invocation_tokens(adapter.ptr) > 0;
 }
 
-Task task_of(const server_task & task) {
-    Task result;
+PendingTask task_of(const server_task & task) {
+    PendingTask result;
     result.kind = kind_of(task);
     result.id = task.id;
     result.cancelled_id = task.id_target;
     if (result.is_slot_action()) {
         result.slot = task.slot_action.id_slot;
         result.file = task.slot_action.filepath;
-    } else if (result.kind == Task::Kind::inference) {
+    } else if (result.kind == PendingTask::Kind::inference) {
         result.slot = task.id_slot != -1 ? std::optional(task.id_slot) : std::nullopt;
         result.prompt_tokens = task.n_tokens();
         result.slots_needed = 1 + static_cast<int32_t>(task.child_tasks.size());
@@ -65,9 +65,9 @@ Task task_of(const server_task & task) {
     return result;
 }
 
-server_task take_original(const Task & task) {
+server_task take_original(const PendingTask & task) {
     server_task original = std::move(*task.original);
-    if (task.kind == Task::Kind::inference) {
+    if (task.kind == PendingTask::Kind::inference) {
         original.id_slot = task.slot.value_or(-1);
         write_overrides(task, original.params);
         for (server_task & child : original.child_tasks) {

@@ -27,7 +27,7 @@ struct Scope {
 };
 
 // A task that has no slot yet.
-struct Task {
+struct PendingTask {
     enum class Kind : uint8_t { inference, cancel, metrics, save_slot, restore_slot, erase_slot, next_step, other };
 
     Kind kind = Kind::other;
@@ -82,10 +82,10 @@ AdapterFingerprints fingerprints_of(const Adapters & adapters);
 bool is_activated_lora(const common_adapter_lora_info & adapter);
 
 // The result has no `original` yet.
-Task task_of(const server_task & task);
+PendingTask task_of(const server_task & task);
 
 // Returns the server's own task, with the dispatcher's slot, arrival and overrides written into it and its children.
-server_task take_original(const Task & task);
+server_task take_original(const PendingTask & task);
 
 // `adapters` have the scales that apply to the task.
 Scope scope_of(const server_task & task, const Adapters & adapters, const AdapterFingerprints & fingerprints);

@@ -47,8 +47,8 @@ public:
     }
 
     int submit(const Job & job) {
-        Task task;
-        task.kind = Task::Kind::inference;
+        PendingTask task;
+        task.kind = PendingTask::Kind::inference;
         task.slot = job.slot;
         task.prompt_tokens = static_cast<int32_t>(job.prompt.size());
         task.slots_needed = job.slots_needed;
@@ -58,7 +58,7 @@ public:
         return submit(task);
     }
 
-    int submit(Task task) {
+    int submit(PendingTask task) {
         task.id = next_id_++;
         run(task);
         return task.id;
@@ -93,10 +93,10 @@ public:
         step();
     }
 
-    void run(const Task & task) override {
+    void run(const PendingTask & task) override {
         if (dispatcher->intercepts(task, false)) {
             dispatcher->hold(task);
-        } else if (task.kind == Task::Kind::inference) {
+        } else if (task.kind == PendingTask::Kind::inference) {
             launch(task);
         } else if (task.is_slot_action()) {
             ran.push_back(task.id);
@@ -106,8 +106,8 @@ public:
     int32_t count() const override { return static_cast<int32_t>(slots_.size()); }
     std::vector<llama_context *> contexts() const override { return {context.get()}; }
     int32_t context_size(int32_t) const override { return static_cast<int32_t>(llama_n_ctx(context.get())); }
-    Scope scope(const Task & task) const override { return {"", task.options.salt, true}; }
-    int32_t common_prefix(int32_t id, const Task & task) const override { return common(id, jobs.at(task.id)); }
+    Scope scope(const PendingTask & task) const override { return {"", task.options.salt, true}; }
+    int32_t common_prefix(int32_t id, const PendingTask & task) const override { return common(id, jobs.at(task.id)); }
     int32_t reusable_prefix(int32_t from, int32_t to) const override { return common(from, jobs.at(slots_[to].task)); }
     int32_t position_after(int32_t, int32_t tokens) const override { return tokens; }
     int32_t max_drafts(int32_t) const override { return 0; }
@@ -180,7 +180,7 @@ private:
         return static_cast<int32_t>(differs - tokens.begin());
     }
 
-    void launch(const Task & task) {
+    void launch(const PendingTask & task) {
         Job & job = jobs.at(task.id);
         if (job.fails_to_launch) {
             throw std::runtime_error("this task cannot be launched");

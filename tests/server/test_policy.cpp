@@ -28,8 +28,8 @@ Job job(int32_t first, int32_t length, int32_t max_tokens = 1, const std::string
     return job;
 }
 
-Task task(Task::Kind kind, int32_t slot = 0) {
-    Task task;
+PendingTask task(PendingTask::Kind kind, int32_t slot = 0) {
+    PendingTask task;
     task.kind = kind;
     task.slot = slot;
     return task;
@@ -80,8 +80,8 @@ void a_cancelled_task_never_starts() {
     FakeServer server(1, setup());
     server.submit(job(1, 4, 5));
     server.step();
-    for (const int id : {server.submit(job(2, 4)), server.submit(task(Task::Kind::erase_slot))}) {
-        Task cancel = task(Task::Kind::cancel);
+    for (const int id : {server.submit(job(2, 4)), server.submit(task(PendingTask::Kind::erase_slot))}) {
+        PendingTask cancel = task(PendingTask::Kind::cancel);
         cancel.cancelled_id = id;
         server.submit(cancel);
     }
@@ -119,7 +119,7 @@ void a_slot_action_runs_as_soon_as_its_slot_is_idle() {
     server.submit(job(1, 4, 5));
     server.submit(job(2, 4));
     server.step();
-    server.submit(task(Task::Kind::save_slot));
+    server.submit(task(PendingTask::Kind::save_slot));
     CHECK(server.ran == Ids({0}));
     server.run_until_idle();
     CHECK(server.ran == Ids({0, 2, 1}));
@@ -129,10 +129,10 @@ void during_a_batch_only_inference_tasks_are_taken() {
     FakeServer server(1, setup());
     server.submit(job(1, 40));
     server.run_until_idle();
-    CHECK(server.dispatcher->intercepts(task(Task::Kind::inference), true));
-    CHECK(!server.dispatcher->intercepts(task(Task::Kind::erase_slot), true));
+    CHECK(server.dispatcher->intercepts(task(PendingTask::Kind::inference), true));
+    CHECK(!server.dispatcher->intercepts(task(PendingTask::Kind::erase_slot), true));
     CHECK(server.context.end_of(0) == 40);
-    CHECK(!server.dispatcher->intercepts(task(Task::Kind::erase_slot), false));
+    CHECK(!server.dispatcher->intercepts(task(PendingTask::Kind::erase_slot), false));
     CHECK(server.context.end_of(0) == 0);
 }
 
@@ -202,7 +202,7 @@ void shutting_down_answers_every_client() {
     FakeServer server(1, setup());
     const Ids inference = {server.submit(job(1, 4, 50)), server.submit(job(2, 4))};
     server.step();
-    const int action = server.submit(task(Task::Kind::save_slot));
+    const int action = server.submit(task(PendingTask::Kind::save_slot));
     server.dispatcher->shut_down();
     for (const int id : {inference[0], inference[1], action}) {
         CHECK(server.jobs[id].error_status == 503);

@@ -34,7 +34,7 @@ public:
 
     // Returns true if the task has been moved into the dispatcher.
     bool takes(server_task & original, bool is_yielding) {
-        Task task = task_of(original);
+        PendingTask task = task_of(original);
         // The server wraps a slot id that is past the last slot.
         task.slot = task.slot ? std::optional(impl_.get_slot_by_id(*task.slot)->id) : std::nullopt;
         if (!dispatcher_.intercepts(task, is_yielding)) {

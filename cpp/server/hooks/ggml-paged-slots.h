@@ -22,8 +22,8 @@ public:
     bool can_split(int32_t id) const override { return at(id).task->need_sampling(); }
     bool can_batch_together(int32_t id, int32_t other) const override { return at(id).can_batch_with(at(other)); }
     int32_t position_after(int32_t id, int32_t tokens) const override { return at(id).prompt.tokens.pos_next(tokens); }
-    Scope scope(const Task & task) const override { return scope(*task.original); }
-    void run(const Task & task) override { impl_.process_single_task(take_original(task), false); }
+    Scope scope(const PendingTask & task) const override { return scope(*task.original); }
+    void run(const PendingTask & task) override { impl_.process_single_task(take_original(task), false); }
     void set_budget(int32_t id, const SlotBudget & budget) override { at(id).paged = budget; }
     void clear(int32_t id) override { at(id).prompt.clear(); }
     void fail_all(const std::string & message) override { impl_.abort_all_slots(message); }
@@ -33,7 +33,7 @@ public:
         return impl_.ctx_dft != nullptr ? std::vector{impl_.ctx_tgt, impl_.ctx_dft} : std::vector{impl_.ctx_tgt};
     }
 
-    int32_t common_prefix(int32_t id, const Task & task) const override {
+    int32_t common_prefix(int32_t id, const PendingTask & task) const override {
         return static_cast<int32_t>(at(id).prompt.tokens.get_common_prefix(task.original->tokens));
     }
 
