@@ -29,6 +29,9 @@ target_link_libraries(ggml-paged-test-exact PRIVATE llama)
 add_executable(ggml-paged-test-memory llama/test_memory.cpp)
 target_link_libraries(ggml-paged-test-memory PRIVATE llama)
 
+add_executable(ggml-paged-test-window llama/test_window.cpp)
+target_link_libraries(ggml-paged-test-window PRIVATE llama)
+
 add_executable(ggml-paged-compare-model llama/compare_model.cpp)
 target_link_libraries(ggml-paged-compare-model PRIVATE wrong-block llama)
 

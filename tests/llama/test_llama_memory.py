@@ -58,3 +58,8 @@ def test_shared_cells_of_a_transposed_v_are_copied(architectures):
     result = trial(architectures / "grok-moe.gguf", 256)
     assert result["error"] < TOLERANCE
     assert result["shifts"] > 50
+
+
+def test_a_later_micro_batch_leaves_the_keys_that_a_rejected_draft_uncovers(tiny_model):
+    done = run(BUILD / "bin" / "ggml-paged-test-window", env={"TINY_MODEL": str(tiny_model("gemma3"))})
+    assert done.stdout.split() == ["300", "0"]

@@ -106,13 +106,18 @@ void CellTables::purge_cells(const hooks::Cells & chosen) {
 // llama.cpp's callers take seq_pos_min for the start of an unbroken range.
 void CellTables::remove_expired(uint32_t cell) {
     for (int32_t owner = 0; owner < LLAMA_MAX_SEQ && !cells_.is_empty(cell); ++owner) {
-        if (cells_.seq_has(cell, owner) &&
-            attention_window_.has_expired(cells_.pos_get(cell), cells_.seq_pos_max(owner))) {
+        if (cells_.seq_has(cell, owner) && has_expired(owner, cells_.pos_get(cell), cells_.seq_pos_max(owner))) {
             while (cells_.seq_has(cell, owner)) {
                 cells_.seq_rm(cells_.seq_pos_get(owner).begin()->second, owner);
             }
         }
     }
+}
+
+bool CellTables::has_expired(int32_t sequence, int32_t position, int32_t last) const {
+    const auto rollback = rollback_positions_.find(sequence);
+    const int32_t kept = rollback != rollback_positions_.end() ? std::min(last, rollback->second) : last;
+    return attention_window_.has_expired(position, kept);
 }
 
 void CellTables::move_cells(int32_t sequence, const hooks::Cells & sources, const hooks::Cells & targets) {

@@ -7,6 +7,7 @@
 
 #include <ggml-paged-hooks.h>
 
+#include <map>
 #include <vector>
 
 namespace ggml_paged {
@@ -79,6 +80,9 @@ private:
     void append_cell(int32_t sequence, int32_t cell, int32_t token);
     void remove_expired(uint32_t cell);
 
+    // True if `position` has left the window of a sequence that ends at `last`, also if its drafts are rolled back.
+    bool has_expired(int32_t sequence, int32_t position, int32_t last) const;
+
     // Caches a sequence's runs, so that a decode step does not walk all its cells. Appending a token, or removing one
     // from either end, updates the runs. Any other change marks them stale.
     struct CachedRuns {
@@ -95,6 +99,9 @@ private:
     mutable std::vector<CachedRuns> cached_runs_; // [sequence]
     std::vector<Tail> placed_tails_;              // [sequence], during a Placement
     std::vector<bool> shift_failed_;              // [sequence]
+
+    // For each sequence that may have drafts in the batch that was placed last, the position that a rollback keeps.
+    std::map<int32_t, int32_t> rollback_positions_;
 };
 
 } // namespace ggml_paged

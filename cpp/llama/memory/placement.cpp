@@ -14,6 +14,7 @@ Placement::Placement(CellTables & tables) : tables_(tables), pool_(tables.pool_)
     if (!tables.attention_window().slides()) {
         return;
     }
+    tables.rollback_positions_.clear();
     for (const int32_t sequence : tables.sequences()) {
         const std::set<Entry> & entries = tables.cells().seq_pos_get(sequence);
         window_tokens_[sequence] = {entries.begin(), entries.end(), {}, 0, entries.rbegin()->first};
@@ -42,6 +43,9 @@ std::vector<hooks::Cells> Placement::place(const llama_ubatch * ubatches, size_t
             tables_.placed_tails_[sequence] = tables_.tail(sequence);
         }
     }
+    if (count > 1 && tables_.attention_window().slides()) {
+        find_rollback_positions(ubatches, count);
+    }
     std::vector<hooks::Cells> placed;
     for (size_t i = 0; i < count; ++i) {
         if (placed.emplace_back(place(ubatches[i])).empty()) {
@@ -49,6 +53,21 @@ std::vector<hooks::Cells> Placement::place(const llama_ubatch * ubatches, size_t
         }
     }
     return placed;
+}
+
+// The tokens after a sequence's first output may be drafts. If they are rejected the window moves back, so a later
+// micro-batch must not take the cells that only those drafts have pushed out of the window.
+void Placement::find_rollback_positions(const llama_ubatch * ubatches, size_t count) {
+    constexpr int32_t max_drafts = 64; // A longer run of outputs is a prompt that is being scored.
+    for (const llama_ubatch * ubatch = ubatches; ubatch != ubatches + count; ++ubatch) {
+        for (uint32_t i = 0; i < ubatch->n_tokens; ++i) {
+            if (ubatch->output[i] != 0) {
+                int32_t & kept =
+                    tables_.rollback_positions_.emplace(ubatch->seq_id[i][0], ubatch->pos[i]).first->second;
+                kept = std::max(kept, ubatch->pos[i] - max_drafts);
+            }
+        }
+    }
 }
 
 hooks::Cells Placement::place(const llama_ubatch & ubatch) {
@@ -92,6 +111,11 @@ std::optional<int32_t> Placement::allocate_cell(Tail tail, int32_t owners) {
     while (!pool_.can_extend(tail, owners) && pool_.free_blocks() == 0 && release_expired_block()) {
     }
     const std::optional<int32_t> cell = pool_.place(tail, owners);
+    if (!cell && !tables_.rollback_positions_.empty()) {
+        // Stock keeps no cell for a rollback, and a batch that fits stock's cache must fit ours.
+        tables_.rollback_positions_.clear();
+        return allocate_cell(tail, owners);
+    }
     for (int32_t owner = 0; cell && owner < owners; ++owner) {
         retained_.push_back(*cell);
         pool_.retain(*cell);
@@ -102,21 +126,23 @@ std::optional<int32_t> Placement::allocate_cell(Tail tail, int32_t owners) {
 // Releases the expired tokens in the oldest block of one sequence: of the sequences that have expired tokens, the one
 // that spans the most positions. Returns false if no token has expired.
 bool Placement::release_expired_block() {
-    const auto has_expired_token = [&](const WindowTokens & tokens) {
-        return tables_.attention_window().has_expired(tokens.oldest().first, tokens.last);
+    const auto has_expired_token = [&](int32_t sequence, const WindowTokens & tokens) {
+        return tables_.has_expired(sequence, tokens.oldest().first, tokens.last);
     };
     const auto span = [](const WindowTokens & tokens) { return tokens.last - tokens.oldest().first; };
     WindowTokens * longest = nullptr;
+    int32_t its_sequence = -1;
     for (auto & [sequence, tokens] : window_tokens_) {
-        if (has_expired_token(tokens) && (longest == nullptr || span(tokens) > span(*longest))) {
+        if (has_expired_token(sequence, tokens) && (longest == nullptr || span(tokens) > span(*longest))) {
             longest = &tokens;
+            its_sequence = sequence;
         }
     }
     if (longest == nullptr) {
         return false;
     }
     const uint32_t block = longest->oldest().second / pool_.block_size();
-    for (; has_expired_token(*longest) && longest->oldest().second / pool_.block_size() == block;
+    for (; has_expired_token(its_sequence, *longest) && longest->oldest().second / pool_.block_size() == block;
          longest->drop_oldest()) {
         pool_.release(released_.emplace_back(longest->oldest().second));
     }
