@@ -7,6 +7,7 @@ import pytest
 
 from ggml_paged._server import ServerError, local_server
 from serving import assert_stocks, cached, complete, eventually, paged_server, prompts, wait_until
+from support import run
 
 CHAT, OTHER = prompts(600, 300)
 TITLE = [*CHAT[:9], *OTHER[:30]]  # A chat template gives all prompts the same first tokens.
@@ -100,7 +101,9 @@ def test_at_shutdown_the_clients_are_answered_and_the_store_is_written(tiny_mode
         complete(server, CHAT, 1)
         waiting = [pool.submit(complete, server, [1], -1, cache_prompt=False) for _ in range(2)]
         wait_until(server, requests_running=1, requests_waiting=1)
-        server.process.terminate()
+        # Stock's signal handler deadlocks if it interrupts a thread that holds the task queue's lock. Linux gives the
+        # signal to the thread whose id it is sent to, so this picks the first thread that the server started.
+        run("sh", "-c", f"kill -TERM $(ls -U /proc/{server.process.pid}/task | sed -n 2p)")
         for client in waiting:
             with pytest.raises(ServerError, match=r"503.*shutting down"):
                 client.result(60)
