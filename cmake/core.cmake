@@ -16,27 +16,45 @@ else()
     set(ggml_libraries ggml::ggml ggml::ggml-base)
 endif()
 
-# `isas` lists the instruction sets of this CPU family, and `<isa>_flags` holds the compiler flags of each.
+# `isas` lists the instruction sets of this CPU family, and `int8_isas` those for which there are 8-bit matmul kernels.
+# `<isa>_flags` holds the compiler flags of each.
 set(isas portable)
+set(int8_isas)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     list(APPEND isas avx2 avx512)
+    list(APPEND int8_isas avx2 avx512 avx512_vnni)
     set(avx2_flags -mavx2 -mfma -mf16c)
+    set(avx_vnni_flags ${avx2_flags} -mavxvnni)
     set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw)
+    set(avx512_vnni_flags ${avx512_flags} -mavx512vnni)
+    include(CheckCXXCompilerFlag)
+    check_cxx_compiler_flag(-mavxvnni GGML_PAGED_COMPILES_AVX_VNNI)
+    if(GGML_PAGED_COMPILES_AVX_VNNI)
+        list(APPEND int8_isas avx_vnni)
+    endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
     list(APPEND isas neon)
 endif()
 
 # Compiles the sources that follow `objects` once for each instruction set, and appends the results to the list named
-# `objects`. Defines GGML_PAGED_HAS_<ISA> in `target`, for the dispatch in cpp/simd/isa.h.
+# `objects`. With the word INT8 among them, the sets are `int8_isas`. Defines the GGML_PAGED_HAS_... macros in `target`,
+# for the dispatch in cpp/simd.
 function(ggml_paged_compile_for_each_isa target objects)
+    cmake_parse_arguments(PARSE_ARGV 2 arg INT8 "" "")
+    set(headers simd)
+    if(arg_INT8)
+        set(isas ${int8_isas})
+        set(headers simd/int8)
+    endif()
     foreach(isa ${isas})
-        add_library(${target}-${isa} OBJECT ${ARGN})
-        target_include_directories(${target}-${isa} PRIVATE ${PROJECT_SOURCE_DIR})
-        target_compile_definitions(${target}-${isa} PRIVATE
-            GGML_PAGED_ISA=${isa} GGML_PAGED_SIMD_HEADER="cpp/simd/${isa}.h")
+        string(REPLACE / - library ${target}-${headers}-${isa})
+        add_library(${library} OBJECT ${arg_UNPARSED_ARGUMENTS})
+        target_include_directories(${library} PRIVATE ${PROJECT_SOURCE_DIR})
+        target_compile_definitions(${library} PRIVATE
+            GGML_PAGED_ISA=${isa} GGML_PAGED_SIMD_HEADER="cpp/${headers}/${isa}.h")
         # Exact mode needs the decode and prefill loops to round alike, so the compiler must not fuse multiply-adds.
-        target_compile_options(${target}-${isa} PRIVATE ${${isa}_flags} -ffp-contract=off)
-        list(APPEND ${objects} $<TARGET_OBJECTS:${target}-${isa}>)
+        target_compile_options(${library} PRIVATE ${${isa}_flags} -ffp-contract=off)
+        list(APPEND ${objects} $<TARGET_OBJECTS:${library}>)
         string(TOUPPER ${isa} name)
         target_compile_definitions(${target} PRIVATE GGML_PAGED_HAS_${name})
     endforeach()
@@ -82,6 +100,9 @@ set(sources
     common/memory.cpp
     common/pages.cpp
     common/threads.cpp
+    matmul/cpu/kernels.cpp
+    matmul/cpu/runner.cpp
+    matmul/dispatch.cpp
     matmul/float_matmul.cpp
     scheduler/api.cpp
     scheduler/kv_manager.cpp
@@ -89,6 +110,7 @@ set(sources
     scheduler/request.cpp
     scheduler/scheduler.cpp
     scheduler/sequences.cpp
+    simd/int8/isa.cpp
     simd/isa.cpp)
 list(TRANSFORM sources PREPEND cpp/)
 add_library(ggml-paged-core OBJECT ${sources})
@@ -96,7 +118,8 @@ target_include_directories(ggml-paged-core PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(ggml-paged-core PRIVATE ${ggml_libraries})
 set(core_objects $<TARGET_OBJECTS:ggml-paged-core>)
 set(core_libraries Threads::Threads)
-ggml_paged_compile_for_each_isa(ggml-paged-core core_objects cpp/attention/cpu/kernel.cpp cpp/matmul/kernel.cpp)
+ggml_paged_compile_for_each_isa(ggml-paged-core core_objects cpp/attention/cpu/kernel.cpp cpp/matmul/float_kernel.cpp)
+ggml_paged_compile_for_each_isa(ggml-paged-core core_objects INT8 cpp/matmul/cpu/kernel.cpp)
 
 if(GGML_CUDA OR GGML_PAGED_CUDA)
     add_subdirectory(cuda)

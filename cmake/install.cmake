@@ -78,8 +78,8 @@ foreach(library ${libraries})
 endforeach()
 install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/include/ ${GGML_PAGED_LLAMA_TREE}/ggml/include/ DESTINATION include)
 if(GGML_PAGED_TOOLS)
-    install(TARGETS ${GGML_PAGED_LLAMA_TOOLS} ggml-paged-bench-attention ggml-paged-bench-gpu ggml-paged-bench-scale
-        RUNTIME DESTINATION bin)
+    install(TARGETS ${GGML_PAGED_LLAMA_TOOLS} ggml-paged-bench-attention ggml-paged-bench-gpu ggml-paged-bench-matmul
+        ggml-paged-bench-scale RUNTIME DESTINATION bin)
 endif()
 configure_file(cmake/ggml-paged-llama.pc.in ggml-paged-llama.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/ggml-paged-llama.pc DESTINATION lib/pkgconfig)

@@ -25,6 +25,7 @@ struct ggml_paged_llama_stats {
     int32_t paged_layers; // attention layers that use the paged op
     int32_t stock_layers; // attention layers that use stock attention
     int64_t op_runs;      // one for each paged layer of each micro-batch computed
+    int64_t matmul_runs;  // matmuls that our CPU kernels have computed in place of ggml's
 };
 
 GGML_PAGED_API void ggml_paged_llama_defaults(struct ggml_paged_llama_params * params, size_t size);

@@ -15,7 +15,7 @@ from tiny_models import with_a_tokenizer, write_tiny_model
 
 @pytest.fixture(autouse=True, scope="session")
 def _default_settings():
-    for name in [name for name in os.environ if name.startswith("LLAMA_") or name == "GGML_PAGED_KERNEL"]:
+    for name in [name for name in os.environ if name.startswith("LLAMA_") or name in ("GGML_PAGED_KERNEL", "GGML_PAGED_MATMUL")]:
         del os.environ[name]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would ignore SIGINT.
 

@@ -15,3 +15,6 @@ set(sources cpu/layout.cpp segments.cpp sequences.cpp)
 list(TRANSFORM sources PREPEND ${here}/../cpp/attention/)
 add_executable(ggml-paged-test-layout ${here}/attention/test_layout.cpp ${sources})
 target_link_libraries(ggml-paged-test-layout PRIVATE ggml-paged)
+
+add_executable(ggml-paged-test-matmul ${here}/matmul/test_matmul.cpp)
+target_link_libraries(ggml-paged-test-matmul PRIVATE ggml-paged)

@@ -34,7 +34,7 @@ MAY_INCLUDE = {
     "cpp/server": ABOVE_LLAMA | {"programs"},
     "cpp/server/hooks": {"cpp/server", "cpp/llama", "programs"},
     "cpp/engine": ABOVE_LLAMA,
-    "cpp/bench": CORE | {"cpp/attention", "cpp/attention/gpu", "cpp/simd", "ggml"},
+    "cpp/bench": CORE | {"cpp/attention", "cpp/attention/gpu", "cpp/matmul", "cpp/simd", "ggml"},
 }
 
 # These files join two layers on purpose.

@@ -1,6 +1,7 @@
 #include "cpp/bench/machine.h"
 
 #include "cpp/common/error.h"
+#include "cpp/simd/int8/isa.h"
 #include "cpp/simd/isa.h"
 
 #include <ggml-cpp.h>
@@ -9,8 +10,9 @@
 
 namespace ggml_paged {
 
-// peak.cpp defines `peak` for each instruction set.
+// peak.cpp defines `peak` for each instruction set, and byte_peak.cpp defines `byte_peak`.
 GGML_PAGED_DISPATCH(Peak, peak)
+GGML_PAGED_DISPATCH_INT8(MultiplyLoop, byte_peak)
 
 Machine::Machine(ggml_backend_t backend, int32_t threads)
     : backend_(backend), threads_(threads), peak_(peak_for(supported_isas().front())), filler_(size_t{512} << 20, 1) {}
@@ -21,9 +23,17 @@ void Machine::flush() const {
 }
 
 double Machine::flops_per_second() const {
+    return operations_per_second(peak_.multiply);
+}
+
+double Machine::byte_operations_per_second() const {
+    return supported_int8_isas().empty() ? 0 : operations_per_second(byte_peak_for(supported_int8_isas().front()));
+}
+
+double Machine::operations_per_second(const MultiplyLoop & loop) const {
     constexpr int64_t repeats = 1 << 22;
-    const double seconds = seconds_on_all_threads([&](size_t) { return peak_.multiply(repeats, 0.9F); });
-    return static_cast<double>(threads_ * repeats * peak_.flops_per_repeat) / seconds;
+    const double seconds = seconds_on_all_threads([&](size_t) { return loop.run(repeats, 0.9F); });
+    return static_cast<double>(threads_ * repeats * loop.operations_per_repeat) / seconds;
 }
 
 double Machine::bytes_per_second(const std::vector<ggml_tensor *> & tensors, size_t streams) const {
@@ -47,7 +57,7 @@ size_t Machine::share_of(size_t bytes) const {
     return bytes / threads_ / eight_lines * eight_lines;
 }
 
-// The job runs as a node of a graph, so that it gets the same threads as attention does.
+// The job runs as a node of a graph, so that it gets the same threads as the kernels do.
 double Machine::seconds_on_all_threads(Job job) const {
     const size_t bytes = ggml_tensor_overhead() + threads_ * sizeof(float) + GGML_MEM_ALIGN + ggml_graph_overhead();
     const ggml_context_ptr ctx(ggml_init({bytes, nullptr, false}));

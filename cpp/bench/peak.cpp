@@ -58,6 +58,6 @@ float read(const char * data, size_t bytes, size_t streams) {
 
 } // namespace
 
-extern const Peak peak = {int64_t{2} * lanes * tile_sums, multiply, read};
+extern const Peak peak = {{int64_t{2} * lanes * tile_sums, multiply}, read};
 
 } // namespace ggml_paged::GGML_PAGED_ISA

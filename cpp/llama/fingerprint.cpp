@@ -1,11 +1,14 @@
 #include "cpp/llama/fingerprint.h"
 
+#include "cpp/cache/swap/store.h"
 #include "cpp/common/error.h"
 #include "cpp/common/hash.h"
+#include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/paged_context.h"
 
 #include <ggml-cpp.h>
 #include <llama-context.h>
+#include <llama-impl.h>
 #include <llama-model.h>
 #include <llama.h>
 
@@ -41,6 +44,17 @@ const char * rope_factors_of(const llama_context & context) {
         return "";
     }
     return llama_n_ctx_seq(&context) > model.hparams.n_ctx_orig_yarn ? ", long RoPE factors" : ", short RoPE factors";
+}
+
+// Two environment variables of llama.cpp change the KV: one turns off the rotation of quantised KV, and the other routes
+// tokens to random experts.
+std::string kv_variables_of(const llama_context & context) {
+    const char * unrotated = std::getenv("LLAMA_ATTN_ROT_DISABLE");
+    const char * misrouted = std::getenv("LLAMA_MOE_RANDOM_ROUTING");
+    const bool routes_at_random =
+        misrouted != nullptr && std::strtol(misrouted, nullptr, 10) != 0 && context.get_model().hparams.n_expert > 0;
+    return (unrotated != nullptr ? std::string(", ") + unrotated : "") + rope_factors_of(context) +
+           (routes_at_random ? ", random experts" : "");
 }
 
 // True if the device supports a matmul of these weights from a buffer of this type. ggml_backend_dev_supports_op looks
@@ -85,17 +99,27 @@ std::string fingerprint_of(const std::string & path) {
     return std::to_string(hash);
 }
 
-// Two environment variables of llama.cpp change the KV, so the id includes them: one turns off the rotation of
-// quantised KV, and the other routes tokens to random experts.
-std::string model_id_of(const std::string & path, const std::string & kv_type, const llama_context & context) {
-    const char * unrotated = std::getenv("LLAMA_ATTN_ROT_DISABLE");
-    const char * misrouted = std::getenv("LLAMA_MOE_RANDOM_ROUTING");
-    const bool routes_at_random =
-        misrouted != nullptr && std::strtol(misrouted, nullptr, 10) != 0 && context.get_model().hparams.n_expert > 0;
-    const PagedContext * paged = PagedContext::of(context);
-    return fingerprint_of(path) + ", " + kv_type + (unrotated != nullptr ? std::string(", ") + unrotated : "") +
-           rope_factors_of(context) + (routes_at_random ? ", random experts" : "") +
-           (paged != nullptr ? paged->arithmetic() : "");
+std::string bind_to_store(const std::string & folder, const std::string & model_path, const std::string & kv_type,
+                          const std::string & settings, const llama_context & context) {
+    const std::string model = fingerprint_of(model_path) + ", " + kv_type + kv_variables_of(context);
+    PagedContext * paged = context.get_cparams().paged.get();
+    if (paged == nullptr || !paged->is_exact()) {
+        return model + settings;
+    }
+    ExactGraphs & graphs = paged->exact_graphs();
+    const auto id_with = [&](const std::string & matmuls) { return model + paged->arithmetic(matmuls) + settings; };
+    const auto is_stored = [&](const std::string & matmuls) {
+        const KvBlocks & blocks = *paged->content();
+        return store_holds(folder, store_model(id_with(matmuls), paged->tables()->pool().block_size()), blocks.block_bytes());
+    };
+    std::error_code error;
+    const bool may_hold_any = paged->content() != nullptr && !std::filesystem::is_empty(folder, error) && !error;
+    if (may_hold_any && !is_stored(graphs.describe()) && is_stored(graphs.describe_without_our_matmul())) {
+        graphs.give_up_our_matmul();
+        LLAMA_LOG_WARN("ggml-paged: the prefix store %s was written with ggml's matmuls, so exact mode uses those: %s. "
+                       "An empty store would get our faster matmul\n", folder.c_str(), graphs.describe().c_str());
+    }
+    return id_with(graphs.describe());
 }
 
 } // namespace ggml_paged

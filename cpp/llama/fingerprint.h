@@ -15,10 +15,14 @@ namespace ggml_paged {
 // Throws if a file cannot be read.
 GGML_PAGED_API std::string fingerprint_of(const std::string & path);
 
-// Returns the model_id that binds a store's files to the weights, the KV type, the RoPE factors and, in exact mode, the
-// arithmetic.
-GGML_PAGED_API std::string model_id_of(const std::string & path, const std::string & kv_type,
-                                       const llama_context & context);
+// Returns the model_id that binds the files of the store in `folder` to the weights, the KV type, the RoPE factors, the
+// caller's `settings` and, in exact mode, the arithmetic.
+//
+// In exact mode, a store may hold this model's blocks only as ggml's matmuls compute them. The context then changes to
+// those matmuls, so that the store still gives hits. Call this before the context holds any KV.
+GGML_PAGED_API std::string bind_to_store(const std::string & folder, const std::string & model_path,
+                                         const std::string & kv_type, const std::string & settings,
+                                         const llama_context & context);
 
 // True if ggml would repack any of the layers' weights on this CPU, were repacking enabled. Repacked weights round
 // differently.

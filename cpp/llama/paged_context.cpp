@@ -2,6 +2,7 @@
 
 #include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/memory/cell_tables.h"
+#include "cpp/matmul/dispatch.h"
 #include "ggml_paged/cuda.h"
 
 #include <llama-context.h>
@@ -34,10 +35,12 @@ const PagedContext * PagedContext::of(const llama_context & context) {
 }
 
 PagedContext::PagedContext(std::vector<std::shared_ptr<CellTables>> pools, bool exact)
-    : pools_(std::move(pools)), exact_graphs_(exact ? std::make_shared<ExactGraphs>() : nullptr) {
+    : pools_(std::move(pools)), matmul_(std::make_shared<MatmulDispatch>()), exact_graphs_(exact ? std::make_shared<ExactGraphs>(*matmul_) : nullptr) {
     const char * kernel = std::getenv("GGML_PAGED_KERNEL");
     keeps_stock_attention_ = kernel != nullptr && kernel == std::string_view("stock");
 }
+
+PagedContext::PagedContext(std::string why_no_pool) : why_no_pool_(std::move(why_no_pool)), matmul_(std::make_shared<MatmulDispatch>()) {}
 
 std::shared_ptr<Tables> PagedContext::tables() const {
     return pools_.empty() || pools_[0]->attention_window().slides() ? nullptr : pools_[0];
@@ -74,12 +77,9 @@ const PagedContext::Gpu & PagedContext::gpu_of(ggml_backend_dev_t device) {
     return entry->second;
 }
 
-std::string PagedContext::arithmetic() const {
-    if (!is_exact()) {
-        return "";
-    }
+std::string PagedContext::arithmetic(const std::string & matmuls) const {
     static const std::string features = llama_print_system_info();
-    return ", exact: " + layers_.begin()->second.detail + ", " + exact_graphs_->describe() + ", " + features +
+    return ", exact: " + layers_.begin()->second.detail + ", " + matmuls + ", " + features +
            ggml_version();
 }
 
@@ -97,12 +97,13 @@ ggml_paged_llama_stats PagedContext::stats() const {
         ++(layer.paged ? stats.paged_layers : stats.stock_layers);
     }
     stats.op_runs = op_runs_;
+    stats.matmul_runs = matmul_->runs();
     return stats;
 }
 
 std::string PagedContext::describe() const {
     if (pools_.empty()) {
-        return "nothing is paged: " + why_no_pool_;
+        return "nothing is paged: " + why_no_pool_ + matmul_->describe();
     }
     std::ostringstream text;
     text << pools_[0]->pool().blocks() << " blocks of " << pools_[0]->pool().block_size() << " tokens";
@@ -121,9 +122,7 @@ std::string PagedContext::describe() const {
     for (const auto & [reason, layers] : by_reason) {
         text << "; stock attention in " << list_of(layers) << " (" << reason << ")";
     }
-    if (is_exact()) {
-        text << "; exact, with " << exact_graphs_->describe();
-    }
+    text << (is_exact() ? "; exact, with " + exact_graphs_->describe() : matmul_->describe());
     return text.str();
 }
 

@@ -14,6 +14,7 @@ namespace ggml_paged {
 
 class CellTables;
 class ExactGraphs;
+class MatmulDispatch;
 
 // Holds one llama_context's pools, and records which of its layers run the paged op.
 class GGML_PAGED_API PagedContext {
@@ -26,7 +27,7 @@ public:
     PagedContext(std::vector<std::shared_ptr<CellTables>> pools, bool exact);
 
     // Describes a context whose memory cannot have a pool.
-    explicit PagedContext(std::string why_no_pool) : why_no_pool_(std::move(why_no_pool)) {}
+    explicit PagedContext(std::string why_no_pool);
 
     // These return the tables and the KV data of the full-attention pool, whose blocks a scheduler budgets. Both return
     // null if there is no such pool.
@@ -48,12 +49,14 @@ public:
     // have no kernel.
     bool keeps_stock_attention() const { return keeps_stock_attention_; }
 
+    MatmulDispatch & matmul() { return *matmul_; }
+
     bool is_exact() const { return exact_graphs_ != nullptr; }
     ExactGraphs & exact_graphs() { return *exact_graphs_; }
 
     // Describes exact mode's kernels, CPU features and ggml version for a store's model_id, so that a stored prefix has
-    // the bits that this context would compute. Returns an empty string outside exact mode.
-    std::string arithmetic() const;
+    // the bits that this context would compute. `matmuls` comes from ExactGraphs.
+    std::string arithmetic(const std::string & matmuls) const;
 
     struct Gpu {
         int32_t device = -1; // The CUDA device number, or -1 if our kernels cannot run on the device.
@@ -77,6 +80,7 @@ private:
     std::vector<std::shared_ptr<CellTables>> pools_;
     std::string why_no_pool_;
     bool keeps_stock_attention_ = false;
+    std::shared_ptr<MatmulDispatch> matmul_;
     std::shared_ptr<ExactGraphs> exact_graphs_;
 
     struct Layer {

@@ -2,7 +2,7 @@
 
 namespace ggml_paged {
 
-// kernel.cpp defines `matmul_kernel` for each instruction set.
+// float_kernel.cpp defines `matmul_kernel` for each instruction set.
 GGML_PAGED_DISPATCH(MatmulKernel, matmul_kernel)
 
 void compute_float_matmul(Isa isa, const FloatMatmul & matmul) {

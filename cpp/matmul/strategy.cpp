@@ -2,7 +2,6 @@
 
 #include "cpp/common/arithmetic.h"
 #include "cpp/matmul/float_matmul.h"
-#include "cpp/matmul/tag.h"
 #include "cpp/simd/cache_line.h"
 
 #include <algorithm>
@@ -17,10 +16,6 @@ constexpr int64_t padding = 4;
 
 // Up to this many of the last rows are copied and padded together, so that a small batch reads the weights only once.
 constexpr int64_t most_padded_rows = 32;
-
-void write_tag(ggml_tensor & node, const ggml_paged_cpu_tag & tag) {
-    std::memcpy(reinterpret_cast<char *>(node.op_params) + GGML_PAGED_CPU_TAG_OFFSET, &tag, sizeof(tag));
-}
 
 char * row_of(const ggml_tensor & matrix, int64_t row) {
     return static_cast<char *>(matrix.data) + row * matrix.nb[1];
@@ -151,9 +146,7 @@ void run_by_rows(const Thread * thread, const ggml_tensor * node, void *) {
 }
 
 void run_reference(const Thread * thread, const ggml_tensor * node, void *) {
-    ggml_tensor untagged = *node;
-    write_tag(untagged, {});
-    thread->compute(thread, &untagged, true, nullptr, 0);
+    compute_untagged(*thread, *node, true);
 }
 
 } // namespace
@@ -161,10 +154,6 @@ void run_reference(const Thread * thread, const ggml_tensor * node, void *) {
 const char * name_of(MatmulStrategy strategy) {
     constexpr const char * names[] = {"as it is", "on our kernel", "in fours", "by rows", "by the reference"};
     return names[static_cast<int>(strategy)];
-}
-
-ggml_backend_buffer_t buffer_of(const ggml_tensor & weights) {
-    return (weights.view_src != nullptr ? *weights.view_src : weights).buffer;
 }
 
 std::vector<MatmulStrategy> strategies_for(const ggml_tensor & node) {

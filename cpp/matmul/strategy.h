@@ -3,8 +3,7 @@
 #pragma once
 
 #include "cpp/common/buffer.h"
-
-#include <ggml-backend.h>
+#include "cpp/matmul/tagging.h"
 
 #include <vector>
 
@@ -28,8 +27,5 @@ std::vector<MatmulStrategy> strategies_for(const ggml_tensor & node);
 // Tags the node, so that ggml-cpu computes it with the strategy. Padded rows are multiplied in `scratch`, which must
 // outlive the node, and which any number of nodes may share.
 void set_strategy(MatmulStrategy strategy, ggml_tensor & node, FloatBuffer & scratch);
-
-// Returns the buffer that holds the weights, or null if the graph computes them and they have no buffer yet.
-ggml_backend_buffer_t buffer_of(const ggml_tensor & weights);
 
 } // namespace ggml_paged

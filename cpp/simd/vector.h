@@ -24,6 +24,9 @@
 // A loop that needs every register goes in a function that is not inlined.
 #define GGML_PAGED_NOINLINE __attribute__((noinline))
 
+// This inlines all that a function calls, lambdas included, however large the function grows.
+#define GGML_PAGED_FLATTEN __attribute__((flatten))
+
 namespace ggml_paged::GGML_PAGED_ISA {
 
 constexpr float minus_infinity = -__builtin_inff();

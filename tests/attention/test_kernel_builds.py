@@ -10,7 +10,7 @@ import pytest
 import ggml_paged
 from support import ROOT, run
 
-PER_ISA_SOURCES = ["cpp/attention/cpu/kernel.cpp", "cpp/matmul/kernel.cpp"]
+PER_ISA_SOURCES = ["cpp/attention/cpu/kernel.cpp", "cpp/matmul/float_kernel.cpp"]
 SOURCES = [
     "tests/attention/kernels_alone.cpp",
     *(f"cpp/attention/{name}.cpp" for name in ("reference", "segments", "sequences")),

@@ -18,8 +18,10 @@ add_subdirectory(${root} ggml-paged)
 
 # With a sanitizer, optimising the kernels of one instruction set takes many minutes.
 get_directory_property(isas DIRECTORY ${root} DEFINITION isas)
-foreach(isa ${isas})
-    target_compile_options(ggml-paged-core-${isa} PRIVATE -O0)
+get_directory_property(int8_isas DIRECTORY ${root} DEFINITION int8_isas)
+list(TRANSFORM int8_isas PREPEND int8-)
+foreach(isa ${isas} ${int8_isas})
+    target_compile_options(ggml-paged-core-simd-${isa} PRIVATE -O0)
 endforeach()
 
 set(CMAKE_CXX_STANDARD 17)

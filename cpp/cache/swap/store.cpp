@@ -38,6 +38,10 @@ std::string hexadecimal(uint64_t value) {
     return digits;
 }
 
+std::string tag_of(const std::string & model, size_t block_bytes) {
+    return hexadecimal(hash_bytes(block_bytes, model.data(), model.size()));
+}
+
 // True if the name is that of a block's file, finished or not.
 bool is_block_file(const std::string & name) {
     const bool is_unfinished = name.size() == name_length + temporary_suffix_length && name[name_length] == '.';
@@ -95,10 +99,20 @@ const char * fault_in(const std::string & file, const std::string & model, size_
 
 } // namespace
 
+// A folder that cannot be read holds nothing. Opening the store reports why.
+bool store_holds(const fs::path & folder, const std::string & model, size_t block_bytes) {
+    const std::string tag = tag_of(model, block_bytes);
+    bool found = false;
+    const std::error_code error = for_each_name_in(folder, [&](const std::string & name) {
+        found |= name.size() == name_length && name.compare(0, tag.size(), tag) == 0;
+    });
+    return found && !error;
+}
+
 Store::Store(const fs::path & folder, int64_t max_bytes, std::string model, size_t block_bytes)
     : folder_(fs::absolute(folder.has_filename() ? folder : folder.parent_path())), max_bytes_(max_bytes),
       model_(std::move(model)), block_bytes_(block_bytes),
-      model_tag_(hexadecimal(hash_bytes(block_bytes, model_.data(), model_.size()))) {
+      model_tag_(tag_of(model_, block_bytes)) {
     require_private(folder_);
     scan();
     evict_down_to(max_bytes_);

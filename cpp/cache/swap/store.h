@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpp/cache/lru.h"
+#include "ggml_paged/common.h"
 
 #include <filesystem>
 #include <optional>
@@ -11,6 +12,14 @@
 #include <vector>
 
 namespace ggml_paged {
+
+// Returns the text by which a store's files name their model.
+inline std::string store_model(const std::string & model_id, int32_t block_size) {
+    return model_id + ", blocks of " + std::to_string(block_size);
+}
+
+// True if the folder has any block of this model.
+GGML_PAGED_API bool store_holds(const std::filesystem::path & folder, const std::string & model, size_t block_bytes);
 
 // Each block is one file, which names its model and its whole prefix. So any file may go missing, and processes may
 // share the folder. A process counts towards `max_bytes` only the files that it found at the start and those that it

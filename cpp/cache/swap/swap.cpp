@@ -33,7 +33,7 @@ Swap::Swap(const ggml_paged_swap_params & params, int32_t block_size, PrefixTree
     if (*params.store_path == '\0' || params.model_id == nullptr || *params.model_id == '\0') {
         fail(GGML_PAGED_INVALID_ARGUMENT, "a prefix store needs a path and a model_id, neither empty");
     }
-    const std::string model = params.model_id + (", blocks of " + std::to_string(block_size));
+    const std::string model = store_model(params.model_id, block_size);
     store_ = std::make_unique<Store>(params.store_path, params.store_bytes, model, params.block_bytes);
     for (const std::string & warning : store_->warnings()) {
         warn(warning);

@@ -1,5 +1,5 @@
 // The hooks that run while llama.cpp builds a graph. build_attention puts the paged op in place of a layer's attention,
-// or records why it cannot. finish_graph applies exact mode.
+// or records why it cannot. finish_graph hands matmuls to our kernels, and applies exact mode.
 #include "cpp/attention/tensor_rows.h"
 #include "cpp/common/error.h"
 #include "cpp/llama/exact/exact_graphs.h"
@@ -7,6 +7,7 @@
 #include "cpp/llama/graph/slopes_input.h"
 #include "cpp/llama/memory/lazy_memory.h"
 #include "cpp/llama/paged_context.h"
+#include "cpp/matmul/dispatch.h"
 
 #include <ggml-paged-hooks.h>
 #include <llama-cparams.h>
@@ -174,8 +175,16 @@ ggml_tensor * leave_to_stock(const llm_graph_context & graph, const hooks::Atten
 } // namespace
 
 void hooks::finish_graph(const llm_graph_context & graph) {
-    if (PagedContext * paged = graph.cparams.paged.get(); paged != nullptr && paged->is_exact()) {
+    PagedContext * paged = graph.cparams.paged.get();
+    if (paged == nullptr) {
+        return;
+    }
+    if (paged->is_exact()) {
         paged->exact_graphs().make_batch_invariant(graph);
+        return;
+    }
+    for (int i = 0; i < ggml_graph_n_nodes(graph.gf); ++i) {
+        paged->matmul().take_if_faster(*ggml_graph_node(graph.gf, i));
     }
 }
 

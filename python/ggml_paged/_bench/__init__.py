@@ -4,13 +4,17 @@ import json
 import os
 import statistics
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .._errors import Error
+from .._models.resolve import DEFAULT_MODEL
 from .._paths import program_command
 
 Figures = dict[str, Any]
+
+SMALL_MODEL = f"{DEFAULT_MODEL}:Q8_0"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 NO_PAGED_LAYER = "no layer of this model runs the paged op, so there is nothing to compare"
 
@@ -23,23 +27,39 @@ def thread_flags(threads: int | None) -> list[object]:
     return ["-t", threads] if threads else []
 
 
-def interleaved(sides: Sequence[str], round_count: int) -> list[str]:
-    """Returns the order in which to run the sides. Every round runs them all, but starts with a different side."""
-    return [sides[(start + i) % len(sides)] for start in range(round_count) for i in range(len(sides))]
+def interleaved(sides: Sequence[str], round_count: int, finalists: Callable[[], set[str]] | None = None) -> Iterator[str]:
+    """Yields the order in which to run the sides. Every round starts with a different side.
+
+    If `finalists` is given, it is called after the first round, and only the sides that it returns go on.
+    """
+    for start in range(round_count):
+        if start == 1 and finalists is not None:
+            sides = list(filter(finalists().__contains__, sides))
+        yield from (sides[(start + i) % len(sides)] for i in range(len(sides)))
 
 
-def run_program(program: str, arguments: Sequence[object], line_count: int) -> tuple[list[Figures], str]:
-    """Runs an installed program, and returns the `line_count` JSON lines that it prints, and its log."""
+def _json_lines(output: str) -> list[Figures]:
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+
+
+def run_command(
+    command: Sequence[str], line_count: int, parse: Callable[[str], list[Figures]] = _json_lines
+) -> tuple[list[Figures], str]:
+    """Runs a command, and returns the `line_count` results that `parse` finds in its output, and its log."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_KV_")}
-    command = program_command(program, arguments)
     for _ in range(3):  # llama.cpp's programs sometimes exit before their last lines are written.
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
-        lines = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+        lines = parse(done.stdout) or parse(done.stderr)
         if done.returncode != 0:
             break
         if len(lines) == line_count:
             return lines, done.stderr
     raise no_figures_error(command, done.stderr)
+
+
+def run_program(program: str, arguments: Sequence[object], line_count: int) -> tuple[list[Figures], str]:
+    """Runs an installed program, and returns the `line_count` JSON lines that it prints, and its log."""
+    return run_command(program_command(program, arguments), line_count)
 
 
 def ratios(above: Sequence[float], below: Sequence[float]) -> Figures:

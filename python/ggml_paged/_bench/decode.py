@@ -1,16 +1,19 @@
-"""Times llama-batched-bench with --kv-paged, and in each of stock's modes."""
+"""Times llama-batched-bench with --kv-paged, in each of stock's modes, and in other builds."""
 
 import re
+import shlex
 import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._engine.stock import STOCK_MODES, kv_tokens_for
 from .._errors import Error
 from .._progress import progress
-from . import NO_PAGED_LAYER, Figures, interleaved, ratios, run_program, thread_flags
+from . import LARGE_MODEL, NO_PAGED_LAYER, SMALL_MODEL, Figures, interleaved, ratios, run_command, run_program, thread_flags
 
 OUR_MODES = {"paged": ["--kv-paged"], "exact": ["--kv-exact"]}
+PHASES = {"prefill": "speed_pp", "decode": "speed_tg"}
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class DecodeRow:
     new: int
     sequences: tuple[int, ...]
     flags: tuple[str, ...] = ()
+    models: tuple[str, ...] = (SMALL_MODEL,)  # These run unless the user names a model.
 
     def arguments(self) -> list[str]:
         sizes = {
@@ -29,6 +33,11 @@ class DecodeRow:
         }
         return [str(word) for pair in sizes.items() for word in pair] + list(self.flags)
 
+    def stock_modes(self) -> dict[str, list[str]]:
+        """A quantised V needs flash attention. With one sequence, a split cache is the same as a unified one."""
+        modes = [mode for mode in STOCK_MODES if mode.flash or "-ctv" not in self.flags]
+        return {str(mode): mode.flags for mode in modes if not mode.unified or max(self.sequences) > 1}
+
 
 DECODE_ROWS = {
     "short": DecodeRow(32, 64, (1, 2, 16)),
@@ -36,6 +45,12 @@ DECODE_ROWS = {
     "batch": DecodeRow(1024, 32, (16,)),
     "shared": DecodeRow(2048, 32, (32,), ("-pps",)),
     "q8-kv": DecodeRow(4096, 32, (1,), ("-ctk", "q8_0", "-ctv", "q8_0")),
+}
+
+_LARGE_MODELS = (f"{LARGE_MODEL}:Q4_K_M", f"{LARGE_MODEL}:Q8_0")
+LARGE_DECODE_ROWS = {
+    "1.7b-short": DecodeRow(128, 32, (1, 4, 16), models=_LARGE_MODELS),
+    "1.7b-long": DecodeRow(4096, 32, (1,), models=_LARGE_MODELS),
 }
 
 
@@ -46,17 +61,40 @@ def _description_in(log: str) -> str:
     return found[1]
 
 
-def _compared(speeds: dict[str, list[float]]) -> Figures:
-    """Compares the modes, given each mode's speed in every round."""
-    medians = {mode: statistics.median(values) for mode, values in speeds.items()}
+def _table_rows(output: str) -> list[Figures]:
+    """Reads llama-batched-bench's table, which every fork prints alike."""
+    rows = [line.split("|")[1:] for line in output.splitlines() if re.fullmatch(r"(\| *[\d.]+ *){10}\|", line)]
+    return [{"speed_pp": float(cells[5]), "speed_tg": float(cells[7])} for cells in rows]
+
+
+def _fastest(sides: Sequence[str], speeds: Mapping[str, list[float]]) -> str | None:
+    """Returns the side with the highest median, among those that ran in every round."""
+    complete = [side for side in sides if len(speeds[side]) == len(speeds["paged"])]
+    return max(complete, key=lambda side: statistics.median(speeds[side]), default=None)
+
+
+def _compared(speeds: dict[str, list[float]], stock: Sequence[str], rivals: Sequence[str]) -> Figures:
+    """Compares the sides, given each side's speed in every round."""
+    medians = {side: statistics.median(values) for side, values in speeds.items()}
     figures: Figures = {"paged": medians["paged"], "rounds": speeds}
     if "exact" in speeds:
         figures["exact"] = {"speed": medians["exact"], "to_paged": ratios(speeds["exact"], speeds["paged"])}
-    if best := max(medians.keys() - OUR_MODES.keys(), key=medians.__getitem__, default=None):
+    if best := _fastest(stock, speeds):
         figures |= {"stock": medians[best], "best_mode": best, **ratios(speeds["paged"], speeds[best])}
         if "exact" in speeds:
             figures["exact"]["to_stock"] = ratios(speeds["exact"], speeds[best])
+    if best := _fastest(rivals, speeds):
+        figures["rival"] = {"command": best, "speed": medians[best], **ratios(speeds["paged"], speeds[best])}
     return figures
+
+
+def _winners(sides: Sequence[str], rounds: Mapping[str, list[list[Figures]]]) -> set[str]:
+    """Returns the sides whose first round was the fastest in a phase, by the geometric mean of its figures."""
+
+    def winner(key: str) -> str:
+        return max(sides, key=lambda side: statistics.geometric_mean(line[key] for line in rounds[side][0]))
+
+    return {winner(key) for key in PHASES.values() if sides}
 
 
 def time_decode(
@@ -68,24 +106,38 @@ def time_decode(
     *,
     exact: bool = False,
     stock: bool = True,
+    rivals: Sequence[str] = (),
+    finalists: bool = False,
 ) -> list[Figures]:
-    """Times the paged path beside exact mode, stock's modes, or both."""
-    common = ["-m", model, *row.arguments(), "--output-format", "jsonl", *thread_flags(threads)]
-    modes = {mode: flags for mode, flags in OUR_MODES.items() if exact or mode != "exact"}
-    # A quantised V needs flash attention.
-    modes |= {str(m): m.flags for m in STOCK_MODES if stock and (m.flash or "-ctv" not in row.flags)}
-    rounds: dict[str, list[list[Figures]]] = {mode: [] for mode in modes}
-    with progress(f"Timing {name}", round_count * len(modes)) as show:
-        for finished, mode in enumerate(interleaved(list(modes), round_count), 1):
-            lines, log = run_program("llama-batched-bench", common + modes[mode], len(row.sequences))
-            if mode == ("exact" if exact else "paged"):
+    """Times the paged path beside exact mode, stock's modes and `rivals`, which are command lines.
+
+    With `finalists`, a stock mode or a rival goes on after the first round only if it won a phase among its kind.
+    """
+    common = [str(word) for word in ("-m", model, *row.arguments(), *thread_flags(threads))]
+    ours = {mode: flags for mode, flags in OUR_MODES.items() if exact or mode != "exact"}
+    stock_modes = row.stock_modes() if stock else {}
+    modes = ours | stock_modes
+    rounds: dict[str, list[list[Figures]]] = {side: [] for side in (*modes, *rivals)}
+
+    def go_on() -> set[str]:
+        return {*ours, *_winners(list(stock_modes), rounds), *_winners(rivals, rounds)}
+
+    with progress(f"Timing {name}", round_count * len(rounds)) as show:
+        for finished, side in enumerate(interleaved(list(rounds), round_count, go_on if finalists else None), 1):
+            if side in modes:
+                arguments = [*common, "--output-format", "jsonl", *modes[side]]
+                lines, log = run_program("llama-batched-bench", arguments, len(row.sequences))
+            else:
+                lines, log = run_command([*shlex.split(side), *common], len(row.sequences), _table_rows)
+            if side == ("exact" if exact else "paged"):
                 description = _description_in(log)
-            rounds[mode].append(lines)
+            rounds[side].append(lines)
             show(finished)
 
     results = []
     for i, sequences in enumerate(row.sequences):
-        for phase, key in {"prefill": "speed_pp", "decode": "speed_tg"}.items():
-            figures = _compared({mode: [lines[i][key] for lines in done] for mode, done in rounds.items()})
-            results.append({"row": name, "sequences": sequences, "phase": phase, "description": description, **figures})
+        for phase, key in PHASES.items():
+            speeds = {side: [lines[i][key] for lines in done] for side, done in rounds.items()}
+            place = {"row": name, "sequences": sequences, "phase": phase}
+            results.append({**place, "description": description, **_compared(speeds, list(stock_modes), rivals)})
     return results

@@ -10,7 +10,7 @@ from .._engine.stock import STOCK_MODES, StockMode
 from .._errors import Error
 from .._progress import progress
 from .._server import LocalServer, ServerError, local_server
-from . import NO_PAGED_LAYER, Figures, genai, interleaved, ratios, thread_flags
+from . import LARGE_MODEL, NO_PAGED_LAYER, SMALL_MODEL, Figures, genai, interleaved, ratios, thread_flags
 from .load import Request, send, summary
 
 PAGED, OPENVINO = "paged", "OpenVINO GenAI"
@@ -42,6 +42,7 @@ class ServeRow:
     pool, slots: the server's `-c` and `-np`.
     stock: the `-np` and mode of each stock server. By default every mode runs with the row's `slots`.
     clients: how many requests are in flight at once. By default all are sent at once.
+    model: what runs unless the user names a model.
     """
 
     requests: Callable[[Prompts], list[Request]]
@@ -49,6 +50,7 @@ class ServeRow:
     slots: int
     stock: Sequence[tuple[int, StockMode]] = ()
     clients: int | None = None
+    model: str = SMALL_MODEL
 
 
 def _shared(prompts: Prompts) -> list[Request]:
@@ -88,6 +90,11 @@ SERVE_ROWS = {
     "idle": ServeRow(lambda p: [Request(p.tokens(12), 16)], 262144, 32, _settings(32, UNIFIED)),
     "many": ServeRow(lambda p: p.requests(1024, (8, 8), (8, 8)), 32768, 1024, _settings(256, UNIFIED)),
 }
+LARGE_SERVE_ROWS = {
+    "1.7b-mixed": ServeRow(
+        lambda p: p.requests(16, (64, 511), (32, 95)), 10240, 16, _settings(16, SPLIT + UNIFIED), model=f"{LARGE_MODEL}:Q4_K_M"
+    ),
+}
 SWEEP_ROWS = {f"sweep-{clients}": _sweep(clients) for clients in (1, 2, 4, 8, 16, 32)}
 
 
@@ -120,18 +127,30 @@ def _medians(rounds: Sequence[Figures]) -> Figures:
     return medians | {"completed": min(figures["completed"] for figures in rounds)}
 
 
-def time_serve(name: str, row: ServeRow, model: Path, round_count: int, threads: int | None = None) -> list[Figures]:
+def _best_stock(rounds: dict[str, list[Figures]]) -> str | None:
+    """Returns the fastest stock side among those that completed every request in every round."""
+    stock = {side: _medians(r) for side, r in rounds.items() if side not in (PAGED, OPENVINO) and len(r) == len(rounds[PAGED])}
+    complete = [side for side, figures in stock.items() if figures["completed"] == figures["requests"]]
+    return min(complete, key=lambda side: stock[side]["seconds"], default=None)
+
+
+def time_serve(name: str, row: ServeRow, model: Path, round_count: int, threads: int | None = None, *, finalists: bool = False) -> list[Figures]:
     """Returns a result for each side, with the paged side first.
 
-    That result also has the ratio to the fastest stock side that completed every request.
+    That result also has the ratio to the fastest stock side that completed every request. With `finalists`, no
+    other stock side goes on after the first round.
     """
     common: list[object] = ["-m", model, *thread_flags(threads)]
     sides: dict[str, list[object]] = {PAGED: ["--kv-paged", "-np", row.slots]}
     for slots, mode in row.stock or _settings(row.slots, STOCK_MODES):
         sides[f"-np {slots} {mode}"] = ["-np", slots, *mode.flags]
     rounds: dict[str, list[Figures]] = {side: [] for side in sides}
+
+    def go_on() -> set[str]:
+        return {PAGED, _best_stock(rounds) or PAGED}
+
     with progress(f"Timing {name}", round_count * len(sides)) as show:
-        for finished, side in enumerate(interleaved(list(sides), round_count), 1):
+        for finished, side in enumerate(interleaved(list(sides), round_count, go_on if finalists else None), 1):
             try:
                 requests, figures = _time_server(row, common + sides[side])
             except ServerError:
@@ -145,9 +164,7 @@ def time_serve(name: str, row: ServeRow, model: Path, round_count: int, threads:
             show(finished)
 
     results = {side: {"row": name, "side": side, "clients": row.clients, **_medians(r)} for side, r in rounds.items()}
-    complete = [side for side in sides if results[side]["completed"] == len(requests)]
-    if PAGED in complete and len(complete) > 1:
-        best = min(complete[1:], key=lambda side: results[side]["seconds"])
+    if results[PAGED]["completed"] == len(requests) and (best := _best_stock(rounds)):
         seconds = ([figures["seconds"] for figures in rounds[side]] for side in (best, PAGED))
         results[PAGED] |= {"best_stock": best, **ratios(*seconds)}
     return list(results.values())

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,9 +12,11 @@ from pathlib import Path
 import platformdirs
 
 from .._errors import ModelError
+from .._paths import program_command
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WEIGHT_TYPES = ("F16", "Q8_0", "F32")
+CONVERTED_TYPES = ("F16", "Q8_0", "F32")
+WEIGHT_TYPES = (*CONVERTED_TYPES, "Q4_K_M")  # llama-quantize makes the others from F16.
 
 # This is part of a converted file's path. Raise it when the converter's output changes, to convert models anew.
 CONVERSION_VERSION = 1
@@ -32,7 +35,7 @@ def resolve_model(model: str | os.PathLike[str]) -> Path:
 
     - a GGUF file;
     - a Hugging Face name, "owner/name", or a folder in that layout, of the Llama family. It is converted to F16, or to
-      Q8_0 or F32 with a suffix such as ":Q8_0";
+      Q8_0, Q4_K_M or F32 with a suffix such as ":Q8_0";
     - a GGUF file on Hugging Face, "owner/name/file.gguf".
 
     Converted files are kept in $GGML_PAGED_CACHE, or else in the user's cache folder. Raises ModelError if the model
@@ -116,6 +119,13 @@ def _target(stem: str, weight_type: str) -> Path:
     return cache_folder() / f"models-v{CONVERSION_VERSION}" / f"{stem}-{weight_type}.gguf"
 
 
+def _quantise(source: Path, target: Path, name: str, weight_type: str) -> None:
+    command = program_command("llama-quantize", [source, target, weight_type])
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode != 0:
+        raise ModelError(f"cannot quantise the model {name} to {weight_type}:\n{done.stderr[-500:]}")
+
+
 def _convert_into(target: Path, folder: Path, name: str, weight_type: str) -> None:
     """Converts in a temporary folder, so that `target` appears whole or not at all."""
     from .convert import convert
@@ -123,7 +133,11 @@ def _convert_into(target: Path, folder: Path, name: str, weight_type: str) -> No
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix="converting-") as scratch:
-            convert(folder, Path(scratch, target.name), name, weight_type)
+            if weight_type in CONVERTED_TYPES:
+                convert(folder, Path(scratch, target.name), name, weight_type)
+            else:
+                convert(folder, Path(scratch, "F16.gguf"), name, "F16")
+                _quantise(Path(scratch, "F16.gguf"), Path(scratch, target.name), name, weight_type)
             Path(scratch, target.name).replace(target)
     except OSError as error:
         raise ModelError(f"cannot convert the model {name} into {target.parent}: {error}") from error

@@ -2,18 +2,20 @@
 
 import argparse
 import json
+import shlex
+import shutil
 import statistics
 from contextlib import suppress
 
 from .. import resolve_model
-from .._bench import Figures
+from .._bench import SMALL_MODEL, Figures
 from .._bench.attention import ATTENTION_ROWS, KV_TYPES, time_cpu_row, time_scaling
-from .._bench.decode import DECODE_ROWS, time_decode
+from .._bench.decode import DECODE_ROWS, LARGE_DECODE_ROWS, time_decode
+from .._bench.matmul import MATMUL_ROWS, TOKEN_COUNTS, WEIGHT_TYPES, means_by_type, time_matmul
 from .._bench.scale import time_scale
 from .._bench.schedule import SCHEDULE_ROWS, time_schedule
-from .._bench.serve import SERVE_ROWS, SWEEP_ROWS, time_serve
+from .._bench.serve import LARGE_SERVE_ROWS, SERVE_ROWS, SWEEP_ROWS, time_serve
 from .._bench.soak import soak
-from .._models.resolve import DEFAULT_MODEL
 from .._progress import progress
 from . import options, plots
 from .terminal import console, table
@@ -34,8 +36,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="instead of the rows, time one sequence as it grows, and beside an idle sequence",
     )
     attention.set_defaults(run=_attention)
+    matmul = kinds.add_parser("matmul", help="our CPU matmul beside ggml's and the roofline")
+    matmul.add_argument("--types", nargs="+", choices=WEIGHT_TYPES, default=WEIGHT_TYPES, help="default: all")
+    matmul.add_argument(
+        "--tokens", nargs="+", type=options.positive, default=TOKEN_COUNTS, metavar="N", help=f"default: {' '.join(map(str, TOKEN_COUNTS))}"
+    )
+    matmul.set_defaults(run=_matmul)
     decode = kinds.add_parser("decode", help="prefill and decode in llama-batched-bench, beside stock's best mode")
-    options.add_model(decode, f"{DEFAULT_MODEL}:Q8_0")
+    decode.add_argument(
+        "--rival",
+        action="append",
+        default=[],
+        type=_rival,
+        metavar="PROGRAM",
+        help="also time another build's llama-batched-bench; quote it with any flags, and repeat it for each mode",
+    )
     decode.add_argument("--exact", action="store_true", help="also time exact mode")
     decode_views = decode.add_mutually_exclusive_group()
     decode_views.add_argument(
@@ -43,7 +58,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     decode.set_defaults(run=_decode)
     schedule = kinds.add_parser("schedule", help="scheduling and planning as a share of the engine's steps")
-    options.add_model(schedule, f"{DEFAULT_MODEL}:Q8_0")
+    options.add_model(schedule, SMALL_MODEL)
     schedule.set_defaults(run=_schedule)
     scale = kinds.add_parser("scale", help="the cache and the scheduler, with ten times the requests and the pool")
     _add_rounds(scale, 5)
@@ -52,23 +67,35 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "serve",
         help="llama-server's throughput, TTFT and time between tokens, beside stock and OpenVINO GenAI (if installed)",
     )
-    options.add_model(serve, f"{DEFAULT_MODEL}:Q8_0")
     serve_views = serve.add_mutually_exclusive_group()
     serve_views.add_argument(
         "--soak", type=options.positive, metavar="N", help="instead of the rows, send N short requests to a small pool"
     )
     serve.set_defaults(run=_serve)
-    for kind, rows, rounds in (
-        (attention, ATTENTION_ROWS, 7),
-        (decode, DECODE_ROWS, 3),
-        (schedule, SCHEDULE_ROWS, 5),
-        (serve, [*SERVE_ROWS, "sweep"], 1),
+    for kind in (decode, serve):
+        kind.add_argument("-m", "--model", help="a GGUF file or a Hugging Face name (default: each row's own)")
+        kind.add_argument(
+            "--finalists", action="store_true", help="after the first round, go on with only the fastest of the other sides"
+        )
+    for kind, rows, large_rows, rounds in (
+        (attention, ATTENTION_ROWS, (), 7),
+        (matmul, MATMUL_ROWS, (), 5),
+        (decode, DECODE_ROWS, LARGE_DECODE_ROWS, 3),
+        (schedule, SCHEDULE_ROWS, (), 5),
+        (serve, [*SERVE_ROWS, "sweep"], LARGE_SERVE_ROWS, 1),
     ):
-        kind.add_argument("--rows", nargs="+", choices=rows, default=list(rows), help="default: all")
+        default = "all but those of the 1.7B model" if large_rows else "all"
+        kind.add_argument("--rows", nargs="+", choices=[*rows, *large_rows], default=list(rows), help=f"default: {default}")
         options.add_threads(kind)
         _add_rounds(kind, rounds)
     for plotted in (attention_views, decode_views, serve_views):
         plotted.add_argument("--plot", type=plots.target, metavar="FILE", help="also draw a chart: .svg, .png or .pdf")
+
+
+def _rival(text: str) -> str:
+    if shutil.which("".join(shlex.split(text)[:1])) is None:
+        raise argparse.ArgumentTypeError(f"{text!r} does not begin with a program that can be run")
+    return text
 
 
 def _add_rounds(kind: argparse.ArgumentParser, rounds: int) -> None:
@@ -131,9 +158,35 @@ def _attention(args: argparse.Namespace) -> int:
     return 0
 
 
+def _matmul(args: argparse.Namespace) -> int:
+    cases = [(weights, name) for weights in args.types for name in args.rows]
+    results = []
+    with progress("Timing", len(cases)) as show:
+        for done, (weights, name) in enumerate(cases, 1):
+            results += time_matmul(name, weights, args.tokens, args.rounds, args.threads or 0)
+            show(done)
+    columns = {
+        "Type": "{type}",
+        "Row": "{row}",
+        "Tokens": "{tokens}",
+        "Kernel": "{kernel}",
+        "ggml GOP/s": "{stock_gops:.0f}",
+        "Ours": "{paged_gops:.0f}",
+        "Roofline": "{share:.0%}",
+    }
+    _report(results, columns, args.json, "Times ggml")
+    if not args.json:
+        means = table("Times ggml, geometric mean", *map(str, dict.fromkeys(args.tokens)))
+        for weights, by_tokens in means_by_type(results).items():
+            means.add_row(weights, *(f"{mean:.2f}" for mean in by_tokens.values()))
+        console().print(means)
+    return 0
+
+
 def _decode(args: argparse.Namespace) -> int:
     columns = {
         "Row": "{row}",
+        "Weights": "{weights}",
         "Sequences": "{sequences}",
         "Phase": "{phase}",
         "Best stock mode": "{best_mode}",
@@ -142,11 +195,18 @@ def _decode(args: argparse.Namespace) -> int:
         "Exact tokens/s": "{exact[speed]:.1f}",
         "Exact, of paged": "{exact[to_paged][ratio]:.0%}",
         "Exact, times stock": "{exact[to_stock][ratio]:.2f}",
+        "Rival tokens/s": "{rival[speed]:.1f}",
+        "Times the rival": "{rival[ratio]:.2f}",
     }
-    model = resolve_model(args.model)
-    sides = {"exact": args.exact, "stock": not args.no_stock}
-    rows = [time_decode(name, DECODE_ROWS[name], model, args.rounds, args.threads, **sides) for name in args.rows]
-    results = [result for row in rows for result in row]
+    rows = {name: (DECODE_ROWS | LARGE_DECODE_ROWS)[name] for name in args.rows}
+    models = {name: [args.model] if args.model else row.models for name, row in rows.items()}
+    files = {model: resolve_model(model) for names in models.values() for model in names}
+    sides = {"exact": args.exact, "stock": not args.no_stock, "rivals": args.rival, "finalists": args.finalists}
+    results = []
+    for name, row in rows.items():
+        for model in models[name]:
+            weights = {"weights": model.rpartition(":")[2]} if len(models[name]) > 1 else {}
+            results += [result | weights for result in time_decode(name, row, files[model], args.rounds, args.threads, **sides)]
     _report(results, columns, args.json)
     if args.plot:
         plots.decode(results, args.plot)
@@ -154,7 +214,6 @@ def _decode(args: argparse.Namespace) -> int:
 
 
 def _serve(args: argparse.Namespace) -> int:
-    model = resolve_model(args.model)
     if args.soak:
         columns = {
             "Fifth": "{part}",
@@ -165,10 +224,13 @@ def _serve(args: argparse.Namespace) -> int:
             "Blocks left in use": "{blocks_used:.0f}",
             "MiB": "{resident_mib:.0f}",
         }
-        return _report(soak(model, args.soak, args.threads), columns, args.json)
-    rows = {name: SERVE_ROWS[name] for name in args.rows if name != "sweep"}
+        return _report(soak(resolve_model(args.model or SMALL_MODEL), args.soak, args.threads), columns, args.json)
+    rows = {name: (SERVE_ROWS | LARGE_SERVE_ROWS)[name] for name in args.rows if name != "sweep"}
     rows |= SWEEP_ROWS if "sweep" in args.rows or args.plot else {}
-    results = [side for name, row in rows.items() for side in time_serve(name, row, model, args.rounds, args.threads)]
+    models = {name: resolve_model(args.model or row.model) for name, row in rows.items()}
+    results = []
+    for name, row in rows.items():
+        results += time_serve(name, row, models[name], args.rounds, args.threads, finalists=args.finalists)
     columns = {
         "Row": "{row}",
         "Side": "{side}",

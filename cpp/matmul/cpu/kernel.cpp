@@ -1,0 +1,234 @@
+// The kernels of kernel.h. The build compiles this file once for each instruction set.
+//
+// A few tokens are multiplied straight from the unpacked codes, in registers. For more tokens, a part of the strip is
+// unpacked once into a panel that stays in the L1 cache, and then multiplied by one tile of tokens after another.
+// Both paths prefetch the next strip evenly as they go, so that reading memory overlaps with the arithmetic.
+#include "cpp/matmul/cpu/kernel.h"
+
+#include "cpp/matmul/cpu/tile.h"
+#include "cpp/simd/tiles.h"
+
+#ifndef PW
+#define PW 2
+#endif
+#ifndef PT
+#define PT (registers == 32 ? 6 : 4)
+#endif
+#ifndef DT
+#define DT 4
+#endif
+#ifndef PV
+#define PV 128
+#endif
+#ifndef HINT
+#define HINT 2
+#endif
+
+namespace ggml_paged::GGML_PAGED_ISA {
+namespace {
+
+// A strip has this many vectors of rows.
+constexpr int strip_width = PW;
+
+constexpr int max_direct_tokens = DT;
+constexpr int max_tile_tokens = PT;
+constexpr int panel_steps = PV;
+
+// Prefetches a range of memory into the L2 cache, in equal parts.
+class Prefetcher {
+public:
+    Prefetcher(const char * from, size_t bytes, size_t parts)
+        : at_(from), lines_(ceil_div(bytes, parts * line_bytes)), step_(ceil_div(bytes, parts * lines_)) {}
+
+    GGML_PAGED_INLINE void next_part() {
+        GGML_PAGED_NO_UNROLL
+        for (size_t i = 0; i < lines_; ++i, at_ += step_) {
+            __builtin_prefetch(at_, 0, HINT);
+        }
+    }
+
+private:
+    const char * at_;
+    size_t lines_;
+    size_t step_;
+};
+
+// Returns the first row of one of the strip's vectors. A vector that would pass the last row is moved back.
+int64_t first_row_of(const Strip & strip, int64_t vector) {
+    const int64_t first = strip.first_row + vector * lanes;
+    return first + lanes <= strip.rows ? first : strip.rows - lanes;
+}
+
+template <typename F>
+GGML_PAGED_INLINE typename F::Rows rows_at(const char * weights, size_t row_bytes, size_t block) {
+    return {weights + block * F::bytes * F::Rows::interleave, row_bytes};
+}
+
+// The sink of the direct path.
+template <typename F, int tokens>
+struct Multiplier {
+    using S = typename F::Scheme;
+
+    Tile<S, 1, tokens> tile;
+    const char * ahead;
+
+    template <typename Scale>
+    GGML_PAGED_INLINE void group(size_t index, const Ints * codes, Scale scale) {
+        constexpr size_t bytes = lanes * F::bytes / S::groups;
+        GGML_PAGED_UNROLL
+        for (size_t at = 0; at < bytes; at += line_bytes) {
+            __builtin_prefetch(ahead + at, 0, HINT);
+        }
+        ahead += bytes;
+        const Ints converted = tile_scale<S>(scale);
+        tile.add_group(index, [&](size_t step, int) { return codes[step]; }, [&](int) { return converted; });
+    }
+
+    GGML_PAGED_INLINE void finish(const BlockScales & scales) { tile.finish_block(&scales); }
+};
+
+template <typename F, int tokens>
+GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_directly(const Strip & strip, const char * weights, const char * ahead, Vec * totals) {
+    Multiplier<F, tokens> sink{{strip.tokens, 0, totals, strip_width}, ahead};
+    const size_t blocks = strip.dim / F::Scheme::block_values;
+    const size_t row_bytes = strip.row_bytes;
+    for (size_t block = 0; block < blocks; ++block) {
+        F::unpack(rows_at<F>(weights, row_bytes, block), sink);
+    }
+    sink.tile.finish();
+}
+
+template <typename S>
+struct Panel {
+    static constexpr size_t blocks = panel_steps / (S::steps * S::groups);
+
+    struct UnpackedGroup {
+        Ints codes[S::steps][strip_width];
+        Ints scale[strip_width];
+    };
+
+    UnpackedGroup groups[blocks * S::groups];
+    BlockScales scales[S::groups > 1 ? blocks : 1][strip_width];
+};
+
+// The sink that fills one vector's part of a panel.
+template <typename S>
+struct PanelWriter {
+    typename Panel<S>::UnpackedGroup * groups;
+    BlockScales (*scales)[strip_width];
+    size_t vector;
+
+    template <typename Scale>
+    GGML_PAGED_INLINE void group(size_t /*index*/, const Ints * codes, Scale scale) {
+        GGML_PAGED_UNROLL
+        for (int step = 0; step < S::steps; ++step) {
+            groups->codes[step][vector] = codes[step];
+        }
+        groups->scale[vector] = tile_scale<S>(scale);
+        ++groups;
+    }
+
+    GGML_PAGED_INLINE void finish(const BlockScales & block) { (*scales++)[vector] = block; }
+};
+
+template <typename F>
+GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void fill_panel(const Strip & strip, size_t first, size_t blocks, Panel<typename F::Scheme> & panel) {
+    const size_t row_bytes = strip.row_bytes;
+    GGML_PAGED_NO_UNROLL
+    for (int vector = 0; vector < strip_width; ++vector) {
+        const char * weights = strip.weights + first_row_of(strip, vector) * row_bytes;
+        PanelWriter<typename F::Scheme> sink{panel.groups, panel.scales, static_cast<size_t>(vector)};
+        for (size_t block = first; block < first + blocks; ++block) {
+            F::unpack(rows_at<F>(weights, row_bytes, block), sink);
+        }
+    }
+}
+
+template <typename S, int tokens>
+GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_panel(const Panel<S> & panel, size_t first, size_t blocks, const MatmulToken * token, Vec * totals, Prefetcher & prefetcher) {
+    Tile<S, strip_width, tokens> tile(token, first, totals, strip_width);
+    Prefetcher ahead = prefetcher;
+    const auto * group = panel.groups;
+    for (size_t block = 0; block < blocks; ++block) {
+        GGML_PAGED_NO_UNROLL
+        for (size_t index = 0; index < S::groups; ++index, ++group) {
+            ahead.next_part();
+            tile.add_group(index, [&](size_t step, int w) { return group->codes[step][w]; }, [&](int w) { return group->scale[w]; });
+        }
+        if constexpr (S::groups > 1) {
+            tile.finish_block(panel.scales[block]);
+        }
+    }
+    tile.finish();
+    prefetcher = ahead;
+}
+
+template <typename S>
+void multiply_by_panels(const Strip & strip, Vec * totals, void (*fill)(const Strip &, size_t, size_t, Panel<S> &)) {
+    Panel<S> panel;
+    const size_t blocks = strip.dim / S::block_values;
+    const size_t tiles = ceil_div(strip.token_count, max_tile_tokens);
+    Prefetcher prefetcher(strip.next, strip.row_bytes * strip_width * lanes, tiles * blocks * S::groups);
+    for (size_t first = 0; first < blocks; first += panel.blocks) {
+        const size_t count = blocks - first < panel.blocks ? blocks - first : panel.blocks;
+        fill(strip, first, count, panel);
+        RowTiles<max_tile_tokens>(strip.token_count).each([&](size_t token, auto tokens) {
+            multiply_panel<S, decltype(tokens)::value>(panel, first, count, strip.tokens + token, totals + token * strip_width, prefetcher);
+        });
+    }
+}
+
+void write_results(const Strip & strip, const Vec * totals) {
+    const int64_t rows = strip.rows - strip.first_row;
+    for (int32_t t = 0; t < strip.token_count; ++t, totals += strip_width) {
+        float * result = strip.tokens[t].result + strip.first_row;
+        for (int64_t vector = 0; vector < strip_width && vector * lanes < rows; ++vector) {
+            const int64_t left = rows - vector * lanes;
+            if (left >= lanes) {
+                store(result + vector * lanes, totals[vector]);
+            } else { // The vector was moved back, so its last lanes hold these rows.
+                __builtin_memcpy(result + vector * lanes, reinterpret_cast<const float *>(totals + vector + 1) - left, left * sizeof(float));
+            }
+        }
+    }
+}
+
+template <typename F>
+void multiply(const Strip & strip) {
+    Vec totals[max_strip_tokens * strip_width];
+    __builtin_memset(totals, 0, sizeof(Vec) * strip_width * strip.token_count);
+    if (strip.token_count > max_direct_tokens) {
+        multiply_by_panels<typename F::Scheme>(strip, totals, fill_panel<F>);
+    } else {
+        for (int64_t vector = 0; vector < strip_width; ++vector) {
+            const char * weights = strip.weights + first_row_of(strip, vector) * strip.row_bytes;
+            const char * ahead = vector + 1 < strip_width ? weights + lanes * strip.row_bytes : strip.next;
+            with_count<max_direct_tokens>(strip.token_count, [&](auto tokens) {
+                multiply_directly<F, decltype(tokens)::value>(strip, weights, ahead, totals + vector);
+            });
+        }
+    }
+    write_results(strip, totals);
+}
+
+template <typename F, typename S = typename F::Scheme>
+constexpr StripKernel kernel = {strip_width * lanes, S::block_values, sizeof(typename S::Activations), F::convert, multiply<F>};
+
+const StripKernel & kernel_of(WeightFormat format) {
+    // The order is that of WeightFormat.
+    static constexpr StripKernel kernels[] = {
+#ifdef FEW
+        kernel<Q80>, {}, {}, {}, {}, {}, {}, kernel<Q6K>, {}, kernel<Q40<RepackedRows>>, {}, {}, kernel<Q4K<RepackedRows>>, kernel<HalfFloats<false>>};
+#else
+        kernel<Q80>, kernel<Q40<PlainRows>>, kernel<Q50>, kernel<Iq4Nl<PlainRows>>, kernel<Mxfp4<PlainRows>>,
+        kernel<Q4K<PlainRows>>, kernel<Q5K>, kernel<Q6K>, kernel<Iq4Xs>, kernel<Q40<RepackedRows>>,
+        kernel<Iq4Nl<RepackedRows>>, kernel<Mxfp4<RepackedRows>>, kernel<Q4K<RepackedRows>>, kernel<HalfFloats<false>>, kernel<HalfFloats<true>>};
+#endif
+    return kernels[static_cast<int>(format)];
+}
+
+} // namespace
+
+extern const KernelTable strip_kernels = kernel_of;
+
+} // namespace ggml_paged::GGML_PAGED_ISA

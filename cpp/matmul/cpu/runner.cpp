@@ -1,0 +1,166 @@
+#include "cpp/matmul/cpu/runner.h"
+
+#include "cpp/matmul/tagging.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ggml_paged {
+namespace {
+
+// Returns the distance between the quantised activations of two tokens. It is an odd number of cache lines, so that the
+// tokens of a tile fall into different sets of the cache.
+size_t token_bytes(const StripKernel & kernel, int64_t dim) {
+    return (ceil_div<size_t>(dim / kernel.block_values * kernel.block_bytes, 64) | 1) * 64;
+}
+
+int64_t matrices_of(const ggml_tensor & weights) {
+    return weights.ne[2] * weights.ne[3];
+}
+
+// Calls visit(matrix, row of the activations, row of the result) for each row of the result.
+template <typename Visit>
+void for_each_token(const ggml_tensor & node, const Visit & visit) {
+    const ggml_tensor & weights = *node.src[0];
+    const ggml_tensor & x = *node.src[1];
+    const ggml_tensor * ids = node.op == GGML_OP_MUL_MAT_ID ? node.src[2] : nullptr;
+    for (int64_t i3 = 0; i3 < node.ne[3]; ++i3) {
+        for (int64_t i2 = 0; i2 < node.ne[2]; ++i2) {
+            const int64_t broadcast = i3 * weights.ne[3] / node.ne[3] * weights.ne[2] + i2 * weights.ne[2] / node.ne[2];
+            char * results = static_cast<char *>(node.data) + i2 * node.nb[2] + i3 * node.nb[3];
+            for (int64_t i1 = 0; i1 < node.ne[1]; ++i1) {
+                int64_t matrix = broadcast;
+                if (ids != nullptr) {
+                    const char * id = static_cast<const char *>(ids->data) + i1 * ids->nb[0] + i2 * ids->nb[1];
+                    matrix = *reinterpret_cast<const int32_t *>(id);
+                }
+                visit(matrix, (i3 * x.ne[2] + i2) * x.ne[1] + (i1 < x.ne[1] ? i1 : i1 % x.ne[1]),
+                      reinterpret_cast<float *>(results + i1 * node.nb[1]));
+            }
+        }
+    }
+}
+
+} // namespace
+
+bool MatmulRunner::supports(const ggml_tensor & node) {
+    return is_matmul(node) && node.type == GGML_TYPE_F32 && node.src[1]->type == GGML_TYPE_F32 &&
+           node.src[1]->nb[0] == sizeof(float) && format_of(*node.src[0]);
+}
+
+void MatmulRunner::tag(ggml_tensor & node) {
+    const ggml_tensor & weights = *node.src[0];
+    const StripKernel & kernel = kernels_(format_of(weights).value());
+    activations_.reserve(ggml_nrows(node.src[1]) * token_bytes(kernel, weights.ne[0]) / sizeof(float));
+    tokens_.resize(std::max<size_t>(tokens_.size(), ggml_nrows(&node)));
+    ends_.reserve(matrices_of(weights));
+    blocks_.reserve(matrices_of(weights) + ggml_nrows(&node) / max_strip_tokens);
+    const auto run = [](const ggml_paged_cpu_thread * thread, const ggml_tensor * tagged, void * runner) {
+        static_cast<MatmulRunner *>(runner)->compute(*thread, *tagged);
+    };
+    write_tag(node, {run, this, GGML_PAGED_CPU_MAGIC});
+}
+
+void MatmulRunner::compute(const ggml_paged_cpu_thread & thread, const ggml_tensor & node) {
+    const ggml_tensor & weights = *node.src[0];
+    const std::optional<WeightFormat> format = format_of(weights);
+    if (!format || thread.count > max_threads) { // ggml's scheduler may have put a copy in place of the weights.
+        compute_untagged(thread, node, false);
+        return;
+    }
+    const StripKernel & kernel = kernels_(*format);
+    if (thread.index == 0) {
+        ++runs_;
+        group_tokens(node, kernel);
+        const auto tasks = static_cast<int64_t>(blocks_.size()) * ceil_div<int64_t>(weights.ne[1], kernel.strip_rows);
+        for (int i = 0; i < thread.count; ++i) {
+            queues_[i].next.store(tasks * i / thread.count, std::memory_order_relaxed);
+            queues_[i].end = tasks * (i + 1) / thread.count;
+        }
+    }
+    quantise(thread, *node.src[1], kernel);
+    thread.wait(&thread);
+    multiply(thread, weights, kernel);
+}
+
+void MatmulRunner::quantise(const ggml_paged_cpu_thread & thread, const ggml_tensor & x, const StripKernel & kernel) {
+    const int64_t row_blocks = x.ne[0] / kernel.block_values;
+    const int64_t blocks = ggml_nrows(&x) * row_blocks;
+    const int64_t end = blocks * (thread.index + 1) / thread.count;
+    for (int64_t block = blocks * thread.index / thread.count; block < end;) {
+        const int64_t row = block / row_blocks;
+        const int64_t first = block % row_blocks;
+        const int64_t count = std::min(row_blocks - first, end - block);
+        const char * from = static_cast<const char *>(x.data) + row % x.ne[1] * x.nb[1] +
+                            row / x.ne[1] % x.ne[2] * x.nb[2] + row / x.ne[1] / x.ne[2] * x.nb[3];
+        kernel.quantise(reinterpret_cast<const float *>(from) + first * kernel.block_values,
+                        count * kernel.block_values,
+                        activations() + row * token_bytes(kernel, x.ne[0]) + first * kernel.block_bytes);
+        block += count;
+    }
+}
+
+// Sorts the tokens by matrix, with a counting sort. A token that is routed to no expert gets a row of zeros.
+void MatmulRunner::group_tokens(const ggml_tensor & node, const StripKernel & kernel) {
+    const ggml_tensor & weights = *node.src[0];
+    const auto exists = [&](int64_t matrix) { return matrix >= 0 && matrix < matrices_of(weights); };
+    ends_.assign(matrices_of(weights), 0);
+    for_each_token(node, [&](int64_t matrix, int64_t, float * result) {
+        if (exists(matrix)) {
+            ++ends_[matrix];
+        } else {
+            std::fill_n(result, node.ne[0], 0.0F);
+        }
+    });
+
+    blocks_.clear();
+    int64_t first = 0;
+    for (int64_t matrix = 0; matrix < matrices_of(weights); ++matrix) {
+        const char * data = static_cast<const char *>(weights.data) + matrix % weights.ne[2] * weights.nb[2] +
+                            matrix / weights.ne[2] * weights.nb[3];
+        int64_t left = std::exchange(ends_[matrix], first);
+        for (int64_t blocks = ceil_div<int64_t>(left, max_strip_tokens); blocks > 0; --blocks) {
+            const int64_t count = ceil_div(left, blocks);
+            blocks_.push_back({data, &tokens_[first], static_cast<int32_t>(count)});
+            first += count;
+            left -= count;
+        }
+    }
+
+    const size_t stride = token_bytes(kernel, weights.ne[0]);
+    for_each_token(node, [&](int64_t matrix, int64_t row, float * result) {
+        if (exists(matrix)) {
+            tokens_[ends_[matrix]++] = {activations() + row * stride, result};
+        }
+    });
+}
+
+void MatmulRunner::multiply(const ggml_paged_cpu_thread & thread, const ggml_tensor & weights,
+                            const StripKernel & kernel) {
+    // Returns a task from the thread's own queue, or else from another's. Returns -1 if there is none left.
+    auto claim = [&, emptied = 0]() mutable -> int64_t {
+        for (; emptied < thread.count; ++emptied) {
+            TaskQueue & queue = queues_[(thread.index + emptied) % thread.count];
+            if (queue.next.load(std::memory_order_relaxed) < queue.end) {
+                if (const int64_t task = queue.next.fetch_add(1, std::memory_order_relaxed); task < queue.end) {
+                    return task;
+                }
+            }
+        }
+        return -1;
+    };
+    const int64_t strips = ceil_div<int64_t>(weights.ne[1], kernel.strip_rows);
+    const auto weights_of = [&](int64_t task) {
+        return blocks_[task / strips].weights + task % strips * kernel.strip_rows * weights.nb[1];
+    };
+    // A thread claims each task one turn early, so that the kernel can prefetch its weights.
+    for (int64_t task = claim(); task >= 0;) {
+        const int64_t next = claim();
+        const TokenBlock & block = blocks_[task / strips];
+        kernel.multiply({block.weights, weights.nb[1], weights.ne[1], weights.ne[0], task % strips * kernel.strip_rows,
+                         block.tokens, block.count, weights_of(next >= 0 ? next : task)});
+        task = next;
+    }
+}
+
+} // namespace ggml_paged

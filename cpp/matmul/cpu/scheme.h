@@ -1,0 +1,147 @@
+// The arithmetic that several types of weights have in common, and how activations are quantised for it.
+//
+// A row of weights is a series of blocks, each with a float scale. A block of 256 values, as in the K-quants, is divided
+// into groups that each have an integer scale as well. A block of 32 values is a single group. A weight's code is the
+// integer that these scales multiply.
+#pragma once
+
+#include "cpp/matmul/cpu/kernel.h"
+#include "cpp/simd/vector.h"
+
+namespace ggml_paged::GGML_PAGED_ISA {
+
+enum class Codes : uint8_t {
+    four_bits_and_min, // The codes are unsigned, and each group subtracts a minimum.
+    five_bits_and_min,
+    small, // The codes are signed, and so small that half of a group's products add up in 16 bits.
+    bytes, // The codes are any signed bytes.
+};
+
+template <int block_size, int group_size, Codes codes>
+struct Scheme {
+    static constexpr int block_values = block_size;
+    static constexpr int group_values = group_size;
+    static constexpr int groups = block_values / group_values;
+
+    // A step multiplies four values in each lane.
+    static constexpr int steps = group_values / 4;
+
+    static constexpr bool is_float = false;
+    static constexpr bool has_mins = codes == Codes::four_bits_and_min || codes == Codes::five_bits_and_min;
+
+    // The CPU multiplies unsigned codes, so signed codes are unpacked with an offset. Each group's sum then starts from
+    // a value that takes the offset out again.
+    static constexpr bool has_offset = codes == Codes::small || (codes == Codes::bytes && has_vnni);
+
+    // Without VNNI, products are added in 16 bits for a run of steps, and only then widened.
+    static constexpr bool adds_halves = !has_vnni && codes != Codes::bytes;
+    static constexpr int run_steps = adds_halves && codes == Codes::five_bits_and_min ? steps / 2 : steps;
+
+    // One block of a token's quantised activations.
+    struct Activations {
+        int8_t x[block_values];
+        float scale;
+
+        // With mins, each half is the sum of one group of `x`. With an offset, each is the start of a group's sum.
+        int32_t sums[has_mins ? groups / 2 : groups];
+    };
+};
+
+// Weights in f16 or bf16 have no scales. Their codes are f32, and a step multiplies one value in each lane.
+struct FloatScheme {
+    static constexpr int block_values = min_block_values;
+    static constexpr int groups = 1;
+    static constexpr int steps = block_values;
+    static constexpr int run_steps = steps;
+    static constexpr bool is_float = true;
+    static constexpr bool has_offset = false;
+
+    struct Activations {
+        float x[block_values];
+    };
+};
+
+// With VNNI, the size of the codes does not matter, so fewer kernels are needed.
+using Bytes32 = Scheme<32, 32, Codes::bytes>;
+using Small32 = Scheme<32, 32, has_vnni ? Codes::bytes : Codes::small>;
+using FourBits256 = Scheme<256, 32, Codes::four_bits_and_min>;
+using FiveBits256 = Scheme<256, 32, has_vnni ? Codes::four_bits_and_min : Codes::five_bits_and_min>;
+using Small256 = Scheme<256, 16, Codes::small>;
+using Bytes256 = Scheme<256, 32, Codes::bytes>;
+
+constexpr int byte_offset = has_vnni ? 128 : 0;
+
+inline int32_t from_halves(int32_t low, int32_t high) {
+    return static_cast<int32_t>((static_cast<uint32_t>(low) & 0xffff) | static_cast<uint32_t>(high) << 16);
+}
+
+// The sums of the bytes that meet the low half of a lane, and of those that meet its high half.
+struct HalfSums {
+    int32_t low;
+    int32_t high;
+
+    int32_t total() const { return low + high; }
+};
+
+template <int count>
+HalfSums half_sums_of(const int8_t * x) {
+    __m128i sums = _mm_setzero_si128();
+    for (int i = 0; i < count; i += 16) {
+        const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i *>(x + i));
+        sums = _mm_add_epi16(sums, _mm_maddubs_epi16(_mm_set1_epi8(1), bytes));
+    }
+    sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4e));
+    const int32_t both = _mm_cvtsi128_si32(_mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xb1)));
+    return {static_cast<int16_t>(both), both >> 16};
+}
+
+inline float rounded_to_f16(float x) {
+    return _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtps_ph(_mm_set1_ps(x), _MM_FROUND_TO_NEAREST_INT)));
+}
+
+// Gives the codes and scales of ggml's q8_0 for blocks of 32, and of its q8_K for blocks of 256. (q8_K may negate both.)
+template <typename S, int offset>
+void quantise(const float * x, int64_t dim, char * to) {
+    auto * block = reinterpret_cast<typename S::Activations *>(to);
+    for (const float * end = x + dim; x < end; x += S::block_values, ++block) {
+        Vec tops[2] = {};
+        GGML_PAGED_UNROLL
+        for (size_t i = 0; i < S::block_values / lanes; ++i) {
+            tops[i % 2] = max(tops[i % 2], from_bits(bits_of(load(x + i * lanes)) & splat_int(INT32_MAX)));
+        }
+        const float top = first_lane(max_across(max(tops[0], tops[1])));
+        const float factor = top != 0 ? 127 / top : 0;
+        block->scale = S::groups == 1 ? rounded_to_f16(top / 127) : top != 0 ? 1 / factor : 0;
+        for (int i = 0; i < S::block_values; i += 32) {
+            round_to_bytes(x + i, splat(factor), block->x + i);
+        }
+
+        const auto sums_of = [&](size_t group) { return half_sums_of<S::group_values>(block->x + group * S::group_values); };
+        if constexpr (S::has_mins) {
+            for (size_t i = 0; i < S::groups / 2; ++i) {
+                block->sums[i] = from_halves(sums_of(2 * i).total(), sums_of(2 * i + 1).total());
+            }
+        } else if constexpr (S::has_offset) {
+            for (size_t i = 0; i < S::groups; ++i) {
+                const HalfSums sums = sums_of(i);
+                block->sums[i] = S::adds_halves ? from_halves(-offset * sums.low, -offset * sums.high) : -offset * sums.total();
+            }
+        }
+    }
+}
+
+// ggml multiplies f16 weights by activations in f32.
+inline void keep_floats(const float * x, int64_t dim, char * to) {
+    __builtin_memcpy(to, x, dim * sizeof(float));
+}
+
+// ggml multiplies bf16 weights by activations that it rounds to the nearest bf16, with ties to even.
+inline void round_to_bf16(const float * x, int64_t dim, char * to) {
+    for (int64_t i = 0; i < dim; i += lanes) {
+        const Ints bits = bits_of(load(x + i));
+        const Ints half = add_ints(shift_right(bits, 16) & splat_int(1), splat_int(0x7fff));
+        store(reinterpret_cast<float *>(to) + i, from_bits(add_ints(bits, half) & splat_int(~0xffff)));
+    }
+}
+
+} // namespace ggml_paged::GGML_PAGED_ISA

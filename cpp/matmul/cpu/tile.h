@@ -1,0 +1,147 @@
+// The inner loop of every quantised matmul. A vector of codes has four values of each of `lanes` rows, and is multiplied
+// by four activations that are broadcast to all lanes. So no sum across lanes is ever needed.
+#pragma once
+
+#include "cpp/matmul/cpu/formats.h"
+#include "cpp/matmul/cpu/kernel.h"
+
+namespace ggml_paged::GGML_PAGED_ISA {
+
+// Converts a group's scale, as a format gives it, to the form that a tile multiplies by: floats, or an integer in both
+// halves of each lane.
+template <typename S>
+GGML_PAGED_INLINE Ints tile_scale(Vec scale) {
+    return bits_of(scale);
+}
+
+template <typename S>
+GGML_PAGED_INLINE Ints tile_scale(Ints scale) {
+    constexpr char low_halves[16] = {0, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13};
+    return S::adds_halves ? look_up(scale, splat_quarter(low_halves)) : bits_of(to_floats(scale));
+}
+
+// Sums the products of `width` vectors of rows and `tokens` tokens, block after block. The order of the float
+// operations is the same in a tile of any size, which makes the matmul batch-invariant.
+template <typename S, int width, int tokens>
+class Tile {
+public:
+    // `totals` is [token][stride], and the tile adds to the first `width` vectors for each token.
+    GGML_PAGED_INLINE Tile(const MatmulToken * token, size_t first_block, Vec * totals, size_t stride)
+        : totals_(totals), stride_(stride), at_(first_block * sizeof(Activations)) {
+        GGML_PAGED_UNROLL
+        for (int t = 0; t < tokens; ++t) {
+            x_[t] = token[t].x;
+        }
+        each([&](int t, int w) { sums_[t][w] = S::groups == 1 ? total(t, w) : splat(0); });
+    }
+
+    // codes(step, w) and scale(w) give the weights of the group.
+    template <typename CodesOf, typename ScaleOf>
+    GGML_PAGED_INLINE void add_group(size_t group, const CodesOf & codes, const ScaleOf & scale) {
+        GGML_PAGED_UNROLL
+        for (int first = 0; first < S::steps; first += S::run_steps) {
+            Ints dots[tokens][width];
+            each([&](int t, int w) { dots[t][w] = splat_int(start_of(block(t), group)); });
+            GGML_PAGED_UNROLL
+            for (size_t step = first; step < static_cast<size_t>(first + S::run_steps); ++step) {
+                Ints held[width];
+                GGML_PAGED_UNROLL
+                for (int w = 0; w < width; ++w) {
+                    held[w] = in_register(codes(step, w));
+                }
+                each([&](int t, int w) {
+                    int32_t four = 0;
+                    __builtin_memcpy(&four, reinterpret_cast<const char *>(block(t).x) + 4 * (group * S::steps + step), sizeof(four));
+                    dots[t][w] = in_register(add_step(dots[t][w], held[w], splat_int(four)));
+                });
+            }
+            each([&](int t, int w) { sums_[t][w] = add_scaled(sums_[t][w], dots[t][w], scale(w), block(t)); });
+        }
+        if constexpr (S::groups == 1) {
+            at_ += sizeof(Activations);
+        }
+    }
+
+    // Ends a block of 256, given its scales for each vector of rows.
+    GGML_PAGED_INLINE void finish_block(const BlockScales * scales) {
+        each([&](int t, int w) {
+            Vec sum = scales[w].scale * (S::adds_halves ? to_floats(bits_of(sums_[t][w])) : sums_[t][w]);
+            if constexpr (S::has_mins) {
+                Ints mins = half_dots(scales[w].mins[0], splat_int(block(t).sums[0]));
+                GGML_PAGED_UNROLL
+                for (int i = 1; i < 4; ++i) {
+                    mins = add_half_dots(mins, scales[w].mins[i], splat_int(block(t).sums[i]));
+                }
+                sum = fma(-scales[w].min_scale, to_floats(mins), sum);
+            }
+            total(t, w) = fma(sum, splat(block(t).scale), total(t, w));
+            sums_[t][w] = splat(0);
+        });
+        at_ += sizeof(Activations);
+    }
+
+    // Completes the totals, after the last block.
+    GGML_PAGED_INLINE void finish() {
+        if constexpr (S::groups == 1) {
+            each([&](int t, int w) { total(t, w) = sums_[t][w]; });
+        }
+    }
+
+private:
+    using Activations = typename S::Activations;
+
+    template <typename Visit>
+    static GGML_PAGED_INLINE void each(const Visit & visit) {
+        GGML_PAGED_UNROLL
+        for (int t = 0; t < tokens; ++t) {
+            GGML_PAGED_UNROLL
+            for (int w = 0; w < width; ++w) {
+                visit(t, w);
+            }
+        }
+    }
+
+    static GGML_PAGED_INLINE int32_t start_of(const Activations & x, size_t group) {
+        if constexpr (S::has_offset) {
+            return x.sums[group];
+        } else {
+            return 0;
+        }
+    }
+
+    // A sum in halves may wrap around on the way. Its final value fits.
+    static GGML_PAGED_INLINE Ints add_step(Ints dots, Ints codes, Ints x) {
+        if constexpr (S::is_float) {
+            return bits_of(fma(from_bits(codes), from_bits(x), from_bits(dots)));
+        } else {
+            return S::adds_halves ? add_halves(dots, byte_pair_dots(codes, x)) : add_byte_dots(dots, codes, x);
+        }
+    }
+
+    static GGML_PAGED_INLINE Vec add_scaled(Vec sum, Ints dots, Ints scale, const Activations & x) {
+        if constexpr (S::is_float) {
+            return sum + from_bits(dots);
+        } else if constexpr (S::groups == 1) {
+            const Ints whole = S::adds_halves ? half_dots(dots, splat_int(0x10001)) : dots;
+            return fma(to_floats(whole), from_bits(scale) * splat(x.scale), sum);
+        } else if constexpr (S::adds_halves) {
+            return in_register(from_bits(add_half_dots(bits_of(sum), dots, scale)));
+        } else {
+            return fma(to_floats(dots), from_bits(scale), sum);
+        }
+    }
+
+    GGML_PAGED_INLINE const Activations & block(int t) const { return *reinterpret_cast<const Activations *>(x_[t] + at_); }
+    GGML_PAGED_INLINE Vec & total(int t, int w) const { return totals_[t * stride_ + w]; }
+
+    Vec * totals_;
+    size_t stride_;
+    size_t at_; // The offset of the current block in each token's activations.
+    const char * x_[tokens];
+
+    // For blocks of 32 these are the totals. For blocks of 256 they are the sums of the current block, which are
+    // integers if the scheme adds halves.
+    Vec sums_[tokens][width];
+};
+
+} // namespace ggml_paged::GGML_PAGED_ISA

@@ -1,0 +1,34 @@
+// Helpers for the code that takes matmul nodes over from ggml-cpu.
+#pragma once
+
+#include "cpp/matmul/tag.h"
+
+#include <ggml-backend.h>
+
+#include <cstring>
+
+namespace ggml_paged {
+
+// A MUL_MAT with a hint is a Hadamard transform, which ggml computes row by row. It does not count as a matmul.
+inline bool is_matmul(const ggml_tensor & node) {
+    const bool has_hint = node.op_params[1] != 0;
+    return !ggml_is_empty(&node) && (node.op == GGML_OP_MUL_MAT_ID || (node.op == GGML_OP_MUL_MAT && !has_hint));
+}
+
+// Returns the buffer that holds the weights, or null if the graph computes them and they have no buffer yet.
+inline ggml_backend_buffer_t buffer_of(const ggml_tensor & weights) {
+    return (weights.view_src != nullptr ? *weights.view_src : weights).buffer;
+}
+
+inline void write_tag(ggml_tensor & node, const ggml_paged_cpu_tag & tag) {
+    std::memcpy(reinterpret_cast<char *>(node.op_params) + GGML_PAGED_CPU_TAG_OFFSET, &tag, sizeof(tag));
+}
+
+// Hands a tagged node back to ggml, or to ggml's reference path.
+inline void compute_untagged(const ggml_paged_cpu_thread & thread, const ggml_tensor & node, bool reference) {
+    ggml_tensor untagged = node;
+    write_tag(untagged, {});
+    thread.compute(&thread, &untagged, reference, nullptr, 0);
+}
+
+} // namespace ggml_paged

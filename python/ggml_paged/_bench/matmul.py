@@ -1,0 +1,67 @@
+"""Times our CPU matmul beside ggml's and the roofline."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+from .._errors import Error
+from . import Figures, ratios, run_program
+
+
+@dataclass(frozen=True)
+class MatmulRow:
+    rows: int
+    dim: int
+    experts: int = 0
+    experts_per_token: int = 0
+
+
+MATMUL_ROWS = {
+    "square": MatmulRow(2048, 2048),
+    "up": MatmulRow(8192, 2048),
+    "down": MatmulRow(2048, 8192),
+    "large": MatmulRow(14336, 4096),
+    "output": MatmulRow(49152, 2048),
+    "experts": MatmulRow(768, 2048, 32, 4),
+}
+WEIGHT_TYPES = ("q8_0", "q4_0", "q4_K", "q6_K", "q5_K", "q5_0", "iq4_nl", "iq4_xs", "mxfp4", "f16", "bf16")
+TOKEN_COUNTS = (1, 2, 4, 8, 16, 32, 64, 256)
+
+# ggml's own kernels round a few activations differently from each other. A wrong result differs by about 100%.
+MAX_DIFFERENCE = 0.01
+
+
+def _figures(line: Figures) -> Figures:
+    stock, paged = ([times[side] for times in line["rounds"]] for side in ("stock", "paged"))
+    seconds = statistics.median(paged)
+    figures = {key: line[key] for key in ("tokens", "kernel", "buffer", "difference")} | {
+        "stock_gops": line["operations"] / statistics.median(stock) / 1e9,
+        "paged_gops": line["operations"] / seconds / 1e9,
+        "read_gb_per_second": line["bytes_per_second"] / 1e9,
+        **ratios(stock, paged),
+    }
+    if peak := line["operations_per_second"]:  # The peak of 8-bit integers is known only where we have a kernel.
+        least = max(line["bytes"] / line["bytes_per_second"], line["operations"] / peak)
+        figures |= {"peak_gops": peak / 1e9, "share": least / seconds}
+    return figures
+
+
+def time_matmul(name: str, weights: str, token_counts: Sequence[int], rounds: int, threads: int = 0) -> list[Figures]:
+    """Returns a result for each number of tokens. Its `kernel` is "ggml" where we leave the matmul to ggml."""
+    arguments = [weights, *astuple(MATMUL_ROWS[name]), threads, rounds, *token_counts]
+    lines, _ = run_program("ggml-paged-bench-matmul", arguments, len(token_counts))
+    if (difference := max(line["difference"] for line in lines)) > MAX_DIFFERENCE:
+        raise Error(f"in the {name} row the results in {weights} differ by {difference:.0%}, so the times mean nothing")
+    return [{"row": name, "type": weights, **_figures(line)} for line in lines]
+
+
+def means_by_type(results: Sequence[Figures]) -> dict[str, dict[int, float]]:
+    """Returns the geometric mean of the rows' ratios, for each type and number of tokens."""
+    each: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for result in results:
+        each[result["type"]][result["tokens"]].append(result["ratio"])
+    return {
+        weights: {tokens: statistics.geometric_mean(values) for tokens, values in by_tokens.items()}
+        for weights, by_tokens in each.items()
+    }

@@ -1,0 +1,277 @@
+// Compares the matmul kernels with a plain reference, for every type and layout of weights. Each test prints the names
+// of the instruction sets that it ran. With EMULATED_ISA defined, it runs only that set, which is linked in.
+#include "../c/harness.h"
+#include "cpp/matmul/dispatch.h"
+#include "reference.h"
+
+#include <functional>
+#include <iostream>
+
+#ifdef EMULATED_ISA
+namespace ggml_paged::EMULATED_ISA {
+extern const KernelTable strip_kernels;
+}
+#endif
+
+using namespace ggml_paged;
+using namespace ggml_paged::testing;
+
+namespace {
+
+constexpr ggml_type types[] = {GGML_TYPE_Q8_0, GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_IQ4_NL, GGML_TYPE_MXFP4, GGML_TYPE_Q4_K,
+                               GGML_TYPE_Q5_K, GGML_TYPE_Q6_K, GGML_TYPE_IQ4_XS, GGML_TYPE_F16, GGML_TYPE_BF16};
+
+struct Case {
+    KernelTable kernels;
+    ggml_type type;
+    ggml_backend_buffer_type_t buffer_type;
+
+    bool is_repacked() const { return buffer_type != ggml_backend_cpu_buffer_type(); }
+
+    // ggml repacks only whole groups of 8 rows.
+    Weights weights(int64_t blocks, int64_t rows, int64_t matrices = 1) const {
+        const int64_t block = std::max(ggml_blck_size(type), min_block_values);
+        return {type, buffer_type, blocks * block, is_repacked() ? round_up<int64_t>(rows, 8) : rows, matrices};
+    }
+
+    void check(const Weights & weights, const Floats & x, int32_t threads = 1) const {
+        const Floats result = multiply(weights, x, kernels, threads);
+        const size_t dim = weights.tensor->ne[0];
+        const size_t rows = weights.tensor->ne[1];
+        CHECK(result.size() == x.size() / dim * rows);
+        for (size_t token = 0; token < x.size() / dim; ++token) {
+            CHECK(is_product(weights, 0, &x[token * dim], &result[token * rows]));
+        }
+    }
+};
+
+void for_each_case(const std::function<void(const Case &)> & visit) {
+    std::vector<std::pair<const char *, KernelTable>> sets;
+#ifdef EMULATED_ISA
+    sets.emplace_back(name_of(Int8Isa::EMULATED_ISA), EMULATED_ISA::strip_kernels);
+#else
+    for (const Int8Isa isa : supported_int8_isas()) {
+        sets.emplace_back(name_of(isa), kernel_table(isa));
+    }
+#endif
+    for (const auto & [name, kernels] : sets) {
+        for (const ggml_type type : types) {
+            for (ggml_backend_buffer_type_t buffer_type : {ggml_backend_cpu_buffer_type(), repacking_buffer_type(type)}) {
+                if (buffer_type != nullptr) {
+                    std::cerr << name << " " << ggml_type_name(type) << " " << ggml_backend_buft_name(buffer_type) << "\n";
+                    visit({kernels, type, buffer_type});
+                }
+            }
+        }
+        std::cout << name << "\n";
+    }
+}
+
+void test_odd_shapes_equal_the_reference() {
+    for_each_case([](const Case & c) {
+        const int64_t longer_than_a_panel = ggml_blck_size(c.type) == 256 ? 5 : 37;
+        const Weights long_rows = c.weights(longer_than_a_panel, 17);
+        for (const int64_t tokens : {1, 9}) {
+            c.check(long_rows, random_floats(tokens * long_rows.tensor->ne[0]));
+        }
+        for (const int64_t rows : {16, 23, 40, 71}) {
+            const Weights weights = c.weights(1, rows);
+            c.check(weights, random_floats((rows % 7 + 1) * weights.tensor->ne[0]), 3);
+        }
+    });
+}
+
+void test_a_token_has_the_same_bits_in_any_batch() {
+    for_each_case([](const Case & c) {
+        const Weights weights = c.weights(ggml_blck_size(c.type) == 256 ? 2 : 3, 19);
+        const int64_t dim = weights.tensor->ne[0];
+        const int64_t rows = weights.tensor->ne[1];
+        const Floats x = random_floats(14 * dim);
+        const Floats all = multiply(weights, x, c.kernels);
+        for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 8, 11, 13}) {
+            const Floats some = multiply(weights, {x.end() - tokens * dim, x.end()}, c.kernels, static_cast<int32_t>(tokens % 3 + 1));
+            CHECK(some == Floats(all.end() - tokens * rows, all.end()));
+        }
+    });
+}
+
+void test_repacking_changes_no_bit() {
+    for_each_case([](const Case & c) {
+        if (c.is_repacked()) {
+            const Weights repacked = c.weights(2, 24);
+            Weights plain = Case{c.kernels, c.type, ggml_backend_cpu_buffer_type()}.weights(2, 24);
+            plain.set(repacked.plain);
+            const Floats x = random_floats(7 * plain.tensor->ne[0]);
+            CHECK(std::memcmp(plain.tensor->data, repacked.tensor->data, plain.plain.size()) != 0);
+            CHECK(multiply(plain, x, c.kernels) == multiply(repacked, x, c.kernels));
+        }
+    });
+}
+
+// Writes `scale` to the f16 scales of a block, or a valid exponent in MXFP4, whose other bytes may be anything.
+void set_scales(ggml_type type, char * block, ggml_fp16_t scale) {
+    if (type == GGML_TYPE_MXFP4) {
+        *block = static_cast<char>(scale % 200);
+        return;
+    }
+    std::memcpy(block + (type == GGML_TYPE_Q6_K ? 208 : 0), &scale, sizeof(scale));
+    if (type == GGML_TYPE_Q4_K || type == GGML_TYPE_Q5_K) {
+        std::memset(block + 2, 0, sizeof(scale)); // With mins, a weight could be the small difference of large terms.
+    }
+}
+
+// The largest codes and activations, all of one sign, are where sums in 16 bits would overflow.
+void test_zero_and_extreme_values_equal_the_reference() {
+    for_each_case([](const Case & c) {
+        Weights weights = c.weights(2, 32);
+        const int64_t dim = weights.tensor->ne[0];
+        constexpr int fills[] = {0x00, 0xff, 0x80, 0x7f, 0x77, 0x88, 0x0f, -1};
+        constexpr ggml_fp16_t scales[] = {0x3c00, 0x0000, 0x0001, 0xfbff};
+        std::vector<char> bytes = weights.plain;
+        for (size_t at = 0; at < bytes.size(); ++at) {
+            const int fill = fills[at / weights.tensor->nb[1] % 8];
+            bytes[at] = static_cast<char>(fill >= 0 ? fill : generator());
+        }
+        for (size_t at = 0; at < bytes.size(); at += ggml_type_size(c.type)) {
+            const ggml_fp16_t scale = scales[at / weights.tensor->nb[1] / 8];
+            set_scales(c.type, &bytes[at], c.type == GGML_TYPE_BF16 ? scale & 0xbfff : scale);
+        }
+        weights.set(bytes);
+        Floats x = random_floats(dim);
+        for (const float value : {1.0F, -3e4F, 0.0F, 1e-3F}) {
+            x.insert(x.end(), dim, value);
+        }
+        for (int64_t i = 0; i < 4 * dim; ++i) {
+            x.push_back((i >> (i / dim)) % 2 == 0 ? 2 : -2);
+        }
+        c.check(weights, x);
+        c.check(weights, {x.begin(), x.begin() + 3 * dim});
+    });
+}
+
+void test_a_batch_may_be_larger_than_one_call_takes() {
+    for_each_case([](const Case & c) {
+        if (c.type == GGML_TYPE_Q4_0) {
+            c.check(c.weights(1, 40), random_floats(int64_t{2 * max_strip_tokens + 3} * 32), 3);
+        }
+    });
+}
+
+// Experts 1 and 4 get no token, and one token goes to no expert.
+void test_experts_equal_the_reference() {
+    for_each_case([](const Case & c) {
+        const Weights weights = c.weights(1, 18, 5);
+        const int64_t dim = weights.tensor->ne[0];
+        const int64_t rows = weights.tensor->ne[1];
+        constexpr int64_t tokens = 7;
+        int32_t ids[tokens][3] = {{0, 2, 9}, {3, 0, 9}, {0, -1, 9}, {0, 3, 9}, {3, 0, 9}, {0, 3, 9}, {0, 0, 9}};
+        for (const int64_t x_rows : {1, 2}) {
+            const ggml_context_ptr context = new_context();
+            Floats x = random_floats(tokens * x_rows * dim);
+            ggml_tensor * input = ggml_new_tensor_3d(context.get(), GGML_TYPE_F32, dim, x_rows, tokens);
+            ggml_tensor * ranked = ggml_new_tensor_2d(context.get(), GGML_TYPE_I32, 3, tokens);
+            input->data = x.data();
+            ranked->data = ids;
+            ggml_tensor * top_two = ggml_view_2d(context.get(), ranked, 2, tokens, ranked->nb[1], 0);
+            const Floats result = compute(context.get(), ggml_mul_mat_id(context.get(), weights.tensor, input, top_two), c.kernels, 2);
+            CHECK(!result.empty());
+            for (int64_t i = 0; i < 2 * tokens; ++i) {
+                const float * row = &result[i * rows];
+                const int32_t id = ids[i / 2][i % 2];
+                CHECK(id < 0 ? std::count(row, row + rows, 0.0F) == rows : is_product(weights, id, &x[(i / 2 * x_rows + i % x_rows) * dim], row));
+            }
+        }
+    });
+}
+
+// The activations are a permuted view, and each matrix serves two of their slices.
+void test_matrices_are_broadcast_over_permuted_activations() {
+    for_each_case([](const Case & c) {
+        const Weights weights = c.weights(1, 16, 2);
+        const int64_t dim = weights.tensor->ne[0];
+        const ggml_context_ptr context = new_context();
+        Floats x = random_floats(dim * 4 * 3 * 2);
+        ggml_tensor * input = ggml_new_tensor_4d(context.get(), GGML_TYPE_F32, dim, 4, 3, 2);
+        input->data = x.data();
+        ggml_tensor * node = ggml_mul_mat(context.get(), weights.tensor, ggml_permute(context.get(), input, 0, 2, 1, 3));
+        const Floats result = compute(context.get(), node, c.kernels, 2);
+        CHECK(!result.empty());
+        for (int64_t i = 0; i < 24; ++i) {
+            const int64_t slice = i / 3 % 4;
+            CHECK(is_product(weights, slice / 2, &x[(i / 12 * 12 + i % 3 * 4 + slice) * dim], &result[i * 16]));
+        }
+    });
+}
+
+// Only the order of the sums differs from ggml's, so the results are far closer than 8-bit rounding would leave them.
+void test_the_result_is_ggmls_up_to_the_order_of_sums() {
+    for_each_case([](const Case & c) {
+        const Weights weights = c.weights(2, 16);
+        const Floats x = random_floats(5 * weights.tensor->ne[0]);
+        const Floats ours = multiply(weights, x, c.kernels);
+        const Floats theirs = multiply(weights, x, nullptr);
+        CHECK(ours.size() == theirs.size());
+        for (size_t i = 0; i < ours.size(); ++i) {
+            CHECK(std::abs(ours[i] - theirs[i]) < 1e-4);
+        }
+    });
+}
+
+#ifndef EMULATED_ISA
+
+bool is_taken(MatmulDispatch & dispatch, const Weights & weights, ggml_type x_type = GGML_TYPE_F32) {
+    const ggml_context_ptr context = new_context();
+    ggml_tensor * x = ggml_new_tensor_2d(context.get(), x_type, weights.tensor->ne[0], 64);
+    return dispatch.take(*ggml_mul_mat(context.get(), weights.tensor, x));
+}
+
+void test_ggml_keeps_what_the_kernels_cannot_read() {
+    for_each_case([](const Case & c) {
+        MatmulDispatch dispatch;
+        const Weights weights = c.weights(1, 16);
+        CHECK(is_taken(dispatch, weights));
+        CHECK(!is_taken(dispatch, weights, GGML_TYPE_F16));
+        CHECK(!is_taken(dispatch, c.weights(1, 8)));
+        CHECK(!is_taken(dispatch, Weights(GGML_TYPE_F16, ggml_backend_cpu_buffer_type(), 24, 16)));
+        CHECK(!is_taken(dispatch, Weights(GGML_TYPE_Q4_1, ggml_backend_cpu_buffer_type(), 32, 16)));
+        ggml_backend_buffer_set_usage(weights.tensor->buffer, GGML_BACKEND_BUFFER_USAGE_ANY); // as in a KV cache
+        CHECK(!is_taken(dispatch, weights));
+        CHECK(dispatch.runs() == 0);
+    });
+}
+
+// Without its `extra`, ggml reads a repacked tensor as a plain one. So it stands for a fork with another layout.
+void test_ggml_keeps_weights_that_it_lays_out_in_another_way() {
+    for_each_case([](const Case & c) {
+        if (c.is_repacked()) {
+            const Weights weights = c.weights(2, 16);
+            std::memcpy(weights.tensor->data, weights.plain.data(), weights.plain.size());
+            weights.tensor->extra = nullptr;
+            MatmulDispatch dispatch;
+            CHECK(!is_taken(dispatch, weights));
+            CHECK(dispatch.describe().find(std::string("stock matmul for ") + ggml_type_name(c.type)) != std::string::npos);
+        }
+    });
+}
+
+#endif
+
+} // namespace
+
+int main(int argc, char ** argv) {
+    const test tests[] = {
+        TEST(test_odd_shapes_equal_the_reference),
+        TEST(test_a_token_has_the_same_bits_in_any_batch),
+        TEST(test_repacking_changes_no_bit),
+        TEST(test_zero_and_extreme_values_equal_the_reference),
+        TEST(test_a_batch_may_be_larger_than_one_call_takes),
+        TEST(test_experts_equal_the_reference),
+        TEST(test_matrices_are_broadcast_over_permuted_activations),
+        TEST(test_the_result_is_ggmls_up_to_the_order_of_sums),
+#ifndef EMULATED_ISA
+        TEST(test_ggml_keeps_what_the_kernels_cannot_read),
+        TEST(test_ggml_keeps_weights_that_it_lays_out_in_another_way),
+#endif
+    };
+    return RUN_TESTS(tests, argc, argv);
+}
