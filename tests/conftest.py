@@ -9,13 +9,15 @@ import pytest
 
 import ggml_paged
 from ggml_paged._models.resolve import DEFAULT_MODEL
-from support import BUILD, run
+from support import BUILD, llama, run
 from tiny_models import with_a_tokenizer, write_tiny_model
 
 
 @pytest.fixture(autouse=True, scope="session")
 def _default_settings():
-    for name in [name for name in os.environ if name.startswith("LLAMA_") or name in ("GGML_PAGED_KERNEL", "GGML_PAGED_MATMUL")]:
+    for name in [
+        name for name in os.environ if name.startswith("LLAMA_") or name in ("GGML_PAGED_KERNEL", "GGML_PAGED_MATMUL")
+    ]:
         del os.environ[name]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would ignore SIGINT.
 
@@ -35,6 +37,23 @@ def tiny_model(tmp_path_factory):
     """tiny_model(architecture) is the path of a small model with random weights."""
     folder = tmp_path_factory.mktemp("models")
     return functools.cache(lambda architecture="llama": write_tiny_model(folder / f"{architecture}.gguf", architecture))
+
+
+@pytest.fixture(scope="session")
+def wide_model(tmp_path_factory):
+    """wide_model(family, weights) is the path of a small random model that is wide enough for K-quants."""
+    folder = tmp_path_factory.mktemp("wide")
+    families = {"dense": ("qwen3", 0), "moe": ("llama", 4), "window": ("gemma2", 0), "hybrid": ("lfm2", 0)}
+
+    @functools.cache
+    def model(family, weights="F16"):
+        path = folder / f"{family}-{weights}.gguf"
+        if weights == "F16":
+            return write_tiny_model(path, families[family][0], wide=True, experts=families[family][1])
+        llama("llama-quantize", model(family), path, weights)
+        return path
+
+    return model
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ float multiply(int64_t repeats, float start) {
     for (; repeats > 0; --repeats) {
         GGML_PAGED_UNROLL
         for (Ints & sum : sums) {
-            sum = has_vnni ? add_byte_dots(sum, x, x) : add_halves(sum, byte_pair_dots(sum, x));
+            sum = add_byte_dots(sum, has_vnni ? x : sum, x); // A product of constants would be computed only once.;
         }
     }
     GGML_PAGED_UNROLL

@@ -34,7 +34,9 @@ struct Shape {
     int64_t experts_per_token;
 
     int64_t matrix_bytes() const { return rows * static_cast<int64_t>(ggml_row_size(type, dim)); }
-    int64_t operations(int64_t tokens) const { return 2 * rows * dim * tokens * std::max<int64_t>(experts_per_token, 1); }
+    int64_t operations(int64_t tokens) const {
+        return 2 * rows * dim * tokens * std::max<int64_t>(experts_per_token, 1);
+    }
 };
 
 // Enough layers are timed together that they hold this many bytes or take this many operations.
@@ -43,7 +45,8 @@ constexpr int64_t timed_operations = int64_t{8} << 30;
 constexpr size_t max_layers = 64;
 
 ggml_context_ptr new_context() {
-    return ggml_context_ptr(ggml_init({8 * max_layers * ggml_tensor_overhead() + 2 * ggml_graph_overhead(), nullptr, true}));
+    return ggml_context_ptr(
+        ggml_init({8 * max_layers * ggml_tensor_overhead() + 2 * ggml_graph_overhead(), nullptr, true}));
 }
 
 ggml_backend_buffer_ptr allocate(ggml_context * ctx, ggml_backend_buffer_type_t type) {
@@ -91,11 +94,13 @@ public:
                   << R"(, "operations": )" << s_.operations(tokens) << R"(, "difference": )" << difference(stock, ours)
                   << R"(, "rounds": [)";
         for (int32_t round = 0; round < rounds; ++round) {
-            std::cout << (round > 0 ? ", " : "") << R"({"stock": )" << seconds(stock) << R"(, "paged": )" << seconds(ours) << "}";
+            std::cout << (round > 0 ? ", " : "") << R"({"stock": )" << seconds(stock) << R"(, "paged": )"
+                      << seconds(ours) << "}";
         }
         std::cout << R"(], "bytes_per_second": )" << bytes_per_second() << R"(, "operations_per_second": )"
                   << (ggml_is_quantized(s_.type) ? machine_.byte_operations_per_second() : machine_.flops_per_second())
-                  << "}\n" << std::flush;
+                  << "}\n"
+                  << std::flush;
     }
 
 private:
@@ -117,7 +122,8 @@ private:
     }
 
     static ggml_tensor * multiply(ggml_context * ctx, ggml_tensor * weights, const Inputs & inputs) {
-        return inputs.ids != nullptr ? ggml_mul_mat_id(ctx, weights, inputs.x, inputs.ids) : ggml_mul_mat(ctx, weights, inputs.x);
+        return inputs.ids != nullptr ? ggml_mul_mat_id(ctx, weights, inputs.x, inputs.ids)
+                                     : ggml_mul_mat(ctx, weights, inputs.x);
     }
 
     ggml_cgraph * new_graph(ggml_context * ctx, const Inputs & inputs, size_t layers) const {
@@ -153,7 +159,8 @@ private:
     }
 
     void fill_normal(float * values, int64_t count) {
-        std::generate_n(values, count, [&, normal = std::normal_distribution<float>()]() mutable { return normal(random_); });
+        std::generate_n(values, count,
+                        [&, normal = std::normal_distribution<float>()]() mutable { return normal(random_); });
     }
 
     // Quantising is slow, so a few rows are repeated.
@@ -186,7 +193,8 @@ private:
         for (int64_t token = 0; token < inputs.ids->ne[1]; ++token) {
             end = std::sample(experts.begin(), experts.end(), end, s_.experts_per_token, random_);
         }
-        return std::count_if(experts.begin(), experts.end(), [&](int32_t id) { return std::find(ids, end, id) != end; });
+        return std::count_if(experts.begin(), experts.end(),
+                             [&](int32_t id) { return std::find(ids, end, id) != end; });
     }
 
     // Returns the RMS difference between the two results, relative to the RMS of the first.

@@ -158,8 +158,9 @@ void Context::set_up_swap(const ggml_paged_engine_params & params) {
     swap.store_path = params.store_path;
     swap.store_bytes = params.store_bytes;
     swap.always = params.swap_always;
-    const std::string model_id =
-        params.store_path != nullptr ? bind_to_store(params.store_path, params.model_path, params.kv_type, "", *context_) : "";
+    const std::string model_id = params.store_path != nullptr ? bind_to_store(params.store_path, params.model_path,
+                                                                              params.kv_type, "", *context_)
+                                                              : "";
     swap.model_id = model_id.c_str();
     tables_->prefixes().set_swap(swap);
 }

@@ -46,8 +46,8 @@ const char * rope_factors_of(const llama_context & context) {
     return llama_n_ctx_seq(&context) > model.hparams.n_ctx_orig_yarn ? ", long RoPE factors" : ", short RoPE factors";
 }
 
-// Two environment variables of llama.cpp change the KV: one turns off the rotation of quantised KV, and the other routes
-// tokens to random experts.
+// Two environment variables of llama.cpp change the KV: one turns off the rotation of quantised KV, and the other
+// routes tokens to random experts.
 std::string kv_variables_of(const llama_context & context) {
     const char * unrotated = std::getenv("LLAMA_ATTN_ROT_DISABLE");
     const char * misrouted = std::getenv("LLAMA_MOE_RANDOM_ROUTING");
@@ -110,14 +110,16 @@ std::string bind_to_store(const std::string & folder, const std::string & model_
     const auto id_with = [&](const std::string & matmuls) { return model + paged->arithmetic(matmuls) + settings; };
     const auto is_stored = [&](const std::string & matmuls) {
         const KvBlocks & blocks = *paged->content();
-        return store_holds(folder, store_model(id_with(matmuls), paged->tables()->pool().block_size()), blocks.block_bytes());
+        return store_holds(folder, store_model(id_with(matmuls), paged->tables()->pool().block_size()),
+                           blocks.block_bytes());
     };
     std::error_code error;
     const bool may_hold_any = paged->content() != nullptr && !std::filesystem::is_empty(folder, error) && !error;
     if (may_hold_any && !is_stored(graphs.describe()) && is_stored(graphs.describe_without_our_matmul())) {
         graphs.give_up_our_matmul();
         LLAMA_LOG_WARN("ggml-paged: the prefix store %s was written with ggml's matmuls, so exact mode uses those: %s. "
-                       "An empty store would get our faster matmul\n", folder.c_str(), graphs.describe().c_str());
+                       "An empty store would get our faster matmul\n",
+                       folder.c_str(), graphs.describe().c_str());
     }
     return id_with(graphs.describe());
 }

@@ -35,12 +35,14 @@ const PagedContext * PagedContext::of(const llama_context & context) {
 }
 
 PagedContext::PagedContext(std::vector<std::shared_ptr<CellTables>> pools, bool exact)
-    : pools_(std::move(pools)), matmul_(std::make_shared<MatmulDispatch>()), exact_graphs_(exact ? std::make_shared<ExactGraphs>(*matmul_) : nullptr) {
+    : pools_(std::move(pools)), matmul_(std::make_shared<MatmulDispatch>()),
+      exact_graphs_(exact ? std::make_shared<ExactGraphs>(*matmul_) : nullptr) {
     const char * kernel = std::getenv("GGML_PAGED_KERNEL");
     keeps_stock_attention_ = kernel != nullptr && kernel == std::string_view("stock");
 }
 
-PagedContext::PagedContext(std::string why_no_pool) : why_no_pool_(std::move(why_no_pool)), matmul_(std::make_shared<MatmulDispatch>()) {}
+PagedContext::PagedContext(std::string why_no_pool)
+    : why_no_pool_(std::move(why_no_pool)), matmul_(std::make_shared<MatmulDispatch>()) {}
 
 std::shared_ptr<Tables> PagedContext::tables() const {
     return pools_.empty() || pools_[0]->attention_window().slides() ? nullptr : pools_[0];
@@ -79,8 +81,7 @@ const PagedContext::Gpu & PagedContext::gpu_of(ggml_backend_dev_t device) {
 
 std::string PagedContext::arithmetic(const std::string & matmuls) const {
     static const std::string features = llama_print_system_info();
-    return ", exact: " + layers_.begin()->second.detail + ", " + matmuls + ", " + features +
-           ggml_version();
+    return ", exact: " + layers_.begin()->second.detail + ", " + matmuls + ", " + features + ggml_version();
 }
 
 void PagedContext::record_paged(int layer, const char * kernel) {

@@ -30,8 +30,10 @@ std::vector<float> multiply_first_rows(ggml_tensor weights, int64_t tokens, Matm
         x[i] = static_cast<float>(i * i % 251) / 125 - 1;
     }
     std::vector<float> result(tokens * weights.ne[1]);
-    const ggml_context_ptr context(ggml_init({2 * ggml_tensor_overhead() + ggml_graph_overhead_custom(4, false), nullptr, true}));
-    ggml_tensor * node = ggml_mul_mat(context.get(), &weights, ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, weights.ne[0], tokens));
+    const ggml_context_ptr context(
+        ggml_init({2 * ggml_tensor_overhead() + ggml_graph_overhead_custom(4, false), nullptr, true}));
+    ggml_tensor * node =
+        ggml_mul_mat(context.get(), &weights, ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, weights.ne[0], tokens));
     node->src[1]->data = x.data();
     node->data = result.data();
     if (runner != nullptr) {
@@ -69,7 +71,8 @@ MatmulDispatch::MatmulDispatch() {
         choices += std::string(name_of(isa)) + ", ";
     }
     if (!wanted.empty() && wanted != "stock") {
-        fail(GGML_PAGED_INVALID_ARGUMENT, "GGML_PAGED_MATMUL is '", wanted, "' but this CPU runs only: ", choices, "stock");
+        fail(GGML_PAGED_INVALID_ARGUMENT, "GGML_PAGED_MATMUL is '", wanted, "' but this CPU runs only: ", choices,
+             "stock");
     }
 }
 
@@ -82,7 +85,8 @@ void MatmulDispatch::take_if_faster(ggml_tensor & node) {
 }
 
 bool MatmulDispatch::take(ggml_tensor & node) {
-    const std::optional<WeightFormat> format = runner_ && MatmulRunner::supports(node) ? format_of(*node.src[0]) : std::nullopt;
+    const std::optional<WeightFormat> format =
+        runner_ && MatmulRunner::supports(node) ? format_of(*node.src[0]) : std::nullopt;
     if (!format || !agrees_with_ggml(*node.src[0], *format)) {
         return false;
     }

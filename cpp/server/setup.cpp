@@ -49,7 +49,8 @@ std::string model_id(const common_params & params, const llama_context & context
     kv += params.cache_type_v != params.cache_type_k ? std::string("/") + ggml_type_name(params.cache_type_v) : "";
     const std::string settings = kv_settings(params);
     const bool rounds_differently = params.no_extra_bufts && exact && has_weights_to_repack(*llama_get_model(&context));
-    const std::string flags = (rounds_differently ? ", not repacked" : "") + (settings != kv_settings(common_params()) ? ", " + settings : "");
+    const std::string flags = (rounds_differently ? ", not repacked" : "") +
+                              (settings != kv_settings(common_params()) ? ", " + settings : "");
     return bind_to_store(params.paged.store, params.model.path, kv, flags, context);
 }
 

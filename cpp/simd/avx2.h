@@ -32,7 +32,9 @@ inline Vec load_int4(const char * from, bool high) {
 }
 
 inline Vec in_register(Vec x) {
+#ifdef __AVX2__ // SIMDe's emulation has no such registers.
     __asm__("" : "+x"(x));
+#endif
     return x;
 }
 

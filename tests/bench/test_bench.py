@@ -3,12 +3,16 @@
 import importlib.util
 import json
 import math
+import platform
 from xml.etree import ElementTree
 
 import pytest
 
 from ggml_paged._bench import attention as bench_attention
+from ggml_paged._bench import decode as bench_decode
+from ggml_paged._bench import matmul as bench_matmul
 from ggml_paged._bench import serve as bench_serve
+from ggml_paged._paths import native_path
 from ggml_paged.cli import main
 from support import cli, with_the_whole_log
 from tiny_models import write_tiny_model
@@ -77,6 +81,44 @@ def test_bad_options_are_refused_with_their_cause(options, cause):
     assert (done.returncode != 0, done.stdout) == (True, "")
     assert cause in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_matmul_compares_each_cell_with_ggml_and_the_roofline(monkeypatch, capsys):
+    monkeypatch.setitem(bench_matmul.MATMUL_ROWS, "square", bench_matmul.MatmulRow(64, 256))
+    monkeypatch.setitem(bench_matmul.MATMUL_ROWS, "experts", bench_matmul.MatmulRow(32, 256, 4, 2))
+    options = ["bench", "matmul", "--rounds", "1", "--tokens", "1", "64", "--types", "q4_K", "--rows", "square"]
+    assert main([*options, "experts", "--json"]) == 0
+    cells = json.loads(capsys.readouterr().out)
+    assert [(cell["row"], cell["tokens"]) for cell in cells] == [(r, n) for r in ("square", "experts") for n in (1, 64)]
+    for cell in cells:
+        assert cell["ratio"] == pytest.approx(cell["paged_gops"] / cell["stock_gops"])
+        assert (cell["difference"] > 0) == (cell["kernel"] != "ggml")
+        assert "share" not in cell or cell["share"] >= 0.999 * cell["paged_gops"] / cell["peak_gops"]
+    assert (cells[1]["kernel"] != "ggml") == (platform.machine() == "x86_64")
+    assert main(options) == 0
+    assert "geometric mean" in capsys.readouterr().out
+
+
+def test_decode_times_rivals_and_goes_on_with_the_finalists(tiny_model, monkeypatch, capsys):
+    monkeypatch.setitem(bench_decode.LARGE_DECODE_ROWS, "1.7b-short", bench_decode.DecodeRow(8, 4, (1, 2)))
+    monkeypatch.setenv("LD_PRELOAD", with_the_whole_log({})["LD_PRELOAD"])
+    rivals = [f"{native_path('bin') / 'llama-batched-bench'} -ub {size}" for size in (1, 2, 16)]
+    options = ["-m", str(tiny_model()), "--rows", "1.7b-short", "--rounds", "2", "--finalists", "--json"]
+    assert main(["bench", "decode", *options, *(f"--rival={rival}" for rival in rivals)]) == 0
+    rows = json.loads(capsys.readouterr().out)
+    assert len(rows) == 4
+    for row in rows:
+        finalists = {side for side, speeds in row["rounds"].items() if len(speeds) == 2}
+        assert {"paged", row["best_mode"], row["rival"]["command"]} <= finalists
+        assert (len(row["rounds"]), len(finalists) <= 5) == (8, True)
+        assert row["rival"]["speed"] == pytest.approx(
+            max(sum(row["rounds"][rival]) / 2 for rival in finalists & {*rivals})
+        )
+
+
+def test_a_rival_that_cannot_be_run_is_refused_before_any_timing():
+    done = cli("bench", "decode", "--rival", "no/such/program -rtr", check=False)
+    assert (done.returncode, "does not begin with a program" in done.stderr) == (2, True)
 
 
 def test_decode_compares_with_the_best_stock_mode(tiny_model, tmp_path):

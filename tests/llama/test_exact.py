@@ -1,7 +1,6 @@
 """In exact mode a sequence's logits have the same bits in any batch as alone. The control cases turn the mode off."""
 
 import collections
-import functools
 import json
 import os
 import random
@@ -14,25 +13,9 @@ import ggml_paged
 import gpus
 from ggml_paged import Engine
 from support import BUILD, cli, llama, python, run, with_a_wrong_block
-from tiny_models import write_tiny_model
 
-FAMILIES = {"dense": ("qwen3", 0), "moe": ("llama", 4), "window": ("gemma2", 0)}
+FAMILIES = ("dense", "moe", "window")
 NEW = 40
-
-
-@pytest.fixture(scope="module")
-def wide_model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wide")
-
-    @functools.cache
-    def model(family, weights="F16"):
-        path = folder / f"{family}-{weights}.gguf"
-        if weights == "F16":
-            return write_tiny_model(path, FAMILIES[family][0], wide=True, experts=FAMILIES[family][1])
-        llama("llama-quantize", model(family), path, weights)
-        return path
-
-    return model
 
 
 def attention_of_the_last(rng, kernel, exact, case):
@@ -130,6 +113,15 @@ def test_no_batch_thread_count_block_hit_swap_or_recompute_changes_a_bit(wide_mo
     assert family == "window" or min(counts["cached_tokens"], counts["swapped_in_bytes"]) > 0
 
 
+@pytest.mark.parametrize(
+    ("family", "weights"), [("dense", "F16"), ("moe", "Q8_0"), ("moe", "Q4_K_M"), ("dense", "Q4_0")]
+)
+def test_the_strategies_over_ggmls_matmuls_change_no_bit_either(wide_model, family, weights, monkeypatch):
+    monkeypatch.setenv("GGML_PAGED_MATMUL", "stock")
+    counts = differences_from_alone(wide_model(family, weights), "f16", True, f"{family} {weights}")
+    assert counts["unequal"] == 0 < min(counts["op_runs"], counts["compared"])
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_with_the_mode_off_the_same_comparison_sees_differences(wide_model, family):
     assert differences_from_alone(wide_model(family), "f16", False, family)["unequal"] > 100
@@ -190,7 +182,7 @@ def test_the_flag_or_the_variable_turns_on_exact_mode_and_the_paged_path(tiny_mo
     options = ["-m", tiny_model(), "-npp", 8, "-ntg", 2, "-npl", 1, *flags]
     log = llama("llama-batched-bench", *options, env={"LLAMA_KV_EXACT": variable}).stderr
     assert "paged attention in 3 of 3 layers" in log
-    assert ("; exact, with f16 on our kernel" in log) == exact
+    assert ("; exact, with f16 on " in log) == exact
 
 
 def test_the_generate_command_takes_the_exact_flag(tiny_model):

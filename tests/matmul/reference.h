@@ -21,16 +21,21 @@ inline std::mt19937 generator; // NOLINT(bugprone-random-generator-seed,bugprone
 
 inline Floats random_floats(int64_t count) {
     Floats values(count);
-    std::generate(values.begin(), values.end(), [normal = std::normal_distribution<float>()]() mutable { return normal(generator); });
+    std::generate(values.begin(), values.end(),
+                  [normal = std::normal_distribution<float>()]() mutable { return normal(generator); });
     return values;
 }
 
 inline ggml_context_ptr new_context() {
-    return ggml_context_ptr(ggml_init({16 * ggml_tensor_overhead() + ggml_graph_overhead_custom(16, false), nullptr, true}));
+    return ggml_context_ptr(
+        ggml_init({16 * ggml_tensor_overhead() + ggml_graph_overhead_custom(16, false), nullptr, true}));
 }
 
 // Returns ggml's buffer type for repacked weights if it takes this type on this CPU, or else null.
 inline ggml_backend_buffer_type_t repacking_buffer_type(ggml_type type) {
+    if (supported_int8_isas().empty()) { // Other processors have other layouts.
+        return nullptr;
+    }
     ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
     const auto extra_types = reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(
         ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(cpu), "ggml_backend_dev_get_extra_bufts"));
@@ -39,8 +44,10 @@ inline ggml_backend_buffer_type_t repacking_buffer_type(ggml_type type) {
         const ggml_backend_buffer_ptr empty(ggml_backend_buft_alloc_buffer(*buffer_type, 0));
         ggml_tensor * weights = ggml_new_tensor_2d(context.get(), type, 256, 16);
         weights->buffer = empty.get();
-        ggml_tensor * node = ggml_mul_mat(context.get(), weights, ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, 256, 8));
-        if (ggml_backend_buft_name(*buffer_type) == std::string_view("CPU_REPACK") && ggml_backend_dev_supports_op(cpu, node)) {
+        ggml_tensor * node =
+            ggml_mul_mat(context.get(), weights, ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, 256, 8));
+        if (ggml_backend_buft_name(*buffer_type) == std::string_view("CPU_REPACK") &&
+            ggml_backend_dev_supports_op(cpu, node)) {
             return *buffer_type;
         }
     }

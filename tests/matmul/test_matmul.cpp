@@ -18,8 +18,9 @@ using namespace ggml_paged::testing;
 
 namespace {
 
-constexpr ggml_type types[] = {GGML_TYPE_Q8_0, GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_IQ4_NL, GGML_TYPE_MXFP4, GGML_TYPE_Q4_K,
-                               GGML_TYPE_Q5_K, GGML_TYPE_Q6_K, GGML_TYPE_IQ4_XS, GGML_TYPE_F16, GGML_TYPE_BF16};
+constexpr ggml_type types[] = {GGML_TYPE_Q8_0,   GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_IQ4_NL,
+                               GGML_TYPE_MXFP4,  GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K,
+                               GGML_TYPE_IQ4_XS, GGML_TYPE_F16,  GGML_TYPE_BF16};
 
 struct Case {
     KernelTable kernels;
@@ -56,9 +57,11 @@ void for_each_case(const std::function<void(const Case &)> & visit) {
 #endif
     for (const auto & [name, kernels] : sets) {
         for (const ggml_type type : types) {
-            for (ggml_backend_buffer_type_t buffer_type : {ggml_backend_cpu_buffer_type(), repacking_buffer_type(type)}) {
+            for (ggml_backend_buffer_type_t buffer_type :
+                 {ggml_backend_cpu_buffer_type(), repacking_buffer_type(type)}) {
                 if (buffer_type != nullptr) {
-                    std::cerr << name << " " << ggml_type_name(type) << " " << ggml_backend_buft_name(buffer_type) << "\n";
+                    std::cerr << name << " " << ggml_type_name(type) << " " << ggml_backend_buft_name(buffer_type)
+                              << "\n";
                     visit({kernels, type, buffer_type});
                 }
             }
@@ -89,7 +92,8 @@ void test_a_token_has_the_same_bits_in_any_batch() {
         const Floats x = random_floats(14 * dim);
         const Floats all = multiply(weights, x, c.kernels);
         for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 8, 11, 13}) {
-            const Floats some = multiply(weights, {x.end() - tokens * dim, x.end()}, c.kernels, static_cast<int32_t>(tokens % 3 + 1));
+            const Floats some =
+                multiply(weights, {x.end() - tokens * dim, x.end()}, c.kernels, static_cast<int32_t>(tokens % 3 + 1));
             CHECK(some == Floats(all.end() - tokens * rows, all.end()));
         }
     });
@@ -173,12 +177,14 @@ void test_experts_equal_the_reference() {
             input->data = x.data();
             ranked->data = ids;
             ggml_tensor * top_two = ggml_view_2d(context.get(), ranked, 2, tokens, ranked->nb[1], 0);
-            const Floats result = compute(context.get(), ggml_mul_mat_id(context.get(), weights.tensor, input, top_two), c.kernels, 2);
+            const Floats result =
+                compute(context.get(), ggml_mul_mat_id(context.get(), weights.tensor, input, top_two), c.kernels, 2);
             CHECK(!result.empty());
             for (int64_t i = 0; i < 2 * tokens; ++i) {
                 const float * row = &result[i * rows];
                 const int32_t id = ids[i / 2][i % 2];
-                CHECK(id < 0 ? std::count(row, row + rows, 0.0F) == rows : is_product(weights, id, &x[(i / 2 * x_rows + i % x_rows) * dim], row));
+                CHECK(id < 0 ? std::count(row, row + rows, 0.0F) == rows
+                             : is_product(weights, id, &x[(i / 2 * x_rows + i % x_rows) * dim], row));
             }
         }
     });
@@ -193,7 +199,8 @@ void test_matrices_are_broadcast_over_permuted_activations() {
         Floats x = random_floats(dim * 4 * 3 * 2);
         ggml_tensor * input = ggml_new_tensor_4d(context.get(), GGML_TYPE_F32, dim, 4, 3, 2);
         input->data = x.data();
-        ggml_tensor * node = ggml_mul_mat(context.get(), weights.tensor, ggml_permute(context.get(), input, 0, 2, 1, 3));
+        ggml_tensor * node =
+            ggml_mul_mat(context.get(), weights.tensor, ggml_permute(context.get(), input, 0, 2, 1, 3));
         const Floats result = compute(context.get(), node, c.kernels, 2);
         CHECK(!result.empty());
         for (int64_t i = 0; i < 24; ++i) {
@@ -206,6 +213,9 @@ void test_matrices_are_broadcast_over_permuted_activations() {
 // Only the order of the sums differs from ggml's, so the results are far closer than 8-bit rounding would leave them.
 void test_the_result_is_ggmls_up_to_the_order_of_sums() {
     for_each_case([](const Case & c) {
+        if (supported_int8_isas().empty()) { // On other processors ggml rounds in other ways.
+            return;
+        }
         const Weights weights = c.weights(2, 16);
         const Floats x = random_floats(5 * weights.tensor->ne[0]);
         const Floats ours = multiply(weights, x, c.kernels);
@@ -249,7 +259,8 @@ void test_ggml_keeps_weights_that_it_lays_out_in_another_way() {
             weights.tensor->extra = nullptr;
             MatmulDispatch dispatch;
             CHECK(!is_taken(dispatch, weights));
-            CHECK(dispatch.describe().find(std::string("stock matmul for ") + ggml_type_name(c.type)) != std::string::npos);
+            CHECK(dispatch.describe().find(std::string("stock matmul for ") + ggml_type_name(c.type)) !=
+                  std::string::npos);
         }
     });
 }

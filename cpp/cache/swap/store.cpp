@@ -111,8 +111,7 @@ bool store_holds(const fs::path & folder, const std::string & model, size_t bloc
 
 Store::Store(const fs::path & folder, int64_t max_bytes, std::string model, size_t block_bytes)
     : folder_(fs::absolute(folder.has_filename() ? folder : folder.parent_path())), max_bytes_(max_bytes),
-      model_(std::move(model)), block_bytes_(block_bytes),
-      model_tag_(tag_of(model_, block_bytes)) {
+      model_(std::move(model)), block_bytes_(block_bytes), model_tag_(tag_of(model_, block_bytes)) {
     require_private(folder_);
     scan();
     evict_down_to(max_bytes_);

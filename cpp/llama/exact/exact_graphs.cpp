@@ -77,7 +77,8 @@ void ExactGraphs::make_batch_invariant(const llm_graph_context & graph) {
 
 ExactGraphs::Kind ExactGraphs::kind_of(const ggml_tensor & node) {
     const ggml_tensor & weights = *node.src[0];
-    return {weights.type, node.op, ggml_backend_buffer_get_type(buffer_of(weights)), weights.ne[0], weights.ne[1], node.src[1]->type};
+    return {weights.type,  node.op,       ggml_backend_buffer_get_type(buffer_of(weights)),
+            weights.ne[0], weights.ne[1], node.src[1]->type};
 }
 
 // Returns the fastest strategy that a trial shows to be batch-invariant, and adds it to `known`. A matrix whose data
@@ -125,9 +126,11 @@ std::string ExactGraphs::describe_without_our_matmul() const {
     return describe(strategies_for_all(), {}, "");
 }
 
-std::string ExactGraphs::describe(const Strategies & strategies, const std::map<Kind, Sample> & ours, const char * kernel) {
+std::string ExactGraphs::describe(const Strategies & strategies, const std::map<Kind, Sample> & ours,
+                                  const char * kernel) {
     const auto weights_of = [](const Kind & kind) {
-        return ggml_type_name(std::get<0>(kind)) + std::string(std::get<1>(kind) == GGML_OP_MUL_MAT_ID ? " experts " : " ");
+        return ggml_type_name(std::get<0>(kind)) +
+               std::string(std::get<1>(kind) == GGML_OP_MUL_MAT_ID ? " experts " : " ");
     };
     std::set<std::string> entries;
     for (const auto & [kind, strategy] : strategies) {

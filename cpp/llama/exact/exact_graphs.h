@@ -48,7 +48,8 @@ private:
     };
 
     static Kind kind_of(const ggml_tensor & node);
-    static std::string describe(const Strategies & strategies, const std::map<Kind, Sample> & ours, const char * kernel);
+    static std::string describe(const Strategies & strategies, const std::map<Kind, Sample> & ours,
+                                const char * kernel);
     MatmulStrategy strategy_for(const ggml_tensor & node, Strategies & known) const;
     Strategies strategies_for_all() const;
 

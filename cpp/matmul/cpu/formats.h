@@ -1,5 +1,5 @@
-// Unpacks ggml's types of weights. Each format names its Scheme, its Rows, the `bytes` of a block and the `offset` of its
-// codes. Its unpack(rows, sink) reads one block, and calls these in order:
+// Unpacks ggml's types of weights. Each format names its Scheme, its Rows, the `bytes` of a block and the `offset` of
+// its codes. Its unpack(rows, sink) reads one block, and calls these in order:
 //
 //     sink.group(index, codes[steps], scale)    for each group. The scale is a Vec in a block of 32, and else Ints.
 //     sink.finish(BlockScales)                  after a block of 256.
@@ -24,8 +24,12 @@ GGML_PAGED_INLINE Ints bit_field(Ints bytes, int from, int count, int to = 0) {
 }
 
 // Returns byte `index` of each lane.
-GGML_PAGED_INLINE Ints unsigned_byte(Ints x, int index) { return shift_right(x, 8 * index) & splat_int(0xff); }
-GGML_PAGED_INLINE Ints signed_byte(Ints x, int index) { return shift_right_signed(shift_left(x, 24 - 8 * index), 24); }
+GGML_PAGED_INLINE Ints unsigned_byte(Ints x, int index) {
+    return shift_right(x, 8 * index) & splat_int(0xff);
+}
+GGML_PAGED_INLINE Ints signed_byte(Ints x, int index) {
+    return shift_right_signed(shift_left(x, 24 - 8 * index), 24);
+}
 
 // Reads 16 bytes that hold 32 codes: the first 16 in the low nibbles, and the others in the high nibbles.
 template <typename Rows, typename Decode>
@@ -151,7 +155,8 @@ public:
     }
 
     // Repacking keeps that encoding, but swaps the roles: each three words serve one group of all eight rows.
-    GGML_PAGED_INLINE explicit ScalesAndMins(const RepackedRows & rows) : scale_(rows.read_f16(0)), min_scale_(rows.read_f16(2)) {
+    GGML_PAGED_INLINE explicit ScalesAndMins(const RepackedRows & rows)
+        : scale_(rows.read_f16(0)), min_scale_(rows.read_f16(2)) {
         const auto decode = [](Ints word, Ints nibbles) {
             constexpr char transposed[16] = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
             const Ints values = (word & splat_by_fours(0x3f3f3f3f, 0)) | (nibbles & splat_by_fours(0, 0x0f0f0f0f)) |
@@ -242,7 +247,8 @@ struct Q6K : Format<Small256, PlainRows, 210, 32> {
                 GGML_PAGED_UNROLL
                 for (int i = 0; i < 4; ++i) {
                     const int word = 4 * group + i;
-                    codes[i] = bit_field(nibbles[word % 16], word / 16 * 4, 4) | bit_field(upper[word % 8], word / 8 * 2, 2, 4);
+                    codes[i] = bit_field(nibbles[word % 16], word / 16 * 4, 4) |
+                               bit_field(upper[word % 8], word / 8 * 2, 2, 4);
                 }
                 sink.group(8 * half + group, codes, signed_byte(scales[2 * half + group / 4], group % 4));
             }

@@ -8,33 +8,28 @@
 #include "cpp/matmul/cpu/tile.h"
 #include "cpp/simd/tiles.h"
 
-#ifndef PW
-#define PW 2
-#endif
-#ifndef PT
-#define PT (registers == 32 ? 6 : 4)
-#endif
-#ifndef DT
-#define DT 4
-#endif
-#ifndef PV
-#define PV 128
-#endif
-#ifndef HINT
-#define HINT 2
-#endif
-
 namespace ggml_paged::GGML_PAGED_ISA {
 namespace {
 
 // A strip has this many vectors of rows.
-constexpr int strip_width = PW;
+constexpr int strip_width = 2;
 
-constexpr int max_direct_tokens = DT;
-constexpr int max_tile_tokens = PT;
-constexpr int panel_steps = PV;
+constexpr int max_direct_tokens = 4;
 
-// Prefetches a range of memory into the L2 cache, in equal parts.
+// Floats need more sums in flight than integers do, to hide the latency of an FMA.
+template <typename S>
+constexpr int max_tile_tokens = registers == 32 ? 6
+                                : S::is_float   ? 5
+                                                : 4;
+
+// The codes of a panel take half of a 32 kB L1 cache.
+constexpr size_t panel_bytes = 16384;
+
+GGML_PAGED_INLINE void prefetch_to_l2(const char * address) {
+    __builtin_prefetch(address, 0, 2);
+}
+
+// Prefetches a range of memory in equal parts.
 class Prefetcher {
 public:
     Prefetcher(const char * from, size_t bytes, size_t parts)
@@ -43,7 +38,7 @@ public:
     GGML_PAGED_INLINE void next_part() {
         GGML_PAGED_NO_UNROLL
         for (size_t i = 0; i < lines_; ++i, at_ += step_) {
-            __builtin_prefetch(at_, 0, HINT);
+            prefetch_to_l2(at_);
         }
     }
 
@@ -53,10 +48,10 @@ private:
     size_t step_;
 };
 
-// Returns the first row of one of the strip's vectors. A vector that would pass the last row is moved back.
-int64_t first_row_of(const Strip & strip, int64_t vector) {
+// Returns the weights of one of the strip's vectors of rows. A vector that would pass the last row is moved back.
+const char * weights_of(const Strip & strip, int64_t vector) {
     const int64_t first = strip.first_row + vector * lanes;
-    return first + lanes <= strip.rows ? first : strip.rows - lanes;
+    return strip.weights + (first + lanes <= strip.rows ? first : strip.rows - lanes) * strip.row_bytes;
 }
 
 template <typename F>
@@ -77,7 +72,7 @@ struct Multiplier {
         constexpr size_t bytes = lanes * F::bytes / S::groups;
         GGML_PAGED_UNROLL
         for (size_t at = 0; at < bytes; at += line_bytes) {
-            __builtin_prefetch(ahead + at, 0, HINT);
+            prefetch_to_l2(ahead + at);
         }
         ahead += bytes;
         const Ints converted = tile_scale<S>(scale);
@@ -88,7 +83,8 @@ struct Multiplier {
 };
 
 template <typename F, int tokens>
-GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_directly(const Strip & strip, const char * weights, const char * ahead, Vec * totals) {
+GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_directly(const Strip & strip, const char * weights,
+                                                              const char * ahead, Vec * totals) {
     Multiplier<F, tokens> sink{{strip.tokens, 0, totals, strip_width}, ahead};
     const size_t blocks = strip.dim / F::Scheme::block_values;
     const size_t row_bytes = strip.row_bytes;
@@ -100,12 +96,13 @@ GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_directly(const Strip & stri
 
 template <typename S>
 struct Panel {
-    static constexpr size_t blocks = panel_steps / (S::steps * S::groups);
-
     struct UnpackedGroup {
-        Ints codes[S::steps][strip_width];
+        Ints codes[S::steps * (S::widens ? 2 : 1)][strip_width];
         Ints scale[strip_width];
+        Ints start[strip_width]; // Only widened codes have this.
     };
+
+    static constexpr size_t blocks = panel_bytes / (S::groups * sizeof(UnpackedGroup::codes));
 
     UnpackedGroup groups[blocks * S::groups];
     BlockScales scales[S::groups > 1 ? blocks : 1][strip_width];
@@ -120,23 +117,45 @@ struct PanelWriter {
 
     template <typename Scale>
     GGML_PAGED_INLINE void group(size_t /*index*/, const Ints * codes, Scale scale) {
+        Ints products = splat_int(0);
         GGML_PAGED_UNROLL
-        for (int step = 0; step < S::steps; ++step) {
-            groups->codes[step][vector] = codes[step];
+        for (size_t step = 0; step < S::steps; ++step) {
+            if constexpr (S::widens) {
+                const Ints even = groups->codes[2 * step][vector] = even_bytes(codes[step]);
+                const Ints odd = groups->codes[2 * step + 1][vector] = odd_bytes(codes[step]);
+                products = add_half_dots(products, even, odd);
+            } else {
+                groups->codes[step][vector] = codes[step];
+            }
+        }
+        if constexpr (S::widens) {
+            groups->start[vector] = add_ints(~products, splat_int(1)); // This negates each lane.
         }
         groups->scale[vector] = tile_scale<S>(scale);
         ++groups;
     }
 
-    GGML_PAGED_INLINE void finish(const BlockScales & block) { (*scales++)[vector] = block; }
+    // GCC would copy the whole struct through general registers.
+    GGML_PAGED_INLINE void finish(const BlockScales & block) {
+        BlockScales & to = (*scales++)[vector];
+        to.scale = block.scale;
+        if constexpr (S::has_mins) {
+            to.min_scale = block.min_scale;
+            GGML_PAGED_UNROLL
+            for (int i = 0; i < 4; ++i) {
+                to.mins[i] = block.mins[i];
+            }
+        }
+    }
 };
 
 template <typename F>
-GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void fill_panel(const Strip & strip, size_t first, size_t blocks, Panel<typename F::Scheme> & panel) {
+GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void fill_panel(const Strip & strip, size_t first, size_t blocks,
+                                                       Panel<typename F::Scheme> & panel) {
     const size_t row_bytes = strip.row_bytes;
     GGML_PAGED_NO_UNROLL
     for (int vector = 0; vector < strip_width; ++vector) {
-        const char * weights = strip.weights + first_row_of(strip, vector) * row_bytes;
+        const char * weights = weights_of(strip, vector);
         PanelWriter<typename F::Scheme> sink{panel.groups, panel.scales, static_cast<size_t>(vector)};
         for (size_t block = first; block < first + blocks; ++block) {
             F::unpack(rows_at<F>(weights, row_bytes, block), sink);
@@ -145,7 +164,9 @@ GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void fill_panel(const Strip & strip, size
 }
 
 template <typename S, int tokens>
-GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_panel(const Panel<S> & panel, size_t first, size_t blocks, const MatmulToken * token, Vec * totals, Prefetcher & prefetcher) {
+GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_panel(const Panel<S> & panel, size_t first, size_t blocks,
+                                                           const MatmulToken * token, Vec * totals,
+                                                           Prefetcher & prefetcher) {
     Tile<S, strip_width, tokens> tile(token, first, totals, strip_width);
     Prefetcher ahead = prefetcher;
     const auto * group = panel.groups;
@@ -153,7 +174,13 @@ GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_panel(const Panel<S> & pane
         GGML_PAGED_NO_UNROLL
         for (size_t index = 0; index < S::groups; ++index, ++group) {
             ahead.next_part();
-            tile.add_group(index, [&](size_t step, int w) { return group->codes[step][w]; }, [&](int w) { return group->scale[w]; });
+            const auto codes = [&](size_t step, int w) { return group->codes[step][w]; };
+            const auto scale = [&](int w) { return group->scale[w]; };
+            if constexpr (S::widens) {
+                tile.add_wide_group(index, codes, [&](int w) { return group->start[w]; }, scale);
+            } else {
+                tile.add_group(index, codes, scale);
+            }
         }
         if constexpr (S::groups > 1) {
             tile.finish_block(panel.scales[block]);
@@ -167,13 +194,14 @@ template <typename S>
 void multiply_by_panels(const Strip & strip, Vec * totals, void (*fill)(const Strip &, size_t, size_t, Panel<S> &)) {
     Panel<S> panel;
     const size_t blocks = strip.dim / S::block_values;
-    const size_t tiles = ceil_div(strip.token_count, max_tile_tokens);
+    const size_t tiles = ceil_div(strip.token_count, max_tile_tokens<S>);
     Prefetcher prefetcher(strip.next, strip.row_bytes * strip_width * lanes, tiles * blocks * S::groups);
-    for (size_t first = 0; first < blocks; first += panel.blocks) {
-        const size_t count = blocks - first < panel.blocks ? blocks - first : panel.blocks;
+    for (size_t first = 0; first < blocks; first += Panel<S>::blocks) {
+        const size_t count = blocks - first < Panel<S>::blocks ? blocks - first : Panel<S>::blocks;
         fill(strip, first, count, panel);
-        RowTiles<max_tile_tokens>(strip.token_count).each([&](size_t token, auto tokens) {
-            multiply_panel<S, decltype(tokens)::value>(panel, first, count, strip.tokens + token, totals + token * strip_width, prefetcher);
+        RowTiles<max_tile_tokens<S>>(strip.token_count).each([&](size_t token, auto tokens) {
+            multiply_panel<S, decltype(tokens)::value>(panel, first, count, strip.tokens + token,
+                                                       totals + token * strip_width, prefetcher);
         });
     }
 }
@@ -187,7 +215,8 @@ void write_results(const Strip & strip, const Vec * totals) {
             if (left >= lanes) {
                 store(result + vector * lanes, totals[vector]);
             } else { // The vector was moved back, so its last lanes hold these rows.
-                __builtin_memcpy(result + vector * lanes, reinterpret_cast<const float *>(totals + vector + 1) - left, left * sizeof(float));
+                __builtin_memcpy(result + vector * lanes, reinterpret_cast<const float *>(totals + vector + 1) - left,
+                                 left * sizeof(float));
             }
         }
     }
@@ -201,7 +230,7 @@ void multiply(const Strip & strip) {
         multiply_by_panels<typename F::Scheme>(strip, totals, fill_panel<F>);
     } else {
         for (int64_t vector = 0; vector < strip_width; ++vector) {
-            const char * weights = strip.weights + first_row_of(strip, vector) * strip.row_bytes;
+            const char * weights = weights_of(strip, vector);
             const char * ahead = vector + 1 < strip_width ? weights + lanes * strip.row_bytes : strip.next;
             with_count<max_direct_tokens>(strip.token_count, [&](auto tokens) {
                 multiply_directly<F, decltype(tokens)::value>(strip, weights, ahead, totals + vector);
@@ -212,18 +241,26 @@ void multiply(const Strip & strip) {
 }
 
 template <typename F, typename S = typename F::Scheme>
-constexpr StripKernel kernel = {strip_width * lanes, S::block_values, sizeof(typename S::Activations), F::convert, multiply<F>};
+constexpr StripKernel kernel = {strip_width * lanes, S::block_values, sizeof(typename S::Activations), F::convert,
+                                multiply<F>};
 
 const StripKernel & kernel_of(WeightFormat format) {
     // The order is that of WeightFormat.
-    static constexpr StripKernel kernels[] = {
-#ifdef FEW
-        kernel<Q80>, {}, {}, {}, {}, {}, {}, kernel<Q6K>, {}, kernel<Q40<RepackedRows>>, {}, {}, kernel<Q4K<RepackedRows>>, kernel<HalfFloats<false>>};
-#else
-        kernel<Q80>, kernel<Q40<PlainRows>>, kernel<Q50>, kernel<Iq4Nl<PlainRows>>, kernel<Mxfp4<PlainRows>>,
-        kernel<Q4K<PlainRows>>, kernel<Q5K>, kernel<Q6K>, kernel<Iq4Xs>, kernel<Q40<RepackedRows>>,
-        kernel<Iq4Nl<RepackedRows>>, kernel<Mxfp4<RepackedRows>>, kernel<Q4K<RepackedRows>>, kernel<HalfFloats<false>>, kernel<HalfFloats<true>>};
-#endif
+    static constexpr StripKernel kernels[] = {kernel<Q80>,
+                                              kernel<Q40<PlainRows>>,
+                                              kernel<Q50>,
+                                              kernel<Iq4Nl<PlainRows>>,
+                                              kernel<Mxfp4<PlainRows>>,
+                                              kernel<Q4K<PlainRows>>,
+                                              kernel<Q5K>,
+                                              kernel<Q6K>,
+                                              kernel<Iq4Xs>,
+                                              kernel<Q40<RepackedRows>>,
+                                              kernel<Iq4Nl<RepackedRows>>,
+                                              kernel<Mxfp4<RepackedRows>>,
+                                              kernel<Q4K<RepackedRows>>,
+                                              kernel<HalfFloats<false>>,
+                                              kernel<HalfFloats<true>>};
     return kernels[static_cast<int>(format)];
 }
 

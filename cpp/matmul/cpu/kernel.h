@@ -11,7 +11,21 @@ namespace ggml_paged {
 
 // These are ggml's types. Those that end in x8 are repacked: eight rows are interleaved, 8 bytes at a time.
 enum class WeightFormat : uint8_t {
-    q8_0, q4_0, q5_0, iq4_nl, mxfp4, q4_k, q5_k, q6_k, iq4_xs, q4_0_x8, iq4_nl_x8, mxfp4_x8, q4_k_x8, f16, bf16
+    q8_0,
+    q4_0,
+    q5_0,
+    iq4_nl,
+    mxfp4,
+    q4_k,
+    q5_k,
+    q6_k,
+    iq4_xs,
+    q4_0_x8,
+    iq4_nl_x8,
+    mxfp4_x8,
+    q4_k_x8,
+    f16,
+    bf16
 };
 
 // The weights must have at least this many rows, which fill the widest vector.

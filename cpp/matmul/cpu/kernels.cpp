@@ -47,9 +47,9 @@ KernelTable kernel_table(Int8Isa isa) {
 std::optional<WeightFormat> format_of(const ggml_tensor & weights) {
     ggml_backend_buffer_t buffer = buffer_of(weights);
     if (buffer == nullptr || weights.data == nullptr ||
-        ggml_backend_buffer_get_usage(buffer) != GGML_BACKEND_BUFFER_USAGE_WEIGHTS ||
-        weights.ne[1] < min_weight_rows || weights.ne[0] % min_block_values != 0 ||
-        weights.nb[0] != ggml_type_size(weights.type) || weights.nb[1] != ggml_row_size(weights.type, weights.ne[0])) {
+        ggml_backend_buffer_get_usage(buffer) != GGML_BACKEND_BUFFER_USAGE_WEIGHTS || weights.ne[1] < min_weight_rows ||
+        weights.ne[0] % min_block_values != 0 || weights.nb[0] != ggml_type_size(weights.type) ||
+        weights.nb[1] != ggml_row_size(weights.type, weights.ne[0])) {
         return std::nullopt;
     }
     if (ggml_backend_buffer_is_host(buffer)) {

@@ -59,8 +59,8 @@ private:
     size_t row_bytes_;
 };
 
-// Rows as ggml repacks them on x86. The blocks of eight rows are stored together, so that each field lies at eight times
-// its plain offset. The codes are interleaved 8 bytes at a time.
+// Rows as ggml repacks them on x86. The blocks of eight rows are stored together, so that each field lies at eight
+// times its plain offset. The codes are interleaved 8 bytes at a time.
 class RepackedRows {
 public:
     static constexpr size_t interleave = 8;
@@ -75,8 +75,12 @@ public:
         }
     }
 
-    GGML_PAGED_INLINE Vec read_f16(size_t offset) const { return load_interleaved_f16(block_ + offset * interleave, stride_); }
-    GGML_PAGED_INLINE Ints read_byte(size_t offset) const { return load_interleaved_bytes(block_ + offset * interleave, stride_); }
+    GGML_PAGED_INLINE Vec read_f16(size_t offset) const {
+        return load_interleaved_f16(block_ + offset * interleave, stride_);
+    }
+    GGML_PAGED_INLINE Ints read_byte(size_t offset) const {
+        return load_interleaved_bytes(block_ + offset * interleave, stride_);
+    }
 
     // Gives all eight rows the same 16 bytes, from `at` bytes into their joint block.
     GGML_PAGED_INLINE Ints read_shared(size_t at) const { return splat_interleaved(block_ + at, stride_); }

@@ -1,8 +1,8 @@
 // The arithmetic that several types of weights have in common, and how activations are quantised for it.
 //
-// A row of weights is a series of blocks, each with a float scale. A block of 256 values, as in the K-quants, is divided
-// into groups that each have an integer scale as well. A block of 32 values is a single group. A weight's code is the
-// integer that these scales multiply.
+// A row of weights is a series of blocks, each with a float scale. A block of 256 values, as in the K-quants, is
+// divided into groups that each have an integer scale as well. A block of 32 values is a single group. A weight's code
+// is the integer that these scales multiply.
 #pragma once
 
 #include "cpp/matmul/cpu/kernel.h"
@@ -37,12 +37,16 @@ struct Scheme {
     static constexpr bool adds_halves = !has_vnni && codes != Codes::bytes;
     static constexpr int run_steps = adds_halves && codes == Codes::five_bits_and_min ? steps / 2 : steps;
 
+    // Whole bytes would overflow those halves, so without VNNI they are widened to 16 bits, as are the activations.
+    static constexpr bool widens = !has_vnni && codes == Codes::bytes;
+
     // One block of a token's quantised activations.
     struct Activations {
-        int8_t x[block_values];
+        // If they are widened, each 16 values are stored as the 8 even ones and then the 8 odd ones.
+        int8_t x[block_values * (widens ? 2 : 1)];
         float scale;
 
-        // With mins, each half is the sum of one group of `x`. With an offset, each is the start of a group's sum.
+        // With mins, each half is the sum of one group of `x`. Otherwise each is the start of a group's sum.
         int32_t sums[has_mins ? groups / 2 : groups];
     };
 };
@@ -55,6 +59,7 @@ struct FloatScheme {
     static constexpr int run_steps = steps;
     static constexpr bool is_float = true;
     static constexpr bool has_offset = false;
+    static constexpr bool widens = false;
 
     struct Activations {
         float x[block_values];
@@ -95,11 +100,28 @@ HalfSums half_sums_of(const int8_t * x) {
     return {static_cast<int16_t>(both), both >> 16};
 }
 
+// Widens a group of 32 activations. Returns minus the sum of the products of each even value and the next, which
+// Winograd's inner product needs.
+inline int32_t widen_group(const int8_t * x, int8_t * to) {
+    __m128i sums = _mm_setzero_si128();
+    for (size_t i = 0; i < 32; i += 16) {
+        const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i *>(x + i));
+        const __m128i even = _mm_maddubs_epi16(_mm_set1_epi16(1), bytes);
+        const __m128i odd = _mm_srai_epi16(bytes, 8);
+        _mm_storeu_si128(reinterpret_cast<__m128i *>(to + 2 * i), even);
+        _mm_storeu_si128(reinterpret_cast<__m128i *>(to + 2 * i + 16), odd);
+        sums = _mm_sub_epi32(sums, _mm_madd_epi16(even, odd));
+    }
+    sums = _mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0x4e));
+    return _mm_cvtsi128_si32(_mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0xb1)));
+}
+
 inline float rounded_to_f16(float x) {
     return _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtps_ph(_mm_set1_ps(x), _MM_FROUND_TO_NEAREST_INT)));
 }
 
-// Gives the codes and scales of ggml's q8_0 for blocks of 32, and of its q8_K for blocks of 256. (q8_K may negate both.)
+// Gives the codes and scales of ggml's q8_0 for blocks of 32, and of its q8_K for blocks of 256. (q8_K may negate
+// both.)
 template <typename S, int offset>
 void quantise(const float * x, int64_t dim, char * to) {
     auto * block = reinterpret_cast<typename S::Activations *>(to);
@@ -112,11 +134,19 @@ void quantise(const float * x, int64_t dim, char * to) {
         const float top = first_lane(max_across(max(tops[0], tops[1])));
         const float factor = top != 0 ? 127 / top : 0;
         block->scale = S::groups == 1 ? rounded_to_f16(top / 127) : top != 0 ? 1 / factor : 0;
-        for (int i = 0; i < S::block_values; i += 32) {
-            round_to_bytes(x + i, splat(factor), block->x + i);
+        for (size_t i = 0; i < S::block_values; i += 32) {
+            if constexpr (S::widens) {
+                int8_t bytes[32];
+                round_to_bytes(x + i, splat(factor), bytes);
+                block->sums[i / 32] = widen_group(bytes, block->x + 2 * i);
+            } else {
+                round_to_bytes(x + i, splat(factor), block->x + i);
+            }
         }
 
-        const auto sums_of = [&](size_t group) { return half_sums_of<S::group_values>(block->x + group * S::group_values); };
+        const auto sums_of = [&](size_t group) {
+            return half_sums_of<S::group_values>(block->x + group * S::group_values);
+        };
         if constexpr (S::has_mins) {
             for (size_t i = 0; i < S::groups / 2; ++i) {
                 block->sums[i] = from_halves(sums_of(2 * i).total(), sums_of(2 * i + 1).total());
@@ -124,7 +154,8 @@ void quantise(const float * x, int64_t dim, char * to) {
         } else if constexpr (S::has_offset) {
             for (size_t i = 0; i < S::groups; ++i) {
                 const HalfSums sums = sums_of(i);
-                block->sums[i] = S::adds_halves ? from_halves(-offset * sums.low, -offset * sums.high) : -offset * sums.total();
+                block->sums[i] =
+                    S::adds_halves ? from_halves(-offset * sums.low, -offset * sums.high) : -offset * sums.total();
             }
         }
     }

@@ -1,5 +1,5 @@
-// The inner loop of every quantised matmul. A vector of codes has four values of each of `lanes` rows, and is multiplied
-// by four activations that are broadcast to all lanes. So no sum across lanes is ever needed.
+// The inner loop of every quantised matmul. A vector of codes has four values of each of `lanes` rows, and is
+// multiplied by four activations that are broadcast to all lanes. So no sum across lanes is ever needed.
 #pragma once
 
 #include "cpp/matmul/cpu/formats.h"
@@ -18,6 +18,14 @@ template <typename S>
 GGML_PAGED_INLINE Ints tile_scale(Ints scale) {
     constexpr char low_halves[16] = {0, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13};
     return S::adds_halves ? look_up(scale, splat_quarter(low_halves)) : bits_of(to_floats(scale));
+}
+
+// These widen the even or the odd signed bytes to halves.
+GGML_PAGED_INLINE Ints even_bytes(Ints bytes) {
+    return byte_pair_dots(splat_int(0x00010001), bytes);
+}
+GGML_PAGED_INLINE Ints odd_bytes(Ints bytes) {
+    return byte_pair_dots(splat_int(0x01000100), bytes);
 }
 
 // Sums the products of `width` vectors of rows and `tokens` tokens, block after block. The order of the float
@@ -39,27 +47,48 @@ public:
     template <typename CodesOf, typename ScaleOf>
     GGML_PAGED_INLINE void add_group(size_t group, const CodesOf & codes, const ScaleOf & scale) {
         GGML_PAGED_UNROLL
-        for (int first = 0; first < S::steps; first += S::run_steps) {
+        for (size_t first = 0; first < S::steps; first += S::run_steps) {
             Ints dots[tokens][width];
             each([&](int t, int w) { dots[t][w] = splat_int(start_of(block(t), group)); });
             GGML_PAGED_UNROLL
-            for (size_t step = first; step < static_cast<size_t>(first + S::run_steps); ++step) {
+            for (size_t step = first; step < first + S::run_steps; ++step) {
                 Ints held[width];
                 GGML_PAGED_UNROLL
                 for (int w = 0; w < width; ++w) {
                     held[w] = in_register(codes(step, w));
                 }
-                each([&](int t, int w) {
-                    int32_t four = 0;
-                    __builtin_memcpy(&four, reinterpret_cast<const char *>(block(t).x) + 4 * (group * S::steps + step), sizeof(four));
-                    dots[t][w] = in_register(add_step(dots[t][w], held[w], splat_int(four)));
-                });
+                each([&](int t, int w) { dots[t][w] = in_register(add_step(dots[t][w], held[w], t, group, step)); });
             }
-            each([&](int t, int w) { sums_[t][w] = add_scaled(sums_[t][w], dots[t][w], scale(w), block(t)); });
+            add_scaled(dots, scale);
         }
-        if constexpr (S::groups == 1) {
-            at_ += sizeof(Activations);
+    }
+
+    // The same for widened codes, of which codes(2 * step, w) are the even ones and codes(2 * step + 1, w) the odd.
+    //
+    // It uses Winograd's inner product: a0 x0 + a1 x1 = (a0 + x1)(a1 + x0) - a0 a1 - x0 x1. It trades
+    // half of the multiplications for additions, which more of the CPU's ports can do. The last two terms are summed in
+    // advance: start(w) has those of the weights, and the activations have their own.
+    template <typename CodesOf, typename StartOf, typename ScaleOf>
+    GGML_PAGED_INLINE void add_wide_group(size_t group, const CodesOf & codes, const StartOf & start,
+                                          const ScaleOf & scale) {
+        Ints dots[tokens][width];
+        each([&](int t, int w) { dots[t][w] = add_ints(start(w), splat_int(block(t).sums[group])); });
+        GGML_PAGED_UNROLL
+        for (size_t step = 0; step < S::steps; ++step) {
+            Ints even[width];
+            Ints odd[width];
+            GGML_PAGED_UNROLL
+            for (int w = 0; w < width; ++w) {
+                even[w] = in_register(codes(2 * step, w));
+                odd[w] = in_register(codes(2 * step + 1, w));
+            }
+            each([&](int t, int w) {
+                const Ints first = add_halves(even[w], odd_activations(t, group, step));
+                const Ints second = add_halves(odd[w], even_activations(t, group, step));
+                dots[t][w] = in_register(add_half_dots(dots[t][w], first, second));
+            });
         }
+        add_scaled(dots, scale);
     }
 
     // Ends a block of 256, given its scales for each vector of rows.
@@ -109,29 +138,57 @@ private:
         }
     }
 
+    // Broadcasts four bytes of a token's current block.
+    GGML_PAGED_INLINE Ints activations(int t, size_t word) const {
+        int32_t four = 0;
+        __builtin_memcpy(&four, reinterpret_cast<const char *>(block(t).x) + 4 * word, sizeof(four));
+        return splat_int(four);
+    }
+
+    GGML_PAGED_INLINE Ints even_activations(int t, size_t group, size_t step) const {
+        return activations(t, 2 * group * S::steps + step + step / 4 * 4);
+    }
+
+    GGML_PAGED_INLINE Ints odd_activations(int t, size_t group, size_t step) const {
+        return activations(t, 2 * group * S::steps + step + step / 4 * 4 + 4);
+    }
+
     // A sum in halves may wrap around on the way. Its final value fits.
-    static GGML_PAGED_INLINE Ints add_step(Ints dots, Ints codes, Ints x) {
+    GGML_PAGED_INLINE Ints add_step(Ints dots, Ints codes, int t, size_t group, size_t step) const {
         if constexpr (S::is_float) {
-            return bits_of(fma(from_bits(codes), from_bits(x), from_bits(dots)));
+            return bits_of(fma(from_bits(codes), from_bits(activations(t, step)), from_bits(dots)));
+        } else if constexpr (S::widens) {
+            const Ints even = half_dots(even_bytes(codes), even_activations(t, group, step));
+            return add_ints(dots, add_half_dots(even, odd_bytes(codes), odd_activations(t, group, step)));
         } else {
-            return S::adds_halves ? add_halves(dots, byte_pair_dots(codes, x)) : add_byte_dots(dots, codes, x);
+            return add_byte_dots(dots, codes, activations(t, group * S::steps + step));
         }
     }
 
-    static GGML_PAGED_INLINE Vec add_scaled(Vec sum, Ints dots, Ints scale, const Activations & x) {
-        if constexpr (S::is_float) {
-            return sum + from_bits(dots);
-        } else if constexpr (S::groups == 1) {
-            const Ints whole = S::adds_halves ? half_dots(dots, splat_int(0x10001)) : dots;
-            return fma(to_floats(whole), from_bits(scale) * splat(x.scale), sum);
-        } else if constexpr (S::adds_halves) {
-            return in_register(from_bits(add_half_dots(bits_of(sum), dots, scale)));
-        } else {
-            return fma(to_floats(dots), from_bits(scale), sum);
+    // Adds the dot products of a run of steps to the sums.
+    template <typename ScaleOf>
+    GGML_PAGED_INLINE void add_scaled(const Ints (&dots)[tokens][width], const ScaleOf & scale) {
+        each([&](int t, int w) {
+            Vec & sum = sums_[t][w];
+            if constexpr (S::is_float) {
+                sum = sum + from_bits(dots[t][w]);
+            } else if constexpr (S::groups == 1) {
+                const Ints whole = S::adds_halves ? half_dots(dots[t][w], splat_int(0x10001)) : dots[t][w];
+                sum = fma(to_floats(whole), from_bits(scale(w)) * splat(block(t).scale), sum);
+            } else if constexpr (S::adds_halves) {
+                sum = in_register(from_bits(add_half_dots(bits_of(sum), dots[t][w], scale(w))));
+            } else {
+                sum = fma(to_floats(dots[t][w]), from_bits(scale(w)), sum);
+            }
+        });
+        if constexpr (S::groups == 1) { // The group is a whole block.
+            at_ += sizeof(Activations);
         }
     }
 
-    GGML_PAGED_INLINE const Activations & block(int t) const { return *reinterpret_cast<const Activations *>(x_[t] + at_); }
+    GGML_PAGED_INLINE const Activations & block(int t) const {
+        return *reinterpret_cast<const Activations *>(x_[t] + at_);
+    }
     GGML_PAGED_INLINE Vec & total(int t, int w) const { return totals_[t * stride_ + w]; }
 
     Vec * totals_;

@@ -14,7 +14,9 @@ using Ints = __m256i;
 // With VNNI, add_byte_dots and add_half_dots are one instruction each.
 constexpr bool has_vnni = false;
 
-inline Ints from_quarters(__m128i low, __m128i high) { return _mm256_inserti128_si256(_mm256_castsi128_si256(low), high, 1); }
+inline Ints from_quarters(__m128i low, __m128i high) {
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(low), high, 1);
+}
 
 inline Ints splat_int(int32_t x) { return _mm256_set1_epi32(x); }
 inline Ints splat_byte(int x) { return _mm256_set1_epi8(static_cast<char>(x)); }
@@ -23,7 +25,9 @@ inline Ints splat_byte(int x) { return _mm256_set1_epi8(static_cast<char>(x)); }
 inline Ints splat_quarter(const char * from) { return _mm256_broadcastsi128_si256(load_16_bytes(from)); }
 
 // Returns `low` in the first four of every eight lanes, and `high` in the others.
-inline Ints splat_by_fours(int32_t low, int32_t high) { return _mm256_setr_epi32(low, low, low, low, high, high, high, high); }
+inline Ints splat_by_fours(int32_t low, int32_t high) {
+    return _mm256_setr_epi32(low, low, low, low, high, high, high, high);
+}
 
 inline Ints bits_of(Vec x) { return _mm256_castps_si256(x); }
 inline Vec from_bits(Ints x) { return _mm256_castsi256_ps(x); }
@@ -67,18 +71,17 @@ inline Ints byte_pair_dots(Ints codes, Ints x) { return _mm256_maddubs_epi16(cod
 inline Ints half_dots(Ints a, Ints b) { return _mm256_madd_epi16(a, b); }
 inline Ints add_half_dots(Ints sums, Ints a, Ints b) { return add_ints(sums, half_dots(a, b)); }
 
-// Adds each lane's dot product of four bytes to `sums`. The bytes of `x` are from -127 to 127. Those of `codes` are
-// unsigned with VNNI, and signed without.
-inline Ints add_byte_dots(Ints sums, Ints codes, Ints x) {
-    const Ints pairs = byte_pair_dots(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes));
-    return add_half_dots(sums, pairs, _mm256_set1_epi16(1));
-}
+// Adds the products of each lane's four bytes to `sums`. The bytes of `codes` are unsigned. With VNNI a lane has one
+// sum. Without, each half has its own, and the sum of two products must fit in it.
+inline Ints add_byte_dots(Ints sums, Ints codes, Ints x) { return add_halves(sums, byte_pair_dots(codes, x)); }
 
 // Keeps the compiler from reordering a chain of additions, which would need more registers than there are.
 inline Ints in_register(Ints x) { return bits_of(in_register(from_bits(x))); }
 
 // Loads 16 bytes for each quarter, `stride` bytes apart.
-inline Ints load_quarters(const char * from, size_t stride) { return from_quarters(load_16_bytes(from), load_16_bytes(from + stride)); }
+inline Ints load_quarters(const char * from, size_t stride) {
+    return from_quarters(load_16_bytes(from), load_16_bytes(from + stride));
+}
 
 // The same for 32 bytes, whose second 16 go to `high`.
 inline void load_quarters(const char * from, size_t stride, Ints & low, Ints & high) {
@@ -110,7 +113,8 @@ inline Ints splat_interleaved(const char * from, size_t /*stride*/) { return spl
 inline void round_to_bytes(const float * from, Vec factor, int8_t * to) {
     const auto part = [&](int first) { return _mm256_cvtps_epi32(load(from + first) * factor); };
     const Ints bytes = _mm256_packs_epi16(_mm256_packs_epi32(part(0), part(8)), _mm256_packs_epi32(part(16), part(24)));
-    _mm256_storeu_si256(reinterpret_cast<Ints *>(to), _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    _mm256_storeu_si256(reinterpret_cast<Ints *>(to),
+                        _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
 } // namespace ggml_paged::avx2

@@ -50,11 +50,7 @@ inline Ints zip_high_pairs(Ints a, Ints b) { return _mm512_unpackhi_epi64(a, b);
 inline Ints byte_pair_dots(Ints codes, Ints x) { return _mm512_maddubs_epi16(codes, x); }
 inline Ints half_dots(Ints a, Ints b) { return _mm512_madd_epi16(a, b); }
 inline Ints add_half_dots(Ints sums, Ints a, Ints b) { return add_ints(sums, half_dots(a, b)); }
-
-inline Ints add_byte_dots(Ints sums, Ints codes, Ints x) {
-    const Ints signed_x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(codes), _mm512_setzero_si512(), x);
-    return add_half_dots(sums, byte_pair_dots(_mm512_abs_epi8(codes), signed_x), _mm512_set1_epi16(1));
-}
+inline Ints add_byte_dots(Ints sums, Ints codes, Ints x) { return add_halves(sums, byte_pair_dots(codes, x)); }
 
 inline Ints in_register(Ints x) { return bits_of(in_register(from_bits(x))); }
 
@@ -76,7 +72,9 @@ inline void load_interleaved(const char * from, size_t stride, Ints & low, Ints 
     high = _mm512_permutex2var_epi32(a, _mm512_set_epi32(31, 29, 27, 25, 23, 21, 19, 17, 15, 13, 11, 9, 7, 5, 3, 1), b);
 }
 
-inline Vec load_interleaved_f16(const char * from, size_t stride) { return _mm512_cvtph_ps(load_two_quarters(from, stride)); }
+inline Vec load_interleaved_f16(const char * from, size_t stride) {
+    return _mm512_cvtph_ps(load_two_quarters(from, stride));
+}
 
 inline Ints load_interleaved_bytes(const char * from, size_t stride) {
     const auto eight = [](const char * bytes) { return _mm_loadl_epi64(reinterpret_cast<const __m128i *>(bytes)); };

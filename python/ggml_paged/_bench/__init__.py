@@ -27,7 +27,9 @@ def thread_flags(threads: int | None) -> list[object]:
     return ["-t", threads] if threads else []
 
 
-def interleaved(sides: Sequence[str], round_count: int, finalists: Callable[[], set[str]] | None = None) -> Iterator[str]:
+def interleaved(
+    sides: Sequence[str], round_count: int, finalists: Callable[[], set[str]] | None = None
+) -> Iterator[str]:
     """Yields the order in which to run the sides. Every round starts with a different side.
 
     If `finalists` is given, it is called after the first round, and only the sides that it returns go on.

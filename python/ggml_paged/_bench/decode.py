@@ -10,7 +10,17 @@ from pathlib import Path
 from .._engine.stock import STOCK_MODES, kv_tokens_for
 from .._errors import Error
 from .._progress import progress
-from . import LARGE_MODEL, NO_PAGED_LAYER, SMALL_MODEL, Figures, interleaved, ratios, run_command, run_program, thread_flags
+from . import (
+    LARGE_MODEL,
+    NO_PAGED_LAYER,
+    SMALL_MODEL,
+    Figures,
+    interleaved,
+    ratios,
+    run_command,
+    run_program,
+    thread_flags,
+)
 
 OUR_MODES = {"paged": ["--kv-paged"], "exact": ["--kv-exact"]}
 PHASES = {"prefill": "speed_pp", "decode": "speed_tg"}

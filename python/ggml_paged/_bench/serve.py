@@ -92,7 +92,11 @@ SERVE_ROWS = {
 }
 LARGE_SERVE_ROWS = {
     "1.7b-mixed": ServeRow(
-        lambda p: p.requests(16, (64, 511), (32, 95)), 10240, 16, _settings(16, SPLIT + UNIFIED), model=f"{LARGE_MODEL}:Q4_K_M"
+        lambda p: p.requests(16, (64, 511), (32, 95)),
+        10240,
+        16,
+        _settings(16, SPLIT + UNIFIED),
+        model=f"{LARGE_MODEL}:Q4_K_M",
     ),
 }
 SWEEP_ROWS = {f"sweep-{clients}": _sweep(clients) for clients in (1, 2, 4, 8, 16, 32)}
@@ -129,12 +133,18 @@ def _medians(rounds: Sequence[Figures]) -> Figures:
 
 def _best_stock(rounds: dict[str, list[Figures]]) -> str | None:
     """Returns the fastest stock side among those that completed every request in every round."""
-    stock = {side: _medians(r) for side, r in rounds.items() if side not in (PAGED, OPENVINO) and len(r) == len(rounds[PAGED])}
+    stock = {
+        side: _medians(r)
+        for side, r in rounds.items()
+        if side not in (PAGED, OPENVINO) and len(r) == len(rounds[PAGED])
+    }
     complete = [side for side, figures in stock.items() if figures["completed"] == figures["requests"]]
     return min(complete, key=lambda side: stock[side]["seconds"], default=None)
 
 
-def time_serve(name: str, row: ServeRow, model: Path, round_count: int, threads: int | None = None, *, finalists: bool = False) -> list[Figures]:
+def time_serve(
+    name: str, row: ServeRow, model: Path, round_count: int, threads: int | None = None, *, finalists: bool = False
+) -> list[Figures]:
     """Returns a result for each side, with the paged side first.
 
     That result also has the ratio to the fastest stock side that completed every request. With `finalists`, no

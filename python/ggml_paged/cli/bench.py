@@ -39,7 +39,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     matmul = kinds.add_parser("matmul", help="our CPU matmul beside ggml's and the roofline")
     matmul.add_argument("--types", nargs="+", choices=WEIGHT_TYPES, default=WEIGHT_TYPES, help="default: all")
     matmul.add_argument(
-        "--tokens", nargs="+", type=options.positive, default=TOKEN_COUNTS, metavar="N", help=f"default: {' '.join(map(str, TOKEN_COUNTS))}"
+        "--tokens",
+        nargs="+",
+        type=options.positive,
+        default=TOKEN_COUNTS,
+        metavar="N",
+        help=f"default: {' '.join(map(str, TOKEN_COUNTS))}",
     )
     matmul.set_defaults(run=_matmul)
     decode = kinds.add_parser("decode", help="prefill and decode in llama-batched-bench, beside stock's best mode")
@@ -75,7 +80,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     for kind in (decode, serve):
         kind.add_argument("-m", "--model", help="a GGUF file or a Hugging Face name (default: each row's own)")
         kind.add_argument(
-            "--finalists", action="store_true", help="after the first round, go on with only the fastest of the other sides"
+            "--finalists",
+            action="store_true",
+            help="after the first round, go on with only the fastest of the other sides",
         )
     for kind, rows, large_rows, rounds in (
         (attention, ATTENTION_ROWS, (), 7),
@@ -85,7 +92,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         (serve, [*SERVE_ROWS, "sweep"], LARGE_SERVE_ROWS, 1),
     ):
         default = "all but those of the 1.7B model" if large_rows else "all"
-        kind.add_argument("--rows", nargs="+", choices=[*rows, *large_rows], default=list(rows), help=f"default: {default}")
+        kind.add_argument(
+            "--rows", nargs="+", choices=[*rows, *large_rows], default=list(rows), help=f"default: {default}"
+        )
         options.add_threads(kind)
         _add_rounds(kind, rounds)
     for plotted in (attention_views, decode_views, serve_views):
@@ -206,7 +215,9 @@ def _decode(args: argparse.Namespace) -> int:
     for name, row in rows.items():
         for model in models[name]:
             weights = {"weights": model.rpartition(":")[2]} if len(models[name]) > 1 else {}
-            results += [result | weights for result in time_decode(name, row, files[model], args.rounds, args.threads, **sides)]
+            results += [
+                result | weights for result in time_decode(name, row, files[model], args.rounds, args.threads, **sides)
+            ]
     _report(results, columns, args.json)
     if args.plot:
         plots.decode(results, args.plot)

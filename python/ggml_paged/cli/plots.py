@@ -80,7 +80,9 @@ def decode(results: list[Figures], path: Path) -> None:
         above = [row["highest_ratio"] - row["ratio"] for row in rows]
         axes.barh(range(len(rows)), [row["ratio"] for row in rows], 0.6, xerr=[below, above], color=PAGED)
         axes.axvline(1, color=STOCK)
-        _name_rows(axes, [", ".join(str(row[key]) for key in ("row", "weights", "sequences") if key in row) for row in rows])
+        _name_rows(
+            axes, [", ".join(str(row[key]) for key in ("row", "weights", "sequences") if key in row) for row in rows]
+        )
         axes.set(title=phase, xlabel="times stock's best mode")
     _save(figure, path)
 

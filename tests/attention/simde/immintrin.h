@@ -1,4 +1,4 @@
-// Stands in for the compiler's header, so that the AVX-512 kernel runs on any CPU through SIMDe.
+// Stands in for the compiler's header, so that the x86 kernels run on any CPU through SIMDe.
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -50,6 +50,26 @@ simde__m512i widen_bytes(simde__m128i x, Convert convert) {
 #endif
 #ifndef _mm512_cvtepu8_epi32
 #define _mm512_cvtepu8_epi32(x) widen_bytes(x, [](simde__m128i part) { return simde_mm256_cvtepu8_epi32(part); })
+#endif
+
+#ifndef _mm512_cvtepi32_epi16
+inline simde__m256i truncate_to_halves(simde__m512i x) {
+    int16_t all[32];
+    std::memcpy(all, &x, sizeof(all));
+    for (size_t i = 0; i < 16; ++i) {
+        all[i] = all[2 * i];
+    }
+    return simde_mm256_loadu_si256(all);
+}
+#define _mm512_cvtepi32_epi16 truncate_to_halves
+#endif
+
+#ifndef _mm512_srai_epi32
+inline simde__m512i shift_lanes_signed(simde__m512i x, int bits) {
+    return convert_halves<simde__m512i, simde__m256i>(
+        &x, [&](simde__m256i half) { return simde_mm256_srai_epi32(half, bits); });
+}
+#define _mm512_srai_epi32 shift_lanes_signed
 #endif
 
 #ifndef _mm512_shuffle_f32x4
