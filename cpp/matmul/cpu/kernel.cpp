@@ -190,6 +190,24 @@ GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_panel(const Panel<S> & pane
     prefetcher = ahead;
 }
 
+// Copies the totals of `count` tokens, from `first` on, to their results.
+GGML_PAGED_NOINLINE void write_results(const Strip & strip, size_t first, size_t count, const Vec * totals) {
+    const int64_t rows = strip.rows - strip.first_row;
+    for (size_t t = first; t < first + count; ++t) {
+        float * result = strip.tokens[t].result + strip.first_row;
+        for (int64_t vector = 0; vector < strip_width && vector * lanes < rows; ++vector) {
+            const Vec * total = totals + t * strip_width + vector;
+            const int64_t left = rows - vector * lanes;
+            if (left >= lanes) {
+                store(result + vector * lanes, *total);
+            } else { // The vector was moved back, so its last lanes hold these rows.
+                __builtin_memcpy(result + vector * lanes, reinterpret_cast<const float *>(total + 1) - left, left * sizeof(float));
+            }
+        }
+    }
+}
+
+// The tokens' results lie far apart and are not in the cache. So the last panel prefetches and writes them tile by tile.
 template <typename S>
 void multiply_by_panels(const Strip & strip, Vec * totals, void (*fill)(const Strip &, size_t, size_t, Panel<S> &)) {
     Panel<S> panel;
@@ -197,28 +215,21 @@ void multiply_by_panels(const Strip & strip, Vec * totals, void (*fill)(const St
     const size_t tiles = ceil_div(strip.token_count, max_tile_tokens<S>);
     Prefetcher prefetcher(strip.next, strip.row_bytes * strip_width * lanes, tiles * blocks * S::groups);
     for (size_t first = 0; first < blocks; first += Panel<S>::blocks) {
-        const size_t count = blocks - first < Panel<S>::blocks ? blocks - first : Panel<S>::blocks;
+        const bool is_last = blocks - first <= Panel<S>::blocks;
+        const size_t count = is_last ? blocks - first : Panel<S>::blocks;
         fill(strip, first, count, panel);
-        RowTiles<max_tile_tokens<S>>(strip.token_count).each([&](size_t token, auto tokens) {
-            multiply_panel<S, decltype(tokens)::value>(panel, first, count, strip.tokens + token,
-                                                       totals + token * strip_width, prefetcher);
-        });
-    }
-}
-
-void write_results(const Strip & strip, const Vec * totals) {
-    const int64_t rows = strip.rows - strip.first_row;
-    for (int32_t t = 0; t < strip.token_count; ++t, totals += strip_width) {
-        float * result = strip.tokens[t].result + strip.first_row;
-        for (int64_t vector = 0; vector < strip_width && vector * lanes < rows; ++vector) {
-            const int64_t left = rows - vector * lanes;
-            if (left >= lanes) {
-                store(result + vector * lanes, totals[vector]);
-            } else { // The vector was moved back, so its last lanes hold these rows.
-                __builtin_memcpy(result + vector * lanes, reinterpret_cast<const float *>(totals + vector + 1) - left,
-                                 left * sizeof(float));
+        RowTiles<max_tile_tokens<S>>(strip.token_count).each([&](size_t token, auto tile) {
+            constexpr int tokens = decltype(tile)::value;
+            for (size_t t = token; is_last && t < token + tokens; ++t) {
+                const float * result = strip.tokens[t].result + strip.first_row;
+                __builtin_prefetch(result);
+                __builtin_prefetch(result + (strip_width * lanes - 1));
             }
-        }
+            multiply_panel<S, tokens>(panel, first, count, strip.tokens + token, totals + token * strip_width, prefetcher);
+            if (is_last) {
+                write_results(strip, token, tokens, totals);
+            }
+        });
     }
 }
 
@@ -228,16 +239,16 @@ void multiply(const Strip & strip) {
     __builtin_memset(totals, 0, sizeof(Vec) * strip_width * strip.token_count);
     if (strip.token_count > max_direct_tokens) {
         multiply_by_panels<typename F::Scheme>(strip, totals, fill_panel<F>);
-    } else {
-        for (int64_t vector = 0; vector < strip_width; ++vector) {
-            const char * weights = weights_of(strip, vector);
-            const char * ahead = vector + 1 < strip_width ? weights + lanes * strip.row_bytes : strip.next;
-            with_count<max_direct_tokens>(strip.token_count, [&](auto tokens) {
-                multiply_directly<F, decltype(tokens)::value>(strip, weights, ahead, totals + vector);
-            });
-        }
+        return;
     }
-    write_results(strip, totals);
+    for (int64_t vector = 0; vector < strip_width; ++vector) {
+        const char * weights = weights_of(strip, vector);
+        const char * ahead = vector + 1 < strip_width ? weights + lanes * strip.row_bytes : strip.next;
+        with_count<max_direct_tokens>(strip.token_count, [&](auto tokens) {
+            multiply_directly<F, decltype(tokens)::value>(strip, weights, ahead, totals + vector);
+        });
+    }
+    write_results(strip, 0, strip.token_count, totals);
 }
 
 template <typename F, typename S = typename F::Scheme>

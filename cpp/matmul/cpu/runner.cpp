@@ -135,31 +135,32 @@ void MatmulRunner::group_tokens(const ggml_tensor & node, const StripKernel & ke
     });
 }
 
-void MatmulRunner::multiply(const ggml_paged_cpu_thread & thread, const ggml_tensor & weights,
-                            const StripKernel & kernel) {
-    // Returns a task from the thread's own queue, or else from another's. Returns -1 if there is none left.
-    auto claim = [&, emptied = 0]() mutable -> int64_t {
-        for (; emptied < thread.count; ++emptied) {
-            TaskQueue & queue = queues_[(thread.index + emptied) % thread.count];
-            if (queue.next.load(std::memory_order_relaxed) < queue.end) {
-                if (const int64_t task = queue.next.fetch_add(1, std::memory_order_relaxed); task < queue.end) {
-                    return task;
-                }
+// Takes a quarter of what is left in the thread's own queue, or else in another's. Returns an empty range at the end.
+MatmulRunner::Tasks MatmulRunner::claim(const ggml_paged_cpu_thread & thread, int & emptied_queues) {
+    for (; emptied_queues < thread.count; ++emptied_queues) {
+        TaskQueue & queue = queues_[(thread.index + emptied_queues) % thread.count];
+        if (const int64_t left = queue.end - queue.next.load(std::memory_order_relaxed); left > 0) {
+            const int64_t count = ceil_div<int64_t>(left, 4);
+            if (const int64_t first = queue.next.fetch_add(count, std::memory_order_relaxed); first < queue.end) {
+                return {first, std::min(first + count, queue.end)};
             }
         }
-        return -1;
-    };
+    }
+    return {};
+}
+
+void MatmulRunner::multiply(const ggml_paged_cpu_thread & thread, const ggml_tensor & weights, const StripKernel & kernel) {
     const int64_t strips = ceil_div<int64_t>(weights.ne[1], kernel.strip_rows);
-    const auto weights_of = [&](int64_t task) {
-        return blocks_[task / strips].weights + task % strips * kernel.strip_rows * weights.nb[1];
-    };
-    // A thread claims each task one turn early, so that the kernel can prefetch its weights.
-    for (int64_t task = claim(); task >= 0;) {
-        const int64_t next = claim();
+    int emptied_queues = 0;
+    for (Tasks tasks = claim(thread, emptied_queues); tasks.first < tasks.end;) {
+        const int64_t task = tasks.first++;
+        if (tasks.first == tasks.end) { // The next task is claimed early, so that the kernel can prefetch its weights.
+            tasks = claim(thread, emptied_queues);
+        }
+        const int64_t next = tasks.first < tasks.end ? tasks.first : task;
+        const char * ahead = blocks_[next / strips].weights + next % strips * kernel.strip_rows * weights.nb[1];
         const TokenBlock & block = blocks_[task / strips];
-        kernel.multiply({block.weights, weights.nb[1], weights.ne[1], weights.ne[0], task % strips * kernel.strip_rows,
-                         block.tokens, block.count, weights_of(next >= 0 ? next : task)});
-        task = next;
+        kernel.multiply({block.weights, weights.nb[1], weights.ne[1], weights.ne[0], task % strips * kernel.strip_rows, block.tokens, block.count, ahead});
     }
 }
 

@@ -43,9 +43,15 @@ private:
         int64_t end;
     };
 
+    struct Tasks {
+        int64_t first;
+        int64_t end;
+    };
+
     void compute(const ggml_paged_cpu_thread & thread, const ggml_tensor & node);
     void quantise(const ggml_paged_cpu_thread & thread, const ggml_tensor & x, const StripKernel & kernel);
     void group_tokens(const ggml_tensor & node, const StripKernel & kernel);
+    Tasks claim(const ggml_paged_cpu_thread & thread, int & emptied_queues);
     void multiply(const ggml_paged_cpu_thread & thread, const ggml_tensor & weights, const StripKernel & kernel);
 
     char * activations() const { return reinterpret_cast<char *>(activations_.data()); }
