@@ -12,13 +12,24 @@
 namespace ggml_paged {
 namespace {
 
-// Returns the fewest tokens for which our kernel is faster than ggml's. docs/matmul.md has the measurements.
+// Returns the fewest tokens for which our kernel is faster than ggml's, as `ggml-paged bench matmul` found on AVX2. The
+// other sets have not been timed, so they take only what AVX2 wins by a wide margin.
 int64_t min_tokens(Int8Isa isa, WeightFormat format) {
-    return 1;
+    const bool is_float = format == WeightFormat::f16 || format == WeightFormat::bf16;
+    if (isa != Int8Isa::avx2) {
+        return is_float ? INT64_MAX : 4;
+    }
+    switch (format) {
+        case WeightFormat::f16: return 32;
+        case WeightFormat::bf16: return 8;
+        case WeightFormat::q6_k: return 2;
+        default: return 1;
+    }
 }
 
 // Multiplies the first rows of the weights by made-up tokens, with `runner` or, if that is null, with ggml's kernels.
-std::vector<float> multiply_first_rows(ggml_tensor weights, int64_t tokens, MatmulRunner * runner) {
+std::vector<float> multiply_first_rows(ggml_tensor weights, WeightFormat format, int64_t tokens,
+                                       MatmulRunner * runner) {
     weights.op = GGML_OP_NONE;
     weights.buffer = buffer_of(weights);
     std::fill(std::begin(weights.src), std::end(weights.src), nullptr);
@@ -37,7 +48,7 @@ std::vector<float> multiply_first_rows(ggml_tensor weights, int64_t tokens, Matm
     node->src[1]->data = x.data();
     node->data = result.data();
     if (runner != nullptr) {
-        runner->tag(*node);
+        runner->tag(*node, format);
     }
     ggml_cgraph * graph = ggml_new_graph_custom(context.get(), 4, false);
     ggml_build_forward_expand(graph, node);
@@ -77,20 +88,18 @@ MatmulDispatch::MatmulDispatch() {
 }
 
 void MatmulDispatch::take_if_faster(ggml_tensor & node) {
-    const std::optional<WeightFormat> format = runner_ && is_matmul(node) ? format_of(*node.src[0]) : std::nullopt;
-    const auto tokens_per_matrix = [&] { return ceil_div(ggml_nrows(&node), node.src[0]->ne[2] * node.src[0]->ne[3]); };
-    if (format && tokens_per_matrix() >= min_tokens(isa_, *format)) {
+    const std::optional<WeightFormat> format = MatmulRunner::format_for(node);
+    if (format && MatmulRunner::tokens_per_matrix(node) >= min_tokens(isa_, *format)) {
         take(node);
     }
 }
 
 bool MatmulDispatch::take(ggml_tensor & node) {
-    const std::optional<WeightFormat> format =
-        runner_ && MatmulRunner::supports(node) ? format_of(*node.src[0]) : std::nullopt;
-    if (!format || !agrees_with_ggml(*node.src[0], *format)) {
+    const std::optional<WeightFormat> format = MatmulRunner::format_for(node);
+    if (!runner_ || !format || !agrees_with_ggml(*node.src[0], *format)) {
         return false;
     }
-    runner_->tag(node);
+    runner_->tag(node, *format);
     return true;
 }
 
@@ -102,9 +111,9 @@ bool MatmulDispatch::agrees_with_ggml(const ggml_tensor & weights, WeightFormat 
     }
     const auto agrees_for = [&](int64_t tokens) {
         const int64_t earlier_runs = runner_->runs();
-        const std::vector<float> ours = multiply_first_rows(weights, tokens, runner_.get());
+        const std::vector<float> ours = multiply_first_rows(weights, format, tokens, runner_.get());
         trial_runs_ += runner_->runs() - earlier_runs;
-        return runner_->runs() > earlier_runs && is_close(ours, multiply_first_rows(weights, tokens, nullptr));
+        return runner_->runs() > earlier_runs && is_close(ours, multiply_first_rows(weights, format, tokens, nullptr));
     };
     return (trials_[format] = {weights.type, agrees_for(1) && agrees_for(12)}).agrees;
 }

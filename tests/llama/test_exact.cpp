@@ -53,12 +53,14 @@ public:
             disturb(context, below(sequences));
         }
         op_runs += context.stats().op_runs;
+        matmul_runs += context.stats().matmul_runs;
     }
 
     int rows = 0;
     int unequal = 0;
     int shifts = 0;
     int64_t op_runs = 0;
+    int64_t matmul_runs = 0;
 
 private:
     int below(int limit) { return static_cast<int>(random_() % limit); }
@@ -128,8 +130,9 @@ int main(int argc, char ** argv) try {
     for (int round = trial.run_alone() ? std::stoi(argv[2]) : 0; round > 0; --round) {
         trial.run_together();
     }
-    printf(R"({"rows": %d, "unequal": %d, "shifts": %d, "op_runs": %lld})", trial.rows, trial.unequal, trial.shifts,
-           static_cast<long long>(trial.op_runs));
+    printf(R"({"rows": %d, "unequal": %d, "shifts": %d, "op_runs": %lld, "matmul_runs": %lld})", trial.rows,
+           trial.unequal, trial.shifts, static_cast<long long>(trial.op_runs),
+           static_cast<long long>(trial.matmul_runs));
 } catch (const std::exception & error) {
     fputs(error.what(), stderr);
     return 1;

@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import platform
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -113,9 +114,7 @@ def test_no_batch_thread_count_block_hit_swap_or_recompute_changes_a_bit(wide_mo
     assert family == "window" or min(counts["cached_tokens"], counts["swapped_in_bytes"]) > 0
 
 
-@pytest.mark.parametrize(
-    ("family", "weights"), [("dense", "F16"), ("moe", "Q8_0"), ("moe", "Q4_K_M"), ("dense", "Q4_0")]
-)
+@pytest.mark.parametrize(("family", "weights"), [("moe", "Q8_0"), ("moe", "Q4_K_M"), ("dense", "Q4_0")])
 def test_the_strategies_over_ggmls_matmuls_change_no_bit_either(wide_model, family, weights, monkeypatch):
     monkeypatch.setenv("GGML_PAGED_MATMUL", "stock")
     counts = differences_from_alone(wide_model(family, weights), "f16", True, f"{family} {weights}")
@@ -137,6 +136,7 @@ def run_scenario(model, *arguments):
 def test_no_restore_small_window_cache_or_shift_of_another_sequence_changes_a_bit(wide_model, family):
     result = run_scenario(wide_model(family, "Q8_0"), 600, 3, "q8_0")
     assert result["unequal"] == 0 < min(result["rows"], result["op_runs"])
+    assert (result["matmul_runs"] > 0) == (platform.machine() == "x86_64")
     assert family == "window" or result["shifts"] > 0  # A small window cache cannot shift.
     assert run_scenario(wide_model(family, "Q8_0"), 600, 1, "q8_0", "off")["unequal"] > 0
 
@@ -182,7 +182,7 @@ def test_the_flag_or_the_variable_turns_on_exact_mode_and_the_paged_path(tiny_mo
     options = ["-m", tiny_model(), "-npp", 8, "-ntg", 2, "-npl", 1, *flags]
     log = llama("llama-batched-bench", *options, env={"LLAMA_KV_EXACT": variable}).stderr
     assert "paged attention in 3 of 3 layers" in log
-    assert ("; exact, with f16 on " in log) == exact
+    assert ("; exact, with f16 on our kernel" in log) == exact
 
 
 def test_the_generate_command_takes_the_exact_flag(tiny_model):

@@ -137,8 +137,8 @@ inline Floats compute(ggml_context * ctx, ggml_tensor * node, KernelTable kernel
     Floats result(ggml_nelements(node), NAN);
     node->data = result.data();
     MatmulRunner runner(kernels);
-    if (kernels != nullptr) {
-        runner.tag(*node);
+    if (const std::optional<WeightFormat> format = MatmulRunner::format_for(*node); format && kernels != nullptr) {
+        runner.tag(*node, *format);
     }
     ggml_cgraph * graph = ggml_new_graph_custom(ctx, 16, false);
     ggml_build_forward_expand(graph, node);

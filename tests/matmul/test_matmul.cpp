@@ -74,7 +74,7 @@ void test_odd_shapes_equal_the_reference() {
     for_each_case([](const Case & c) {
         const int64_t longer_than_a_panel = ggml_blck_size(c.type) == 256 ? 5 : 37;
         const Weights long_rows = c.weights(longer_than_a_panel, 17);
-        for (const int64_t tokens : {1, 9}) {
+        for (const int64_t tokens : {1, 6, 13}) {
             c.check(long_rows, random_floats(tokens * long_rows.tensor->ne[0]));
         }
         for (const int64_t rows : {16, 23, 40, 71}) {
@@ -148,6 +148,8 @@ void test_zero_and_extreme_values_equal_the_reference() {
         for (int64_t i = 0; i < 4 * dim; ++i) {
             x.push_back((i >> (i / dim)) % 2 == 0 ? 2 : -2);
         }
+        c.check(weights, x);
+        x.insert(x.end(), 4 * dim, -1);
         c.check(weights, x);
         c.check(weights, {x.begin(), x.begin() + 3 * dim});
     });

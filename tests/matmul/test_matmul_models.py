@@ -41,6 +41,8 @@ def rms(values):
 )
 def test_the_matmul_runs_under_the_flag_and_only_reorders_sums(wide_model, family, weights, type_name, monkeypatch):
     model = wide_model(family, weights)
+    if weights == "F16":
+        monkeypatch.setenv("GGML_PAGED_MATMUL", "avx2")  # The other sets leave floats to ggml.
     ours, description = logits_of(model)
     assert re.search(rf"; avx\S+ matmul for [^;]*{type_name}", description)
     assert "stock matmul" not in description
@@ -61,9 +63,9 @@ def test_the_variable_chooses_an_instruction_set_or_is_refused(tiny_model, monke
         Engine(tiny_model(), 256)
 
 
-def test_without_the_flag_ggml_computes_every_matmul(tiny_model):
-    options = ["llama-batched-bench", "-m", tiny_model(), "-npp", 64, "-ntg", 1, "-npl", 1]
-    assert " matmul for f16" in llama(*options, "--kv-paged").stderr
+def test_without_the_flag_ggml_computes_every_matmul(wide_model):
+    options = ["llama-batched-bench", "-m", wide_model("dense", "Q8_0"), "-npp", 64, "-ntg", 1, "-npl", 1]
+    assert " matmul for q8_0" in llama(*options, "--kv-paged").stderr
     assert " matmul for " not in llama(*options, env={"GGML_PAGED_MATMUL": "fast"}).stderr
 
 
@@ -77,7 +79,7 @@ def answer_of(model, store):
 
 
 @pytest.mark.filterwarnings("error::ggml_paged.SwapWarning")
-@pytest.mark.parametrize(("family", "weights"), [("dense", "F16"), ("dense", "Q8_0"), ("moe", "Q4_K_M")])
+@pytest.mark.parametrize(("family", "weights"), [("dense", "Q8_0"), ("moe", "Q4_K_M")])
 def test_a_store_that_ggmls_matmuls_wrote_still_gives_hits_and_their_bits(
     wide_model, family, weights, tmp_path, monkeypatch
 ):
@@ -94,20 +96,20 @@ def test_a_store_that_ggmls_matmuls_wrote_still_gives_hits_and_their_bits(
     assert answer_of(model, tmp_path / "new") == (64, new_bits, ours)
 
 
-def test_the_key_of_ggmls_matmuls_is_the_released_one(tiny_model, tmp_path, monkeypatch):
+def test_the_key_of_ggmls_matmuls_is_the_released_one(wide_model, tmp_path, monkeypatch):
     monkeypatch.setenv("GGML_PAGED_MATMUL", "stock")
-    answer_of(tiny_model(), tmp_path)
-    key = rb"\d+, f16, exact: [a-z0-9]+, f16 on our kernel, CPU : [^,]+, blocks of 16"
+    answer_of(wide_model("dense", "Q8_0"), tmp_path)
+    key = rb"\d+, f16, exact: [a-z0-9]+, q8_0 (as it is|by rows), CPU : [^,]+, blocks of 16"
     assert {bool(re.match(key, file.read_bytes()[32:])) for file in tmp_path.iterdir()} == {True}
 
 
-def test_the_server_changes_to_ggmls_matmuls_after_its_warm_up_and_says_so(tiny_model, tmp_path, monkeypatch):
+def test_the_server_changes_to_ggmls_matmuls_after_its_warm_up_and_says_so(wide_model, tmp_path, monkeypatch):
     (prompt,) = prompts(66)  # Two tokens remain after the hit, as many as the warm-up's graph has.
     flags = ["--kv-exact", "-c", 256, "--kv-store", tmp_path / "store", "--log-file", tmp_path / "log"]
     answers = []
     for matmul in ("stock", ""):
         monkeypatch.setenv("GGML_PAGED_MATMUL", matmul)
-        with paged_server(tiny_model(), *flags) as server:
+        with paged_server(wide_model("dense", "Q8_0"), *flags) as server:
             answers.append(complete(server, prompt, 8, n_probs=3))
     assert answers[1]["timings"]["cache_n"] == 64
     assert answers[1]["completion_probabilities"] == answers[0]["completion_probabilities"]

@@ -66,7 +66,8 @@ void ExactGraphs::make_batch_invariant(const llm_graph_context & graph) {
             }
             ggml_backend_sched_set_tensor_backend(graph.sched, &node, graph.backend_cpu);
         }
-        if (uses_our_matmul_ && matmul_.take(node)) {
+        // For floats, MatmulStrategy::our_kernel is the faster in decode.
+        if (uses_our_matmul_ && is_matmul(node) && ggml_is_quantized(node.src[0]->type) && matmul_.take(node)) {
             ours_.try_emplace(kind_of(node), Sample{node, *node.src[0], *node.src[1]});
         } else if (is_matmul(node)) {
             set_strategy(strategy_for(node, strategies_), node, scratch_);

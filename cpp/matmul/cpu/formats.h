@@ -277,6 +277,13 @@ struct Iq4Xs : Format<Bytes256, PlainRows, 136, byte_offset> {
     }
 };
 
+// A format whose codes are bytes, with Codes::wide_bytes in place of its own scheme.
+template <typename F>
+struct Widened : F {
+    using Scheme = GGML_PAGED_ISA::Scheme<F::Scheme::block_values, 32, Codes::wide_bytes>;
+    static constexpr auto convert = quantise<Scheme, 0>;
+};
+
 // 16 floats of 16 bits.
 template <bool is_bf16>
 struct HalfFloats {

@@ -14,7 +14,12 @@ namespace {
 // A strip has this many vectors of rows.
 constexpr int strip_width = 2;
 
-constexpr int max_direct_tokens = 4;
+// Blocks of 5 and 6 bits need so many registers to unpack that a panel pays sooner.
+template <typename F>
+constexpr int max_direct_tokens = F::bytes >= Q5K::bytes ? 3 : 4;
+
+// Widening bytes makes them slower to unpack and faster to multiply.
+constexpr int min_widened_tokens = 12;
 
 // Floats need more sums in flight than integers do, to hide the latency of an FMA.
 template <typename S>
@@ -201,13 +206,15 @@ GGML_PAGED_NOINLINE void write_results(const Strip & strip, size_t first, size_t
             if (left >= lanes) {
                 store(result + vector * lanes, *total);
             } else { // The vector was moved back, so its last lanes hold these rows.
-                __builtin_memcpy(result + vector * lanes, reinterpret_cast<const float *>(total + 1) - left, left * sizeof(float));
+                __builtin_memcpy(result + vector * lanes, reinterpret_cast<const float *>(total + 1) - left,
+                                 left * sizeof(float));
             }
         }
     }
 }
 
-// The tokens' results lie far apart and are not in the cache. So the last panel prefetches and writes them tile by tile.
+// The tokens' results lie far apart and are not in the cache. So the last panel prefetches and writes them tile by
+// tile.
 template <typename S>
 void multiply_by_panels(const Strip & strip, Vec * totals, void (*fill)(const Strip &, size_t, size_t, Panel<S> &)) {
     Panel<S> panel;
@@ -225,7 +232,8 @@ void multiply_by_panels(const Strip & strip, Vec * totals, void (*fill)(const St
                 __builtin_prefetch(result);
                 __builtin_prefetch(result + (strip_width * lanes - 1));
             }
-            multiply_panel<S, tokens>(panel, first, count, strip.tokens + token, totals + token * strip_width, prefetcher);
+            multiply_panel<S, tokens>(panel, first, count, strip.tokens + token, totals + token * strip_width,
+                                      prefetcher);
             if (is_last) {
                 write_results(strip, token, tokens, totals);
             }
@@ -234,45 +242,63 @@ void multiply_by_panels(const Strip & strip, Vec * totals, void (*fill)(const St
 }
 
 template <typename F>
-void multiply(const Strip & strip) {
-    Vec totals[max_strip_tokens * strip_width];
-    __builtin_memset(totals, 0, sizeof(Vec) * strip_width * strip.token_count);
-    if (strip.token_count > max_direct_tokens) {
-        multiply_by_panels<typename F::Scheme>(strip, totals, fill_panel<F>);
-        return;
-    }
+void multiply_by_vectors(const Strip & strip, Vec * totals) {
     for (int64_t vector = 0; vector < strip_width; ++vector) {
         const char * weights = weights_of(strip, vector);
         const char * ahead = vector + 1 < strip_width ? weights + lanes * strip.row_bytes : strip.next;
-        with_count<max_direct_tokens>(strip.token_count, [&](auto tokens) {
+        with_count<max_direct_tokens<F>>(strip.token_count, [&](auto tokens) {
             multiply_directly<F, decltype(tokens)::value>(strip, weights, ahead, totals + vector);
         });
     }
     write_results(strip, 0, strip.token_count, totals);
 }
 
+template <typename F>
+void multiply(const Strip & strip) {
+    Vec totals[max_strip_tokens * strip_width];
+    __builtin_memset(totals, 0, sizeof(Vec) * strip_width * strip.token_count);
+    if constexpr (!F::Scheme::widens) {
+        if (strip.token_count <= max_direct_tokens<F>) {
+            multiply_by_vectors<F>(strip, totals);
+            return;
+        }
+    }
+    multiply_by_panels<typename F::Scheme>(strip, totals, fill_panel<F>);
+}
+
 template <typename F, typename S = typename F::Scheme>
 constexpr StripKernel kernel = {strip_width * lanes, S::block_values, sizeof(typename S::Activations), F::convert,
                                 multiply<F>};
 
-const StripKernel & kernel_of(WeightFormat format) {
-    // The order is that of WeightFormat.
-    static constexpr StripKernel kernels[] = {kernel<Q80>,
-                                              kernel<Q40<PlainRows>>,
-                                              kernel<Q50>,
-                                              kernel<Iq4Nl<PlainRows>>,
-                                              kernel<Mxfp4<PlainRows>>,
-                                              kernel<Q4K<PlainRows>>,
-                                              kernel<Q5K>,
-                                              kernel<Q6K>,
-                                              kernel<Iq4Xs>,
-                                              kernel<Q40<RepackedRows>>,
-                                              kernel<Iq4Nl<RepackedRows>>,
-                                              kernel<Mxfp4<RepackedRows>>,
-                                              kernel<Q4K<RepackedRows>>,
-                                              kernel<HalfFloats<false>>,
-                                              kernel<HalfFloats<true>>};
-    return kernels[static_cast<int>(format)];
+template <typename F>
+const StripKernel & kernel_for(int64_t tokens) {
+    if constexpr (F::Scheme::has_signed_bytes) {
+        if (tokens >= min_widened_tokens) {
+            return kernel<Widened<F>>;
+        }
+    }
+    return kernel<F>;
+}
+
+const StripKernel & kernel_of(WeightFormat format, int64_t tokens) {
+    switch (format) {
+        case WeightFormat::q8_0: return kernel_for<Q80>(tokens);
+        case WeightFormat::q4_0: return kernel_for<Q40<PlainRows>>(tokens);
+        case WeightFormat::q5_0: return kernel_for<Q50>(tokens);
+        case WeightFormat::iq4_nl: return kernel_for<Iq4Nl<PlainRows>>(tokens);
+        case WeightFormat::mxfp4: return kernel_for<Mxfp4<PlainRows>>(tokens);
+        case WeightFormat::q4_k: return kernel_for<Q4K<PlainRows>>(tokens);
+        case WeightFormat::q5_k: return kernel_for<Q5K>(tokens);
+        case WeightFormat::q6_k: return kernel_for<Q6K>(tokens);
+        case WeightFormat::iq4_xs: return kernel_for<Iq4Xs>(tokens);
+        case WeightFormat::q4_0_x8: return kernel_for<Q40<RepackedRows>>(tokens);
+        case WeightFormat::iq4_nl_x8: return kernel_for<Iq4Nl<RepackedRows>>(tokens);
+        case WeightFormat::mxfp4_x8: return kernel_for<Mxfp4<RepackedRows>>(tokens);
+        case WeightFormat::q4_k_x8: return kernel_for<Q4K<RepackedRows>>(tokens);
+        case WeightFormat::f16: return kernel_for<HalfFloats<false>>(tokens);
+        case WeightFormat::bf16: return kernel_for<HalfFloats<true>>(tokens);
+    }
+    __builtin_unreachable();
 }
 
 } // namespace

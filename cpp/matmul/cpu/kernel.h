@@ -35,7 +35,7 @@ constexpr int64_t min_weight_rows = 16;
 constexpr int64_t min_block_values = 16;
 
 // A strip is multiplied by at most this many tokens in one call.
-constexpr int32_t max_strip_tokens = 256;
+constexpr int32_t max_strip_tokens = 128;
 
 struct MatmulToken {
     const char * x; // The token's activations, as StripKernel::quantise wrote them.
@@ -65,6 +65,8 @@ struct StripKernel {
     void (*multiply)(const Strip & strip);
 };
 
-using KernelTable = const StripKernel & (*)(WeightFormat format);
+// Returns the fastest kernel for matrices that are each multiplied by about this many tokens. Any kernel of a format
+// gives the same bits.
+using KernelTable = const StripKernel & (*)(WeightFormat format, int64_t tokens);
 
 } // namespace ggml_paged

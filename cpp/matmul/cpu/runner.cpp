@@ -43,14 +43,19 @@ void for_each_token(const ggml_tensor & node, const Visit & visit) {
 
 } // namespace
 
-bool MatmulRunner::supports(const ggml_tensor & node) {
-    return is_matmul(node) && node.type == GGML_TYPE_F32 && node.src[1]->type == GGML_TYPE_F32 &&
-           node.src[1]->nb[0] == sizeof(float) && format_of(*node.src[0]);
+std::optional<WeightFormat> MatmulRunner::format_for(const ggml_tensor & node) {
+    const bool takes_floats = is_matmul(node) && node.type == GGML_TYPE_F32 && node.src[1]->type == GGML_TYPE_F32 &&
+                              node.src[1]->nb[0] == sizeof(float);
+    return takes_floats ? format_of(*node.src[0]) : std::nullopt;
 }
 
-void MatmulRunner::tag(ggml_tensor & node) {
+int64_t MatmulRunner::tokens_per_matrix(const ggml_tensor & node) {
+    return ceil_div(ggml_nrows(&node), matrices_of(*node.src[0]));
+}
+
+void MatmulRunner::tag(ggml_tensor & node, WeightFormat format) {
     const ggml_tensor & weights = *node.src[0];
-    const StripKernel & kernel = kernels_(format_of(weights).value());
+    const StripKernel & kernel = kernels_(format, tokens_per_matrix(node));
     activations_.reserve(ggml_nrows(node.src[1]) * token_bytes(kernel, weights.ne[0]) / sizeof(float));
     tokens_.resize(std::max<size_t>(tokens_.size(), ggml_nrows(&node)));
     ends_.reserve(matrices_of(weights));
@@ -68,7 +73,7 @@ void MatmulRunner::compute(const ggml_paged_cpu_thread & thread, const ggml_tens
         compute_untagged(thread, node, false);
         return;
     }
-    const StripKernel & kernel = kernels_(*format);
+    const StripKernel & kernel = kernels_(*format, tokens_per_matrix(node));
     if (thread.index == 0) {
         ++runs_;
         group_tokens(node, kernel);
@@ -149,7 +154,8 @@ MatmulRunner::Tasks MatmulRunner::claim(const ggml_paged_cpu_thread & thread, in
     return {};
 }
 
-void MatmulRunner::multiply(const ggml_paged_cpu_thread & thread, const ggml_tensor & weights, const StripKernel & kernel) {
+void MatmulRunner::multiply(const ggml_paged_cpu_thread & thread, const ggml_tensor & weights,
+                            const StripKernel & kernel) {
     const int64_t strips = ceil_div<int64_t>(weights.ne[1], kernel.strip_rows);
     int emptied_queues = 0;
     for (Tasks tasks = claim(thread, emptied_queues); tasks.first < tasks.end;) {
@@ -160,7 +166,8 @@ void MatmulRunner::multiply(const ggml_paged_cpu_thread & thread, const ggml_ten
         const int64_t next = tasks.first < tasks.end ? tasks.first : task;
         const char * ahead = blocks_[next / strips].weights + next % strips * kernel.strip_rows * weights.nb[1];
         const TokenBlock & block = blocks_[task / strips];
-        kernel.multiply({block.weights, weights.nb[1], weights.ne[1], weights.ne[0], task % strips * kernel.strip_rows, block.tokens, block.count, ahead});
+        kernel.multiply({block.weights, weights.nb[1], weights.ne[1], weights.ne[0], task % strips * kernel.strip_rows,
+                         block.tokens, block.count, ahead});
     }
 }
 

@@ -20,11 +20,14 @@ class GGML_PAGED_API MatmulRunner {
 public:
     explicit MatmulRunner(KernelTable kernels) : kernels_(kernels) {}
 
-    // True if the node is a matmul whose weights and activations the kernels can read.
-    static bool supports(const ggml_tensor & node);
+    // Returns the format of the node's weights if it is a matmul that the kernels can compute, and else nothing.
+    static std::optional<WeightFormat> format_for(const ggml_tensor & node);
 
-    // Makes ggml-cpu pass a supported node to this runner, which must outlive it. All memory is allocated here.
-    void tag(ggml_tensor & node);
+    // Returns the mean number of tokens that a matrix, or an expert, is multiplied by. It is rounded up.
+    static int64_t tokens_per_matrix(const ggml_tensor & node);
+
+    // Makes ggml-cpu pass the node to this runner, which must outlive it. All memory is allocated here.
+    void tag(ggml_tensor & node, WeightFormat format);
 
     // Counts the nodes that have been computed.
     int64_t runs() const { return runs_; }

@@ -13,8 +13,9 @@ namespace ggml_paged::GGML_PAGED_ISA {
 enum class Codes : uint8_t {
     four_bits_and_min, // The codes are unsigned, and each group subtracts a minimum.
     five_bits_and_min,
-    small, // The codes are signed, and so small that half of a group's products add up in 16 bits.
-    bytes, // The codes are any signed bytes.
+    small,      // The codes are signed, and so small that half of a group's products add up in 16 bits.
+    bytes,      // The codes are any signed bytes.
+    wide_bytes, // The same, but they and the activations are widened to 16 bits, which pays for a batch without VNNI.
 };
 
 template <int block_size, int group_size, Codes codes>
@@ -34,11 +35,11 @@ struct Scheme {
     static constexpr bool has_offset = codes == Codes::small || (codes == Codes::bytes && has_vnni);
 
     // Without VNNI, products are added in 16 bits for a run of steps, and only then widened.
-    static constexpr bool adds_halves = !has_vnni && codes != Codes::bytes;
+    static constexpr bool adds_halves = !has_vnni && (has_mins || codes == Codes::small);
     static constexpr int run_steps = adds_halves && codes == Codes::five_bits_and_min ? steps / 2 : steps;
 
-    // Whole bytes would overflow those halves, so without VNNI they are widened to 16 bits, as are the activations.
-    static constexpr bool widens = !has_vnni && codes == Codes::bytes;
+    static constexpr bool has_signed_bytes = !has_vnni && codes == Codes::bytes;
+    static constexpr bool widens = codes == Codes::wide_bytes;
 
     // One block of a token's quantised activations.
     struct Activations {
@@ -59,6 +60,7 @@ struct FloatScheme {
     static constexpr int run_steps = steps;
     static constexpr bool is_float = true;
     static constexpr bool has_offset = false;
+    static constexpr bool has_signed_bytes = false;
     static constexpr bool widens = false;
 
     struct Activations {

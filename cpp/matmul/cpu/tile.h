@@ -65,9 +65,9 @@ public:
 
     // The same for widened codes, of which codes(2 * step, w) are the even ones and codes(2 * step + 1, w) the odd.
     //
-    // It uses Winograd's inner product: a0 x0 + a1 x1 = (a0 + x1)(a1 + x0) - a0 a1 - x0 x1. It trades
-    // half of the multiplications for additions, which more of the CPU's ports can do. The last two terms are summed in
-    // advance: start(w) has those of the weights, and the activations have their own.
+    // It uses Winograd's inner product: a0 x0 + a1 x1 = (a0 + x1)(a1 + x0) - a0 a1 - x0 x1. That trades half of the
+    // multiplications for additions, which more of the CPU's ports can do. The last two terms are summed in advance:
+    // start(w) has those of the weights, and the activations have their own. The sums are exact, as in add_group.
     template <typename CodesOf, typename StartOf, typename ScaleOf>
     GGML_PAGED_INLINE void add_wide_group(size_t group, const CodesOf & codes, const StartOf & start,
                                           const ScaleOf & scale) {
@@ -157,9 +157,8 @@ private:
     GGML_PAGED_INLINE Ints add_step(Ints dots, Ints codes, int t, size_t group, size_t step) const {
         if constexpr (S::is_float) {
             return bits_of(fma(from_bits(codes), from_bits(activations(t, step)), from_bits(dots)));
-        } else if constexpr (S::widens) {
-            const Ints even = half_dots(even_bytes(codes), even_activations(t, group, step));
-            return add_ints(dots, add_half_dots(even, odd_bytes(codes), odd_activations(t, group, step)));
+        } else if constexpr (S::has_signed_bytes) {
+            return add_signed_byte_dots(dots, codes, activations(t, group * S::steps + step));
         } else {
             return add_byte_dots(dots, codes, activations(t, group * S::steps + step));
         }

@@ -75,6 +75,12 @@ inline Ints add_half_dots(Ints sums, Ints a, Ints b) { return add_ints(sums, hal
 // sum. Without, each half has its own, and the sum of two products must fit in it.
 inline Ints add_byte_dots(Ints sums, Ints codes, Ints x) { return add_halves(sums, byte_pair_dots(codes, x)); }
 
+// The same for signed `codes`, into one sum for each lane, without VNNI. The bytes of `x` are from -127 to 127.
+inline Ints add_signed_byte_dots(Ints sums, Ints codes, Ints x) {
+    return add_half_dots(sums, byte_pair_dots(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes)),
+                         _mm256_set1_epi16(1));
+}
+
 // Keeps the compiler from reordering a chain of additions, which would need more registers than there are.
 inline Ints in_register(Ints x) { return bits_of(in_register(from_bits(x))); }
 

@@ -52,6 +52,11 @@ inline Ints half_dots(Ints a, Ints b) { return _mm512_madd_epi16(a, b); }
 inline Ints add_half_dots(Ints sums, Ints a, Ints b) { return add_ints(sums, half_dots(a, b)); }
 inline Ints add_byte_dots(Ints sums, Ints codes, Ints x) { return add_halves(sums, byte_pair_dots(codes, x)); }
 
+inline Ints add_signed_byte_dots(Ints sums, Ints codes, Ints x) {
+    const Ints signed_x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(codes), _mm512_setzero_si512(), x);
+    return add_half_dots(sums, byte_pair_dots(_mm512_abs_epi8(codes), signed_x), _mm512_set1_epi16(1));
+}
+
 inline Ints in_register(Ints x) { return bits_of(in_register(from_bits(x))); }
 
 inline Ints load_quarters(const char * from, size_t stride) {
