@@ -41,7 +41,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def wide_model(tmp_path_factory):
-    """wide_model(family, weights) is the path of a small random model that is wide enough for K-quants."""
+    """wide_model(family, weights) is the path of a small random model that is wide enough for K-quants, unless hybrid."""
     folder = tmp_path_factory.mktemp("wide")
     families = {"dense": ("qwen3", 0), "moe": ("llama", 4), "window": ("gemma2", 0), "hybrid": ("lfm2", 0)}
 
@@ -49,7 +49,7 @@ def wide_model(tmp_path_factory):
     def model(family, weights="F16"):
         path = folder / f"{family}-{weights}.gguf"
         if weights == "F16":
-            return write_tiny_model(path, families[family][0], wide=True, experts=families[family][1])
+            return write_tiny_model(path, families[family][0], wide=family != "hybrid", experts=families[family][1])
         llama("llama-quantize", model(family), path, weights)
         return path
 

@@ -129,7 +129,6 @@ Context::Context(const Model & model, const ggml_paged_engine_params & params)
       context_(create_or_shrink_context(model, params, kv_tokens_)),
       batch_(llama_batch_ext_init(context_.get()), llama_batch_ext_free) {
     const PagedContext * paged = PagedContext::of(*context_);
-    description_ = paged != nullptr ? paged->describe() : "nothing is paged: the paged path is off";
     if (paged != nullptr && paged->tables()) {
         tables_ = paged->tables();
         kv_blocks_ = paged->content();
@@ -141,7 +140,8 @@ Context::Context(const Model & model, const ggml_paged_engine_params & params)
         tables_ = stock_tables;
     }
     shares_prefixes_ = params.prefix_cache && tables_->can_share();
-    set_up_swap(params);
+    set_up_swap(params); // A store may change exact mode's matmuls, which the description names.
+    description_ = paged != nullptr ? paged->describe() : "nothing is paged: the paged path is off";
 }
 
 void Context::set_up_swap(const ggml_paged_engine_params & params) {

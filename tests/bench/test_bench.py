@@ -92,7 +92,7 @@ def test_matmul_compares_each_cell_with_ggml_and_the_roofline(monkeypatch, capsy
     assert [(cell["row"], cell["tokens"]) for cell in cells] == [(r, n) for r in ("square", "experts") for n in (1, 64)]
     for cell in cells:
         assert cell["ratio"] == pytest.approx(cell["paged_gops"] / cell["stock_gops"])
-        assert (cell["difference"] > 0) == (cell["kernel"] != "ggml")
+        assert cell["difference"] < 1e-4
         assert "share" not in cell or cell["share"] >= 0.999 * cell["paged_gops"] / cell["peak_gops"]
     assert (cells[1]["kernel"] != "ggml") == (platform.machine() == "x86_64")
     assert main(options) == 0

@@ -65,7 +65,7 @@ def test_a_sliding_window_and_alibi_are_equivalent_on_the_op(tiny_model, archite
 def test_the_pool_over_stock_attention_shares_swaps_and_preempts_and_fails_only_for_the_op(tiny_model):
     report = verify(tiny_model(), env={"GGML_PAGED_KERNEL": "stock"})
     assert [run["failures"] for run in report["runs"]] == [["the paged op never ran"]] * 6
-    assert report["runs"][0]["description"].endswith("stock attention in layers 0-2 (GGML_PAGED_KERNEL is stock)")
+    assert "stock attention in layers 0-2 (GGML_PAGED_KERNEL is stock)" in report["runs"][0]["description"].split("; ")
     assert max(run["preemptions"] for run in report["runs"]) > 0
 
 

@@ -39,13 +39,21 @@ def test_one_wrong_table_entry_fails_verify(tiny_model):
 def test_with_partial_offload_each_layer_runs_where_its_cache_is(tiny_model):
     report, _ = verify(tiny_model(), "-ngl", 3, env=on_emulator(GGML_PAGED_KERNEL="portable"))
     assert report["passed"], report
-    assert report["runs"][0]["description"].endswith("cuda-tensor kernel in layers 1-2, portable kernel in layer 0")
+    assert (
+        report["runs"][0]["description"]
+        .split("; ")[1]
+        .endswith("cuda-tensor kernel in layers 1-2, portable kernel in layer 0")
+    )
 
 
 def test_layers_may_be_split_over_gpus_of_different_kinds(tiny_model):
     report, log = verify(tiny_model(), env=on_emulator(f"{LARGE}{OLD}"))
     assert report["passed"], report
-    assert report["runs"][0]["description"].endswith("cuda-plain kernel in layer 2, cuda-tensor kernel in layers 0-1")
+    assert (
+        report["runs"][0]["description"]
+        .split("; ")[1]
+        .endswith("cuda-plain kernel in layer 2, cuda-tensor kernel in layers 0-1")
+    )
     assert "CUDA0 captured" in log
     assert "CUDA1 captured" in log
 

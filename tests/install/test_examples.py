@@ -130,8 +130,14 @@ def check_patched_tree(printed, folder, _):
     assert to_patch(folder / "fork", ROOT) == {}
 
 
+def check_matmul_table(printed, *_):
+    assert re.search(r"q4_K\W+square\W+256\W", printed)
+    assert "geometric mean" in printed
+
+
 # Each key is a phrase that only its command has. The check takes the script's output, its folder and the model.
 COMMAND_CHECKS = {
+    "bench matmul": check_matmul_table,
     "-o answers.jsonl": check_answers_file,
     "verify -m": check_verdict,
     "verify --exact": check_exact_verdict,

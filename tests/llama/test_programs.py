@@ -32,7 +32,7 @@ def test_the_flag_or_the_variable_turns_paging_on_and_one_line_says_so(tiny_mode
     sizes = ["-c", 512, "-npp", 300, "-ntg", 4, "-npl", 4, "-pps", "--output-format", "jsonl"]
     done = llama("llama-batched-bench", "-m", tiny_model(), *sizes, *flags, env=env | {"GGML_PAGED_KERNEL": "portable"})
     expected = "32 blocks of 16 tokens; paged attention in 3 of 3 layers, portable kernel"
-    assert report_lines(done) == [expected] * paged
+    assert [re.sub(r"; \S+ matmul for f16$", "", line) for line in report_lines(done)] == [expected] * paged
     assert ("speed_tg" in done.stdout) == paged
 
 

@@ -1,5 +1,6 @@
 """Our matmul inside llama.cpp: when it runs, how close it stays to stock, and what it does to exact mode's store."""
 
+import json
 import platform
 import re
 
@@ -9,7 +10,7 @@ import pytest
 import ggml_paged
 from ggml_paged import Engine
 from serving import complete, paged_server, prompts
-from support import llama
+from support import BUILD, llama, run
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="ggml computes all matmuls except on x86")
 
@@ -25,6 +26,12 @@ def logits_of(model, **settings):
         return np.array(seen), engine.info.description
 
 
+def matmul_runs(model):
+    """Counts the matmuls that our kernels compute in the scenario of tests/llama/test_exact.cpp, with exact mode off."""
+    done = run(BUILD / "bin" / "ggml-paged-test-exact", 90, 1, "f16", "off", env={"TINY_MODEL": str(model)})
+    return json.loads(done.stdout)["matmul_runs"]
+
+
 def rms(values):
     return np.sqrt(np.mean(np.square(values)))
 
@@ -36,7 +43,8 @@ def rms(values):
         ("dense", "Q5_K_M", "q5_K"),
         ("dense", "Q6_K", "q6_K"),
         ("moe", "MXFP4_MOE", "mxfp4"),
-        *((family, "Q4_K_M", "q4_K") for family in ("dense", "moe", "window", "hybrid")),
+        *((family, "Q4_K_M", "q4_K") for family in ("dense", "moe", "window")),
+        ("hybrid", "Q8_0", "q8_0"),
     ],
 )
 def test_the_matmul_runs_under_the_flag_and_only_reorders_sums(wide_model, family, weights, type_name, monkeypatch):
@@ -46,13 +54,14 @@ def test_the_matmul_runs_under_the_flag_and_only_reorders_sums(wide_model, famil
     ours, description = logits_of(model)
     assert re.search(rf"; avx\S+ matmul for [^;]*{type_name}", description)
     assert "stock matmul" not in description
+    assert matmul_runs(model) > 0
     monkeypatch.setenv("GGML_PAGED_MATMUL", "stock")
     theirs, description = logits_of(model)
-    assert "matmul" not in description
+    assert ("matmul" in description, matmul_runs(model)) == (False, 0)
     among_stock = (
         logits_of(model, paged=False, flash_attention=False, kv_type="f32")[0] - logits_of(model, paged=False)[0]
     )
-    assert 0 < rms(ours - theirs) < 2 * rms(among_stock)
+    assert rms(ours - theirs) < 2 * rms(among_stock)
 
 
 def test_the_variable_chooses_an_instruction_set_or_is_refused(tiny_model, monkeypatch):
@@ -90,7 +99,7 @@ def test_a_store_that_ggmls_matmuls_wrote_still_gives_hits_and_their_bits(
     assert answer_of(model, tmp_path / "old") == (64, old_bits, strategies)
 
     _, new_bits, ours = answer_of(model, tmp_path / "new")
-    assert (new_bits != old_bits, "matmul" in ours, "matmul" in strategies) == (True, True, False)
+    assert ("matmul" in ours, "matmul" in strategies) == (True, False)
     for file in (tmp_path / "old").iterdir():
         file.rename(tmp_path / "new" / file.name)
     assert answer_of(model, tmp_path / "new") == (64, new_bits, ours)

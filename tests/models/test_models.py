@@ -140,6 +140,15 @@ def test_a_converted_model_gives_the_logits_of_its_checkpoint(tmp_path, scaling,
     np.testing.assert_allclose(rows, numpy_logits(tokens, scaling), atol=tolerance)
 
 
+def test_a_model_can_be_quantised_to_q4_k_m(tmp_path, cache):
+    folder = write_checkpoint(tmp_path / "model")
+    model = resolve_model(f"{folder}:q4_k_m")
+    assert list(cache.rglob("*.gguf")) == [model]
+    assert model.stat().st_size < resolve_model(f"{folder}:Q8_0").stat().st_size
+    with Engine(model) as engine:
+        assert len(engine.generate([[3, 4]], 2, ignore_eos=True)[0].tokens) == 2
+
+
 def assert_tokenizes_as(model, encode):
     with Engine(model) as engine:
         assert [engine.tokenize(text) for text in TEXTS] == [encode(text) for text in TEXTS]

@@ -50,7 +50,10 @@ def test_the_kv_in_a_slots_file_is_computed_again(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("weights", ["Q4_0", "F16"])
-def test_a_store_knows_whether_the_weights_were_repacked_where_that_changes_the_bits(tiny_model, tmp_path, weights):
+def test_a_store_knows_whether_the_weights_were_repacked_where_that_changes_the_bits(
+    tiny_model, tmp_path, weights, monkeypatch
+):
+    monkeypatch.setenv("GGML_PAGED_MATMUL", "stock")  # Our matmul gives the same bits either way.
     model, (prompt,) = tmp_path / "model.gguf", prompts(100)
     llama("llama-quantize", "--pure", tiny_model(), model, weights)
     answers = []

@@ -166,8 +166,8 @@ def verify(
         settings = {"max_sequences": sequences, "threads": threads} | settings
         return Engine(model, kv_tokens, exact=exact, gpu_layers=gpu_layers, **settings)
 
-    if exact:
-        paged(ample_tokens).close()  # If exact mode refuses the model, fail before stock's long runs.
+    with paged(ample_tokens) as engine:  # If exact mode refuses the model, this fails before stock's long runs.
+        reorders_sums = exact or " matmul for " in engine.info.description
     with tempfile.TemporaryFile() as file:
         with REFERENCE_MODE.engine(model, ample_tokens, sequences, threads, gpu_layers) as engine:
             reference = _Reference(
@@ -179,11 +179,12 @@ def verify(
         for mode in OTHER_MODES:
             with mode.engine(model, ample_tokens, sequences, threads, gpu_layers) as engine:
                 _generate(engine, reference, f"Stock, {mode}", among_stock, forced=True)
-        if exact:
-            # Exact mode's matmuls add in another order than stock's, so a few keys and values round to the other f16
+        if reorders_sums:
+            # Our matmuls add in another order than stock's, so a few keys and values round to the other f16
             # neighbour. The modes above share one matmul and miss that effect, so this run measures f16's rounding.
-            one_sequence = kv_tokens_for(1, max(lengths) + new_tokens)
-            with REFERENCE_MODE.engine(model, one_sequence, 1, threads, gpu_layers, kv_type="f32") as engine:
+            at_once = 1 if exact else max(1, sequences // 4)
+            kv_tokens = kv_tokens_for(at_once, max(lengths) + new_tokens)
+            with REFERENCE_MODE.engine(model, kv_tokens, at_once, threads, gpu_layers, kv_type="f32") as engine:
                 _generate(engine, reference, f"Stock, {REFERENCE_MODE}, f32 KV", among_stock, forced=True)
         tolerance = max(2 * among_stock.largest, TOLERANCE_FLOOR)
 
