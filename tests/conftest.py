@@ -41,7 +41,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def wide_model(tmp_path_factory):
-    """wide_model(family, weights) is the path of a small random model that is wide enough for K-quants, unless hybrid."""
+    """wide_model(family, weights) is the path of a small random model. All but the hybrid suit K-quants."""
     folder = tmp_path_factory.mktemp("wide")
     families = {"dense": ("qwen3", 0), "moe": ("llama", 4), "window": ("gemma2", 0), "hybrid": ("lfm2", 0)}
 

@@ -59,6 +59,7 @@ ggml_backend_buffer_ptr allocate(ggml_context * ctx, ggml_backend_buffer_type_t 
 
 class Benchmark {
 public:
+    // NOLINTNEXTLINE(bugprone-random-generator-seed): the same inputs in each run
     Benchmark(const Shape & shape, int32_t threads) : s_(shape), machine_(backend_.get(), threads) {
         ggml_backend_cpu_set_n_threads(backend_.get(), threads);
         const int64_t layer_bytes = s_.matrix_bytes() * std::max<int64_t>(s_.experts, 1);
@@ -228,7 +229,7 @@ private:
     ggml_backend_ptr backend_{ggml_backend_cpu_init()};
     Machine machine_;
     MatmulDispatch dispatch_;
-    std::mt19937 random_; // NOLINT(bugprone-random-generator-seed): the same inputs in each run
+    std::mt19937 random_;
     ggml_context_ptr context_ = new_context();
     ggml_backend_buffer_ptr buffer_;
     std::vector<ggml_tensor *> layers_;

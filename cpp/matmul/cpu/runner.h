@@ -59,12 +59,12 @@ private:
 
     char * activations() const { return reinterpret_cast<char *>(activations_.data()); }
 
+    std::array<TaskQueue, max_threads> queues_{};
     KernelTable kernels_;
     FloatBuffer activations_;
     std::vector<MatmulToken> tokens_; // These are sorted by matrix.
     std::vector<int64_t> ends_;       // The end of each matrix's tokens.
     std::vector<TokenBlock> blocks_;
-    std::array<TaskQueue, max_threads> queues_{};
     int64_t runs_ = 0;
 };
 
