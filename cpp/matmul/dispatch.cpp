@@ -21,7 +21,7 @@ int64_t min_tokens(Int8Isa isa, WeightFormat format) {
     }
     switch (format) {
         case WeightFormat::f16: return 32;
-        case WeightFormat::bf16: return 8;
+        case WeightFormat::bf16: return 16;
         case WeightFormat::q6_k: return 2;
         default: return 1;
     }

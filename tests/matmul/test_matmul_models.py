@@ -28,7 +28,7 @@ def logits_of(model, **settings):
 
 def matmul_runs(model):
     """Counts the matmuls that our kernels compute in tests/llama/test_exact.cpp, with exact mode off."""
-    done = run(BUILD / "bin" / "ggml-paged-test-exact", 600, 1, "f16", "off", env={"TINY_MODEL": str(model)})
+    done = run(BUILD / "bin" / "ggml-paged-test-exact", 90, 8, "f16", "off", env={"TINY_MODEL": str(model)})
     return json.loads(done.stdout)["matmul_runs"]
 
 
