@@ -12,6 +12,10 @@ from ggml_paged._paths import native_path
 ROOT = Path(__file__).parents[1]
 BUILD = Path(os.environ.get("TEST_BUILD_DIR", ROOT / "build"))
 
+# ggml keeps the matmuls on processors other than x86, and those of weights that it lays out for AMX.
+CPU_FLAGS = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text()))
+TAKES_ALL_MATMULS = "avx2" in CPU_FLAGS and "amx_int8" not in CPU_FLAGS
+
 # examples/attention.c prints two means: (16 x 5 + 16 x 2 + 8 x 7) / 40 and (16 x 5 + 4 x 0) / 20.
 ATTENTION_EXAMPLE_OUTPUT = "0: 4.20\n1: 4.00\n"
 

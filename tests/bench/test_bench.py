@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import math
-import platform
 from xml.etree import ElementTree
 
 import pytest
@@ -14,7 +13,7 @@ from ggml_paged._bench import matmul as bench_matmul
 from ggml_paged._bench import serve as bench_serve
 from ggml_paged._paths import native_path
 from ggml_paged.cli import main
-from support import cli, with_the_whole_log
+from support import TAKES_ALL_MATMULS, cli, with_the_whole_log
 from tiny_models import write_tiny_model
 
 
@@ -94,7 +93,7 @@ def test_matmul_compares_each_cell_with_ggml_and_the_roofline(monkeypatch, capsy
         assert cell["ratio"] == pytest.approx(cell["paged_gops"] / cell["stock_gops"])
         assert cell["difference"] < 1e-4
         assert "share" not in cell or cell["share"] >= 0.999 * cell["paged_gops"] / cell["peak_gops"]
-    assert (cells[1]["kernel"] != "ggml") == (platform.machine() == "x86_64")
+    assert cells[1]["kernel"] != "ggml" or not TAKES_ALL_MATMULS
     assert main(options) == 0
     assert "geometric mean" in capsys.readouterr().out
 

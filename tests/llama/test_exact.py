@@ -3,7 +3,6 @@
 import collections
 import json
 import os
-import platform
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +12,7 @@ import pytest
 import ggml_paged
 import gpus
 from ggml_paged import Engine
-from support import BUILD, cli, llama, python, run, with_a_wrong_block
+from support import BUILD, TAKES_ALL_MATMULS, cli, llama, python, run, with_a_wrong_block
 
 FAMILIES = ("dense", "moe", "window")
 NEW = 40
@@ -136,7 +135,7 @@ def run_scenario(model, *arguments):
 def test_no_restore_small_window_cache_or_shift_of_another_sequence_changes_a_bit(wide_model, family):
     result = run_scenario(wide_model(family, "Q8_0"), 600, 3, "q8_0")
     assert result["unequal"] == 0 < min(result["rows"], result["op_runs"])
-    assert (result["matmul_runs"] > 0) == (platform.machine() == "x86_64")
+    assert result["matmul_runs"] > 0 or not TAKES_ALL_MATMULS
     assert family == "window" or result["shifts"] > 0  # A small window cache cannot shift.
     assert run_scenario(wide_model(family, "Q8_0"), 600, 1, "q8_0", "off")["unequal"] > 0
 

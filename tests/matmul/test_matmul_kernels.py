@@ -1,14 +1,10 @@
 """Runs test_matmul.cpp on every instruction set: natively where this CPU can, and else through SIMDe."""
 
-import re
-from pathlib import Path
-
 import pytest
 
-from support import BUILD, ROOT, names_of_c_tests, run
+from support import BUILD, CPU_FLAGS, ROOT, names_of_c_tests, run
 
 PROGRAM = BUILD / "bin" / "ggml-paged-test-matmul"
-CPU_FLAGS = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text()))
 NEEDED_FLAGS = {
     "avx512-vnni": {"avx512bw", "avx512_vnni"},
     "avx512": {"avx512bw"},

@@ -1,7 +1,6 @@
 """Our matmul inside llama.cpp: when it runs, how close it stays to stock, and what it does to exact mode's store."""
 
 import json
-import platform
 import re
 
 import numpy as np
@@ -10,9 +9,9 @@ import pytest
 import ggml_paged
 from ggml_paged import Engine
 from serving import complete, paged_server, prompts
-from support import BUILD, llama, run
+from support import BUILD, TAKES_ALL_MATMULS, llama, run
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="ggml computes all matmuls except on x86")
+pytestmark = pytest.mark.skipif(not TAKES_ALL_MATMULS, reason="needs an x86 processor without AMX")
 
 PROMPT = list(range(70))
 
