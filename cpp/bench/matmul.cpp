@@ -7,6 +7,7 @@
 // repacks. A timing covers several matmuls in one graph, as in a model. Each has weights of its own, and the CPU's
 // caches are flushed first. The time includes quantising the activations.
 #include "cpp/bench/machine.h"
+#include "cpp/common/extra_buffers.h"
 #include "cpp/common/ggml_types.h"
 #include "cpp/common/stopwatch.h"
 #include "cpp/matmul/dispatch.h"
@@ -144,19 +145,8 @@ private:
 
     // Returns the first of the CPU's extra buffer types that supports the matmul, as llama.cpp chooses it.
     ggml_backend_buffer_type_t buffer_type() const {
-        ggml_backend_dev_t cpu = ggml_backend_get_device(backend_.get());
-        const auto extra_types = reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(
-            ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(cpu), "ggml_backend_dev_get_extra_bufts"));
-        for (ggml_backend_buffer_type_t * type = extra_types(cpu); *type != nullptr; ++type) {
-            const ggml_context_ptr context = new_context();
-            const ggml_backend_buffer_ptr empty(ggml_backend_buft_alloc_buffer(*type, 0));
-            ggml_tensor * weights = new_weights(context.get());
-            weights->buffer = empty.get();
-            if (ggml_backend_dev_supports_op(cpu, multiply(context.get(), weights, new_inputs(context.get(), 512)))) {
-                return *type;
-            }
-        }
-        return ggml_backend_cpu_buffer_type();
+        const auto extra_types = extra_buffer_types_for(s_.type, s_.dim, s_.rows, s_.experts);
+        return extra_types.empty() ? ggml_backend_cpu_buffer_type() : extra_types.front();
     }
 
     void fill_normal(float * values, int64_t count) {

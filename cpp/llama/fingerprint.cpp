@@ -2,11 +2,11 @@
 
 #include "cpp/cache/swap/store.h"
 #include "cpp/common/error.h"
+#include "cpp/common/extra_buffers.h"
 #include "cpp/common/hash.h"
 #include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/paged_context.h"
 
-#include <ggml-cpp.h>
 #include <llama-context.h>
 #include <llama-impl.h>
 #include <llama-model.h>
@@ -57,28 +57,13 @@ std::string kv_variables_of(const llama_context & context) {
            (routes_at_random ? ", random experts" : "");
 }
 
-// True if the device supports a matmul of these weights from a buffer of this type. ggml_backend_dev_supports_op looks
-// at the buffer that the weights are in, so the question is asked of a dummy tensor in an empty buffer.
-bool supports_matmul_in(ggml_backend_buffer_type_t type, ggml_backend_dev_t device, const ggml_tensor & weights) {
-    const ggml_context_ptr context(ggml_init({4 * ggml_tensor_overhead(), nullptr, true}));
-    const ggml_backend_buffer_ptr buffer(ggml_backend_buft_alloc_buffer(type, 0));
-    ggml_tensor * matrix = ggml_new_tensor_2d(context.get(), weights.type, weights.ne[0], weights.ne[1]);
-    matrix->buffer = buffer.get();
-    ggml_tensor * rows = ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, weights.ne[0], 512);
-    return ggml_backend_dev_supports_op(device, ggml_mul_mat(context.get(), matrix, rows));
-}
-
 } // namespace
 
 bool has_weights_to_repack(const llama_model & model) {
-    ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
-    const auto extra_types = reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(
-        ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(cpu), "ggml_backend_dev_get_extra_bufts"));
-    for (ggml_backend_buffer_type_t * type = extra_types(cpu); *type != nullptr; ++type) {
-        for (const auto & [name, tensor] : model.tensors_by_name) {
-            if (name.rfind("blk.", 0) == 0 && tensor->ne[1] > 1 && supports_matmul_in(*type, cpu, *tensor)) {
-                return true;
-            }
+    for (const auto & [name, tensor] : model.tensors_by_name) {
+        if (name.rfind("blk.", 0) == 0 && tensor->ne[1] > 1 &&
+            !extra_buffer_types_for(tensor->type, tensor->ne[0], tensor->ne[1]).empty()) {
+            return true;
         }
     }
     return false;

@@ -1,6 +1,7 @@
 // Weights and matmul nodes for the tests, and a plain matmul in f64 to compare the kernels with.
 #pragma once
 
+#include "cpp/common/extra_buffers.h"
 #include "cpp/common/ggml_cpu.h"
 #include "cpp/matmul/cpu/runner.h"
 
@@ -36,19 +37,9 @@ inline ggml_backend_buffer_type_t repacking_buffer_type(ggml_type type) {
     if (supported_int8_isas().empty()) { // Other processors have other layouts.
         return nullptr;
     }
-    ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
-    const auto extra_types = reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(
-        ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(cpu), "ggml_backend_dev_get_extra_bufts"));
-    for (ggml_backend_buffer_type_t * buffer_type = extra_types(cpu); *buffer_type != nullptr; ++buffer_type) {
-        const ggml_context_ptr context = new_context();
-        const ggml_backend_buffer_ptr empty(ggml_backend_buft_alloc_buffer(*buffer_type, 0));
-        ggml_tensor * weights = ggml_new_tensor_2d(context.get(), type, 256, 16);
-        weights->buffer = empty.get();
-        ggml_tensor * node =
-            ggml_mul_mat(context.get(), weights, ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, 256, 8));
-        if (ggml_backend_buft_name(*buffer_type) == std::string_view("CPU_REPACK") &&
-            ggml_backend_dev_supports_op(cpu, node)) {
-            return *buffer_type;
+    for (ggml_backend_buffer_type_t buffer_type : extra_buffer_types_for(type, 256, 16)) {
+        if (ggml_backend_buft_name(buffer_type) == std::string_view("CPU_REPACK")) {
+            return buffer_type;
         }
     }
     return nullptr;
