@@ -87,18 +87,22 @@ set(sources
     attention/tensor_rows.cpp
     cache/api.cpp
     cache/block_tables.cpp
+    cache/coordinator.cpp
     cache/pool.cpp
     cache/prefix/api.cpp
     cache/prefix/prefix.cpp
     cache/prefix/prefix_cache.cpp
     cache/prefix/prefix_tree.cpp
+    cache/prefix/snapshots.cpp
     cache/swap/store.cpp
+    cache/swap/store_folder.cpp
     cache/swap/swap.cpp
     cache/tables.cpp
     common/error.cpp
     common/file.cpp
     common/memory.cpp
     common/pages.cpp
+    common/sha256.cpp
     common/threads.cpp
     matmul/cpu/kernels.cpp
     matmul/cpu/runner.cpp
@@ -110,6 +114,7 @@ set(sources
     scheduler/request.cpp
     scheduler/scheduler.cpp
     scheduler/sequences.cpp
+    scheduler/snapshot_points.cpp
     simd/int8/isa.cpp
     simd/isa.cpp)
 list(TRANSFORM sources PREPEND cpp/)

@@ -13,22 +13,27 @@ set(sources
     llama/graph/slopes_input.cpp
     llama/memory/caches.cpp
     llama/memory/cell_tables.cpp
+    llama/memory/cell_tokens.cpp
     llama/memory/copy_on_write.cpp
     llama/memory/kv_blocks.cpp
     llama/memory/lazy_memory.cpp
+    llama/memory/llama_state.cpp
     llama/memory/placement.cpp
     llama/memory/pool_size.cpp
     llama/memory/resume.cpp
     llama/memory/rollback_snapshots.cpp
+    llama/memory/saved_cells.cpp
     llama/options.cpp
     llama/paged_context.cpp
     matmul/invariance.cpp
     matmul/strategy.cpp
-    server/counted_memory.cpp
     server/dispatcher.cpp
-    server/indexed_memory.cpp
+    server/memory/indexed_memory.cpp
+    server/memory/own_prefix.cpp
+    server/memory/slot_cache.cpp
+    server/memory/slot_memory.cpp
+    server/memory/stock_memory.cpp
     server/metrics.cpp
-    server/slot_memory.cpp
     server/slot_scheduler.cpp)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/cpp/)
 target_sources(llama PRIVATE ${sources})

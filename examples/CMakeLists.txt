@@ -11,6 +11,9 @@ target_link_libraries(attention PRIVATE ggml-paged::ggml-paged)
 add_executable(attention-static attention.c)
 target_link_libraries(attention-static PRIVATE ggml-paged::static)
 
+add_executable(snapshots snapshots.c)
+target_link_libraries(snapshots PRIVATE ggml-paged::ggml-paged)
+
 if(TARGET ggml-paged::llama)
     add_executable(batching batching.c)
     target_link_libraries(batching PRIVATE ggml-paged::llama)

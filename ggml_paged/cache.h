@@ -46,6 +46,8 @@ struct ggml_paged_cache_stats {
     int64_t host_bytes; // the bytes held now, as is store_bytes
     int64_t store_bytes;
     int64_t swap_failures; // failed copies and store operations; see ggml_paged_cache_take_warning
+    int64_t snapshots;     // those in host memory now; see ggml_paged_cache_set_snapshots
+    int64_t snapshot_bytes;
 };
 
 GGML_PAGED_API void ggml_paged_cache_defaults(struct ggml_paged_cache_params * params, size_t size);

@@ -49,6 +49,10 @@ struct ggml_paged_engine_params {
     int64_t store_bytes;
 
     bool exact; // as in ggml_paged_llama_params; default false
+
+    // The most host memory for snapshots of sliding-window and recurrent state. The default, -1, is room for three
+    // snapshots for each of max_sequences, but at most an eighth of the available memory.
+    int64_t snapshot_bytes;
 };
 
 struct ggml_paged_engine_request {

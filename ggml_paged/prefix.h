@@ -1,6 +1,6 @@
 // Prefix caching, and swapping to the tiers below the pool: host memory, and a store on disk that outlives the process.
-// Only whole blocks are shared, and every hit is confirmed by comparing the tokens. A scheduler publishes and attaches
-// prefixes by itself.
+// Whole blocks and snapshots are shared, and every hit is confirmed by comparing the tokens. A scheduler publishes and
+// attaches prefixes by itself.
 #ifndef GGML_PAGED_PREFIX_H
 #define GGML_PAGED_PREFIX_H
 
@@ -74,7 +74,38 @@ GGML_PAGED_API void ggml_paged_swap_defaults(struct ggml_paged_swap_params * par
 GGML_PAGED_API enum ggml_paged_status ggml_paged_cache_set_swap(struct ggml_paged_cache * cache,
                                                                 const struct ggml_paged_swap_params * params);
 
-// Writes every published block to the store, if there is one.
+// A model with recurrent or sliding-window layers cannot resume from blocks alone. Its runtime keeps the KV of the
+// full-attention layers (and of any draft model) in the cache's blocks, and lets the cache take snapshots of the rest.
+// A snapshot is all that a sequence's whole blocks do not hold: its recurrent state, its window, and the KV in its last
+// block if that is partly full. examples/snapshots.c is such a runtime.
+struct ggml_paged_snapshot_params {
+    size_t size;
+    size_t snapshot_bytes; // the size of one snapshot
+
+    // `read` copies a snapshot out of a sequence, and `write` copies one into a sequence that has just been given cells
+    // for all its tokens. Each returns true once the copy is complete, or false if it failed. Of the cache's functions
+    // they may call only ggml_paged_cache_length and ggml_paged_cache_table.
+    bool (*read)(void * user, int32_t sequence, void * to);
+    bool (*write)(void * user, int32_t sequence, const void * from);
+    void * user;
+
+    int64_t host_bytes; // the limit for all snapshots; default 1 GiB. Evicted ones go to the store, if there is one.
+};
+
+GGML_PAGED_API void ggml_paged_snapshot_defaults(struct ggml_paged_snapshot_params * params, size_t size);
+
+// From now on a prefix is reused only up to a snapshot. A scheduler ends its chunks where a snapshot will be of use,
+// takes and restores the snapshots, and ignores drafts. The runtime must reset a sequence's state for a chunk at
+// position 0. NULL turns snapshots off. Fails with GGML_PAGED_OUT_OF_ORDER if the cache has a sequence or a scheduler.
+GGML_PAGED_API enum ggml_paged_status ggml_paged_cache_set_snapshots(struct ggml_paged_cache * cache,
+                                                                     const struct ggml_paged_snapshot_params * params);
+
+// Publishes the sequence, all of whose tokens `prefix` lists, and takes a snapshot of it. ggml_paged_cache_attach
+// restores the snapshot. If the model has other caches too, take snapshots only at the end of a block.
+GGML_PAGED_API enum ggml_paged_status ggml_paged_cache_take_snapshot(struct ggml_paged_cache * cache, int32_t sequence,
+                                                                     const struct ggml_paged_prefix * prefix);
+
+// Writes every published block and every snapshot to the store, if there is one.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_cache_save(struct ggml_paged_cache * cache);
 
 // Takes the oldest warning. A failed copy, a full disk or a damaged file fails no call: the prefix is recomputed, and a

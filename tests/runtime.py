@@ -29,11 +29,14 @@ class Runtime:
     def step(self):
         chunks = self.scheduler.next_step()
         for chunk in chunks:
-            self.storage.append(chunk.sequence, chunk.tokens)
+            self.compute(chunk)
         if chunks:
             sampled = [token for chunk in chunks if chunk.samples for token in self._sample(chunk)]
             self.results |= {result.request: result for result in self.scheduler.commit(sampled)}
         return [(chunk.request, len(chunk.tokens)) for chunk in chunks]
+
+    def compute(self, chunk):
+        self.storage.append(chunk.sequence, chunk.tokens)
 
     def _sample(self, chunk):
         read = self.storage.read(chunk.sequence)

@@ -13,7 +13,7 @@ class Storage:
         self.failing = False
 
     @classmethod
-    def with_cache(cls, blocks, block_size=16, window=None, swap=None, hash_function=None):
+    def with_cache(cls, blocks, block_size=16, window=None, swap=None, hash_function=None, snapshots=None):
         """`swap` has the settings of a Swap. Copies fail while `failing` is set."""
 
         def read(block):
@@ -26,7 +26,9 @@ class Storage:
             storage.blocks[block] = np.frombuffer(content, storage.blocks.dtype)
 
         tiers = swap and Swap(8 * block_size, **{"read": read, "write": write, "model_id": "m", "always": True} | swap)
-        storage = cls(Cache(blocks, block_size, window=window, swap=tiers, hash_function=hash_function))
+        storage = cls(
+            Cache(blocks, block_size, window=window, swap=tiers, hash_function=hash_function, snapshots=snapshots)
+        )
         return storage
 
     def append(self, sequence, tokens):

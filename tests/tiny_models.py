@@ -231,12 +231,18 @@ def with_a_tokenizer(source, path):
     return _write(writer, path)
 
 
-def write_tiny_lora(path, seed, architecture="llama", layer=0):
-    """Writes an adapter for a tiny model with one KV head of 32. It changes the keys, so wrongly shared KV shows."""
+def write_tiny_lora(path, seed, architecture="llama", layer=0, invocation=None):
+    """Writes an adapter for a tiny model with one KV head of 32. It changes the keys, so wrongly shared KV shows.
+
+    With `invocation`, a list of tokens, it is an activated LoRA.
+    """
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", 4)
+    if invocation:
+        name, kinds = "adapter.alora.invocation_tokens", gguf.GGUFValueType
+        writer.add_key_value(name, invocation, kinds.ARRAY, kinds.UINT32)
     random = np.random.default_rng(seed)
     for part, shape in {"a": (4, WIDTH), "b": (32, 4)}.items():
         writer.add_tensor(f"blk.{layer}.attn_k.weight.lora_{part}", _random_tensor(random, part, shape))

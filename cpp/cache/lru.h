@@ -3,7 +3,7 @@
 
 #include <cstdint>
 #include <list>
-#include <unordered_map>
+#include <map>
 
 namespace ggml_paged {
 
@@ -19,6 +19,12 @@ public:
 
     int64_t bytes() const { return bytes_; }
     bool has(const Key & key) const { return by_key_.count(key) > 0; }
+
+    // This is for keys that are strings.
+    bool has_key_starting_with(const Key & start) const {
+        const auto next = by_key_.lower_bound(start);
+        return next != by_key_.end() && next->first.compare(0, start.size(), start) == 0;
+    }
 
     // Returns the entries, the least recently used first.
     const std::list<Entry> & entries() const { return entries_; }
@@ -53,7 +59,7 @@ public:
 
 private:
     std::list<Entry> entries_;
-    std::unordered_map<Key, typename std::list<Entry>::iterator> by_key_;
+    std::map<Key, typename std::list<Entry>::iterator> by_key_;
     int64_t bytes_ = 0;
 };
 

@@ -35,9 +35,7 @@ ggml_paged_cache_stats Tables::stats() const {
     stats.free_blocks = pool_.free_blocks();
     stats.used_slots = pool_.used_cells();
     stats.sequences = static_cast<int32_t>(sequences().size());
-    if (const Swap * swap = prefixes_.swap()) {
-        swap->add_to(stats);
-    }
+    prefixes_.add_to(stats);
     return stats;
 }
 

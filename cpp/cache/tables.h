@@ -1,4 +1,4 @@
-// The KV cache manager: a pool, its prefix cache, and the interface that maps sequences to cells.
+// One group of blocks: a pool, its prefix cache, and the interface that maps sequences to cells.
 #pragma once
 
 #include "cpp/cache/pool.h"
@@ -44,8 +44,11 @@ public:
     // Releases the blocks that lie before the sliding window of the sequence's next token.
     virtual void slide(int32_t /*sequence*/) noexcept {}
 
-    // True if a sequence has no state outside its blocks. Otherwise it can neither share a prefix nor be rolled back.
+    // False if the tables only count tokens, or if a token's KV depends on more than the tokens before it.
     virtual bool can_share() const = 0;
+
+    // Returns sequences that hold the whole of a block. Tables that would have to search for them return none.
+    virtual std::vector<int32_t> holders(int32_t /*block*/) const { return {}; }
 
     // Keeps the sequence's first `length` tokens, and releases the rest.
     void truncate(int32_t sequence, int32_t length);

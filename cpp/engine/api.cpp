@@ -24,6 +24,7 @@ void ggml_paged_engine_defaults(ggml_paged_engine_params * params, size_t size) 
     defaults.block_size = default_block_size;
     defaults.batch_tokens = -1;
     defaults.gpu_layers = -1;
+    defaults.snapshot_bytes = -1;
     ggml_paged_swap_params swap;
     ggml_paged_swap_defaults(&swap, sizeof(swap));
     defaults.store_bytes = swap.store_bytes;

@@ -3,9 +3,11 @@
 #include "cpp/common/arguments.h"
 #include "cpp/common/arithmetic.h"
 #include "cpp/common/ggml_types.h"
+#include "cpp/common/memory.h"
 #include "cpp/common/threads.h"
 #include "cpp/engine/errors.h"
 #include "cpp/llama/fingerprint.h"
+#include "cpp/llama/memory/llama_state.h"
 #include "cpp/llama/memory/pool_size.h"
 #include "cpp/llama/options.h"
 #include "cpp/llama/paged_context.h"
@@ -22,11 +24,12 @@ constexpr int32_t min_auto_kv_tokens = 4096; // llama.cpp does not shrink a cont
 constexpr int32_t fallback_kv_tokens = 8192;
 constexpr int32_t max_batch_tokens = 1 << 16;
 
-// Stands in for the pool when llama.cpp places the cells itself. The blocks have one token each, and serve only to let
-// the scheduler count the cells in use.
+// Stands in for the pool when there is no full-attention pool. The blocks serve only to let the scheduler count the
+// cells in use.
 class StockTables : public BlockTables {
 public:
-    StockTables(llama_context * context, int32_t cells) : BlockTables(cells, 1), memory_(llama_get_memory(context)) {}
+    StockTables(llama_context * context, int32_t cells, int32_t block_size)
+        : BlockTables(ceil_div(cells, block_size), block_size), memory_(llama_get_memory(context)) {}
 
     bool can_share() const override { return false; }
 
@@ -129,31 +132,52 @@ Context::Context(const Model & model, const ggml_paged_engine_params & params)
       context_(create_or_shrink_context(model, params, kv_tokens_)),
       batch_(llama_batch_ext_init(context_.get()), llama_batch_ext_free) {
     const PagedContext * paged = PagedContext::of(*context_);
+    const char * why_not_indexed = LlamaState::why_not_indexed(*context_);
     if (paged != nullptr && paged->tables()) {
         tables_ = paged->tables();
         kv_blocks_ = paged->content();
     } else {
         const auto cells = static_cast<int32_t>(llama_n_ctx(context_.get()));
         const bool is_split = sequence_tokens() < cells;
-        const auto stock_tables = std::make_shared<StockTables>(context_.get(), is_split ? cells : kv_tokens_);
+        const auto stock_tables = std::make_shared<StockTables>(context_.get(), is_split ? cells : kv_tokens_,
+                                                                why_not_indexed == nullptr ? params.block_size : 1);
         stock_tables_ = stock_tables.get();
         tables_ = stock_tables;
     }
-    shares_prefixes_ = params.prefix_cache && tables_->can_share();
+    require_at_least(params.snapshot_bytes, -1, "snapshot_bytes");
+    if (why_not_indexed == nullptr) {
+        set_up_snapshots(params);
+    }
+    shares_prefixes_ = params.prefix_cache && why_not_indexed == nullptr;
+    if (!shares_prefixes_ && (params.swap_bytes != 0 || params.store_path != nullptr)) {
+        fail(GGML_PAGED_UNSUPPORTED, "swapping and the store need the prefix cache, which is off",
+             why_not_indexed != nullptr ? std::string(", because ") + why_not_indexed : "");
+    }
     set_up_swap(params); // A store may change exact mode's matmuls, which the description names.
     description_ = paged != nullptr ? paged->describe() : "nothing is paged: the paged path is off";
+}
+
+void Context::set_up_snapshots(const ggml_paged_engine_params & params) {
+    LlamaState::Extra count_tokens;
+    if (stock_tables_ != nullptr) {
+        count_tokens.write = [tables = stock_tables_](int32_t sequence, int32_t length, const std::string &) {
+            tables->append(sequence, length, nullptr, nullptr);
+        };
+    }
+    auto state = std::make_unique<LlamaState>(std::vector{context_.get()}, std::move(count_tokens));
+    if (state->is_required()) {
+        const int64_t automatic = std::min(3 * state->max_size() * params.max_sequences, available_host_bytes() / 8);
+        tables_->prefixes().set_snapshots(std::move(state),
+                                          params.snapshot_bytes >= 0 ? params.snapshot_bytes : automatic);
+    }
 }
 
 void Context::set_up_swap(const ggml_paged_engine_params & params) {
     if (params.swap_bytes == 0 && params.store_path == nullptr) {
         return;
     }
-    if (!shares_prefixes_) {
-        fail(GGML_PAGED_UNSUPPORTED, "swapping and the store need the prefix cache, which needs the paged path and a "
-                                     "model with one plain KV cache");
-    }
     require_at_least(params.swap_bytes, 0, "swap_bytes");
-    ggml_paged_swap_params swap = kv_blocks_->swap_params();
+    ggml_paged_swap_params swap = (kv_blocks_ != nullptr ? *kv_blocks_ : KvBlocks::none()).swap_params();
     swap.host_bytes = params.swap_bytes;
     swap.store_path = params.store_path;
     swap.store_bytes = params.store_bytes;
@@ -224,7 +248,7 @@ const char * Context::take_warning() {
     if (!std::exchange(has_warned_, true) && !size_warning_.empty()) {
         return size_warning_.c_str();
     }
-    return tables_->prefixes().take_warning();
+    return tables_->prefixes().warnings().take();
 }
 
 void Context::trim(bool evict) {

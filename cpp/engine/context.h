@@ -48,6 +48,7 @@ public:
     void describe(ggml_paged_engine_info & info) const;
 
 private:
+    void set_up_snapshots(const ggml_paged_engine_params & params);
     void set_up_swap(const ggml_paged_engine_params & params);
 
     std::string size_warning_;

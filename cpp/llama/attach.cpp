@@ -53,7 +53,7 @@ const char * why_not_exact(const llama_context & context) {
     return nullptr;
 }
 
-KvBlocks kv_blocks_of(const llama_kv_cache & cache, int32_t block_size) {
+KvBlocks kv_blocks_of(const llama_kv_cache & cache, int32_t block_size, bool has_m_rope) {
     std::vector<ggml_tensor *> by_rows;
     std::vector<ggml_tensor *> by_columns;
     for (const auto & layer : Access::layers(cache)) {
@@ -67,7 +67,7 @@ KvBlocks kv_blocks_of(const llama_kv_cache & cache, int32_t block_size) {
             by_rows.push_back(layer.v);
         }
     }
-    return {std::move(by_rows), std::move(by_columns), block_size};
+    return {std::move(by_rows), std::move(by_columns), block_size, has_m_rope ? cache.get_size() : 0};
 }
 
 std::shared_ptr<CellTables> add_pool(llama_context & context, const llama_kv_cache & cache, const Options & options) {
@@ -76,11 +76,9 @@ std::shared_ptr<CellTables> add_pool(llama_context & context, const llama_kv_cac
     const llama_hparams & hparams = context.get_model().hparams;
     const int64_t max_blocks = window.slides() ? INT32_MAX : ceil_div(options.max_cells, options.block_size);
     const auto blocks = static_cast<int32_t>(std::min<int64_t>(cells.size() / options.block_size, max_blocks));
-    // Sequences can share blocks only if these cells are all that the context keeps of a sequence.
-    const bool can_share = &cache == context.get_memory() && !window.slides() && !Access::transposes_v(cache) &&
-                           !Access::layers(cache).empty() && hparams.causal_attn && hparams.n_pos_per_embd() == 1;
-    cells.paged = std::make_shared<CellTables>(context, cells, blocks, kv_blocks_of(cache, options.block_size), window,
-                                               can_share);
+    KvBlocks content = kv_blocks_of(cache, options.block_size, hparams.n_pos_per_embd() > 1);
+    cells.paged = std::make_shared<CellTables>(context, cells, blocks, std::move(content), window,
+                                               !window.slides() && is_causal(context));
     return cells.paged;
 }
 

@@ -7,6 +7,7 @@
 
 #include <llama-context.h>
 #include <llama-memory.h>
+#include <llama-model.h>
 
 #include <cstdlib>
 #include <sstream>
@@ -50,10 +51,6 @@ std::shared_ptr<Tables> PagedContext::tables() const {
 
 const KvBlocks * PagedContext::content() const {
     return tables() ? &pools_[0]->content() : nullptr;
-}
-
-CellTables * PagedContext::shareable_tables() const {
-    return has_pools() && pools_[0]->can_share() ? pools_[0].get() : nullptr;
 }
 
 const CellTables * PagedContext::tables_of(const ggml_tensor * keys) const {
@@ -125,6 +122,10 @@ std::string PagedContext::describe() const {
     }
     text << (is_exact() ? "; exact, with " + exact_graphs_->describe() : matmul_->describe());
     return text.str();
+}
+
+bool is_causal(const llama_context & context) {
+    return context.get_model().hparams.causal_attn && context.get_cparams().causal_attn;
 }
 
 int64_t memory_bytes(const llama_context & context) {

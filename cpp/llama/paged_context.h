@@ -34,13 +34,12 @@ public:
     std::shared_ptr<Tables> tables() const;
     const KvBlocks * content() const;
 
-    // Returns the full-attention pool's tables if sequences can share its blocks, or else null.
-    CellTables * shareable_tables() const;
-
     // Returns the tables of the pool that this K tensor belongs to, or null if it belongs to no pool.
     const CellTables * tables_of(const ggml_tensor * keys) const;
 
     bool has_pools() const { return !pools_.empty(); }
+    const std::vector<std::shared_ptr<CellTables>> & pools() const { return pools_; }
+    const std::string & why_no_pool() const { return why_no_pool_; }
 
     // Throws if a pool disagrees with llama.cpp's cells.
     void check() const;
@@ -92,6 +91,9 @@ private:
     std::map<ggml_backend_dev_t, Gpu> gpus_;
     int64_t op_runs_ = 0;
 };
+
+// True if no token attends to a later token.
+bool is_causal(const llama_context & context);
 
 // Returns the size of the context's KV cache, together with any recurrent state.
 GGML_PAGED_API int64_t memory_bytes(const llama_context & context);

@@ -1,21 +1,16 @@
 // The interface between the scheduling policy and the KV cache.
 #pragma once
 
-#include "cpp/cache/tables.h"
+#include "cpp/cache/coordinator.h"
 #include "cpp/scheduler/request.h"
-
-#include <optional>
 
 namespace ggml_paged {
 
 // A start describes how a waiting request would be admitted now: what KV it could reuse, and what it would need.
-struct Start {
-    int32_t tokens = 0;             // leading tokens whose KV can be reused
-    std::optional<int32_t> fork_of; // the sequence that has that KV, if it does not come from the prefix cache
-    int64_t blocks = 0;             // free or cached blocks that it takes to hold all of the request's tokens
-    bool shares = false;            // The request could reuse blocks that a running request computes.
-    bool waits = false;             // The request should wait, because another is about to compute more of its tokens.
-    bool has_sequence = true;       // A sequence id is free for the request.
+struct Start : Hit {
+    bool shares = false;      // The request could reuse blocks that a running request computes.
+    bool waits = false;       // The request should wait, because another is about to compute more of its tokens.
+    bool has_sequence = true; // A sequence id is free for the request.
 };
 
 // The Planner sees the requests' KV only through this interface. SequenceManager implements it for the C API and the
@@ -50,12 +45,8 @@ public:
     virtual bool evict_kept_request() = 0;
 };
 
-// Returns the start that reuses the longest prefix in the prefix cache.
-GGML_PAGED_API Start start_from_index(const Tables & tables, const Request & request);
-
-// Changes `start` to fork the first `tokens` of `sequence`, if that reuses more. Unlike the prefix cache, a fork also
-// reuses the tokens of a partly filled block.
-GGML_PAGED_API void consider_fork(const Tables & tables, const Request & request, int32_t sequence, int32_t tokens,
-                                  Start & start);
+// Returns the start that reuses the longest prefix in the index, of at most `max_tokens`.
+GGML_PAGED_API Start start_from_index(const Coordinator & cache, const Request & request,
+                                      int32_t max_tokens = INT32_MAX);
 
 } // namespace ggml_paged

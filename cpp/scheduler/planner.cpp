@@ -63,6 +63,7 @@ void Planner::begin_step() {
     prefilling_.clear();
     tokens_left_ = batch_tokens_;
     promised_blocks_ = 0;
+    reserved_blocks_ = 0;
 }
 
 void Planner::preempt_for_priority() {
@@ -131,22 +132,24 @@ void Planner::admit_waiting() {
     }
 }
 
-// True if a running request is about to compute this request's next block, so that waiting saves the work.
+// Returns how many tokens, in whole blocks, a waiting request could reuse once a running request has computed them.
+int32_t Planner::shared_tokens(const Request & waiting, const Request & running) const {
+    return std::min(waiting.prefix.common_length(running.prefix), waiting.length() - 1) / block_size_ * block_size_;
+}
+
+// True if a running request is about to compute more of this request's blocks, so that waiting saves the work.
 bool Planner::should_wait_for_prefix(const Request & request, const Start & start) const {
-    const int32_t block_end = (start.tokens / block_size_ + 1) * block_size_;
-    const auto computes_the_block = [&](const Request * other) {
-        return other->computed < block_end && request.prefix.common_length(other->prefix) >= block_end;
+    const auto computes_more = [&](const Request * other) {
+        return shared_tokens(request, *other) > std::max(start.tokens, other->computed);
     };
-    return start.shares && block_end < request.length() &&
-           std::any_of(prefilling_.begin(), prefilling_.end(), computes_the_block);
+    return start.shares && std::any_of(prefilling_.begin(), prefilling_.end(), computes_more);
 }
 
 // The whole prompt must fit, even though a step may compute only a chunk of it, because preempting a prefill half way
-// would waste its work. Running prompts need no reserve: an unfinished prompt uses up the token budget, and then
-// nothing is admitted. The watermark leaves blocks for the running requests to grow into.
+// would waste its work. The watermark leaves blocks for the running requests to grow into.
 bool Planner::can_admit(const Start & start) const {
     const int32_t watermark = running_.empty() ? 0 : watermark_blocks_;
-    return start.has_sequence && start.blocks + watermark <= spare_blocks();
+    return start.has_sequence && start.blocks + watermark + reserved_blocks_ <= spare_blocks();
 }
 
 // Starts the request and grants its first chunk. Returns false if the request had to go back to waiting.
@@ -163,13 +166,41 @@ bool Planner::admit(Request & request, const Start & start) {
     return true;
 }
 
+// Returns the next point at which the request takes a snapshot, or INT32_MAX if it takes no more.
+int32_t Planner::next_snapshot(const Request & request) const {
+    const std::vector<int32_t> & points = request.snapshot_points;
+    const auto planned = std::upper_bound(points.begin(), points.end(), request.computed);
+    int32_t next = planned != points.end() ? *planned : INT32_MAX;
+    if (request.snapshots_branches && request.computed < request.prompt_length) {
+        auto entry = waiting_.begin();
+        for (int32_t seen = 0; entry != waiting_.end() && seen < max_skipped; ++entry, ++seen) {
+            const int32_t branch = shared_tokens(entry->second, request);
+            if (branch > request.computed && branch <= request.prompt_length && !request.prefix.splits_input(branch)) {
+                next = std::min(next, branch);
+            }
+        }
+    }
+    return next;
+}
+
+// A chunk holds at most one run of images, which comes first and is computed whole, whatever the budget.
+int32_t Planner::next_chunk(const Request & request) const {
+    if (!request.can_split) {
+        return request.uncomputed();
+    }
+    const int32_t limit = std::min(tokens_left_, next_snapshot(request) - request.computed);
+    const int32_t images = request.prefix.input_tokens_at(request.computed);
+    return std::max(images, std::min(limit, request.prefix.next_input(request.computed + images) - request.computed));
+}
+
 bool Planner::next_chunk_fits(const Request & request) const {
-    return kv_.blocks_for(request, std::min(request.uncomputed(), tokens_left_)) <= spare_blocks();
+    return kv_.blocks_for(request, next_chunk(request)) <= spare_blocks();
 }
 
 // Adds the request's next chunk to the step, and sets aside its tokens and blocks.
 void Planner::grant(Request & request) {
-    const int32_t tokens = std::min(request.uncomputed(), tokens_left_);
+    const int32_t tokens = next_chunk(request);
+    request.next_snapshot = next_snapshot(request);
     const int32_t drafts = drafts_that_fit(request);
     grants_.push_back({&request, tokens, drafts});
     if (request.computed < request.prompt_length && request.computed / block_size_ < request.length() / block_size_) {
@@ -177,6 +208,11 @@ void Planner::grant(Request & request) {
     }
     promised_blocks_ += kv_.blocks_for(request, tokens + drafts);
     tokens_left_ -= tokens + drafts;
+
+    // A prompt that leaves none of the budget needs no reserve, because nothing more is admitted.
+    if (tokens < request.uncomputed() && tokens_left_ > 0) {
+        reserved_blocks_ += kv_.blocks_for(request, request.uncomputed()) - kv_.blocks_for(request, tokens);
+    }
 }
 
 // Draft tokens must never cause a preemption, so they leave one token and one block for each running request that has

@@ -74,6 +74,9 @@ private:
     bool first_waiting_should_preempt() const;
     bool should_wait_for_prefix(const Request & request, const Start & start) const;
     bool can_admit(const Start & start) const;
+    int32_t shared_tokens(const Request & waiting, const Request & running) const;
+    int32_t next_snapshot(const Request & request) const;
+    int32_t next_chunk(const Request & request) const;
     bool next_chunk_fits(const Request & request) const;
     int32_t drafts_that_fit(const Request & request) const;
     int64_t spare_blocks() const { return kv_.available_blocks() - promised_blocks_; }
@@ -97,6 +100,7 @@ private:
     std::vector<const Request *> prefilling_; // granted requests in prefill that have a whole block yet to complete
     int32_t tokens_left_ = 0;
     int64_t promised_blocks_ = 0;
+    int64_t reserved_blocks_ = 0; // what the granted prompts will need in later steps
 };
 
 } // namespace ggml_paged

@@ -50,6 +50,17 @@ struct Request {
     bool share = true;         // If false, only this request can reuse its cached blocks, after a preemption.
     bool stops_at_max = false; // Scheduler::stop_after has set max_tokens, so reaching it counts as a stop.
 
+    // False if the prompt must be computed in one step, as for a pooled embedding.
+    bool can_split = true;
+
+    // Where the first and the last message of the user start, if the prompt is a chat.
+    std::vector<int32_t> message_starts;
+
+    // A chunk ends at each of these points, so that a snapshot can be taken there. See snapshot_points.h.
+    std::vector<int32_t> snapshot_points;
+    bool snapshots_branches = false; // A chunk also ends where a waiting request's prompt branches off.
+    int32_t next_snapshot = 0;       // The planner sets this to the first point that a step's chunk may reach.
+
     Rank rank{};
     State state = State::waiting;
     int32_t sequence = 0;             // valid while the request runs

@@ -67,7 +67,7 @@ void Scheduler::abort(int64_t id) {
     Request & request = find(id);
     purge_if_private(request);
     if (request.is_running()) {
-        sequences_.stop(request);
+        sequences_.drop(request);
     }
     by_id_.erase(id);
     if (request.state == State::finished) {
@@ -81,7 +81,7 @@ void Scheduler::set_draft(int64_t id, const int32_t * tokens, int32_t count) {
     require_step(false, "set a draft");
     require_array(tokens, count, "the draft");
     Request & request = find(id);
-    if (tables_->can_share() && request.state != State::finished) {
+    if (sequences_.can_roll_back() && request.state != State::finished) {
         std::vector<int32_t> draft_chunk = {request.prefix.tokens.back()};
         draft_chunk.insert(draft_chunk.end(), tokens,
                            tokens + std::min(count, request.max_tokens - request.generated() - 1));
@@ -160,10 +160,7 @@ void Scheduler::advance(Request & request, const ggml_paged_chunk & chunk, const
     if (request.computed < chunk.position + chunk.length) {
         tables_->truncate(request.sequence, request.computed);
     }
-    const int32_t block_size = tables_->pool().block_size();
-    if (sequences_.shares() && chunk.position / block_size < request.computed / block_size) {
-        try_or_skip([&] { tables_->prefixes().publish(request.sequence, request.prefix, request.computed); });
-    }
+    sequences_.publish(request, chunk.position);
     tables_->slide(request.sequence);
     if (chunk.samples && request.is_done()) {
         finish(request);
@@ -230,6 +227,7 @@ void Scheduler::check_commit(const int32_t * sampled, int32_t count) const {
 
 void Scheduler::cancel_step() {
     require_step(true, "cancel a step");
+    sequences_.distrust_state();
     while (!planner_.running().empty()) {
         planner_.preempt_last();
     }

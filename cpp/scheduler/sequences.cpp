@@ -1,6 +1,7 @@
 #include "cpp/scheduler/sequences.h"
 
 #include "cpp/common/error.h"
+#include "cpp/scheduler/snapshot_points.h"
 
 #include <algorithm>
 #include <functional>
@@ -10,8 +11,8 @@ namespace ggml_paged {
 
 SequenceManager::SequenceManager(Tables & tables, const RequestsById & requests,
                                  const ggml_paged_scheduler_params & params)
-    : tables_(tables), requests_(requests), batch_tokens_(params.batch_tokens),
-      shares_(params.prefix_cache && tables.can_share()) {}
+    : tables_(tables), cache_(tables), requests_(requests), batch_tokens_(params.batch_tokens),
+      shares_(params.prefix_cache && cache_.can_share()) {}
 
 SequenceManager::~SequenceManager() {
     for (const auto & [id, kept] : kept_) {
@@ -35,10 +36,10 @@ int32_t SequenceManager::drafts_of(const Request & request) const {
 Start SequenceManager::find_start(const Request & request) const {
     Start start;
     if (shares_ && !(free_sequences_.empty() && kept_.empty())) {
-        start = start_from_index(tables_, request);
+        start = start_from_index(cache_, request);
         consider_parent(request, start);
     }
-    if (!shares_ || tables_.window() > 0) {
+    if (!shares_ || !tables_.can_share() || tables_.window() > 0) {
         start.blocks = tables_.most_blocks_held(request.length(), batch_tokens_);
     }
     start.has_sequence = !free_sequences_.empty();
@@ -50,7 +51,7 @@ Start SequenceManager::find_start(const Request & request) const {
 void SequenceManager::consider_parent(const Request & request, Start & start) const {
     const auto consider = [&](const Prefix & prefix, int32_t sequence, int32_t computed) {
         const int32_t common = std::min(request.prefix.common_length(prefix), request.length() - 1);
-        consider_fork(tables_, request, sequence, std::min(common, computed), start);
+        cache_.consider_fork(request.prefix, sequence, std::min(common, computed), start);
         return common;
     };
     if (const auto kept = kept_.find(request.parent); kept != kept_.end()) {
@@ -64,18 +65,36 @@ void SequenceManager::consider_parent(const Request & request, Start & start) co
 
 void SequenceManager::start(Request & request, const Start & start) {
     const int32_t sequence = free_sequences_.front();
-    if (start.fork_of) {
-        tables_.fork(*start.fork_of, sequence, start.tokens);
-    } else if (start.tokens > 0) {
-        tables_.prefixes().attach(sequence, request.prefix, start.tokens / tables_.pool().block_size());
-    }
+    request.computed = shares_ ? cache_.resume(sequence, request.prefix, start) : 0;
     request.sequence = sequence;
-    request.computed = tables_.length(sequence);
+    trusts_state_ = true;
+    if (shares_ && request.share) {
+        try_or_skip([&] { choose_snapshot_points(cache_, start, request); });
+    }
     std::pop_heap(free_sequences_.begin(), free_sequences_.end(), std::greater<>());
     free_sequences_.pop_back();
 }
 
+void SequenceManager::publish(const Request & request, int32_t before) noexcept {
+    if (shares_ && before / cache_.block_size() < request.computed / cache_.block_size()) {
+        try_or_skip([&] { cache_.publish(request.sequence, request.prefix, request.computed); });
+    }
+    if (request.computed == request.next_snapshot) {
+        cache_.take_snapshot(request.sequence, request.prefix);
+    }
+}
+
+void SequenceManager::stop(Request & request) {
+    if (shares_ && trusts_state_) {
+        cache_.take_snapshot(request.sequence, request.prefix);
+    }
+    release(request.sequence);
+}
+
 void SequenceManager::keep_or_release(const Request & request) {
+    if (shares_ && request.share) {
+        cache_.take_snapshot(request.sequence, request.prefix);
+    }
     const auto keep = [&] { kept_.emplace(request.id(), Kept{request.prefix, request.sequence, request.computed}); };
     if (!request.keep || !shares_ || !try_or_skip(keep)) {
         release(request.sequence);

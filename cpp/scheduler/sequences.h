@@ -22,8 +22,18 @@ public:
     // Takes charge of the sequences from 0 to `count - 1`.
     void add_sequences(int32_t count);
 
-    // True if requests may share KV, through the prefix cache and through forks.
-    bool shares() const { return shares_; }
+    // True if a request's last tokens can be rolled back, as rejected drafts must be.
+    bool can_roll_back() const { return tables_.can_share() && !cache_.has_state(); }
+
+    // Shares what a running request has computed since it had `before` tokens, and takes any snapshot that is due.
+    void publish(const Request & request, int32_t before) noexcept;
+
+    // Releases a running request's sequence, and takes no snapshot of it.
+    void drop(const Request & request) { release(request.sequence); }
+
+    // Call this if a step has failed, and may have left the running requests' state half changed. They are then
+    // preempted without snapshots, until the next request starts.
+    void distrust_state() { trusts_state_ = false; }
 
     // Releases the sequence of a finished request, or keeps its KV if the request asked for that.
     void keep_or_release(const Request & request);
@@ -36,7 +46,7 @@ public:
     int32_t drafts_of(const Request & request) const override;
     Start find_start(const Request & request) const override;
     void start(Request & request, const Start & start) override;
-    void stop(Request & request) override { release(request.sequence); }
+    void stop(Request & request) override;
     bool evict_kept_request() override;
 
 private:
@@ -50,9 +60,11 @@ private:
     void release(int32_t sequence);
 
     Tables & tables_;
+    Coordinator cache_;
     const RequestsById & requests_;
     int32_t batch_tokens_;
     bool shares_;
+    bool trusts_state_ = true;
     std::map<int64_t, Kept> kept_;        // by request id
     std::vector<int32_t> free_sequences_; // a min-heap
 };

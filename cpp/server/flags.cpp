@@ -47,6 +47,12 @@ std::vector<common_arg> server_options() {
             "--cache-ram, but at most half of the memory that the pool leaves)",
             [](common_params & params, int value) { params.paged.swap_mib = require_within(0, INT32_MAX, value); })
             .set_env("LLAMA_ARG_KV_SWAP"),
+        common_arg(
+            {"--kv-snapshots"}, "N",
+            "with --kv-paged, MiB of host memory for snapshots of sliding-window and recurrent state, which take the "
+            "place of --ctx-checkpoints (default: half of --kv-swap)",
+            [](common_params & params, int value) { params.paged.snapshot_mib = require_within(0, INT32_MAX, value); })
+            .set_env("LLAMA_ARG_KV_SNAPSHOTS"),
         common_arg({"--kv-store"}, "PATH",
                    "with --kv-paged, a folder that keeps the prefix cache from one run to the next (default: none)",
                    [](common_params & params, const std::string & value) { params.paged.store = value; })

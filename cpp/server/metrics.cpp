@@ -46,6 +46,9 @@ std::string as_metrics(const ServerStats & s) {
     add("recomputed_tokens_total", s.recomputed_tokens, "Tokens computed again for an answer that had been preempted");
     add("swap_bytes", s.swap_bytes, "KV in host memory");
     add("store_bytes", s.store_bytes, "KV in the prefix store");
+    add("snapshots", s.snapshots, "Snapshots of sliding-window and recurrent state in host memory");
+    add("snapshot_bytes", s.snapshot_bytes, "The size of those snapshots");
+    add("snapshot_budget_bytes", s.snapshot_budget_bytes, "The most that they may take");
     add("swapped_out_bytes_total", s.swapped_out_bytes, "KV copied out of the pool");
     add("swapped_in_bytes_total", s.swapped_in_bytes, "KV copied back");
     add("op_runs_total", s.op_runs, "Runs of the paged attention op");

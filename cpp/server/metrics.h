@@ -23,6 +23,9 @@ struct ServerStats {
     int64_t cached_tokens = 0;
     int64_t swap_bytes = 0;
     int64_t store_bytes = 0;
+    int64_t snapshots = 0;
+    int64_t snapshot_bytes = 0;
+    int64_t snapshot_budget_bytes = 0;
     int64_t swapped_out_bytes = 0;
     int64_t swapped_in_bytes = 0;
     int64_t op_runs = 0;

@@ -9,7 +9,8 @@ namespace ggml_paged {
 // The values of llama-server's --kv-* flags.
 struct ServerOptions {
     float watermark = 0.01F;
-    int32_t swap_mib = -1; // With -1 the size follows from --cache-ram and the available memory.
+    int32_t swap_mib = -1;     // With -1 the size follows from --cache-ram and the available memory.
+    int32_t snapshot_mib = -1; // With -1 the snapshots take a share of that size.
     std::string store;
     int32_t store_mib = 8192;
     int32_t queue = 1000;

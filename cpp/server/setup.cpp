@@ -3,11 +3,9 @@
 
 #include "cpp/llama/fingerprint.h"
 #include "cpp/llama/options.h"
-#include "cpp/server/tasks.h"
 
 #include <common.h>
 
-#include <algorithm>
 #include <sstream>
 
 namespace ggml_paged {
@@ -39,6 +37,10 @@ std::string kv_settings(const common_params & params) {
             write_value(text, entry);
         }
     }
+    if (!params.mmproj.path.empty()) {
+        text << " projector " << fingerprint_of(params.mmproj.path) << ' ' << params.image_min_tokens << ' '
+             << params.image_max_tokens;
+    }
     return text.str();
 }
 
@@ -56,7 +58,8 @@ std::string model_id(const common_params & params, const llama_context & context
 
 } // namespace
 
-ServerSetup setup_of(const common_params & params, const llama_context & context, bool has_other_inputs) {
+ServerSetup setup_of(const common_params & params, const llama_context & context, bool has_projector,
+                     bool makes_decisions) {
     ServerSetup setup;
     setup.options = params.paged;
     setup.cache_ram_mib = params.cache_ram_mib;
@@ -65,8 +68,8 @@ ServerSetup setup_of(const common_params & params, const llama_context & context
     setup.reports_metrics = params.endpoint_metrics;
     setup.swa_full = params.swa_full;
     setup.exact = default_options().exact;
-    setup.only_text = !has_other_inputs && !params.embedding && params.n_cache_reuse == 0 &&
-                      std::none_of(params.lora_adapters.begin(), params.lora_adapters.end(), is_activated_lora);
+    setup.has_projector = has_projector;
+    setup.makes_decisions = makes_decisions;
     setup.model_id = params.paged.store.empty() ? "" : model_id(params, context, setup.exact);
     return setup;
 }

@@ -16,15 +16,14 @@ struct ServerSetup {
     bool reports_metrics = false; // --metrics
     bool swa_full = false;        // --swa-full
     bool exact = false;           // --kv-exact
-
-    // True if every slot's KV follows from its tokens and its Scope alone, which the prefix index requires.
-    bool only_text = false;
+    bool has_projector = false;   // --mmproj
+    bool makes_decisions = false; // The model serves /v1/systemone.
 
     // The key that binds the store's files to this model. It is empty if there is no store.
     std::string model_id;
 };
 
-// `has_other_inputs` says that the server can feed the model more than tokens, such as images.
-ServerSetup setup_of(const common_params & params, const llama_context & context, bool has_other_inputs);
+ServerSetup setup_of(const common_params & params, const llama_context & context, bool has_projector,
+                     bool makes_decisions);
 
 } // namespace ggml_paged

@@ -4,8 +4,8 @@
 #include "cpp/llama/options.h"
 #include "cpp/llama/paged_context.h"
 #include "cpp/scheduler/planner.h"
-#include "cpp/server/counted_memory.h"
-#include "cpp/server/indexed_memory.h"
+#include "cpp/server/memory/indexed_memory.h"
+#include "cpp/server/memory/stock_memory.h"
 
 #include <algorithm>
 
@@ -15,22 +15,19 @@ namespace {
 using Phase = Slots::Phase;
 
 std::unique_ptr<SlotMemory> memory_for(Slots & slots, const ServerSetup & setup) {
-    const PagedContext * paged = PagedContext::of(*slots.contexts()[0]);
-    CellTables * tables = paged != nullptr ? paged->shareable_tables() : nullptr;
-    if (tables != nullptr && setup.only_text && slots.contexts().size() == 1) {
-        return std::make_unique<IndexedMemory>(slots, setup, *tables);
+    if (const char * reason = why_not_indexed(slots, setup)) {
+        return std::make_unique<StockMemory>(slots, setup, default_options().block_size, reason);
     }
-    return std::make_unique<CountedMemory>(slots, setup, default_options().block_size);
+    return std::make_unique<IndexedMemory>(slots, setup, default_options().block_size);
 }
 
 } // namespace
 
-Prefix prefix_in(const Scope & scope, bool is_restored) {
-    if (!scope.shares) {
-        return {{}, private_scope(), {}, false};
-    }
+Prefix in_scope(Prefix prefix, const Scope & scope, bool is_restored) {
     const std::string name = scope.adapters + (scope.salt.empty() ? "" : "/" + scope.salt);
-    return {{}, is_restored ? "restored " + name : name, {}, !is_restored};
+    prefix.scope = !scope.shares ? private_scope() : is_restored ? "restored " + name : name;
+    prefix.storable = scope.shares && !is_restored;
+    return prefix;
 }
 
 SlotScheduler::SlotScheduler(Slots & slots, const ServerSetup & setup)
@@ -104,13 +101,17 @@ void SlotScheduler::begin(int32_t slot, const Slots::Status & status) {
 void SlotScheduler::add_request(int32_t slot, const Slots::Status & status) {
     is_unplanned_[slot] = false;
     SlotTask task = slots_.task(slot);
-    if (task.prompt.empty()) {
+    if (task.prompt.tokens.empty()) {
         return;
     }
     SlotState & state = memory_->state(slot);
+    state.max_reuse = task.max_reuse;
+    state.min_shifted_run = task.min_shifted_run;
+    state.owns_cells = false;
     Request request;
-    request.prefix = prefix_in(state.scope, false);
-    request.prefix.tokens = std::move(task.prompt);
+    request.prefix = in_scope(std::move(task.prompt), state.scope, false);
+    request.message_starts = std::move(task.message_starts);
+    request.can_split = slots_.can_split(slot);
     request.prompt_length = request.length();
     request.priority = task.options.priority;
     request.rank = {task.options.arrival, status.task};
@@ -123,13 +124,19 @@ void SlotScheduler::add_request(int32_t slot, const Slots::Status & status) {
     memory_->on_start(slot);
 }
 
+// The tokens that were not computed at the last update are read again, because they may have stood for drafts.
+//
 // After a context shift the request's token ids are stale. That is harmless, because only their count is used from then
 // on.
 void SlotScheduler::append_new_tokens(Request & request, const Slots::Status & status) {
     std::vector<int32_t> & tokens = request.prefix.tokens;
     const int32_t length = status.kv_tokens + status.pending_tokens;
-    if (status.phase == Phase::decode && length < request.length()) {
-        tokens.resize(length);
+    if (status.phase == Phase::started) {
+        return;
+    }
+    const int32_t settled = std::max(request.computed, request.prompt_length);
+    if (status.phase == Phase::decode || length >= settled) {
+        tokens.resize(std::min({request.length(), settled, length}));
     }
     while (request.length() < length) {
         tokens.push_back(slots_.token(request.sequence, request.length()));
@@ -158,8 +165,8 @@ void SlotScheduler::end(int32_t slot, const Slots::Status & status) {
 // its own, in blocks that the planner has counted.
 void SlotScheduler::before_shift(int32_t slot) {
     SlotState & state = memory_->state(slot);
-    if (std::exchange(state.origin, SlotState::Origin::shifted) != SlotState::Origin::shifted &&
-        !memory_->counts_shared_cells_twice()) {
+    const bool was_altered = std::exchange(state.origin, SlotState::Origin::altered) == SlotState::Origin::altered;
+    if (!(was_altered && state.owns_cells) && !memory_->counts_shared_cells_twice()) {
         planner_->requeue(*state.request);
     }
 }
@@ -181,13 +188,15 @@ void SlotScheduler::before_launch(int32_t slot, const Scope & scope) {
 // which slots those are.
 void SlotScheduler::plan() {
     recomputes_.clear();
+    bool needs_whole_pool = false;
     for (int32_t slot = 0; slot < slots_.count(); ++slot) {
         SlotBudget budget;
         budget.waits = memory_->state(slot).request != nullptr || is_unplanned_[slot];
         slots_.set_budget(slot, budget);
+        needs_whole_pool |= !budget.waits && decodes_by_itself(slot);
     }
     const std::vector<Planner::Grant> & grants = planner_->plan();
-    memory_->evict_until_free(planner_->promised_blocks());
+    memory_->evict_until_free(needs_whole_pool ? memory_->blocks() : planner_->promised_blocks());
     if (grants.empty()) {
         return;
     }
@@ -204,16 +213,24 @@ void SlotScheduler::plan() {
     }
 }
 
+// A speech or realtime task takes blocks without a plan, and the pool never evicts while it places tokens.
+bool SlotScheduler::decodes_by_itself(int32_t slot) const {
+    return memory_->state(slot).task >= 0 && slots_.status(slot).phase > Phase::started;
+}
+
+// An answer that recomputes tokens goes on only in the next step, because the server drafts and takes its checkpoint
+// for a rollback before the batch is computed. The server does not count a prompt's images against its budget.
 void SlotScheduler::grant_budget(Request & request, int32_t tokens, int32_t drafts) {
     const int32_t slot = request.sequence;
     const Slots::Status status = slots_.status(slot);
-    SlotBudget budget{false, slots_.can_split(slot) ? tokens : INT32_MAX, drafts};
+    const int32_t text_tokens = tokens - request.prefix.input_tokens_at(request.computed);
+    SlotBudget budget{false, request.can_split ? text_tokens : INT32_MAX, drafts};
     if (status.phase == Phase::decode) {
         if (const int32_t behind = std::min(status.kv_tokens - request.computed, tokens); behind > 0) {
             recomputes_.push_back({slot, request.computed, behind});
             recomputed_tokens_ += behind;
         }
-        budget.waits = tokens < request.uncomputed();
+        budget.waits = tokens < request.uncomputed() || request.computed < status.kv_tokens;
     }
     slots_.set_budget(slot, budget);
 }

@@ -15,9 +15,9 @@ class Planner;
 class SlotMemory;
 struct Request;
 
-// Returns an empty prefix in the part of the index that belongs to `scope`. A private request gets a part of its own,
+// Returns the prefix in the part of the index that belongs to `scope`. A private request gets a part of its own,
 // and KV that was restored from a file is kept apart from computed KV. Neither of those reaches the store.
-Prefix prefix_in(const Scope & scope, bool is_restored);
+Prefix in_scope(Prefix prefix, const Scope & scope, bool is_restored);
 
 class GGML_PAGED_API SlotScheduler {
 public:
@@ -72,6 +72,7 @@ private:
     void append_new_tokens(Request & request, const Slots::Status & status);
     void end(int32_t slot, const Slots::Status & status);
     void before_shift(int32_t slot);
+    bool decodes_by_itself(int32_t slot) const;
     void grant_budget(Request & request, int32_t tokens, int32_t drafts);
 
     Slots & slots_;

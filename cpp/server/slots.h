@@ -5,6 +5,7 @@
 #include "cpp/server/metrics.h"
 #include "cpp/server/tasks.h"
 
+#include <array>
 #include <functional>
 
 struct llama_context;
@@ -35,6 +36,7 @@ public:
         int32_t min_position;
         int32_t max_position;
         int64_t tokens;
+        std::array<std::pair<const uint8_t *, size_t>, 2> states; // [context]: the saved bytes, and their number
     };
 
     struct PromptCounts {
@@ -51,6 +53,13 @@ public:
 
     // Returns the model's context, and then the draft model's if there is one.
     virtual std::vector<llama_context *> contexts() const = 0;
+
+    // True if the server drafts tokens, with or without a draft model.
+    virtual bool speculates() const = 0;
+
+    // Makes the server trust that a slot can resume after whatever tokens set_kv_tokens gives it. The server goes on
+    // taking checkpoints only if `keeps_checkpoints`, and never loads one by itself.
+    virtual void take_over_reuse(bool keeps_checkpoints) = 0;
 
     // These functions handle tasks that have no slot yet.
 
@@ -77,8 +86,15 @@ public:
     // Returns the position that follows the slot's first `tokens`. With images under M-RoPE the two numbers differ.
     virtual int32_t position_after(int32_t slot, int32_t tokens) const = 0;
 
-    // Returns how many of the first tokens that `from` holds have the KV that the prompt of `to` needs.
-    virtual int32_t reusable_prefix(int32_t from, int32_t to) const = 0;
+    // Returns the tokens and images that the slot holds, with no scope.
+    virtual Prefix held(int32_t slot) const = 0;
+
+    // Returns how many of the first tokens that the slot holds have the KV that its prompt needs.
+    virtual int32_t reusable_prefix(int32_t slot) const = 0;
+
+    // A drafter such as MTP keeps a few bytes for each slot, besides its context's memory.
+    virtual std::string drafter_state(int32_t slot) const = 0;
+    virtual void set_drafter_state(int32_t slot, const std::string & bytes) = 0;
 
     virtual int32_t max_drafts(int32_t slot) const = 0;
 
@@ -98,9 +114,6 @@ public:
 
     // Makes the server forget the slot's tokens and checkpoints. The KV cache is not touched.
     virtual void clear(int32_t slot) = 0;
-
-    // Gives `to` all the KV and checkpoints of `from`, and its first `tokens`. The server then keeps what it can use.
-    virtual void copy(int32_t from, int32_t to, int32_t tokens) = 0;
 
     // These end the task of one slot, or of every slot, with an error.
     virtual void fail(int32_t slot, const std::string & message) = 0;

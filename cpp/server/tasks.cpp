@@ -1,8 +1,11 @@
 #include "cpp/server/tasks.h"
 
+#include "cpp/common/sha256.h"
 #include "cpp/llama/fingerprint.h"
+#include "cpp/scheduler/request.h"
 
 #include <server-task.h>
+#include <speculative.h>
 
 // Newer trees define server_prompt_cache here.
 #if __has_include(<server-slot-sched.h>)
@@ -33,6 +36,43 @@ void write_overrides(const PendingTask & task, task_params & params) {
     params.n_cache_reuse = task.allows_cache_reuse ? params.n_cache_reuse : 0;
 }
 
+// The server's id for an input is a hash of its file. An input without an id matches no other.
+ggml_paged_input input_of(const mtmd_input_chunk * chunk, int32_t position) {
+    const std::string id = mtmd_input_chunk_get_id(chunk);
+    const Digest digest =
+        sha256((id.empty() ? private_scope() : id) + " " + std::to_string(mtmd_input_chunk_get_n_tokens(chunk)));
+    ggml_paged_input input{position, {}};
+    std::copy(digest.begin(), digest.end(), input.digest);
+    return input;
+}
+
+// Call these with 0. The overload for `int` wins in a tree that has the field or the function.
+
+template <typename Params>
+auto message_starts_in(const Params & params, int) -> decltype(params.message_spans.spans, std::vector<int32_t>()) {
+    for (const auto & span : params.message_spans.spans) {
+        if (span.role == decltype(span.role)::COMMON_CHAT_ROLE_USER) {
+            return {static_cast<int32_t>(span.pos), params.message_spans.last_user_message_pos()};
+        }
+    }
+    return {};
+}
+
+template <typename Params>
+std::vector<int32_t> message_starts_in(const Params &, long) {
+    return {};
+}
+
+template <typename Tokens>
+auto push_input(Tokens & tokens, const mtmd_input_chunk * chunk, int) -> decltype(tokens.push_back_placeholder(chunk)) {
+    tokens.push_back_placeholder(chunk); // This leaves out the pixels.
+}
+
+template <typename Tokens>
+void push_input(Tokens & tokens, const mtmd_input_chunk * chunk, long) {
+    tokens.push_back(chunk);
+}
+
 } // namespace
 
 AdapterFingerprints fingerprints_of(const Adapters & adapters) {
@@ -41,10 +81,6 @@ AdapterFingerprints fingerprints_of(const Adapters & adapters) {
         fingerprints[adapter.ptr] = fingerprint_of(adapter.path);
     }
     return fingerprints;
-}
-
-bool is_activated_lora(const common_adapter_lora_info & adapter) {
-    return llama_adapter_get_alora_n_invocation_tokens(adapter.ptr) > 0;
 }
 
 PendingTask task_of(const server_task & task) {
@@ -77,25 +113,60 @@ server_task take_original(const PendingTask & task) {
     return original;
 }
 
-// An activated LoRA is left out of the scope, because llama-server itself tracks which tokens that adapter applies to.
+// An activated LoRA is left out of the scope, because it does not apply to the tokens that may be reused. Beside an
+// ordinary adapter, though, llama-server applies it to every token.
 Scope scope_of(const server_task & task, const Adapters & adapters, const AdapterFingerprints & fingerprints) {
     Scope scope{"", task.params.paged.salt, task.params.cache_prompt && !task.need_embd()};
     for (const common_adapter_lora_info & adapter : adapters) {
-        if (adapter.scale != 0 && !is_activated_lora(adapter)) {
+        if (adapter.scale != 0 && !lora_all_alora(adapters)) {
             scope.adapters += adapter_scope(fingerprints.at(adapter.ptr), adapter.scale);
         }
     }
     return scope;
 }
 
-SlotTask slot_task_of(const server_task & task, Scope scope, int32_t max_tokens) {
-    SlotTask result{{}, std::move(scope), task.params.paged, task.id_parent};
-    if (task.n_tokens() <= max_tokens) {
-        for (int32_t i = 0; i < task.n_tokens(); ++i) {
-            result.prompt.push_back(task.tokens[i]);
+Prefix prefix_of(const server_tokens & tokens) {
+    Prefix prefix;
+    prefix.tokens.reserve(tokens.size());
+    while (prefix.tokens.size() < tokens.size()) {
+        const int32_t position = prefix.length();
+        if (tokens[position] != LLAMA_TOKEN_NULL) {
+            prefix.tokens.push_back(tokens[position]);
+            continue;
+        }
+        const mtmd_input_chunk * chunk = tokens.find_chunk(position).get();
+        prefix.tokens.resize(position + mtmd_input_chunk_get_n_tokens(chunk), LLAMA_TOKEN_NULL);
+        prefix.inputs.push_back(input_of(chunk, position));
+        prefix.input_ends.push_back(prefix.length());
+    }
+    return prefix;
+}
+
+void set_held_tokens(server_tokens & held, const server_tokens & prompt, int32_t count) {
+    held.keep_first(std::min<size_t>(held.get_common_prefix(prompt), count));
+    while (held.size() < static_cast<size_t>(count)) {
+        if (prompt[held.size()] == LLAMA_TOKEN_NULL) {
+            push_input(held, prompt.find_chunk(held.size()).get(), 0);
+        } else {
+            held.push_back(prompt[held.size()]);
         }
     }
+}
+
+// The server applies an activated LoRA from the token before its invocation.
+SlotTask slot_task_of(const server_task & task, Scope scope, int32_t max_tokens, int32_t adapter_start) {
+    SlotTask result{task.n_tokens() <= max_tokens ? prefix_of(task.tokens) : Prefix(), std::move(scope),
+                    task.params.paged, task.id_parent};
+    result.message_starts = message_starts_in(task.params, 0);
+    result.max_reuse = adapter_start >= 0 ? std::max(0, adapter_start - 1) : INT32_MAX;
+    result.min_shifted_run = task.tokens.has_mtmd || adapter_start >= 0 ? 0 : task.params.n_cache_reuse;
     return result;
+}
+
+std::string state_of(common_speculative * drafter, int32_t slot) {
+    std::vector<uint8_t> bytes;
+    common_speculative_get_state(drafter, slot, bytes);
+    return {bytes.begin(), bytes.end()};
 }
 
 std::vector<CachedPrompt> cached_prompts_in(const server_prompt_cache * cache, const server_task & task) {

@@ -1,6 +1,7 @@
 // llama-server's tasks as the policy sees them, and the translation from the server's own type.
 #pragma once
 
+#include "cpp/cache/prefix/prefix.h"
 #include "cpp/server/options.h"
 
 #include <map>
@@ -9,9 +10,11 @@
 #include <vector>
 
 struct common_adapter_lora_info;
+struct common_speculative;
 struct llama_adapter_lora;
 struct server_prompt_cache;
 struct server_task;
+struct server_tokens;
 
 namespace ggml_paged {
 
@@ -58,11 +61,20 @@ struct PendingTask {
 // A task that has a slot.
 struct SlotTask {
     // The prompt is empty for a task that is not ours to schedule: the server is about to refuse it, or the task calls
-    // llama_decode by itself.
-    std::vector<int32_t> prompt;
+    // llama_decode by itself. The prompt has no scope yet.
+    Prefix prompt;
     Scope scope;
     RequestOptions options;
     int parent = -1; // With n > 1, this is the id of the task whose prompt is copied.
+
+    // Where the first and the last message of the user start, if the prompt is a chat.
+    std::vector<int32_t> message_starts = {};
+
+    // A task that invokes an activated LoRA may reuse only the tokens before the adapter applies.
+    int32_t max_reuse = INT32_MAX;
+
+    // This is the task's --cache-reuse, or 0 where the server ignores that.
+    int32_t min_shifted_run = 0;
 };
 
 // An entry of the server's own prompt cache (--cache-ram), compared with a task's prompt.
@@ -78,9 +90,6 @@ using AdapterFingerprints = std::map<const llama_adapter_lora *, std::string>;
 
 AdapterFingerprints fingerprints_of(const Adapters & adapters);
 
-// An activated LoRA (aLoRA) applies only from its invocation tokens on.
-bool is_activated_lora(const common_adapter_lora_info & adapter);
-
 // The result has no `original` yet.
 PendingTask task_of(const server_task & task);
 
@@ -90,8 +99,18 @@ server_task take_original(const PendingTask & task);
 // `adapters` have the scales that apply to the task.
 Scope scope_of(const server_task & task, const Adapters & adapters, const AdapterFingerprints & fingerprints);
 
-// The server refuses a prompt of more than `max_tokens`.
-SlotTask slot_task_of(const server_task & task, Scope scope, int32_t max_tokens);
+// An image or a sound becomes an input, whose digest covers its content and its size in tokens.
+Prefix prefix_of(const server_tokens & tokens);
+
+// Makes `held` the first `count` tokens of `prompt`, which must not end inside an image.
+void set_held_tokens(server_tokens & held, const server_tokens & prompt, int32_t count);
+
+// The server refuses a prompt of more than `max_tokens`. `adapter_start` is the position at which the task invokes an
+// activated LoRA (aLoRA), or -1.
+SlotTask slot_task_of(const server_task & task, Scope scope, int32_t max_tokens, int32_t adapter_start);
+
+// Returns what the drafter keeps for a slot. `drafter` may be null.
+std::string state_of(common_speculative * drafter, int32_t slot);
 
 // `cache` is null if the server has none.
 std::vector<CachedPrompt> cached_prompts_in(const server_prompt_cache * cache, const server_task & task);

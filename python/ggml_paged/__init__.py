@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 from ._bindings.attention import attention, kernels
 from ._bindings.cache import Appended, BlockCopy, Cache, CacheStats
-from ._bindings.prefix import Swap, SwapWarning
+from ._bindings.prefix import Snapshots, Swap, SwapWarning
 from ._bindings.scheduler import Chunk, Result, Scheduler, SchedulerStats
 from ._engine.beam import Beam
 from ._engine.engine import Engine
@@ -47,6 +47,7 @@ __all__ = [
     "Scheduler",
     "SchedulerStats",
     "ScoredCompletion",
+    "Snapshots",
     "Swap",
     "SwapWarning",
     "Token",

@@ -1,34 +1,37 @@
 """Tests the prefix store, on made-up tokens."""
 
 import fcntl
+import hashlib
 import os
 import shutil
 import signal
 import stat
+import struct
 from pathlib import Path
 
 import pytest
 
 import ggml_paged
 from runtime import Runtime, run_alone
+from storage import Storage
 from support import python
 
 PROMPT = list(range(70))
 
 
-def serve(store, prompt=PROMPT, **swap):
+def serve(store, prompt=PROMPT, inputs=None, scope="", **swap):
     """Runs one request over the store, saves its blocks, and returns how many prompt tokens had to be computed."""
     runtime = Runtime(8, swap={"store": store} | swap)
-    request = runtime.submit(prompt, 3)
+    request = runtime.submit(prompt, 3, inputs=inputs, scope=scope)
     assert runtime.finish() == {request: run_alone(prompt, 3)}
     runtime.cache.save()
     return runtime.scheduler.stats().prefill_tokens
 
 
-def serve_in_a_new_process(store, before="", **options):
+def serve_in_a_new_process(store, before="", inputs=None, **options):
     """Runs the code in `before`, and then `serve`, in a new process."""
     imports = f"import resource, signal, sys; sys.path.append({str(Path(__file__).parent)!r}); import test_store"
-    return python(f"{imports}\n{before}\nprint(test_store.serve({str(store)!r}))", **options)
+    return python(f"{imports}\n{before}\nprint(test_store.serve({str(store)!r}, inputs={inputs!r}))", **options)
 
 
 def test_a_new_process_computes_only_the_suffix(tmp_path):
@@ -58,15 +61,52 @@ def test_the_store_keeps_to_its_cap_by_evicting_tails_and_leaves_other_files_alo
 
 
 def test_a_save_that_is_cut_short_has_written_the_head_of_the_prefix(tmp_path):
-    """A file holds its whole prefix, so a limit on its size kills the process at the third block."""
-    serve(tmp_path / "whole")
-    size = sorted(path.stat().st_size for path in (tmp_path / "whole").iterdir())[1]
+    """An input makes the third block's file the largest, so a limit on a file's size kills the process there."""
+    inputs = {40: b"an image"}
+    serve(tmp_path / "whole", inputs=inputs)
+    size = min(path.stat().st_size for path in (tmp_path / "whole").iterdir())
     limit = (
         f"resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size})); signal.signal(signal.SIGXFSZ, signal.SIG_DFL)"
     )
-    assert serve_in_a_new_process(tmp_path / "cut", limit, check=False).returncode == -signal.SIGXFSZ
+    assert serve_in_a_new_process(tmp_path / "cut", limit, inputs, check=False).returncode == -signal.SIGXFSZ
     with pytest.warns(ggml_paged.SwapWarning, match="never finished"):
-        assert serve(tmp_path / "cut") == 70 - 32
+        assert serve(tmp_path / "cut", inputs=inputs) == 70 - 32
+
+
+def key_in(path):
+    data = path.read_bytes()
+    _, _, model_bytes, key_bytes, _ = struct.unpack_from("8sIIQQ", data)
+    return data[32 + model_bytes :][:key_bytes]
+
+
+def files_in_order(store):
+    """Follows the chain of digests from the first block."""
+    by_parent, digest = {key_in(path)[:32]: path for path in store.iterdir()}, bytes(32)
+    while digest in by_parent:
+        yield by_parent[digest]
+        digest = hashlib.sha256(key_in(by_parent[digest])).digest()
+
+
+@pytest.mark.parametrize("scope_bytes", [0, 11, 12, 19, 20, 500])
+def test_a_file_names_its_parent_by_sha256_and_holds_its_own_tokens_alone(tmp_path, scope_bytes):
+    """The scopes put the end of the first key on either side of where SHA-256 needs another block of padding."""
+    serve(tmp_path, scope="s" * scope_bytes)
+    assert [len(key_in(path)) for path in files_in_order(tmp_path)] == [108 + scope_bytes, 108, 108, 108]
+
+
+def test_a_block_is_not_used_after_another_prefix_of_the_same_hash(tmp_path):
+    def cache():
+        last_tokens_only = lambda _, key: hash(key[-12:])  # noqa: E731
+        return Storage.with_cache(4, swap={"store": tmp_path}, hash_function=last_tokens_only)
+
+    writer, other = cache(), [99, *PROMPT[1:32]]
+    writer.append(0, PROMPT[:32])
+    writer.cache.publish(0, PROMPT[:32])
+    writer.cache.save()
+    reader = cache()
+    reader.append(0, other[:16])
+    reader.cache.publish(0, other[:16])
+    assert (reader.cache.match([*other, 0]), reader.cache.attach(1, other)) == (32, 16)
 
 
 def test_a_smaller_cap_evicts_the_tail_of_what_was_saved(tmp_path):
@@ -113,12 +153,12 @@ def test_host_memory_grows_with_a_prefixs_length_and_not_its_square():
         (lambda data: data + b"more", "cut short"),
         (lambda data: data[:-20] + bytes([data[-20] ^ 1]) + data[-19:], "damaged"),
         (lambda data: bytes(len(data)), "damaged"),
-        (lambda data: data[:8] + b"\2" + data[9:], "of another version"),
+        (lambda data: data[:8] + b"\3" + data[9:], "of another version"),
     ],
 )
 def test_a_bad_file_ends_in_a_warning_and_a_recompute_and_is_replaced(tmp_path, damage, cause):
     serve(tmp_path)
-    second = sorted(tmp_path.iterdir(), key=lambda path: path.stat().st_size)[1]
+    second = list(files_in_order(tmp_path))[1]
     second.write_bytes(damage(second.read_bytes()))
     with pytest.warns(ggml_paged.SwapWarning, match=f"{second.name}.*{cause}.*computed again"):
         assert serve(tmp_path) == 70 - 16

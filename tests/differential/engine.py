@@ -63,16 +63,15 @@ def run_engine(files, chance, answers, requests_a_run):
             setting = {"batch_tokens": chance.choice([19, 64, 512]), "kv_tokens": 256}
             if run >= 2:
                 setting |= {"block_size": chance.choice([4, 16, 16, 32]), "kv_tokens": chance.choice([256, 512])}
-            if oracle.info.shares_prefixes:
-                setting |= {"store": store, "swap_bytes": chance.choice([0, 1 << 16, 1 << 22]), "swap_always": True}
+            setting["snapshot_bytes"] = chance.choice([None, 1 << 16])
+            setting |= {"store": store, "swap_bytes": chance.choice([0, 1 << 16, 1 << 22]), "swap_always": True}
             tally.setting = f"run {run}, {setting}"
             with open_engine(max_sequences=6, **setting) as engine:
                 before = engine.stats().store_bytes
                 left = _play(engine, files, tally, [traffic.request(True) for _ in range(requests_a_run // 6)])
-                assert (left.cached_blocks, left.host_bytes, left.store_bytes) == (0, 0, before)
+                assert (left.cached_blocks, left.host_bytes, left.snapshots, left.store_bytes) == (0, 0, 0, before)
                 stats = _play(engine, files, tally, [traffic.request() for _ in range(requests_a_run)])
             tally.add(preemptions=stats.preemptions, op_runs=stats.op_runs)
             tally.add(drafted=stats.drafted_tokens, accepted=stats.accepted_tokens)
-            if oracle.info.shares_prefixes:
-                assert_no_secret_in(store)
+            assert_no_secret_in(store)
     return tally

@@ -15,13 +15,12 @@ class Kind:
     flags: tuple = ()  # The oracle does not get these.
     drafts: str | None = None  # the server's --spec-type
     adapters: int = 0
-    has_store: bool = False
     in_engine: bool = True
 
 
 KINDS = {
-    "plain": Kind("llama", has_store=True),
-    "quantised-kv": Kind("llama", kv_type="q8_0", has_store=True),
+    "plain": Kind("llama"),
+    "quantised-kv": Kind("llama", kv_type="q8_0"),
     "window": Kind("gemma3"),
     "full-window": Kind("gemma3", flags=("--swa-full",), in_engine=False),
     "delta-net": Kind("qwen35"),
@@ -31,7 +30,7 @@ KINDS = {
     "window-draft": Kind("gemma3", drafts="draft-simple", in_engine=False),
     "hybrid-draft": Kind("lfm2", drafts="draft-simple", in_engine=False),
     "mtp": Kind("qwen35", drafts="draft-mtp", in_engine=False),
-    "adapters": Kind("llama", adapters=2, has_store=True),
+    "adapters": Kind("llama", adapters=2),
 }
 
 

@@ -82,7 +82,9 @@ def _setting(chance, run):
     flags += chance.choice([[], ["-b", 64, "-ub", 32], ["-b", 48, "-ub", 19], ["-b", 128, "-ub", 64]])
     if run >= 2:
         flags += chance.choice([[], [], ["--kv-block-size", 4], ["--kv-block-size", 32]])
-    return flags + chance.choice([[], [], ["--kv-swap", 1], ["--cache-ram", 0]])
+    return flags + chance.choice(
+        [[], [], ["--kv-swap", 1], ["--cache-ram", 0], ["--cache-ram", 1, "--kv-snapshots", 0]]
+    )
 
 
 def _play(server, actions, clients):
@@ -98,7 +100,7 @@ def _play(server, actions, clients):
 
 def run_server(files, chance, answers, requests_a_run):
     kind, tally, store = files.kind, Tally(), files.folder / "store"
-    flags = files.server_flags() + (["--kv-store", store] if kind.has_store else [])
+    flags = [*files.server_flags(), "--kv-store", store]
 
     def asks(server, request):
         slot = chance.randrange(SLOTS) if chance.random() < SLOT_SHARE else -1
@@ -120,8 +122,8 @@ def run_server(files, chance, answers, requests_a_run):
                 if not saves:  # With --slot-save-path an idle slot keeps a private request, so that it can be saved.
                     before = server.metrics()["store_bytes"]
                     left = _play(server, [asks(server, traffic.request(True)) for _ in range(requests_a_run // 6)], 8)
-                    traces = {name: left[name] for name in ("blocks_cached", "swap_bytes", "store_bytes")}
-                    assert traces == {"blocks_cached": 0, "swap_bytes": 0, "store_bytes": before}
+                    traces = {name: left[name] for name in ("blocks_cached", "swap_bytes", "snapshots", "store_bytes")}
+                    assert traces == {"blocks_cached": 0, "swap_bytes": 0, "snapshots": 0, "store_bytes": before}
                 for clients in (10, chance.choice([1, 2, 4])):
                     actions = [
                         moves(server)
@@ -132,6 +134,5 @@ def run_server(files, chance, answers, requests_a_run):
                     metrics = _play(server, actions, clients)
                 tally.add(preemptions=int(metrics["preemptions_total"]), op_runs=int(metrics["op_runs_total"]))
             assert server.process.returncode == 0
-            if kind.has_store:
-                assert_no_secret_in(store)
+            assert_no_secret_in(store)
     return tally

@@ -41,4 +41,4 @@ def test_the_server_gives_each_request_the_bits_that_it_gets_alone(name, answers
 @pytest.mark.parametrize("name", [name for name, kind in KINDS.items() if kind.in_engine])
 def test_the_engine_gives_each_request_the_bits_that_it_gets_alone(name, answers, tmp_path):
     counts = check(run_engine, name, tmp_path, answers, 150 if answers else 50)
-    assert (counts["cached_tokens"] > 0) == (KINDS[name].architecture == "llama")
+    assert counts["cached_tokens"] > 0

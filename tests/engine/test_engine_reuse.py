@@ -157,11 +157,18 @@ def test_drafts_change_no_token_and_the_right_ones_save_steps(tiny_model, option
     assert sum(running) == 3 * 119 - stats.accepted_tokens  # A request is still running after each step but its last.
 
 
-def test_a_sliding_window_model_shares_nothing_and_still_finishes(tiny_model):
-    with Engine(tiny_model("gemma2"), 128) as engine:
-        first, second = engine.generate([random_tokens(20) * 3], 30, ignore_eos=True, n=2, draft_tokens=4)
-        assert (engine.info.shares_prefixes, second.cached_tokens, second.tokens) == (False, 0, first.tokens)
-        assert (len(first.tokens), engine.stats().op_runs > 0) == (30, True)
+@pytest.mark.parametrize(("architecture", "forked"), [("gemma2", 59), ("qwen2vl", 59), ("qwen35", 56), ("lfm2", 56)])
+def test_other_kinds_of_model_share_a_prompt_among_answers_and_beams(tiny_model, architecture, forked):
+    prompt = random_tokens(20) * 3
+    with Engine(tiny_model(architecture), 256, exact=True) as engine:
+        first, second = engine.generate([prompt], 30, ignore_eos=True, n=2, draft_tokens=4)
+        assert (engine.info.shares_prefixes, second.cached_tokens, second.tokens) == (True, forked, first.tokens)
+        before = engine.stats().prefill_tokens
+        beams = engine.beam_search(prompt, 3, 12)
+        assert engine.stats().prefill_tokens - before <= 16 + 3 * 12
+        engine.check()
+    with Engine(tiny_model(architecture), 1024, exact=True, prefix_cache=False) as alone:
+        assert alone.beam_search(prompt, 3, 12) == beams
 
 
 def test_1024_sequences_run_at_once_and_agree_with_small_batches(tiny_model):

@@ -34,6 +34,13 @@ def test_find_package_links_the_op_shared_and_static(examples):
     assert_attends(examples / "attention-static", shared=False)
 
 
+def test_the_hybrid_runtime_reuses_a_prefix_and_gives_the_same_answer(examples):
+    printed = run(examples / "snapshots", env={"LD_LIBRARY_PATH": str(LIB)}).stdout
+    reused, answers = zip(*(line.split(" tokens reused: ") for line in printed.splitlines()), strict=True)
+    assert reused == ("0", "96", "0")
+    assert answers[0] != answers[1] == answers[2]
+
+
 def assert_prints_pythons_answers(printed, model, prompts):
     """The examples print a line for each answer as it ends, with spaces for its control characters."""
     with Engine(model) as engine:

@@ -41,23 +41,48 @@ def test_a_wrong_table_entry_fails_each_architecture_that_runs_the_op(comparison
     assert {name: c for name, c in comparisons.items() if c["op_runs"] and c["wrong"] <= c["tolerance"]} == {}
 
 
-def row_of(name, comparison):
-    description = comparison["description"]
+def error_of_reuse(model):
+    """Returns how far a swapped prefix and a fork move a logit, or the reason why the model cannot share prefixes."""
+    try:
+        engine = Engine(model, 1024, 4, threads=1, swap_bytes=1 << 30, swap_always=True)
+    except (ggml_paged.UnsupportedError, ggml_paged.ModelError) as error:
+        return str(error)
+    with engine:
+        prompt, rows = np.random.default_rng(0).integers(engine.info.vocabulary_size, size=55), []
+        options = {"forced_tokens": [[3] * 4], "on_logits": lambda _, at, row: at == 57 and rows.append(row)}
+        engine.generate([prompt], 4, ignore_eos=True, share=True, **options)
+        engine.trim(evict=True)
+        done = engine.generate([prompt], 4, ignore_eos=True, n=2, share=True, **options)
+        stats = engine.stats()
+        assert [c.cached_tokens for c in done] in ([[51, 51], [51, 54]] if stats.snapshots else [[48, 54]]), model.name
+        assert (len(rows), stats.swapped_in_bytes > 0) == (3, stats.swapped_out_bytes > 0), model.name
+        engine.check()
+        return np.abs(np.array(rows[1:]) - rows[0]).max()
+
+
+@pytest.fixture(scope="module")
+def reuse(architectures, comparisons):
+    return {name: error_of_reuse(architectures / f"{name}.gguf") for name in comparisons}
+
+
+def row_of(name, comparison, reuse):
+    description, indexed = comparison["description"], "no" if isinstance(reuse, str) else "yes"
     if not (layers := re.search(r"paged attention in (\d+ of \d+)", description)):
-        return f"| {name} | no | none | {description.removeprefix('nothing is paged: ')} |\n"
-    assert (comparison["op_runs"] > 0) == (not layers[1].startswith("0 "))
+        return f"| {name} | {indexed} | no | none | {description.removeprefix('nothing is paged: ')} |\n"
+    assert ((comparison["op_runs"] > 0), indexed) == (not layers[1].startswith("0 "), "yes"), reuse
     reasons = "; ".join(re.findall(r"\((.*?)\)", description))
-    return f"| {name} | yes | {layers[1]} | {reasons} |\n"
+    return f"| {name} | yes | yes | {layers[1]} | {reasons} |\n"
 
 
-def test_the_docs_table_is_current(comparisons):
-    rule = "|---|---|---|---|\n"
+def test_the_docs_table_is_current(comparisons, reuse):
+    rule = "|---|---|---|---|---|\n"
     head = PAGE.read_text().partition(rule)[0]
-    page = head + rule + "".join(row_of(name, comparison) for name, comparison in comparisons.items())
+    page = head + rule + "".join(row_of(name, comparison, reuse[name]) for name, comparison in comparisons.items())
     if os.environ.get("UPDATE_DOCS"):
         PAGE.write_text(page)
     assert PAGE.read_text() == page
     assert f"{sum(c['op_runs'] > 0 for c in comparisons.values())} run the paged op" in head
+    assert f"{sum(not isinstance(found, str) for found in reuse.values())} reuse prefixes" in head
 
 
 def failures_of_llama_cpps_context_test(models, folder, *flags):
@@ -84,27 +109,10 @@ def test_llama_cpps_context_test_passes_under_the_flag_wherever_it_passes_withou
     assert not failures or failures <= failures_of_llama_cpps_context_test(architectures, tmp_path / "stock")
 
 
-def error_of_reuse(model):
-    """Returns how far a swapped prefix and a fork move a logit, or None if the model cannot share prefixes."""
-    try:
-        engine = Engine(model, 1024, 4, threads=1, swap_bytes=1 << 30, swap_always=True)
-    except (ggml_paged.UnsupportedError, ggml_paged.ModelError):
-        return None
-    with engine:
-        prompt, rows = np.random.default_rng(0).integers(engine.info.vocabulary_size, size=55), []
-        options = {"forced_tokens": [[3] * 4], "on_logits": lambda _, at, row: at == 57 and rows.append(row)}
-        engine.generate([prompt], 4, ignore_eos=True, share=True, **options)
-        engine.trim(evict=True)
-        done = engine.generate([prompt], 4, ignore_eos=True, n=2, share=True, **options)
-        assert [completion.cached_tokens for completion in done] == [48, 54]
-        assert (len(rows), engine.stats().swapped_in_bytes > 0) == (3, True), model.name
-        return np.abs(np.array(rows[1:]) - rows[0]).max()
-
-
-def test_the_engine_swaps_and_forks_most_architectures_and_no_logit_moves(architectures, comparisons):
-    errors = {name: error_of_reuse(architectures / f"{name}.gguf") for name in comparisons}
-    assert {name: error for name, error in errors.items() if not (error or 0) <= comparisons[name]["tolerance"]} == {}
-    assert sum(error is not None for error in errors.values()) >= len(errors) / 2
+def test_nine_in_ten_architectures_swap_and_fork_through_the_index_and_no_logit_moves(comparisons, reuse):
+    errors = {name: found for name, found in reuse.items() if not isinstance(found, str)}
+    assert {name: error for name, error in errors.items() if not error <= comparisons[name]["tolerance"]} == {}
+    assert len(errors) >= 0.9 * len(comparisons)
 
 
 def test_the_engine_finishes_with_each_architecture_that_generates(architectures, comparisons):

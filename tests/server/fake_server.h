@@ -108,7 +108,12 @@ public:
     int32_t context_size(int32_t) const override { return static_cast<int32_t>(llama_n_ctx(context.get())); }
     Scope scope(const PendingTask & task) const override { return {"", task.options.salt, true}; }
     int32_t common_prefix(int32_t id, const PendingTask & task) const override { return common(id, jobs.at(task.id)); }
-    int32_t reusable_prefix(int32_t from, int32_t to) const override { return common(from, jobs.at(slots_[to].task)); }
+    int32_t reusable_prefix(int32_t id) const override { return common(id, jobs.at(slots_[id].task)); }
+    Prefix held(int32_t id) const override { return {slots_[id].tokens, "", {}}; }
+    bool speculates() const override { return false; }
+    void take_over_reuse(bool) override {}
+    std::string drafter_state(int32_t) const override { return ""; }
+    void set_drafter_state(int32_t, const std::string &) override {}
     int32_t position_after(int32_t, int32_t tokens) const override { return tokens; }
     int32_t max_drafts(int32_t) const override { return 0; }
     bool can_split(int32_t) const override { return true; }
@@ -138,7 +143,7 @@ public:
 
     SlotTask task(int32_t id) const override {
         const Job & job = jobs.at(slots_[id].task);
-        return {job.prompt, {"", job.options.salt, job.shares}, job.options};
+        return {{job.prompt, "", {}}, {"", job.options.salt, job.shares}, job.options};
     }
 
     int32_t token(int32_t id, int32_t index) const override {
@@ -153,12 +158,6 @@ public:
 
     void set_kv_tokens(int32_t id, int32_t count) override {
         slots_[id].tokens.assign(job_in(id).prompt.begin(), job_in(id).prompt.begin() + count);
-    }
-
-    void copy(int32_t from, int32_t to, int32_t tokens) override {
-        llama_memory_seq_rm(context.memory(), to, -1, -1);
-        llama_memory_seq_cp(context.memory(), from, to, -1, -1);
-        slots_[to].tokens.assign(slots_[from].tokens.begin(), slots_[from].tokens.begin() + tokens);
     }
 
 private:

@@ -9,12 +9,12 @@ namespace {
 
 using Ids = std::vector<int>;
 
-// test_policy.py runs every test in both ways of sharing.
+// test_policy.py runs every test with the prefix index, and with the reuse that a decision model gets.
 ServerSetup setup() {
     ServerSetup setup;
     setup.slot_similarity = 0.1F;
     setup.reports_metrics = true;
-    setup.only_text = getenv("SHARE_BY_SLOTS") == nullptr;
+    setup.makes_decisions = getenv("STOCK_REUSE") != nullptr;
     return setup;
 }
 
@@ -147,13 +147,13 @@ void a_follow_up_takes_its_slot_again_unless_its_salt_differs() {
     check_against_stock(server.jobs[2]);
 }
 
-void a_prompt_that_a_busy_slot_holds_is_not_computed_again() {
+void the_index_shares_a_prompt_that_a_busy_slot_holds() {
     FakeServer server(2, setup());
     server.submit(job(1, 32, 20));
     server.step();
     server.submit(job(1, 40, 3));
     server.run_until_idle();
-    CHECK(server.jobs[1].slot == 1 && server.jobs[1].cached_tokens == 32);
+    CHECK(server.jobs[1].slot == 1 && server.jobs[1].cached_tokens == (setup().makes_decisions ? 0 : 32));
     check_against_stock(server.jobs[1]);
 }
 
@@ -235,7 +235,7 @@ int main(int argc, char ** argv) {
         TEST(a_slot_action_runs_as_soon_as_its_slot_is_idle),
         TEST(during_a_batch_only_inference_tasks_are_taken),
         TEST(a_follow_up_takes_its_slot_again_unless_its_salt_differs),
-        TEST(a_prompt_that_a_busy_slot_holds_is_not_computed_again),
+        TEST(the_index_shares_a_prompt_that_a_busy_slot_holds),
         TEST(with_a_required_salt_an_unsalted_request_leaves_nothing),
         TEST(a_full_pool_preempts_the_youngest_and_every_request_ends_right),
         TEST(a_task_that_cannot_be_launched_fails_alone),

@@ -47,7 +47,7 @@ def test_stock_fails_where_the_pool_is_tight(tiny_model):
         (["--kv-block-size", 64, "--kv-watermark", 0.2], None),
         (["--kv-block-size", 1, "--no-cont-batching"], None),
         (["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 1], None),
-        (["--cache-reuse", 8], True),
+        (["--cache-reuse", 8], None),
     ],
     ids=str,
 )
@@ -61,12 +61,13 @@ def test_requests_are_preempted_and_all_get_stocks_tokens(tiny_model, flags, swa
     assert_stocks(tiny_model(), CROWD, answers, 200)
 
 
-def test_other_kinds_of_cache_are_swapped_out_whole(other_kind):
+def test_other_kinds_of_cache_resume_from_what_the_index_kept(other_kind):
     asked = prompts(30, 50, 17, 41)
     with paged_server(other_kind, "-c", 256, "-np", 4) as server:
         answers = complete(server, asked, 70)
         metrics = server.metrics()
-    assert metrics["swapped_in_bytes_total"] == metrics["swapped_out_bytes_total"] > 0 == metrics["swap_bytes"]
+    assert metrics["preemptions_total"] > 0
+    assert metrics["recomputed_tokens_total"] < (1 if metrics["snapshots"] else 16 * metrics["preemptions_total"])
     assert_stocks(other_kind, asked, answers, 70)
 
 
@@ -310,7 +311,7 @@ def test_a_batch_that_is_smaller_than_the_slots_does_not_abort(tiny_model, flags
         (["-c", 256, "-np", 300], "less than a token for each of -np 300"),
         (["--kv-swap", -2], "it is -2 but must be from 0"),
         (["--kv-queue", 10**6], "must be from 0 to 16384"),
-        (["--kv-store", "unused", "--cache-reuse", 8], "--kv-store needs a model with one plain KV cache"),
+        (["--kv-snapshots", -2], "it is -2 but must be from 0"),
     ],
     ids=str,
 )

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from serving import body, complete, endless, paged_server, prompts
+from serving import assert_stocks, body, complete, endless, paged_server, prompts
 from tiny_models import WINDOW, write_tiny_model
 
 
@@ -52,8 +52,8 @@ def test_a_full_window_that_was_preempted_is_not_cut_back_past_what_it_kept(tiny
         assert reused_rightly(server, [*second[:110], 1]) == 0
 
 
-@pytest.mark.parametrize(("kept", "reused"), [(100, 100), (99, 99), (98, 0), (10, 0)])
-def test_a_full_window_from_the_prompt_cache_serves_only_where_it_is_whole(tiny_model, kept, reused):
+@pytest.mark.parametrize(("kept", "reused"), [(100, 100), (99, 96), (96, 96), (95, 0)])
+def test_a_window_that_has_left_its_slot_resumes_from_a_snapshot(tiny_model, kept, reused):
     first, second = prompts(100, 100)
     with paged_server(tiny_model("gemma3"), "--kv-exact", "--swa-full", "-c", 256, "-np", 1) as server:
         complete(server, first, 1)
@@ -63,11 +63,77 @@ def test_a_full_window_from_the_prompt_cache_serves_only_where_it_is_whole(tiny_
         assert reused_rightly(server, [*first[:kept], 127 - first[kept % 100]]) == reused
 
 
-@pytest.mark.parametrize("length", range(93, 99))
-def test_a_checkpoint_serves_only_where_its_window_is_whole(tiny_model, length):
-    """The first prompt leaves a checkpoint of 96 tokens. The second resumes from it, and leaves one of 95."""
-    text, other = prompts(100, 240)
-    with paged_server(tiny_model("gemma3"), "--kv-exact", "-c", 256, "-np", 1, "-b", 64, "-ub", 32) as server:
-        for prompt in (text, other, [*text[:97], 1, 2], other):
-            complete(server, prompt, 8)
-        assert reused_rightly(server, text[:length]) == (95 if length >= 96 else 63)
+def test_a_window_is_shared_with_another_slot_that_still_has_it(tiny_model):
+    (text,) = prompts(200)
+    with paged_server(tiny_model("gemma3"), "--kv-exact", "-c", 1024, "-np", 2, "--kv-snapshots", 0) as server:
+        complete(server, text, 1, id_slot=0)
+        assert reused_rightly(server, text[:100], id_slot=1) == 96
+
+
+def test_restored_windows_take_room_once(tiny_model):
+    """The window's pool has 256 cells, like the other. Twelve windows of their own would take 288."""
+    (stem,) = prompts(64)
+    asked = [[*stem, own] for own in range(12)]
+    with paged_server(tiny_model("gemma3"), "--kv-exact", "-c", 256, "-np", 12, "--kv-watermark", 0) as server:
+        for prompt in (stem, prompts(250, seed=1)[0]):
+            complete(server, prompt, 1)
+        together = complete(server, asked, 12, n_probs=1)
+        assert server.metrics()["requests_running_peak"] == 12
+        alone = [complete(server, prompt, 12, n_probs=1, cache_prompt=False) for prompt in asked]
+    assert {answer["timings"]["cache_n"] for answer in together} == {64}
+    assert [a["completion_probabilities"] for a in together] == [a["completion_probabilities"] for a in alone]
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen35"])
+def test_a_new_chat_resumes_after_the_system_prompt_of_one_other(tmp_path, architecture):
+    model = write_tiny_model(tmp_path / "model.gguf", architecture, ascii_only=True)
+    system = {"role": "system", "content": "Answer briefly. " * 20}
+    with paged_server(model, "-c", 1024, "-np", 1, "-b", 64, "-ub", 64, "--chat-template", "chatml") as server:
+        chats = [
+            {"messages": [system, {"role": "user", "content": word * 100}], "max_tokens": 1} for word in ("ab", "cd")
+        ]
+        first, second = (server.ask("/v1/chat/completions", chat)["timings"]["cache_n"] for chat in chats)
+    assert (first, second >= len(system["content"])) == (0, True)
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen35"])
+def test_a_restored_slot_goes_back_to_a_checkpoint_from_its_file(tiny_model, tmp_path, architecture):
+    (text,) = prompts(100)
+    flags = ["-c", 256, "-np", 1, "--slot-save-path", tmp_path]
+    with paged_server(tiny_model(architecture), *flags) as server:
+        first = complete(server, text, 60)
+        server.ask("/slots/0?action=save", {"filename": "chat"})
+    with paged_server(tiny_model(architecture), *flags) as server:
+        server.ask("/slots/0?action=restore", {"filename": "chat"})
+        again = complete(server, text, 60)
+    assert again["timings"]["cache_n"] == 96
+    assert_stocks(tiny_model(architecture), [text] * 2, [first, again], 60)
+
+
+@pytest.mark.parametrize("drafter", ["draft-simple", "draft-mtp"])
+def test_a_drafts_memory_comes_back_from_the_store(tmp_path, drafter):
+    model = write_tiny_model(tmp_path / "model.gguf", "qwen35", mtp=drafter == "draft-mtp", letters="ab")
+    flags = ["--kv-exact", "-c", 512, "--kv-store", tmp_path / "store", "--spec-type", drafter, "--spec-draft-p-min", 0]
+    answers = []
+    for _ in range(2):
+        with paged_server(model, *flags, *(["-md", model] if drafter == "draft-simple" else [])) as server:
+            answers.append(complete(server, prompts(100)[0], 40, n_probs=1))
+    first, second = (answer["timings"] for answer in answers)
+    assert (second["cache_n"], second["draft_n"]) == (96, first["draft_n"])
+    assert second["draft_n_accepted"] == first["draft_n_accepted"] > 0
+    assert answers[0]["completion_probabilities"] == answers[1]["completion_probabilities"]
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen35"])
+def test_snapshots_stay_within_their_budget_through_1000_chats(tiny_model, architecture):
+    with paged_server(tiny_model(architecture), "-c", 2048, "-np", 8, "-t", 1, "--cache-ram", 2) as server:
+        resident = []
+        for hundred in range(10):
+            chats = prompts(*[30] * 100, seed=hundred)
+            answers = complete(server, chats, 2)
+            follow_up = [*chats[-1], *answers[-1]["tokens"], 1]
+            assert complete(server, follow_up, 1)["timings"]["cache_n"] == 31
+            metrics = server.metrics()
+            assert 1 << 19 < metrics["snapshot_bytes"] <= metrics["snapshot_budget_bytes"] == 1 << 20
+            resident.append(server.resident_mib())
+    assert resident[-1] - resident[2] < 8

@@ -1,4 +1,5 @@
 // Implements the C API of ggml_paged/prefix.h.
+#include "cpp/cache/coordinator.h"
 #include "cpp/cache/handle.h"
 #include "cpp/common/arguments.h"
 #include "ggml_paged/prefix.h"
@@ -12,6 +13,40 @@ constexpr int32_t max_caches = 1024;
 Prefix read_prefix(const ggml_paged_prefix * prefix) {
     return Prefix::from(read_params(&required(prefix, "prefix"), ggml_paged_prefix_defaults));
 }
+
+// The state of a runtime's own layers, which the cache reaches through the runtime's callbacks.
+class RuntimeState final : public SequenceState {
+public:
+    RuntimeState(BlockTables & tables, const ggml_paged_snapshot_params & params) : tables_(tables), params_(params) {
+        require_range(static_cast<int64_t>(params.snapshot_bytes), 1, int64_t{1} << 32, "snapshot_bytes");
+        require_at_least(params.host_bytes, 0, "host_bytes");
+        if (params.read == nullptr || params.write == nullptr) {
+            fail(GGML_PAGED_INVALID_ARGUMENT, "snapshots need both `read` and `write`");
+        }
+    }
+
+    int32_t length(int32_t sequence) const override { return tables_.length(sequence); }
+    size_t size(int32_t /*sequence*/) const override { return params_.snapshot_bytes; }
+    bool read(int32_t sequence, char * to) const override { return params_.read(params_.user, sequence, to); }
+
+    bool write(int32_t sequence, int32_t length, const std::string & snapshot) override {
+        const int32_t missing = length - tables_.length(sequence);
+        if (snapshot.size() != params_.snapshot_bytes || (missing > 0 && tables_.pool().available_blocks() == 0)) {
+            return false;
+        }
+        tables_.append(sequence, missing, nullptr, nullptr);
+        return params_.write(params_.user, sequence, snapshot.data());
+    }
+
+    bool fork(int32_t parent, int32_t child, int32_t length) override {
+        std::string snapshot(params_.snapshot_bytes, '\0');
+        return read(parent, snapshot.data()) && write(child, length, snapshot);
+    }
+
+private:
+    BlockTables & tables_;
+    ggml_paged_snapshot_params params_;
+};
 
 } // namespace
 
@@ -37,23 +72,20 @@ ggml_paged_status ggml_paged_cache_match(ggml_paged_cache * const * caches, int3
         require_array(static_cast<const void *>(caches), count, "caches");
         const Prefix given = read_prefix(prefix);
         const int32_t block_size = tables_of(caches[0]).pool().block_size();
-        int32_t blocks = std::max(0, given.length() - 1) / block_size;
-        std::vector<std::vector<PrefixCache::Location>> locations;
+        PrefixCache * index = &tables_of(caches[0]).prefixes();
+        std::vector<Tables *> groups;
         for (int32_t i = 0; i < count; ++i) {
-            require_range(tables_of(caches[i]).pool().block_size(), block_size, block_size, "each cache's block_size");
-            locations.push_back(tables_of(caches[i]).prefixes().locate(given, blocks));
-        }
-        // Shorten the prefix until every cache can resume after it. Under a sliding window, a cache that can resume
-        // after a longer prefix may not after a shorter one, so all are asked again.
-        for (int32_t i = 0; i < count;) {
-            if (tables_of(caches[i]).prefixes().can_resume(locations[i], blocks)) {
-                ++i;
-            } else {
-                --blocks;
-                i = 0;
+            Tables & group = tables_of(caches[i]);
+            require_range(group.pool().block_size(), block_size, block_size, "each cache's block_size");
+            if (group.prefixes().snapshots() != nullptr && &group.prefixes() != index) {
+                if (index->snapshots() != nullptr) {
+                    fail(GGML_PAGED_INVALID_ARGUMENT, "only one of a model's caches may take snapshots");
+                }
+                index = &group.prefixes();
             }
+            groups.push_back(&group);
         }
-        out = blocks * block_size;
+        out = Coordinator(*index, groups).find(given, std::max(0, given.length() - 1)).tokens;
     });
 }
 
@@ -67,10 +99,8 @@ ggml_paged_status ggml_paged_cache_attach(ggml_paged_cache * cache, int32_t sequ
         if (tables.length(sequence) > 0) {
             fail(GGML_PAGED_EXISTS, "cannot attach a prefix to sequence ", sequence, ", which holds tokens");
         }
-        PrefixCache & prefixes = tables.prefixes();
-        const int32_t block_size = tables.pool().block_size();
-        const int32_t blocks = prefixes.longest_resumable(prefixes.locate(given, given.length() / block_size));
-        out = prefixes.attach(sequence, given, blocks) * block_size;
+        Coordinator coordinator(tables);
+        out = coordinator.resume(sequence, given, coordinator.find(given, given.length()));
     });
 }
 
@@ -91,6 +121,40 @@ ggml_paged_status ggml_paged_cache_set_swap(ggml_paged_cache * cache, const ggml
     });
 }
 
+void ggml_paged_snapshot_defaults(ggml_paged_snapshot_params * params, size_t size) {
+    ggml_paged_snapshot_params defaults{};
+    defaults.host_bytes = int64_t{1} << 30;
+    write_defaults(defaults, params, size);
+}
+
+ggml_paged_status ggml_paged_cache_set_snapshots(ggml_paged_cache * cache, const ggml_paged_snapshot_params * params) {
+    return guard([&] {
+        BlockTables & tables = tables_of(cache);
+        if (!cache->scheduled_tokens.expired() || tables.pool().used_cells() > 0) {
+            fail(GGML_PAGED_OUT_OF_ORDER, "set snapshots before the cache has a sequence or a scheduler");
+        }
+        const auto chosen = read_params(params, ggml_paged_snapshot_defaults);
+        tables.prefixes().set_snapshots(params != nullptr ? std::make_unique<RuntimeState>(tables, chosen) : nullptr,
+                                        chosen.host_bytes);
+    });
+}
+
+ggml_paged_status ggml_paged_cache_take_snapshot(ggml_paged_cache * cache, int32_t sequence,
+                                                 const ggml_paged_prefix * prefix) {
+    return guard([&] {
+        BlockTables & tables = tables_to_change(cache, sequence);
+        const Prefix given = read_prefix(prefix);
+        if (tables.prefixes().snapshots() == nullptr) {
+            fail(GGML_PAGED_OUT_OF_ORDER, "the cache takes no snapshots: call ggml_paged_cache_set_snapshots first");
+        }
+        if (given.length() == 0 || given.length() != tables.length(sequence)) {
+            fail(GGML_PAGED_INVALID_ARGUMENT, "a snapshot needs all the tokens of its sequence, but ", given.length(),
+                 " are given and sequence ", sequence, " has ", tables.length(sequence));
+        }
+        Coordinator(tables).take_snapshot(sequence, given);
+    });
+}
+
 ggml_paged_status ggml_paged_cache_save(ggml_paged_cache * cache) {
     return guard([&] { tables_of(cache).prefixes().save(); });
 }
@@ -98,6 +162,6 @@ ggml_paged_status ggml_paged_cache_save(ggml_paged_cache * cache) {
 ggml_paged_status ggml_paged_cache_take_warning(ggml_paged_cache * cache, const char ** text) {
     return guard([&] {
         const char *& out = required(text, "text");
-        out = tables_of(cache).prefixes().take_warning();
+        out = tables_of(cache).prefixes().warnings().take();
     });
 }

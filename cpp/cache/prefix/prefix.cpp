@@ -39,15 +39,32 @@ Prefix Prefix::from(const ggml_paged_prefix & given) {
             {given.inputs, given.inputs + given.input_count}};
 }
 
-std::string Prefix::block_key(int32_t index, int32_t block_size) const {
-    const int64_t begin = int64_t{index} * block_size;
+std::string Prefix::key_of(int32_t begin, int32_t end) const {
     const auto first = std::lower_bound(inputs.begin(), inputs.end(), begin, comes_before);
-    const auto last = std::lower_bound(first, inputs.end(), begin + block_size, comes_before);
+    const auto last = std::lower_bound(first, inputs.end(), end, comes_before);
     std::string key;
-    add_field(key, scope.data(), index == 0 ? scope.size() : 0);
-    add_field(key, &tokens[begin], sizeof(int32_t) * block_size);
+    add_field(key, scope.data(), begin == 0 ? scope.size() : 0);
+    add_field(key, tokens.data() + begin, sizeof(int32_t) * (end - begin));
     add_field(key, inputs.data() + (first - inputs.begin()), sizeof(ggml_paged_input) * (last - first));
     return key;
+}
+
+int32_t Prefix::whole_inputs_within(int32_t length) const {
+    const auto end = std::upper_bound(input_ends.begin(), input_ends.end(), length);
+    return end != input_ends.end() ? std::min(length, inputs[end - input_ends.begin()].position) : length;
+}
+
+int32_t Prefix::input_tokens_at(int32_t position) const {
+    int32_t end = position;
+    for (size_t i = 0; i < input_ends.size(); ++i) {
+        end = inputs[i].position == end ? input_ends[i] : end;
+    }
+    return end - position;
+}
+
+int32_t Prefix::next_input(int32_t position) const {
+    const auto next = std::lower_bound(inputs.begin(), inputs.end(), position, comes_before);
+    return input_ends.empty() || next == inputs.end() ? length() : next->position;
 }
 
 int32_t Prefix::common_length(const Prefix & other) const {

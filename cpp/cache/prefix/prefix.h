@@ -19,6 +19,9 @@ struct GGML_PAGED_API Prefix {
     // False keeps the prefix's blocks out of the store. All prefixes of one scope must agree on this.
     bool storable = true;
 
+    // If each input must be computed whole, as llama-server's images must, this has the position after each input.
+    std::vector<int32_t> input_ends = {};
+
     // Copies the C API's struct, and throws if it is invalid.
     static Prefix from(const ggml_paged_prefix & given);
 
@@ -26,7 +29,23 @@ struct GGML_PAGED_API Prefix {
 
     // Returns the key of block number `index`. Two blocks hold the same KV if their keys, and the keys of all the
     // blocks before them, are equal. Each field of a key carries its length, so concatenated keys are unambiguous.
-    std::string block_key(int32_t index, int32_t block_size) const;
+    std::string block_key(int32_t index, int32_t block_size) const {
+        return key_of(index * block_size, (index + 1) * block_size);
+    }
+
+    // Returns the key of the tokens from `begin` to before `end`, which need not be a whole block.
+    std::string key_of(int32_t begin, int32_t end) const;
+
+    // Returns `length`, unless the first `length` tokens end inside an input that must be computed whole. Then returns
+    // the position of that input.
+    int32_t whole_inputs_within(int32_t length) const;
+    bool splits_input(int32_t length) const { return whole_inputs_within(length) < length; }
+
+    // Returns how many tokens from `position` on belong to such inputs, with no text between them.
+    int32_t input_tokens_at(int32_t position) const;
+
+    // Returns the position of the first such input that starts at or after `position`, or the prefix's length.
+    int32_t next_input(int32_t position) const;
 
     // Returns the number of leading tokens whose KV is the same in both prefixes.
     int32_t common_length(const Prefix & other) const;

@@ -24,9 +24,50 @@ struct Walk {
 
 } // namespace
 
-Swap & PrefixCache::set_swap(const ggml_paged_swap_params & params) {
-    swap_ = std::make_unique<Swap>(params, tables_.pool().block_size(), tree_);
+Swap & PrefixCache::set_swap(const ggml_paged_swap_params & params, std::shared_ptr<StoreFolder> folder) {
+    swap_ = std::make_unique<Swap>(params, std::move(folder), block_size(), tree_, warnings_);
     return *swap_;
+}
+
+void PrefixCache::set_snapshots(std::unique_ptr<SequenceState> state, int64_t max_bytes) {
+    snapshots_ = state ? std::make_unique<Snapshots>(*this, std::move(state), max_bytes) : nullptr;
+}
+
+int32_t PrefixCache::block_size() const {
+    return tables_.pool().block_size();
+}
+
+void PrefixCache::add_to(ggml_paged_cache_stats & stats) const {
+    if (swap_) {
+        swap_->add_to(stats);
+    }
+    stats.swap_failures = warnings_.count();
+    stats.snapshots = snapshots_ ? snapshots_->count() : 0;
+    stats.snapshot_bytes = snapshots_ ? snapshots_->bytes() : 0;
+}
+
+// Returns the node of the last of the prefix's first `blocks` blocks that the tree has, or null if it has none.
+const PrefixTree::Node * PrefixCache::deepest_node(const Prefix & prefix, int32_t blocks) const {
+    const Node * deepest = nullptr;
+    Walk walk;
+    for (int32_t i = 0; i < blocks; ++i) {
+        walk.step(tree_, prefix.block_key(i, block_size()));
+        if (walk.node == nullptr) {
+            break;
+        }
+        deepest = walk.node;
+    }
+    return deepest;
+}
+
+int32_t PrefixCache::known_blocks(const Prefix & prefix, int32_t blocks) const {
+    const Node * node = deepest_node(prefix, blocks);
+    return node != nullptr ? node->blocks : 0;
+}
+
+int32_t PrefixCache::block_of(const Prefix & prefix, int32_t index) const {
+    const Node * node = deepest_node(prefix, index + 1);
+    return node != nullptr && node->blocks == index + 1 ? node->block : -1;
 }
 
 std::vector<PrefixCache::Location> PrefixCache::locate(const Prefix & prefix, int32_t blocks) const {
@@ -55,14 +96,6 @@ bool PrefixCache::can_resume(const std::vector<Location> & locations, int32_t bl
     }
     const int32_t first = tables_.first_block_needed(blocks * tables_.pool().block_size());
     return std::count(locations.begin() + first, locations.begin() + blocks, Location::nowhere) == 0;
-}
-
-int32_t PrefixCache::longest_resumable(const std::vector<Location> & locations) const {
-    auto blocks = static_cast<int32_t>(locations.size());
-    while (!can_resume(locations, blocks)) {
-        --blocks;
-    }
-    return blocks;
 }
 
 int32_t PrefixCache::attach(int32_t sequence, const Prefix & prefix, int32_t blocks) {
@@ -163,8 +196,12 @@ void PrefixCache::forget(int32_t block) noexcept {
     }
 }
 
-void PrefixCache::discard(const Prefix & prefix, int32_t first) {
+void PrefixCache::discard(const Prefix & prefix, int32_t spared) {
+    if (snapshots_) {
+        snapshots_->discard(prefix, spared);
+    }
     const Pool & pool = tables_.pool();
+    const int32_t first = spared / pool.block_size();
     std::vector<int32_t> cached;
     std::vector<const Node *> known;
     Walk walk;
@@ -230,12 +267,13 @@ void PrefixCache::evict(Node & node) noexcept {
 }
 
 void PrefixCache::save() const {
-    if (!swap_ || !swap_->has_store()) {
+    if (!swap_ || swap_->store() == nullptr) {
         return;
     }
     std::vector<const Node *> in_pool;
     std::remove_copy(by_block_.begin(), by_block_.end(), std::back_inserter(in_pool), nullptr);
-    swap_->save(std::move(in_pool));
+    const int64_t snapshot_bytes = snapshots_ ? snapshots_->save() : 0;
+    swap_->save(std::move(in_pool), swap_->store()->folder()->max_bytes() - snapshot_bytes);
 }
 
 void PrefixCache::bind(Node & node, int32_t block) {

@@ -3,6 +3,7 @@
 
 #include "cpp/cache/prefix/prefix.h"
 #include "cpp/cache/prefix/prefix_tree.h"
+#include "cpp/cache/prefix/snapshots.h"
 #include "cpp/cache/swap/swap.h"
 
 #include <memory>
@@ -22,11 +23,26 @@ public:
 
     PrefixCache(Tables & tables, HashFunction hash) : tables_(tables), tree_(hash) {}
 
-    // Replaces the tiers below the pool. Throws on bad `params`, and then changes nothing.
-    Swap & set_swap(const ggml_paged_swap_params & params);
+    // Replaces the tiers below the pool. Throws on bad `params`, and then changes nothing. `folder` is the store's
+    // folder, if another cache has opened it already.
+    Swap & set_swap(const ggml_paged_swap_params & params, std::shared_ptr<StoreFolder> folder = nullptr);
     void remove_swap() { swap_.reset(); }
     Swap * swap() const { return swap_.get(); }
-    const char * take_warning() const { return swap_ ? swap_->take_warning() : nullptr; }
+
+    // Replaces the snapshots with an empty set for this state. A null `state` turns snapshots off.
+    void set_snapshots(std::unique_ptr<SequenceState> state, int64_t max_bytes);
+    Snapshots * snapshots() const { return snapshots_.get(); }
+
+    int32_t block_size() const;
+    PrefixTree & tree() { return tree_; }
+    Warnings & warnings() { return warnings_; }
+    void add_to(ggml_paged_cache_stats & stats) const;
+
+    // Returns how many of the prefix's first `blocks` blocks have a node in the tree, with or without their KV.
+    int32_t known_blocks(const Prefix & prefix, int32_t blocks) const;
+
+    // Returns the pool's block for the prefix's block number `index`, or -1 if the pool lacks it.
+    int32_t block_of(const Prefix & prefix, int32_t index) const;
 
     // Returns where each of the prefix's first `blocks` blocks is. Without a sliding window the list ends before the
     // first missing block, because no later block could be used.
@@ -35,9 +51,6 @@ public:
     // True if decoding can resume after `blocks` blocks: every block that the next token attends to is in the pool or
     // swapped out.
     bool can_resume(const std::vector<Location> & locations, int32_t blocks) const;
-
-    // Returns the largest number of blocks for which can_resume is true.
-    int32_t longest_resumable(const std::vector<Location> & locations) const;
 
     // Gives an empty sequence the prefix's first `blocks` blocks, for which can_resume must be true. Returns how many
     // blocks the sequence got, which is fewer if a block cannot be swapped in.
@@ -49,12 +62,12 @@ public:
     // Takes a block whose KV is about to change out of the index. Does nothing if the block is not published.
     void forget(int32_t block) noexcept;
 
-    // Drops the prefix's blocks from number `first` on, if they are cached or in host memory, without swapping them
-    // out.
-    void discard(const Prefix & prefix, int32_t first);
+    // Drops the blocks and snapshots that go past the prefix's first `spared` tokens, if they are cached or in host
+    // memory, without swapping them out.
+    void discard(const Prefix & prefix, int32_t spared);
 
-    // Removes all of a private request's blocks from the index and from host memory. `sequence` is the request's
-    // sequence, if it has one.
+    // Removes all of a private request's blocks and snapshots from the index and from host memory. `sequence` is the
+    // request's sequence, if it has one.
     void purge(const Prefix & prefix, std::optional<int32_t> sequence) noexcept;
 
     // Records that the sequence has just been truncated to `blocks` whole blocks.
@@ -63,12 +76,13 @@ public:
     // Evicts cached blocks in LRU order, until `blocks` blocks are free or no block is cached.
     void evict_until_free(int64_t blocks) noexcept;
 
-    // Writes every known block that is storable to the store on disk.
+    // Writes every known block and snapshot that is storable to the store on disk.
     void save() const;
 
 private:
     using Node = PrefixTree::Node;
 
+    const Node * deepest_node(const Prefix & prefix, int32_t blocks) const;
     void evict(Node & node) noexcept;
     void unpublish(int32_t sequence) noexcept;
     bool ensure_in_pool(Node & node);
@@ -80,7 +94,9 @@ private:
     PrefixTree tree_;
     std::vector<Node *> by_block_;                  // the node of each published block, else null
     std::unordered_map<int32_t, Node *> published_; // the last node that each sequence shares
+    Warnings warnings_;
     std::unique_ptr<Swap> swap_;
+    std::unique_ptr<Snapshots> snapshots_;
 };
 
 } // namespace ggml_paged

@@ -31,8 +31,7 @@ PrefixTree::Node * PrefixTree::descend(Node * parent, std::string key, bool stor
     auto * child = const_cast<Node *>(find(parent, hash, key));
     if (child == nullptr) {
         const int32_t blocks = parent != nullptr ? parent->blocks + 1 : 1;
-        const size_t bytes = key.size() + (parent != nullptr ? parent->whole_key_bytes : 0);
-        auto made = std::make_unique<Node>(Node{parent, std::move(key), hash, bytes, blocks, storable});
+        auto made = std::make_unique<Node>(Node{parent, std::move(key), hash, blocks, storable});
         child = made.get();
         if (parent != nullptr && !parent->child) {
             parent->child = std::move(made);
@@ -63,6 +62,21 @@ void PrefixTree::release(Node * node) noexcept {
         }
         node = parent;
     }
+}
+
+std::string PrefixTree::chained_key(const Node * parent, const std::string & key) {
+    const auto chained = [](const Node * before, const std::string & own) {
+        const Digest digest = before != nullptr ? *before->digest : Digest{};
+        return std::string(digest.data(), digest.size()) + own;
+    };
+    std::vector<const Node *> without_digest;
+    for (const Node * link = parent; link != nullptr && !link->digest; link = link->parent) {
+        without_digest.push_back(link);
+    }
+    for (auto link = without_digest.rbegin(); link != without_digest.rend(); ++link) {
+        (*link)->digest = std::make_unique<Digest>(sha256(chained((*link)->parent, (*link)->key)));
+    }
+    return chained(parent, key);
 }
 
 std::string PrefixTree::whole_key(const Node & node) {

@@ -1,7 +1,7 @@
 // The index of known prefixes: a tree with one node for each block, which does the job of a radix tree.
 #pragma once
 
-#include "ggml_paged/common.h"
+#include "cpp/common/sha256.h"
 
 #include <memory>
 #include <string>
@@ -18,13 +18,13 @@ public:
     struct Node {
         Node * parent;
         std::string key;
-        uint64_t hash; // chained over the keys from the first block to this one
-        size_t whole_key_bytes;
+        uint64_t hash;      // chained over the keys from the first block to this one
         int32_t blocks;     // the node's depth: 1 for a prefix's first block
         bool storable;      // see Prefix::storable
         int32_t block = -1; // -1 unless the block is in the pool
         int32_t references = 0;
-        std::unique_ptr<Node> child = nullptr; // Further children are in `branches_`.
+        std::unique_ptr<Node> child = nullptr;            // Further children are in `branches_`.
+        mutable std::unique_ptr<Digest> digest = nullptr; // It is null until the store needs it.
     };
 
     explicit PrefixTree(HashFunction hash) : hash_(hash) {}
@@ -46,6 +46,10 @@ public:
     // These count references, and accept null. Releasing a node's last reference frees it and releases its parent.
     static void retain(Node * node) noexcept;
     void release(Node * node) noexcept;
+
+    // Returns `key` after the digest of `parent`, which identifies the whole prefix in a constant size. A node's digest
+    // is the SHA-256 of its own chained key, and is all zeros for a null `parent`.
+    static std::string chained_key(const Node * parent, const std::string & key);
 
     // Returns the concatenated keys of the node's ancestors and the node, from the prefix's first block on.
     static std::string whole_key(const Node & node);

@@ -1,15 +1,12 @@
-// The prefix store: KV blocks in a folder on disk, for this process and later ones. docs/prefix-cache.md gives the
-// format.
+// The prefix store: one model's KV blocks and snapshots in a folder on disk, for this process and later ones.
+// docs/prefix-cache.md gives the format.
 #pragma once
 
-#include "cpp/cache/lru.h"
-#include "ggml_paged/common.h"
+#include "cpp/cache/prefix/prefix_tree.h"
+#include "cpp/cache/swap/store_folder.h"
+#include "cpp/cache/swap/warnings.h"
 
-#include <filesystem>
-#include <optional>
-#include <string>
-#include <variant>
-#include <vector>
+#include <memory>
 
 namespace ggml_paged {
 
@@ -18,50 +15,57 @@ inline std::string store_model(const std::string & model_id, int32_t block_size)
     return model_id + ", blocks of " + std::to_string(block_size);
 }
 
-// True if the folder has any block of this model.
+// True if the folder has any file of this model.
 GGML_PAGED_API bool store_holds(const std::filesystem::path & folder, const std::string & model, size_t block_bytes);
 
-// Each block is one file, which names its model and its whole prefix. So any file may go missing, and processes may
-// share the folder. A process counts towards `max_bytes` only the files that it found at the start and those that it
-// wrote, and evicts them in LRU order.
+// Returns a hash as it appears in a file's name.
+std::string hexadecimal(uint64_t hash);
+
+// A file that cannot be written leaves a warning. A file that cannot be trusted leaves a warning and is removed.
 class Store {
 public:
-    // Throws if the folder cannot be made, or is not private.
-    Store(const std::filesystem::path & folder, int64_t max_bytes, std::string model, size_t block_bytes);
+    using Node = PrefixTree::Node;
 
-    // Returns the warnings about what the folder held when the store was opened.
-    const std::vector<std::string> & warnings() const { return warnings_; }
+    // The stores of a model and of its draft model may have the same folder.
+    Store(std::shared_ptr<StoreFolder> folder, std::string model, size_t block_bytes, Warnings & warnings);
 
-    int64_t bytes() const { return files_.bytes(); }
-    bool has(uint64_t hash) const { return files_.has(name_of(hash)); }
+    const std::shared_ptr<StoreFolder> & folder() const { return folder_; }
 
-    // Returns the size of the file for a block whose whole prefix has a key of `key_bytes`.
-    int64_t file_bytes(size_t key_bytes) const;
+    // True if the folder has files, but none of this model.
+    bool is_foreign() const { return folder_->bytes() > 0 && !folder_->has_name_starting_with(model_tag_); }
 
-    // Marks the block's file as the most recently used, for later processes too. Returns false if there is no such
-    // file.
-    bool touch(uint64_t hash);
+    bool has_block(uint64_t hash) const { return folder_->has(block_file(hash)); }
+    bool touch_block(uint64_t hash) { return folder_->touch(block_file(hash)); }
+    int64_t block_file_bytes(const Node & node) const;
+    void write_block(const Node & node, const std::string & content);
+    std::optional<std::string> read_block(const Node & node);
 
-    // Evicts other files if the store is full. Throws, with the cause, if the file cannot be written.
-    void write(uint64_t hash, const std::string & key, const std::string & content);
-
-    // Returns the block's KV, or nothing if the store lacks it. If the file cannot be trusted, this removes it and
-    // throws.
-    std::optional<std::string> read(uint64_t hash, const std::string & key);
+    // A snapshot's `name` finds its file, and its `key` confirms that the file is the right one.
+    bool has_snapshot(const std::string & name) const { return folder_->has(snapshot_file(name)); }
+    bool has_snapshot_starting_with(const std::string & start) const;
+    bool touch_snapshot(const std::string & name) { return folder_->touch(snapshot_file(name)); }
+    void write_snapshot(const std::string & name, const std::string & key, const std::string & content);
+    std::optional<std::string> read_snapshot(const std::string & name, const std::string & key);
 
 private:
-    void scan();
-    void evict_down_to(int64_t bytes);
-    void remove(const std::string & name);
-    std::string name_of(uint64_t hash) const;
+    struct File {
+        uint32_t version;
+        std::string key;
+        std::string content;
+    };
 
-    std::filesystem::path folder_;
-    int64_t max_bytes_;
+    std::string block_file(uint64_t hash) const { return model_tag_ + "-" + hexadecimal(hash) + ".kv"; }
+    std::string snapshot_file(const std::string & name) const { return model_tag_ + "-" + name + ".snapshot"; }
+    void write(const std::string & file_name, const std::string & key, const std::string & content);
+    std::optional<File> read(const std::string & file_name);
+    void reject(const std::string & file_name, const char * fault);
+    std::optional<std::string> content_if(const std::string & file_name, File & file, const std::string & key);
+
+    std::shared_ptr<StoreFolder> folder_;
     std::string model_;
     size_t block_bytes_;
     std::string model_tag_;
-    Lru<std::string, std::monostate> files_;
-    std::vector<std::string> warnings_;
+    Warnings & warnings_;
 };
 
 } // namespace ggml_paged

@@ -8,7 +8,6 @@
 namespace ggml_paged {
 namespace {
 
-constexpr size_t max_warnings = 16;
 constexpr int64_t max_store_bytes = int64_t{1} << 44;
 
 // Updates a moving average, so that one slow call, such as the first, does not decide the estimate.
@@ -18,8 +17,9 @@ void blend(double & estimate, double measured) {
 
 } // namespace
 
-Swap::Swap(const ggml_paged_swap_params & params, int32_t block_size, PrefixTree & tree)
-    : params_(params), block_size_(block_size), tree_(tree) {
+Swap::Swap(const ggml_paged_swap_params & params, std::shared_ptr<StoreFolder> folder, int32_t block_size,
+           PrefixTree & tree, Warnings & warnings)
+    : params_(params), block_size_(block_size), tree_(tree), warnings_(warnings) {
     require_range(static_cast<int64_t>(params.block_bytes), 1, int64_t{1} << 32, "block_bytes");
     require_at_least(params.host_bytes, 0, "host_bytes");
     if (params.read == nullptr || params.write == nullptr) {
@@ -33,10 +33,17 @@ Swap::Swap(const ggml_paged_swap_params & params, int32_t block_size, PrefixTree
     if (*params.store_path == '\0' || params.model_id == nullptr || *params.model_id == '\0') {
         fail(GGML_PAGED_INVALID_ARGUMENT, "a prefix store needs a path and a model_id, neither empty");
     }
-    const std::string model = store_model(params.model_id, block_size);
-    store_ = std::make_unique<Store>(params.store_path, params.store_bytes, model, params.block_bytes);
-    for (const std::string & warning : store_->warnings()) {
-        warn(warning);
+    const bool opens_folder = folder == nullptr;
+    if (opens_folder) {
+        folder = std::make_shared<StoreFolder>(params.store_path, params.store_bytes);
+    }
+    store_ = std::make_unique<Store>(folder, store_model(params.model_id, block_size), params.block_bytes, warnings);
+    const std::string name = "the prefix store " + folder->path().string();
+    if (opens_folder && folder->had_unfinished_write()) {
+        warnings.add(name + " held a write that was never finished");
+    }
+    if (opens_folder && store_->is_foreign()) {
+        warnings.add(name + " is from another model, KV type, block size or mode");
     }
 }
 
@@ -66,7 +73,7 @@ bool Swap::belongs_in_host() {
 }
 
 bool Swap::belongs_in_store(const Node & node) {
-    return store_ && node.storable && !store_->has(node.hash) && is_faster_than_recompute(disk_seconds_);
+    return store_ && node.storable && !store_->has_block(node.hash) && is_faster_than_recompute(disk_seconds_);
 }
 
 void Swap::swap_out(Node & node) {
@@ -86,7 +93,7 @@ std::optional<std::string> Swap::copy_out(const Node & node) {
     const double start = now_in_seconds();
     std::string content(params_.block_bytes, '\0');
     if (!params_.read(params_.user, node.block, content.data())) {
-        warn("a block could not be copied out of the pool");
+        warnings_.add("a block could not be copied out of the pool");
         return std::nullopt;
     }
     blend(copy_seconds_, now_in_seconds() - start);
@@ -129,18 +136,14 @@ void Swap::drop_from_host(const Node & node) {
 }
 
 void Swap::write_to_store(const Node & node, const std::string & content) {
-    try {
-        const double start = now_in_seconds();
-        store_->write(node.hash, PrefixTree::whole_key(node), content);
-        blend(disk_seconds_, copy_seconds_ + now_in_seconds() - start);
-    } catch (const Error & error) {
-        warn(error.what());
-    }
+    const double start = now_in_seconds();
+    store_->write_block(node, content);
+    blend(disk_seconds_, copy_seconds_ + now_in_seconds() - start);
 }
 
 // A block is of no use without the blocks before it. So the head of each prefix is written first, in case the process
 // is killed or the store fills, and is then marked as the most recently used, so that it is evicted last.
-void Swap::save(std::vector<const Node *> nodes) {
+void Swap::save(std::vector<const Node *> nodes, int64_t max_bytes) {
     for (const auto & entry : host_.entries()) {
         if (entry.value.node->block < 0) {
             nodes.push_back(entry.value.node);
@@ -151,13 +154,13 @@ void Swap::save(std::vector<const Node *> nodes) {
     std::sort(nodes.begin(), nodes.end(), [](const Node * a, const Node * b) { return a->blocks < b->blocks; });
 
     size_t saved = 0;
-    for (int64_t bytes_left = params_.store_bytes; saved < nodes.size(); ++saved) {
+    for (int64_t bytes_left = max_bytes; saved < nodes.size(); ++saved) {
         const Node & node = *nodes[saved];
-        bytes_left -= store_->file_bytes(node.whole_key_bytes);
+        bytes_left -= store_->block_file_bytes(node);
         if (bytes_left < 0 && saved > 0) { // The first block is always tried, so that too small a store warns.
             break;
         }
-        if (store_->touch(node.hash)) {
+        if (store_->touch_block(node.hash)) {
             continue;
         }
         const std::optional<std::string> content = node.block >= 0 ? copy_out(node) : fetch(node);
@@ -166,7 +169,7 @@ void Swap::save(std::vector<const Node *> nodes) {
         }
     }
     while (saved > 0) {
-        store_->touch(nodes[--saved]->hash);
+        store_->touch_block(nodes[--saved]->hash);
     }
 }
 
@@ -174,17 +177,12 @@ std::optional<std::string> Swap::fetch(const Node & node) {
     if (const HostBlock * held = find_in_host(node)) {
         return held->content;
     }
-    try {
-        return store_ ? store_->read(node.hash, PrefixTree::whole_key(node)) : std::nullopt;
-    } catch (const Error & error) {
-        warn(error.what());
-        return std::nullopt;
-    }
+    return store_ ? store_->read_block(node) : std::nullopt;
 }
 
 bool Swap::swap_in(const std::string & content, int32_t block) {
     if (!params_.write(params_.user, block, content.data())) {
-        warn("a block could not be copied into the pool");
+        warnings_.add("a block could not be copied into the pool");
         return false;
     }
     bytes_in_ += static_cast<int64_t>(content.size());
@@ -195,25 +193,7 @@ void Swap::add_to(ggml_paged_cache_stats & stats) const {
     stats.swapped_out_bytes = bytes_out_;
     stats.swapped_in_bytes = bytes_in_;
     stats.host_bytes = host_.bytes();
-    stats.store_bytes = store_ ? store_->bytes() : 0;
-    stats.swap_failures = failures_;
-}
-
-void Swap::warn(const std::string & text) {
-    ++failures_;
-    const std::string warning = text + "; such prefixes are computed again";
-    if (warnings_.size() < max_warnings && warning != (warnings_.empty() ? taken_warning_ : warnings_.back())) {
-        warnings_.push_back(warning);
-    }
-}
-
-const char * Swap::take_warning() {
-    if (warnings_.empty()) {
-        return nullptr;
-    }
-    taken_warning_ = std::move(warnings_.front());
-    warnings_.pop_front();
-    return taken_warning_.c_str();
+    stats.store_bytes = store_ ? store_->folder()->bytes() : 0;
 }
 
 } // namespace ggml_paged

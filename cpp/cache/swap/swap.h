@@ -5,8 +5,8 @@
 #include "cpp/cache/swap/store.h"
 #include "ggml_paged/prefix.h"
 
-#include <deque>
 #include <memory>
+#include <vector>
 
 namespace ggml_paged {
 
@@ -16,16 +16,19 @@ class GGML_PAGED_API Swap {
 public:
     using Node = PrefixTree::Node;
 
-    // A block in host memory keeps a reference to its node in `tree`, which must outlive this object.
-    Swap(const ggml_paged_swap_params & params, int32_t block_size, PrefixTree & tree);
+    // A block in host memory keeps a reference to its node in `tree`. That and `warnings` must outlive this object.
+    // The store's folder is opened unless `folder` is given.
+    Swap(const ggml_paged_swap_params & params, std::shared_ptr<StoreFolder> folder, int32_t block_size,
+         PrefixTree & tree, Warnings & warnings);
     Swap(const Swap &) = delete;
     Swap & operator=(const Swap &) = delete;
     ~Swap();
 
-    bool has_store() const { return store_ != nullptr; }
+    // Returns null if there is no store.
+    Store * store() const { return store_.get(); }
 
     // True if a tier has a block with this hash. Only `fetch` confirms that the block is the right one.
-    bool has(uint64_t hash) const { return host_.has(hash) || (store_ && store_->has(hash)); }
+    bool has(uint64_t hash) const { return host_.has(hash) || (store_ && store_->has_block(hash)); }
 
     // Copies a block that is about to be evicted to the first tier, unless a tier has it or recomputing it is faster.
     void swap_out(Node & node);
@@ -39,7 +42,8 @@ public:
     void drop_from_host(const Node & node);
 
     // Writes the given blocks of the pool, and the blocks in host memory, to the store, however slow the store is.
-    void save(std::vector<const Node *> nodes);
+    // Their files take at most `max_bytes`.
+    void save(std::vector<const Node *> nodes, int64_t max_bytes);
 
     // Records how long prefill takes for one token. A tier is skipped while swapping out and in again takes longer.
     void note_token_seconds(double seconds);
@@ -48,9 +52,6 @@ public:
     void always_use_host() { always_uses_host_ = true; }
 
     void add_to(ggml_paged_cache_stats & stats) const;
-
-    // Returns the oldest warning, or null if there is none. The string is valid until the next call.
-    const char * take_warning();
 
 private:
     struct HostBlock {
@@ -66,11 +67,11 @@ private:
     bool belongs_in_host();
     bool belongs_in_store(const Node & node);
     void write_to_store(const Node & node, const std::string & content);
-    void warn(const std::string & text);
 
     ggml_paged_swap_params params_;
     int32_t block_size_;
     PrefixTree & tree_;
+    Warnings & warnings_;
     bool always_uses_host_ = false;
     Lru<uint64_t, HostBlock> host_;
     std::unique_ptr<Store> store_; // null without a store
@@ -83,9 +84,6 @@ private:
 
     int64_t bytes_out_ = 0;
     int64_t bytes_in_ = 0;
-    int64_t failures_ = 0;
-    std::deque<std::string> warnings_;
-    std::string taken_warning_;
 };
 
 } // namespace ggml_paged

@@ -34,4 +34,14 @@ std::vector<llama_kv_cache *> caches_of(llama_memory_i & memory) {
     return {};
 }
 
+llama_memory_recurrent * recurrent_memory_of(llama_memory_i & memory) {
+    if (auto * hybrid = as<llama_memory_hybrid>(memory)) {
+        return hybrid->get_mem_recr();
+    }
+    if (auto * hybrid = as<llama_memory_hybrid_iswa>(memory)) {
+        return hybrid->get_mem_recr();
+    }
+    return as<llama_memory_recurrent>(memory);
+}
+
 } // namespace ggml_paged

@@ -5,6 +5,8 @@
 
 #include <vector>
 
+class llama_memory_recurrent;
+
 namespace ggml_paged {
 
 // The sliding or chunked attention window of the layers of one KV cache.
@@ -24,6 +26,9 @@ struct Window {
 // Returns the memory's KV caches, with the full-attention cache first. Returns none if the memory is of a kind that
 // must keep stock's placement.
 std::vector<llama_kv_cache *> caches_of(llama_memory_i & memory);
+
+// Returns the recurrent part of a memory of one of those kinds, or a recurrent memory itself. Otherwise returns null.
+llama_memory_recurrent * recurrent_memory_of(llama_memory_i & memory);
 
 } // namespace ggml_paged
 

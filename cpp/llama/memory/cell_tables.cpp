@@ -5,6 +5,7 @@
 #include <llama-context.h>
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 namespace ggml_paged {
@@ -53,6 +54,9 @@ void CellTables::on_cell_added(int32_t sequence, int32_t position, int32_t cell)
         append(cached.runs, position, cell);
     } else {
         cached.stale = true;
+    }
+    if (content_.has_coordinates()) {
+        content_.coordinates(cell) = token_in(cell).coordinates();
     }
     pool_.retain(cell);
 }
@@ -157,14 +161,9 @@ void CellTables::unshare_tail(int32_t sequence) {
     }
     prefixes().evict_until_free(1);
     if (const std::optional<int32_t> block = pool_.free_block()) {
-        hooks::Cells sources;
-        hooks::Cells targets;
-        auto entry = std::prev(cells_.seq_pos_get(sequence).end(), count);
-        for (int32_t i = 0; i < count; ++i, ++entry) {
-            sources.push_back(entry->second);
-            targets.push_back(*block * pool_.block_size() + i);
-        }
-        move_cells(sequence, sources, targets);
+        hooks::Cells targets(count);
+        std::iota(targets.begin(), targets.end(), *block * pool_.block_size());
+        move_cells(sequence, cells_of(sequence, length(sequence) - count, count), targets);
     }
 }
 
@@ -184,7 +183,11 @@ int32_t CellTables::length(int32_t sequence) const {
 
 Tail CellTables::tail(int32_t sequence) const {
     const auto & entries = cells_.seq_pos_get(sequence);
-    return entries.empty() ? Tail() : static_cast<int32_t>(entries.rbegin()->second);
+    if (entries.empty()) {
+        return std::nullopt;
+    }
+    const bool ends_with_image = entries.size() > 1 && std::next(entries.rbegin())->first == entries.rbegin()->first;
+    return ends_with_image ? cells_of(sequence, length(sequence) - 1, 1)[0] : entries.rbegin()->second;
 }
 
 void CellTables::runs(int32_t sequence, std::vector<ggml_paged_run> & out) const {
@@ -197,57 +200,62 @@ void CellTables::runs(int32_t sequence, std::vector<ggml_paged_run> & out) const
 
 // This goes through the context's whole memory, which may have sliding-window or recurrent layers besides these cells.
 void CellTables::drop_after(int32_t sequence, int32_t length) {
-    context_.get_memory()->seq_rm(sequence, length > 0 ? length : -1, -1);
+    context_.get_memory()->seq_rm(sequence, length > 0 ? position_after(sequence, length) : -1, -1);
 }
 
+// Without M-RoPE, a token's position must be its number. A sequence with a gap then has no whole block after it.
 int32_t CellTables::whole_block(int32_t sequence, int32_t index) const {
     const int32_t block_size = pool_.block_size();
-    const auto & entries = cells_.seq_pos_get(sequence);
-    auto entry = entries.lower_bound({index * block_size, 0});
-    const int32_t block = entry != entries.end() ? static_cast<int32_t>(entry->second) / block_size : -1;
-    for (int32_t i = 0; i < block_size; ++i, ++entry) {
-        if (entry == entries.end() ||
-            *entry != std::pair(index * block_size + i, static_cast<uint32_t>(block * block_size + i))) {
+    const hooks::Cells cells = cells_of(sequence, index * block_size, block_size);
+    if (cells.size() < static_cast<size_t>(block_size) || cells[0] % block_size != 0) {
+        return -1;
+    }
+    for (int32_t i = 0; i < block_size; ++i) {
+        if (cells[i] != cells[0] + i ||
+            (!content_.has_coordinates() && cells_.pos_get(cells[i]) != index * block_size + i)) {
             return -1;
         }
     }
-    return block;
+    return static_cast<int32_t>(cells[0]) / block_size;
 }
 
-// Appends the cell to the sequence. llama.cpp sees the cells of a cached block as empty, so their position and token
-// are set again.
-void CellTables::append_cell(int32_t sequence, int32_t cell, int32_t token) {
-    if (cells_.is_empty(cell)) {
-        llama_kv_cell_ext extra;
-        extra.tok = token;
-        cells_.pos_set(cell, length(sequence));
-        cells_.ext_set(cell, extra);
-    }
-    cells_.seq_add(cell, sequence);
-}
-
+// llama.cpp sees the cells of a cached block as empty, so their tokens are set again.
 void CellTables::attach(int32_t sequence, int32_t block, const int32_t * tokens) {
     for (int32_t i = 0; i < pool_.block_size(); ++i) {
-        append_cell(sequence, block * pool_.block_size() + i, tokens[i]);
+        const int32_t cell = block * pool_.block_size() + i;
+        const auto [position, row, column] =
+            content_.has_coordinates() ? content_.coordinates(cell) : KvBlocks::Coordinates{length(sequence), 0, 0};
+        add_cell(sequence, cell, {position, row, column, tokens[i]});
     }
+}
+
+std::vector<int32_t> CellTables::holders(int32_t block) const {
+    return block >= 0 ? owners_of((block + 1) * pool_.block_size() - 1) : std::vector<int32_t>();
 }
 
 // The child shares the parent's full blocks, and gets a copy of a partial last block. The child could share that block
 // too and continue in a new one, but repeated forks would then leave most blocks nearly empty.
 void CellTables::fork(int32_t parent, int32_t child, int32_t length) {
     const int32_t block_size = pool_.block_size();
-    auto entry = cells_.seq_pos_get(parent).begin();
-    for (int32_t i = 0; i < length / block_size * block_size; ++i, ++entry) {
-        cells_.seq_add(entry->second, child);
+    const hooks::Cells cells = cells_of(parent, 0, length);
+    const int32_t shared = length / block_size * block_size;
+    for (int32_t i = 0; i < shared; ++i) {
+        cells_.seq_add(cells[i], child);
     }
-    if (length % block_size == 0) {
+    if (shared == length) {
         return;
     }
     prefixes().evict_until_free(1);
     if (const std::optional<int32_t> block = pool_.free_block()) {
-        content_.copy({static_cast<int32_t>(entry->second), *block * block_size, length % block_size});
-        for (int32_t i = 0; i < length % block_size; ++i, ++entry) {
-            append_cell(child, *block * block_size + i, cells_.ext_get(entry->second).tok);
+        std::vector<KvBlocks::Copy> copies;
+        for (int32_t i = shared; i < length; ++i) {
+            KvBlocks::add_copy(copies, static_cast<int32_t>(cells[i]), *block * block_size + i - shared);
+        }
+        for (const KvBlocks::Copy & copy : copies) {
+            content_.copy(copy);
+        }
+        for (int32_t i = shared; i < length; ++i) {
+            add_cell(child, *block * block_size + i - shared, token_in(cells[i]));
         }
     }
 }

@@ -12,6 +12,16 @@
 
 namespace ggml_paged {
 
+// What llama.cpp records about the token in a cell. A row and a column are used only under M-RoPE.
+struct CellToken {
+    int32_t position;
+    int32_t row;
+    int32_t column;
+    int32_t id;
+
+    KvBlocks::Coordinates coordinates() const { return {position, row, column}; }
+};
+
 // Implements Tables over llama.cpp's cells, which remain the record of which tokens each sequence has. Cell i of the KV
 // cache is cell i of the pool.
 //
@@ -19,8 +29,7 @@ namespace ggml_paged {
 // seq_keep and a restore all keep the pool's reference counts right, with no hook of their own.
 class CellTables : public Tables {
 public:
-    // `cells` belongs to `context`, and owns this object. `can_share` says that the cells are all that the context
-    // keeps of a sequence, so that sequences can share blocks.
+    // `cells` belongs to `context`, and owns this object. `can_share` says that the prefix cache may share its blocks.
     CellTables(llama_context & context, llama_kv_cells & cells, int32_t blocks, KvBlocks content,
                Window attention_window, bool can_share);
 
@@ -35,6 +44,21 @@ public:
     void on_cell_added(int32_t sequence, int32_t position, int32_t cell);
     void on_cell_removed(int32_t sequence, int32_t cell);
     void on_cleared();
+
+    CellToken token_in(uint32_t cell) const;
+    std::vector<int32_t> owners_of(int32_t cell) const;
+
+    // Returns how many of the sequence's tokens have this position. Only an image under M-RoPE has more than one.
+    int32_t tokens_at(int32_t sequence, int32_t position) const;
+
+    // Returns the cells of `count` of the sequence's tokens, in order, from its token number `first` on.
+    hooks::Cells cells_of(int32_t sequence, int32_t first, int32_t count) const;
+
+    // Returns the position of the token that follows the sequence's first `length` tokens.
+    int32_t position_after(int32_t sequence, int32_t length) const;
+
+    // Adds the sequence to a cell that has the token's KV. If the cell is empty, it is given the token.
+    void add_cell(int32_t sequence, uint32_t cell, const CellToken & token);
 
     // Empties the cells that a Placement chose, which may still contain expired tokens.
     void purge_cells(const hooks::Cells & chosen);
@@ -66,6 +90,7 @@ public:
     Tail tail(int32_t sequence) const override;
     void runs(int32_t sequence, std::vector<ggml_paged_run> & out) const override;
     bool can_share() const override { return can_share_; }
+    std::vector<int32_t> holders(int32_t block) const override;
     void fork(int32_t parent, int32_t child, int32_t length) override;
     void check() const override;
 
@@ -77,7 +102,6 @@ protected:
 private:
     friend class Placement;
 
-    void append_cell(int32_t sequence, int32_t cell, int32_t token);
     void remove_expired(uint32_t cell);
 
     // True if `position` has left the window of a sequence that ends at `last`, also if its drafts are rolled back.

@@ -3,6 +3,7 @@
 #include "cpp/llama/memory/lazy_memory.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace ggml_paged {
 
@@ -15,48 +16,92 @@ void KvBlocks::add_copy(std::vector<Copy> & copies, int32_t from, int32_t to) {
     }
 }
 
+const KvBlocks & KvBlocks::none() {
+    static const KvBlocks empty({}, {}, 1);
+    return empty;
+}
+
 bool KvBlocks::contains(const ggml_tensor * tensor) const {
     return std::find(tensors_.begin(), tensors_.end(), tensor) != tensors_.end();
 }
 
-void KvBlocks::copy(const Copy & copy) const {
-    std::vector<char> bytes;
-    const auto copy_within = [&](ggml_tensor * tensor, size_t start, size_t stride) {
-        bytes.resize(copy.cells * stride);
-        ggml_backend_tensor_get(tensor, bytes.data(), start + copy.from * stride, bytes.size());
-        ggml_backend_tensor_set(tensor, bytes.data(), start + copy.to * stride, bytes.size());
-    };
+std::string KvBlocks::types() const {
+    std::string names;
+    for (const ggml_tensor * tensor : tensors_) {
+        names.append(" ").append(ggml_type_name(tensor->type));
+    }
+    return names;
+}
+
+// A plane is a part of a tensor that has `stride` bytes for each cell, from the offset `start` on. This calls
+// visit(tensor, start, stride) for each plane.
+template <typename Visit>
+void KvBlocks::for_each_plane(const Visit & visit) const {
     for (ggml_tensor * tensor : tensors_) {
-        copy_within(tensor, 0, tensor->nb[1]);
+        visit(tensor, 0, tensor->nb[1]);
     }
     for (ggml_tensor * tensor : transposed_) {
         for (int64_t row = 0; row < tensor->ne[0]; ++row) {
-            copy_within(tensor, row * tensor->ne[1] * tensor->nb[0], tensor->nb[0]);
+            visit(tensor, row * tensor->ne[1] * tensor->nb[0], tensor->nb[0]);
         }
     }
 }
 
-size_t KvBlocks::block_bytes() const {
-    size_t bytes = 0;
-    for (const ggml_tensor * tensor : tensors_) {
-        bytes += block_size_ * tensor->nb[1];
+void KvBlocks::copy(const Copy & copy) const {
+    std::vector<char> bytes;
+    for_each_plane([&](ggml_tensor * tensor, size_t start, size_t stride) {
+        bytes.resize(copy.cells * stride);
+        ggml_backend_tensor_get(tensor, bytes.data(), start + copy.from * stride, bytes.size());
+        ggml_backend_tensor_set(tensor, bytes.data(), start + copy.to * stride, bytes.size());
+    });
+    if (has_coordinates()) {
+        std::copy_n(&coordinates_[copy.from], copy.cells, &coordinates_[copy.to]);
     }
+}
+
+size_t KvBlocks::cell_bytes() const {
+    size_t bytes = 0;
+    for_each_plane([&](ggml_tensor *, size_t, size_t stride) { bytes += stride; });
     return bytes;
 }
 
+void KvBlocks::read_cells(const std::vector<Copy> & copies, size_t count, char * to) const {
+    for_each_plane([&](ggml_tensor * tensor, size_t start, size_t stride) {
+        for (const Copy & copy : copies) {
+            ggml_backend_tensor_get(tensor, to + copy.to * stride, start + copy.from * stride, copy.cells * stride);
+        }
+        to += count * stride;
+    });
+}
+
+void KvBlocks::write_cells(const std::vector<Copy> & copies, size_t count, const char * from) const {
+    for_each_plane([&](ggml_tensor * tensor, size_t start, size_t stride) {
+        for (const Copy & copy : copies) {
+            ggml_backend_tensor_set(tensor, from + copy.from * stride, start + copy.to * stride, copy.cells * stride);
+        }
+        from += count * stride;
+    });
+}
+
+size_t KvBlocks::block_bytes() const {
+    return std::max<size_t>(1, block_size_ * (cell_bytes() + (has_coordinates() ? sizeof(Coordinates) : 0)));
+}
+
 void KvBlocks::read(int32_t block, void * to) const {
-    for (const ggml_tensor * tensor : tensors_) {
-        const size_t bytes = block_size_ * tensor->nb[1];
-        ggml_backend_tensor_get(tensor, to, block * bytes, bytes);
-        to = static_cast<char *>(to) + bytes;
+    const int32_t first = block * block_size();
+    read_cells({{first, 0, block_size()}}, block_size_, static_cast<char *>(to));
+    if (has_coordinates()) {
+        std::memcpy(static_cast<char *>(to) + block_size_ * cell_bytes(), &coordinates_[first],
+                    block_size_ * sizeof(Coordinates));
     }
 }
 
 void KvBlocks::write(int32_t block, const void * from) const {
-    for (ggml_tensor * tensor : tensors_) {
-        const size_t bytes = block_size_ * tensor->nb[1];
-        ggml_backend_tensor_set(tensor, from, block * bytes, bytes);
-        from = static_cast<const char *>(from) + bytes;
+    const int32_t first = block * block_size();
+    write_cells({{0, first, block_size()}}, block_size_, static_cast<const char *>(from));
+    if (has_coordinates()) {
+        std::memcpy(&coordinates_[first], static_cast<const char *>(from) + block_size_ * cell_bytes(),
+                    block_size_ * sizeof(Coordinates));
     }
 }
 

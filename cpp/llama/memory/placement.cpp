@@ -164,8 +164,12 @@ hooks::Cells hooks::place_restored(CellTables & tables, const llama_ubatch & uba
     }
     std::vector<uint32_t> by_position(cells.size());
     std::iota(by_position.begin(), by_position.end(), 0);
+    const auto coordinates = [&](uint32_t i) {
+        const uint32_t plane = tables.content().has_coordinates() ? ubatch.n_tokens : 0;
+        return KvBlocks::Coordinates{ubatch.pos[i], ubatch.pos[plane + i], ubatch.pos[2 * plane + i]};
+    };
     std::sort(by_position.begin(), by_position.end(),
-              [&](uint32_t a, uint32_t b) { return ubatch.pos[a] < ubatch.pos[b]; });
+              [&](uint32_t a, uint32_t b) { return coordinates(a) < coordinates(b); });
     Cells placed(cells.size());
     for (size_t i = 0; i < cells.size(); ++i) {
         placed[by_position[i]] = cells[i];

@@ -23,9 +23,8 @@ public:
     }
 
     explicit Server(Impl & impl)
-        : impl_(impl), slots_(impl),
-          dispatcher_(slots_, setup_of(impl.params_base, *impl.ctx_tgt,
-                                       impl.mctx != nullptr || by_version::has_decision_model(impl, 0))) {}
+        : impl_(impl), slots_(impl), dispatcher_(slots_, setup_of(impl.params_base, *impl.ctx_tgt, impl.mctx != nullptr,
+                                                                  by_version::has_decision_model(impl, 0))) {}
 
     void stop() { dispatcher_.shut_down(); }
     void before_step() { dispatcher_.before_step(); }

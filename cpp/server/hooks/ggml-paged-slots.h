@@ -1,7 +1,6 @@
 // Implements Slots for llama-server. The server's types are private to server-context.cpp, so this is compiled there.
 #pragma once
 
-#include "cpp/llama/memory/resume.h"
 #include "cpp/server/slots.h"
 #include "ggml-paged-versions.h"
 
@@ -22,6 +21,9 @@ public:
     bool can_split(int32_t id) const override { return at(id).task->need_sampling(); }
     bool can_batch_together(int32_t id, int32_t other) const override { return at(id).can_batch_with(at(other)); }
     int32_t position_after(int32_t id, int32_t tokens) const override { return at(id).prompt.tokens.pos_next(tokens); }
+    Prefix held(int32_t id) const override { return prefix_of(at(id).prompt.tokens); }
+    std::string drafter_state(int32_t id) const override { return state_of(impl_.spec.get(), id); }
+    bool speculates() const override { return impl_.spec != nullptr; }
     Scope scope(const PendingTask & task) const override { return scope(*task.original); }
     void run(const PendingTask & task) override { impl_.process_single_task(take_original(task), false); }
     void set_budget(int32_t id, const SlotBudget & budget) override { at(id).paged = budget; }
@@ -31,6 +33,11 @@ public:
 
     std::vector<llama_context *> contexts() const override {
         return impl_.ctx_dft != nullptr ? std::vector{impl_.ctx_tgt, impl_.ctx_dft} : std::vector{impl_.ctx_tgt};
+    }
+
+    void take_over_reuse(bool keeps_checkpoints) override {
+        window_of_reuse(impl_, 0) = 0;
+        impl_.params_base.n_ctx_checkpoints = keeps_checkpoints ? impl_.params_base.n_ctx_checkpoints : 0;
     }
 
     int32_t common_prefix(int32_t id, const PendingTask & task) const override {
@@ -57,18 +64,21 @@ public:
     }
 
     SlotTask task(int32_t id) const override {
-        return slot_task_of(*at(id).task, scope(*at(id).task), at(id).n_ctx - (at(id).can_split() ? 1 : 0));
+        return slot_task_of(*at(id).task, scope(*at(id).task), at(id).n_ctx - (at(id).can_split() ? 1 : 0),
+                            at(id).alora_invocation_start);
     }
 
     int32_t token(int32_t id, int32_t index) const override {
         return index < at(id).prompt.n_tokens() ? at(id).prompt.tokens[index] : at(id).sampled;
     }
 
-    // From an activated LoRA's invocation on, equal tokens do not have equal KV.
-    int32_t reusable_prefix(int32_t from, int32_t to) const override {
-        const bool comparable = from == to || (!lora_all_alora(at(from).lora) && !lora_all_alora(at(to).lora));
-        const int32_t common = comparable ? at(from).prompt.tokens.get_common_prefix(at(to).task->tokens) : 0;
-        return at(to).alora_invocation_start > 0 ? std::min(common, at(to).alora_invocation_start - 1) : common;
+    int32_t reusable_prefix(int32_t id) const override {
+        const auto common = static_cast<int32_t>(at(id).prompt.tokens.get_common_prefix(at(id).task->tokens));
+        return at(id).alora_invocation_start > 0 ? std::min(common, at(id).alora_invocation_start - 1) : common;
+    }
+
+    void set_drafter_state(int32_t id, const std::string & bytes) override {
+        common_speculative_set_state(impl_.spec.get(), id, {bytes.begin(), bytes.end()});
     }
 
     int32_t max_drafts(int32_t id) const override {
@@ -84,20 +94,10 @@ public:
     }
 
     void set_kv_tokens(int32_t id, int32_t count) override {
-        const llama_tokens & prompt = at(id).task->tokens.get_tokens();
-        at(id).prompt.clear();
-        at(id).prompt.tokens.insert({prompt.begin(), prompt.begin() + count});
-    }
-
-    void copy(int32_t from, int32_t to, int32_t tokens) override {
-        at(to).mem.seq_rm(to, -1, -1);
-        at(to).mem.seq_cp(from, to, -1, -1);
-        for (llama_context * context : contexts()) {
-            copy_recurrent_state(*context, from, to);
+        if (reusable_prefix(id) < std::min(count, at(id).prompt.n_tokens())) {
+            at(id).prompt.checkpoints.clear();
         }
-        at(to).prompt.tokens = at(from).prompt.tokens.clone();
-        at(to).prompt.tokens.keep_first(tokens);
-        at(to).prompt.checkpoints = at(from).prompt.checkpoints;
+        set_held_tokens(at(id).prompt.tokens, at(id).task->tokens, count);
     }
 
     void fail(int32_t id, const std::string & message) override {
@@ -143,6 +143,13 @@ public:
 
 private:
     server_slot & at(int32_t id) const { return impl_.slots[id]; }
+
+    // Call this with 0. The overload for `int` wins in a tree that has the field. The fields are private.
+    template <typename Self>
+    static auto window_of_reuse(Self & impl, int) -> decltype((impl.n_swa_reuse)) {
+        return impl.n_swa_reuse;
+    }
+    static int32_t & window_of_reuse(Impl & impl, long) { return impl.n_swa; }
 
     Scope scope(const server_task & task) const {
         const auto & scales = task.params.lora;

@@ -4,7 +4,10 @@
 namespace ggml_paged::hooks::by_version {
 
 inline Slots::Checkpoint checkpoint(const common_prompt_checkpoint & held) {
-    return {held.pos_min, held.pos_max, held.n_tokens};
+    return {held.pos_min,
+            held.pos_max,
+            held.n_tokens,
+            {{{held.data_tgt.data(), held.data_tgt.size()}, {held.data_dft.data(), held.data_dft.size()}}}};
 }
 
 inline Slots::Checkpoint checkpoint(const std::shared_ptr<const common_prompt_checkpoint> & held) {

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .native import Handle, Struct, call, ffi, int32_array, pointer_to, to_dataclass
-from .prefix import Inputs, Scope, Swap, emit_warnings, key_fields
+from .prefix import Inputs, Scope, Snapshots, Swap, emit_warnings, key_fields
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class CacheStats:
     swapped_out_bytes, swapped_in_bytes: the totals so far.
     host_bytes, store_bytes: what host memory and the store hold now.
     swap_failures: how many swaps have failed. Each gave a `SwapWarning`.
+    snapshots, snapshot_bytes: the snapshots of window and recurrent state in host memory, and their size.
     """
 
     block_size: int
@@ -56,6 +57,8 @@ class CacheStats:
     host_bytes: int
     store_bytes: int
     swap_failures: int
+    snapshots: int = field(default=0, kw_only=True)
+    snapshot_bytes: int = field(default=0, kw_only=True)
 
     @property
     def waste(self) -> float:
@@ -79,6 +82,7 @@ class Cache(Handle):
     swap: where evicted blocks are swapped out to. By default they are discarded.
     hash_function: is called as `hash_function(seed, data)` in place of the built-in hash of blocks. A poor hash costs
         time and hits, but never gives a wrong hit.
+    snapshots: how to copy the state of recurrent or sliding-window layers. A prefix is then reused up to a snapshot.
     """
 
     def __init__(
@@ -89,16 +93,20 @@ class Cache(Handle):
         window: int | None = None,
         swap: Swap | None = None,
         hash_function: Callable[[int, bytes], int] | None = None,
+        snapshots: Snapshots | None = None,
     ) -> None:
         def hashed(seed: int, data: Any, size: int) -> int:
             return hash_function(seed, ffi.buffer(data, size)[:]) % 2**64 if hash_function else 0
 
         callback = ffi.callback("uint64_t(uint64_t, const void *, size_t)", hashed) if hash_function else None
-        # The C object keeps pointers to the callbacks in these two structs, so they must live as long as it does.
+        # The C object keeps pointers to the callbacks in these structs, so they must live as long as it does.
         self._params = Struct("cache_params", blocks=blocks, block_size=block_size, window=window, hash=callback)
         self._swap = None if swap is None else swap._struct()
+        self._snapshots = None if snapshots is None else snapshots._struct()
         super().__init__("cache", self._params.pointer)
         self._cells = blocks * block_size
+        if self._snapshots is not None:
+            self._call("set_snapshots", self._snapshots.pointer)
         if self._swap is not None:
             self._call("set_swap", self._swap.pointer)
             self._emit_warnings()
@@ -132,6 +140,14 @@ class Cache(Handle):
         prefix = _prefix(tokens, scope, inputs)
         self._call("publish", sequence, prefix.pointer)
 
+    def take_snapshot(
+        self, sequence: int, tokens: Sequence[int], scope: Scope = b"", inputs: Inputs | None = None
+    ) -> None:
+        """Publishes the sequence, all of whose `tokens` are given, and takes a snapshot for `attach` to restore."""
+        prefix = _prefix(tokens, scope, inputs)
+        self._call("take_snapshot", sequence, prefix.pointer)
+        self._emit_warnings()
+
     def match(
         self, tokens: Sequence[int], scope: Scope = b"", inputs: Inputs | None = None, others: Iterable["Cache"] = ()
     ) -> int:
@@ -154,7 +170,7 @@ class Cache(Handle):
         return length
 
     def save(self) -> None:
-        """Writes every published block to the store, if the cache has a store."""
+        """Writes every published block and every snapshot to the store, if the cache has a store."""
         self._call("save")
         self._emit_warnings()
 
@@ -186,5 +202,5 @@ class Cache(Handle):
         self._call("check")
 
     def _emit_warnings(self) -> None:
-        if self._swap is not None and self._pointer is not None:
+        if (self._swap or self._snapshots) and self._pointer is not None:
             emit_warnings(self)

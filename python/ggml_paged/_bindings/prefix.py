@@ -1,4 +1,4 @@
-"""The key of a cached prefix beyond its tokens, and the swap tiers to which a pool evicts blocks."""
+"""The key of a cached prefix beyond its tokens, the swap tiers to which a pool evicts blocks, and snapshots."""
 
 import hashlib
 import os
@@ -30,6 +30,24 @@ def key_fields(scope: Scope, inputs: Inputs | None) -> dict[str, object]:
     return {"scope": ffi.new("char[]", data), "scope_bytes": len(data), "inputs": listed, "input_count": len(digests)}
 
 
+def _copy_callbacks(read: Callable[[int], bytes], write: Callable[[int, bytes], None], size: int) -> dict[str, object]:
+    """Returns a struct's `read` and `write` callbacks, which report an exception as a failed copy."""
+
+    def read_to(_: object, number: int, to: Any) -> bool:
+        ffi.buffer(to, size)[:] = read(number)
+        return True
+
+    def write_from(_: object, number: int, content: Any) -> bool:
+        write(number, ffi.buffer(content, size)[:])
+        return True
+
+    quietly = {"error": False, "onerror": lambda *_: None}
+    return {
+        "read": ffi.callback("bool(void *, int32_t, void *)", read_to, **quietly),
+        "write": ffi.callback("bool(void *, int32_t, const void *)", write_from, **quietly),
+    }
+
+
 @dataclass(frozen=True)
 class Swap:
     """Says where a `Cache` swaps evicted blocks out to: first to host memory, and from there to a folder on disk.
@@ -53,26 +71,40 @@ class Swap:
     always: bool = False
 
     def _struct(self) -> Struct:
-        def read(_: object, block: int, to: Any) -> bool:
-            ffi.buffer(to, self.block_bytes)[:] = self.read(block)
-            return True
-
-        def write(_: object, block: int, content: Any) -> bool:
-            self.write(block, ffi.buffer(content, self.block_bytes)[:])
-            return True
-
-        quietly = {"error": False, "onerror": lambda *_: None}
         return Struct(
             "swap_params",
             block_bytes=self.block_bytes,
-            read=ffi.callback("bool(void *, int32_t, void *)", read, **quietly),
-            write=ffi.callback("bool(void *, int32_t, const void *)", write, **quietly),
+            **_copy_callbacks(self.read, self.write, self.block_bytes),
             host_bytes=self.host_bytes,
             store_path=None if self.store is None else os.fsencode(self.store),
             store_bytes=self.store_bytes,
             model_id=self.model_id,
             always=bool(self.always),
         )
+
+
+@dataclass(frozen=True)
+class Snapshots:
+    """Lets a `Cache` reuse the prefixes of a model with recurrent or sliding-window layers.
+
+    A snapshot is all that a sequence's whole blocks do not hold: its recurrent state, its window, and the KV in its
+    last block if that is partly full.
+
+    snapshot_bytes: the size of one snapshot.
+    read, write: `read(sequence)` returns a sequence's snapshot, and `write(sequence, content)` puts it into a sequence
+        that has just been given cells for its tokens. They may call the cache's `length` and `table`. If either raises,
+        the prefix is recomputed.
+    host_bytes: the most host memory for all snapshots, 1 GiB by default. Evicted ones go to the `Swap`'s store.
+    """
+
+    snapshot_bytes: int
+    read: Callable[[int], bytes]
+    write: Callable[[int, bytes], None]
+    host_bytes: int | None = None
+
+    def _struct(self) -> Struct:
+        callbacks = _copy_callbacks(self.read, self.write, self.snapshot_bytes)
+        return Struct("snapshot_params", snapshot_bytes=self.snapshot_bytes, host_bytes=self.host_bytes, **callbacks)
 
 
 def emit_warnings(owner: Handle) -> None:

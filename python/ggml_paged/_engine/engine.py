@@ -63,6 +63,8 @@ class Engine:
     swap_bytes: how much host memory evicted blocks may be swapped out to.
     store, store_bytes: a folder that keeps the KV of prefixes for later runs, and the most that it may hold.
     swap_always: swaps even where recomputing would be faster.
+    snapshot_bytes: the most host memory for snapshots of sliding-window and recurrent state. By default there is room
+        for three for each of `max_sequences`, within an eighth of the available memory.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class Engine:
         store: str | os.PathLike[str] | None = None,
         store_bytes: int | None = None,
         swap_always: bool = False,
+        snapshot_bytes: int | None = None,
     ) -> None:
         params = Struct(
             "engine_params",
@@ -105,6 +108,7 @@ class Engine:
             store_path=None if store is None else os.fsencode(store),
             store_bytes=store_bytes,
             swap_always=bool(swap_always),
+            snapshot_bytes=snapshot_bytes,
         )
         lib.ggml_paged_engine_set_quiet(os.environ.get("GGML_PAGED_VERBOSE", "0") in ("", "0"))
         self._driver = Driver(params)

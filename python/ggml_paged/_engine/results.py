@@ -71,8 +71,8 @@ class EngineInfo:
     kv_bytes: the size of the KV cache, as llama.cpp allocated it.
     description: a line that says which layers are paged, with which kernel, and why any layer is not.
     chat_template: the model's Jinja template, or None if it has none.
-    shares_prefixes: whether requests can share KV. It is false when the engine is not paged, and for models with
-        sliding-window, recurrent or M-RoPE layers.
+    shares_prefixes: whether requests can share KV. It is false when the engine is not paged, and for the few
+        architectures with a cache of their own kind.
     end_tokens: the tokens that end a text.
     max_prompt_bytes: a text prompt with more bytes than this cannot fit, and is refused before it is tokenized.
     """

@@ -1,5 +1,5 @@
 // The KV of llama-server's slots, as the Planner's KvManager. An idle slot keeps its KV until the blocks are needed. KV
-// that cannot be recomputed is swapped out to host memory whole. IndexedMemory and CountedMemory implement the rest.
+// that cannot be recomputed is swapped out to host memory whole. IndexedMemory and StockMemory implement the rest.
 #pragma once
 
 #include "cpp/scheduler/kv_manager.h"
@@ -10,8 +10,9 @@ namespace ggml_paged {
 // What the policy records about one slot.
 struct SlotState {
     // Only computed KV is known to equal what its tokens would give again. Restored KV comes from a slot's file, which
-    // does not say how it was computed, or was computed after such KV. Shifted KV has been through a context shift.
-    enum class Origin : uint8_t { computed, restored, shifted };
+    // does not say how it was computed, or was computed after such KV. Altered KV has been through a context shift or
+    // --cache-reuse, or was computed under an activated LoRA.
+    enum class Origin : uint8_t { computed, restored, altered };
 
     int task = -1;
     // With n > 1, `parent` is the task whose prompt this slot copies, and `parent_origin` is the origin of that
@@ -25,6 +26,16 @@ struct SlotState {
     // since.
     bool is_unclaimed = false;
 
+    // These are copied from the SlotTask.
+    int32_t max_reuse = INT32_MAX;
+    int32_t min_shifted_run = 0;
+
+    // If the server is about to shift runs of the slot's KV into place, the request will start after this many tokens.
+    int32_t tokens_after_shifting = 0;
+
+    // True if the KV has just been swapped in, and so shares no cell.
+    bool owns_cells = false;
+
     Origin origin = Origin::computed;
     // While the KV is swapped out, this holds the saved sequence of each context.
     std::vector<std::vector<uint8_t>> swapped;
@@ -35,7 +46,7 @@ struct SlotState {
 
 class SlotMemory : public KvManager {
 public:
-    SlotMemory(Slots & slots, const ServerSetup & setup, int32_t blocks, int32_t block_size);
+    SlotMemory(Slots & slots, const ServerSetup & setup, int32_t block_size);
 
     int32_t blocks() const { return blocks_; }
     int32_t block_size() const { return block_size_; }
@@ -91,7 +102,7 @@ public:
     bool evict_kept_request() override;
 
 protected:
-    // False in exact mode for shifted or restored KV, because recomputing it might give other bits.
+    // False in exact mode for altered or restored KV, because recomputing it might give other bits.
     bool is_reusable(int32_t slot) const;
 
     // Frees the slot's cells in every context.

@@ -1,65 +1,50 @@
-#include "cpp/server/counted_memory.h"
+#include "cpp/server/memory/stock_memory.h"
 
-#include "cpp/common/arithmetic.h"
 #include "cpp/common/error.h"
 #include "cpp/llama/memory/resume.h"
 
+#include <llama-impl.h>
 #include <llama.h>
 
 #include <algorithm>
 
 namespace ggml_paged {
-namespace {
 
-// Slots compete for cells only in a unified KV cache. In any other memory each slot has cells of its own.
-int32_t blocks_in(const Slots & slots, int32_t block_size) {
-    int64_t blocks = INT32_MAX;
-    for (llama_context * context : slots.contexts()) {
-        const bool is_unified = llama_get_memory(context) != nullptr &&
-                                llama_n_ctx_seq(context) == llama_n_ctx(context) &&
-                                !llama_model_is_recurrent(llama_get_model(context));
-        const auto per_slot = ceil_div<int64_t>(llama_n_ctx_seq(context), block_size);
-        blocks = std::min(blocks, per_slot * (is_unified ? 1 : slots.count()));
-    }
-    return static_cast<int32_t>(blocks);
-}
-
-} // namespace
-
-CountedMemory::CountedMemory(Slots & slots, const ServerSetup & setup, int32_t block_size)
-    : SlotMemory(slots, setup, blocks_in(slots, block_size), block_size), model_(*llama_get_model(slots.contexts()[0])),
+StockMemory::StockMemory(Slots & slots, const ServerSetup & setup, int32_t block_size, const char * reason)
+    : SlotMemory(slots, setup, block_size), model_(*llama_get_model(slots.contexts()[0])),
       reads_checkpoints_(!setup.swa_full || llama_model_is_hybrid(&model_)), counts_(slots.count()) {
     if (!setup.options.store.empty()) {
-        fail(GGML_PAGED_UNSUPPORTED, "--kv-store needs a model with one plain KV cache, and no draft model, projector, "
-                                     "embeddings, activated adapter or --cache-reuse");
+        fail(GGML_PAGED_UNSUPPORTED, "--kv-store needs the prefix index, which is off, because ", reason);
     }
+    LLAMA_LOG_WARN("ggml-paged: prompts are reused as in stock, and not through the prefix index, because %s\n",
+                   reason);
 }
 
-void CountedMemory::set_count(int32_t slot, Count count) {
+void StockMemory::set_count(int32_t slot, Count count) {
     counted_blocks_ += count.blocks - counts_[slot].blocks;
     counts_[slot] = count;
 }
 
-void CountedMemory::release(int32_t slot) {
+void StockMemory::release(int32_t slot) {
     for (llama_context * context : slots_.contexts()) {
         llama_memory_seq_rm(llama_get_memory(context), slot, -1, -1);
     }
     set_count(slot, {});
 }
 
-void CountedMemory::save_to_prompt_cache(int32_t slot) {
+void StockMemory::save_to_prompt_cache(int32_t slot) {
     if (uses_prompt_cache(slot) && counts_[slot].computed > 0 && is_reusable(slot)) {
         slots_.save_to_prompt_cache(slot);
     }
 }
 
-void CountedMemory::evict_slot(int32_t slot) {
+void StockMemory::evict_slot(int32_t slot) {
     save_to_prompt_cache(slot);
     clear(slot);
 }
 
 // A running request counts all its prompt's blocks from the start, because the server computes an image whole.
-void CountedMemory::sync(int32_t slot) {
+void StockMemory::sync(int32_t slot) {
     const SlotState & state = states_[slot];
     const Slots::Status status = slots_.status(slot);
     if (state.request == nullptr && status.phase > Slots::Phase::started) {
@@ -84,43 +69,37 @@ void CountedMemory::sync(int32_t slot) {
     }
 }
 
-void CountedMemory::on_end(int32_t slot) {
+void StockMemory::on_end(int32_t slot) {
     if (!states_[slot].swapped.empty()) {
         clear(slot);
     }
 }
 
-int64_t CountedMemory::blocks_for(const Request & request, int32_t tokens) const {
+int64_t StockMemory::blocks_for(const Request & request, int32_t tokens) const {
     return std::max<int64_t>(0, blocks_of(request.computed + tokens) - counts_[request.sequence].blocks);
 }
 
-int64_t CountedMemory::blocks_to_start(const Request & request) const {
+int64_t StockMemory::blocks_to_start(const Request & request) const {
     return blocks_of(std::max(request.length(), slots_.status(request.sequence).kv_tokens));
 }
 
-// Returns how many tokens of the request's prompt the slot `from` has computed and may share with the request.
-int32_t CountedMemory::shareable_tokens(int32_t from, const Request & request) const {
-    const SlotState & state = states_[from];
-    const Scope & scope = states_[request.sequence].scope;
-    const bool shares = state.origin != SlotState::Origin::shifted && !state.is_unclaimed && may_reuse(from, scope);
-    if (counts_[from].computed == 0 || !scope.shares || (from != request.sequence && !shares)) {
-        return 0;
-    }
-    return std::min({slots_.reusable_prefix(from, request.sequence), counts_[from].computed, request.length() - 1});
+// Returns how many tokens of the request's prompt its slot has computed.
+int32_t StockMemory::common_tokens(const Request & request) const {
+    const int32_t slot = request.sequence;
+    return states_[slot].scope.shares
+               ? std::min({slots_.reusable_prefix(slot), counts_[slot].computed, request.length() - 1})
+               : 0;
 }
 
 // `start.tokens` is an estimate, because llama-server decides what it reuses only when it starts on the prompt.
-Start CountedMemory::find_start(const Request & request) const {
+Start StockMemory::find_start(const Request & request) const {
     Start start;
     start.blocks = blocks_to_start(request) - counts_[request.sequence].blocks;
-    start.shares = slots_.status(request.sequence).phase == Slots::Phase::started;
-    for (int32_t from = 0; start.shares && from < slots_.count(); ++from) {
-        start.tokens = std::max(start.tokens, shareable_tokens(from, request));
-    }
+    start.tokens = slots_.status(request.sequence).phase == Slots::Phase::started ? common_tokens(request) : 0;
     return start;
 }
 
-void CountedMemory::start(Request & request, const Start & start) {
+void StockMemory::start(Request & request, const Start & start) {
     const int32_t slot = request.sequence;
     swap_in(slot);
     const Slots::Status status = slots_.status(slot);
@@ -128,7 +107,7 @@ void CountedMemory::start(Request & request, const Start & start) {
     request.computed = status.phase == Slots::Phase::started ? start.tokens : status.kv_tokens;
 }
 
-void CountedMemory::stop(Request & request) {
+void StockMemory::stop(Request & request) {
     const int32_t slot = request.sequence;
     if (slots_.status(slot).phase == Slots::Phase::started) {
         evict_slot(slot);
@@ -137,41 +116,25 @@ void CountedMemory::stop(Request & request) {
     }
 }
 
-// Gives the slot the longest prefix that any slot or the prompt cache has. The server cuts that KV back to the prompt
-// before it computes anything.
-void CountedMemory::on_prompt(int32_t slot) {
+// Replaces the slot's KV if the prompt cache has a longer prefix. The server cuts the KV back to the prompt before it
+// computes anything.
+void StockMemory::on_prompt(int32_t slot) {
     const Request & request = *states_[slot].request;
-    const auto resumable = [&](int32_t from) {
-        const int32_t tokens = shareable_tokens(from, request);
-        return tokens > 0 ? resumable_length(from, tokens) : 0;
-    };
-    const auto best_source = [&] {
-        std::pair best(slot, resumable(slot));
-        for (int32_t from = 0; from < slots_.count(); ++from) {
-            const int32_t tokens = resumable(from);
-            best = tokens > best.second ? std::pair(from, tokens) : best;
-        }
-        return best;
-    };
-    if (2 * resumable(slot) < counts_[slot].computed) {
+    const int32_t own = common_tokens(request);
+    if (2 * (own > 0 ? resumable_length(slot, own) : 0) < counts_[slot].computed) {
         save_to_prompt_cache(slot);
     }
     const CachedPrompt cached = uses_prompt_cache(slot) ? best_cached_prompt(slot) : CachedPrompt();
-    const int32_t common = std::min(cached.common_tokens, request.length() - 1);
-    const bool cache_is_best = common > std::max(best_source().second, shareable_tokens(slot, request));
-    if (cache_is_best && try_evict_for(slot, cached.tokens)) {
+    if (std::min(cached.common_tokens, request.length() - 1) > own && try_evict_for(slot, cached.tokens)) {
         slots_.load_from_prompt_cache(slot);
         states_[slot].origin = SlotState::Origin::computed;
-    } else if (const int32_t from = best_source().first; from != slot) {
-        slots_.copy(from, slot, counts_[from].computed);
-        states_[slot].origin = states_[from].origin;
     }
     drop_incomplete_state(request);
     counts_[slot].computed = 0;
 }
 
 // llama-server ignores a prompt-cache entry if under a quarter of its tokens match, so this function does too.
-CachedPrompt CountedMemory::best_cached_prompt(int32_t slot) const {
+CachedPrompt StockMemory::best_cached_prompt(int32_t slot) const {
     CachedPrompt best;
     for (const CachedPrompt & entry : slots_.cached_prompts(slot)) {
         if (entry.common_tokens > best.common_tokens && 4 * entry.common_tokens >= entry.tokens) {
@@ -183,7 +146,7 @@ CachedPrompt CountedMemory::best_cached_prompt(int32_t slot) const {
 
 // Returns the slot's longest prefix, of at most `tokens`, from which every layer can resume. A sliding window or a
 // recurrent state may have moved past that point, and then only a checkpoint helps.
-int32_t CountedMemory::resumable_length(int32_t slot, int32_t tokens) const {
+int32_t StockMemory::resumable_length(int32_t slot, int32_t tokens) const {
     const llama_pos first = llama_memory_seq_pos_min(llama_get_memory(slots_.contexts()[0]), slot);
     if (can_resume(model_, first, slots_.position_after(slot, tokens))) {
         return tokens;
@@ -197,7 +160,7 @@ int32_t CountedMemory::resumable_length(int32_t slot, int32_t tokens) const {
 
 // The server resumes at `next`, which for a sliding window is the checkpoint's last token. Under --swa-full it trusts
 // the cells and reads no checkpoint, unless the model has recurrent layers.
-bool CountedMemory::can_resume_from(const Slots::Checkpoint & checkpoint, int32_t slot, int32_t tokens) const {
+bool StockMemory::can_resume_from(const Slots::Checkpoint & checkpoint, int32_t slot, int32_t tokens) const {
     const llama_pos next = std::max(checkpoint.min_position + 1, checkpoint.max_position);
     return reads_checkpoints_ && next <= slots_.position_after(slot, tokens) &&
            can_resume(model_, checkpoint.min_position, next);
@@ -206,9 +169,9 @@ bool CountedMemory::can_resume_from(const Slots::Checkpoint & checkpoint, int32_
 // A saved sequence holds only the last window of a sliding-window layer, whether it comes from swap, the prompt cache,
 // a checkpoint or a file. llama-server may assume that earlier keys are there too, and would then compute with keys
 // missing.
-void CountedMemory::drop_incomplete_state(const Request & request) {
+void StockMemory::drop_incomplete_state(const Request & request) {
     const int32_t slot = request.sequence;
-    const int32_t tokens = std::min(slots_.reusable_prefix(slot, slot), request.length() - 1);
+    const int32_t tokens = std::min(slots_.reusable_prefix(slot), request.length() - 1);
     if (tokens == 0) {
         return;
     }
@@ -220,14 +183,14 @@ void CountedMemory::drop_incomplete_state(const Request & request) {
     }
 }
 
-bool CountedMemory::try_evict_for(int32_t slot, int32_t tokens) {
+bool StockMemory::try_evict_for(int32_t slot, int32_t tokens) {
     const auto fits = [&] { return blocks_of(tokens) - counts_[slot].blocks <= available_blocks(); };
     while (!fits() && evict_kept_request()) {
     }
     return fits();
 }
 
-void CountedMemory::add_stats(ServerStats & stats) const {
+void StockMemory::add_stats(ServerStats & stats) const {
     SlotMemory::add_stats(stats);
     for (int32_t slot = 0; slot < slots_.count(); ++slot) {
         const SlotState & state = states_[slot];

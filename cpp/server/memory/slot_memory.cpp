@@ -1,9 +1,11 @@
-#include "cpp/server/slot_memory.h"
+#include "cpp/server/memory/slot_memory.h"
 
 #include "cpp/common/arithmetic.h"
 #include "cpp/common/error.h"
 #include "cpp/common/memory.h"
 #include "cpp/llama/paged_context.h"
+
+#include <llama.h>
 
 #include <algorithm>
 
@@ -22,11 +24,25 @@ int64_t swap_bytes_for(const llama_context & context, const ServerSetup & setup)
     return std::min(cache_ram, (available - pool) / 2);
 }
 
+// Slots compete for cells only in a unified KV cache. In any other memory each slot has cells of its own.
+int32_t blocks_in(const Slots & slots, int32_t block_size) {
+    int64_t blocks = INT32_MAX;
+    for (llama_context * context : slots.contexts()) {
+        const bool is_unified = llama_get_memory(context) != nullptr &&
+                                llama_n_ctx_seq(context) == llama_n_ctx(context) &&
+                                !llama_model_is_recurrent(llama_get_model(context));
+        const auto per_slot = ceil_div<int64_t>(llama_n_ctx_seq(context), block_size);
+        blocks = std::min(blocks, per_slot * (is_unified ? 1 : slots.count()));
+    }
+    return static_cast<int32_t>(blocks);
+}
+
 } // namespace
 
-SlotMemory::SlotMemory(Slots & slots, const ServerSetup & setup, int32_t blocks, int32_t block_size)
-    : slots_(slots), states_(slots.count()), swap_bytes_(swap_bytes_for(*slots.contexts()[0], setup)), blocks_(blocks),
-      block_size_(block_size), saves_slots_(setup.saves_slots), exact_(setup.exact) {}
+SlotMemory::SlotMemory(Slots & slots, const ServerSetup & setup, int32_t block_size)
+    : slots_(slots), states_(slots.count()), swap_bytes_(swap_bytes_for(*slots.contexts()[0], setup)),
+      blocks_(blocks_in(slots, block_size)), block_size_(block_size), saves_slots_(setup.saves_slots),
+      exact_(setup.exact) {}
 
 int64_t SlotMemory::blocks_of(int32_t tokens) const {
     return std::min(ceil_div(tokens, block_size_), blocks_);
@@ -54,6 +70,7 @@ void SlotMemory::erase(int32_t slot) {
     release(slot);
     drop_swapped(slot);
     states_[slot].origin = SlotState::Origin::computed;
+    states_[slot].tokens_after_shifting = 0;
     states_[slot].is_unclaimed = false;
 }
 

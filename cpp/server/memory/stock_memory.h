@@ -1,20 +1,20 @@
-// Sharing by slots, for a model whose memory is more than one pool's blocks: a sliding window, a recurrent state, a
-// draft model's KV, images. A preempted slot is swapped out whole. A prompt starts from a copy of another slot or from
-// the server's prompt cache, and the server's own reuse then finds a point from which every layer can resume.
+// For a memory that we cannot describe to the prefix index. A prompt is reused as in stock, from the slot's own KV or
+// from the server's prompt cache, but only within its scope. A preempted slot is swapped out whole.
 //
-// Each slot's tokens count against the pool whether they are shared or not, because a checkpoint, a context shift or a
-// swap unshares them. So whatever fits this count fits every KV cache of every context.
+// Each slot's tokens count against the pool even if `n` answers share them, because a checkpoint, a context shift or
+// a swap unshares them. So whatever fits this count fits every KV cache of every context.
 #pragma once
 
-#include "cpp/server/slot_memory.h"
+#include "cpp/server/memory/slot_memory.h"
 
 struct llama_model;
 
 namespace ggml_paged {
 
-class CountedMemory : public SlotMemory {
+class StockMemory : public SlotMemory {
 public:
-    CountedMemory(Slots & slots, const ServerSetup & setup, int32_t block_size);
+    // `reason` says why the index is not used.
+    StockMemory(Slots & slots, const ServerSetup & setup, int32_t block_size, const char * reason);
 
     void evict_slot(int32_t slot) override;
     void sync(int32_t slot) override;
@@ -39,7 +39,7 @@ private:
     void release(int32_t slot) override;
     void set_count(int32_t slot, Count count);
     int64_t blocks_to_start(const Request & request) const;
-    int32_t shareable_tokens(int32_t from, const Request & request) const;
+    int32_t common_tokens(const Request & request) const;
     bool uses_prompt_cache(int32_t slot) const {
         return states_[slot].scope.shares && states_[slot].scope.salt.empty();
     }

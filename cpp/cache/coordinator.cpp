@@ -1,0 +1,278 @@
+#include "cpp/cache/coordinator.h"
+
+#include "cpp/common/arithmetic.h"
+#include "cpp/common/error.h"
+
+#include <algorithm>
+
+namespace ggml_paged {
+namespace {
+
+using Location = PrefixCache::Location;
+
+// Says where each group has the first blocks of one prefix.
+class Locations {
+public:
+    Locations(const std::vector<Tables *> & groups, const Prefix & prefix, int32_t max_blocks)
+        : groups_(groups), blocks_(max_blocks) {
+        for (const Tables * group : groups) {
+            by_group_.push_back(group->prefixes().locate(prefix, blocks_));
+            blocks_ = static_cast<int32_t>(by_group_.back().size());
+        }
+    }
+
+    // No more blocks than this can be reused.
+    int32_t blocks() const { return blocks_; }
+
+    // Under a sliding window, a group that can resume after a longer prefix may not after a shorter one.
+    bool can_resume(int32_t blocks) const {
+        for (size_t i = 0; i < groups_.size(); ++i) {
+            if (!groups_[i]->prefixes().can_resume(by_group_[i], blocks)) {
+                return false;
+            }
+        }
+        return true;
+    }
+
+    // Returns how many of the first `blocks` some sequence holds, in the group where they are fewest.
+    int64_t in_use(int32_t blocks) const {
+        int64_t fewest = blocks;
+        for (const std::vector<Location> & locations : by_group_) {
+            fewest =
+                std::min<int64_t>(fewest, std::count(locations.begin(), locations.begin() + blocks, Location::in_use));
+        }
+        return fewest;
+    }
+
+    // Returns how many blocks there are up to the last one that a sequence holds in the first group.
+    int32_t through_last_in_use() const {
+        int32_t blocks = by_group_.empty() ? 0 : blocks_;
+        while (blocks > 0 && by_group_[0][blocks - 1] != Location::in_use) {
+            --blocks;
+        }
+        return blocks;
+    }
+
+private:
+    const std::vector<Tables *> & groups_;
+    std::vector<std::vector<Location>> by_group_;
+    int32_t blocks_;
+};
+
+} // namespace
+
+Coordinator::Coordinator(PrefixCache & index, std::vector<Tables *> groups)
+    : index_(index), groups_(std::move(groups)), indexes_{&index} {
+    for (Tables * group : groups_) {
+        if (&group->prefixes() != &index) {
+            indexes_.push_back(&group->prefixes());
+        }
+    }
+}
+
+Coordinator::Coordinator(Tables & tables)
+    : Coordinator(tables.prefixes(), std::vector<Tables *>(tables.can_share() ? 1 : 0, &tables)) {}
+
+int32_t Coordinator::length(int32_t sequence) const {
+    return groups_.empty() ? state().length(sequence) : groups_[0]->length(sequence);
+}
+
+int64_t Coordinator::available_blocks() const {
+    int32_t fewest = INT32_MAX;
+    for (const Tables * group : groups_) {
+        fewest = std::min(fewest, group->pool().available_blocks());
+    }
+    return fewest;
+}
+
+int64_t Coordinator::blocks_to_append(int32_t sequence, int32_t tokens) const {
+    int64_t most = 0;
+    for (const Tables * group : groups_) {
+        most = std::max(most, group->pool().blocks_to_append(group->tail(sequence), tokens));
+    }
+    return most;
+}
+
+Hit Coordinator::find(const Prefix & prefix, int32_t max_tokens) const {
+    const Locations locations(groups_, prefix, max_tokens / block_size());
+    int32_t blocks = locations.blocks();
+    while (!locations.can_resume(blocks) || prefix.splits_input(blocks * block_size())) {
+        --blocks;
+    }
+    Hit hit;
+    if (has_state()) {
+        hit.branch_point =
+            std::max(groups_.empty() ? 0 : blocks, index_.known_blocks(prefix, max_tokens / block_size())) *
+            block_size();
+    } else {
+        hit.tokens = blocks * block_size();
+    }
+    if (has_state() || (snapshots() != nullptr && !prefix.inputs.empty())) {
+        const int32_t max_length = std::min(max_tokens, (locations.blocks() + 1) * block_size() - 1);
+        const int32_t length = snapshots()->longest(
+            prefix, max_length, [&](int32_t tokens) { return locations.can_resume(tokens / block_size()); });
+        hit.needs_snapshot = length > hit.tokens;
+        hit.tokens = std::max(hit.tokens, length);
+    }
+    hit.blocks =
+        groups_.empty() ? 0 : ceil_div(prefix.length(), block_size()) - locations.in_use(hit.tokens / block_size());
+    if (has_state()) {
+        consider_holders(prefix, locations.through_last_in_use(), hit);
+    }
+    return hit;
+}
+
+// A sequence that holds one of the prefix's blocks may still have the sliding window that ends with that block.
+void Coordinator::consider_holders(const Prefix & prefix, int32_t blocks, Hit & hit) const {
+    const int32_t tokens = blocks * block_size();
+    if (tokens <= hit.tokens || prefix.splits_input(tokens)) {
+        return;
+    }
+    for (const int32_t holder : groups_[0]->holders(groups_[0]->prefixes().block_of(prefix, blocks - 1))) {
+        if (every_group_has(holder, tokens)) {
+            consider_fork(prefix, holder, tokens, hit);
+        }
+    }
+}
+
+bool Coordinator::every_group_has(int32_t sequence, int32_t tokens) const {
+    return std::all_of(groups_.begin(), groups_.end(),
+                       [&](const Tables * group) { return group->length(sequence) >= tokens; });
+}
+
+bool Coordinator::can_resume(int32_t sequence, int32_t tokens) const {
+    return tokens == 0 || (tokens <= length(sequence) && (!has_state() || state().can_resume(sequence, tokens)));
+}
+
+void Coordinator::consider_fork(const Prefix & prefix, int32_t sequence, int32_t tokens, Hit & hit) const {
+    if (tokens > hit.tokens && (groups_.empty() || groups_[0]->window() == 0) && can_resume(sequence, tokens)) {
+        hit.tokens = tokens;
+        hit.fork_of = sequence;
+        hit.needs_snapshot = false;
+        hit.blocks = groups_.empty() ? 0 : ceil_div(prefix.length(), block_size()) - tokens / block_size();
+    }
+}
+
+int32_t Coordinator::resume(int32_t sequence, const Prefix & prefix, const Hit & hit) {
+    try {
+        if (hit.fork_of || hit.needs_snapshot) {
+            const bool is_whole =
+                hit.fork_of ? try_fork(*hit.fork_of, sequence, hit.tokens) : try_restore(sequence, prefix, hit.tokens);
+            if (!is_whole) {
+                release(sequence);
+            }
+        } else if (hit.tokens > 0 &&
+                   prefix.splits_input(attach(sequence, prefix, hit.tokens / block_size()) * block_size())) {
+            release(sequence);
+        }
+    } catch (...) {
+        release(sequence);
+        throw;
+    }
+    return length(sequence);
+}
+
+// Returns how many blocks the sequence then has in every group.
+int32_t Coordinator::attach(int32_t sequence, const Prefix & prefix, int32_t blocks) {
+    for (Tables * group : groups_) {
+        blocks = group->prefixes().attach(sequence, prefix, blocks);
+    }
+    truncate(sequence, blocks * block_size());
+    return blocks;
+}
+
+// A group gives the child only whole blocks if it has no free block for the rest. That will do for a model without
+// state.
+bool Coordinator::try_fork(int32_t parent, int32_t child, int32_t tokens) {
+    for (Tables * group : groups_) {
+        group->fork(parent, child, tokens);
+    }
+    return !has_state() || (every_group_has(child, tokens) && state().fork(parent, child, tokens));
+}
+
+bool Coordinator::try_restore(int32_t sequence, const Prefix & prefix, int32_t tokens) {
+    const Snapshots::Content content = index_.snapshots()->fetch(prefix, tokens);
+    if (!content || attach(sequence, prefix, tokens / block_size()) < tokens / block_size()) {
+        return false;
+    }
+    if (!state().write(sequence, tokens, *content)) {
+        index_.warnings().add("a snapshot could not be restored");
+        return false;
+    }
+    return true;
+}
+
+// Some kinds of draft model stay one token behind the model. A group that is further behind has skipped tokens, so its
+// blocks do not match the prefix.
+void Coordinator::publish(int32_t sequence, const Prefix & prefix, int32_t computed) {
+    for (Tables * group : groups_) {
+        if (const int32_t held = group->length(sequence); held >= computed - 1) {
+            group->prefixes().publish(sequence, prefix, std::min(computed, held));
+        }
+    }
+}
+
+void Coordinator::take_snapshot(int32_t sequence, const Prefix & prefix) noexcept {
+    try_or_skip([&] {
+        const int32_t tokens = snapshots() != nullptr ? length(sequence) : 0;
+        if (tokens > 0 && tokens <= prefix.length() && !prefix.splits_input(tokens) &&
+            every_group_has(sequence, std::max(tokens - 1, tokens / block_size() * block_size())) &&
+            can_resume(sequence, tokens)) {
+            publish(sequence, prefix, tokens);
+            index_.snapshots()->take(sequence, prefix, tokens);
+        }
+    });
+}
+
+// A group that holds no more than `tokens` is spared the truncation, because llama.cpp may search all its cells for it.
+void Coordinator::truncate(int32_t sequence, int32_t tokens) {
+    for (Tables * group : groups_) {
+        if (group->length(sequence) > tokens) {
+            group->truncate(sequence, tokens);
+        } else {
+            group->prefixes().rewind(sequence, tokens / block_size());
+        }
+    }
+}
+
+void Coordinator::release(int32_t sequence) {
+    truncate(sequence, 0);
+    if (snapshots() != nullptr) {
+        state().release(sequence);
+    }
+}
+
+void Coordinator::discard(const Prefix & prefix, int32_t spared) {
+    for (PrefixCache * index : indexes_) {
+        index->discard(prefix, spared);
+    }
+}
+
+void Coordinator::purge(const Prefix & prefix, std::optional<int32_t> sequence) noexcept {
+    for (PrefixCache * index : indexes_) {
+        index->purge(prefix, sequence);
+    }
+}
+
+void Coordinator::evict_until_free(int64_t blocks) noexcept {
+    for (PrefixCache * index : indexes_) {
+        index->evict_until_free(blocks);
+    }
+}
+
+void Coordinator::save() const {
+    for (const PrefixCache * index : indexes_) {
+        index->save();
+    }
+}
+
+const char * Coordinator::take_warning() const {
+    for (PrefixCache * index : indexes_) {
+        if (const char * warning = index->warnings().take()) {
+            return warning;
+        }
+    }
+    return nullptr;
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,71 @@
+// Streams over a snapshot's bytes. They implement llama.cpp's interfaces, so that its recurrent memory can use them.
+#pragma once
+
+#include "cpp/common/error.h"
+
+#include <ggml-backend.h>
+#include <llama-io.h>
+
+#include <cstring>
+#include <string_view>
+
+namespace ggml_paged {
+
+// A writer without a buffer only counts bytes, and reads no tensor.
+class SnapshotWriter final : public llama_io_write_i {
+public:
+    explicit SnapshotWriter(char * buffer) : buffer_(buffer) {}
+
+    // Returns where the next `size` bytes go, or null if the writer only counts.
+    char * advance(size_t size) {
+        written_ += size;
+        return buffer_ != nullptr ? buffer_ + written_ - size : nullptr;
+    }
+
+    void write(const void * from, size_t size) override {
+        if (char * to = advance(size); to != nullptr && size > 0) {
+            std::memcpy(to, from, size);
+        }
+    }
+
+    void write_tensor(ggml_tensor * tensor, size_t offset, size_t size) override {
+        if (char * to = advance(size)) {
+            ggml_backend_tensor_get(tensor, to, offset, size);
+        }
+    }
+
+    size_t n_bytes() override { return written_; }
+
+private:
+    char * buffer_;
+    size_t written_ = 0;
+};
+
+// Every function throws if the snapshot has too few bytes left.
+class SnapshotReader final : public llama_io_read_i {
+public:
+    explicit SnapshotReader(std::string_view bytes) : bytes_(bytes) {}
+
+    const char * advance(size_t size) {
+        if (size > bytes_.size() - read_) {
+            fail(GGML_PAGED_INTERNAL, "the snapshot is cut short");
+        }
+        read_ += size;
+        return bytes_.data() + read_ - size;
+    }
+
+    void read(void * to, size_t size) override { std::memcpy(to, advance(size), size); }
+
+    void read_tensor(ggml_tensor * tensor, size_t offset, size_t size) override {
+        ggml_backend_tensor_set(tensor, advance(size), offset, size);
+    }
+
+    size_t n_bytes() override { return read_; }
+    std::string_view rest() const { return bytes_.substr(read_); }
+
+private:
+    std::string_view bytes_;
+    size_t read_ = 0;
+};
+
+} // namespace ggml_paged

@@ -1,0 +1,68 @@
+#include "cpp/server/memory/own_prefix.h"
+
+#include "cpp/llama/memory/resume.h"
+
+#include <algorithm>
+
+namespace ggml_paged {
+namespace {
+
+// Loads the checkpoint that lets decoding resume after the most of the first `tokens`. Returns that number, or 0.
+int32_t load_best_checkpoint(const Slots & slots, int32_t slot, int32_t tokens) {
+    const std::vector<llama_context *> contexts = slots.contexts();
+    const std::vector<Slots::Checkpoint> checkpoints = slots.checkpoints(slot);
+    const Slots::Checkpoint * best = nullptr;
+    int32_t best_length = 0;
+    for (const Slots::Checkpoint & checkpoint : checkpoints) {
+        const auto length = static_cast<int32_t>(std::min<int64_t>(tokens, checkpoint.tokens));
+        if (length > best_length &&
+            can_resume(*llama_get_model(contexts[0]), checkpoint.min_position, slots.position_after(slot, length))) {
+            best = &checkpoint;
+            best_length = length;
+        }
+    }
+    for (size_t i = 0; best != nullptr && i < contexts.size(); ++i) {
+        const auto [bytes, size] = best->states[i];
+        const bool is_absent = i > 0 && size == 0;
+        if (!is_absent &&
+            llama_state_seq_set_data_ext(contexts[i], bytes, size, slot, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) != size) {
+            return 0;
+        }
+    }
+    return best_length;
+}
+
+} // namespace
+
+int32_t cut_back(Coordinator & cache, Slots & slots, int32_t slot, int32_t tokens) {
+    if (!cache.can_resume(slot, tokens)) {
+        tokens = load_best_checkpoint(slots, slot, tokens);
+    }
+    if (tokens > 0) {
+        cache.truncate(slot, tokens);
+    }
+    if (tokens == 0 || cache.length(slot) != tokens || !cache.can_resume(slot, tokens)) {
+        cache.release(slot);
+        tokens = 0;
+    }
+    slots.set_kv_tokens(slot, tokens);
+    return tokens;
+}
+
+int32_t tokens_after_shifting(const Slots & slots, int32_t slot, const Prefix & prompt, int32_t common,
+                              int32_t min_run) {
+    const std::vector<int32_t> held = slots.held(slot).tokens;
+    auto wanted = prompt.tokens.begin() + common;
+    for (auto from = held.begin() + common; from != held.end() && wanted != prompt.tokens.end();) {
+        const auto [held_end, wanted_end] = std::mismatch(from, held.end(), wanted, prompt.tokens.end());
+        if (held_end - from >= min_run) {
+            from = held_end;
+            wanted = wanted_end;
+        } else {
+            ++from;
+        }
+    }
+    return static_cast<int32_t>(wanted - prompt.tokens.begin());
+}
+
+} // namespace ggml_paged
