@@ -1,5 +1,6 @@
 """`ggml-paged bench`: what it reports and how the figures relate. No test looks at a speed."""
 
+import dataclasses
 import importlib.util
 import json
 import math
@@ -185,6 +186,19 @@ def test_serve_compares_with_the_fastest_stock_setting_that_completes(tiny_model
     assert paged["tokens_per_second"] == pytest.approx(400 / paged["seconds"])
     assert 0 < paged["token_ms_50"] <= paged["token_ms_99"]
     assert {"paged", "stock -np 1 -kvu -fa on"} <= words_in(tmp_path / "chart.svg")
+
+
+@pytest.mark.parametrize("kind", ["window", "hybrid"])
+def test_the_agents_row_counts_tokens_against_a_perfect_cache(kind, monkeypatch, capsys):
+    row = bench_serve.AGENT_ROWS[f"agents-{kind}"]
+    small = dataclasses.replace(row.model, layers=6, width=64, hidden=64, heads=2, kv_heads=1, head_size=32)
+    monkeypatch.setitem(
+        bench_serve.AGENT_ROWS, f"agents-{kind}", dataclasses.replace(row, model=small, stock=row.stock[:1])
+    )
+    assert main(["bench", "serve", "--rows", f"agents-{kind}", "-t", "1", "--json"]) == 0
+    paged, stock = json.loads(capsys.readouterr().out)
+    assert paged["prefilled"] / paged["over_perfect"] == pytest.approx(2000 + 64 * 150 + 56, abs=2)
+    assert (paged["completed"], 1 <= paged["over_perfect"] <= 1.1 < stock["over_perfect"]) == (64, True)
 
 
 def test_a_soak_answers_every_client_that_stays_and_leaves_no_block_in_use(tmp_path):

@@ -5,16 +5,19 @@ import json
 import shlex
 import shutil
 import statistics
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 from .. import resolve_model
 from .._bench import SMALL_MODEL, Figures
 from .._bench.attention import ATTENTION_ROWS, KV_TYPES, time_cpu_row, time_scaling
 from .._bench.decode import DECODE_ROWS, LARGE_DECODE_ROWS, time_decode
 from .._bench.matmul import MATMUL_ROWS, TOKEN_COUNTS, WEIGHT_TYPES, means_by_type, time_matmul
+from .._bench.random_models import RandomModel
 from .._bench.scale import time_scale
 from .._bench.schedule import SCHEDULE_ROWS, time_schedule
-from .._bench.serve import LARGE_SERVE_ROWS, SERVE_ROWS, SWEEP_ROWS, time_serve
+from .._bench.serve import AGENT_ROWS, LARGE_SERVE_ROWS, SERVE_ROWS, SWEEP_ROWS, time_serve
 from .._bench.soak import soak
 from .._progress import progress
 from . import options, plots
@@ -89,9 +92,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         (matmul, MATMUL_ROWS, (), 5),
         (decode, DECODE_ROWS, LARGE_DECODE_ROWS, 3),
         (schedule, SCHEDULE_ROWS, (), 5),
-        (serve, [*SERVE_ROWS, "sweep"], LARGE_SERVE_ROWS, 1),
+        (serve, [*SERVE_ROWS, "sweep"], [*LARGE_SERVE_ROWS, "agents", *AGENT_ROWS], 1),
     ):
-        default = "all but those of the 1.7B model" if large_rows else "all"
+        default = f"all but the slow ones: {', '.join(large_rows)}" if large_rows else "all"
         kind.add_argument(
             "--rows", nargs="+", choices=[*rows, *large_rows], default=list(rows), help=f"default: {default}"
         )
@@ -236,12 +239,19 @@ def _serve(args: argparse.Namespace) -> int:
             "MiB": "{resident_mib:.0f}",
         }
         return _report(soak(resolve_model(args.model or SMALL_MODEL), args.soak, args.threads), columns, args.json)
-    rows = {name: (SERVE_ROWS | LARGE_SERVE_ROWS)[name] for name in args.rows if name != "sweep"}
+    known = SERVE_ROWS | LARGE_SERVE_ROWS | AGENT_ROWS
+    rows = {name: known[name] for name in args.rows if name in known}
+    rows |= AGENT_ROWS if "agents" in args.rows else {}
     rows |= SWEEP_ROWS if "sweep" in args.rows or args.plot else {}
-    models = {name: resolve_model(args.model or row.model) for name, row in rows.items()}
     results = []
-    for name, row in rows.items():
-        results += time_serve(name, row, models[name], args.rounds, args.threads, finalists=args.finalists)
+    with tempfile.TemporaryDirectory() as folder:
+        chosen = {name: args.model or row.model for name, row in rows.items()}
+        models = {
+            name: model.write(Path(folder)) if isinstance(model, RandomModel) else resolve_model(model)
+            for name, model in chosen.items()
+        }
+        for name, row in rows.items():
+            results += time_serve(name, row, models[name], args.rounds, args.threads, finalists=args.finalists)
     columns = {
         "Row": "{row}",
         "Side": "{side}",
@@ -250,6 +260,7 @@ def _serve(args: argparse.Namespace) -> int:
         "TTFT s": "{first_token_s_50:.1f}/{first_token_s_99:.1f}",
         "TBT ms": "{token_ms_50:.0f}/{token_ms_99:.0f}",
         "Prefilled": "{prefilled:.0f}",
+        "Over perfect": "{over_perfect:.2f}",
         "Peak": "{peak_concurrency:.0f}",
         "Texts": "{different_texts:.0f}",
         "MiB": "{resident_mib:.0f}",
