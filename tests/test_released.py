@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from ggml_paged import Engine
+from ggml_paged import Engine, Snapshots
 from ggml_paged._server import local_server
 from released import interface
 from serving import assert_stocks, complete
@@ -61,3 +61,26 @@ def test_the_server_opens_it_too(store, model):
         answer = complete(server, PROMPT[:18], 8, cache_salt="a salt")
     assert answer["timings"]["cache_n"] == 16
     assert_stocks(model, [PROMPT[:18]], [answer], 8)
+
+
+def test_a_caches_store_of_format_2_opens_with_its_snapshot(tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "released" / "prefixes-2" / "cache", tmp_path / "store")
+    folder.chmod(0o700)
+    restored = []
+    snapshots = Snapshots(5, lambda _: b"other", lambda _, content: restored.append(content))
+    storage = Storage.with_cache(4, swap={"store": folder}, snapshots=snapshots)
+    assert storage.cache.attach(0, PROMPT, "a scope", {3: b"an image"}) == 34
+    assert (storage.read(0)[:32], restored) == (PROMPT[:32], [b"state"])
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen35"])
+def test_an_engines_snapshots_of_format_2_open(tmp_path, tiny_model, architecture):
+    folder = shutil.copytree(ROOT / "tests" / "released" / "prefixes-2" / "llama", tmp_path / "store")
+    folder.chmod(0o700)
+    with Engine(tiny_model(architecture), 256, store=folder) as engine:
+        (completion,) = engine.generate([PROMPT[:19]], 8, ignore_eos=True)
+    with Engine(tiny_model(architecture), 256, paged=False) as stock:
+        assert (completion.cached_tokens, completion.tokens) == (
+            18,
+            stock.generate([PROMPT[:19]], 8, 0, True)[0].tokens,
+        )

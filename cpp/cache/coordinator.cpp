@@ -216,8 +216,7 @@ void Coordinator::take_snapshot(int32_t sequence, const Prefix & prefix) noexcep
     try_or_skip([&] {
         const int32_t tokens = snapshots() != nullptr ? length(sequence) : 0;
         if (tokens > 0 && tokens <= prefix.length() && !prefix.splits_input(tokens) &&
-            every_group_has(sequence, std::max(tokens - 1, tokens / block_size() * block_size())) &&
-            can_resume(sequence, tokens)) {
+            every_group_has(sequence, tokens) && can_resume(sequence, tokens)) {
             publish(sequence, prefix, tokens);
             index_.snapshots()->take(sequence, prefix, tokens);
         }
@@ -233,12 +232,8 @@ void Coordinator::truncate(int32_t sequence, int32_t tokens) {
             group->prefixes().rewind(sequence, tokens / block_size());
         }
     }
-}
-
-void Coordinator::release(int32_t sequence) {
-    truncate(sequence, 0);
     if (snapshots() != nullptr) {
-        state().release(sequence);
+        state().truncate(sequence, tokens);
     }
 }
 
@@ -260,9 +255,20 @@ void Coordinator::evict_until_free(int64_t blocks) noexcept {
     }
 }
 
+// The groups divide what the snapshots leave of the store, so that none evicts what another has just written.
 void Coordinator::save() const {
+    const Store * store = index_.swap() != nullptr ? index_.swap()->store() : nullptr;
+    if (store == nullptr) {
+        return;
+    }
+    const int64_t left = store->folder()->max_bytes() - (snapshots() != nullptr ? index_.snapshots()->save() : 0);
+    double block_bytes = 0;
     for (const PrefixCache * index : indexes_) {
-        index->save();
+        block_bytes += static_cast<double>(index->swap()->block_bytes());
+    }
+    for (const PrefixCache * index : indexes_) {
+        const double share = static_cast<double>(index->swap()->block_bytes()) / block_bytes;
+        index->save(static_cast<int64_t>(share * static_cast<double>(left)));
     }
 }
 

@@ -67,13 +67,15 @@ public:
 
     // Keeps the sequence's first `tokens`, for which can_resume must be true.
     void truncate(int32_t sequence, int32_t tokens);
-    void release(int32_t sequence);
+    void release(int32_t sequence) { truncate(sequence, 0); }
+
+    // Writes the snapshots and the blocks that are storable to the store, if there is one. All groups must share it.
+    void save() const;
 
     // Each of these does for every group what PrefixCache's function of the same name does.
     void discard(const Prefix & prefix, int32_t spared);
     void purge(const Prefix & prefix, std::optional<int32_t> sequence) noexcept;
     void evict_until_free(int64_t blocks) noexcept;
-    void save() const;
     const char * take_warning() const;
 
 private:

@@ -30,6 +30,7 @@ public:
     int32_t cells() const { return static_cast<int32_t>(references_.size()); }
     int32_t used_blocks() const { return used_blocks_; }
     int32_t cached_blocks() const { return cached_blocks_; }
+    int32_t pinned_blocks() const { return pinned_blocks_; }
     int32_t available_blocks() const { return blocks() - used_blocks_; }
     int32_t free_blocks() const { return available_blocks() - cached_blocks_; }
     int32_t used_cells() const { return used_cells_; }

@@ -39,8 +39,8 @@ public:
     // does.
     virtual bool fork(int32_t parent, int32_t child, int32_t length) = 0;
 
-    // Frees any state that is not freed with the sequence's blocks.
-    virtual void release(int32_t /*sequence*/) {}
+    // Cuts back any state that is not cut back with the sequence's blocks. `length` is 0, or can_resume allows it.
+    virtual void truncate(int32_t /*sequence*/, int32_t /*length*/) {}
 };
 
 } // namespace ggml_paged

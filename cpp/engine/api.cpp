@@ -130,7 +130,7 @@ ggml_paged_status ggml_paged_engine_load_adapter(ggml_paged_engine * engine, con
 }
 
 ggml_paged_status ggml_paged_engine_save(ggml_paged_engine * engine) {
-    return guard([&] { required(engine, "engine").tables().prefixes().save(); });
+    return guard([&] { required(engine, "engine").save(); });
 }
 
 ggml_paged_status ggml_paged_engine_take_warning(ggml_paged_engine * engine, const char ** text) {

@@ -24,6 +24,7 @@ public:
     void abort(int64_t id);
     void step();
     void run(double seconds);
+    void save() { Coordinator(*context_.tables()).save(); }
 
     const std::vector<int64_t> & failed() const { return failed_; }
     const std::vector<ggml_paged_logits> & kept_logits() const { return kept_logits_; }

@@ -269,6 +269,7 @@ void SlotScheduler::before_restore(int32_t slot, int32_t tokens) {
     memory_->evict_until_free(memory_->blocks_of(tokens));
     memory_->state(slot).origin = SlotState::Origin::restored;
     memory_->state(slot).is_unclaimed = true;
+    memory_->state(slot).is_from_file = true;
     memory_->state(slot).scope = {memory_->state(slot).scope.adapters, "", true};
 }
 

@@ -42,6 +42,13 @@ def test_cache_reuse_shifts_a_slot_as_stock_does_and_publishes_none_of_it(tiny_m
     assert_stocks(tiny_model(architecture), [STEM[:140], edited], others, 8)
 
 
+def test_a_slot_with_gaps_from_cache_reuse_can_fill_the_whole_pool(tiny_model):
+    with paged_server(tiny_model(), "-c", 256, "-np", 1, "--cache-reuse", 8) as server:
+        complete(server, STEM, 1)
+        answer = complete(server, [*STEM[:40], *STEM[60:], 1], 200)
+    assert (answer["timings"]["cache_n"], answer["tokens_predicted"]) == (180, 256 - 181)
+
+
 def test_an_activated_lora_reuses_the_base_models_prefix_and_publishes_nothing(tiny_model, tmp_path):
     adapter = write_tiny_lora(tmp_path / "adapter.gguf", 0, invocation=INVOCATION)
     invoked = [*STEM[:100], *INVOCATION, *OTHER[:60]]

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from ggml_paged._server import local_server
 from serving import assert_stocks, body, complete, endless, paged_server, prompts
 from tiny_models import WINDOW, write_tiny_model
 
@@ -137,3 +138,30 @@ def test_snapshots_stay_within_their_budget_through_1000_chats(tiny_model, archi
             assert 1 << 19 < metrics["snapshot_bytes"] <= metrics["snapshot_budget_bytes"] == 1 << 20
             resident.append(server.resident_mib())
     assert resident[-1] - resident[2] < 8
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen35"])
+def test_a_slots_file_carries_no_checkpoint_of_an_earlier_prompt(tiny_model, tmp_path, architecture):
+    text, other = prompts(200, 100)
+    flags = ["-c", 256, "-np", 1, "--slot-save-path", tmp_path]
+    with paged_server(tiny_model(architecture), *flags) as server:
+        for prompt in (text, other, text):
+            complete(server, prompt, 1)
+        server.ask("/slots/0?action=save", {"filename": "chat"})
+    with paged_server(tiny_model(architecture), *flags) as server:
+        server.ask("/slots/0?action=restore", {"filename": "chat"})
+        answer = complete(server, [*text[:100], 1], 12)
+    assert_stocks(tiny_model(architecture), [[*text[:100], 1]], [answer], 12)
+
+
+def test_a_context_shift_brings_earlier_keys_back_into_the_window(tiny_model):
+    """The shift discards most of the last window, so the tokens after it attend to the end of the kept prompt."""
+    (text,) = prompts(230)
+    flags = ["-c", 256, "-np", 1, "--swa-full", "--context-shift"]
+    options = {"n_keep": -1, "n_discard": 22, "n_probs": 1}
+    with local_server("-m", tiny_model("gemma3"), "-kvu", "-fa", "on", *flags) as stock:
+        right = complete(stock, text, 30, **options)
+    with paged_server(tiny_model("gemma3"), *flags) as server:
+        ours = complete(server, text, 30, **options)
+    logprobs = [[position["logprob"] for position in answer["completion_probabilities"]] for answer in (ours, right)]
+    assert (ours["truncated"], logprobs[0]) == (True, pytest.approx(logprobs[1], abs=0.02))

@@ -156,7 +156,7 @@ ggml_paged_status ggml_paged_cache_take_snapshot(ggml_paged_cache * cache, int32
 }
 
 ggml_paged_status ggml_paged_cache_save(ggml_paged_cache * cache) {
-    return guard([&] { tables_of(cache).prefixes().save(); });
+    return guard([&] { Coordinator(tables_of(cache)).save(); });
 }
 
 ggml_paged_status ggml_paged_cache_take_warning(ggml_paged_cache * cache, const char ** text) {

@@ -266,14 +266,10 @@ void PrefixCache::evict(Node & node) noexcept {
     unbind(node);
 }
 
-void PrefixCache::save() const {
-    if (!swap_ || swap_->store() == nullptr) {
-        return;
-    }
+void PrefixCache::save(int64_t max_bytes) const {
     std::vector<const Node *> in_pool;
     std::remove_copy(by_block_.begin(), by_block_.end(), std::back_inserter(in_pool), nullptr);
-    const int64_t snapshot_bytes = snapshots_ ? snapshots_->save() : 0;
-    swap_->save(std::move(in_pool), swap_->store()->folder()->max_bytes() - snapshot_bytes);
+    swap_->save(std::move(in_pool), max_bytes);
 }
 
 void PrefixCache::bind(Node & node, int32_t block) {

@@ -76,8 +76,8 @@ public:
     // Evicts cached blocks in LRU order, until `blocks` blocks are free or no block is cached.
     void evict_until_free(int64_t blocks) noexcept;
 
-    // Writes every known block and snapshot that is storable to the store on disk.
-    void save() const;
+    // Writes the known blocks that are storable to the store, which must exist, up to `max_bytes` of files.
+    void save(int64_t max_bytes) const;
 
 private:
     using Node = PrefixTree::Node;

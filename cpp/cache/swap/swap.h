@@ -24,6 +24,8 @@ public:
     Swap & operator=(const Swap &) = delete;
     ~Swap();
 
+    size_t block_bytes() const { return params_.block_bytes; }
+
     // Returns null if there is no store.
     Store * store() const { return store_.get(); }
 

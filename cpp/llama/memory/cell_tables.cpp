@@ -190,12 +190,17 @@ Tail CellTables::tail(int32_t sequence) const {
     return ends_with_image ? cells_of(sequence, length(sequence) - 1, 1)[0] : entries.rbegin()->second;
 }
 
-void CellTables::runs(int32_t sequence, std::vector<ggml_paged_run> & out) const {
+const std::vector<ggml_paged_run> & CellTables::current_runs(int32_t sequence) const {
     CachedRuns & cached = cached_runs_[sequence];
     if (cached.stale) {
         cached = {read_runs(cells_, sequence), false};
     }
-    out.insert(out.end(), cached.runs.begin(), cached.runs.end());
+    return cached.runs;
+}
+
+void CellTables::runs(int32_t sequence, std::vector<ggml_paged_run> & out) const {
+    const std::vector<ggml_paged_run> & current = current_runs(sequence);
+    out.insert(out.end(), current.begin(), current.end());
 }
 
 // This goes through the context's whole memory, which may have sliding-window or recurrent layers besides these cells.
@@ -203,7 +208,7 @@ void CellTables::drop_after(int32_t sequence, int32_t length) {
     context_.get_memory()->seq_rm(sequence, length > 0 ? position_after(sequence, length) : -1, -1);
 }
 
-// Without M-RoPE, a token's position must be its number. A sequence with a gap then has no whole block after it.
+// Without M-RoPE, a token's position must be its number, so a sequence with a gap has no whole block after the gap.
 int32_t CellTables::whole_block(int32_t sequence, int32_t index) const {
     const int32_t block_size = pool_.block_size();
     const hooks::Cells cells = cells_of(sequence, index * block_size, block_size);

@@ -102,6 +102,7 @@ protected:
 private:
     friend class Placement;
 
+    const std::vector<ggml_paged_run> & current_runs(int32_t sequence) const;
     void remove_expired(uint32_t cell);
 
     // True if `position` has left the window of a sequence that ends at `last`, also if its drafts are rolled back.

@@ -46,9 +46,13 @@ hooks::Cells CellTables::cells_of(int32_t sequence, int32_t first, int32_t count
     if (count <= 0) {
         return {};
     }
-    const bool positions_are_numbers = !content_.has_coordinates() && entries.rbegin()->first + 1 == length(sequence);
-    const auto start =
-        positions_are_numbers ? entries.lower_bound({first, 0}) : std::prev(entries.end(), length(sequence) - first);
+    // The first token is sought from the end, where nearly all calls ask, and run by run.
+    int32_t after = length(sequence) - first;
+    auto run = current_runs(sequence).rbegin();
+    for (; run->length < after; ++run) {
+        after -= run->length;
+    }
+    const auto start = entries.find({run->position + run->length - after, run->slot + run->length - after});
 
     // llama.cpp sorts the tokens of one position by cell, so whole positions are taken and sorted again.
     auto entry = entries.lower_bound({start->first, 0});

@@ -14,7 +14,8 @@
 namespace ggml_paged {
 namespace {
 
-// This is part of a stored snapshot's key. Raise it whenever the layout that `save` writes changes.
+// This is part of a stored snapshot's key. Raise it whenever the layout that `save` writes changes. The recurrent
+// state in it is in llama.cpp's own format, whose reader checks the type and the size of each tensor.
 constexpr int snapshot_layout = 1;
 
 // A draft model may attend to the model's own cells, and then has no memory to keep.
@@ -30,14 +31,25 @@ int32_t last_position(const llama_memory_recurrent & memory, int32_t sequence) {
     return cell >= 0 ? memory.cells[cell].pos : -1;
 }
 
-void copy_state(llama_memory_recurrent & memory, int32_t from, int32_t to) {
+// Calls `write` twice: to count its bytes, and to collect them.
+template <typename Write>
+std::string written_by(const Write & write) {
     SnapshotWriter counter(nullptr);
-    memory.state_write(counter, from);
+    write(counter);
     std::string bytes(counter.n_bytes(), '\0');
     SnapshotWriter out(bytes.data());
-    memory.state_write(out, from);
+    write(out);
+    return bytes;
+}
+
+void copy_state(llama_memory_recurrent & memory, int32_t from, int32_t to) {
+    const std::string bytes = written_by([&](SnapshotWriter & out) { memory.state_write(out, from); });
     SnapshotReader in(bytes);
     memory.state_read(in, to);
+}
+
+hooks::Cells all_cells(const CellTables & tables, int32_t sequence) {
+    return tables.cells_of(sequence, 0, tables.length(sequence));
 }
 
 hooks::Cells last_partial_block(const CellTables & full, int32_t sequence, int32_t length) {
@@ -101,7 +113,7 @@ std::vector<CellTables *> LlamaState::pools() const {
 }
 
 int64_t LlamaState::max_size() const {
-    size_t bytes = 0;
+    size_t bytes = sizeof(uint64_t);
     for (const Memory & memory : memories_) {
         if (memory.full != nullptr) {
             bytes += saved_size(*memory.full, memory.full->pool().block_size());
@@ -146,9 +158,8 @@ bool LlamaState::is_required() const {
                        [](const Memory & memory) { return memory.window != nullptr || memory.recurrent != nullptr; });
 }
 
-// The recurrent state is in llama.cpp's own format, hence that format's version.
 std::string LlamaState::id() const {
-    std::string id = "layout " + std::to_string(snapshot_layout) + ", state " + std::to_string(LLAMA_STATE_SEQ_VERSION);
+    std::string id = "layout " + std::to_string(snapshot_layout);
     for (size_t i = 1; i < memories_.size(); ++i) {
         id += ", " + id_of(memories_[i]);
     }
@@ -195,6 +206,8 @@ void LlamaState::save(int32_t sequence, SnapshotWriter & out) const {
         }
     }
     const std::string extra = extra_.read ? extra_.read(sequence) : "";
+    const uint64_t extra_size = extra.size();
+    out.write(&extra_size, sizeof(extra_size));
     out.write(extra.data(), extra.size());
 }
 
@@ -223,8 +236,10 @@ bool LlamaState::write(int32_t sequence, int32_t length, const std::string & sna
                 memory.recurrent->state_read(in, sequence);
             }
         }
-        if (this->length(sequence) != length) {
-            fail(GGML_PAGED_INTERNAL, "the snapshot is of another length");
+        uint64_t extra_size = 0;
+        in.read(&extra_size, sizeof(extra_size));
+        if (this->length(sequence) != length || extra_size != in.rest().size()) {
+            fail(GGML_PAGED_INTERNAL, "the snapshot is of another length or layout");
         }
         if (extra_.write) {
             extra_.write(sequence, length, std::string(in.rest()));
@@ -292,13 +307,39 @@ bool LlamaState::fork(int32_t parent, int32_t child, int32_t length) {
     });
 }
 
-void LlamaState::release(int32_t sequence) {
+// A context that has a full-attention pool is cut back with its blocks, unless it has state and no block.
+void LlamaState::truncate(int32_t sequence, int32_t length) {
     for (const Memory & memory : memories_) {
-        if ((memory.window != nullptr && memory.window->length(sequence) > 0) ||
-            (memory.recurrent != nullptr && last_position(*memory.recurrent, sequence) >= 0)) {
+        const bool has_window = memory.window != nullptr && memory.window->length(sequence) > 0;
+        const bool has_recurrent = memory.recurrent != nullptr && last_position(*memory.recurrent, sequence) >= 0;
+        if (length == 0 && (has_window || has_recurrent)) {
             memory.context->get_memory()->seq_rm(sequence, -1, -1);
+        } else if (has_window && memory.full == nullptr) {
+            memory.context->get_memory()->seq_rm(sequence, position_after(sequence, length), -1);
         }
     }
+}
+
+std::string LlamaState::read_windows(int32_t sequence) const {
+    return written_by([&](SnapshotWriter & out) {
+        for (const Memory & memory : memories_) {
+            if (memory.window != nullptr) {
+                save_cells(*memory.window, all_cells(*memory.window, sequence), out);
+            }
+        }
+    });
+}
+
+bool LlamaState::write_windows(int32_t sequence, const std::string & bytes) {
+    SnapshotReader in(bytes);
+    return try_or_skip([&] {
+        for (const Memory & memory : memories_) {
+            if (memory.window != nullptr) {
+                memory.window->remove_cells(sequence, all_cells(*memory.window, sequence));
+                restore_cells(*memory.window, sequence, in);
+            }
+        }
+    });
 }
 
 } // namespace ggml_paged

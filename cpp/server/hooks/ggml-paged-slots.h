@@ -94,9 +94,8 @@ public:
     }
 
     void set_kv_tokens(int32_t id, int32_t count) override {
-        if (reusable_prefix(id) < std::min(count, at(id).prompt.n_tokens())) {
-            at(id).prompt.checkpoints.clear();
-        }
+        const int32_t kept = std::min(count, reusable_prefix(id));
+        drop_checkpoints(id, [&](const Checkpoint & checkpoint) { return checkpoint.tokens > kept; });
         set_held_tokens(at(id).prompt.tokens, at(id).task->tokens, count);
     }
 

@@ -8,6 +8,7 @@
 #include <llama.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace ggml_paged {
 namespace {
@@ -94,8 +95,7 @@ void IndexedMemory::on_start(int32_t slot) {
         return;
     }
     const int32_t held = slots_.status(slot).kv_tokens;
-    const int32_t own =
-        state.swapped.empty() ? cut_back(cache_, slots_, slot, common_tokens(request)) : common_tokens(request);
+    const int32_t own = state.swapped.empty() ? keep_common_tokens(request) : common_tokens(request);
     const Origin origin = better_origin(request, own, held);
     if (origin != state.origin || (origin == Origin::computed && !state.swapped.empty())) {
         clear(slot);
@@ -108,6 +108,13 @@ int32_t IndexedMemory::common_tokens(const Request & request) const {
     const int32_t slot = request.sequence;
     return request.prefix.whole_inputs_within(
         std::min({slots_.reusable_prefix(slot), states_[slot].max_reuse, request.length() - 1}));
+}
+
+// A checkpoint gives a slot a window of its own. So one is loaded only for KV that has just come from a file, whose
+// blocks no other slot shares yet. All other KV has snapshots.
+int32_t IndexedMemory::keep_common_tokens(const Request & request) {
+    const bool is_from_file = std::exchange(states_[request.sequence].is_from_file, false);
+    return cut_back(cache_, slots_, request.sequence, common_tokens(request), is_from_file);
 }
 
 int32_t IndexedMemory::indexed_tokens(const Request & request, Origin origin) const {
@@ -204,15 +211,15 @@ void IndexedMemory::evict_until_free(int64_t blocks) {
 
 // A shift first copies the cells that are shared, so it may need a block for every block of the prompt.
 //
-// A shifted sequence may have gaps in its blocks. If it is the only sequence, it never needs more than the available
-// blocks, because the pool fills the gaps once no cached block is left.
+// A shifted sequence may have gaps in its blocks. If it is the only sequence and has no published block, it never needs
+// more than the available blocks, because the pool fills the gaps once no cached block is left.
 int64_t IndexedMemory::blocks_for(const Request & request, int32_t tokens) const {
     const int32_t slot = request.sequence;
     const int64_t blocks = states_[slot].tokens_after_shifting > 0 ? blocks_of(request.length()) + 1
                                                                    : cache_.blocks_to_append(slot, tokens);
-    const std::vector<CellTables *> & pools = slot_cache_.pools();
-    const bool takes_any_cell =
-        is_altered(slot) && !pools.empty() && pools[0]->pool().used_cells() == cache_.length(slot);
+    const Pool * pool = slot_cache_.pools().empty() ? nullptr : &slot_cache_.pools()[0]->pool();
+    const bool takes_any_cell = is_altered(slot) && pool != nullptr && pool->used_cells() == cache_.length(slot) &&
+                                pool->pinned_blocks() == pool->cached_blocks();
     return takes_any_cell ? std::min(blocks, available_blocks()) : blocks;
 }
 
@@ -270,14 +277,16 @@ void IndexedMemory::take_up_kv(Request & request, const Start & start) {
         swap_in(slot);
         if (phase == Phase::started && !state.lost) {
             publish_restored(slot);
-            cut_back(cache_, slots_, slot, common_tokens(request));
+            keep_common_tokens(request);
             slot_cache_.unshare_tail(slot);
         }
     } else if (start.fork_of == slot) {
         slot_cache_.unshare_tail(slot);
     } else {
         release(slot);
-        state.origin = is_altered(slot) ? Origin::computed : state.origin;
+        if (is_altered(slot)) {
+            clear(slot);
+        }
         cache_.resume(slot, request.prefix, start);
     }
     request.computed = cache_.length(slot);
@@ -308,6 +317,15 @@ void IndexedMemory::stop(Request & request) {
     if (!decodes) {
         slots_.clear(slot);
     }
+}
+
+std::string IndexedMemory::read_windows(int32_t slot) const {
+    const bool can_shift = llama_memory_can_shift(llama_get_memory(slots_.contexts()[0]));
+    return can_shift && cache_.has_state() ? slot_cache_.state().read_windows(slot) : "";
+}
+
+bool IndexedMemory::write_windows(int32_t slot, const std::string & bytes) {
+    return bytes.empty() || slot_cache_.state().write_windows(slot, bytes);
 }
 
 void IndexedMemory::add_stats(ServerStats & stats) const {

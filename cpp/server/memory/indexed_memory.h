@@ -34,6 +34,9 @@ public:
 
 private:
     void release(int32_t slot) override { cache_.release(slot); }
+    std::string read_windows(int32_t slot) const override;
+    bool write_windows(int32_t slot, const std::string & bytes) override;
+    int32_t keep_common_tokens(const Request & request);
     bool is_altered(int32_t slot) const { return states_[slot].origin == SlotState::Origin::altered; }
     Prefix held_prefix(int32_t slot) const;
     int32_t common_tokens(const Request & request) const;

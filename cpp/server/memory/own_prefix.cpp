@@ -34,9 +34,9 @@ int32_t load_best_checkpoint(const Slots & slots, int32_t slot, int32_t tokens) 
 
 } // namespace
 
-int32_t cut_back(Coordinator & cache, Slots & slots, int32_t slot, int32_t tokens) {
+int32_t cut_back(Coordinator & cache, Slots & slots, int32_t slot, int32_t tokens, bool loads_checkpoint) {
     if (!cache.can_resume(slot, tokens)) {
-        tokens = load_best_checkpoint(slots, slot, tokens);
+        tokens = loads_checkpoint ? load_best_checkpoint(slots, slot, tokens) : 0;
     }
     if (tokens > 0) {
         cache.truncate(slot, tokens);

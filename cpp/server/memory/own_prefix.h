@@ -6,9 +6,9 @@
 
 namespace ggml_paged {
 
-// Cuts the slot's memory back to its first `tokens`, or else to one of llama-server's checkpoints before that point,
-// which a slot's file may have brought. Returns how many tokens are left, which is 0 if neither is possible.
-int32_t cut_back(Coordinator & cache, Slots & slots, int32_t slot, int32_t tokens);
+// Cuts the slot's memory back to its first `tokens`. If a layer cannot resume there and `loads_checkpoint` is set,
+// tries llama-server's checkpoints before that point. Returns how many tokens are left, which may be 0.
+int32_t cut_back(Coordinator & cache, Slots & slots, int32_t slot, int32_t tokens, bool loads_checkpoint);
 
 // Under --cache-reuse, llama-server goes on past the `common` tokens of the slot and the prompt. It finds the prompt's
 // next tokens further on in the slot, in runs of at least `min_run`, and shifts their KV into place. This returns how

@@ -3,6 +3,7 @@
 #include "cpp/llama/memory/cell_tables.h"
 
 #include <llama-impl.h>
+#include <llama-model.h>
 
 #include <algorithm>
 
@@ -39,7 +40,12 @@ const char * why_not_indexed(const Slots & slots, const ServerSetup & setup) {
             return reason;
         }
     }
-    return LlamaState(slots.contexts()).why_windows_may_not_fit(slots.speculates());
+    const LlamaState state(slots.contexts());
+    if (llama_get_model(slots.contexts().back())->arch_name() == "eagle3" &&
+        (state.is_required() || setup.has_projector)) {
+        return "an EAGLE3 draft model stays a token behind, which a snapshot cannot describe";
+    }
+    return state.why_windows_may_not_fit(slots.speculates());
 }
 
 SlotCache::SlotCache(Slots & slots, const ServerSetup & setup, int32_t block_size, int64_t swap_bytes)
@@ -64,6 +70,7 @@ SlotCache::SlotCache(std::unique_ptr<LlamaState> state, const ServerSetup & setu
             static_cast<double>(state->max_size()) / mib, static_cast<double>(budget) / mib);
     }
     if (takes_snapshots) {
+        state_ = state.get();
         index_.set_snapshots(std::move(state), budget);
     }
 }

@@ -8,6 +8,7 @@
 #include <llama.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace ggml_paged {
 namespace {
@@ -71,6 +72,7 @@ void SlotMemory::erase(int32_t slot) {
     drop_swapped(slot);
     states_[slot].origin = SlotState::Origin::computed;
     states_[slot].tokens_after_shifting = 0;
+    states_[slot].is_from_file = false;
     states_[slot].is_unclaimed = false;
 }
 
@@ -83,6 +85,8 @@ void SlotMemory::swap_out(int32_t slot) {
             bytes_out_ += static_cast<int64_t>(bytes.size());
             state.lost |= llama_state_seq_get_data(context, bytes.data(), bytes.size(), slot) != bytes.size();
         }
+        state.swapped_windows = read_windows(slot);
+        swapped_bytes_ += static_cast<int64_t>(state.swapped_windows.size());
     };
     if (slots_.status(slot).kv_tokens > 0 && !try_or_skip(save)) {
         state.lost = true;
@@ -102,6 +106,7 @@ void SlotMemory::swap_in(int32_t slot) {
         state.lost = llama_state_seq_set_data(contexts[i], bytes.data(), bytes.size(), slot) != bytes.size();
         bytes_in_ += static_cast<int64_t>(bytes.size());
     }
+    state.lost = state.lost || !write_windows(slot, state.swapped_windows);
     drop_swapped(slot);
 }
 
@@ -110,6 +115,7 @@ void SlotMemory::drop_swapped(int32_t slot) {
         swapped_bytes_ -= static_cast<int64_t>(bytes.size());
     }
     states_[slot].swapped.clear();
+    swapped_bytes_ -= static_cast<int64_t>(std::exchange(states_[slot].swapped_windows, {}).size());
 }
 
 template <typename Predicate>

@@ -25,6 +25,8 @@ struct SlotState {
     // True if the KV was restored from a file, which does not say whose it was, and no request has taken the slot
     // since.
     bool is_unclaimed = false;
+    // True from a restore until the first request has cut the KV back to its prompt.
+    bool is_from_file = false;
 
     // These are copied from the SlotTask.
     int32_t max_reuse = INT32_MAX;
@@ -39,6 +41,7 @@ struct SlotState {
     Origin origin = Origin::computed;
     // While the KV is swapped out, this holds the saved sequence of each context.
     std::vector<std::vector<uint8_t>> swapped;
+    std::string swapped_windows;
 
     // True if swapping the KV out or in has failed.
     bool lost = false;
@@ -107,6 +110,11 @@ protected:
 
     // Frees the slot's cells in every context.
     virtual void release(int32_t slot) = 0;
+
+    // llama.cpp saves only the last window of a sliding-window layer, but a context shift can bring earlier tokens back
+    // into the window. These two keep all the tokens that such layers have. The second returns false on failure.
+    virtual std::string read_windows(int32_t /*slot*/) const { return ""; }
+    virtual bool write_windows(int32_t /*slot*/, const std::string & /*bytes*/) { return true; }
 
     // Copies the slot's KV to host memory, and frees its cells. Sets `lost` on failure.
     void swap_out(int32_t slot);
