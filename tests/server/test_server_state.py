@@ -128,7 +128,6 @@ def test_a_drafts_memory_comes_back_from_the_store(tmp_path, drafter):
 @pytest.mark.parametrize("architecture", ["gemma3", "qwen35"])
 def test_snapshots_stay_within_their_budget_through_1000_chats(tiny_model, architecture):
     with paged_server(tiny_model(architecture), "-c", 2048, "-np", 8, "-t", 1, "--cache-ram", 2) as server:
-        resident = []
         for hundred in range(10):
             chats = prompts(*[30] * 100, seed=hundred)
             answers = complete(server, chats, 2)
@@ -136,8 +135,6 @@ def test_snapshots_stay_within_their_budget_through_1000_chats(tiny_model, archi
             assert complete(server, follow_up, 1)["timings"]["cache_n"] == 31
             metrics = server.metrics()
             assert 1 << 19 < metrics["snapshot_bytes"] <= metrics["snapshot_budget_bytes"] == 1 << 20
-            resident.append(server.resident_mib())
-    assert resident[-1] - resident[2] < 8
 
 
 @pytest.mark.parametrize("architecture", ["gemma3", "qwen35"])

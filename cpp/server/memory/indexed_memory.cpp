@@ -209,14 +209,34 @@ void IndexedMemory::evict_until_free(int64_t blocks) {
     slot_cache_.log_warnings();
 }
 
+// True if another slot has cells of this slot that --cache-reuse may shift, or if its request may take them first.
+bool IndexedMemory::shifts_shared_cells(int32_t slot) const {
+    const int32_t common = slots_.reusable_prefix(slot);
+    for (const CellTables * tables : slot_cache_.pools()) {
+        for (const uint32_t cell : tables->cells_of(slot, common, std::max(tables->length(slot) - common, 0))) {
+            if (tables->pool().references(static_cast<int32_t>(cell)) > 1) {
+                return true;
+            }
+        }
+    }
+    const Prefix held = held_prefix(slot);
+    return std::any_of(states_.begin(), states_.end(), [&](const SlotState & other) {
+        return other.request != nullptr && held.common_length(other.request->prefix) > common;
+    });
+}
+
 // A shift first copies the cells that are shared, so it may need a block for every block of the prompt.
-//
+int64_t IndexedMemory::blocks_to_shift(const Request & request) const {
+    const int32_t slot = request.sequence;
+    return blocks_of(request.length() - (shifts_shared_cells(slot) ? 0 : states_[slot].tokens_after_shifting)) + 1;
+}
+
 // A shifted sequence may have gaps in its blocks. If it is the only sequence and has no published block, it never needs
 // more than the available blocks, because the pool fills the gaps once no cached block is left.
 int64_t IndexedMemory::blocks_for(const Request & request, int32_t tokens) const {
     const int32_t slot = request.sequence;
-    const int64_t blocks = states_[slot].tokens_after_shifting > 0 ? blocks_of(request.length()) + 1
-                                                                   : cache_.blocks_to_append(slot, tokens);
+    const int64_t blocks =
+        states_[slot].tokens_after_shifting > 0 ? blocks_to_shift(request) : cache_.blocks_to_append(slot, tokens);
     const Pool * pool = slot_cache_.pools().empty() ? nullptr : &slot_cache_.pools()[0]->pool();
     const bool takes_any_cell = is_altered(slot) && pool != nullptr && pool->used_cells() == cache_.length(slot) &&
                                 pool->pinned_blocks() == pool->cached_blocks();

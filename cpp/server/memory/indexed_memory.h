@@ -42,6 +42,8 @@ private:
     int32_t common_tokens(const Request & request) const;
     int32_t indexed_tokens(const Request & request, SlotState::Origin origin) const;
     bool try_keep_for_shifting(const Request & request);
+    bool shifts_shared_cells(int32_t slot) const;
+    int64_t blocks_to_shift(const Request & request) const;
     SlotState::Origin better_origin(const Request & request, int32_t own, int32_t held) const;
     void set_origin(Request & request, SlotState::Origin origin);
     void publish_restored(int32_t slot);
