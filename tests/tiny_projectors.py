@@ -27,7 +27,7 @@ def write_tiny_projector(path, kind):
 
     matrices = {f"v.blk.0.attn_{name}": (width, width) for name in ("q", "k", "v", "out")}
     matrices |= {"v.blk.0.ffn_up": (2 * width, width), "v.blk.0.ffn_down": (width, 2 * width)}
-    matrices |= {name: (width,) for name in ("v.blk.0.ln1", "v.blk.0.ln2", "v.post_ln")}
+    matrices |= dict.fromkeys(("v.blk.0.ln1", "v.blk.0.ln2", "v.post_ln"), (width,))
     patches = (width, 3, PATCH, PATCH)
     if kind == "gemma3":
         others = {"v.position_embd.weight": ((SIDE // PATCH) ** 2, width), "mm.soft_emb_norm.weight": (width,)}

@@ -90,5 +90,5 @@ def test_a_refused_argument_is_named_and_changes_nothing(name, handles):
                 assert state() == before
     if name.startswith("cuda_"):
         assert ["the plan is for the CPU" in message for _, message in messages] == [True]
-    elif name not in ("cache_set_swap", "engine_run", "engine_trim"):  # These functions accept any value.
+    elif name not in ("cache_set_swap", "cache_set_snapshots", "engine_run", "engine_trim"):  # These accept any value.
         assert any(value in message for value, message in messages), messages

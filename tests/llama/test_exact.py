@@ -193,7 +193,7 @@ def test_the_generate_command_takes_the_exact_flag(tiny_model):
 def test_verify_compares_every_run_with_the_sequences_alone(tiny_model, architecture):
     report = json.loads(cli("verify", "--exact", "--json", "-m", tiny_model(architecture), "--sequences", 8).stdout)
     assert report["exact"]
-    assert [run["unequal_positions"] for run in report["runs"]] == [0] * (5 if architecture == "gemma2" else 9)
+    assert [run["unequal_positions"] for run in report["runs"]] == [0] * 9
 
 
 def test_verify_fails_when_a_run_gives_other_bits(tiny_model):

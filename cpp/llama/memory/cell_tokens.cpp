@@ -64,8 +64,8 @@ hooks::Cells CellTables::cells_of(int32_t sequence, int32_t first, int32_t count
         last = entry->first;
     }
     if (content_.has_coordinates()) {
-        std::stable_sort(cells.begin(), cells.end(),
-                         [&](uint32_t a, uint32_t b) { return token_in(a).coordinates() < token_in(b).coordinates(); });
+        const auto key = [&](uint32_t cell) { return std::pair(token_in(cell).coordinates(), cell); };
+        std::sort(cells.begin(), cells.end(), [&](uint32_t a, uint32_t b) { return key(a) < key(b); });
     }
     cells.erase(cells.begin(), cells.begin() + static_cast<std::ptrdiff_t>(skipped));
     cells.resize(count);

@@ -75,10 +75,9 @@ void IndexedMemory::sync(int32_t slot) {
             request.next_snapshot = 0;
             cache_.take_snapshot(slot, request.prefix);
         }
-    } else if (state.request == nullptr && state.swapped.empty() && status.phase <= Phase::started) {
-        if (status.kv_tokens == 0 || status.kv_tokens != cache_.length(slot)) {
-            clear(slot);
-        }
+    } else if (state.request == nullptr && state.swapped.empty() && status.phase <= Phase::started &&
+               (status.kv_tokens == 0 || status.kv_tokens != cache_.length(slot))) {
+        clear(slot);
     }
 }
 
