@@ -8,7 +8,7 @@ export PATH := $(VENV)/bin:$(PATH)
 # Lets ccache, if it is installed, serve one clone from another's objects.
 export CCACHE_BASEDIR := $(CURDIR)
 
-C_FILES = $(shell find ggml_paged cpp cuda tests examples -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.h')
+C_FILES = $(shell find ggml_paged cmake cpp cuda tests examples -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
 .PHONY: demo test test-differential test-forks test-upstream fuzz install wheel cuda-check cuda-kit lint format clean
 

@@ -40,17 +40,30 @@ target_sources(llama PRIVATE ${sources})
 set_source_files_properties(${sources} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_property(SOURCE ${PROJECT_SOURCE_DIR}/cpp/llama/memory/lazy_memory.cpp TARGET_DIRECTORY llama
     APPEND PROPERTY INCLUDE_DIRECTORIES ${GGML_PAGED_LLAMA_TREE}/ggml/src)
-foreach(folder llama server)
-    target_include_directories(llama PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/cpp/${folder}/hooks>)
-endforeach()
+
+include(${CMAKE_CURRENT_LIST_DIR}/hook-headers.cmake)
+ggml_paged_add_hook_headers(
+    ${PROJECT_SOURCE_DIR}/cpp/llama/hooks ${PROJECT_SOURCE_DIR}/cpp/server/hooks ${PROJECT_SOURCE_DIR}/cuda/hooks)
 
 # These files translate the types of llama.cpp's programs, so they join the libraries that define those types.
 function(ggml_paged_add_program_sources)
+    # Under `ggml-paged patch --no-server`, the manifest lists no file of the server.
+    set(manifest ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../manifest.json)
+    set(server_has_hooks ON)
+    if(EXISTS ${manifest})
+        set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${manifest})
+        file(STRINGS ${manifest} server_has_hooks REGEX "\"tools/server/")
+    endif()
+
     get_filename_component(folder ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../cpp/server ABSOLUTE)
     if(TARGET llama-common)
         target_sources(llama-common PRIVATE ${folder}/flags.cpp)
+        if(NOT server_has_hooks)
+            set_property(SOURCE ${folder}/flags.cpp TARGET_DIRECTORY llama-common
+                APPEND PROPERTY COMPILE_DEFINITIONS GGML_PAGED_NO_SERVER)
+        endif()
     endif()
-    if(TARGET server-context)
+    if(TARGET server-context AND server_has_hooks)
         target_sources(server-context PRIVATE ${folder}/request_fields.cpp ${folder}/setup.cpp ${folder}/tasks.cpp)
     endif()
 endfunction()
@@ -63,19 +76,5 @@ if(EXISTS ${PROJECT_SOURCE_DIR}/manifest.json)
 else()
     ggml_paged_add_program_sources()
 endif()
-
-# Every ggml-cpu variant is defined in ggml-base's directory, so one source property covers them all.
-if(TARGET ggml-base)
-    set_property(SOURCE ${GGML_PAGED_LLAMA_TREE}/ggml/src/ggml-cpu/ggml-cpu.c TARGET_DIRECTORY ggml-base
-        APPEND PROPERTY INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/cpp/llama/hooks)
-endif()
-
-# All three of these back ends compile ggml-cuda.cu.
-foreach(backend ggml-cuda ggml-hip ggml-musa)
-    if(TARGET ${backend})
-        set_property(SOURCE ${GGML_PAGED_LLAMA_TREE}/ggml/src/ggml-cuda/ggml-cuda.cu TARGET_DIRECTORY ${backend}
-            APPEND PROPERTY INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/cuda/hooks)
-    endif()
-endforeach()
 
 add_library(ggml-paged::llama ALIAS llama)

@@ -56,8 +56,8 @@ SYSTEM_HEADER = r"sys/.*|linux/.*|(unistd|fcntl|dirent|dlfcn|pthread|sched|signa
 TYPE_DEFINITION = r"^(?:struct|class|enum class) (?:GGML_PAGED_API |alignas\(\w+\) )?(\w+)[^;<\n]*\{"
 
 # A subpackage or module of the Python package may import those before it.
-PYTHON_LAYERS = ["_errors", "_paths", "_progress", "_patcher", "_server", "_bindings", "_models", "_engine"]
-PYTHON_LAYERS += ["__init__", "_bench", "cli", "__main__"]
+PYTHON_LAYERS = ["_errors", "_paths", "_progress", "_samples", "_patcher", "_server", "_verify_server"]
+PYTHON_LAYERS += ["_bindings", "_models", "_engine", "__init__", "_bench", "cli", "__main__"]
 
 
 def sources(*folders):

@@ -14,6 +14,13 @@ namespace {
 
 constexpr int32_t max_queue = 16384;
 
+// A server that has no hooks would accept the server's flags and ignore them, so it is not offered any.
+#ifdef GGML_PAGED_NO_SERVER
+constexpr bool server_has_hooks = false;
+#else
+constexpr bool server_has_hooks = true;
+#endif
+
 int32_t require_within(int32_t lowest, int32_t highest, int32_t value) {
     if (value < lowest || value > highest) {
         throw std::invalid_argument("it is " + std::to_string(value) + " but must be from " + std::to_string(lowest) +
@@ -113,8 +120,10 @@ std::vector<common_arg> options() {
                    "with --kv-paged, the tokens in a block: a power of two up to 256 (default: 16)", set_block_size)
             .set_env("LLAMA_ARG_KV_BLOCK_SIZE"),
     };
-    for (common_arg & option : server_options()) {
-        all.push_back(option.set_examples({LLAMA_EXAMPLE_SERVER}));
+    if (server_has_hooks) {
+        for (common_arg & option : server_options()) {
+            all.push_back(option.set_examples({LLAMA_EXAMPLE_SERVER}));
+        }
     }
     return all;
 }

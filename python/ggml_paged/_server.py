@@ -129,10 +129,11 @@ class LocalServer(Client):
 
 
 @contextlib.contextmanager
-def local_server(*flags: object) -> Iterator[LocalServer]:
-    """Runs llama-server on a free port. LLAMA_* variables are withheld from it, so that only `flags` count."""
+def local_server(*flags: object, program: Path | None = None) -> Iterator[LocalServer]:
+    """Runs our llama-server, or `program`, on a free port. It gets no LLAMA_* variable, so only `flags` count."""
     (port,) = free_ports(1)
-    command = server_command([*flags, "--metrics", "--host", LOOPBACK, "--port", port])
+    flags = (*flags, "--metrics", "--host", LOOPBACK, "--port", port)
+    command = server_command(flags) if program is None else [str(word) for word in (program.absolute(), *flags)]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     with tempfile.NamedTemporaryFile() as log, running(command, log, environment) as process:
         server = LocalServer(port, process, Path(log.name))

@@ -12,7 +12,7 @@ import pytest
 
 import ggml_paged
 from ggml_paged import Engine
-from ggml_paged._engine.samples import as_chat
+from ggml_paged._engine.chat import as_chat
 from support import run
 from tiny_models import CONTEXT, END_OF_TEXT, LAYERS, VOCABULARY, write_tiny_model
 

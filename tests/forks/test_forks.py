@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ggml_paged._patcher.syntax import compilations
 from support import ATTENTION_EXAMPLE_OUTPUT, BUILD, ROOT, cli, run
 
 HERE = Path(__file__).parent
@@ -88,7 +89,19 @@ def test_the_older_tree_passes_verify(older_tree, smollm, tiny_model):
     ):
         assert run(python, "-m", "ggml_paged", "verify", "-m", *arguments).stdout.endswith("PASSED\n")
     # The wheel's own copy of the sources must match the copy in the tree.
-    assert "up to date" in run(python, "-m", "ggml_paged", "patch", older_tree, "--check").stdout
+    checked = run(python, "-m", "ggml_paged", "patch", older_tree, "--check").stdout
+    assert ("up to date" in checked, "pass the compiler's syntax check" in checked) == (True, True)
+
+
+def test_with_the_option_off_no_hooked_file_needs_anything_of_ours(older_tree):
+    folder = WORK / "older-off"
+    options = ["-DGGML_PAGED=OFF", "-DLLAMA_OPENSSL=OFF", "-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON"]
+    run("cmake", "-S", older_tree, "-B", folder, "-G", "Ninja", *options)
+    files = compilations(older_tree, folder)
+    assert {"tools/server/server-context.cpp", "src/llama-graph.cpp"} < {one.name for one in files}
+    for one in files:
+        run("sh", "-c", f"{one.command} -O0", cwd=one.directory)
+    assert "ggml_paged" not in run("nm", "--undefined-only", *folder.rglob("*.o")).stdout
 
 
 @pytest.fixture(scope="module")

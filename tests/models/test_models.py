@@ -13,8 +13,8 @@ from safetensors.numpy import save_file
 
 import ggml_paged
 from ggml_paged import Engine, resolve_model
-from ggml_paged._engine.samples import questions
 from ggml_paged._models.resolve import DEFAULT_MODEL
+from ggml_paged._samples import questions
 from oracle import dense_attention
 
 WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD, LAYERS, VOCABULARY = 64, 96, 4, 2, 32, 2, 420

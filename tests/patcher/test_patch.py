@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -15,16 +16,6 @@ from ggml_paged._patcher.tree import MANIFEST, to_patch, to_revert
 from support import BUILD, ROOT, cli, run
 
 FILES = sorted({hook.file for hook in HOOKS} | {"include/llama.h"})
-
-
-@pytest.fixture
-def tree(tmp_path):
-    """A tree with only the files that take hooks, as they were before the build patched them."""
-    for name in FILES:
-        lines = (BUILD / "llama.cpp" / name).read_bytes().splitlines(keepends=True)
-        (tmp_path / "tree" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "tree" / name).write_bytes(b"".join(line for line in lines if not line.endswith(b" ggml-paged\n")))
-    return tmp_path / "tree"
 
 
 def contents(tree):
@@ -56,6 +47,36 @@ def test_the_command_makes_the_tree_that_the_project_builds_on(tree):
     cli("patch", tree)
     assert files(tree) == {name: (BUILD / "llama.cpp" / name).read_bytes() for name in files(tree)}
     assert not [name for name in files(tree) if name.endswith(".py")]
+
+
+def test_a_clone_patches_alike_with_the_standard_library_alone(tree):
+    def tool(*flags):
+        return run(sys.executable, "-S", "-B", ROOT / "tools/patch.py", tree, *flags, check=False, cwd=tree)
+
+    before = contents(tree)
+    assert tool().returncode == 0
+    assert "up to date" in cli("patch", tree).stdout
+    assert (tool("--revert").returncode, contents(tree)) == (0, before)
+    (tree / "src/llama-graph.cpp").unlink()
+    assert (tool().returncode, "src/llama-graph.cpp is missing" in tool().stderr) == (2, True)
+
+
+def test_a_server_that_has_drifted_is_refused_with_the_way_out_and_no_server_leaves_it_alone(tree):
+    edit(tree / "tools/server/server-context.cpp", "pre_decode", "renamed")
+    server = contents(tree / "tools")
+    assert_refused(tree, "'prompt start'.*add --no-server")
+    cli("patch", tree, "--no-server")
+    assert contents(tree / "tools") == server
+    assert b"hooks::build_attention" in (tree / "src/llama-graph.cpp").read_bytes()
+    edit(tree / "src/llama-graph.cpp", "::build_attn_mha", "::renamed")
+    assert_refused(tree, "'attention'.*Rebase the tree")
+
+
+def test_no_server_takes_out_the_servers_hooks_of_an_earlier_run(tree):
+    server = contents(tree / "tools")
+    patch(tree)
+    cli("patch", tree, "--no-server")
+    assert contents(tree / "tools") == server
 
 
 def test_llama_cpps_files_gain_as_many_lines_as_the_docs_say_and_lose_none(tree):

@@ -55,3 +55,8 @@ def render(template: str, messages: Messages, start: str = "", end: str = "") ->
         raise
     except Exception as error:  # A template is a program, and can fail in any way.
         raise ModelError(f"cannot apply the model's chat template: {error}") from error
+
+
+def as_chat(question: str, template: str | None) -> str:
+    """Renders the question as the first message of a chat. The start token is left out, because tokenizing adds it."""
+    return question if template is None else render(template, [{"role": "user", "content": question}])

@@ -12,14 +12,9 @@ from numpy.typing import NDArray
 
 from .._errors import InvalidArgumentError
 from .._progress import progress
+from .._samples import PROMPT_LENGTHS, TOLERANCE_FLOOR, passages, require_room_to_preempt
 from .engine import Engine, OnLogits
-from .samples import questions
 from .stock import StockMode, kv_tokens_for
-
-TOLERANCE_FLOOR = 1e-4
-
-# The lengths lie around the edges of blocks and of the kernel's tiles.
-PROMPT_LENGTHS = (1, 129, 16, 47, 5, 64, 17, 190, 31, 15, 80, 33, 9, 63, 100, 23)
 
 # Exact mode splits the keys every 512 tokens (split-K), so its first prompt is long enough to be split.
 EXACT_PROMPT_LENGTHS = (530, *PROMPT_LENGTHS)
@@ -157,8 +152,7 @@ def verify(
     exact: bool = False,
 ) -> Report:
     """Runs stock in several modes to set the tolerance, and then compares each paged run with the reference."""
-    if sequences < 2 or new_tokens < 17:
-        raise InvalidArgumentError("to force a preemption, verify needs at least 2 sequences and 17 new tokens")
+    require_room_to_preempt(sequences, new_tokens)
     lengths = EXACT_PROMPT_LENGTHS if exact else PROMPT_LENGTHS
     ample_tokens = kv_tokens_for(sequences, max(lengths) + new_tokens)
 
@@ -221,8 +215,7 @@ def _prompts(engine: Engine, count: int, wanted: tuple[int, ...], new_tokens: in
     if not engine.info.has_tokenizer:
         draw = random.Random(0)
         return [[draw.randrange(engine.info.vocabulary_size) for _ in range(length)] for length in lengths]
-    lines = questions() * 2
-    return [engine.tokenize("\n".join(lines[i % (len(lines) // 2) :]))[:length] for i, length in enumerate(lengths)]
+    return [engine.tokenize(text)[:length] for text, length in zip(passages(count), lengths, strict=True)]
 
 
 def _generate(

@@ -6,7 +6,8 @@ from pathlib import Path
 from .places import PatchError
 from .stage import stage
 
+tree, copy, project = (Path(argument).resolve() for argument in sys.argv[1:])
 try:
-    stage(*(Path(argument).resolve() for argument in sys.argv[1:]))
+    stage(tree, copy, project)
 except (PatchError, OSError) as error:
     sys.exit(str(error))

@@ -1,4 +1,4 @@
-"""Makes the patched copy of llama.cpp that the project's own build uses, so that a user's tree is never written to."""
+"""Makes a patched copy of llama.cpp for our own build or for --check, so that a user's tree is never written to."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,9 +20,9 @@ def _source_files(folder: Path, unused: set[Path]) -> Iterator[Path]:
             yield from _source_files(entry, unused)
 
 
-def stage(tree: Path, copy: Path, project: Path) -> None:
+def stage(tree: Path, copy: Path, project: Path, server: bool = True) -> None:
     """Makes `copy` a patched copy of `tree`. Files that are already right keep their times, and are not recompiled."""
-    patched = patched_files(tree, project)
+    patched = patched_files(tree, project, server)
     stale = {path for path in copy.rglob("*") if path.is_file()}
     # These folders may lie inside `tree`, when this project or its build folder is part of a fork.
     ours = {copy, copy.parent, project} - {tree}

@@ -6,8 +6,9 @@ import re
 from pathlib import Path, PurePosixPath
 
 from .changes import Changes, content_of, lines_of
-from .hooks import FOLDER, HOOKS, OPTIONAL_FOLDERS
-from .places import PatchError, Source
+from .hooks import FOLDER, HOOKS, LIBRARY_HOOKS, OPTIONAL_FOLDERS
+from .places import Hook, PatchError, Source
+from .server_hooks import SERVER_HOOKS
 
 MANIFEST = f"{FOLDER}/manifest.json"
 MANIFEST_FORMAT = 1
@@ -17,8 +18,10 @@ SOURCES = (
     "CMakeLists.txt",
     "LICENSE",
     "cmake/core.cmake",
+    "cmake/hook-headers.cmake",
     "cmake/hooks.cmake",
     "cmake/patched-tree.cmake",
+    "cmake/stubs/**/*",
     "ggml_paged/*.h",
     "cpp/*/**/*",
     "cuda/*",
@@ -55,17 +58,21 @@ def _with_hooks(name: str, content: bytes, missing: list[str]) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def _hooked_files(tree: Path) -> dict[str, bytes]:
+def way_out(only_server: bool) -> str:
+    """Says what to do about a tree that the patch does not fit."""
+    if only_server:
+        return "Only llama-server differs: to patch the libraries alone, add --no-server"
+    return "Rebase the tree on a version of llama.cpp that docs/forks.md lists"
+
+
+def _hooked_files(tree: Path, hooks: tuple[Hook, ...], missing: list[str]) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
-    missing: list[str] = []
-    for name in sorted({hook.file for hook in HOOKS}):
+    for name in sorted({hook.file for hook in hooks}):
         if (content := content_of(tree / name)) is not None:
             files[name] = _with_hooks(name, content, missing)
         elif str(PurePosixPath(name).parent) not in OPTIONAL_FOLDERS or (tree / name).parent.exists():
             needed = [hook for hook in HOOKS if hook.file == name and not hook.only_if]
             missing += [f"no place for the hook '{hook.name}': {name} is missing" for hook in needed]
-    if missing:
-        raise PatchError("; ".join(missing))
     return files
 
 
@@ -89,10 +96,17 @@ def _require_llama_cpp(tree: Path) -> None:
         raise PatchError(f"{tree} is no llama.cpp source tree: it lacks src or include/llama.h")
 
 
-def patched_files(tree: Path, project: Path) -> dict[str, bytes]:
+def patched_files(tree: Path, project: Path, server: bool = True) -> dict[str, bytes]:
     """Returns the patched content of every file that the patch touches. `project` holds our sources."""
     _require_llama_cpp(tree)
-    hooked, ours = _hooked_files(tree), _our_files(project)
+    missing: list[str] = []
+    hooked = _hooked_files(tree, LIBRARY_HOOKS, missing)
+    libraries_fit = not missing
+    if server:
+        hooked |= _hooked_files(tree, SERVER_HOOKS, missing)
+    if missing:
+        raise PatchError(f"{'; '.join(missing)}. {way_out(only_server=libraries_fit)}")
+    ours = _our_files(project)
     manifest = {"format": MANIFEST_FORMAT, "hooked": list(hooked), "added": {n: _digest(c) for n, c in ours.items()}}
     return ours | {MANIFEST: f"{json.dumps(manifest, indent=1)}\n".encode()} | hooked
 
@@ -136,8 +150,8 @@ def _changes(tree: Path, files: dict[str, bytes]) -> Changes:
     return changes
 
 
-def to_patch(tree: Path, project: Path) -> Changes:
-    files = patched_files(tree, project)
+def to_patch(tree: Path, project: Path, server: bool = True) -> Changes:
+    files = patched_files(tree, project, server)
     if not (tree / MANIFEST).exists() and any((tree / FOLDER).glob("*")):
         raise PatchError(f"{tree / FOLDER} is where our sources go, but the patch did not make it: move it away")
     return _changes(tree, files)

@@ -11,10 +11,11 @@ from rich.console import Console
 from rich.text import Text
 
 from .. import Completion, Engine, EngineInfo, EngineStats, resolve_model
-from .._engine.samples import as_chat, questions
+from .._engine.chat import as_chat
 from .._engine.stock import STOCK_MODES, kv_tokens_for
 from .._models.resolve import DEFAULT_MODEL
 from .._progress import progress
+from .._samples import questions
 from . import options
 from .terminal import console, printable, table
 

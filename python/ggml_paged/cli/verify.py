@@ -3,9 +3,11 @@
 import argparse
 import dataclasses
 import json
+from pathlib import Path
 
 from .. import resolve_model
 from .._engine.verify import EXACT_RUNS, REUSE_RUNS, Report, verify
+from .._verify_server import verify_server
 from . import options
 from .terminal import console, printable, table
 
@@ -21,17 +23,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="use exact mode, and require that every run gives the same bits as each sequence run alone",
     )
+    parser.add_argument(
+        "--server", type=Path, metavar="PATH", help="check this llama-server, built from a patched tree"
+    )
     options.add_json(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     model = resolve_model(args.model)
-    report = verify(model, args.sequences, args.max_tokens, args.threads, args.gpu_layers, args.exact)
+    settings = (model, args.sequences, args.max_tokens, args.threads, args.gpu_layers, args.exact)
+    report = verify(*settings) if args.server is None else verify_server(args.server, *settings)
     if args.json:
         print(json.dumps(dataclasses.asdict(report)))
-    else:
+    elif isinstance(report, Report):
         _show(report)
+    else:
+        print(report)
     return 0 if report.passed else 1
 
 

@@ -1,0 +1,14 @@
+// Under -DGGML_PAGED=OFF, llama-server's /metrics gains no line.
+#pragma once
+
+#include <string>
+
+namespace ggml_paged {
+
+struct ServerStats {};
+
+inline std::string as_metrics(const ServerStats &) {
+    return {};
+}
+
+} // namespace ggml_paged

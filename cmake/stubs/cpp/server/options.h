@@ -1,0 +1,17 @@
+// The fields that llama.cpp's own structs gain, under -DGGML_PAGED=OFF.
+#pragma once
+
+#include <cstdint>
+
+namespace ggml_paged {
+
+struct ServerOptions {};
+struct RequestOptions {};
+
+struct SlotBudget {
+    static constexpr bool waits = false;
+    static constexpr int32_t prompt_tokens = INT32_MAX;
+    static constexpr int32_t drafts = INT32_MAX;
+};
+
+} // namespace ggml_paged

@@ -1,0 +1,54 @@
+// The hooks of libllama's own files under -DGGML_PAGED=OFF. No context or cache is ever given a pool.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+struct ggml_backend_buffer_type;
+struct ggml_tensor;
+
+namespace ggml_paged {
+class CellTables;
+class PagedContext;
+} // namespace ggml_paged
+
+namespace ggml_paged::hooks {
+
+struct Attention {
+    ggml_tensor *q, *k, *v, *bias, *mask, *sinks, *v_mla;
+    float scale;
+    int layer;
+};
+
+constexpr auto ignore = [](auto &&...) {};
+constexpr auto allow = [](auto &&...) { return true; };
+
+constexpr auto adjust_params = ignore;
+constexpr auto report = ignore;
+constexpr auto cell_gains = ignore;
+constexpr auto cell_loses = ignore;
+constexpr auto cells_clear = ignore;
+constexpr auto purge_cells = ignore;
+constexpr auto keep_rollback_snapshots = ignore;
+constexpr auto finish_graph = ignore;
+constexpr auto before_seq_add = allow;
+constexpr auto before_seq_div = allow;
+constexpr auto place_batch = allow;
+constexpr auto place_restored = allow;
+
+constexpr auto attach = [](auto &) { return nullptr; };
+constexpr auto kv_buffer_type = [](ggml_backend_buffer_type * stock) { return stock; };
+constexpr auto keep_unshifted_keys = [](auto &&...) { return std::shared_ptr<void>(); };
+constexpr auto build_attention = [](auto &, const Attention &) -> ggml_tensor * { return nullptr; };
+
+template <typename SlotInfo>
+SlotInfo slot_info(bool) {
+    return {};
+}
+
+template <typename SlotInfo>
+std::vector<SlotInfo> slot_infos(bool) {
+    return {};
+}
+
+} // namespace ggml_paged::hooks

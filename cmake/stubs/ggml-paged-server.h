@@ -1,0 +1,29 @@
+// The hooks of server-context.cpp under -DGGML_PAGED=OFF. The server's pointer to a Server stays null.
+#pragma once
+
+#include "server-task.h"
+
+namespace ggml_paged::hooks {
+
+template <typename Impl>
+class ServerSlots;
+
+template <typename Impl>
+class Server {
+public:
+    static bool start(Impl &) { return true; }
+    void stop() {}
+    void before_step() {}
+    void start_batch() {}
+    void before_prompt(const server_slot &) {}
+    bool takes(server_task &, bool) { return false; }
+    void before_text(server_slot &, bool &) {}
+    void report(server_task_result_metrics &) {}
+};
+
+constexpr auto request_options = [](auto &) { return RequestOptions(); };
+constexpr auto copy_request_fields = [](auto &...) {};
+constexpr auto apply_request_fields = [](auto &...) {};
+constexpr auto add_retry_after = [](auto &...) {};
+
+} // namespace ggml_paged::hooks

@@ -1,0 +1,126 @@
+"""Checks that a tree would compile once patched. The tree's own CMake files give the flags for a temporary copy."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from .changes import write
+from .hooks import FOLDER, HOOKS
+from .places import PatchError
+from .stage import stage
+from .tree import to_revert, way_out
+
+_CMAKE_OPTIONS = (
+    "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON",
+    "-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON",
+    "-DLLAMA_BUILD_SERVER=ON",
+    *(f"-DLLAMA_{name}=OFF" for name in ("BUILD_TESTS", "BUILD_EXAMPLES", "CURL", "OPENSSL", "USE_PREBUILT_UI")),
+)
+
+# These folders include nothing of ggml or llama.cpp, so they compile alike in every tree.
+_INDEPENDENT = tuple(f"{FOLDER}/cpp/{name}/" for name in ("cache", "scheduler", "simd"))
+
+_ERRORS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """One entry of compile_commands.json. `name` is the file's path within the tree."""
+
+    name: str
+    command: str
+    directory: str
+
+    @property
+    def is_ours(self) -> bool:
+        return self.name.startswith(f"{FOLDER}/")
+
+    @property
+    def is_in_server(self) -> bool:
+        return "server-context.dir" in self.command
+
+    def errors(self) -> list[str]:
+        done = _run(f"{self.command} -fsyntax-only", self.directory)
+        if done.returncode == 0:
+            return []
+        return [line for line in done.stdout.splitlines() if "error" in line] or [f"{self.name}: {done.stdout}"]
+
+
+def _run(command: str | list[str], folder: str | Path) -> "subprocess.CompletedProcess[str]":
+    return subprocess.run(
+        command,
+        shell=isinstance(command, str),
+        cwd=folder,
+        env=os.environ | {"LC_ALL": "C"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+
+
+def _configure(copy: Path, build: Path) -> str | None:
+    """Returns CMake's first error, if there is one."""
+    generator = ["-G", "Ninja"] if shutil.which("ninja") else []
+    done = _run(["cmake", "-S", str(copy), "-B", str(build), *generator, *_CMAKE_OPTIONS], copy)
+    if done.returncode == 0:
+        return None
+    return " ".join(done.stdout[max(done.stdout.find("CMake Error"), 0) :].replace(f"{copy}/", "").split())[:300]
+
+
+def compilations(tree: Path, build: Path) -> list[Compilation]:
+    """Returns how `build` compiles the hooked files, and those of ours that depend on the tree."""
+    hooked, found = {hook.file for hook in HOOKS}, {}
+    for entry in json.loads((build / "compile_commands.json").read_bytes()):
+        if (path := Path(entry["file"])).is_relative_to(tree):
+            one = Compilation(path.relative_to(tree).as_posix(), entry["command"], entry["directory"])
+            if one.name in hooked or (one.is_ours and not one.name.startswith(_INDEPENDENT)):
+                found[one.name] = one
+    return list(found.values())
+
+
+def _not_checked(reason: str) -> str:
+    return f"Whether it compiles was NOT checked, because {reason}"
+
+
+def _check_copy(copy: Path, build: Path) -> str:
+    """A failure counts against the patch only if the copy does not fail alike with the patch reverted."""
+    if error := _configure(copy, build):
+        write(copy, to_revert(copy))
+        if stocks_error := _configure(copy, build):
+            return _not_checked(f"CMake fails on the unpatched tree too: {stocks_error}")
+        raise PatchError(f"CMake fails on the patched tree: {error} {way_out(only_server=False)}")
+    if not (build / "compile_commands.json").exists():
+        return _not_checked("CMake's generator lists no compile commands: install Ninja.")
+
+    files = compilations(copy, build)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        failed = {one: errors for one, errors in zip(files, pool.map(Compilation.errors, files), strict=True) if errors}
+    if not failed:
+        return f"The {len(files)} files that the patch could break pass the compiler's syntax check."
+
+    write(copy, to_revert(copy))
+    broken = [one for one in failed if one.is_ours or not one.errors()]
+    if not broken:
+        return _not_checked(f"{next(iter(failed)).name} does not compile without the patch either.")
+    errors = list(dict.fromkeys(error.replace(f"{copy}/", "") for one in broken for error in failed[one]))
+    raise PatchError(
+        f"the patched tree would not compile ({len(errors)} errors): {'; '.join(errors[:_ERRORS_SHOWN])}. "
+        + way_out(only_server=all(one.is_in_server for one in broken))
+    )
+
+
+def check_syntax(tree: Path, project: Path, server: bool) -> str:
+    """Returns a sentence that says what was checked. Raises PatchError if the patch would break the build."""
+    if shutil.which("cmake") is None:
+        return _not_checked("CMake is not installed.")
+    with tempfile.TemporaryDirectory(prefix="ggml-paged-check-") as folder:
+        copy = Path(folder).resolve() / "tree"
+        stage(tree.resolve(), copy, project.resolve(), server)
+        return _check_copy(copy, copy.with_name("build"))
