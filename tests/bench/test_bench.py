@@ -12,6 +12,7 @@ from ggml_paged._bench import attention as bench_attention
 from ggml_paged._bench import decode as bench_decode
 from ggml_paged._bench import matmul as bench_matmul
 from ggml_paged._bench import serve as bench_serve
+from ggml_paged._bench.load import Answer, Request, summary
 from ggml_paged._paths import native_path
 from ggml_paged.cli import main
 from support import TAKES_ALL_MATMULS, cli, with_the_whole_log
@@ -180,12 +181,19 @@ def test_serve_compares_with_the_fastest_stock_setting_that_completes(tiny_model
     options = ["-m", model, "--rows", "pressure", "--json", "--plot", tmp_path / "chart.svg"]
     assert main(["bench", "serve", *map(str, options)]) == 0
     paged, crowded, alone = json.loads(capsys.readouterr().out)[:3]
-    assert (paged["completed"], alone["completed"], alone["peak_concurrency"]) == (4, 4, 1)
+    assert (paged["completed"], alone["completed"]) == (4, 4)
     assert crowded["completed"] < 4
     assert (paged["best_stock"], paged["ratio"]) == (alone["side"], pytest.approx(alone["seconds"] / paged["seconds"]))
     assert paged["tokens_per_second"] == pytest.approx(400 / paged["seconds"])
     assert 0 < paged["token_ms_50"] <= paged["token_ms_99"]
     assert {"paged", "stock -np 1 -kvu -fa on"} <= words_in(tmp_path / "chart.svg")
+
+
+def test_a_request_counts_as_running_from_its_first_token_to_its_last():
+    spans = [[1.0, 4.0], [2.0, 3.0], [4.0, 6.0], [5.0, 7.0]]
+    answers = [Answer(sent=0.0, times=times, is_complete=True) for times in spans]
+    figures = summary([Request([1], 2)] * 4, answers)
+    assert (figures["peak_concurrency"], figures["seconds"], figures["first_token_s_50"]) == (2, 7.0, 3.0)
 
 
 @pytest.mark.parametrize("kind", ["window", "hybrid"])

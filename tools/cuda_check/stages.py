@@ -43,7 +43,9 @@ def _measure(stage: str, space: Workspace) -> str:
     section = space.results / f"{stage}.md"
     command = [space.python, "-m", "cuda_check.measure", stage, section]
     if space.emulator:
-        space.run(*command, "--emulator", LD_PRELOAD=str(ROOT / "build" / "bin" / "libemulator.so"), EMULATOR_GPUS="0")
+        # On a tiny model, llama-batched-bench can exit before its figures are written, unless its log is flushed.
+        preloads = " ".join(str(ROOT / "build" / "bin" / name) for name in ("libemulator.so", "libflush-log.so"))
+        space.run(*command, "--emulator", LD_PRELOAD=preloads, EMULATOR_GPUS="0")
     else:
         space.run(*command)
     return section.read_text(encoding="utf-8")
