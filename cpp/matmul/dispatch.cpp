@@ -12,16 +12,13 @@
 namespace ggml_paged {
 namespace {
 
-// Returns the fewest tokens for which our kernel is faster than ggml's, as `ggml-paged bench matmul` found on AVX2. The
-// other sets have not been timed, so they take only what AVX2 wins by a wide margin.
+// Returns the fewest tokens for which our kernel is faster than ggml's, as `ggml-paged bench matmul` found. On AVX-512,
+// ggml may multiply bf16 with instructions of its own, which beat our kernel at any size.
 int64_t min_tokens(Int8Isa isa, WeightFormat format) {
-    const bool is_float = format == WeightFormat::f16 || format == WeightFormat::bf16;
-    if (isa != Int8Isa::avx2) {
-        return is_float ? INT64_MAX : 4;
-    }
+    const bool is_avx512 = isa == Int8Isa::avx512 || isa == Int8Isa::avx512_vnni;
     switch (format) {
-        case WeightFormat::f16: return 32;
-        case WeightFormat::bf16: return 16;
+        case WeightFormat::f16: return is_avx512 ? 64 : 32;
+        case WeightFormat::bf16: return is_avx512 ? INT64_MAX : 16;
         case WeightFormat::q6_k: return 2;
         default: return 1;
     }
