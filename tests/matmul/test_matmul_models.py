@@ -48,6 +48,8 @@ def rms(values):
 )
 def test_the_matmul_runs_under_the_flag_and_only_reorders_sums(wide_model, family, weights, type_name, monkeypatch):
     model = wide_model(family, weights)
+    if weights == "F16":
+        monkeypatch.setenv("GGML_PAGED_MATMUL", "avx2")  # AVX-512 takes F16 only in larger batches than these.
     ours, description = logits_of(model)
     assert re.search(rf"; avx\S+ matmul for [^;]*{type_name}", description)
     assert "stock matmul" not in description
