@@ -14,12 +14,16 @@ namespace {
 
 // Returns the fewest tokens for which our kernel is faster than ggml's, as `ggml-paged bench matmul` found. On AVX-512,
 // ggml may multiply bf16 with instructions of its own, which beat our kernel at any size.
-int64_t min_tokens(Int8Isa isa, WeightFormat format) {
+int64_t min_tokens(Int8Isa isa, WeightFormat format, const ggml_tensor & node) {
     const bool is_avx512 = isa == Int8Isa::avx512 || isa == Int8Isa::avx512_vnni;
+    const bool routes_one_token = node.op == GGML_OP_MUL_MAT_ID && node.ne[2] == 1;
     switch (format) {
         case WeightFormat::f16: return is_avx512 ? 64 : 32;
         case WeightFormat::bf16: return is_avx512 ? INT64_MAX : 16;
         case WeightFormat::q6_k: return 2;
+        case WeightFormat::q8_0:
+        case WeightFormat::q4_k:
+        case WeightFormat::q4_k_x8: return is_avx512 && routes_one_token ? 2 : 1;
         default: return 1;
     }
 }
@@ -86,7 +90,7 @@ MatmulDispatch::MatmulDispatch() {
 
 void MatmulDispatch::take_if_faster(ggml_tensor & node) {
     const std::optional<WeightFormat> format = MatmulRunner::format_for(node);
-    if (format && MatmulRunner::tokens_per_matrix(node) >= min_tokens(isa_, *format)) {
+    if (format && MatmulRunner::tokens_per_matrix(node) >= min_tokens(isa_, *format, node)) {
         take(node);
     }
 }
