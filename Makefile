@@ -28,9 +28,10 @@ test-upstream: install $(VENV)/.dev
 	$(VENV)/bin/pip install --quiet prometheus-client requests wget
 	$(VENV)/bin/pytest -rP tests/upstream/test_upstream.py $(PYTEST_ARGS)
 
-# Builds llama.cpp three more times, in build/forks.
+# Builds other versions of llama.cpp, and for other systems, in build/forks.
 test-forks: wheel $(VENV)/.dev
-	$(VENV)/bin/pytest -rP tests/forks/test_forks.py $(PYTEST_ARGS)
+	$(VENV)/bin/pip install --quiet "ziglang==0.15.*"
+	$(VENV)/bin/pytest -rPs tests/forks/test_*.py $(PYTEST_ARGS)
 
 # Needs clang and its libFuzzer. The inputs that it keeps, and any that fail, are in build/fuzz.
 FUZZ_SECONDS ?= 600

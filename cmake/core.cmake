@@ -7,7 +7,11 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wpedantic>")
+if(MSVC)
+    add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:/permissive-;/bigobj>")
+else()
+    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-Wpedantic>")
+endif()
 
 find_package(Threads REQUIRED)
 if(TARGET ggml)
@@ -16,50 +20,14 @@ else()
     set(ggml_libraries ggml::ggml ggml::ggml-base)
 endif()
 
-# `isas` lists the instruction sets of this CPU family, and `int8_isas` those for which there are 8-bit matmul kernels.
-# `<isa>_flags` holds the compiler flags of each.
-set(isas portable)
-set(int8_isas)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-    list(APPEND isas avx2 avx512)
-    list(APPEND int8_isas avx2 avx512 avx512_vnni)
-    set(avx2_flags -mavx2 -mfma -mf16c)
-    set(avx_vnni_flags ${avx2_flags} -mavxvnni)
-    set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw)
-    set(avx512_vnni_flags ${avx512_flags} -mavx512vnni)
-    include(CheckCXXCompilerFlag)
-    check_cxx_compiler_flag(-mavxvnni GGML_PAGED_COMPILES_AVX_VNNI)
-    if(GGML_PAGED_COMPILES_AVX_VNNI)
-        list(APPEND int8_isas avx_vnni)
-    endif()
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
-    list(APPEND isas neon)
-endif()
+include(${CMAKE_CURRENT_LIST_DIR}/isas.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/unity.cmake)
 
-# Compiles the sources that follow `objects` once for each instruction set, and appends the results to the list named
-# `objects`. With the word INT8 among them, the sets are `int8_isas`. Defines the GGML_PAGED_HAS_... macros in `target`,
-# for the dispatch in cpp/simd.
-function(ggml_paged_compile_for_each_isa target objects)
-    cmake_parse_arguments(PARSE_ARGV 2 arg INT8 "" "")
-    set(headers simd)
-    if(arg_INT8)
-        set(isas ${int8_isas})
-        set(headers simd/int8)
-    endif()
-    foreach(isa ${isas})
-        string(REPLACE / - library ${target}-${headers}-${isa})
-        add_library(${library} OBJECT ${arg_UNPARSED_ARGUMENTS})
-        target_include_directories(${library} PRIVATE ${PROJECT_SOURCE_DIR})
-        target_compile_definitions(${library} PRIVATE
-            GGML_PAGED_ISA=${isa} GGML_PAGED_SIMD_HEADER="cpp/${headers}/${isa}.h")
-        # Exact mode needs the decode and prefill loops to round alike, so the compiler must not fuse multiply-adds.
-        target_compile_options(${library} PRIVATE ${${isa}_flags} -ffp-contract=off)
-        list(APPEND ${objects} $<TARGET_OBJECTS:${library}>)
-        string(TOUPPER ${isa} name)
-        target_compile_definitions(${target} PRIVATE GGML_PAGED_HAS_${name})
-    endforeach()
-    set(${objects} ${${objects}} PARENT_SCOPE)
-endfunction()
+if(WIN32)
+    set(system windows)
+else()
+    set(system posix)
+endif()
 
 set(sources
     attention/api.cpp
@@ -99,9 +67,9 @@ set(sources
     cache/swap/swap.cpp
     cache/tables.cpp
     common/error.cpp
-    common/file.cpp
-    common/memory.cpp
-    common/pages.cpp
+    common/${system}/file.cpp
+    common/${system}/memory.cpp
+    common/${system}/pages.cpp
     common/sha256.cpp
     common/threads.cpp
     matmul/cpu/kernels.cpp
@@ -117,18 +85,21 @@ set(sources
     scheduler/snapshot_points.cpp
     simd/int8/isa.cpp
     simd/isa.cpp)
-list(TRANSFORM sources PREPEND cpp/)
+ggml_paged_resolve_sources(sources core)
 add_library(ggml-paged-core OBJECT ${sources})
 target_include_directories(ggml-paged-core PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(ggml-paged-core PRIVATE ${ggml_libraries})
 set(core_objects $<TARGET_OBJECTS:ggml-paged-core>)
 set(core_libraries Threads::Threads)
+if(WIN32)
+    list(APPEND core_libraries advapi32)
+endif()
 ggml_paged_compile_for_each_isa(ggml-paged-core core_objects cpp/attention/cpu/kernel.cpp cpp/matmul/float_kernel.cpp)
 ggml_paged_compile_for_each_isa(ggml-paged-core core_objects INT8 cpp/matmul/cpu/kernel.cpp)
 
 if(GGML_CUDA OR GGML_PAGED_CUDA)
     add_subdirectory(cuda)
-    set_property(SOURCE cpp/attention/gpu/device.cpp APPEND PROPERTY COMPILE_DEFINITIONS GGML_PAGED_HAS_CUDA)
+    target_compile_definitions(ggml-paged-core PRIVATE GGML_PAGED_HAS_CUDA)
     list(APPEND core_objects $<TARGET_OBJECTS:ggml-paged-cuda>)
     list(APPEND core_libraries ggml-paged-cuda)
 endif()
@@ -137,4 +108,9 @@ function(ggml_paged_add_core_to library)
     target_sources(${library} PRIVATE ${core_objects})
     target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
     target_link_libraries(${library} PRIVATE ${core_libraries})
+    get_target_property(type ${library} TYPE)
+    if(WIN32 AND type STREQUAL SHARED_LIBRARY)
+        target_compile_definitions(ggml-paged-core PRIVATE GGML_PAGED_BUILDS_DLL)
+        target_compile_definitions(${library} PRIVATE GGML_PAGED_BUILDS_DLL)
+    endif()
 endfunction()

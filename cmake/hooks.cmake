@@ -35,10 +35,10 @@ set(sources
     server/memory/stock_memory.cpp
     server/metrics.cpp
     server/slot_scheduler.cpp)
-list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/cpp/)
+ggml_paged_resolve_sources(sources hooks)
 target_sources(llama PRIVATE ${sources})
 set_source_files_properties(${sources} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-set_property(SOURCE ${PROJECT_SOURCE_DIR}/cpp/llama/memory/lazy_memory.cpp TARGET_DIRECTORY llama
+set_property(SOURCE ${sources} TARGET_DIRECTORY llama
     APPEND PROPERTY INCLUDE_DIRECTORIES ${GGML_PAGED_LLAMA_TREE}/ggml/src)
 
 include(${CMAKE_CURRENT_LIST_DIR}/hook-headers.cmake)

@@ -12,7 +12,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#ifndef _WIN32
 #define GGML_PAGED_API __attribute__((visibility("default")))
+#elif defined(GGML_PAGED_BUILDS_DLL)
+#define GGML_PAGED_API __declspec(dllexport)
+#else
+#define GGML_PAGED_API
+#endif
 
 #ifdef __cplusplus
 extern "C" {

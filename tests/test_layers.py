@@ -30,9 +30,10 @@ MAY_INCLUDE = {
     "cpp/attention/gpu": CORE | {"cpp/attention", "cuda", "cuda/hooks", "ggml"},
     "cpp/cache": CORE,
     "cpp/scheduler": CORE | {"cpp/cache"},
-    "cpp/llama": CORE | {"cpp/attention", "cpp/matmul", "cpp/cache", "ggml", "llama.cpp"},
-    "cpp/server": ABOVE_LLAMA | {"programs"},
-    "cpp/server/hooks": {"cpp/server", "cpp/llama", "programs"},
+    "cpp/versions": {"ggml", "programs"},
+    "cpp/llama": CORE | {"cpp/versions", "cpp/attention", "cpp/matmul", "cpp/cache", "ggml", "llama.cpp"},
+    "cpp/server": ABOVE_LLAMA | {"cpp/versions", "programs"},
+    "cpp/server/hooks": {"cpp/server", "cpp/llama", "cpp/versions", "programs"},
     "cpp/engine": ABOVE_LLAMA,
     "cpp/bench": CORE | {"cpp/attention", "cpp/attention/gpu", "cpp/matmul", "cpp/simd", "ggml"},
 }
@@ -42,6 +43,7 @@ MAY_ALSO_INCLUDE = {
     "cpp/attention/create_backend.cpp": {"cpp/attention/cpu", "cpp/attention/gpu"},
     "cpp/server/flags.cpp": {"cpp/server/hooks"},
     "cpp/server/request_fields.cpp": {"cpp/server/hooks"},
+    "cpp/versions/cell_index.h": {"cpp/llama"},
     "ggml_paged/llama.h": {"llama.cpp"},
 }
 
@@ -52,8 +54,8 @@ INCLUDE_FOLDERS = {
     **{LLAMA_CPP / folder: "llama.cpp" for folder in ("include", "src")},
     **{LLAMA_CPP / folder: "programs" for folder in ("common", "tools/server", "tools/mtmd")},
 }
-SYSTEM_HEADER = r"sys/.*|linux/.*|(unistd|fcntl|dirent|dlfcn|pthread|sched|signal|windows)\.h"
-TYPE_DEFINITION = r"^(?:struct|class|enum class) (?:GGML_PAGED_API |alignas\(\w+\) )?(\w+)[^;<\n]*\{"
+SYSTEM_HEADER = r"sys/.*|linux/.*|(unistd|fcntl|dirent|dlfcn|pthread|sched|signal|windows|aclapi|sddl)\.h"
+TYPE_DEFINITION = r"^(?:struct|class|enum class) (?:GGML_PAGED_CLASS_API |alignas\(\w+\) )?(\w+)[^;<\n]*\{"
 
 # A subpackage or module of the Python package may import those before it.
 PYTHON_LAYERS = ["_errors", "_paths", "_progress", "_samples", "_patcher", "_server", "_verify_server"]
@@ -131,11 +133,17 @@ def test_no_two_types_share_a_name():
             r"^namespace \{$.*?^\} // namespace$", "", path.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL
         )
         namespace = re.search(r"^namespace (\S+) \{$", text, re.MULTILINE)
-        if namespace and path.stem not in ("avx2", "avx512", "neon"):  # Each of those stands in for portable.h.
+        if namespace and path.stem not in ("avx2", "avx512", "neon", "arrays"):  # Each of those stands in for another.
             found = re.findall(TYPE_DEFINITION, text, re.MULTILINE)
             names.update(f"{namespace[1]}::{name}" for name in set(found))
     assert names["ggml_paged::Pool"] == 1
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_only_the_compiler_layer_uses_what_msvc_lacks():
+    lacked = r"__builtin_|__attribute__|__asm__|__int128|__restrict__|_Pragma|\bssize_t\b|__PRETTY_FUNCTION__"
+    found = {path.name for path in sources("cpp") if re.search(lacked, path.read_text("utf-8"))}
+    assert found == {"compiler.h", "gnu_vectors.h", "x86_features.h"}
 
 
 def test_no_folder_is_crowded():

@@ -3,6 +3,10 @@
 
 #include "server-task.h"
 
+namespace ggml_paged::by_version {
+struct ServerAccess;
+} // namespace ggml_paged::by_version
+
 namespace ggml_paged::hooks {
 
 template <typename Impl>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpp/cache/tables.h"
+#include "cpp/common/compiler.h"
 
 #include <unordered_map>
 
@@ -10,7 +11,7 @@ namespace ggml_paged {
 // Token i of a sequence lies at offset i % block_size of its block number i / block_size.
 // ggml_paged/cache.h describes the operations. Each operation allocates before it changes anything, so that a failure
 // leaves the tables as they were.
-class GGML_PAGED_API BlockTables : public Tables {
+class GGML_PAGED_CLASS_API BlockTables : public Tables {
 public:
     using Tables::Tables;
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpp/cache/tables.h"
+#include "cpp/common/compiler.h"
 
 #include <optional>
 #include <vector>
@@ -24,7 +25,7 @@ struct Hit {
 // plain model has one group of blocks and no state.
 //
 // A sequence has the same id in every group. The coordinator owns nothing.
-class GGML_PAGED_API Coordinator {
+class GGML_PAGED_CLASS_API Coordinator {
 public:
     // `index` has the snapshots, if there are any. A model without attention layers has no `groups`.
     Coordinator(PrefixCache & index, std::vector<Tables *> groups);

@@ -122,7 +122,7 @@ std::optional<int32_t> Pool::free_block() {
     while (~taken_bitmap_[first_open_word_] == 0) {
         ++first_open_word_;
     }
-    return first_open_word_ * word_bits + __builtin_ctzll(~taken_bitmap_[first_open_word_]);
+    return first_open_word_ * word_bits + trailing_zeros(~taken_bitmap_[first_open_word_]);
 }
 
 bool Pool::can_extend(Tail tail, int32_t owners) const {

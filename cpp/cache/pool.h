@@ -2,6 +2,7 @@
 // block is `block_size` consecutive cells.
 #pragma once
 
+#include "cpp/common/compiler.h"
 #include "ggml_paged/common.h"
 
 #include <optional>
@@ -19,7 +20,7 @@ using Tail = std::optional<int32_t>;
 //
 // A choice depends on the counts alone, and takes the lowest free block. So releasing the cells of a dry run undoes it,
 // and the used part of the KV tensors stays compact. The pool never evicts: call PrefixCache::evict_until_free first.
-class GGML_PAGED_API Pool {
+class GGML_PAGED_CLASS_API Pool {
 public:
     static constexpr int32_t max_cells = 1 << 28;
 

@@ -3,6 +3,7 @@
 
 #include "cpp/cache/pool.h"
 #include "cpp/cache/prefix/prefix_cache.h"
+#include "cpp/common/compiler.h"
 
 #include <vector>
 
@@ -10,7 +11,7 @@ namespace ggml_paged {
 
 // Tables record which sequence holds which cells of a pool, and keep the pool's reference counts in step.
 // BlockTables implements them for the C API, and CellTables over llama.cpp's own cells.
-class GGML_PAGED_API Tables {
+class GGML_PAGED_CLASS_API Tables {
 public:
     Tables(int32_t blocks, int32_t block_size, int32_t window = 0, HashFunction hash = nullptr);
     Tables(const Tables &) = delete;

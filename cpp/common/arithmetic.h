@@ -1,5 +1,7 @@
-// Integer division and rounding, both upwards.
+// Small functions on integers.
 #pragma once
+
+#include <cstdint>
 
 namespace ggml_paged {
 
@@ -13,6 +15,17 @@ static constexpr T ceil_div(T value, T divisor) {
 template <typename T>
 static constexpr T round_up(T value, T multiple) {
     return ceil_div(value, multiple) * multiple;
+}
+
+// `bits` must not be 0.
+static constexpr int trailing_zeros(uint64_t bits) {
+    int count = 0;
+    for (int width = 32; width > 0; width /= 2) {
+        if ((bits >> count & ((uint64_t{1} << width) - 1)) == 0) {
+            count += width;
+        }
+    }
+    return count;
 }
 
 } // namespace ggml_paged

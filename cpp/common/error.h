@@ -1,6 +1,7 @@
 // Failures are exceptions inside the library, and become a status and a message at the C boundary.
 #pragma once
 
+#include "cpp/common/compiler.h"
 #include "ggml_paged/common.h"
 
 #include <sstream>
@@ -9,7 +10,7 @@
 
 namespace ggml_paged {
 
-class GGML_PAGED_API Error : public std::runtime_error {
+class GGML_PAGED_CLASS_API Error : public std::runtime_error {
 public:
     Error(ggml_paged_status status, const std::string & message) : std::runtime_error(message), status_(status) {}
 

@@ -9,11 +9,17 @@
 
 namespace ggml_paged {
 
+// Paths reach us in UTF-8, which is not what std::filesystem::path assumes of a std::string on Windows.
+inline std::filesystem::path path_from_utf8(const std::string & text) {
+    return std::filesystem::u8path(text);
+}
+
 // Makes the folder, for its owner alone, unless it exists. Returns true if the path is then a folder of this user's
 // that no other user can write to. Sets `error` if the path can neither be made nor examined.
 bool make_private_folder(const std::filesystem::path & folder, std::error_code & error);
 
-// Calls `visit` with each name in the folder, "." and ".." included. Returns an error if the folder cannot be opened.
+// Calls `visit` with each name in the folder, perhaps "." and ".." too. Returns an error if the folder cannot be
+// opened.
 std::error_code for_each_name_in(const std::filesystem::path & folder,
                                  const std::function<void(const std::string &)> & visit);
 

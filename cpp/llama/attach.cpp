@@ -5,6 +5,7 @@
 #include "cpp/llama/memory/cell_tables.h"
 #include "cpp/llama/options.h"
 #include "cpp/llama/paged_context.h"
+#include "cpp/versions/library.h"
 
 #include <ggml-paged-hooks.h>
 #include <llama-context.h>
@@ -82,18 +83,6 @@ std::shared_ptr<CellTables> add_pool(llama_context & context, const llama_kv_cac
     return cells.paged;
 }
 
-// True if the model was loaded without its data, only to measure its memory use. Older llama.cpp trees keep the flag in
-// the hyperparameters, hence the two overloads.
-template <typename Model>
-auto is_only_measured(const Model & model) -> decltype(model.no_alloc()) {
-    return model.no_alloc();
-}
-
-template <typename Model>
-auto is_only_measured(const Model & model) -> decltype(model.hparams.no_alloc) {
-    return model.hparams.no_alloc;
-}
-
 } // namespace
 
 void hooks::adjust_params(const llama_model & model, llama_context_params & params) {
@@ -138,7 +127,7 @@ void hooks::report(const llama_model & model, const PagedContext & paged) {
     if (paged.is_exact() && (paged.stats().stock_layers > 0 || paged.stats().paged_layers == 0)) {
         refuse_exact_mode("every attention layer must run the paged op, but there are " + paged.describe());
     }
-    if (!is_only_measured(model)) {
+    if (!by_version::is_only_measured(model)) {
         LLAMA_LOG_WARN("ggml-paged: %s\n", paged.describe().c_str());
     }
 }

@@ -3,6 +3,7 @@
 #include "cpp/cache/swap/store.h"
 #include "cpp/common/error.h"
 #include "cpp/common/extra_buffers.h"
+#include "cpp/common/file.h"
 #include "cpp/common/hash.h"
 #include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/paged_context.h"
@@ -73,7 +74,7 @@ std::string fingerprint_of(const std::string & path) {
     uint64_t hash = 0;
     std::vector<char> piece(size_t{1} << 20);
     for (const std::string & shard : shards_of(path)) {
-        std::ifstream file(shard, std::ios::binary);
+        std::ifstream file(path_from_utf8(shard), std::ios::binary);
         while (file.read(piece.data(), static_cast<std::streamsize>(piece.size())).gcount() > 0) {
             hash = hash_bytes(hash, piece.data(), file.gcount());
         }
@@ -95,11 +96,12 @@ std::string bind_to_store(const std::string & folder, const std::string & model_
     const auto id_with = [&](const std::string & matmuls) { return model + paged->arithmetic(matmuls) + settings; };
     const auto is_stored = [&](const std::string & matmuls) {
         const KvBlocks & blocks = *paged->content();
-        return store_holds(folder, store_model(id_with(matmuls), paged->tables()->pool().block_size()),
+        return store_holds(path_from_utf8(folder), store_model(id_with(matmuls), paged->tables()->pool().block_size()),
                            blocks.block_bytes());
     };
     std::error_code error;
-    const bool may_hold_any = paged->content() != nullptr && !std::filesystem::is_empty(folder, error) && !error;
+    const bool may_hold_any =
+        paged->content() != nullptr && !std::filesystem::is_empty(path_from_utf8(folder), error) && !error;
     if (may_hold_any && !is_stored(graphs.describe()) && is_stored(graphs.describe_without_our_matmul())) {
         graphs.give_up_our_matmul();
         LLAMA_LOG_WARN("ggml-paged: the prefix store %s was written with ggml's matmuls, so exact mode uses those: %s. "

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpp/cache/tables.h"
+#include "cpp/common/compiler.h"
 #include "cpp/llama/memory/kv_blocks.h"
 #include "ggml_paged/llama.h"
 
@@ -17,7 +18,7 @@ class ExactGraphs;
 class MatmulDispatch;
 
 // Holds one llama_context's pools, and records which of its layers run the paged op.
-class GGML_PAGED_API PagedContext {
+class GGML_PAGED_CLASS_API PagedContext {
 public:
     // Returns null if the context is not paged.
     static const PagedContext * of(const llama_context & context);

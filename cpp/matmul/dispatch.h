@@ -1,6 +1,7 @@
 // Decides which matmuls run on our kernels. ggml computes the others.
 #pragma once
 
+#include "cpp/common/compiler.h"
 #include "cpp/matmul/cpu/runner.h"
 
 #include <map>
@@ -9,7 +10,7 @@
 
 namespace ggml_paged {
 
-class GGML_PAGED_API MatmulDispatch {
+class GGML_PAGED_CLASS_API MatmulDispatch {
 public:
     // Uses the fastest kernels that this CPU runs, or those that GGML_PAGED_MATMUL names: "stock" names none. Throws if
     // the variable has any other value.

@@ -18,7 +18,7 @@ template <typename Format>
 Vec read_rest(const void * vector, size_t first, size_t dim) {
     constexpr size_t value_bytes = Format::group_bytes / group_values;
     float rest[lanes] = {};
-    __builtin_memcpy(rest, static_cast<const char *>(vector) + first * value_bytes, (dim - first) * value_bytes);
+    std::memcpy(rest, static_cast<const char *>(vector) + first * value_bytes, (dim - first) * value_bytes);
     return Format::read(reinterpret_cast<const char *>(rest), 0);
 }
 
@@ -38,9 +38,9 @@ GGML_PAGED_NOINLINE void multiply_tile(const char * const * weights, size_t ahea
         add_outer_product<rows, tile_columns>(
             sums, [&](size_t r) { return in_register(load(x + r * x_stride + v * lanes)); },
             [&](int i) { return Format::read(weights[i], v); });
-        __builtin_prefetch(weights[0] + ahead + v * vector_bytes * tile_columns);
+        GGML_PAGED_PREFETCH(weights[0] + ahead + v * vector_bytes * tile_columns);
         if constexpr (vector_bytes * tile_columns > line_bytes) {
-            __builtin_prefetch(weights[0] + ahead + v * vector_bytes * tile_columns + line_bytes);
+            GGML_PAGED_PREFETCH(weights[0] + ahead + v * vector_bytes * tile_columns + line_bytes);
         }
     }
     if (dim % lanes != 0) {
@@ -78,7 +78,7 @@ void multiply_column(const FloatMatmul & matmul, int64_t first, int64_t first_ro
         multiply_tile<Format, rows>(weights, tile_columns * stride, matmul.dim, x, matmul.x_stride,
                                     whole ? result : spare[0], whole ? matmul.result_stride : tile_columns);
         for (int32_t r = 0; !whole && r < rows; ++r) {
-            __builtin_memcpy(result + r * matmul.result_stride, spare[r], width * sizeof(float));
+            std::memcpy(result + r * matmul.result_stride, spare[r], width * sizeof(float));
         }
     });
 }

@@ -1,6 +1,7 @@
 // The scheduling policy: which requests are admitted, which are preempted, and how many tokens each computes in a step.
 #pragma once
 
+#include "cpp/common/compiler.h"
 #include "cpp/scheduler/kv_manager.h"
 
 #include <map>
@@ -14,7 +15,7 @@ namespace ggml_paged {
 // When blocks run out, the running request that ranks last is preempted. Each request fits the pool alone, so the
 // request that ranks first always advances. A rank never changes, and only a bounded number of later arrivals can
 // outrank it, so every request ends.
-class GGML_PAGED_API Planner {
+class GGML_PAGED_CLASS_API Planner {
 public:
     using Queue = std::map<Rank, Request>;
 

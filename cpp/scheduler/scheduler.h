@@ -1,6 +1,7 @@
 // The scheduler of the C API and the engine, which follows each request from its submission to its result.
 #pragma once
 
+#include "cpp/common/compiler.h"
 #include "cpp/scheduler/planner.h"
 #include "cpp/scheduler/sequences.h"
 
@@ -12,7 +13,7 @@ namespace ggml_paged {
 
 // The Planner decides each step. The scheduler turns that plan into chunks, which its caller must compute exactly as
 // planned, and applies the sampled tokens. ggml_paged/scheduler.h describes the operations.
-class GGML_PAGED_API Scheduler {
+class GGML_PAGED_CLASS_API Scheduler {
 public:
     using Step = std::vector<ggml_paged_chunk>;
 

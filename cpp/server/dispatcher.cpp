@@ -1,5 +1,7 @@
 #include "cpp/server/dispatcher.h"
 
+#include "cpp/common/file.h"
+
 #include <llama.h>
 
 #include <algorithm>
@@ -13,7 +15,7 @@ namespace {
 // A slot's file starts with a magic number, a version and the number of its tokens.
 int32_t tokens_in_slot_file(const std::string & path, int64_t limit) {
     std::array<uint32_t, 3> header{};
-    std::ifstream(path, std::ios::binary).read(reinterpret_cast<char *>(header.data()), sizeof(header));
+    std::ifstream(path_from_utf8(path), std::ios::binary).read(reinterpret_cast<char *>(header.data()), sizeof(header));
     return header[0] == LLAMA_STATE_SEQ_MAGIC ? static_cast<int32_t>(std::min<int64_t>(header[2], limit)) : 0;
 }
 

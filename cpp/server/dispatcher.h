@@ -2,6 +2,7 @@
 // rank, and its SlotScheduler decides what each slot computes in a step.
 #pragma once
 
+#include "cpp/common/compiler.h"
 #include "cpp/scheduler/request.h"
 #include "cpp/server/slot_scheduler.h"
 
@@ -11,31 +12,31 @@
 
 namespace ggml_paged {
 
-class GGML_PAGED_API Dispatcher {
+class GGML_PAGED_CLASS_API Dispatcher {
 public:
     // Throws on a bad setup.
-    Dispatcher(Slots & slots, const ServerSetup & setup);
+    GGML_PAGED_API Dispatcher(Slots & slots, const ServerSetup & setup);
 
     // The server offers every task here before it handles it. If the result is true, the caller must pass the task to
     // `hold`; otherwise the slots are now ready for the server to handle it. While `is_computing`, a batch is under way
     // and only the queue may change.
-    bool intercepts(const PendingTask & task, bool is_computing);
+    GGML_PAGED_API bool intercepts(const PendingTask & task, bool is_computing);
 
     // Keeps a task until it can run, or refuses it if the queue is full.
-    void hold(PendingTask task);
+    GGML_PAGED_API void hold(PendingTask task);
 
     // Launches the tasks that can have slots now, and sets every slot's budget for the next batch.
-    void before_step();
+    GGML_PAGED_API void before_step();
 
     // Answers every client with a 503 and writes the store. This cannot wait for the destructor, because llama-server
     // first waits for its clients to leave, and may be killed meanwhile.
-    void shut_down();
+    GGML_PAGED_API void shut_down();
 
     SlotScheduler & scheduler() { return scheduler_; }
     int32_t held_tasks() const { return static_cast<int32_t>(queue_.size() + slot_actions_.size()); }
 
     // Returns the slots' figures as of the latest step and the queue's as of now, so it may be called during a batch.
-    ServerStats stats() const;
+    GGML_PAGED_API ServerStats stats() const;
 
 private:
     template <typename Body>

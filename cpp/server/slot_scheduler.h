@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cpp/cache/prefix/prefix.h"
+#include "cpp/common/compiler.h"
 #include "cpp/server/setup.h"
 #include "cpp/server/slots.h"
 
@@ -19,13 +20,13 @@ struct Request;
 // and KV that was restored from a file is kept apart from computed KV. Neither of those reaches the store.
 Prefix in_scope(Prefix prefix, const Scope & scope, bool is_restored);
 
-class GGML_PAGED_API SlotScheduler {
+class GGML_PAGED_CLASS_API SlotScheduler {
 public:
     // Throws on a bad setup.
     SlotScheduler(Slots & slots, const ServerSetup & setup);
     SlotScheduler(const SlotScheduler &) = delete;
     SlotScheduler & operator=(const SlotScheduler &) = delete;
-    ~SlotScheduler();
+    GGML_PAGED_API ~SlotScheduler();
 
     // Returns the arrival time for the Rank of a request that arrives now.
     int64_t arrival(int32_t priority) const;
@@ -43,10 +44,10 @@ public:
     void plan();
 
     // Starts the batch with the tokens that preempted answers must recompute.
-    void add_recomputed_tokens();
+    GGML_PAGED_API void add_recomputed_tokens();
 
     // Call it as the server turns to the slot's prompt, and before the server looks for KV to reuse.
-    void before_prompt(int32_t slot);
+    GGML_PAGED_API void before_prompt(int32_t slot);
 
     // These prepare an idle slot for an action of the /slots route. The first two may preempt requests.
     void before_save(int32_t slot);

@@ -3,14 +3,10 @@
 #include "cpp/common/sha256.h"
 #include "cpp/llama/fingerprint.h"
 #include "cpp/scheduler/request.h"
+#include "cpp/versions/server.h"
 
 #include <server-task.h>
 #include <speculative.h>
-
-// Newer trees define server_prompt_cache here.
-#if __has_include(<server-slot-sched.h>)
-#include <server-slot-sched.h>
-#endif
 
 namespace ggml_paged {
 namespace {
@@ -44,33 +40,6 @@ ggml_paged_input input_of(const mtmd_input_chunk * chunk, int32_t position) {
     ggml_paged_input input{position, {}};
     std::copy(digest.begin(), digest.end(), input.digest);
     return input;
-}
-
-// Call these with 0. The overload for `int` wins in a tree that has the field or the function.
-
-template <typename Params>
-auto message_starts_in(const Params & params, int) -> decltype(params.message_spans.spans, std::vector<int32_t>()) {
-    for (const auto & span : params.message_spans.spans) {
-        if (span.role == decltype(span.role)::COMMON_CHAT_ROLE_USER) {
-            return {static_cast<int32_t>(span.pos), params.message_spans.last_user_message_pos()};
-        }
-    }
-    return {};
-}
-
-template <typename Params>
-std::vector<int32_t> message_starts_in(const Params &, long) {
-    return {};
-}
-
-template <typename Tokens>
-auto push_input(Tokens & tokens, const mtmd_input_chunk * chunk, int) -> decltype(tokens.push_back_placeholder(chunk)) {
-    tokens.push_back_placeholder(chunk); // This leaves out the pixels.
-}
-
-template <typename Tokens>
-void push_input(Tokens & tokens, const mtmd_input_chunk * chunk, long) {
-    tokens.push_back(chunk);
 }
 
 } // namespace
@@ -146,7 +115,7 @@ void set_held_tokens(server_tokens & held, const server_tokens & prompt, int32_t
     held.keep_first(std::min<size_t>(held.get_common_prefix(prompt), count));
     while (held.size() < static_cast<size_t>(count)) {
         if (prompt[held.size()] == LLAMA_TOKEN_NULL) {
-            push_input(held, prompt.find_chunk(held.size()).get(), 0);
+            by_version::push_input(held, prompt.find_chunk(held.size()).get(), by_version::best);
         } else {
             held.push_back(prompt[held.size()]);
         }
@@ -157,7 +126,7 @@ void set_held_tokens(server_tokens & held, const server_tokens & prompt, int32_t
 SlotTask slot_task_of(const server_task & task, Scope scope, int32_t max_tokens, int32_t adapter_start) {
     SlotTask result{task.n_tokens() <= max_tokens ? prefix_of(task.tokens) : Prefix(), std::move(scope),
                     task.params.paged, task.id_parent};
-    result.message_starts = message_starts_in(task.params, 0);
+    result.message_starts = by_version::message_starts_in(task.params, by_version::best);
     result.max_reuse = adapter_start >= 0 ? std::max(0, adapter_start - 1) : INT32_MAX;
     result.min_shifted_run = task.tokens.has_mtmd || adapter_start >= 0 ? 0 : task.params.n_cache_reuse;
     return result;
@@ -173,8 +142,8 @@ std::vector<CachedPrompt> cached_prompts_in(const server_prompt_cache * cache, c
     std::vector<CachedPrompt> entries;
     if (cache != nullptr) {
         for (const auto & entry : cache->states) {
-            const auto common = static_cast<int32_t>(entry.prompt.tokens.get_common_prefix(task.tokens));
-            entries.push_back({common, entry.prompt.n_tokens()});
+            const server_prompt & prompt = by_version::prompt_of(entry);
+            entries.push_back({static_cast<int32_t>(prompt.tokens.get_common_prefix(task.tokens)), prompt.n_tokens()});
         }
     }
     return entries;

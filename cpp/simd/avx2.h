@@ -1,7 +1,7 @@
 // The vector operations of portable.h, on AVX2 with FMA and F16C.
 #pragma once
 
-#include <immintrin.h>
+#include "cpp/simd/x86.h"
 
 #include <cstdint>
 
@@ -33,7 +33,7 @@ inline Vec load_int4(const char * from, bool high) {
 
 inline Vec in_register(Vec x) {
 #ifdef __AVX2__ // SIMDe's emulation has no such registers.
-    __asm__("" : "+x"(x));
+    GGML_PAGED_PIN(x, "+x");
 #endif
     return x;
 }

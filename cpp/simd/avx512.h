@@ -1,14 +1,7 @@
 // The vector operations of portable.h, on AVX-512 F and BW.
 #pragma once
 
-// GCC 12 warns of the deliberately undefined vectors in its own header.
-#pragma GCC diagnostic push
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#include <immintrin.h>
-#pragma GCC diagnostic pop
+#include "cpp/simd/x86.h"
 
 #include <cstdint>
 
@@ -36,13 +29,13 @@ inline Vec load_int8(const char * from) { return _mm512_cvtepi32_ps(_mm512_cvtep
 // The permutation looks up the lowest four bits of each lane.
 inline Vec load_int4(const char * from, bool high) {
     const __m512i bytes = _mm512_cvtepu8_epi32(load_16_bytes(from));
-    const Vec values = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
-    return _mm512_permutexvar_ps(high ? _mm512_srli_epi32(bytes, 4) : bytes, values);
+    static constexpr float values[] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+    return _mm512_permutexvar_ps(high ? _mm512_srli_epi32(bytes, 4) : bytes, load(values));
 }
 
 inline Vec in_register(Vec x) {
 #ifdef __AVX512F__ // SIMDe's emulation has no such registers.
-    __asm__("" : "+v"(x));
+    GGML_PAGED_PIN(x, "+v");
 #endif
     return x;
 }

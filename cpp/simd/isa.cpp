@@ -1,7 +1,7 @@
 #include "cpp/simd/isa.h"
 
 #ifdef GGML_PAGED_HAS_AVX2
-#include <cpuid.h>
+#include "cpp/simd/x86_features.h"
 #endif
 
 namespace ggml_paged {
@@ -12,14 +12,12 @@ std::vector<Isa> detect_isas() {
 #ifdef GGML_PAGED_EMULATES_AVX512 // A test builds it with SIMDe, which runs on any CPU.
     isas.push_back(Isa::avx512);
 #elif defined(GGML_PAGED_HAS_AVX512)
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+    if (x86_features().avx512) {
         isas.push_back(Isa::avx512);
     }
 #endif
 #ifdef GGML_PAGED_HAS_AVX2
-    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-    const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
-    if (has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (x86_features().avx2) {
         isas.push_back(Isa::avx2);
     }
 #endif

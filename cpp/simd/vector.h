@@ -7,29 +7,18 @@
 #pragma once
 
 #include "cpp/common/arithmetic.h"
+#include "cpp/common/compiler.h"
 #include "cpp/simd/cache_line.h"
 
 #include GGML_PAGED_SIMD_HEADER
 
-// An array of vectors stays in registers only if the loops over it are unrolled.
-#define GGML_PAGED_UNROLL _Pragma("GCC unroll 32")
-
-// Unrolling an inner loop twice keeps its counter from taking issue slots from the arithmetic.
-#define GGML_PAGED_UNROLL_TWICE _Pragma("GCC unroll 2")
-
-#define GGML_PAGED_NO_UNROLL _Pragma("GCC unroll 1")
-
-#define GGML_PAGED_INLINE __attribute__((always_inline)) inline
-
-// A loop that needs every register goes in a function that is not inlined.
-#define GGML_PAGED_NOINLINE __attribute__((noinline))
-
-// This inlines all that a function calls, lambdas included, however large the function grows.
-#define GGML_PAGED_FLATTEN __attribute__((flatten))
+#include <cstdlib>
+#include <cstring>
+#include <limits>
 
 namespace ggml_paged::GGML_PAGED_ISA {
 
-constexpr float minus_infinity = -__builtin_inff();
+constexpr float minus_infinity = -std::numeric_limits<float>::infinity();
 
 inline int32_t smaller(int32_t a, int32_t b) { return a < b ? a : b; }
 

@@ -67,3 +67,20 @@ def test_avx512_matches_the_reference_through_simde(tmp_path):
         "portable": ["-O0"],
     }
     assert_each_test_passes([build(tmp_path, "c++", kernels, ["-O1", "-DGGML_PAGED_EMULATES_AVX512"])], kernels)
+
+
+def test_the_portable_kernel_in_standard_cpp_matches_the_reference(tmp_path):
+    """MSVC gets this form."""
+    kernels = {"portable": ["-O1"]}
+    assert_each_test_passes([build(tmp_path, "c++", kernels, ["-O1", "-DGGML_PAGED_GNU=0"])], kernels)
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+def test_the_x86_kernels_compile_where_vectors_have_no_operators(tmp_path, isa):
+    """SIMDE_NO_VECTOR makes the vectors unions, as MSVC's are."""
+    if not compiles(tmp_path, "#include <simde/simde-common.h>\nint main() {}"):
+        pytest.skip("needs Debian's libsimde-dev")
+    flags = [f"-I{ROOT}", f"-I{ROOT}/tests/attention/simde", "-DSIMDE_NO_NATIVE", "-DSIMDE_NO_VECTOR"]
+    flags += ["-DGGML_PAGED_GNU=0", f"-DGGML_PAGED_ISA={isa}", f'-DGGML_PAGED_SIMD_HEADER="cpp/simd/int8/{isa}.h"']
+    sources = [ROOT / source for source in (*PER_ISA_SOURCES, "cpp/matmul/cpu/kernel.cpp")]
+    run("c++", "-std=c++17", "-fsyntax-only", *flags, *sources)

@@ -64,8 +64,8 @@ def test_a_clone_patches_alike_with_the_standard_library_alone(tree):
 def test_a_server_that_has_drifted_is_refused_with_the_way_out_and_no_server_leaves_it_alone(tree):
     edit(tree / "tools/server/server-context.cpp", "pre_decode", "renamed")
     server = contents(tree / "tools")
-    assert_refused(tree, "'prompt start'.*add --no-server")
-    cli("patch", tree, "--no-server")
+    assert_refused(tree, "'prompt start'[^;]*no definitions match `pre_decode`.*add --no-server")
+    assert "Left out, because of --no-server: llama-server's prefix cache" in cli("patch", tree, "--no-server").stdout
     assert contents(tree / "tools") == server
     assert b"hooks::build_attention" in (tree / "src/llama-graph.cpp").read_bytes()
     edit(tree / "src/llama-graph.cpp", "::build_attn_mha", "::renamed")
@@ -174,8 +174,8 @@ def test_every_missing_place_is_named_with_its_file_and_nothing_changes(tree, fl
     ("name", "old", "new", "cause"),
     [
         # A later function has the same statement.
-        ("src/llama-context.cpp", "\n        sched_reserve();\n", "\n", "'report'.*nothing there matches"),
-        ("src/llama-kv-cells.h", "s, uint32_t i) {\n", "s, uint32_t i) { f();\n", "'cell gains'.*middle of line"),
+        ("src/llama-context.cpp", "\n        sched_reserve();\n", "\n", r"'report'.*matches `sched_reserve\(\);`"),
+        ("src/llama-kv-cells.h", "void reset() {\n", "void reset() { f();\n", "'cells clear'.*middle of line"),
         ("src/llama-kv-cells.h", "\nprivate:", "\nvoid reset(int) {\n}\nprivate:", "'cells clear'.*2 definitions"),
     ],
 )
@@ -188,7 +188,9 @@ def test_a_hook_is_never_placed_by_guess(tree, name, old, new, cause):
 @pytest.mark.parametrize("folder", OPTIONAL_FOLDERS)
 def test_a_tree_without_the_cuda_back_end_or_the_server_is_patched(tree, folder):
     shutil.rmtree(tree / folder)
-    assert "src/llama-graph.cpp" in to_patch(tree, ROOT)
+    said = cli("patch", tree).stdout.splitlines()
+    assert said[1:] == [f"Left out, because the tree has no {folder}: {OPTIONAL_FOLDERS[folder]}."]
+    assert b"hooks::build_attention" in (tree / "src/llama-graph.cpp").read_bytes()
 
 
 @pytest.mark.parametrize("flags", [[], ["--revert"]], ids=str)

@@ -35,7 +35,7 @@ template <int vectors>
 GGML_PAGED_NOINLINE void score_strip_by_lanes(const float * k, size_t k_stride, const float * q, size_t dim,
                                               float * scores) {
     constexpr int count = strip_of<vectors> * vectors;
-    Vec waiting[__builtin_ctz(lanes)][count];
+    Vec waiting[trailing_zeros(lanes)][count];
     GGML_PAGED_NO_UNROLL
     for (int done = 0; done < lanes; ++done) {
         Vec sums[count];

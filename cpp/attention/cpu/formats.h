@@ -22,7 +22,7 @@ constexpr size_t scale_bytes = sizeof(uint16_t);
 
 inline uint16_t scale_of(const char * group) {
     uint16_t scale = 0;
-    __builtin_memcpy(&scale, group, scale_bytes);
+    std::memcpy(&scale, group, scale_bytes);
     return scale;
 }
 

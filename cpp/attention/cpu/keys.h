@@ -98,7 +98,7 @@ public:
     // Prefetches a cache line from each half of the keys, `pairs` times.
     void advance(size_t pairs) {
         for (; pairs > 0; --pairs, offset_ += line_bytes) {
-            if (__builtin_expect(offset_ >= head_bytes_, 0) != 0) {
+            if (GGML_PAGED_UNLIKELY(offset_ >= head_bytes_)) {
                 if (cells_left_ == 0) {
                     return;
                 }
@@ -108,8 +108,8 @@ public:
                 --cells_left_;
                 offset_ = 0;
             }
-            __builtin_prefetch(first_ + offset_, 0, 2);
-            __builtin_prefetch(second_ + offset_, 0, 2);
+            GGML_PAGED_PREFETCH_TO_L2(first_ + offset_);
+            GGML_PAGED_PREFETCH_TO_L2(second_ + offset_);
         }
     }
 

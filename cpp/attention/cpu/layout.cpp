@@ -15,12 +15,12 @@ constexpr int32_t min_split_keys = 256;
 // Splits start a multiple of this many keys into their tile, so that they seldom divide a block.
 constexpr int32_t split_alignment = 128;
 
-int32_t rows_of(const Shape & shape, const Task & task) {
+int32_t query_rows_of(const Shape & shape, const Task & task) {
     return task.query_count * shape.group;
 }
 
 bool is_prefill(const Shape & shape, const Task & task) {
-    return rows_of(shape, task) >= prefill_task_rows;
+    return query_rows_of(shape, task) >= prefill_task_rows;
 }
 
 int32_t tile_queries(const Shape & shape) {
@@ -31,7 +31,7 @@ int32_t tile_queries(const Shape & shape) {
 int64_t cost_of(const Shape & shape, const Task & task) {
     constexpr int32_t read_cost = 4;
     return int64_t{task.key_end - task.key_begin + 1} * (task.head_end - task.head_begin) *
-           (rows_of(shape, task) + read_cost);
+           (query_rows_of(shape, task) + read_cost);
 }
 
 // Returns the cost to aim for in one task. Threads take tasks as they become free, and the last thread to finish delays

@@ -38,7 +38,7 @@ inline void apply_softcap(float * scores, size_t count, float softcap) {
 }
 
 inline float distance(const Query & query, int32_t position) {
-    return static_cast<float>(__builtin_abs(query.position - position));
+    return static_cast<float>(std::abs(query.position - position));
 }
 
 // TaskRows maps each row of one of a task's KV heads to its query and its query head.

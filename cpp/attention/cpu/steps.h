@@ -33,7 +33,7 @@ template <typename Format>
 GGML_PAGED_INLINE void prefetch_ahead(const char * group) {
     GGML_PAGED_UNROLL
     for (size_t at = 0; at < Format::group_bytes; at += line_bytes) {
-        __builtin_prefetch(group + lead_bytes + at);
+        GGML_PAGED_PREFETCH(group + lead_bytes + at);
     }
 }
 
@@ -156,9 +156,8 @@ GGML_PAGED_INLINE void add_value_tile(const float * weights, const char * const 
 template <typename Format, int rows>
 GGML_PAGED_INLINE void scale_weights(const float * weights, const char * const * keys, size_t at, size_t end,
                                      float * scaled) {
-    using Halves = uint16_t __attribute__((vector_size(step_keys * sizeof(uint16_t))));
     for (; at < end; at += Format::group_bytes, scaled += ptrdiff_t{rows} * step_keys) {
-        Halves halves{};
+        GGML_PAGED_REGISTER_ARRAY(uint16_t, halves, step_keys) = {};
         GGML_PAGED_UNROLL
         for (int t = 0; t < step_keys; ++t) {
             halves[t] = scale_of(keys[t] + at);

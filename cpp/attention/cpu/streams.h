@@ -65,7 +65,7 @@ public:
         for (size_t offset = 0; reads_ > 0 && offset < lead_bytes; offset += line_bytes) {
             GGML_PAGED_UNROLL
             for (int32_t stream = 0; stream < streams; ++stream) {
-                __builtin_prefetch(at_[stream] + offset);
+                GGML_PAGED_PREFETCH(at_[stream] + offset);
             }
         }
     }

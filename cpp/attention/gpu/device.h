@@ -1,6 +1,7 @@
 // Access to CUDA's runtime, with owners for the current device and for device memory.
 #pragma once
 
+#include "cpp/common/compiler.h"
 #include "cuda/runtime.h"
 #include "ggml_paged/common.h"
 
@@ -16,7 +17,7 @@ GGML_PAGED_API const Runtime & runtime();
 GGML_PAGED_API void replace_runtime(const Runtime & runtime);
 
 // Makes a GPU the thread's current device until the guard is destroyed. Throws if there is no such GPU.
-class GGML_PAGED_API DeviceGuard {
+class GGML_PAGED_CLASS_API DeviceGuard {
 public:
     explicit DeviceGuard(int32_t device);
     ~DeviceGuard();
@@ -30,7 +31,7 @@ private:
 };
 
 // Owns memory on the current device, or pinned host memory. Freeing the memory waits for the GPU.
-class GGML_PAGED_API Memory {
+class GGML_PAGED_CLASS_API Memory {
 public:
     enum class Kind : uint8_t { device, pinned };
 

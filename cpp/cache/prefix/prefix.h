@@ -1,6 +1,7 @@
 // The identity of a prefix, from which the prefix cache makes the key of each block.
 #pragma once
 
+#include "cpp/common/compiler.h"
 #include "ggml_paged/prefix.h"
 
 #include <string>
@@ -9,7 +10,7 @@
 namespace ggml_paged {
 
 // A prefix holds tokens, and everything else that their KV depends on.
-struct GGML_PAGED_API Prefix {
+struct GGML_PAGED_CLASS_API Prefix {
     static constexpr int32_t max_length = 1 << 28;
 
     std::vector<int32_t> tokens;

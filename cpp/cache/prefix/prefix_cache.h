@@ -5,6 +5,7 @@
 #include "cpp/cache/prefix/prefix_tree.h"
 #include "cpp/cache/prefix/snapshots.h"
 #include "cpp/cache/swap/swap.h"
+#include "cpp/common/compiler.h"
 
 #include <memory>
 
@@ -17,7 +18,7 @@ class Tables;
 //
 // Preemption needs no swapping of its own: a preempted sequence's blocks become cached, and a cached block is swapped
 // out only when it is evicted.
-class GGML_PAGED_API PrefixCache {
+class GGML_PAGED_CLASS_API PrefixCache {
 public:
     enum class Location : uint8_t { nowhere, swapped, cached, in_use };
 

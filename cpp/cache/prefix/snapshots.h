@@ -5,6 +5,7 @@
 #include "cpp/cache/prefix/prefix.h"
 #include "cpp/cache/prefix/prefix_tree.h"
 #include "cpp/cache/sequence_state.h"
+#include "cpp/common/compiler.h"
 
 #include <functional>
 #include <memory>
@@ -17,7 +18,7 @@ class Store;
 // A snapshot may be taken after any token. It hangs on the node of the last whole block before that point, and is keyed
 // by the tokens that follow the block. Snapshots share one byte budget in host memory, and are evicted in LRU order, to
 // the store if there is one.
-class GGML_PAGED_API Snapshots {
+class GGML_PAGED_CLASS_API Snapshots {
 public:
     using Content = std::shared_ptr<const std::string>;
 

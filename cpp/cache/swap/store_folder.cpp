@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdio>
 #include <string_view>
 #include <tuple>
 #include <vector>
@@ -66,7 +65,7 @@ StoreFolder::StoreFolder(const fs::path & path, int64_t max_bytes)
 void StoreFolder::scan() {
     std::vector<std::tuple<fs::file_time_type, std::string, int64_t>> found;
     const std::error_code listing_error = for_each_name_in(path_, [&](const std::string & name) {
-        const fs::path file = path_ / name;
+        const fs::path file = path_ / path_from_utf8(name);
         std::error_code error;
         const fs::file_time_type written = fs::last_write_time(file, error);
         const auto bytes = static_cast<int64_t>(fs::file_size(file, error));
@@ -120,7 +119,8 @@ std::optional<std::string> StoreFolder::read(const std::string & name) {
 }
 
 void StoreFolder::remove(const std::string & name) {
-    std::remove((path_ / name).c_str());
+    std::error_code ignored;
+    fs::remove(path_ / name, ignored);
     files_.remove(name);
 }
 

@@ -1,6 +1,7 @@
 #include "cpp/cache/swap/swap.h"
 
 #include "cpp/common/arguments.h"
+#include "cpp/common/file.h"
 #include "cpp/common/stopwatch.h"
 
 #include <algorithm>
@@ -35,10 +36,10 @@ Swap::Swap(const ggml_paged_swap_params & params, std::shared_ptr<StoreFolder> f
     }
     const bool opens_folder = folder == nullptr;
     if (opens_folder) {
-        folder = std::make_shared<StoreFolder>(params.store_path, params.store_bytes);
+        folder = std::make_shared<StoreFolder>(path_from_utf8(params.store_path), params.store_bytes);
     }
     store_ = std::make_unique<Store>(folder, store_model(params.model_id, block_size), params.block_bytes, warnings);
-    const std::string name = "the prefix store " + folder->path().string();
+    const std::string name = "the prefix store " + folder->path().u8string();
     if (opens_folder && folder->had_unfinished_write()) {
         warnings.add(name + " held a write that was never finished");
     }

@@ -3,6 +3,7 @@
 
 #include "cpp/cache/prefix/prefix_tree.h"
 #include "cpp/cache/swap/store.h"
+#include "cpp/common/compiler.h"
 #include "ggml_paged/prefix.h"
 
 #include <memory>
@@ -12,7 +13,7 @@ namespace ggml_paged {
 
 // A block that the pool evicts is swapped out to host memory, and a block that host memory evicts goes to the store.
 // A failure here fails no call: it costs a recompute and leaves a warning.
-class GGML_PAGED_API Swap {
+class GGML_PAGED_CLASS_API Swap {
 public:
     using Node = PrefixTree::Node;
 

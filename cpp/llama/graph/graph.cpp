@@ -8,6 +8,7 @@
 #include "cpp/llama/memory/lazy_memory.h"
 #include "cpp/llama/paged_context.h"
 #include "cpp/matmul/dispatch.h"
+#include "cpp/versions/library.h"
 
 #include <ggml-paged-hooks.h>
 #include <llama-cparams.h>
@@ -80,6 +81,10 @@ void keep_plain_masks(const llm_graph_context & graph) {
     }
 }
 
+bool can_read(ggml_type type) {
+    return by_version::is_upstream_type(type) && converter_of(type) != nullptr;
+}
+
 // Returns the reason why the layer must keep stock attention, or null if the op can compute it.
 const char * why_stock(const llm_graph_context & graph, const hooks::Attention & attention,
                        const PagedContext & paged) {
@@ -94,14 +99,14 @@ const char * why_stock(const llm_graph_context & graph, const hooks::Attention &
         {paged.keeps_stock_attention(), "GGML_PAGED_KERNEL is stock"},
         {window.slides() && (window.size == 0 || (window.type != LLAMA_SWA_TYPE_STANDARD && !is_chunked)),
          "this kind of window"},
-        {!graph.cparams.causal_attn && (is_chunked || hparams.non_causal_type != LLAMA_NON_CAUSAL_TYPE_ALL),
+        {!graph.cparams.causal_attn && (is_chunked || !by_version::is_non_causal_everywhere(hparams, by_version::best)),
          "this kind of non-causal attention"},
         // Windows and ALiBi measure distances between positions, which ImageOrder's ranks would change.
         {hparams.n_pos_per_embd() > 1 && (window.slides() || hparams.use_alibi), "M-RoPE with a window or ALiBi"},
         {attention.bias != nullptr, "attention bias"},
         {attention.v->nb[1] > attention.v->nb[2], "this architecture has no flash attention"},
         {!is_plain_mask(attention.mask) || attention.q->ne[2] != graph.n_tokens, "the model edits the mask"},
-        {converter_of(attention.k->type) == nullptr || converter_of(attention.v->type) == nullptr, "this KV type"},
+        {!can_read(attention.k->type) || !can_read(attention.v->type), "this KV type"},
     };
     for (const auto & [applies, reason] : obstacles) {
         if (applies) {

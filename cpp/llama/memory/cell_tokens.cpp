@@ -2,13 +2,15 @@
 // token's number is not its position: an image's tokens share one position, and are ordered by row and column.
 #include "cpp/llama/memory/cell_tables.h"
 
+#include "cpp/versions/library.h"
+
 #include <algorithm>
 
 namespace ggml_paged {
 
 CellToken CellTables::token_in(uint32_t cell) const {
     const llama_kv_cell_ext & extra = cells_.ext_get(cell);
-    return {cells_.pos_get(cell), extra.y, extra.x, extra.tok};
+    return {cells_.pos_get(cell), extra.y, extra.x, by_version::token_id(extra, by_version::best)};
 }
 
 void CellTables::add_cell(int32_t sequence, uint32_t cell, const CellToken & token) {
@@ -16,7 +18,7 @@ void CellTables::add_cell(int32_t sequence, uint32_t cell, const CellToken & tok
         llama_kv_cell_ext extra;
         extra.y = token.row;
         extra.x = token.column;
-        extra.tok = token.id;
+        by_version::set_token_id(extra, token.id, by_version::best);
         cells_.pos_set(cell, token.position);
         cells_.ext_set(cell, extra);
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpp/cache/pool.h"
+#include "cpp/common/compiler.h"
 #include "ggml_paged/prefix.h"
 
 #include <array>
@@ -14,7 +15,7 @@ namespace ggml_paged {
 
 // Covers the tensors of all the layers of one KV cache, on whichever devices they are. No graph may be computing during
 // a call.
-class GGML_PAGED_API KvBlocks {
+class GGML_PAGED_CLASS_API KvBlocks {
 public:
     // Describes a copy of consecutive cells.
     struct Copy {

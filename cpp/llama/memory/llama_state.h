@@ -3,6 +3,7 @@
 
 #include "cpp/cache/sequence_state.h"
 #include "cpp/cache/tables.h"
+#include "cpp/common/compiler.h"
 
 #include <functional>
 #include <vector>
@@ -17,7 +18,7 @@ class SnapshotWriter;
 
 // Each context has up to three kinds of memory. Its full-attention pool is a group of blocks. Its sliding window and
 // its recurrent state go into snapshots, together with the pool's last block if that is partly full.
-class GGML_PAGED_API LlamaState final : public SequenceState {
+class GGML_PAGED_CLASS_API LlamaState final : public SequenceState {
 public:
     // The owner of the contexts may keep something of its own with each snapshot.
     struct Extra {

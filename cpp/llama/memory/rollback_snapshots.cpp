@@ -4,6 +4,7 @@
 // leaves the state's rollback snapshots behind. If an earlier micro-batch of the same batch has just written those
 // snapshots for a draft, rejecting the draft then aborts, or resumes from another sequence's snapshot.
 #include "cpp/llama/options.h"
+#include "cpp/versions/library.h"
 
 #include <ggml-paged-hooks.h>
 #include <llama-batch.h>
@@ -56,8 +57,9 @@ void hooks::keep_rollback_snapshots(llama_memory_recurrent & memory, llama_batch
     ubatches.clear();
     batch.split_reset();
     while (batch.get_n_used() < batch.get_n_tokens()) {
-        ubatches.push_back(ubatches.size() < harmless ? batch.split_equal(max_tokens, sequential, memory.n_rs_seq + 1)
-                                                      : batch.split_seq(max_tokens));
+        ubatches.push_back(ubatches.size() < harmless
+                               ? by_version::split_equal(batch, max_tokens, sequential, memory.n_rs_seq + 1)
+                               : batch.split_seq(max_tokens));
     }
 }
 

@@ -31,7 +31,7 @@ constexpr int max_tile_tokens = registers == 32 ? 6
 constexpr size_t panel_bytes = 16384;
 
 GGML_PAGED_INLINE void prefetch_to_l2(const char * address) {
-    __builtin_prefetch(address, 0, 2);
+    GGML_PAGED_PREFETCH_TO_L2(address);
 }
 
 // Prefetches a range of memory in equal parts.
@@ -206,8 +206,8 @@ GGML_PAGED_NOINLINE void write_results(const Strip & strip, size_t first, size_t
             if (left >= lanes) {
                 store(result + vector * lanes, *total);
             } else { // The vector was moved back, so its last lanes hold these rows.
-                __builtin_memcpy(result + vector * lanes, reinterpret_cast<const float *>(total + 1) - left,
-                                 left * sizeof(float));
+                std::memcpy(result + vector * lanes, reinterpret_cast<const float *>(total + 1) - left,
+                            left * sizeof(float));
             }
         }
     }
@@ -229,8 +229,8 @@ void multiply_by_panels(const Strip & strip, Vec * totals, void (*fill)(const St
             constexpr int tokens = decltype(tile)::value;
             for (size_t t = token; is_last && t < token + tokens; ++t) {
                 const float * result = strip.tokens[t].result + strip.first_row;
-                __builtin_prefetch(result);
-                __builtin_prefetch(result + (strip_width * lanes - 1));
+                GGML_PAGED_PREFETCH(result);
+                GGML_PAGED_PREFETCH(result + (strip_width * lanes - 1));
             }
             multiply_panel<S, tokens>(panel, first, count, strip.tokens + token, totals + token * strip_width,
                                       prefetcher);
@@ -256,7 +256,7 @@ void multiply_by_vectors(const Strip & strip, Vec * totals) {
 template <typename F>
 void multiply(const Strip & strip) {
     Vec totals[max_strip_tokens * strip_width];
-    __builtin_memset(totals, 0, sizeof(Vec) * strip_width * strip.token_count);
+    std::memset(totals, 0, sizeof(Vec) * strip_width * strip.token_count);
     if constexpr (!F::Scheme::widens) {
         if (strip.token_count <= max_direct_tokens<F>) {
             multiply_by_vectors<F>(strip, totals);
@@ -298,7 +298,7 @@ const StripKernel & kernel_of(WeightFormat format, int64_t tokens) {
         case WeightFormat::f16: return kernel_for<HalfFloats<false>>(tokens);
         case WeightFormat::bf16: return kernel_for<HalfFloats<true>>(tokens);
     }
-    __builtin_unreachable();
+    GGML_PAGED_UNREACHABLE();
 }
 
 } // namespace

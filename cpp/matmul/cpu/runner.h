@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpp/common/buffer.h"
+#include "cpp/common/compiler.h"
 #include "cpp/common/threads.h"
 #include "cpp/matmul/cpu/kernels.h"
 #include "cpp/matmul/tag.h"
@@ -16,7 +17,7 @@ namespace ggml_paged {
 // over strips that slower threads have not reached.
 //
 // A runner holds the scratch memory of all its nodes, so they must not be computed at the same time.
-class GGML_PAGED_API MatmulRunner {
+class GGML_PAGED_CLASS_API MatmulRunner {
 public:
     explicit MatmulRunner(KernelTable kernels) : kernels_(kernels) {}
 

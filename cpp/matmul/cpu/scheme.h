@@ -165,7 +165,7 @@ void quantise(const float * x, int64_t dim, char * to) {
 
 // ggml multiplies f16 weights by activations in f32.
 inline void keep_floats(const float * x, int64_t dim, char * to) {
-    __builtin_memcpy(to, x, dim * sizeof(float));
+    std::memcpy(to, x, dim * sizeof(float));
 }
 
 // ggml multiplies bf16 weights by activations that it rounds to the nearest bf16, with ties to even.

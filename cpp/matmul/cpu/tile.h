@@ -141,7 +141,7 @@ private:
     // Broadcasts four bytes of a token's current block.
     GGML_PAGED_INLINE Ints activations(int t, size_t word) const {
         int32_t four = 0;
-        __builtin_memcpy(&four, reinterpret_cast<const char *>(block(t).x) + 4 * word, sizeof(four));
+        std::memcpy(&four, reinterpret_cast<const char *>(block(t).x) + 4 * word, sizeof(four));
         return splat_int(four);
     }
 

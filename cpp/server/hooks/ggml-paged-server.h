@@ -23,8 +23,9 @@ public:
     }
 
     explicit Server(Impl & impl)
-        : impl_(impl), slots_(impl), dispatcher_(slots_, setup_of(impl.params_base, *impl.ctx_tgt, impl.mctx != nullptr,
-                                                                  by_version::has_decision_model(impl, 0))) {}
+        : impl_(impl), slots_(impl),
+          dispatcher_(slots_, setup_of(impl.params_base, *impl.ctx_tgt, impl.mctx != nullptr,
+                                       by_version::has_decision_model(impl, by_version::best))) {}
 
     void stop() { dispatcher_.shut_down(); }
     void before_step() { dispatcher_.before_step(); }
@@ -48,7 +49,8 @@ public:
     // answer as ended before the server looks for such text makes the server send all of it.
     void before_text(server_slot & slot, bool & has_incomplete_utf8) const {
         const bool is_full = !impl_.params_base.ctx_shift && slot.prompt.n_tokens() + 1 >= slot.n_ctx;
-        if (slot.task->params.stream && !slot.task->params.antiprompt.empty() && (is_full || !slot.has_budget())) {
+        if (slot.task->params.stream && !slot.task->params.antiprompt.empty() &&
+            (is_full || !by_version::has_budget(slot, impl_.params_base))) {
             slot.stop = STOP_TYPE_LIMIT;
             slot.has_next_token = false;
             if (std::exchange(has_incomplete_utf8, false)) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpp/server/slots.h"
-#include "ggml-paged-versions.h"
+#include "cpp/versions/server.h"
 
 namespace ggml_paged::hooks {
 
@@ -25,18 +25,19 @@ public:
     std::string drafter_state(int32_t id) const override { return state_of(impl_.spec.get(), id); }
     bool speculates() const override { return impl_.spec != nullptr; }
     Scope scope(const PendingTask & task) const override { return scope(*task.original); }
-    void run(const PendingTask & task) override { impl_.process_single_task(take_original(task), false); }
+    void run(const PendingTask & task) override { by_version::ServerAccess::run(impl_, take_original(task)); }
     void set_budget(int32_t id, const SlotBudget & budget) override { at(id).paged = budget; }
-    void clear(int32_t id) override { at(id).prompt.clear(); }
+    void clear(int32_t id) override { by_version::forget(at(id).prompt, by_version::best); }
     void fail_all(const std::string & message) override { impl_.abort_all_slots(message); }
     ServerStats & persistent_stats() override { return impl_.metrics.paged; }
 
     std::vector<llama_context *> contexts() const override {
-        return impl_.ctx_dft != nullptr ? std::vector{impl_.ctx_tgt, impl_.ctx_dft} : std::vector{impl_.ctx_tgt};
+        llama_context * draft = by_version::context(impl_.ctx_dft);
+        return draft != nullptr ? std::vector{impl_.ctx_tgt, draft} : std::vector{impl_.ctx_tgt};
     }
 
     void take_over_reuse(bool keeps_checkpoints) override {
-        window_of_reuse(impl_, 0) = 0;
+        by_version::ServerAccess::window_of_reuse(impl_, by_version::best) = 0;
         impl_.params_base.n_ctx_checkpoints = keeps_checkpoints ? impl_.params_base.n_ctx_checkpoints : 0;
     }
 
@@ -82,14 +83,17 @@ public:
     }
 
     int32_t max_drafts(int32_t id) const override {
-        const bool drafts = at(id).can_speculate() && at(id).state == SLOT_STATE_GENERATING;
-        return drafts ? std::max(0, std::min(at(id).get_n_draft_max(), common_speculative_n_max(impl_.spec.get()))) : 0;
+        if (!at(id).can_speculate() || at(id).state != SLOT_STATE_GENERATING) {
+            return 0;
+        }
+        const int32_t most = by_version::max_drafts(impl_.spec.get(), impl_.params_base, by_version::best);
+        return std::max(0, std::min(at(id).get_n_draft_max(), most));
     }
 
     void add_to_batch(int32_t id, int32_t first, int32_t count) override {
         impl_.batch.slot_batched = &at(id);
         for (int32_t i = first; i < first + count; ++i) {
-            impl_.batch.add(id, token(id, i), i, false, false);
+            by_version::add_token(impl_.batch, id, token(id, i), i);
         }
     }
 
@@ -109,14 +113,13 @@ public:
     std::vector<Checkpoint> checkpoints(int32_t id) const override {
         std::vector<Checkpoint> all;
         for (const auto & held : at(id).prompt.checkpoints) {
-            all.push_back(by_version::checkpoint(held));
+            all.push_back(checkpoint_of(held));
         }
         return all;
     }
 
     void drop_checkpoints(int32_t id, const std::function<bool(const Checkpoint &)> & should_drop) override {
-        at(id).prompt.checkpoints.remove_if(
-            [&](const auto & held) { return should_drop(by_version::checkpoint(held)); });
+        at(id).prompt.checkpoints.remove_if([&](const auto & held) { return should_drop(checkpoint_of(held)); });
     }
 
     std::vector<CachedPrompt> cached_prompts(int32_t id) const override {
@@ -130,25 +133,28 @@ public:
     }
 
     void load_from_prompt_cache(int32_t id) override {
-        at(id).prompt_clear();
+        by_version::clear_with_kv(at(id));
         if (!by_version::load(at(id), *prompt_cache_)) {
-            at(id).prompt_clear();
+            by_version::clear_with_kv(at(id));
         }
     }
 
     PromptCounts prompt_counts() const override {
-        return {static_cast<int64_t>(impl_.metrics.prompt.count), static_cast<int64_t>(impl_.metrics.n_prompt_cached)};
+        return {static_cast<int64_t>(by_version::computed_tokens(impl_.metrics)),
+                static_cast<int64_t>(impl_.metrics.n_prompt_cached)};
     }
 
 private:
     server_slot & at(int32_t id) const { return impl_.slots[id]; }
 
-    // Call this with 0. The overload for `int` wins in a tree that has the field. The fields are private.
-    template <typename Self>
-    static auto window_of_reuse(Self & impl, int) -> decltype((impl.n_swa_reuse)) {
-        return impl.n_swa_reuse;
+    template <typename Held>
+    static Checkpoint checkpoint_of(const Held & stored) {
+        const common_prompt_checkpoint & held = by_version::checkpoint(stored);
+        return {held.pos_min,
+                held.pos_max,
+                held.n_tokens,
+                {{{held.data_tgt.data(), held.data_tgt.size()}, {held.data_dft.data(), held.data_dft.size()}}}};
     }
-    static int32_t & window_of_reuse(Impl & impl, long) { return impl.n_swa; }
 
     Scope scope(const server_task & task) const {
         const auto & scales = task.params.lora;

@@ -7,7 +7,7 @@ from pathlib import Path
 from .changes import as_patch, write
 from .hooks import FOLDER
 from .syntax import check_syntax
-from .tree import to_patch, to_revert
+from .tree import left_out, to_patch, to_revert
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,3 +40,6 @@ def run(args: argparse.Namespace, project: Path) -> None:
         print(f"{'Reverted' if args.revert else 'Patched'}: changed {files}. Build the tree as usual.")
     else:
         print("The tree is not patched." if args.revert else "The tree is patched and up to date.")
+    if not args.revert:
+        for sentence in left_out(args.tree, args.server):
+            print(sentence)

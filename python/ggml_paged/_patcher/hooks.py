@@ -1,16 +1,23 @@
 """The lines that llama.cpp's own files gain. docs/forks.md says what each is for."""
 
-from .patterns import FIRST_INCLUDE, before, block, function
+from . import versions
+from .patterns import CELLS, FIRST_INCLUDE, before, block, function
 from .places import Hook
 from .server_hooks import SERVER_HOOKS
 
 FOLDER = "ggml-paged"  # Our sources go into this folder of the tree.
 GGML_CUDA = "ggml/src/ggml-cuda/ggml-cuda.cu"
 GGML_CPU = "ggml/src/ggml-cpu/ggml-cpu.c"
-OPTIONAL_FOLDERS = ("ggml/src/ggml-cpu", "ggml/src/ggml-cuda", "tools/server")  # A fork may lack these.
+SERVER_FOLDER = "tools/server"
+
+# A fork may lack these folders, and then goes without what each would carry.
+OPTIONAL_FOLDERS = {
+    "ggml/src/ggml-cpu": "our CPU matmul and exact mode",
+    "ggml/src/ggml-cuda": "the op on CUDA",
+    SERVER_FOLDER: "llama-server's prefix cache, preemption, store and cache_salt",
+}
 
 _CONTEXT = function("llama_context::llama_context")
-_CELLS = r"\bclass\s+llama_kv_cells\s*\{"
 
 
 def _rollback_hook(kind: str, memory: str, sequential: str) -> Hook:
@@ -72,31 +79,33 @@ LIBRARY_HOOKS = (
         "    if (!ggml_paged::hooks::before_seq_div(mem, seq_id, p0, p1, d)) return;",
         within=(function("llama_memory_seq_div"),),
     ),
-    Hook("cell access", "src/llama-kv-cells.h", "    friend class ggml_paged::CellTables;", within=(_CELLS,)),
+    Hook("cell access", "src/llama-kv-cells.h", "    friend class ggml_paged::CellTables;", within=(CELLS,)),
     Hook(
         "cell state",
         "src/llama-kv-cells.h",
         "    std::shared_ptr<ggml_paged::CellTables> paged;",
-        within=(_CELLS,),
+        within=(CELLS,),
         after=(r"\bpublic\s*:",),
     ),
     Hook(
         "cells clear",
         "src/llama-kv-cells.h",
         "        if (paged) ggml_paged::hooks::cells_clear(*paged);",
-        within=(_CELLS, function("reset")),
+        within=(CELLS, function("reset")),
     ),
     Hook(
         "cell gains",
         "src/llama-kv-cells.h",
         "        if (paged) ggml_paged::hooks::cell_gains(*paged, s, pos[i], i);",
-        within=(_CELLS, function("seq_pos_inc")),
+        within=(CELLS, function("seq_pos_inc", "i")),
+        instead=versions.CELL_GAINS,
     ),
     Hook(
         "cell loses",
         "src/llama-kv-cells.h",
         "        if (paged) ggml_paged::hooks::cell_loses(*paged, s, i);",
-        within=(_CELLS, function("seq_pos_dec")),
+        within=(CELLS, function("seq_pos_dec", "i")),
+        instead=versions.CELL_LOSES,
     ),
     Hook(
         "cache access",

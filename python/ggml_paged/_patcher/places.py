@@ -22,6 +22,7 @@ class Hook:
     after: these patterns are then sought in that body, each from the end of the previous match. The code goes after the
         line where the last match ends.
     only_if: a file in which this pattern matches nothing does not need the hook.
+    instead: the hooks for a tree that lacks this one's place, but has all of theirs.
     """
 
     name: str
@@ -30,10 +31,18 @@ class Hook:
     within: tuple[str, ...] = ()
     after: tuple[str, ...] = ()
     only_if: str = ""
+    instead: tuple["Hook", ...] = ()
 
 
 def _blank(found: re.Match[str]) -> str:
     return re.sub(r"[^\n]", " ", found[0])
+
+
+def _readable(pattern: str) -> str:
+    """Returns roughly the code that a pattern matches."""
+    text = re.sub(r"^\(\?=\\n\[ \\t\]\*(.*)\)$", r"\1", pattern)
+    text = re.sub(r"\[\^.*?\][*+]|\\w\+|\.\*", "...", text)
+    return re.sub(r"\\s\*|\\b|\\", "", text.replace(r"\s+", " "))
 
 
 class Source:
@@ -59,13 +68,14 @@ class Source:
         for pattern in hook.within:
             heads = list(re.compile(pattern).finditer(self._structure, start, end))
             if len(heads) != 1:
-                raise missing(f"{len(heads) or 'no'} definitions match {pattern}")
+                name = re.split(r"\s*[({=]|:\.", _readable(pattern))[0]
+                raise missing(f"{len(heads) or 'no'} definitions match `{name}`")
             start = heads[0].end()
             end = self._end_of_body(start)
         for pattern in hook.after:
             found = re.compile(pattern).search(self._code, start, end)
             if found is None:
-                raise missing(f"nothing there matches {pattern}")
+                raise missing(f"nothing there matches `{_readable(pattern)}`")
             start = found.end()
         line_end = self._code.find("\n", start)
         if line_end < 0 or self._code[start:line_end].strip():

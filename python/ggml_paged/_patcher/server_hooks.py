@@ -1,142 +1,145 @@
 """The lines that llama-server's files gain. docs/forks.md says what each is for."""
 
-from .patterns import FIRST_INCLUDE, before, function
+from . import versions
+from .patterns import FIRST_INCLUDE, SERVER, SERVER_CONTEXT, before, function, route, struct
 from .places import Hook
 
-_CONTEXT = "tools/server/server-context.cpp"
 _COMMON = "tools/server/server-common.h"
 _TASK = "tools/server/server-task.h"
 
-
-def _struct(name: str) -> str:
-    return rf"\bstruct\s+{name}\s*(?::[^;{{}}]*)?\{{"
-
-
-def _route(name: str) -> str:
-    return rf"\b{name}\s*=\s*\[[^;{{}}]*\{{"
-
-
-_IMPL = _struct("server_context_impl")
-_SLOT = _struct("server_slot")
-_PRE_DECODE = (_IMPL, function("pre_decode"))
-_TASKS = (_IMPL, function("process_single_task"))
+_SLOT = struct("server_slot")
+_PRE_DECODE = (SERVER, function("pre_decode"))
+_TASKS = (SERVER, function("process_single_task"))
 
 SERVER_HOOKS = (
     Hook(
         "server declarations",
-        _CONTEXT,
+        SERVER_CONTEXT,
         '#include "ggml-paged-server.h"',
         after=(before(r"struct\s+server_context_impl\s*\{"),),
     ),
     Hook(
         "server access",
-        _CONTEXT,
+        SERVER_CONTEXT,
         "    template <typename> friend class ggml_paged::hooks::Server; "
-        "template <typename> friend class ggml_paged::hooks::ServerSlots;",
-        within=(_IMPL,),
+        "template <typename> friend class ggml_paged::hooks::ServerSlots; "
+        "friend struct ggml_paged::by_version::ServerAccess;",
+        within=(SERVER,),
     ),
     Hook(
         "server state",
-        _CONTEXT,
+        SERVER_CONTEXT,
         "    std::unique_ptr<ggml_paged::hooks::Server<server_context_impl>> paged;",
-        within=(_IMPL,),
+        within=(SERVER,),
     ),
     Hook(
         "server start",
-        _CONTEXT,
+        SERVER_CONTEXT,
         "        if (!ggml_paged::hooks::Server<server_context_impl>::start(*this)) return false;",
-        within=(_IMPL, function("load_model")),
+        within=(SERVER, function("load_model")),
         after=(r"\bparams\s*=\s*params_base\s*;",),
     ),
-    Hook("server end", _CONTEXT, "        paged.reset();", within=(_IMPL, function("destroy"))),
+    Hook("server end", SERVER_CONTEXT, "        paged.reset();", within=(SERVER, function("destroy"))),
     Hook(
         "server stop",
-        _CONTEXT,
+        SERVER_CONTEXT,
         "    if (impl->paged) impl->paged->stop();",
         within=(function("server_context::start_loop"),),
         after=(r"\.\s*start_loop\s*\([^;]*;",),
     ),
-    Hook("queue", _CONTEXT, "        if (paged && paged->takes(task, is_yielding)) return true;", within=_TASKS),
-    Hook("step", _CONTEXT, "        if (paged) paged->before_step();", within=(_IMPL, function("update_slots"))),
-    Hook("slot budget", _CONTEXT, "    ggml_paged::SlotBudget paged;", within=(_SLOT,)),
+    Hook(
+        "queue",
+        SERVER_CONTEXT,
+        "        if (paged && paged->takes(task, is_yielding)) return true;",
+        within=(SERVER, function("process_single_task", "is_yielding")),
+        instead=versions.QUEUE,
+    ),
+    Hook("step", SERVER_CONTEXT, "        if (paged) paged->before_step();", within=(SERVER, function("update_slots"))),
+    Hook("slot budget", SERVER_CONTEXT, "    ggml_paged::SlotBudget paged;", within=(_SLOT,)),
     Hook(
         "waiting slot",
-        _CONTEXT,
+        SERVER_CONTEXT,
         "                if (slot.paged.waits && slot.state != SLOT_STATE_DONE_PROMPT) continue;",
-        within=(_IMPL, r"\biterate\s*\(\s*std::vector<\s*server_slot\s*>[^{};]*\{"),
+        within=(SERVER, r"\biterate\s*\(\s*std::vector<\s*server_slot\s*>[^{};]*\{"),
         after=(before(r"try\b"),),
     ),
     Hook(
         "draft limit",
-        _CONTEXT,
+        SERVER_CONTEXT,
         "        n_draft_max = std::min(n_draft_max, paged.drafts);",
         within=(_SLOT, function("get_n_draft_max")),
         after=(r"\bint\s+n_draft_max\s*=[^;]*;",),
     ),
     Hook(
         "recomputed tokens",
-        _CONTEXT,
+        SERVER_CONTEXT,
         "        if (paged) paged->start_batch();",
         within=_PRE_DECODE,
         after=(r"\bbatch\.clear\s*\(\s*\)\s*;",),
     ),
     Hook(
         "prompt start",
-        _CONTEXT,
+        SERVER_CONTEXT,
         "                        if (paged) paged->before_prompt(slot);",
         within=_PRE_DECODE,
         after=(r"\bif\s*\(\s*slot\.state\s*==\s*SLOT_STATE_STARTED\s*\)\s*\{",),
     ),
     Hook(
         "prompt limit",
-        _CONTEXT,
+        SERVER_CONTEXT,
         "                        if (batch.size() - n_tokens_prev >= slot.paged.prompt_tokens) break;",
         within=_PRE_DECODE,
         after=(r"\bwhile\s*\([^{};]*\bbatch\.size\s*\(\s*\)\s*<\s*n_batch\s*\)\s*\{",),
     ),
     Hook(
         "last text",
-        _CONTEXT,
+        SERVER_CONTEXT,
         "        if (paged) paged->before_text(slot, incomplete);",
-        within=(_IMPL, function("process_token")),
+        within=(SERVER, function("process_token")),
         after=(r"\bbool\s+incomplete\s*=[^;]*;",),
     ),
-    Hook("request fields", _TASK, "    ggml_paged::RequestOptions paged;", within=(_struct("task_params"),)),
+    Hook("request fields", _TASK, "    ggml_paged::RequestOptions paged;", within=(struct("task_params"),)),
     Hook(
         "request fields, read",
-        _CONTEXT,
+        SERVER_CONTEXT,
         "            task.params.paged = ggml_paged::hooks::request_options(data);",
         within=(function("server_routes::handle_completions_impl"),),
         after=(r"\btask\.params\s*=[^;]*;",),
     ),
     Hook(
         "request fields, messages",
-        _CONTEXT,
+        SERVER_CONTEXT,
         "        ggml_paged::hooks::copy_request_fields(req.body, body);",
-        within=(_route("post_anthropic_messages"),),
+        within=(route("post_anthropic_messages"),),
         after=(r"\bjson\s+body\s*=[^;]*;",),
     ),
     Hook(
         "request fields, decisions",
-        _CONTEXT,
+        SERVER_CONTEXT,
         "            ggml_paged::hooks::apply_request_fields(body, tasks);",
-        within=(_route("post_systemone"),),
+        within=(route("post_systemone"),),
         after=(before(r"if\s*\(\s*decision\.can_share_prompt\b"),),
         only_if=r"\bdecision\.can_share_prompt\b",
     ),
     Hook(
         "Retry-After",
-        _CONTEXT,
+        SERVER_CONTEXT,
         "        ggml_paged::hooks::add_retry_after(status, headers);",
-        within=(_struct("server_res_generator"), function("error")),
+        within=(struct("server_res_generator"), function("error")),
         after=(r"\bstatus\s*=[^;]*;",),
     ),
     Hook("counter declarations", _COMMON, '#include "cpp/server/metrics.h"', after=(FIRST_INCLUDE,)),
-    Hook("counters", _COMMON, "    ggml_paged::ServerStats paged;", within=(_struct("server_metrics"),)),
-    Hook("metrics", _TASK, "    std::string paged;", within=(_struct("server_task_result_metrics"),)),
+    Hook(
+        "counters",
+        _COMMON,
+        "    ggml_paged::ServerStats paged;",
+        within=(struct("server_metrics"),),
+        instead=versions.COUNTERS,
+    ),
+    Hook("metrics", _TASK, "    std::string paged;", within=(struct("server_task_result_metrics"),)),
     Hook(
         "metrics, filled",
-        _CONTEXT,
+        SERVER_CONTEXT,
         "                    if (paged) paged->report(*res);",
         within=_TASKS,
         after=(r"->\s*n_tasks_deferred\s*=[^;]*;",),
@@ -147,5 +150,6 @@ SERVER_HOOKS = (
         "    prometheus << (paged.empty() ? ggml_paged::as_metrics(metrics.paged) : paged);",
         within=(function("server_task_result_metrics::to_metrics"),),
         after=(before(r"return\s+prometheus\b"),),
+        instead=versions.METRICS_PRINTED,
     ),
 )

@@ -78,8 +78,10 @@ def compilations(tree: Path, build: Path) -> list[Compilation]:
     """Returns how `build` compiles the hooked files, and those of ours that depend on the tree."""
     hooked, found = {hook.file for hook in HOOKS}, {}
     for entry in json.loads((build / "compile_commands.json").read_bytes()):
-        if (path := Path(entry["file"])).is_relative_to(tree):
-            one = Compilation(path.relative_to(tree).as_posix(), entry["command"], entry["directory"])
+        path = Path(entry["file"])
+        # Our unity files are written to the build folder.
+        if path.is_relative_to(root := build if path.is_relative_to(build) else tree):
+            one = Compilation(path.relative_to(root).as_posix(), entry["command"], entry["directory"])
             if one.name in hooked or (one.is_ours and not one.name.startswith(_INDEPENDENT)):
                 found[one.name] = one
     return list(found.values())

@@ -1,12 +1,13 @@
 """Works out the changes that add ggml-paged to a tree, or remove it. Nothing here writes to the tree."""
 
+import contextlib
 import hashlib
 import json
 import re
 from pathlib import Path, PurePosixPath
 
 from .changes import Changes, content_of, lines_of
-from .hooks import FOLDER, HOOKS, LIBRARY_HOOKS, OPTIONAL_FOLDERS
+from .hooks import FOLDER, HOOKS, LIBRARY_HOOKS, OPTIONAL_FOLDERS, SERVER_FOLDER
 from .places import Hook, PatchError, Source
 from .server_hooks import SERVER_HOOKS
 
@@ -20,7 +21,9 @@ SOURCES = (
     "cmake/core.cmake",
     "cmake/hook-headers.cmake",
     "cmake/hooks.cmake",
+    "cmake/isas.cmake",
     "cmake/patched-tree.cmake",
+    "cmake/unity.cmake",
     "cmake/stubs/**/*",
     "ggml_paged/*.h",
     "cpp/*/**/*",
@@ -37,25 +40,23 @@ def _without_hooks(content: bytes) -> bytes:
     return b"".join(line for line in lines_of(content) if not _MARKED.search(line))
 
 
-def _with_hooks(name: str, content: bytes, missing: list[str]) -> bytes:
-    """Removes any hooks from the file and places them afresh.
-
-    That corrects the hooks of an older release, and hooks that a merge has moved. A message is added to `missing` for
-    each hook that has no place.
-    """
-    text = _without_hooks(content).decode(errors="surrogateescape")
-    source, places = Source(name, text), []
-    for hook in HOOKS:
-        try:
-            if hook.file == name and source.needs(hook):
-                places.append((source.place_of(hook), hook.code))
-        except PatchError as error:
-            missing.append(str(error))
+def _with_hooks(name: str, text: str, places: list[tuple[int, str]]) -> bytes:
     mark = "# ggml-paged" if name.endswith("CMakeLists.txt") else "// ggml-paged"
     for place, code in sorted(places, reverse=True):
         line_end = "\r\n" if text.endswith("\r\n", 0, place) else "\n"
         text = f"{text[:place]}{code} {mark}{line_end}{text[place:]}"
     return text.encode(errors="surrogateescape")
+
+
+def _placed(hook: Hook, sources: dict[str, Source]) -> list[tuple[Hook, int]]:
+    """Returns the hook, or those that stand in for it, each with its place. An error names the hook itself."""
+    try:
+        return [(hook, sources[hook.file].place_of(hook))]
+    except PatchError:
+        with contextlib.suppress(PatchError, KeyError):
+            if hook.instead:
+                return [(other, sources[other.file].place_of(other)) for other in hook.instead]
+        raise
 
 
 def way_out(only_server: bool) -> str:
@@ -65,15 +66,36 @@ def way_out(only_server: bool) -> str:
     return "Rebase the tree on a version of llama.cpp that docs/forks.md lists"
 
 
+def left_out(tree: Path, server: bool) -> list[str]:
+    """Returns a sentence for each feature that the patched tree goes without."""
+    reasons = {folder: f"the tree has no {folder}" for folder in OPTIONAL_FOLDERS if not (tree / folder).exists()}
+    if not server:
+        reasons.setdefault(SERVER_FOLDER, "of --no-server")
+    return [f"Left out, because {reason}: {OPTIONAL_FOLDERS[folder]}." for folder, reason in reasons.items()]
+
+
 def _hooked_files(tree: Path, hooks: tuple[Hook, ...], missing: list[str]) -> dict[str, bytes]:
-    files: dict[str, bytes] = {}
-    for name in sorted({hook.file for hook in hooks}):
-        if (content := content_of(tree / name)) is not None:
-            files[name] = _with_hooks(name, content, missing)
-        elif str(PurePosixPath(name).parent) not in OPTIONAL_FOLDERS or (tree / name).parent.exists():
-            needed = [hook for hook in HOOKS if hook.file == name and not hook.only_if]
-            missing += [f"no place for the hook '{hook.name}': {name} is missing" for hook in needed]
-    return files
+    """Removes any hooks from the files and places them afresh.
+
+    That corrects the hooks of an older release, and hooks that a merge has moved. A message is added to `missing` for
+    each hook that has no place.
+    """
+    contents = {name: content_of(tree / name) for name in sorted({hook.file for hook in hooks})}
+    texts = {n: _without_hooks(c).decode(errors="surrogateescape") for n, c in contents.items() if c is not None}
+    sources = {name: Source(name, text) for name, text in texts.items()}
+    places: dict[str, list[tuple[int, str]]] = {name: [] for name in texts}
+    for hook in hooks:
+        if hook.file not in sources:
+            folder = PurePosixPath(hook.file).parent
+            if not hook.only_if and (str(folder) not in OPTIONAL_FOLDERS or (tree / folder).exists()):
+                missing.append(f"no place for the hook '{hook.name}': {hook.file} is missing")
+        elif sources[hook.file].needs(hook):
+            try:
+                for chosen, place in _placed(hook, sources):
+                    places[chosen.file].append((place, chosen.code))
+            except PatchError as error:
+                missing.append(str(error))
+    return {name: _with_hooks(name, text, places[name]) for name, text in texts.items()}
 
 
 def _our_files(project: Path) -> dict[str, bytes]:

@@ -74,11 +74,11 @@ inline simde__m512i shift_lanes_signed(simde__m512i x, int bits) {
 
 #ifndef _mm512_shuffle_f32x4
 inline simde__m512 shuffle_quarters(simde__m512 a, simde__m512 b, int choices) {
-    simde__m512 result;
-    for (int i = 0; i < 16; ++i) {
-        result[i] = (i < 8 ? a : b)[(choices >> (i / 4 * 2) & 3) * 4 + i % 4];
+    float result[16];
+    for (int i = 0; i < 4; ++i) {
+        std::memcpy(result + 4 * i, reinterpret_cast<const float *>(i < 2 ? &a : &b) + (choices >> 2 * i & 3) * 4, 16);
     }
-    return result;
+    return simde_mm512_loadu_ps(result);
 }
 #define _mm512_shuffle_f32x4 shuffle_quarters
 #endif

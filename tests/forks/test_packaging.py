@@ -1,42 +1,20 @@
-"""Other trees, patched and built as their maintainers would. `make test-forks` runs these; CI does not."""
+"""Static builds, installs and llama-cpp-python, on patched trees. `make test-forks` runs these; CI does not."""
 
-import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from trees import HERE, PINNED, QUICK, WORK, build, patched_tree
 
 from ggml_paged._patcher.syntax import compilations
-from support import ATTENTION_EXAMPLE_OUTPUT, BUILD, ROOT, cli, run
-
-HERE = Path(__file__).parent
-WORK = BUILD / "forks"  # This folder is kept, so that a second run compiles little.
-
-
-def patched_llama_cpp_python(name, requirement):
-    source = WORK / name
-    if not source.exists():
-        download = WORK / "download"
-        shutil.rmtree(download, ignore_errors=True)
-        only_it = ["--no-deps", "--no-binary", "llama-cpp-python", "--require-hashes", "--requirement", requirement]
-        run(sys.executable, "-m", "pip", "download", *only_it, "--dest", download)
-        run("tar", "-xf", *download.glob("*.tar.gz"), "-C", download)
-        next(path for path in download.iterdir() if path.is_dir()).rename(source)
-    cli("patch", source / "vendor" / "llama.cpp")
-    return source
-
-
-def build(source, folder, *options):
-    run("cmake", "-S", source, "-B", WORK / folder, "-G", "Ninja", *options)
-    run("cmake", "--build", WORK / folder)
-    return WORK / folder
+from support import ATTENTION_EXAMPLE_OUTPUT, ROOT, run
 
 
 def python_with(package, name, *settings, env=None):
     python = WORK / name / "venv" / "bin" / "python"
     run(sys.executable, "-m", "venv", WORK / name / "venv")
     run(python, "-m", "pip", "install", "scikit-build-core")
+    settings += tuple(f"cmake.define.{option.removeprefix('-D')}" for option in QUICK[1:])
     settings = [f"--config-settings={setting}" for setting in (f"build-dir={WORK / name / 'build'}", *settings)]
     run(python, "-m", "pip", "install", "--no-build-isolation", *settings, package, env=env)
     return python
@@ -44,14 +22,14 @@ def python_with(package, name, *settings, env=None):
 
 @pytest.fixture(scope="module")
 def older_tree():
-    return patched_llama_cpp_python("older", HERE / "older-requirement.txt") / "vendor" / "llama.cpp"
+    return patched_tree("0.3.33")
 
 
 @pytest.fixture(scope="module")
 def older_static_install(older_tree):
-    off = [f"-DLLAMA_BUILD_{part}=OFF" for part in ("TOOLS", "TESTS", "EXAMPLES", "APP")]
+    off = [f"-DLLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TOOLS", "TESTS", "EXAMPLES", "APP")]
     off += [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("Python", "Python3")]
-    folder = build(older_tree, "older-plain", "-DBUILD_SHARED_LIBS=OFF", "-DLLAMA_OPENSSL=OFF", *off)
+    folder = build(older_tree, "older-plain", "-DBUILD_SHARED_LIBS=OFF", "-DLLAMA_OPENSSL=OFF", *QUICK, *off)
     run("cmake", "--install", folder, "--prefix", WORK / "older-prefix")
     return WORK / "older-prefix"
 
@@ -72,7 +50,7 @@ set_target_properties(batching PROPERTIES LINKER_LANGUAGE CXX) # as for any stat
 
 def test_the_op_alone_builds_and_installs_on_the_older_trees_ggml(older_static_install):
     alone = ["-DGGML_PAGED_LLAMA=OFF", "-DBUILD_SHARED_LIBS=OFF", f"-DCMAKE_PREFIX_PATH={older_static_install}"]
-    run("cmake", "--install", build(ROOT, "alone", *alone), "--prefix", WORK / "alone-prefix")
+    run("cmake", "--install", build(ROOT, "alone", *QUICK, *alone), "--prefix", WORK / "alone-prefix")
     folder = build(ROOT / "examples", "examples", f"-DCMAKE_PREFIX_PATH={WORK / 'alone-prefix'};{older_static_install}")
     assert run(folder / "attention").stdout == ATTENTION_EXAMPLE_OUTPUT
 
@@ -107,7 +85,7 @@ def test_with_the_option_off_no_hooked_file_needs_anything_of_ours(older_tree):
 @pytest.fixture(scope="module")
 def python():
     """The interpreter of an environment that has a patched llama-cpp-python."""
-    source = patched_llama_cpp_python("pinned", ROOT / "cmake" / "llama-cpp-requirement.txt")
+    source = patched_tree(PINNED).parents[1]
     return python_with(source, "pinned-python", env={"CMAKE_ARGS": "-DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF"})
 
 

@@ -1,0 +1,24 @@
+# Turns the list named `list`, of paths within cpp, into the files to compile. `part` names the list.
+#
+# In a patched tree that is a unity build, with one file for each folder of cpp, because most of a file's time goes to its
+# headers. CMake's UNITY_BUILD would not do: it is a property of the target, and some of the targets are llama.cpp's.
+function(ggml_paged_resolve_sources list part)
+    set(names ${${list}})
+    get_filename_component(project ${CMAKE_CURRENT_FUNCTION_LIST_DIR} DIRECTORY)
+    list(TRANSFORM names PREPEND ${project}/cpp/ OUTPUT_VARIABLE files)
+    if(EXISTS ${project}/manifest.json)
+        set(files)
+        list(TRANSFORM names REPLACE "/.*" "" OUTPUT_VARIABLE folders)
+        list(REMOVE_DUPLICATES folders)
+        foreach(folder ${folders})
+            set(lines ${names})
+            list(FILTER lines INCLUDE REGEX "^${folder}/")
+            list(TRANSFORM lines REPLACE "(.+)" "#include \"cpp/\\1\"\n")
+            list(JOIN lines "" content)
+            set(file ${CMAKE_CURRENT_BINARY_DIR}/cpp/${folder}/unity-${part}.cpp)
+            file(CONFIGURE OUTPUT ${file} CONTENT "${content}")
+            list(APPEND files ${file})
+        endforeach()
+    endif()
+    set(${list} ${files} PARENT_SCOPE)
+endfunction()

@@ -1,0 +1,78 @@
+// What differs between versions of libllama.
+#pragma once
+
+#include "cpp/versions/choice.h"
+
+#include <ggml.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <string_view>
+
+namespace ggml_paged::by_version {
+
+// True if the model was loaded without its data, only to measure its memory use.
+template <typename Model>
+auto is_only_measured(const Model & model) -> decltype(model.no_alloc()) {
+    return model.no_alloc();
+}
+
+template <typename Model>
+auto is_only_measured(const Model & model) -> decltype(model.hparams.no_alloc) {
+    return model.hparams.no_alloc;
+}
+
+// True if turning causal attention off does so in every layer, and leaves the sliding window as it is.
+template <typename Hparams>
+auto is_non_causal_everywhere(const Hparams & hparams, Preferred) -> decltype(hparams.non_causal_type, true) {
+    return hparams.non_causal_type == decltype(hparams.non_causal_type)::LLAMA_NON_CAUSAL_TYPE_ALL;
+}
+
+template <typename Hparams>
+bool is_non_causal_everywhere(const Hparams &, Fallback) {
+    return true;
+}
+
+// A cell records its token's id only in a tree that has n-gram embeddings. Elsewhere the id is -1.
+template <typename Extra>
+auto token_id(const Extra & extra, Preferred) -> decltype(extra.tok) {
+    return extra.tok;
+}
+
+template <typename Extra>
+int32_t token_id(const Extra &, Fallback) {
+    return -1;
+}
+
+template <typename Extra>
+auto set_token_id(Extra & extra, int32_t id, Preferred) -> decltype(extra.tok, void()) {
+    extra.tok = id;
+}
+
+template <typename Extra>
+void set_token_id(Extra &, int32_t, Fallback) {}
+
+// Splits off a micro-batch in which each sequence keeps its last `tail` tokens together. A tree that cannot do that
+// never puts sequences with rollback snapshots into one micro-batch.
+template <typename Batch>
+auto split_equal(Batch & batch, uint32_t max_tokens, bool sequential, uint32_t tail)
+    -> decltype(batch.split_equal(max_tokens, sequential, tail)) {
+    return batch.split_equal(max_tokens, sequential, tail);
+}
+
+template <typename Batch>
+auto split_equal(Batch & batch, uint32_t max_tokens, bool sequential, uint32_t /*tail*/)
+    -> decltype(batch.split_equal(max_tokens, sequential)) {
+    return batch.split_seq(max_tokens);
+}
+
+// True for the types in which upstream llama.cpp can keep KV. A fork may attend over a type of its own in a way of its
+// own: TurboQuant rotates the output back inside the function that the op replaces.
+inline bool is_upstream_type(ggml_type type) {
+    constexpr std::string_view names[] = {"f32",    "f16",    "bf16",  "f8_e4m3", "q8_0",  "q5_0", "q5_1", "q4_0",
+                                          "q4_1",   "q2_0",   "q1_0",  "q6_K",    "q5_K",  "q4_K", "q3_K", "q2_K",
+                                          "iq4_nl", "iq4_xs", "mxfp4", "nvfp4",   "tq1_0", "tq2_0"};
+    return std::find(std::begin(names), std::end(names), ggml_type_name(type)) != std::end(names);
+}
+
+} // namespace ggml_paged::by_version

@@ -1,0 +1,191 @@
+// What differs between versions of llama-server.
+#pragma once
+
+#include "cpp/versions/choice.h"
+
+#include <server-task.h>
+#include <speculative.h>
+
+// Newer trees define server_prompt_cache here.
+#if __has_include(<server-slot-sched.h>)
+#include <server-slot-sched.h>
+#endif
+
+namespace ggml_paged::by_version {
+
+inline const common_prompt_checkpoint & checkpoint(const common_prompt_checkpoint & held) {
+    return held;
+}
+
+inline const common_prompt_checkpoint & checkpoint(const std::shared_ptr<const common_prompt_checkpoint> & held) {
+    return *held;
+}
+
+inline llama_context * context(llama_context * held) {
+    return held;
+}
+
+inline llama_context * context(const llama_context_ptr & held) {
+    return held.get();
+}
+
+template <typename Slot>
+auto load(Slot & slot, server_prompt_cache & cache) -> decltype(slot.prompt_load(cache, slot.task->tokens)) {
+    return slot.prompt_load(cache, slot.task->tokens);
+}
+
+template <typename Slot>
+auto load(Slot & slot, server_prompt_cache & cache) -> decltype(slot.prompt_load(cache, slot.task->tokens, slot.lora)) {
+    const bool loaded = slot.prompt_load(cache, slot.task->tokens, slot.lora);
+    slot.prompt.lora = slot.lora;
+    return loaded;
+}
+
+template <typename Impl>
+auto has_decision_model(const Impl & impl, Preferred) -> decltype(impl.decision.type, true) {
+    return impl.decision.type != decltype(impl.decision.type)();
+}
+
+template <typename Impl>
+bool has_decision_model(const Impl &, Fallback) {
+    return false;
+}
+
+template <typename Slot>
+auto drop_incomplete_utf8(Slot & slot) -> decltype(slot.generated.truncate(0)) {
+    slot.generated.truncate(validate_utf8(slot.generated.text));
+}
+
+template <typename Slot>
+auto drop_incomplete_utf8(Slot & slot) -> decltype(slot.generated_text.resize(0)) {
+    slot.generated_text.resize(validate_utf8(slot.generated_text));
+}
+
+template <typename Params>
+auto message_starts_in(const Params & params, Preferred)
+    -> decltype(params.message_spans.spans, std::vector<int32_t>()) {
+    for (const auto & span : params.message_spans.spans) {
+        if (span.role == decltype(span.role)::COMMON_CHAT_ROLE_USER) {
+            return {static_cast<int32_t>(span.pos), params.message_spans.last_user_message_pos()};
+        }
+    }
+    return {};
+}
+
+template <typename Params>
+std::vector<int32_t> message_starts_in(const Params &, Fallback) {
+    return {};
+}
+
+template <typename Tokens>
+auto push_input(Tokens & tokens, const mtmd_input_chunk * chunk, Preferred)
+    -> decltype(tokens.push_back_placeholder(chunk)) {
+    tokens.push_back_placeholder(chunk); // This leaves out the pixels.
+}
+
+template <typename Tokens>
+void push_input(Tokens & tokens, const mtmd_input_chunk * chunk, Fallback) {
+    tokens.push_back(chunk);
+}
+
+template <typename Drafter>
+auto max_drafts(const Drafter * drafter, const common_params &, Preferred)
+    -> decltype(common_speculative_n_max(drafter)) {
+    return common_speculative_n_max(drafter);
+}
+
+inline int32_t max_drafts(const common_speculative *, const common_params & params, Fallback) {
+    return common_speculative_n_max(&params.speculative);
+}
+
+template <typename Metrics>
+auto computed_tokens(const Metrics & metrics) -> decltype(metrics.prompt.count) {
+    return metrics.prompt.count;
+}
+
+template <typename Metrics>
+auto computed_tokens(const Metrics & metrics) -> decltype(metrics.n_prompt_tokens_processed_total) {
+    return metrics.n_prompt_tokens_processed_total;
+}
+
+template <typename Slot>
+auto has_budget(Slot & slot, const common_params &) -> decltype(slot.has_budget()) {
+    return slot.has_budget();
+}
+
+template <typename Slot>
+auto has_budget(Slot & slot, const common_params & params) -> decltype(slot.has_budget(params)) {
+    return slot.has_budget(params);
+}
+
+// Adds a token that has no logits, and that the server does not count as part of a prompt.
+template <typename Batch>
+auto add_token(Batch & batch, int32_t slot, llama_token token, llama_pos position)
+    -> decltype(batch.add(slot, token, position, false, false)) {
+    return batch.add(slot, token, position, false, false);
+}
+
+template <typename Batch>
+auto add_token(Batch & batch, int32_t slot, llama_token token, llama_pos position)
+    -> decltype(batch.add(slot, token, position, false)) {
+    return batch.add(slot, token, position, false);
+}
+
+// Drops the prompt's tokens and checkpoints, and leaves the KV cache alone.
+template <typename Prompt>
+auto forget(Prompt & prompt, Preferred) -> decltype(prompt.clear()) {
+    prompt.clear();
+}
+
+template <typename Prompt>
+void forget(Prompt & prompt, Fallback) {
+    prompt.tokens.clear();
+    prompt.checkpoints.clear();
+}
+
+// Drops the slot's tokens, checkpoints and KV, even if the slot has a task.
+template <typename Slot>
+auto clear_with_kv(Slot & slot) -> decltype(slot.prompt_clear()) {
+    slot.prompt_clear();
+}
+
+template <typename Slot>
+auto clear_with_kv(Slot & slot) -> decltype(slot.prompt_clear(true)) {
+    slot.prompt_clear(true);
+    slot.prompt.checkpoints.clear();
+}
+
+// Returns the prompt of an entry of the server's prompt cache.
+template <typename Entry>
+auto prompt_of(const Entry & entry) -> decltype((entry.prompt)) {
+    return entry.prompt;
+}
+
+inline const server_prompt & prompt_of(const server_prompt & entry) {
+    return entry;
+}
+
+// The server makes this a friend, so it may name the server's private members.
+struct ServerAccess {
+    template <typename Impl>
+    static auto window_of_reuse(Impl & impl, Preferred) -> decltype((impl.n_swa_reuse)) {
+        return impl.n_swa_reuse;
+    }
+
+    template <typename Impl>
+    static int32_t & window_of_reuse(Impl & impl, Fallback) {
+        return impl.n_swa;
+    }
+
+    template <typename Impl>
+    static auto run(Impl & impl, server_task && task) -> decltype(impl.process_single_task(std::move(task), false)) {
+        return impl.process_single_task(std::move(task), false);
+    }
+
+    template <typename Impl>
+    static auto run(Impl & impl, server_task && task) -> decltype(impl.process_single_task(std::move(task))) {
+        return impl.process_single_task(std::move(task));
+    }
+};
+
+} // namespace ggml_paged::by_version
