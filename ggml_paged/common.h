@@ -14,7 +14,7 @@
 
 #ifndef _WIN32
 #define GGML_PAGED_API __attribute__((visibility("default")))
-#elif defined(GGML_PAGED_BUILDS_DLL)
+#elif defined(GGML_PAGED_BUILDS_DLL) && !defined(__MINGW32__) // One dllexport would stop MinGW exporting all the rest.
 #define GGML_PAGED_API __declspec(dllexport)
 #else
 #define GGML_PAGED_API

@@ -143,7 +143,7 @@ def test_no_two_types_share_a_name():
 def test_only_the_compiler_layer_uses_what_msvc_lacks():
     lacked = r"__builtin_|__attribute__|__asm__|__int128|__restrict__|_Pragma|\bssize_t\b|__PRETTY_FUNCTION__"
     found = {path.name for path in sources("cpp") if re.search(lacked, path.read_text("utf-8"))}
-    assert found == {"compiler.h", "gnu_vectors.h", "x86_features.h"}
+    assert found == {"compiler.h", "export.h", "gnu_vectors.h", "x86_features.h"}
 
 
 def test_no_folder_is_crowded():

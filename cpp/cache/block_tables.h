@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpp/cache/tables.h"
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 
 #include <unordered_map>
 

@@ -2,7 +2,7 @@
 // block is `block_size` consecutive cells.
 #pragma once
 
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 #include "ggml_paged/common.h"
 
 #include <optional>

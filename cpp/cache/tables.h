@@ -3,7 +3,7 @@
 
 #include "cpp/cache/pool.h"
 #include "cpp/cache/prefix/prefix_cache.h"
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 
 #include <vector>
 

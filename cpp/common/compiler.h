@@ -9,14 +9,6 @@
 #endif
 #endif
 
-// This exports a class to our own libraries and tests. On Windows, where only a patched tree is built, llama-server's
-// few needs are exported one function at a time: MSVC would compile even the copy operators of an exported class.
-#ifdef _WIN32
-#define GGML_PAGED_CLASS_API
-#else
-#define GGML_PAGED_CLASS_API __attribute__((visibility("default")))
-#endif
-
 // NOLINTBEGIN(bugprone-macro-parentheses): some arguments are types and names
 #if GGML_PAGED_GNU
 

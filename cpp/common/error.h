@@ -1,7 +1,7 @@
 // Failures are exceptions inside the library, and become a status and a message at the C boundary.
 #pragma once
 
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 #include "ggml_paged/common.h"
 
 #include <sstream>

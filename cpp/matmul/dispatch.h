@@ -1,7 +1,7 @@
 // Decides which matmuls run on our kernels. ggml computes the others.
 #pragma once
 
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 #include "cpp/matmul/cpu/runner.h"
 
 #include <map>

@@ -1,7 +1,7 @@
 // The scheduling policy: which requests are admitted, which are preempted, and how many tokens each computes in a step.
 #pragma once
 
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 #include "cpp/scheduler/kv_manager.h"
 
 #include <map>

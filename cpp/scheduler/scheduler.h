@@ -1,7 +1,7 @@
 // The scheduler of the C API and the engine, which follows each request from its submission to its result.
 #pragma once
 
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 #include "cpp/scheduler/planner.h"
 #include "cpp/scheduler/sequences.h"
 

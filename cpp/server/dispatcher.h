@@ -2,7 +2,7 @@
 // rank, and its SlotScheduler decides what each slot computes in a step.
 #pragma once
 
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 #include "cpp/scheduler/request.h"
 #include "cpp/server/slot_scheduler.h"
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cpp/cache/prefix/prefix.h"
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 #include "cpp/server/setup.h"
 #include "cpp/server/slots.h"
 

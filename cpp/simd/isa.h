@@ -16,7 +16,7 @@ GGML_PAGED_API const std::vector<Isa> & supported_isas();
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and names
 
-// ggml_paged_compile_for_each_isa, in cmake/core.cmake, defines GGML_PAGED_HAS_... for each set that it compiles.
+// ggml_paged_compile_for_each_isa, in cmake/isas.cmake, defines GGML_PAGED_HAS_... for each set that it compiles.
 #ifdef GGML_PAGED_HAS_AVX512
 #define GGML_PAGED_IF_AVX512(address) address
 #else

@@ -48,6 +48,8 @@ def windows_programs():
     options += [f"-DCMAKE_C_COMPILER={MINGW}-gcc-posix", f"-DCMAKE_CXX_COMPILER={MINGW}-g++-posix"]
     # Stock needs these: httplib calls Windows 10, and an unoptimised file has too many sections for a plain object.
     options += ["-DCMAKE_CXX_FLAGS=-D_WIN32_WINNT=0x0A00 -Wa,-mbig-obj", "-DGGML_OPENMP=OFF"]
+    # For a later Windows, stock's ggml-cpu.c uses a type that Debian 12's headers lack.
+    options += ["-DCMAKE_C_FLAGS=-D_WIN32_WINNT=0x0601"]
     folder = build_server(PINNED, "windows", *QUICK, *options)
     for name in ("libstdc++-6.dll", "libgcc_s_seh-1.dll", "libwinpthread-1.dll"):
         shutil.copy(run(f"{MINGW}-g++-posix", f"-print-file-name={name}").stdout.strip(), folder)

@@ -16,6 +16,7 @@ RELEASES = {found[1]: found[0] for found in re.finditer(r"^llama-cpp-python==(\S
 PINNED = list(RELEASES)[-1]
 
 UNOPTIMISED = ["-DCMAKE_BUILD_TYPE=Release", *(f"-DCMAKE_{name}_FLAGS_RELEASE=-O0 -DNDEBUG" for name in ("C", "CXX"))]
+UNOPTIMISED += [f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={HERE / 'precompile.cmake'}"]
 OURS_OPTIMISED = f"-DCMAKE_PROJECT_ggml-paged_INCLUDE={HERE / 'optimise.cmake'}"
 QUICK = [*UNOPTIMISED, OURS_OPTIMISED, f"-DCMAKE_PROJECT_ggml_INCLUDE={HERE / 'optimise.cmake'}"]
 SERVER_ALONE = [
@@ -59,7 +60,7 @@ def configure(source, folder, *options):
 
 
 def build(source, folder, *options, targets=("all",)):
-    run("cmake", "--build", configure(source, folder, *options), "--target", *targets)
+    run("cmake", "--build", configure(source, folder, *options), "--target", *targets, "--", "-k", 0)
     return WORK / folder
 
 

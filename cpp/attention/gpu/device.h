@@ -1,7 +1,7 @@
 // Access to CUDA's runtime, with owners for the current device and for device memory.
 #pragma once
 
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 #include "cuda/runtime.h"
 #include "ggml_paged/common.h"
 

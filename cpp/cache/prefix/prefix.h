@@ -1,7 +1,7 @@
 // The identity of a prefix, from which the prefix cache makes the key of each block.
 #pragma once
 
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 #include "ggml_paged/prefix.h"
 
 #include <string>

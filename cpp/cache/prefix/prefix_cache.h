@@ -5,7 +5,7 @@
 #include "cpp/cache/prefix/prefix_tree.h"
 #include "cpp/cache/prefix/snapshots.h"
 #include "cpp/cache/swap/swap.h"
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 
 #include <memory>
 

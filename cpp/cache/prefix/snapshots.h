@@ -5,7 +5,7 @@
 #include "cpp/cache/prefix/prefix.h"
 #include "cpp/cache/prefix/prefix_tree.h"
 #include "cpp/cache/sequence_state.h"
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 
 #include <functional>
 #include <memory>

@@ -3,7 +3,7 @@
 
 #include "cpp/cache/prefix/prefix_tree.h"
 #include "cpp/cache/swap/store.h"
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 #include "ggml_paged/prefix.h"
 
 #include <memory>

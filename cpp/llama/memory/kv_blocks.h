@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpp/cache/pool.h"
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 #include "ggml_paged/prefix.h"
 
 #include <array>

@@ -3,7 +3,7 @@
 
 #include "cpp/cache/sequence_state.h"
 #include "cpp/cache/tables.h"
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 
 #include <functional>
 #include <vector>

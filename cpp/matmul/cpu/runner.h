@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpp/common/buffer.h"
-#include "cpp/common/compiler.h"
+#include "cpp/common/export.h"
 #include "cpp/common/threads.h"
 #include "cpp/matmul/cpu/kernels.h"
 #include "cpp/matmul/tag.h"
