@@ -65,12 +65,13 @@ KIT_PYTHON ?= 3.12
 cuda-kit: install
 	PYTHONPATH=tools $(VENV)/bin/python -m cuda_check.kit $(KIT_PYTHON)
 
+# clang-tidy leaves out the sources for Windows, whose headers it lacks.
 lint: install $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	@$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
-	find cpp tests -name '*.cpp' | xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 $(VENV)/bin/clang-tidy --quiet -p build
+	find cpp tests -name '*.cpp' -not -path '*/windows/*' | xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 $(VENV)/bin/clang-tidy --quiet -p build
 
 format: $(VENV)/.dev
 	$(VENV)/bin/ruff format .

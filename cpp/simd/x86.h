@@ -36,4 +36,9 @@ GGML_PAGED_OPERATOR(__m512i, &, _mm512_and_si512)
 GGML_PAGED_OPERATOR(__m512i, |, _mm512_or_si512)
 GGML_PAGED_OPERATOR(__m512i, ^, _mm512_xor_si512)
 
+static GGML_PAGED_INLINE __m256 operator-(__m256 x) { return x * _mm256_set1_ps(-1); }
+static GGML_PAGED_INLINE __m512 operator-(__m512 x) { return x * _mm512_set1_ps(-1); }
+static GGML_PAGED_INLINE __m256i operator~(__m256i x) { return x ^ _mm256_set1_epi32(-1); }
+static GGML_PAGED_INLINE __m512i operator~(__m512i x) { return x ^ _mm512_set1_epi32(-1); }
+
 #endif

@@ -14,7 +14,7 @@
 namespace ggml_paged::by_version {
 
 inline const common_prompt_checkpoint & checkpoint(const common_prompt_checkpoint & held) {
-    return held;
+    return held; // NOLINT(bugprone-return-const-ref-from-parameter): the server owns it
 }
 
 inline const common_prompt_checkpoint & checkpoint(const std::shared_ptr<const common_prompt_checkpoint> & held) {
@@ -157,12 +157,12 @@ auto clear_with_kv(Slot & slot) -> decltype(slot.prompt_clear(true)) {
 
 // Returns the prompt of an entry of the server's prompt cache.
 template <typename Entry>
-auto prompt_of(const Entry & entry) -> decltype((entry.prompt)) {
+auto prompt_of(const Entry & entry) -> const decltype(entry.prompt) & {
     return entry.prompt;
 }
 
 inline const server_prompt & prompt_of(const server_prompt & entry) {
-    return entry;
+    return entry; // NOLINT(bugprone-return-const-ref-from-parameter): the server owns it
 }
 
 // The server makes this a friend, so it may name the server's private members.

@@ -22,7 +22,7 @@ def python_with(package, name, *settings, env=None):
 
 @pytest.fixture(scope="module")
 def older_tree():
-    return patched_tree("0.3.33")
+    return patched_tree("0.3.36")
 
 
 @pytest.fixture(scope="module")
@@ -71,11 +71,12 @@ def test_the_older_tree_passes_verify(older_tree, smollm, tiny_model):
     assert ("up to date" in checked, "pass the compiler's syntax check" in checked) == (True, True)
 
 
-def test_with_the_option_off_no_hooked_file_needs_anything_of_ours(older_tree):
-    folder = WORK / "older-off"
+@pytest.mark.parametrize("release", ["0.3.33", PINNED])
+def test_with_the_option_off_no_hooked_file_needs_anything_of_ours(release):
+    tree, folder = patched_tree(release), WORK / release / "off"
     options = ["-DGGML_PAGED=OFF", "-DLLAMA_OPENSSL=OFF", "-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON"]
-    run("cmake", "-S", older_tree, "-B", folder, "-G", "Ninja", *options)
-    files = compilations(older_tree, folder)
+    run("cmake", "-S", tree, "-B", folder, "-G", "Ninja", *options)
+    files = compilations(tree, folder)
     assert {"tools/server/server-context.cpp", "src/llama-graph.cpp"} < {one.name for one in files}
     for one in files:
         run("sh", "-c", f"{one.command} -O0", cwd=one.directory)

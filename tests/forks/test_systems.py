@@ -114,8 +114,10 @@ def test_on_windows_the_c_api_passes_its_tests(windows_programs):
 def test_our_files_and_the_hooked_ones_compile_for_macos(processor, kernel):
     folder, tree = WORK / PINNED / f"macos-{processor}", patched_tree(PINNED)
     zig = f"exec '{sys.executable}' -m ziglang"
+    # Unlike plain Clang, Zig turns off 512-bit vectors unless it is asked for them.
+    target = f"-target {processor}-macos" + (" -mevex512" if processor == "x86_64" else "")
     compilers = [
-        f"-DCMAKE_{language}_COMPILER={script(folder / name, f'{zig} {name} -target {processor}-macos')}"
+        f"-DCMAKE_{language}_COMPILER={script(folder / name, f'{zig} {name} {target}')}"
         for language, name in (("C", "cc"), ("CXX", "c++"))
     ]
     options = ["-DCMAKE_SYSTEM_NAME=Darwin", f"-DCMAKE_SYSTEM_PROCESSOR={processor}", "-DCMAKE_INSTALL_NAME_TOOL=true"]

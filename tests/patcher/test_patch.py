@@ -166,7 +166,7 @@ def test_every_missing_place_is_named_with_its_file_and_nothing_changes(tree, fl
     edit(tree / "src/llama-graph.cpp", "::build_attn_mha", "::renamed")
     (tree / "src/llama-kv-cache.h").unlink()
     assert_refused(
-        tree, r"'attention' in src/llama-graph\.cpp.*'cache access': src/llama-kv-cache\.h is missing", *flags
+        tree, r"'cache access': src/llama-kv-cache\.h is missing.*'attention' in src/llama-graph\.cpp", *flags
     )
 
 

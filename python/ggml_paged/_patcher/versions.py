@@ -12,7 +12,7 @@ def _at_call(name: str, caller: str, call: str, sequence: str) -> Hook:
         f"{name}, in {caller}",
         _CELLS_FILE,
         f"        if (paged) paged_index.{action}(*paged, {sequence}, pos[i], i);",
-        within=(CELLS, function(caller)),
+        within=(CELLS, function(caller, "i")),
         after=(before(rf"{call}\s*\("),),
     )
 

@@ -1,6 +1,13 @@
 // Stands in for the compiler's header, so that the x86 kernels run on any CPU through SIMDe.
 #pragma once
 
+// SIMDe 0.7 would call the compiler's vector builtins even on its unions.
+#ifdef SIMDE_NO_VECTOR
+#include <simde/hedley.h>
+#undef HEDLEY_HAS_BUILTIN
+#define HEDLEY_HAS_BUILTIN(name) 0
+#endif
+
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
