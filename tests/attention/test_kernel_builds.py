@@ -83,4 +83,4 @@ def test_the_x86_kernels_compile_where_vectors_have_no_operators(tmp_path, isa):
     flags = [f"-I{ROOT}", f"-I{ROOT}/tests/attention/simde", "-DSIMDE_NO_NATIVE", "-DSIMDE_NO_VECTOR"]
     flags += ["-DGGML_PAGED_GNU=0", f"-DGGML_PAGED_ISA={isa}", f'-DGGML_PAGED_SIMD_HEADER="cpp/simd/int8/{isa}.h"']
     sources = [ROOT / source for source in (*PER_ISA_SOURCES, "cpp/matmul/cpu/kernel.cpp")]
-    run("c++", "-std=c++17", "-fsyntax-only", *flags, *sources)
+    run("c++", "-std=c++17", "-fsyntax-only", "-fsigned-char", *flags, *sources)

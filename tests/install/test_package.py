@@ -103,13 +103,17 @@ def test_a_patched_tree_configures_without_python_and_its_libraries_take_in_all_
 
     def linked(folder, target):
         command = (tmp_path / folder / "CMakeFiles" / f"{target}.dir" / "link.txt").read_text()
-        return set(re.findall(r"(?<=/)cpp/\S+\.cpp(?=\.o)", command))
+        names = set(re.findall(r"(?<=/)cpp/\S+\.cpp(?=\.o)", command))
+        unity = {name for name in names if "/unity-" in name}
+        included = "".join((tmp_path / "ggml-paged" / name).read_text() for name in unity)
+        return (names - unity) | set(re.findall(r'#include "(.+)"', included))
 
     in_common, in_server = linked("common", "llama-common"), linked("tools/server", "server-context")
     assert in_common == {"cpp/server/flags.cpp"}
     assert in_server == {f"cpp/server/{name}.cpp" for name in ("request_fields", "setup", "tasks")}
     ours = {path.relative_to(ROOT).as_posix() for path in (ROOT / "cpp").rglob("*.cpp")} - in_common - in_server
-    assert linked("src", "llama") == {name for name in ours if not name.startswith(("cpp/bench/", "cpp/engine/"))}
+    unused = ("cpp/bench/", "cpp/engine/", "cpp/common/windows/")
+    assert linked("src", "llama") == {name for name in ours if not name.startswith(unused)}
 
 
 @pytest.mark.parametrize("library", ["libggml-paged.so", "libggml-paged-engine.so", "libggml-paged.a"])
