@@ -1,2 +1,2 @@
-# The tests compile llama.cpp without optimisation, which halves a build's time. The projects that compute include this.
+# The tests compile llama.cpp without optimisation, to save time. The projects that compute include this.
 add_compile_options(-O2)

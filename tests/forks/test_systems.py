@@ -26,7 +26,7 @@ import ggml_paged
 from ggml_paged._patcher.hooks import HOOKS
 from ggml_paged._server import local_server
 from serving import assert_stocks, cached, complete, prompts
-from support import CPU_FLAGS, ROOT, names_of_c_tests, run
+from support import CPU_FLAGS, ROOT, TAKES_ALL_MATMULS, names_of_c_tests, run
 
 MINGW = "x86_64-w64-mingw32"
 
@@ -56,13 +56,15 @@ def windows_programs():
     return folder
 
 
-def under_wine(program):
-    settings = f"WINEPREFIX='{WORK / 'wine'}' WINEDEBUG=-all LC_ALL=C.UTF-8"
-    return script(program.with_suffix(".sh"), f"exec env {settings} wine '{program}'")
+@pytest.fixture(scope="module")
+def under_wine(tmp_path_factory):
+    """Wine's folder links to the root of the file system. Inside the checkout, building the sdist would follow that."""
+    settings = f"WINEPREFIX='{tmp_path_factory.mktemp('wine')}' WINEDEBUG=-all LC_ALL=C.UTF-8"
+    return lambda program: script(program.with_suffix(".sh"), f"exec env {settings} wine '{program}'")
 
 
 @pytest.fixture(scope="module")
-def windows_server(windows_programs):
+def windows_server(windows_programs, under_wine):
     return under_wine(windows_programs / "llama-server.exe")
 
 
@@ -101,7 +103,7 @@ def test_on_windows_a_store_that_others_can_write_to_is_refused(windows_server, 
 
 
 @on_x86
-def test_on_windows_the_c_api_passes_its_tests(windows_programs):
+def test_on_windows_the_c_api_passes_its_tests(windows_programs, under_wine):
     program, tree = windows_programs / "test-api.exe", patched_tree(PINNED)
     libraries = [*windows_programs.glob("*llama.dll"), *windows_programs.glob("*ggml*.dll")]
     includes = [f"-I{ROOT}", f"-I{tree}/ggml/include"]
@@ -141,7 +143,5 @@ def test_a_portable_build_picks_the_best_kernels_when_it_runs(wide_model):
     folder = build_server(PINNED, "portable", *UNOPTIMISED, OURS_OPTIMISED, *portable)
     report = verify(folder / "llama-server", wide_model("dense", "Q8_0"))
     assert f"{ggml_paged.kernels()[0]} kernel" in report
-    if "avx512_vnni" in CPU_FLAGS and "amx_int8" not in CPU_FLAGS:
-        assert "avx512-vnni matmul for q8_0" in report
-    elif "avx2" in CPU_FLAGS and "amx_int8" not in CPU_FLAGS:
-        assert " matmul for q8_0" in report
+    if TAKES_ALL_MATMULS:
+        assert f"{'avx512-vnni' if 'avx512_vnni' in CPU_FLAGS else ''} matmul for q8_0" in report
