@@ -83,6 +83,7 @@ set(sources
     scheduler/scheduler.cpp
     scheduler/sequences.cpp
     scheduler/snapshot_points.cpp
+    scheduler/token_budget.cpp
     simd/int8/isa.cpp
     simd/isa.cpp)
 ggml_paged_resolve_sources(sources core)

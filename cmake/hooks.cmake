@@ -2,6 +2,8 @@
 # compiled into llama.cpp's own targets.
 
 set(sources
+    llama/adapters/adapter_input.cpp
+    llama/adapters/sequence_adapters.cpp
     llama/api.cpp
     llama/attach.cpp
     llama/exact/exact_graphs.cpp
@@ -26,6 +28,7 @@ set(sources
     llama/options.cpp
     llama/paged_context.cpp
     matmul/invariance.cpp
+    matmul/lora.cpp
     matmul/strategy.cpp
     server/dispatcher.cpp
     server/memory/indexed_memory.cpp

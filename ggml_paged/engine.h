@@ -53,6 +53,10 @@ struct ggml_paged_engine_params {
     // The most host memory for snapshots of sliding-window and recurrent state. The default, -1, is room for three
     // snapshots for each of max_sequences, but at most an eighth of the available memory.
     int64_t snapshot_bytes;
+
+    // As in ggml_paged_scheduler_params, but the default is GGML_PAGED_TARGET_TBT_AUTO, which here holds only while a
+    // request with `stream` decodes.
+    double target_tbt;
 };
 
 struct ggml_paged_engine_request {

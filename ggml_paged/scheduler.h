@@ -16,6 +16,8 @@ extern "C" {
 
 struct ggml_paged_scheduler;
 
+enum { GGML_PAGED_TARGET_TBT_AUTO = -1 };
+
 struct ggml_paged_scheduler_params {
     size_t size;
     int32_t batch_tokens;  // the token budget of one step; default 512
@@ -23,6 +25,11 @@ struct ggml_paged_scheduler_params {
     float watermark;       // the share of the pool that admission leaves for running requests to grow; default 0.01
     int32_t ageing_steps;  // waiting for this many steps makes up for one level of priority; default 256
     bool prefix_cache;     // default true: equal prefixes are shared, and a preempted request reuses its blocks
+
+    // The target for the time between tokens (TBT), in seconds. While requests decode, a step then has only as much
+    // prefill as the times of the latest steps allow. GGML_PAGED_TARGET_TBT_AUTO derives the target from those times
+    // too. The default, 0, sets no target, so that the steps are the same in every run.
+    double target_tbt;
 };
 
 struct ggml_paged_request {
@@ -121,9 +128,9 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_scheduler_set_draft(struct ggml
 GGML_PAGED_API enum ggml_paged_status ggml_paged_scheduler_stop_after(struct ggml_paged_scheduler * scheduler,
                                                                       int64_t id, int32_t tokens);
 
-// Opens a step, in which the running request that ranks first always advances. `*chunks` is 0 if no request is left,
-// and then no step is open. The blocks that the chunks need are free: the call evicts cached blocks to free them, and
-// if that is not enough it preempts the requests that rank last.
+// Opens a step, which takes the decoding requests first and then prompts. Its chunks are in order of rank. `*chunks` is
+// 0 if no request is left, and then no step is open. The blocks that the chunks need are free: the call evicts cached
+// blocks to free them, and if that is not enough it preempts the requests that rank last.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_scheduler_next_step(struct ggml_paged_scheduler * scheduler,
                                                                      int32_t * chunks);
 

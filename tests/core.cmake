@@ -7,6 +7,9 @@ target_link_libraries(ggml-paged-test-api PRIVATE ggml-paged m)
 add_executable(ggml-paged-test-pool ${here}/cache/test_pool.cpp)
 target_link_libraries(ggml-paged-test-pool PRIVATE ggml-paged)
 
+add_executable(ggml-paged-test-budget ${here}/scheduler/test_token_budget.cpp)
+target_link_libraries(ggml-paged-test-budget PRIVATE ggml-paged)
+
 add_executable(ggml-paged-test-threads ${here}/c/test_threads.cpp)
 target_link_libraries(ggml-paged-test-threads PRIVATE ggml-paged Threads::Threads)
 

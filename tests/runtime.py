@@ -25,11 +25,13 @@ class Runtime:
         self.scheduler = Scheduler(self.cache, **options)
         self.submit = self.scheduler.submit
         self.results = {}
+        self.sampled = set()  # These requests got a token in the latest step.
 
     def step(self):
         chunks = self.scheduler.next_step()
         for chunk in chunks:
             self.compute(chunk)
+        self.sampled = {chunk.request for chunk in chunks if chunk.samples}
         if chunks:
             sampled = [token for chunk in chunks if chunk.samples for token in self._sample(chunk)]
             self.results |= {result.request: result for result in self.scheduler.commit(sampled)}

@@ -249,6 +249,36 @@ def write_tiny_lora(path, seed, architecture="llama", layer=0, invocation=None):
     return _write(writer, path)
 
 
+def write_full_lora(path, model, seed, rank=4, dtype="F16", only=""):
+    """Writes an adapter for each of a model's matrices whose name starts with `only`, experts included.
+
+    Stock aborts on an adapter for embeddings that also give the logits, so those are left out unless they are named.
+    """
+    reader = gguf.GGUFReader(model)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", rank / 2)
+    random, dtype = np.random.default_rng(seed), gguf.GGMLQuantizationType[dtype]
+    is_tied = all(tensor.name != "output.weight" for tensor in reader.tensors)
+    for tensor in reader.tensors:
+        if len(tensor.shape) not in (2, 3) or not (tensor.name.startswith(only) and tensor.name.endswith(".weight")):
+            continue
+        if is_tied and tensor.name == "token_embd.weight" and not only:
+            continue
+        *experts, rows, width = map(int, reversed(tensor.shape))
+        shapes = {"a": (*experts, rank, width), "b": (*experts, rows, rank)}
+        if tensor.name.endswith("token_embd.weight"):
+            shapes = {"a": (rows, rank), "b": (width, rank)}
+        size = float(np.std(gguf.quants.dequantize(tensor.data, tensor.tensor_type)))
+        for part, shape in shapes.items():
+            values = random.standard_normal(shape, dtype=np.float32) * (size if part == "a" else rank**-0.5)
+            fits = shape[-1] % gguf.GGML_QUANT_SIZES[dtype][0] == 0
+            stored = dtype if fits else gguf.GGMLQuantizationType.F32
+            writer.add_tensor(f"{tensor.name}.lora_{part}", gguf.quants.quantize(values, stored), raw_dtype=stored)
+    return _write(writer, path)
+
+
 def _write(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

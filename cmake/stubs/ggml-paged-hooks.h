@@ -40,6 +40,8 @@ constexpr auto attach = [](auto &) { return nullptr; };
 constexpr auto kv_buffer_type = [](ggml_backend_buffer_type * stock) { return stock; };
 constexpr auto keep_unshifted_keys = [](auto &&...) { return std::shared_ptr<void>(); };
 constexpr auto build_attention = [](auto &, const Attention &) -> ggml_tensor * { return nullptr; };
+constexpr auto add_adapters = [](auto &, auto, auto, auto, ggml_tensor * result) { return result; };
+constexpr auto adapt_embeddings = [](auto &, auto, ggml_tensor * rows) { return rows; };
 
 template <typename SlotInfo>
 SlotInfo slot_info(bool) {

@@ -21,7 +21,7 @@ public:
     void start_batch() {}
     void before_prompt(const server_slot &) {}
     bool takes(server_task &, bool) { return false; }
-    void before_text(server_slot &, bool &) {}
+    void on_token(server_slot &, bool &) {}
     void report(server_task_result_metrics &) {}
 };
 

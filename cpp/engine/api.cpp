@@ -25,6 +25,7 @@ void ggml_paged_engine_defaults(ggml_paged_engine_params * params, size_t size) 
     defaults.batch_tokens = -1;
     defaults.gpu_layers = -1;
     defaults.snapshot_bytes = -1;
+    defaults.target_tbt = GGML_PAGED_TARGET_TBT_AUTO;
     ggml_paged_swap_params swap;
     ggml_paged_swap_defaults(&swap, sizeof(swap));
     defaults.store_bytes = swap.store_bytes;

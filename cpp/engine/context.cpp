@@ -189,15 +189,28 @@ void Context::set_up_swap(const ggml_paged_engine_params & params) {
     tables_->prefixes().set_swap(swap);
 }
 
-void Context::start_batch(const Adapter & adapter) {
-    if (adapter.key() != adapter_.key()) {
-        llama_adapter_lora * weights = adapter.lora != nullptr ? adapter.lora->weights.get() : nullptr;
-        float scale = adapter.scale;
-        if (llama_set_adapters_lora(context_.get(), &weights, weights != nullptr ? 1 : 0, &scale) != 0) {
-            fail(GGML_PAGED_INTERNAL, "llama.cpp refused the adapter");
-        }
-        adapter_ = adapter;
+void Context::set_for_context(const Adapter & adapter) {
+    llama_adapter_lora * weights = adapter.lora != nullptr ? adapter.lora->weights.get() : nullptr;
+    float scale = adapter.scale;
+    if (llama_set_adapters_lora(context_.get(), &weights, weights != nullptr ? 1 : 0, &scale) != 0) {
+        fail(GGML_PAGED_INTERNAL, "llama.cpp refused the adapter");
     }
+}
+
+bool Context::try_set_adapter(int32_t sequence, const Adapter & adapter) {
+    std::vector<ScaledAdapter> adapters;
+    if (adapter.lora != nullptr) {
+        adapters.push_back({adapter.lora->weights.get(), adapter.scale});
+        // llama.cpp makes room for a newly loaded adapter when the context's adapters change.
+        if (reserved_for_.insert(adapter.lora).second) {
+            set_for_context(adapter);
+        }
+    }
+    return try_set_sequence_adapters(*context_, sequence, std::move(adapters));
+}
+
+void Context::start_batch(const Adapter & adapter) {
+    set_for_context(adapter);
     llama_batch_ext_clear(batch_.get());
     rows_ = 0;
 }

@@ -7,6 +7,7 @@
 #include "ggml_paged/engine.h"
 
 #include <algorithm>
+#include <set>
 
 namespace ggml_paged {
 
@@ -20,6 +21,9 @@ public:
         return std::min(batch_tokens_, static_cast<int32_t>(llama_n_batch(context_.get())));
     }
     int32_t sequence_tokens() const { return static_cast<int32_t>(llama_n_ctx_seq(context_.get())); }
+
+    // Gives the sequence an adapter of its own. Returns false if the adapter can only be set for a whole batch.
+    bool try_set_adapter(int32_t sequence, const Adapter & adapter);
 
     // Starts an empty batch, all of whose tokens will run under this adapter.
     void start_batch(const Adapter & adapter);
@@ -50,6 +54,7 @@ public:
 private:
     void set_up_snapshots(const ggml_paged_engine_params & params);
     void set_up_swap(const ggml_paged_engine_params & params);
+    void set_for_context(const Adapter & adapter);
 
     std::string size_warning_;
     bool has_warned_ = false;
@@ -61,7 +66,7 @@ private:
     std::shared_ptr<Tables> tables_;
     BlockTables * stock_tables_ = nullptr; // Points to `tables_` if the context has no pool to schedule by.
     const KvBlocks * kv_blocks_ = nullptr;
-    Adapter adapter_;
+    std::set<const Lora *> reserved_for_; // The graph has room for the nodes of these adapters.
     bool shares_prefixes_ = false;
     std::string description_;
 };

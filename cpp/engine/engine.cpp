@@ -19,6 +19,7 @@ ggml_paged_scheduler_params scheduler_params(const ggml_paged_engine_params & en
     params.batch_tokens = context.batch_tokens();
     params.max_sequences = engine.max_sequences;
     params.prefix_cache = engine.prefix_cache;
+    params.target_tbt = engine.target_tbt;
     return params;
 }
 
@@ -57,7 +58,7 @@ std::array<LengthLimit, 3> length_limits(const Model & model, const Context & co
 
 Engine::Engine(const ggml_paged_engine_params & params)
     : model_(params.model_path, params.gpu_layers), context_(model_, params),
-      scheduler_(context_.tables(), scheduler_params(params, context_)) {}
+      scheduler_(context_.tables(), scheduler_params(params, context_)), paces_all_(params.target_tbt > 0) {}
 
 ggml_paged_engine_info Engine::info() const {
     ggml_paged_engine_info info{};
@@ -113,7 +114,7 @@ int64_t Engine::submit(const ggml_paged_engine_request & request) {
     queued.share = request.share < 0 ? !request.keep_logits : request.share > 0;
     queued.keep = request.keep;
     queued.parent = request.parent;
-    const int64_t id = scheduler_.submit(queued);
+    const int64_t id = scheduler_.submit(queued, paces_all_ || request.stream);
     try {
         generations_.emplace(id, std::move(generation));
     } catch (...) {
@@ -174,10 +175,15 @@ void Engine::step() {
     }
 }
 
-// llama.cpp applies an adapter to a whole batch, so a step has a batch for each adapter. Within a batch the chunks go
-// in order of sequence id, because a cache that is not unified computes only neighbouring sequences together.
+// A step is one batch, and one more for each adapter that can only be set for a whole batch. Within a batch the chunks
+// go in order of sequence id, because a cache that is not unified computes only neighbouring sequences together.
 void Engine::compute(const Scheduler::Step & step) {
-    const auto adapter_of = [&](size_t i) { return generations_.at(step[i].request).adapter().key(); };
+    batch_adapters_.clear();
+    for (const ggml_paged_chunk & chunk : step) {
+        const Adapter & adapter = generations_.at(chunk.request).adapter();
+        batch_adapters_.push_back(context_.try_set_adapter(chunk.sequence, adapter) ? Adapter() : adapter);
+    }
+    const auto adapter_of = [&](size_t i) { return batch_adapters_[i].key(); };
     order_.resize(step.size());
     std::iota(order_.begin(), order_.end(), 0);
     std::sort(order_.begin(), order_.end(), [&](size_t a, size_t b) {
@@ -192,13 +198,13 @@ void Engine::compute(const Scheduler::Step & step) {
     }
 }
 
-// Computes the chunks order_[first] to order_[last - 1], which have the same adapter, and appends their logits to
+// Computes the chunks order_[first] to order_[last - 1], which make one batch, and appends their logits to
 // `logits_`.
 void Engine::compute_batch(const Scheduler::Step & step, size_t first, size_t last) {
     const auto outputs_of = [&](const ggml_paged_chunk & chunk) {
         return generations_.at(chunk.request).keeps_logits() ? chunk.length : chunk.samples ? 1 + chunk.drafts : 0;
     };
-    context_.start_batch(generations_.at(step[order_[first]].request).adapter());
+    context_.start_batch(batch_adapters_[order_[first]]);
     for (size_t i = first; i < last; ++i) {
         context_.add(step[order_[i]], outputs_of(step[order_[i]]));
     }

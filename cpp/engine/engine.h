@@ -41,12 +41,14 @@ private:
     Model model_;
     Context context_;
     Scheduler scheduler_;
+    bool paces_all_; // True if the target for the time between tokens also holds for requests that do not stream.
     std::unordered_map<int64_t, Generation> generations_;
     std::deque<TokenReport> reports_;
     TokenReport taken_report_{};
 
     // The remaining members describe the latest step.
-    std::vector<size_t> order_;                   // the chunks' indices, sorted by adapter and sequence
+    std::vector<Adapter> batch_adapters_;         // [chunk]: the adapter that is set for the chunk's whole batch
+    std::vector<size_t> order_;                   // the chunks' indices, sorted by that adapter and by sequence
     std::vector<size_t> first_logits_;            // [chunk]: the index in `logits_` of the chunk's first token
     std::vector<const float *> logits_;           // [token]; null for a token without logits
     std::deque<std::vector<float>> saved_logits_; // Copies of the logits that a later batch would overwrite.

@@ -3,6 +3,7 @@
 
 #include "cpp/cache/tables.h"
 #include "cpp/common/export.h"
+#include "cpp/llama/adapters/sequence_adapters.h"
 #include "cpp/llama/memory/kv_blocks.h"
 #include "ggml_paged/llama.h"
 
@@ -50,6 +51,7 @@ public:
     bool keeps_stock_attention() const { return keeps_stock_attention_; }
 
     MatmulDispatch & matmul() { return *matmul_; }
+    SequenceAdapters & adapters() { return adapters_; }
 
     bool is_exact() const { return exact_graphs_ != nullptr; }
     ExactGraphs & exact_graphs() { return *exact_graphs_; }
@@ -82,6 +84,7 @@ private:
     bool keeps_stock_attention_ = false;
     std::shared_ptr<MatmulDispatch> matmul_;
     std::shared_ptr<ExactGraphs> exact_graphs_;
+    SequenceAdapters adapters_;
 
     struct Layer {
         bool paged;

@@ -1,8 +1,7 @@
 #include "cpp/matmul/strategy.h"
 
 #include "cpp/common/arithmetic.h"
-#include "cpp/matmul/float_matmul.h"
-#include "cpp/simd/cache_line.h"
+#include "cpp/matmul/float_tensors.h"
 
 #include <algorithm>
 #include <cstring>
@@ -58,26 +57,14 @@ void for_each_matrix(const ggml_tensor & node, const Visit & visit) {
     }
 }
 
-FloatMatmul::Type float_type_of(const ggml_tensor & weights) {
-    switch (weights.type) {
-        case GGML_TYPE_F16: return FloatMatmul::Type::f16;
-        case GGML_TYPE_BF16: return FloatMatmul::Type::bf16;
-        default: return FloatMatmul::Type::f32;
-    }
-}
-
 // GGML_PAGED_KERNEL chooses only the attention kernel. The matmul always uses the fastest instruction set.
 void run_our_kernel(const Thread * thread, const ggml_tensor * node, void *) {
-    // Each thread's columns begin at a multiple of a cache line in the result's rows.
-    const auto first_column = [&](int64_t index) {
-        return std::min(node->ne[0], ceil_div<int64_t>(node->ne[0], line_floats) * index / thread->count * line_floats);
-    };
     FloatMatmul matmul{};
     matmul.weight_stride = node->src[0]->nb[1];
     matmul.weight_type = float_type_of(*node->src[0]);
     matmul.dim = static_cast<int32_t>(node->src[0]->ne[0]);
-    matmul.first = first_column(thread->index);
-    matmul.last = first_column(thread->index + 1);
+    matmul.first = first_column_of(*node, thread->index, thread->count);
+    matmul.last = first_column_of(*node, thread->index + 1, thread->count);
     matmul.x_stride = node->src[1]->nb[1] / sizeof(float);
     matmul.rows = node->ne[1];
     matmul.result_stride = node->nb[1] / sizeof(float);
@@ -165,7 +152,7 @@ std::vector<MatmulStrategy> strategies_for(const ggml_tensor & node) {
         !ggml_backend_buffer_is_host(buffer_of(weights))) { // ggml repacked the weights.
         return {MatmulStrategy::stock, MatmulStrategy::in_fours, MatmulStrategy::by_rows};
     }
-    if (weights.type != GGML_TYPE_F32 && weights.type != GGML_TYPE_F16 && weights.type != GGML_TYPE_BF16) {
+    if (!is_float(weights)) {
         return {MatmulStrategy::stock, MatmulStrategy::by_rows};
     }
     return {node.src[1]->type == GGML_TYPE_F32 ? MatmulStrategy::our_kernel : MatmulStrategy::by_rows};

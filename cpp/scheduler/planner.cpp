@@ -1,8 +1,10 @@
 #include "cpp/scheduler/planner.h"
 
 #include "cpp/common/arguments.h"
+#include "cpp/common/arithmetic.h"
 
 #include <algorithm>
+#include <tuple>
 
 namespace ggml_paged {
 namespace {
@@ -15,7 +17,8 @@ constexpr int32_t max_skipped = 32;
 } // namespace
 
 Planner::Planner(KvManager & kv, int32_t blocks, int32_t block_size, const ggml_paged_scheduler_params & params)
-    : kv_(kv), block_size_(block_size), batch_tokens_(params.batch_tokens), ageing_steps_(params.ageing_steps) {
+    : kv_(kv), block_size_(block_size), batch_tokens_(params.batch_tokens), ageing_steps_(params.ageing_steps),
+      budget_(params.batch_tokens, params.target_tbt) {
     require_at_least(params.batch_tokens, 1, "batch_tokens");
     require_at_least(params.ageing_steps, 1, "ageing_steps");
     require_range(params.max_sequences, 1, max_running, "max_sequences");
@@ -24,7 +27,8 @@ Planner::Planner(KvManager & kv, int32_t blocks, int32_t block_size, const ggml_
     }
     watermark_blocks_ = static_cast<int32_t>(params.watermark * static_cast<float>(blocks));
     grants_.reserve(params.max_sequences);
-    prefilling_.reserve(params.max_sequences);
+    prompts_.reserve(params.max_sequences);
+    overtakers_.reserve(params.max_sequences + max_skipped);
 }
 
 Request & Planner::add(Request request) {
@@ -43,93 +47,200 @@ const std::vector<Planner::Grant> & Planner::plan() {
     if (grants_.empty() && !waiting_.empty()) {
         plan_once();
     }
+    const auto by_rank = [](const Grant & a, const Grant & b) { return a.request->rank < b.request->rank; };
+    if (!std::is_sorted(grants_.begin(), grants_.end(), by_rank)) {
+        std::sort(grants_.begin(), grants_.end(), by_rank);
+    }
     return grants_;
 }
 
 void Planner::plan_once() {
     begin_step();
     try_or_skip([&] { preempt_for_priority(); });
-
-    const int64_t earlier_preemptions = preemptions_;
-    continue_running();
-    const bool ran_out_of_blocks = preemptions_ > earlier_preemptions;
-    if (!ran_out_of_blocks) {
-        try_admit_waiting();
-    }
+    continue_decoding();
+    continue_prompts();
 }
 
 void Planner::begin_step() {
     grants_.clear();
-    prefilling_.clear();
+    prompts_.clear();
+    next_prompt_ = 0;
+    last_examined_ = {INT64_MIN, INT64_MIN};
+    admits_ = true;
+    skipped_ = 0;
+    is_prefilling_ = false;
     tokens_left_ = batch_tokens_;
     promised_blocks_ = 0;
     reserved_blocks_ = 0;
+    for (auto & [rank, request] : running_) {
+        request.has_grant = false;
+        list_if_prompt(request);
+    }
+}
+
+void Planner::list_if_prompt(Request & request) {
+    if (!request.is_decoding()) {
+        prompts_.push_back(&request);
+        reserved_blocks_ += kv_.blocks_for(request, request.uncomputed());
+    }
 }
 
 void Planner::preempt_for_priority() {
     while (first_waiting_should_preempt()) {
         evict_or_preempt();
+        begin_step();
     }
 }
 
-// A waiting request preempts a running request only if it has a higher priority, ranks ahead, and cannot be admitted
-// otherwise. Among equal priorities, the request that has started goes on.
+// A waiting request preempts a running request only if it ranks ahead, cannot be admitted otherwise, and has a higher
+// priority. Among equal priorities the request that has started goes on, unless the waiting one has been overtaken by
+// all that run.
 bool Planner::first_waiting_should_preempt() const {
     if (waiting_.empty() || running_.empty()) {
         return false;
     }
     const Request & first = waiting_.begin()->second;
     const Request & last = running_.rbegin()->second;
-    return first.priority > last.priority && first.rank < last.rank && !can_admit(kv_.find_start(first));
+    const bool is_overtaken = first.priority == last.priority && first.rank < running_.begin()->first;
+    const bool outranks = first.priority > last.priority && first.rank < last.rank;
+    return (outranks || is_overtaken) && !can_admit(kv_.find_start(first));
 }
 
-// Grants each running request its next chunk, in order of rank. If a chunk does not fit, requests are preempted from
-// the back of the queue until it does.
-void Planner::continue_running() {
+// Grants each decoding request its next token, in order of rank, and then limits what is left for the prompts.
+void Planner::continue_decoding() {
+    bool is_paced = false;
     for (auto entry = running_.begin(); entry != running_.end() && tokens_left_ > 0; ++entry) {
         Request & request = entry->second;
-        while (!next_chunk_fits(request)) {
-            evict_or_preempt();
+        if (request.is_decoding()) {
+            grant_or_preempt(request);
             if (!request.is_running()) { // The request ranked last, and was itself preempted.
-                return;
+                break;
             }
+            is_paced |= request.is_paced;
         }
-        grant(request);
+    }
+    if (is_paced) {
+        const int32_t decode_tokens = batch_tokens_ - tokens_left_;
+        tokens_left_ = budget_.beside(decode_tokens) - decode_tokens;
     }
 }
 
-// If host memory runs out during admission, the step goes ahead with the requests that it has, which will free memory
-// as they finish.
-void Planner::try_admit_waiting() {
-    try {
-        admit_waiting();
-    } catch (const std::bad_alloc &) {
-        if (grants_.empty()) {
-            throw;
-        }
-    }
-}
-
-// Admits waiting requests in order of rank, and stops at the first that does not fit. This may evict kept KV, but any
-// preemption has already been done by preempt_for_priority.
-void Planner::admit_waiting() {
-    int32_t skipped = 0;
-    auto entry = waiting_.begin();
-    while (entry != waiting_.end() && tokens_left_ > 0 && skipped < max_skipped) {
-        Request & request = entry->second;
-        const Start start = kv_.find_start(request);
-        if (start.waits || should_wait_for_prefix(request, start)) {
-            ++skipped;
-            ++entry;
-        } else if (can_admit(start)) {
-            ++entry; // Admission takes the request out of this queue.
-            if (!admit(request, start)) {
-                return;
-            }
-        } else if (!kv_.evict_kept_request()) {
+void Planner::continue_prompts() {
+    while (tokens_left_ > 0) {
+        Request * request = next_prompt();
+        if (request == nullptr) {
             return;
         }
+        if (request->can_split && request->uncomputed() > tokens_left_) {
+            let_others_overtake(*request);
+        }
+        grant_or_preempt(*request);
     }
+}
+
+// Returns the prompt that ranks first among those without a grant, or null. A waiting prompt is admitted for that.
+Request * Planner::next_prompt() {
+    const auto is_settled = [](const Request * request) { return request->has_grant || !request->is_running(); };
+    while (next_prompt_ < prompts_.size() && is_settled(prompts_[next_prompt_])) {
+        ++next_prompt_;
+    }
+    Request * running = next_prompt_ < prompts_.size() ? prompts_[next_prompt_] : nullptr;
+    while (admits_) {
+        const auto entry = waiting_.upper_bound(last_examined_);
+        if (entry == waiting_.end() || (running != nullptr && running->rank < entry->first)) {
+            break;
+        }
+        last_examined_ = entry->first;
+        if (Request & waiting = entry->second; try_admit(waiting)) {
+            return &waiting;
+        }
+    }
+    return running;
+}
+
+// `leader` is the prompt whose turn it is, and would take all of the budget that is left. It keeps a quarter, so that
+// it finishes however many others arrive. They rank behind it, so they never preempt it.
+void Planner::let_others_overtake(const Request & leader) {
+    const int32_t kept_tokens = ceil_div(tokens_left_, 4);
+    tokens_left_ -= kept_tokens;
+    overtakers_.clear();
+    try_or_skip([&] { find_overtakers(leader); });
+    const auto order = [](const Overtaker & o) {
+        return std::tuple(-o.request->priority, o.uncomputed, o.request->rank);
+    };
+    std::sort(overtakers_.begin(), overtakers_.end(),
+              [&](const Overtaker & a, const Overtaker & b) { return order(a) < order(b); });
+    for (const Overtaker & overtaker : overtakers_) {
+        if (tokens_left_ > 0 && (overtaker.request->is_running() || (admits_ && try_admit(*overtaker.request)))) {
+            grant_or_preempt(*overtaker.request);
+        }
+    }
+    tokens_left_ = std::max(tokens_left_, 0) + kept_tokens;
+}
+
+// A prompt overtakes if it has a higher priority, or the same priority and at most half as much left to compute.
+void Planner::find_overtakers(const Request & leader) {
+    const auto consider = [&](Request & request, int32_t uncomputed) {
+        const bool is_shorter = request.priority == leader.priority && uncomputed <= leader.uncomputed() / 2;
+        if (request.can_split && (is_shorter || request.priority > leader.priority)) {
+            overtakers_.push_back({&request, uncomputed});
+        }
+    };
+    for (Request * request : prompts_) {
+        if (request->is_running() && !request->has_grant && leader.rank < request->rank) {
+            consider(*request, request->uncomputed());
+        }
+    }
+    auto entry = waiting_.upper_bound(leader.rank);
+    for (int32_t seen = 0; admits_ && entry != waiting_.end() && seen < max_skipped; ++entry, ++seen) {
+        const Start start = kv_.find_start(entry->second);
+        consider(entry->second, entry->second.length() - start.tokens);
+        if (!start.has_sequence) { // At most a kept request's sequence could be had.
+            break;
+        }
+    }
+}
+
+// If host memory runs out during admission, the step goes ahead with the running requests, which will free memory as
+// they finish.
+bool Planner::try_admit(Request & request) {
+    try {
+        return admit_if_it_fits(request);
+    } catch (const std::bad_alloc &) {
+        if (running_.empty()) {
+            throw;
+        }
+        admits_ = false;
+        return false;
+    }
+}
+
+// The first request that does not fit ends the step's admissions, so that smaller requests cannot starve it. This may
+// evict kept KV, but any preemption has already been done by preempt_for_priority.
+bool Planner::admit_if_it_fits(Request & request) {
+    Start start;
+    do {
+        start = kv_.find_start(request);
+        if (start.waits || should_wait_for_prefix(request, start)) {
+            admits_ = ++skipped_ < max_skipped;
+            return false;
+        }
+    } while (!can_admit(start) && kv_.evict_kept_request());
+    if (!can_admit(start)) {
+        admits_ = false;
+        return false;
+    }
+    kv_.start(request, start);
+    move(request, Request::State::running);
+
+    // If a block could not be swapped in, the blocks after it must be recomputed too, which can_admit did not count.
+    if (!next_chunk_fits(request)) {
+        requeue(request);
+        admits_ = false;
+        return false;
+    }
+    list_if_prompt(request);
+    return true;
 }
 
 // Returns how many tokens, in whole blocks, a waiting request could reuse once a running request has computed them.
@@ -140,9 +251,10 @@ int32_t Planner::shared_tokens(const Request & waiting, const Request & running)
 // True if a running request is about to compute more of this request's blocks, so that waiting saves the work.
 bool Planner::should_wait_for_prefix(const Request & request, const Start & start) const {
     const auto computes_more = [&](const Request * other) {
-        return shared_tokens(request, *other) > std::max(start.tokens, other->computed);
+        return other->computed < other->prompt_length &&
+               shared_tokens(request, *other) > std::max(start.tokens, other->computed);
     };
-    return start.shares && std::any_of(prefilling_.begin(), prefilling_.end(), computes_more);
+    return start.shares && std::any_of(prompts_.begin(), prompts_.end(), computes_more);
 }
 
 // The whole prompt must fit, even though a step may compute only a chunk of it, because preempting a prefill half way
@@ -150,20 +262,6 @@ bool Planner::should_wait_for_prefix(const Request & request, const Start & star
 bool Planner::can_admit(const Start & start) const {
     const int32_t watermark = running_.empty() ? 0 : watermark_blocks_;
     return start.has_sequence && start.blocks + watermark + reserved_blocks_ <= spare_blocks();
-}
-
-// Starts the request and grants its first chunk. Returns false if the request had to go back to waiting.
-bool Planner::admit(Request & request, const Start & start) {
-    kv_.start(request, start);
-    move(request, Request::State::running);
-
-    // If a block could not be swapped in, the blocks after it must be recomputed too, which can_admit did not count.
-    if (!next_chunk_fits(request)) {
-        requeue(request);
-        return false;
-    }
-    grant(request);
-    return true;
 }
 
 // Returns the next point at which the request takes a snapshot, or INT32_MAX if it takes no more.
@@ -197,32 +295,65 @@ bool Planner::next_chunk_fits(const Request & request) const {
     return kv_.blocks_for(request, next_chunk(request)) <= spare_blocks();
 }
 
+// If the request's next chunk does not fit, requests are preempted from the back of the queue until it does, or until
+// the request itself is preempted.
+void Planner::grant_or_preempt(Request & request) {
+    while (request.is_running() && !next_chunk_fits(request)) {
+        if (!kv_.evict_kept_request()) {
+            revoke(running_.rbegin()->second);
+            preempt_last();
+            admits_ = false;
+        }
+    }
+    if (request.is_running()) {
+        grant(request);
+    }
+}
+
 // Adds the request's next chunk to the step, and sets aside its tokens and blocks.
 void Planner::grant(Request & request) {
     const int32_t tokens = next_chunk(request);
     request.next_snapshot = next_snapshot(request);
     const int32_t drafts = drafts_that_fit(request);
-    grants_.push_back({&request, tokens, drafts});
-    if (request.computed < request.prompt_length && request.computed / block_size_ < request.length() / block_size_) {
-        prefilling_.push_back(&request);
-    }
-    promised_blocks_ += kv_.blocks_for(request, tokens + drafts);
+    const int64_t blocks = kv_.blocks_for(request, tokens + drafts);
+    grants_.push_back({&request, tokens, drafts, blocks, request.is_decoding()});
+    request.has_grant = true;
+    is_prefilling_ |=
+        request.computed < request.prompt_length && request.computed / block_size_ < request.length() / block_size_;
+    promised_blocks_ += blocks;
     tokens_left_ -= tokens + drafts;
-
-    // A prompt that leaves none of the budget needs no reserve, because nothing more is admitted.
-    if (tokens < request.uncomputed() && tokens_left_ > 0) {
-        reserved_blocks_ += kv_.blocks_for(request, request.uncomputed()) - kv_.blocks_for(request, tokens);
+    if (!request.is_decoding()) {
+        reserved_blocks_ = std::max<int64_t>(reserved_blocks_ - blocks, 0);
     }
 }
 
-// Draft tokens must never cause a preemption, so they leave one token and one block for each running request that has
-// no grant yet.
+void Planner::revoke(Request & request) {
+    if (std::exchange(request.has_grant, false)) {
+        const auto is_its = [&](const Grant & grant) { return grant.request == &request; };
+        const auto grant = std::find_if(grants_.rbegin(), grants_.rend(), is_its).base() - 1;
+        promised_blocks_ -= grant->blocks;
+        grants_.erase(grant);
+    }
+}
+
+void Planner::count_step(double seconds) {
+    int32_t decode_tokens = 0;
+    int32_t prefill_tokens = 0;
+    for (const Grant & grant : grants_) {
+        (grant.is_decode ? decode_tokens : prefill_tokens) += grant.tokens + grant.drafts;
+    }
+    budget_.record_step(decode_tokens, prefill_tokens, seconds);
+    ++steps_;
+}
+
+// Draft tokens must never cause a preemption, so they leave the prompts' blocks, and one token and one block for each
+// running request that has no grant yet.
 int32_t Planner::drafts_that_fit(const Request & request) const {
     const int32_t wanted = request.uncomputed() == 1 ? kv_.drafts_of(request) : 0;
     const auto others = static_cast<int32_t>(running_.size() - grants_.size() - 1);
     int32_t drafts = std::clamp(tokens_left_ - 1 - others, 0, wanted);
-    while (drafts > 0 &&
-           kv_.blocks_for(request, 1 + drafts) > std::max(kv_.blocks_for(request, 1), spare_blocks() - others)) {
+    while (drafts > 0 && kv_.blocks_for(request, 1 + drafts) >
+                             std::max(kv_.blocks_for(request, 1), spare_blocks() - reserved_blocks_ - others)) {
         --drafts;
     }
     return drafts;
@@ -259,6 +390,7 @@ void Planner::preempt_last() {
 void Planner::requeue(Request & request) {
     kv_.stop(request);
     request.computed = 0;
+    request.has_grant = false;
     move(request, Request::State::waiting);
 }
 

@@ -3,18 +3,20 @@
 
 #include "cpp/common/export.h"
 #include "cpp/scheduler/kv_manager.h"
+#include "cpp/scheduler/token_budget.h"
 
 #include <map>
 #include <vector>
 
 namespace ggml_paged {
 
-// There are no separate prefill and decode phases: every request has some tokens whose KV is not computed yet, and all
-// requests catch up under one token budget. That gives continuous batching and chunked prefill.
+// Every request has some tokens whose KV is not computed yet, and all requests catch up under one token budget. That
+// gives continuous batching and chunked prefill. A step takes the decoding requests first, and fills the rest of its
+// budget with prompts. Here an answer that is recomputed after a preemption counts as a prompt.
 //
 // When blocks run out, the running request that ranks last is preempted. Each request fits the pool alone, so the
-// request that ranks first always advances. A rank never changes, and only a bounded number of later arrivals can
-// outrank it, so every request ends.
+// request that ranks first is never held up for long. A rank never changes, and only a bounded number of later arrivals
+// can outrank it, so every request ends.
 class GGML_PAGED_CLASS_API Planner {
 public:
     using Queue = std::map<Rank, Request>;
@@ -24,6 +26,8 @@ public:
         Request * request;
         int32_t tokens; // known tokens, from `request->computed` on
         int32_t drafts; // draft tokens that follow them
+        int64_t blocks;
+        bool is_decode;
     };
 
     // `kv` must outlive the planner. Throws if `params` is invalid.
@@ -43,8 +47,13 @@ public:
     const std::vector<Grant> & plan();
     const std::vector<Grant> & grants() const { return grants_; }
     int64_t promised_blocks() const { return promised_blocks_; }
-    bool is_prefilling() const { return !prefilling_.empty(); }
-    void count_step() { ++steps_; }
+    bool is_prefilling() const { return is_prefilling_; }
+
+    // Takes a request out of the planned step, if it is in it.
+    void revoke(Request & request);
+
+    // Reports that the planned step has been computed. Its requests may have ended since.
+    void count_step(double seconds);
 
     // Preempts the running request that ranks last. There must be a running request.
     void preempt_last();
@@ -62,13 +71,24 @@ public:
     int64_t preemptions() const { return preemptions_; }
 
 private:
+    // A prompt that may be computed ahead of the prompt whose turn it is.
+    struct Overtaker {
+        Request * request;
+        int32_t uncomputed;
+    };
+
     void plan_once();
     void begin_step();
     void preempt_for_priority();
-    void continue_running();
-    void try_admit_waiting();
-    void admit_waiting();
-    bool admit(Request & request, const Start & start);
+    void continue_decoding();
+    void continue_prompts();
+    Request * next_prompt();
+    void let_others_overtake(const Request & leader);
+    void find_overtakers(const Request & leader);
+    bool try_admit(Request & request);
+    bool admit_if_it_fits(Request & request);
+    void list_if_prompt(Request & request);
+    void grant_or_preempt(Request & request);
     void grant(Request & request);
     bool evict_or_preempt();
 
@@ -90,6 +110,7 @@ private:
     int32_t batch_tokens_;
     int32_t ageing_steps_;
     int32_t watermark_blocks_ = 0;
+    TokenBudget budget_;
 
     Queue waiting_;
     Queue running_;
@@ -98,10 +119,16 @@ private:
 
     // These describe the step that was planned last.
     std::vector<Grant> grants_;
-    std::vector<const Request *> prefilling_; // granted requests in prefill that have a whole block yet to complete
+    std::vector<Request *> prompts_; // The running requests that do not decode: by rank, and then as they are admitted.
+    size_t next_prompt_ = 0;
+    std::vector<Overtaker> overtakers_;
+    Rank last_examined_{}; // Admission in order of rank goes on after this waiting request.
+    bool admits_ = false;
+    int32_t skipped_ = 0;
+    bool is_prefilling_ = false;
     int32_t tokens_left_ = 0;
     int64_t promised_blocks_ = 0;
-    int64_t reserved_blocks_ = 0; // what the granted prompts will need in later steps
+    int64_t reserved_blocks_ = 0; // The running prompts will need these blocks, besides those that they were promised.
 };
 
 } // namespace ggml_paged

@@ -35,6 +35,7 @@ struct Request {
     int32_t uncomputed() const { return length() - computed; }
     int32_t generated() const { return length() - prompt_length; }
     bool is_running() const { return state == State::running; }
+    bool is_decoding() const { return uncomputed() <= pending_tokens; }
     bool is_done() const { return generated() == max_tokens || stopped(); }
 
     // True if the request has generated a stop token, or has reached the length given to Scheduler::stop_after.
@@ -49,6 +50,9 @@ struct Request {
     bool keep = false;
     bool share = true;         // If false, only this request can reuse its cached blocks, after a preemption.
     bool stops_at_max = false; // Scheduler::stop_after has set max_tokens, so reaching it counts as a stop.
+
+    // While a paced request decodes, the target for the time between tokens limits each step's prefill.
+    bool is_paced = true;
 
     // False if the prompt must be computed in one step, as for a pooled embedding.
     bool can_split = true;
@@ -65,6 +69,8 @@ struct Request {
     State state = State::waiting;
     int32_t sequence = 0;             // valid while the request runs
     int32_t computed = 0;             // tokens whose KV is in the cache
+    int32_t pending_tokens = 0;       // the last tokens, which were sampled or drafted and have never been computed
+    bool has_grant = false;           // in the step that was planned last
     int32_t cached_tokens = -1;       // tokens reused when the request first ran; -1 until then
     std::vector<int32_t> draft_chunk; // the last token and the draft tokens after it, until the next token is sampled
     double last_token_time = 0;       // seconds; the time of submission until the first token

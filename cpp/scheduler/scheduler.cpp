@@ -34,7 +34,7 @@ Scheduler::~Scheduler() {
     }
 }
 
-int64_t Scheduler::submit(const ggml_paged_request & given) {
+int64_t Scheduler::submit(const ggml_paged_request & given, bool is_paced) {
     // The last generated token needs no KV.
     const int64_t needed = int64_t{given.prompt_length} + given.max_tokens - 1;
     if (tables_->most_blocks_held(needed, batch_tokens_) > tables_->pool().blocks()) {
@@ -47,6 +47,7 @@ int64_t Scheduler::submit(const ggml_paged_request & given) {
     request.prefix.tokens.reserve(needed + 1); // Reserve now, so that a commit cannot fail half way.
     request.rank = {planner_.arrival(request.priority), next_id_};
     request.last_token_time = now_in_seconds();
+    request.is_paced = is_paced;
 
     const auto entry = by_id_.emplace(next_id_, nullptr).first;
     try {
@@ -127,7 +128,7 @@ void Scheduler::commit(const int32_t * sampled, int32_t count) {
     check_commit(sampled, count);
     const Stopwatch stopwatch(stats_.scheduling_seconds);
     const double now = now_in_seconds();
-    planner_.count_step();
+    planner_.count_step(now - step_start_);
     stats_.step_seconds += now - step_start_;
     stats_.peak_running = std::max(stats_.peak_running, static_cast<int32_t>(planner_.running().size()));
     stats_.peak_used_blocks = std::max(stats_.peak_used_blocks, tables_->pool().used_blocks());
@@ -182,6 +183,7 @@ void Scheduler::record_latency(Request & request, double now) {
 void Scheduler::accept_tokens(Request & request, int32_t drafts, const int32_t * sampled) {
     const int32_t before = request.generated();
     request.prefix.tokens.push_back(sampled[0]);
+    request.pending_tokens = 1;
     for (int32_t i = 1; i <= drafts && sampled[i - 1] == request.draft_chunk[i] && !request.is_done(); ++i) {
         request.prefix.tokens.push_back(sampled[i]);
         ++request.computed;

@@ -22,7 +22,7 @@ public:
     Scheduler & operator=(const Scheduler &) = delete;
     ~Scheduler();
 
-    int64_t submit(const ggml_paged_request & given);
+    int64_t submit(const ggml_paged_request & given, bool is_paced = true);
     void abort(int64_t id);
     void set_draft(int64_t id, const int32_t * tokens, int32_t count);
     void stop_after(int64_t id, int32_t generated);

@@ -1,6 +1,7 @@
 #include "cpp/server/dispatcher.h"
 
 #include "cpp/common/file.h"
+#include "cpp/common/stopwatch.h"
 
 #include <llama.h>
 
@@ -117,6 +118,7 @@ bool Dispatcher::is_queue_full() const {
 
 void Dispatcher::enqueue(PendingTask task) {
     task.options.arrival = scheduler_.arrival(task.options.priority);
+    task.options.received = now_in_seconds();
     task.allows_sharing = !setup_.options.requires_salt || !task.options.salt.empty();
     task.allows_cache_reuse = !setup_.exact; // It would give a prompt KV that was computed at other positions.
     const Rank rank = {task.options.arrival, task.id};

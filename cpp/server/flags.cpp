@@ -75,6 +75,13 @@ std::vector<common_arg> server_options() {
                                  defaults.queue),
                    [](common_params & params, int value) { params.paged.queue = require_within(0, max_queue, value); })
             .set_env("LLAMA_ARG_KV_QUEUE"),
+        common_arg({"--kv-target-tbt"}, "N",
+                   "with --kv-paged, the target for the time between tokens in ms, which limits the prefill in a step "
+                   "while requests decode; 0: no target (default: -1, derived from the times of the steps)",
+                   [](common_params & params, int value) {
+                       params.paged.target_tbt_ms = require_within(-1, INT32_MAX, value);
+                   })
+            .set_env("LLAMA_ARG_KV_TARGET_TBT"),
         common_arg({"--kv-require-salt"},
                    "with --kv-paged, a request without a cache_salt reuses no KV and leaves none for others; for a "
                    "proxy that may drop the field (default: disabled)",

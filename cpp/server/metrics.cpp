@@ -1,9 +1,33 @@
 #include "cpp/server/metrics.h"
 
 #include <algorithm>
+#include <functional>
 #include <sstream>
 
 namespace ggml_paged {
+namespace {
+
+void print_histogram(std::ostream & text, const std::string & short_name, const Histogram & histogram,
+                     const char * help) {
+    const std::string name = "llamacpp:kv_paged_" + short_name;
+    text << "# HELP " << name << ' ' << help << "\n# TYPE " << name << " histogram\n";
+    int64_t count = 0;
+    for (size_t i = 0; i < Histogram::upper_bounds.size(); ++i) {
+        count += histogram.counts[i];
+        text << name << "_bucket{le=\"" << Histogram::upper_bounds[i] << "\"} " << count << '\n';
+    }
+    count += histogram.counts.back();
+    text << name << "_bucket{le=\"+Inf\"} " << count << '\n'
+         << name << "_sum " << histogram.sum << '\n'
+         << name << "_count " << count << '\n';
+}
+
+} // namespace
+
+void Histogram::observe(double seconds) {
+    ++counts[std::lower_bound(upper_bounds.begin(), upper_bounds.end(), seconds) - upper_bounds.begin()];
+    sum += seconds;
+}
 
 void add_earlier(ServerStats & stats, const ServerStats & earlier) {
     stats.peak_running = std::max(stats.peak_running, earlier.peak_running);
@@ -11,6 +35,13 @@ void add_earlier(ServerStats & stats, const ServerStats & earlier) {
          {&ServerStats::refused, &ServerStats::preemptions, &ServerStats::recomputed_tokens,
           &ServerStats::swapped_out_bytes, &ServerStats::swapped_in_bytes, &ServerStats::op_runs}) {
         stats.*counter += earlier.*counter;
+    }
+    for (const auto member : {&Latencies::first_token, &Latencies::between_tokens, &Latencies::queue}) {
+        Histogram & histogram = stats.latencies.*member;
+        const Histogram & before = earlier.latencies.*member;
+        std::transform(before.counts.begin(), before.counts.end(), histogram.counts.begin(), histogram.counts.begin(),
+                       std::plus<>());
+        histogram.sum += before.sum;
     }
 }
 
@@ -52,6 +83,12 @@ std::string as_metrics(const ServerStats & s) {
     add("swapped_out_bytes_total", s.swapped_out_bytes, "KV copied out of the pool");
     add("swapped_in_bytes_total", s.swapped_in_bytes, "KV copied back");
     add("op_runs_total", s.op_runs, "Runs of the paged attention op");
+    text.precision(12); // A sum must still show one more request after days.
+    print_histogram(text, "time_to_first_token_seconds", s.latencies.first_token,
+                    "From a request's arrival to its first token");
+    print_histogram(text, "inter_token_latency_seconds", s.latencies.between_tokens, "Between two tokens of an answer");
+    print_histogram(text, "request_queue_time_seconds", s.latencies.queue,
+                    "From a request's arrival to its first step");
     return text.str();
 }
 

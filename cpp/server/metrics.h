@@ -3,9 +3,26 @@
 
 #include "ggml_paged/common.h"
 
+#include <array>
 #include <string>
 
 namespace ggml_paged {
+
+struct Histogram {
+    static constexpr std::array upper_bounds = {0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1,  0.15,  0.25, 0.5,
+                                                0.75,  1.0,    2.5,   5.0,  10.0,  20.0, 40.0,  80.0, 160.0, 640.0};
+
+    void observe(double seconds);
+
+    std::array<int64_t, upper_bounds.size() + 1> counts{}; // These are not cumulative. The last has no upper bound.
+    double sum = 0;
+};
+
+struct Latencies {
+    Histogram first_token;
+    Histogram between_tokens;
+    Histogram queue;
+};
 
 // The help texts in metrics.cpp describe the fields.
 struct ServerStats {
@@ -29,6 +46,7 @@ struct ServerStats {
     int64_t swapped_out_bytes = 0;
     int64_t swapped_in_bytes = 0;
     int64_t op_runs = 0;
+    Latencies latencies;
 };
 
 // Adds the counters from before the server last slept.

@@ -15,6 +15,7 @@ struct ServerOptions {
     int32_t store_mib = 8192;
     int32_t queue = 1000;
     bool requires_salt = false;
+    int32_t target_tbt_ms = -1; // With -1 the target follows from the times of the steps.
 };
 
 // The fields of an HTTP request that stock does not have.
@@ -22,6 +23,7 @@ struct RequestOptions {
     std::string salt;
     int32_t priority = 0;
     int64_t arrival = 0; // The dispatcher sets this from Planner::arrival. A higher priority makes it earlier.
+    double received = 0; // The dispatcher sets this to now_in_seconds() as it queues the task.
 };
 
 // What a slot may put into this step's batch. The default sets no limit, as in stock.

@@ -31,12 +31,15 @@ Prefix in_scope(Prefix prefix, const Scope & scope, bool is_restored) {
 }
 
 SlotScheduler::SlotScheduler(Slots & slots, const ServerSetup & setup)
-    : slots_(slots), context_(*slots.contexts()[0]), memory_(memory_for(slots, setup)), is_unplanned_(slots.count()) {
+    : slots_(slots), context_(*slots.contexts()[0]), memory_(memory_for(slots, setup)), is_unplanned_(slots.count()),
+      rotation_(slots.count()), latencies_(slots.count()) {
     ggml_paged_scheduler_params params;
     ggml_paged_scheduler_defaults(&params, sizeof(params));
     params.batch_tokens = static_cast<int32_t>(llama_n_batch(&context_));
     params.max_sequences = slots.count();
     params.watermark = setup.options.watermark;
+    const int32_t target_ms = setup.options.target_tbt_ms;
+    params.target_tbt = target_ms < 0 ? double{GGML_PAGED_TARGET_TBT_AUTO} : target_ms / 1000.0;
     planner_ = std::make_unique<Planner>(*memory_, memory_->blocks(), memory_->block_size(), params);
 }
 
@@ -48,8 +51,12 @@ int64_t SlotScheduler::arrival(int32_t priority) const {
 
 void SlotScheduler::update() {
     llama_synchronize(&context_); // Blocks may be copied next, so the last batch must have finished.
-    if (const int32_t tokens = std::exchange(prefill_tokens_, 0)) {
-        memory_->note_token_seconds((now_in_seconds() - prefill_start_) / tokens);
+    if (const std::optional<double> start = std::exchange(step_start_, std::nullopt)) {
+        const double seconds = now_in_seconds() - *start;
+        planner_->count_step(seconds);
+        if (const int32_t tokens = std::exchange(prefill_tokens_, 0)) {
+            memory_->note_token_seconds(seconds / tokens);
+        }
     }
     for (int32_t slot = 0; slot < slots_.count(); ++slot) {
         update(slot);
@@ -95,6 +102,9 @@ void SlotScheduler::begin(int32_t slot, const Slots::Status & status) {
     state.scope = task.scope;
     state.is_unclaimed = false;
     is_unplanned_[slot] = true;
+    slots_.apply_adapters(slot);
+    rotation_.on_launch(slot);
+    latencies_.on_launch(slot, task.options.received, task.parent >= 0);
 }
 
 // An answer that has forked from its parent's prompt holds blocks already, so it starts as running.
@@ -134,6 +144,7 @@ void SlotScheduler::append_new_tokens(Request & request, const Slots::Status & s
     if (status.phase == Phase::started) {
         return;
     }
+    request.pending_tokens = status.pending_tokens;
     const int32_t settled = std::max(request.computed, request.prompt_length);
     if (status.phase == Phase::decode || length >= settled) {
         tokens.resize(std::min({request.length(), settled, length}));
@@ -184,8 +195,6 @@ void SlotScheduler::before_launch(int32_t slot, const Scope & scope) {
     }
 }
 
-// The server batches only slots that have the same adapters and kind of task. The request of the first rank decides
-// which slots those are.
 void SlotScheduler::plan() {
     recomputes_.clear();
     bool needs_whole_pool = false;
@@ -195,20 +204,38 @@ void SlotScheduler::plan() {
         slots_.set_budget(slot, budget);
         needs_whole_pool |= !budget.waits && decodes_by_itself(slot);
     }
-    const std::vector<Planner::Grant> & grants = planner_->plan();
+    const bool has_step = !planner_->plan().empty();
+    if (has_step) {
+        keep_one_batch();
+    }
     memory_->evict_until_free(needs_whole_pool ? memory_->blocks() : planner_->promised_blocks());
-    if (grants.empty()) {
+    if (!has_step) {
         return;
     }
-    planner_->count_step();
     peak_running_ = std::max(peak_running_, static_cast<int64_t>(planner_->running().size()));
-    prefill_start_ = now_in_seconds();
-    const int32_t leader = grants[0].request->sequence;
-    for (const Planner::Grant & grant : grants) {
-        const int32_t slot = grant.request->sequence;
-        if (!memory_->state(slot).lost && (slot == leader || slots_.can_batch_together(leader, slot))) {
+    const double now = now_in_seconds();
+    step_start_ = now;
+    for (const Planner::Grant & grant : planner_->grants()) {
+        if (!memory_->state(grant.request->sequence).lost) {
             grant_budget(*grant.request, grant.tokens, grant.drafts);
+            latencies_.on_step(grant.request->sequence, now);
             prefill_tokens_ += planner_->is_prefilling() ? grant.tokens : 0;
+        }
+    }
+}
+
+// The server cannot batch different kinds of task, nor adapters that it must set for the whole context. This takes the
+// requests whose turn it is not out of the step.
+void SlotScheduler::keep_one_batch() {
+    const std::vector<Planner::Grant> & grants = planner_->grants();
+    const int32_t leader = rotation_.next_leader(grants);
+    slots_.apply_adapters(leader);
+    for (size_t i = grants.size(); i-- > 0;) {
+        const int32_t slot = grants[i].request->sequence;
+        if (slot == leader || slots_.can_batch_together(leader, slot)) {
+            rotation_.on_step(slot);
+        } else {
+            planner_->revoke(*grants[i].request);
         }
     }
 }
@@ -245,6 +272,10 @@ void SlotScheduler::before_prompt(int32_t slot) {
     if (memory_->state(slot).request != nullptr) {
         memory_->on_prompt(slot);
     }
+}
+
+void SlotScheduler::on_token(int32_t slot) {
+    latencies_.on_token(slot, now_in_seconds());
 }
 
 void SlotScheduler::before_save(int32_t slot) {
@@ -290,6 +321,7 @@ ServerStats SlotScheduler::stats() const {
     stats.waiting = static_cast<int64_t>(planner_->waiting().size());
     stats.preemptions = planner_->preemptions();
     stats.recomputed_tokens = recomputed_tokens_;
+    stats.latencies = latencies_.histograms();
     if (const PagedContext * paged = PagedContext::of(context_)) {
         stats.op_runs = paged->stats().op_runs;
     }

@@ -5,6 +5,8 @@
 
 #include "cpp/cache/prefix/prefix.h"
 #include "cpp/common/export.h"
+#include "cpp/server/batch_rotation.h"
+#include "cpp/server/latency_recorder.h"
 #include "cpp/server/setup.h"
 #include "cpp/server/slots.h"
 
@@ -12,9 +14,7 @@
 
 namespace ggml_paged {
 
-class Planner;
 class SlotMemory;
-struct Request;
 
 // Returns the prefix in the part of the index that belongs to `scope`. A private request gets a part of its own,
 // and KV that was restored from a file is kept apart from computed KV. Neither of those reaches the store.
@@ -49,6 +49,9 @@ public:
     // Call it as the server turns to the slot's prompt, and before the server looks for KV to reuse.
     GGML_PAGED_API void before_prompt(int32_t slot);
 
+    // Call it for each token that the server samples for the slot.
+    GGML_PAGED_API void on_token(int32_t slot);
+
     // These prepare an idle slot for an action of the /slots route. The first two may preempt requests.
     void before_save(int32_t slot);
     void before_restore(int32_t slot, int32_t tokens);
@@ -74,6 +77,7 @@ private:
     void end(int32_t slot, const Slots::Status & status);
     void before_shift(int32_t slot);
     bool decodes_by_itself(int32_t slot) const;
+    void keep_one_batch();
     void grant_budget(Request & request, int32_t tokens, int32_t drafts);
 
     Slots & slots_;
@@ -84,10 +88,11 @@ private:
     std::vector<Recompute> recomputes_;
     int64_t peak_running_ = 0;
     int64_t recomputed_tokens_ = 0;
+    BatchRotation rotation_;
+    LatencyRecorder latencies_;
 
-    // These time the latest step if it was a prefill, to estimate the cost of recomputing a token.
-    double prefill_start_ = 0;
-    int32_t prefill_tokens_ = 0;
+    std::optional<double> step_start_; // This is set from the planning of a step until the next update.
+    int32_t prefill_tokens_ = 0;       // If that step has prefill, its tokens give the cost of recomputing a token.
 };
 
 } // namespace ggml_paged

@@ -104,6 +104,10 @@ public:
 
     // These functions change a slot.
 
+    // Lets the slot's task share batches with tasks that have other adapters, if its own adapters allow that. If they
+    // do, this also takes off the context any adapters that the server has set for an earlier batch.
+    virtual void apply_adapters(int32_t slot) = 0;
+
     virtual void set_budget(int32_t slot, const SlotBudget & budget) = 0;
 
     // Adds some of the slot's `kv_tokens` to the batch, to recompute KV that a preemption has dropped.

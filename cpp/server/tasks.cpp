@@ -1,6 +1,7 @@
 #include "cpp/server/tasks.h"
 
 #include "cpp/common/sha256.h"
+#include "cpp/llama/adapters/sequence_adapters.h"
 #include "cpp/llama/fingerprint.h"
 #include "cpp/scheduler/request.h"
 #include "cpp/versions/server.h"
@@ -28,6 +29,7 @@ PendingTask::Kind kind_of(const server_task & task) {
 
 void write_overrides(const PendingTask & task, task_params & params) {
     params.paged.arrival = task.options.arrival;
+    params.paged.received = task.options.received;
     params.cache_prompt = params.cache_prompt && task.allows_sharing;
     params.n_cache_reuse = task.allows_cache_reuse ? params.n_cache_reuse : 0;
 }
@@ -50,6 +52,16 @@ AdapterFingerprints fingerprints_of(const Adapters & adapters) {
         fingerprints[adapter.ptr] = fingerprint_of(adapter.path);
     }
     return fingerprints;
+}
+
+bool try_apply_to_sequence(const Adapters & adapters, llama_context & context, int32_t sequence) {
+    std::vector<ScaledAdapter> active;
+    for (const common_adapter_lora_info & adapter : adapters) {
+        if (adapter.scale != 0) {
+            active.push_back({adapter.ptr, adapter.scale});
+        }
+    }
+    return try_set_sequence_adapters(context, sequence, std::move(active));
 }
 
 PendingTask task_of(const server_task & task) {

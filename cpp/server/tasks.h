@@ -12,6 +12,7 @@
 struct common_adapter_lora_info;
 struct common_speculative;
 struct llama_adapter_lora;
+struct llama_context;
 struct server_prompt_cache;
 struct server_task;
 struct server_tokens;
@@ -89,6 +90,9 @@ using Adapters = std::vector<common_adapter_lora_info>;
 using AdapterFingerprints = std::map<const llama_adapter_lora *, std::string>;
 
 AdapterFingerprints fingerprints_of(const Adapters & adapters);
+
+// Returns false if the server must set the adapters for the whole context instead.
+bool try_apply_to_sequence(const Adapters & adapters, llama_context & context, int32_t sequence);
 
 // The result has no `original` yet.
 PendingTask task_of(const server_task & task);

@@ -66,6 +66,23 @@ auto split_equal(Batch & batch, uint32_t max_tokens, bool sequential, uint32_t /
     return batch.split_seq(max_tokens);
 }
 
+// Only in newer trees can a micro-batch mix tokens with embeddings, such as an image's.
+template <typename Ubatch>
+auto is_embedding(const Ubatch & ubatch, uint32_t row, Preferred) -> decltype(ubatch.type, true) {
+    return ubatch.type != nullptr && ubatch.type[row] != 0;
+}
+
+template <typename Ubatch>
+bool is_embedding(const Ubatch &, uint32_t, Fallback) {
+    return false;
+}
+
+// Older trees apply NVFP4's scale after the adapters, and so refuse an adapter for such weights. They see only the
+// adapters of the whole context.
+inline bool may_refuse_adapters(ggml_type type) {
+    return ggml_type_name(type) == std::string_view("nvfp4");
+}
+
 // True for the types in which upstream llama.cpp can keep KV. A fork may attend over a type of its own in a way of its
 // own: TurboQuant rotates the output back inside the function that the op replaces.
 inline bool is_upstream_type(ggml_type type) {

@@ -4,7 +4,8 @@ import pytest
 
 from support import BUILD, names_of_c_tests, run
 
-PROGRAMS = {name: BUILD / "bin" / f"ggml-paged-test-{name}" for name in ("api", "pool", "layout", "threads", "llama")}
+NAMES = ("api", "pool", "budget", "layout", "threads", "llama")
+PROGRAMS = {name: BUILD / "bin" / f"ggml-paged-test-{name}" for name in NAMES}
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tiny_models import write_tiny_lora, write_tiny_model
+from tiny_models import write_full_lora, write_tiny_model
 
 LETTERS = "abcd"
 _DRAFTS = ("--spec-draft-p-min", 0, "--spec-draft-n-max", 3)
@@ -14,7 +14,8 @@ class Kind:
     kv_type: str = "f16"
     flags: tuple = ()  # The oracle does not get these.
     drafts: str | None = None  # the server's --spec-type
-    adapters: int = 0
+    adapters: tuple = ()  # These are their types. A quantised adapter cannot share a batch with the others.
+    experts: int = 0
     in_engine: bool = True
 
 
@@ -30,7 +31,8 @@ KINDS = {
     "window-draft": Kind("gemma3", drafts="draft-simple", in_engine=False),
     "hybrid-draft": Kind("lfm2", drafts="draft-simple", in_engine=False),
     "mtp": Kind("qwen35", drafts="draft-mtp", in_engine=False),
-    "adapters": Kind("llama", adapters=2),
+    "adapters": Kind("llama", adapters=("F16", "F32", "Q8_0"), experts=4),
+    "hybrid-adapters": Kind("lfm2", drafts="draft-simple", adapters=("F16", "BF16"), in_engine=False),
 }
 
 
@@ -44,11 +46,16 @@ class Files:
 
     def __post_init__(self):
         self.model = self._write("model", LETTERS)
-        self.adapters = [write_tiny_lora(self.folder / f"lora-{i}.gguf", i) for i in range(self.kind.adapters)]
+        self.adapters = [
+            write_full_lora(self.folder / f"lora-{i}.gguf", self.model, i, 3 + 2 * i, dtype)
+            for i, dtype in enumerate(self.kind.adapters)
+        ]
 
     def _write(self, name, letters):
         path, mtp = self.folder / f"{name}.gguf", self.kind.drafts == "draft-mtp"
-        return write_tiny_model(path, self.kind.architecture, ascii_only=True, mtp=mtp, letters=letters)
+        return write_tiny_model(
+            path, self.kind.architecture, ascii_only=True, mtp=mtp, letters=letters, experts=self.kind.experts
+        )
 
     def oracle_flags(self):
         adapters = ["--lora", ",".join(map(str, self.adapters))] if self.adapters else []

@@ -64,7 +64,7 @@ class Traffic:
         self._count += 1
         prompt = self._tokens(chance.choice([30, 150]))
         salt = chance.choice([None, None, None, "a", "b"])
-        adapter = chance.choice([None, *((i, scale) for i in range(self._kind.adapters) for scale in (0.5, 1.0))])
+        adapter = chance.choice([None, *((i, scale) for i in range(len(self._kind.adapters)) for scale in (0.5, 1.0))])
         if self._recent and chance.random() < 0.85:
             earlier = chance.choice(self._recent[-chance.choice([4, 12, 40]) :])
             if len(longer := self._prompt_after(earlier)) <= LONGEST_PROMPT - len(SECRET):

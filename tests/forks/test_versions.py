@@ -1,6 +1,7 @@
 """The llama.cpp of each supported release of llama-cpp-python. `make test-forks` runs these; CI does not."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from trees import QUICK, RELEASES, build_server, patch, patched_tree, unpack, verify
@@ -8,6 +9,7 @@ from trees import QUICK, RELEASES, build_server, patch, patched_tree, unpack, ve
 from ggml_paged._server import local_server
 from serving import complete, prompts
 from support import run
+from tiny_models import write_full_lora
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -25,6 +27,23 @@ def server(release):
 )
 def test_each_kind_of_model_passes_verify(server, tiny_model, architecture, options):
     verify(server, tiny_model(architecture), *options)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_drafts_and_mixed_adapters_leave_the_tokens_of_a_request_alone(server, tiny_model, architecture, tmp_path):
+    model, asked = tiny_model(architecture), prompts(60, 100, 37)
+    adapters = ",".join(str(write_full_lora(tmp_path / f"{seed}.gguf", model, seed)) for seed in range(3))
+    flags = ["-m", model, "--kv-exact", "-c", 512, "-np", 3, "--lora", adapters]
+
+    def answers(clients, *more_flags):
+        with local_server(*flags, *more_flags, program=server) as running, ThreadPoolExecutor(clients) as pool:
+            found = list(pool.map(lambda i: complete(running, asked[i], 150, lora=[{"id": i, "scale": 0.3}]), range(3)))
+            assert "take turns" not in running.log()
+            return found
+
+    alone, together = answers(1), answers(3, "-md", model, "--spec-type", "draft-simple", "--spec-draft-p-min", 0)
+    assert [answer["tokens"] for answer in together] == [answer["tokens"] for answer in alone]
+    assert all(answer["timings"]["draft_n"] > 0 for answer in together)
 
 
 def test_a_real_model_passes_verify(server, smollm_q8):

@@ -58,6 +58,7 @@ private:
         params.watermark = input_.one_of({0.0F, 0.2F, 1.0F, -1.0F, __builtin_nanf("")});
         params.ageing_steps = input_.or_bad(3);
         params.prefix_cache = !input_.one_in(6);
+        params.target_tbt = input_.one_of({0.0, 0.0, 1e-12, -2.0}); // None of these makes the steps depend on time.
         ggml_paged_scheduler * made = nullptr;
         if (succeeds([&] { return ggml_paged_scheduler_create(world_.cache, &params, input_.or_null(&made)); })) {
             CHECK(std::exchange(world_.scheduler, made) == nullptr);

@@ -174,7 +174,8 @@ def test_under_pressure_the_oldest_always_advances_and_each_request_gets_its_own
             runtime.scheduler.abort(aborted)
             del expected[aborted]
         step = runtime.step()
-        assert [request for request, _ in step] == unfinished[: max(1, len(step))]
+        assert [request for request, _ in step[:1]] == unfinished[:1]
+        assert step == sorted(step)
         assert sum(length for _, length in step) <= budget
         runtime.cache.check()
     assert runtime.finish() == expected

@@ -20,6 +20,7 @@ struct Job {
     int32_t slots_needed = 1;
     bool is_first_prompt = true;
     bool fails_to_launch = false;
+    int kind = 0; // Jobs of different kinds cannot be in one batch.
 
     bool shares = true;
     int32_t cached_tokens = 0;
@@ -112,12 +113,15 @@ public:
     Prefix held(int32_t id) const override { return {slots_[id].tokens, "", {}}; }
     bool speculates() const override { return false; }
     void take_over_reuse(bool) override {}
+    void apply_adapters(int32_t) override {}
     std::string drafter_state(int32_t) const override { return ""; }
     void set_drafter_state(int32_t, const std::string &) override {}
     int32_t position_after(int32_t, int32_t tokens) const override { return tokens; }
     int32_t max_drafts(int32_t) const override { return 0; }
     bool can_split(int32_t) const override { return true; }
-    bool can_batch_together(int32_t, int32_t) const override { return true; }
+    bool can_batch_together(int32_t id, int32_t other) const override {
+        return jobs.at(slots_[id].task).kind == jobs.at(slots_[other].task).kind;
+    }
     void set_budget(int32_t id, const SlotBudget & budget) override { slots_[id].budget = budget; }
     void clear(int32_t id) override { slots_[id].tokens.clear(); }
     void fail(int32_t, const std::string & message) override { fail_all(message); }

@@ -14,6 +14,7 @@ ServerSetup setup() {
     ServerSetup setup;
     setup.slot_similarity = 0.1F;
     setup.reports_metrics = true;
+    setup.options.target_tbt_ms = 0;
     setup.makes_decisions = getenv("STOCK_REUSE") != nullptr;
     return setup;
 }
@@ -186,6 +187,25 @@ void a_full_pool_preempts_the_youngest_and_every_request_ends_right() {
     }
 }
 
+void requests_that_cannot_share_a_batch_take_equal_turns() {
+    FakeServer server(4, setup());
+    for (const int kind : {0, 1, 0, 2}) {
+        Job next = job(10 * kind + 1, 4, 40);
+        next.kind = kind;
+        server.submit(next);
+    }
+    for (size_t round = 1; round <= 3; ++round) {
+        for (int step = 0; step < 3 * 8; ++step) {
+            server.step();
+        }
+        CHECK(server.jobs[1].answer.size() == 8 * round && server.jobs[3].answer.size() == 8 * round);
+    }
+    server.run_until_idle();
+    for (const auto & [id, done] : server.jobs) {
+        check_against_stock(done);
+    }
+}
+
 void a_task_that_cannot_be_launched_fails_alone() {
     FakeServer server(2, setup());
     Job bad = job(2, 4);
@@ -238,6 +258,7 @@ int main(int argc, char ** argv) {
         TEST(the_index_shares_a_prompt_that_a_busy_slot_holds),
         TEST(with_a_required_salt_an_unsalted_request_leaves_nothing),
         TEST(a_full_pool_preempts_the_youngest_and_every_request_ends_right),
+        TEST(requests_that_cannot_share_a_batch_take_equal_turns),
         TEST(a_task_that_cannot_be_launched_fails_alone),
         TEST(shutting_down_answers_every_client),
         TEST(counters_outlast_a_sleep),

@@ -1,7 +1,9 @@
 // The hooks that run while llama.cpp builds a graph. build_attention puts the paged op in place of a layer's attention,
-// or records why it cannot. finish_graph hands matmuls to our kernels, and applies exact mode.
+// or records why it cannot. add_adapters applies each sequence's adapters. finish_graph hands matmuls to our kernels,
+// and applies exact mode.
 #include "cpp/attention/tensor_rows.h"
 #include "cpp/common/error.h"
+#include "cpp/llama/adapters/adapter_input.h"
 #include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/graph/plan_input.h"
 #include "cpp/llama/graph/slopes_input.h"
@@ -16,6 +18,7 @@
 #include <llama-hparams.h>
 
 #include <cstring>
+#include <functional>
 
 namespace ggml_paged {
 namespace {
@@ -23,13 +26,13 @@ namespace {
 // Returns the graph's input of type `Input` for which `matches` is true. Creates the input from `arguments` if there is
 // none yet.
 template <typename Input, typename Matches, typename... Arguments>
-const Input & input_for(const llm_graph_context & graph, const Matches & matches, const Arguments &... arguments) {
+Input & input_for(const llm_graph_context & graph, const Matches & matches, const Arguments &... arguments) {
     for (const llm_graph_input_ptr & input : graph.res->inputs) {
-        if (const auto * known = dynamic_cast<const Input *>(input.get()); known != nullptr && matches(*known)) {
+        if (auto * known = dynamic_cast<Input *>(input.get()); known != nullptr && matches(*known)) {
             return *known;
         }
     }
-    return static_cast<const Input &>(*graph.res->add_input(std::make_unique<Input>(arguments...)));
+    return static_cast<Input &>(*graph.res->add_input(std::make_unique<Input>(arguments...)));
 }
 
 const PlanInput & plan_for(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
@@ -177,7 +180,23 @@ ggml_tensor * leave_to_stock(const llm_graph_context & graph, const hooks::Atten
     return nullptr;
 }
 
+AdapterInput & adapter_input(const llm_graph_context & graph, SequenceAdapters & adapters) {
+    return input_for<AdapterInput>(graph, [](const AdapterInput &) { return true; }, std::ref(adapters), graph.ubatch);
+}
+
 } // namespace
+
+ggml_tensor * hooks::add_adapters(const llm_graph_context & graph, ggml_tensor * weights, ggml_tensor * x,
+                                  ggml_tensor * experts, ggml_tensor * result) {
+    PagedContext * paged = graph.cparams.paged.get();
+    return paged != nullptr ? adapter_input(graph, paged->adapters()).add_to(graph, *weights, x, experts, result)
+                            : result;
+}
+
+ggml_tensor * hooks::adapt_embeddings(const llm_graph_context & graph, ggml_tensor * table, ggml_tensor * rows) {
+    PagedContext * paged = graph.cparams.paged.get();
+    return paged != nullptr ? adapter_input(graph, paged->adapters()).add_to_embeddings(graph, *table, rows) : rows;
+}
 
 void hooks::finish_graph(const llm_graph_context & graph) {
     PagedContext * paged = graph.cparams.paged.get();

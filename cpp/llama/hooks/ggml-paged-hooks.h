@@ -95,6 +95,14 @@ struct Attention {
 // Returns the layer's attention on the paged op, or null to leave the layer to stock.
 ggml_tensor * build_attention(const llm_graph_context & graph, const Attention & attention);
 
+// Returns `result`, the matmul of `weights` and `x`, with each sequence's own adapters added to the sequence's rows.
+// `experts` is null unless the matmul is a MUL_MAT_ID.
+ggml_tensor * add_adapters(const llm_graph_context & graph, ggml_tensor * weights, ggml_tensor * x,
+                           ggml_tensor * experts, ggml_tensor * result);
+
+// Does the same for `rows`, the tokens' embeddings from `table`.
+ggml_tensor * adapt_embeddings(const llm_graph_context & graph, ggml_tensor * table, ggml_tensor * rows);
+
 // In exact mode, gives each matmul of a finished graph a strategy that rounds alike at every batch size.
 void finish_graph(const llm_graph_context & graph);
 

@@ -45,9 +45,20 @@ public:
         return true;
     }
 
+    void on_token(server_slot & slot, bool & has_incomplete_utf8) {
+        dispatcher_.scheduler().on_token(slot.id);
+        send_all_text_at_a_limit(slot, has_incomplete_utf8);
+    }
+
+    void report(server_task_result_metrics & result) const {
+        result.n_tasks_deferred += dispatcher_.held_tasks();
+        result.paged = as_metrics(dispatcher_.stats());
+    }
+
+private:
     // Stock holds back text that may start a stop string, and loses it if the stream ends at a token limit. Marking the
     // answer as ended before the server looks for such text makes the server send all of it.
-    void before_text(server_slot & slot, bool & has_incomplete_utf8) const {
+    void send_all_text_at_a_limit(server_slot & slot, bool & has_incomplete_utf8) const {
         const bool is_full = !impl_.params_base.ctx_shift && slot.prompt.n_tokens() + 1 >= slot.n_ctx;
         if (slot.task->params.stream && !slot.task->params.antiprompt.empty() &&
             (is_full || !by_version::has_budget(slot, impl_.params_base))) {
@@ -59,12 +70,6 @@ public:
         }
     }
 
-    void report(server_task_result_metrics & result) const {
-        result.n_tasks_deferred += dispatcher_.held_tasks();
-        result.paged = as_metrics(dispatcher_.stats());
-    }
-
-private:
     Impl & impl_;
     ServerSlots<Impl> slots_;
     Dispatcher dispatcher_;

@@ -41,6 +41,10 @@ public:
         impl_.params_base.n_ctx_checkpoints = keeps_checkpoints ? impl_.params_base.n_ctx_checkpoints : 0;
     }
 
+    void apply_adapters(int32_t id) override {
+        at(id).paged_adapters = try_apply_to_sequence(at(id).lora, *impl_.ctx_tgt, id);
+    }
+
     int32_t common_prefix(int32_t id, const PendingTask & task) const override {
         return static_cast<int32_t>(at(id).prompt.tokens.get_common_prefix(task.original->tokens));
     }

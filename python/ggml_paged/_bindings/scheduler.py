@@ -115,6 +115,8 @@ class Scheduler(Handle):
     watermark: the fraction of the pool that admission leaves free, so that running requests can grow.
     ageing_steps: waiting for this many steps makes up for one level of priority. The default is 256.
     prefix_cache: whether requests share equal prefixes, and a preempted request resumes from its cached blocks.
+    target_tbt: a target for the time between tokens, in seconds, or -1 to derive one from the steps' times. It limits
+        the prefill in a step while requests decode. By default there is none, and the steps are repeatable.
     """
 
     def __init__(
@@ -126,6 +128,7 @@ class Scheduler(Handle):
         *,
         ageing_steps: int | None = None,
         prefix_cache: bool = True,
+        target_tbt: float | None = None,
     ) -> None:
         params = Struct(
             "scheduler_params",
@@ -134,6 +137,7 @@ class Scheduler(Handle):
             watermark=watermark,
             ageing_steps=ageing_steps,
             prefix_cache=bool(prefix_cache),
+            target_tbt=target_tbt,
         )
         self._cache = cache  # This keeps the cache's callbacks alive.
         with cache._locked() as pointer:

@@ -65,6 +65,8 @@ class Engine:
     swap_always: swaps even where recomputing would be faster.
     snapshot_bytes: the most host memory for snapshots of sliding-window and recurrent state. By default there is room
         for three for each of `max_sequences`, within an eighth of the available memory.
+    target_tbt: a target for the time between tokens, in seconds, which limits the prefill in a step while requests
+        decode; 0 sets none. By default a target is derived from the steps' times, and holds only for streams.
     """
 
     def __init__(
@@ -88,6 +90,7 @@ class Engine:
         store_bytes: int | None = None,
         swap_always: bool = False,
         snapshot_bytes: int | None = None,
+        target_tbt: float | None = None,
     ) -> None:
         params = Struct(
             "engine_params",
@@ -109,6 +112,7 @@ class Engine:
             store_bytes=store_bytes,
             swap_always=bool(swap_always),
             snapshot_bytes=snapshot_bytes,
+            target_tbt=target_tbt,
         )
         lib.ggml_paged_engine_set_quiet(os.environ.get("GGML_PAGED_VERBOSE", "0") in ("", "0"))
         self._driver = Driver(params)

@@ -31,6 +31,16 @@ def _rollback_hook(kind: str, memory: str, sequential: str) -> Hook:
     )
 
 
+def _adapter_hook(kind: str, builder: str, statement: str) -> Hook:
+    return Hook(
+        f"adapters, {kind}",
+        "src/llama-graph.cpp",
+        f"    {statement}",
+        within=(function(f"llm_graph_context::{builder}"),),
+        after=(before(r"for\s*\([^()]*:\s*\*\s*loras\s*\)"),),
+    )
+
+
 LIBRARY_HOOKS = (
     Hook("build", "CMakeLists.txt", f"add_subdirectory({FOLDER})", after=(r"add_subdirectory\s*\(\s*src\s*\)",)),
     Hook("declarations", "src/llama-cparams.h", '#include "ggml-paged-hooks.h"', after=(FIRST_INCLUDE,)),
@@ -173,6 +183,9 @@ LIBRARY_HOOKS = (
         "{ q, k, v, kq_b, kq_mask, sinks, v_mla, kq_scale, il })) return paged;",
         within=(function("llm_graph_context::build_attn_mha"),),
     ),
+    _adapter_hook("matmul", "build_lora_mm", "res = ggml_paged::hooks::add_adapters(*this, w, cur, nullptr, res);"),
+    _adapter_hook("experts", "build_lora_mm_id", "res = ggml_paged::hooks::add_adapters(*this, w, cur, ids, res);"),
+    _adapter_hook("embedding", "build_inp_embd", "cur = ggml_paged::hooks::adapt_embeddings(*this, tok_embd, cur);"),
     Hook(
         "finished graph",
         "src/llama-model.cpp",

@@ -55,7 +55,24 @@ SERVER_HOOKS = (
         instead=versions.QUEUE,
     ),
     Hook("step", SERVER_CONTEXT, "        if (paged) paged->before_step();", within=(SERVER, function("update_slots"))),
-    Hook("slot budget", SERVER_CONTEXT, "    ggml_paged::SlotBudget paged;", within=(_SLOT,)),
+    Hook(
+        "slot budget", SERVER_CONTEXT, "    ggml_paged::SlotBudget paged; bool paged_adapters = false;", within=(_SLOT,)
+    ),
+    # This hides the server's function of the same name, so that its other conditions for a batch still hold.
+    Hook(
+        "mixed adapters",
+        SERVER_CONTEXT,
+        "        const auto are_lora_equal = [&](auto & a, auto & b) "
+        "{ return (paged_adapters && other_slot.paged_adapters) || ::are_lora_equal(a, b); };",
+        within=(_SLOT, function("can_batch_with", "other_slot")),
+    ),
+    Hook(
+        "context's adapters",
+        SERVER_CONTEXT,
+        "            if (!slot_batched->paged_adapters) /* else each sequence has its own */",
+        within=(SERVER, function("update_slots")),
+        after=(before(r"common_set_adapter_lora\s*\("),),
+    ),
     Hook(
         "waiting slot",
         SERVER_CONTEXT,
@@ -92,9 +109,9 @@ SERVER_HOOKS = (
         after=(r"\bwhile\s*\([^{};]*\bbatch\.size\s*\(\s*\)\s*<\s*n_batch\s*\)\s*\{",),
     ),
     Hook(
-        "last text",
+        "sampled token",
         SERVER_CONTEXT,
-        "        if (paged) paged->before_text(slot, incomplete);",
+        "        if (paged) paged->on_token(slot, incomplete);",
         within=(SERVER, function("process_token")),
         after=(r"\bbool\s+incomplete\s*=[^;]*;",),
     ),
