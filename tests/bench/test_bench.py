@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from ggml_paged._bench import arrivals
 from ggml_paged._bench import attention as bench_attention
 from ggml_paged._bench import decode as bench_decode
 from ggml_paged._bench import matmul as bench_matmul
@@ -187,6 +188,43 @@ def test_serve_compares_with_the_fastest_stock_setting_that_completes(tiny_model
     assert paged["tokens_per_second"] == pytest.approx(400 / paged["seconds"])
     assert 0 < paged["token_ms_50"] <= paged["token_ms_99"]
     assert {"paged", "stock -np 1 -kvu -fa on"} <= words_in(tmp_path / "chart.svg")
+
+
+def test_the_adapters_row_compares_with_stock_and_with_no_adapter(monkeypatch, capsys, tmp_path):
+    row = bench_serve.LARGE_SERVE_ROWS["adapters"]
+    small = dataclasses.replace(row, requests=lambda p: p.requests(4, (9, 9), (9, 9)), stock=row.stock[:1], adapters=2)
+    monkeypatch.setitem(bench_serve.LARGE_SERVE_ROWS, "adapters", small)
+    model = write_tiny_model(tmp_path / "model.gguf", "llama", ascii_only=True)
+    assert main(["bench", "serve", "-m", str(model), "--rows", "adapters", "-t", "1", "--json"]) == 0
+    paged, plain, stock = json.loads(capsys.readouterr().out)
+    assert [side["completed"] for side in (paged, plain, stock)] == [4, 4, 4]
+    assert (paged["best_stock"], plain["side"]) == (stock["side"], "paged, no adapter")
+    assert paged["to_no_adapter"]["ratio"] == pytest.approx(plain["seconds"] / paged["seconds"])
+
+
+def test_the_arrivals_row_tries_each_side_at_four_rates(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(arrivals, "REQUESTS", 3)
+    model = write_tiny_model(tmp_path / "model.gguf", "llama", ascii_only=True)
+    options = ["-m", model, "--rows", "arrivals", "-t", 1, "--json", "--plot", tmp_path / "chart.svg"]
+    assert main(["bench", "serve", *map(str, options)]) == 0
+    results = json.loads(capsys.readouterr().out)[:4]
+    for result in results:
+        assert [trial["completed"] for trial in result["trials"]] == [3] * 4
+        sustained = [trial["rate"] for trial in result["trials"] if trial["within_limits"] == 1]
+        assert result["sustained_rate"] == max(sustained, default=0)
+    assert {"paged", "stock -b 64", "requests a second"} <= words_in(tmp_path / "chart.svg")
+
+
+@pytest.mark.parametrize(("capacity", "found"), [(0.1, 0), (0.3, 0.25), (0.65, 2**-0.75), (3, 2**1.5), (99, 8)])
+def test_the_search_finds_the_highest_sustained_rate_of_four(capacity, found):
+    assert arrivals.search(1, lambda rate: rate <= capacity) == pytest.approx(found)
+
+
+def test_one_late_token_puts_a_request_outside_its_limits():
+    limits = arrivals.Limits.from_answer_alone(Answer(sent=0.0, times=[1.0, 1.1, 1.2]))
+    spans = {(4.9, 7.3, 7.4): True, (5.1, 5.2, 5.3): False, (1.0, 1.1, 3.7): False}
+    assert {times: limits.hold_for(Answer(0.0, list(times), is_complete=True)) for times in spans} == spans
+    assert not limits.hold_for(Answer(0.0, [1.0]))
 
 
 def test_a_request_counts_as_running_from_its_first_token_to_its_last():

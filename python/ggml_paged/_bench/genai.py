@@ -18,9 +18,18 @@ def is_installed() -> bool:
 
 
 def send(
-    model: Path, requests: Sequence[Request], pool: int, slots: int, clients: int | None, threads: int | None
+    model: Path,
+    requests: Sequence[Request],
+    pool: int,
+    slots: int,
+    clients: int | None,
+    threads: int | None,
+    gaps: Sequence[float] = (),
 ) -> list[Answer]:
-    """Answers the requests with as many tokens of KV as the servers have, in OpenVINO's default precision."""
+    """Answers the requests with as many tokens of KV as the servers have, in OpenVINO's default precision.
+
+    With `gaps` the requests arrive as in `load.send_at`.
+    """
     import openvino
     import openvino_genai
 
@@ -33,13 +42,19 @@ def send(
 
     answers: list[Answer] = []
     handles: dict[int, Any] = {}
+    arrival = time.perf_counter()
     while len(answers) < len(requests) or handles:
         while len(answers) < len(requests) and len(handles) < (clients or len(requests)):
+            now = time.perf_counter()
+            due = arrival + gaps[len(answers)] if gaps else now
+            if handles and due > now:
+                break
+            arrival = min(due, now)
             request = requests[len(answers)]
             greedy = openvino_genai.GenerationConfig(max_new_tokens=request.new, ignore_eos=True)
             prompt = openvino.Tensor(np.array([request.prompt], np.int64))
             handles[len(answers)] = pipeline.add_request(len(answers), prompt, greedy)
-            answers.append(Answer())
+            answers.append(Answer(arrival))
         pipeline.step()
         for index, handle in list(handles.items()):
             while handle.can_read():

@@ -6,7 +6,7 @@ import http.client
 import itertools
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,6 +21,7 @@ class Request:
     new: int
     hangs_up: bool = False  # The client disconnects after the first token.
     follows: bool = False  # The prompt is appended to the previous request's whole prompt and its answer.
+    adapter: int | None = None  # This is an index into the server's --lora.
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Answer:
 
 def _answer(server: Client, request: Request) -> Answer:
     body = {"prompt": request.prompt, "n_predict": request.new, "temperature": 0, "ignore_eos": True}
+    if request.adapter is not None:
+        body["lora"] = [{"id": request.adapter, "scale": 1}]
     answer = Answer()
     with contextlib.suppress(OSError, http.client.HTTPException, ServerError):
         for event in server.stream("/completion", body):
@@ -65,6 +68,18 @@ def send(server: Client, requests: Sequence[Request], clients: int) -> list[Answ
             chats.append([request])
     with ThreadPoolExecutor(clients) as pool:
         return [answer for chat in pool.map(lambda turns: _answer_chat(server, turns), chats) for answer in chat]
+
+
+def send_at(server: Client, requests: Sequence[Request], gaps: Sequence[float]) -> list[Answer]:
+    """Sends each request its gap, in seconds, after the one before. A gap ends early once the server is idle."""
+    answers: list[Future[Answer]] = []
+    due = time.perf_counter()
+    with ThreadPoolExecutor(len(requests)) as pool:
+        for request, gap in zip(requests, gaps, strict=True):
+            wait(answers, max(due + gap - time.perf_counter(), 0))
+            due = min(due + gap, time.perf_counter())
+            answers.append(pool.submit(_answer, server, request))
+    return [answer.result() for answer in answers]
 
 
 def least_prefill(requests: Sequence[Request]) -> int:

@@ -1,4 +1,4 @@
-"""Writes models with random Q8_0 weights in the shapes of real ones, to time kinds of model that need no download."""
+"""Writes random Q8_0 models in the shapes of real ones, and random adapters, for timing with no download."""
 
 import itertools
 import string
@@ -83,11 +83,35 @@ class RandomModel:
                 writer.add_tensor(f"{name}.weight", 1 + values)
             else:
                 writer.add_tensor(f"{name}.weight", gguf.quants.quantize(values, q8_0), raw_dtype=q8_0)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        _finish(writer)
         return path
+
+
+def _finish(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_adapters(model: Path, folder: Path, count: int, rank: int = 16) -> list[Path]:
+    """Writes LoRA adapters in f16 for every attention and feed-forward matrix."""
+    reader = gguf.GGUFReader(model)
+    matrices = [t for t in reader.tensors if len(t.shape) == 2 and (".attn_" in t.name or ".ffn_" in t.name)]
+    paths = [folder / f"adapter-{index}.gguf" for index in range(count)]
+    random = np.random.default_rng(0)
+    for path in paths:
+        writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+        writer.add_type("adapter")
+        writer.add_string("adapter.type", "lora")
+        writer.add_float32("adapter.lora.alpha", rank)
+        for matrix in matrices:
+            width, rows = map(int, matrix.shape)
+            for part, shape in (("a", (rank, width)), ("b", (rows, rank))):
+                values = random.standard_normal(shape, dtype=np.float32) / (10 * np.sqrt(shape[1]))
+                writer.add_tensor(f"{matrix.name}.lora_{part}", values.astype(np.float16))
+        _finish(writer)
+    return paths
 
 
 GEMMA_3_270M = RandomModel("gemma3", 18, 640, 2048, 4, 1, 256, window=512)

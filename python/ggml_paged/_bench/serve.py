@@ -1,7 +1,9 @@
 """Times llama-server with --kv-paged, and in stock's settings: throughput, TTFT and time between tokens."""
 
+import dataclasses
 import random
 import statistics
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +14,9 @@ from .._progress import progress
 from .._server import LocalServer, ServerError, local_server
 from . import LARGE_MODEL, NO_PAGED_LAYER, SMALL_MODEL, Figures, genai, interleaved, ratios, thread_flags
 from .load import Request, least_prefill, send, summary
-from .random_models import GEMMA_3_270M, LFM2_350M, RandomModel
+from .random_models import GEMMA_3_270M, LFM2_350M, RandomModel, write_adapters
 
-PAGED, OPENVINO = "paged", "OpenVINO GenAI"
+PAGED, NO_ADAPTER, OPENVINO = "paged", "paged, no adapter", "OpenVINO GenAI"
 SPLIT = tuple(mode for mode in STOCK_MODES if not mode.unified)
 # Without flash attention a unified cache multiplies each token by every sequence's keys, and `mixed` takes several
 # times as long as in any other mode.
@@ -44,6 +46,7 @@ class ServeRow:
     stock: the `-np` and mode of each stock server. By default every mode runs with the row's `slots`.
     clients: how many requests are in flight at once. By default all are sent at once.
     model: what runs unless the user names a model.
+    adapters: the requests take this many random adapters in turn.
     """
 
     requests: Callable[[Prompts], list[Request]]
@@ -52,6 +55,7 @@ class ServeRow:
     stock: Sequence[tuple[int, StockMode]] = ()
     clients: int | None = None
     model: str | RandomModel = SMALL_MODEL
+    adapters: int = 0
 
 
 def _shared(prompts: Prompts) -> list[Request]:
@@ -108,6 +112,14 @@ LARGE_SERVE_ROWS = {
         _settings(16, SPLIT + UNIFIED),
         model=f"{LARGE_MODEL}:Q4_K_M",
     ),
+    "adapters": ServeRow(
+        lambda p: p.requests(16, (64, 64), (128, 128)),
+        4096,
+        16,
+        _settings(16, SPLIT + UNIFIED),
+        model=f"{LARGE_MODEL}:Q4_K_M",
+        adapters=8,
+    ),
 }
 _AGENT_MODELS: dict[str, str | RandomModel] = {"plain": SMALL_MODEL, "window": GEMMA_3_270M, "hybrid": LFM2_350M}
 AGENT_ROWS = {
@@ -124,6 +136,8 @@ def vocabulary_of(server: LocalServer) -> int:
 def _time_server(row: ServeRow, flags: Sequence[object]) -> tuple[list[Request], Figures]:
     with local_server("-c", row.pool, *flags) as server:
         requests = row.requests(Prompts(vocabulary_of(server)))
+        if "--lora" in flags:
+            requests = [dataclasses.replace(r, adapter=i % row.adapters) for i, r in enumerate(requests)]
         answers = send(server, requests, row.clients or len(requests))
         figures = summary(requests, answers) | {"resident_mib": server.resident_mib()}
         metrics = server.metrics()
@@ -153,10 +167,24 @@ def _best_stock(rounds: dict[str, list[Figures]]) -> str | None:
     stock = {
         side: _medians(r)
         for side, r in rounds.items()
-        if side not in (PAGED, OPENVINO) and len(r) == len(rounds[PAGED])
+        if side not in (PAGED, NO_ADAPTER, OPENVINO) and len(r) == len(rounds[PAGED])
     }
     complete = [side for side, figures in stock.items() if figures["completed"] == figures["requests"]]
     return min(complete, key=lambda side: stock[side]["seconds"], default=None)
+
+
+def _sides(row: ServeRow, model: Path, threads: int | None, folder: Path) -> dict[str, list[object]]:
+    """Returns each server's flags. Any adapters are written into `folder`."""
+    plain: list[object] = ["-m", model, *thread_flags(threads)]
+    common = plain
+    if row.adapters:
+        common = [*plain, "--lora", ",".join(map(str, write_adapters(model, folder, row.adapters)))]
+    sides = {PAGED: [*common, "--kv-paged", "-np", row.slots]}
+    if row.adapters:
+        sides[NO_ADAPTER] = [*plain, "--kv-paged", "-np", row.slots]
+    for slots, mode in row.stock or _settings(row.slots, STOCK_MODES):
+        sides[f"-np {slots} {mode}"] = [*common, "-np", slots, *mode.flags]
+    return sides
 
 
 def time_serve(
@@ -167,31 +195,33 @@ def time_serve(
     That result also has the ratio to the fastest stock side that completed every request. With `finalists`, no
     other stock side goes on after the first round.
     """
-    common: list[object] = ["-m", model, *thread_flags(threads)]
-    sides: dict[str, list[object]] = {PAGED: ["--kv-paged", "-np", row.slots]}
-    for slots, mode in row.stock or _settings(row.slots, STOCK_MODES):
-        sides[f"-np {slots} {mode}"] = ["-np", slots, *mode.flags]
-    rounds: dict[str, list[Figures]] = {side: [] for side in sides}
 
     def go_on() -> set[str]:
-        return {PAGED, _best_stock(rounds) or PAGED}
+        return {PAGED, NO_ADAPTER, _best_stock(rounds) or PAGED}
 
-    with progress(f"Timing {name}", round_count * len(sides)) as show:
-        for finished, side in enumerate(interleaved(list(sides), round_count, go_on if finalists else None), 1):
-            try:
-                requests, figures = _time_server(row, common + sides[side])
-            except ServerError:
-                if side == PAGED:
-                    raise
-                figures = {"requests": len(requests), "completed": 0}
-            rounds[side].append(figures)
-            if side == PAGED and genai.is_installed() and not any(request.follows for request in requests):
-                answers = genai.send(model, requests, row.pool, row.slots, row.clients, threads)
-                rounds.setdefault(OPENVINO, []).append(summary(requests, answers))
-            show(finished)
+    with tempfile.TemporaryDirectory() as folder:
+        sides = _sides(row, model, threads, Path(folder))
+        rounds: dict[str, list[Figures]] = {side: [] for side in sides}
+        with progress(f"Timing {name}", round_count * len(sides)) as show:
+            for finished, side in enumerate(interleaved(list(sides), round_count, go_on if finalists else None), 1):
+                try:
+                    requests, figures = _time_server(row, sides[side])
+                except ServerError:
+                    if side == PAGED:
+                        raise
+                    figures = {"requests": len(requests), "completed": 0}
+                rounds[side].append(figures)
+                is_plain = not any(request.follows or request.adapter is not None for request in requests)
+                if side == PAGED and genai.is_installed() and is_plain:
+                    answers = genai.send(model, requests, row.pool, row.slots, row.clients, threads)
+                    rounds.setdefault(OPENVINO, []).append(summary(requests, answers))
+                show(finished)
 
     results = {side: {"row": name, "side": side, "clients": row.clients, **_medians(r)} for side, r in rounds.items()}
     if results[PAGED]["completed"] == len(requests) and (best := _best_stock(rounds)):
         seconds = ([figures["seconds"] for figures in rounds[side]] for side in (best, PAGED))
         results[PAGED] |= {"best_stock": best, **ratios(*seconds)}
+    if NO_ADAPTER in rounds and all(f["completed"] == len(requests) for f in rounds[PAGED] + rounds[NO_ADAPTER]):
+        seconds = ([figures["seconds"] for figures in rounds[side]] for side in (NO_ADAPTER, PAGED))
+        results[PAGED]["to_no_adapter"] = ratios(*seconds)
     return list(results.values())

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from .. import resolve_model
 from .._bench import SMALL_MODEL, Figures
+from .._bench.arrivals import time_arrivals
 from .._bench.attention import ATTENTION_ROWS, KV_TYPES, time_cpu_row, time_scaling
 from .._bench.decode import DECODE_ROWS, LARGE_DECODE_ROWS, time_decode
 from .._bench.matmul import MATMUL_ROWS, TOKEN_COUNTS, WEIGHT_TYPES, means_by_type, time_matmul
@@ -92,7 +93,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         (matmul, MATMUL_ROWS, (), 5),
         (decode, DECODE_ROWS, LARGE_DECODE_ROWS, 3),
         (schedule, SCHEDULE_ROWS, (), 5),
-        (serve, [*SERVE_ROWS, "sweep"], [*LARGE_SERVE_ROWS, "agents", *AGENT_ROWS], 1),
+        (serve, [*SERVE_ROWS, "sweep"], [*LARGE_SERVE_ROWS, "arrivals", "agents", *AGENT_ROWS], 1),
     ):
         default = f"all but the slow ones: {', '.join(large_rows)}" if large_rows else "all"
         kind.add_argument(
@@ -242,7 +243,7 @@ def _serve(args: argparse.Namespace) -> int:
     known = SERVE_ROWS | LARGE_SERVE_ROWS | AGENT_ROWS
     rows = {name: known[name] for name in args.rows if name in known}
     rows |= AGENT_ROWS if "agents" in args.rows else {}
-    rows |= SWEEP_ROWS if "sweep" in args.rows or args.plot else {}
+    rows |= SWEEP_ROWS if "sweep" in args.rows or (args.plot and "arrivals" not in args.rows) else {}
     results = []
     with tempfile.TemporaryDirectory() as folder:
         chosen = {name: args.model or row.model for name, row in rows.items()}
@@ -252,6 +253,10 @@ def _serve(args: argparse.Namespace) -> int:
         }
         for name, row in rows.items():
             results += time_serve(name, row, models[name], args.rounds, args.threads, finalists=args.finalists)
+    arrivals = []
+    if "arrivals" in args.rows:
+        model = resolve_model(args.model or SMALL_MODEL)
+        arrivals = time_arrivals(model, args.rounds, args.threads, finalists=args.finalists)
     columns = {
         "Row": "{row}",
         "Side": "{side}",
@@ -264,11 +269,15 @@ def _serve(args: argparse.Namespace) -> int:
         "Peak": "{peak_concurrency:.0f}",
         "Texts": "{different_texts:.0f}",
         "MiB": "{resident_mib:.0f}",
+        "Of no adapter": "{to_no_adapter[ratio]:.0%}",
+        "Requests/s sustained": "{sustained_rate:.2f}",
     }
-    _report(results, columns, args.json)
-    if not args.json:
+    _report(results + arrivals, columns, args.json)
+    if results and not args.json:
         console().print("Time to first token (TTFT) and time between tokens (TBT) are shown as median/99th percentile.")
-    if args.plot:
+    if args.plot and arrivals:
+        plots.arrivals(arrivals, args.plot)
+    elif args.plot:
         plots.serve([result for result in results if result["row"] in SWEEP_ROWS], args.plot)
     return 0
 

@@ -107,3 +107,29 @@ def serve(results: list[Figures], path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False, fontsize=8)
     _save(figure, path)
+
+
+def arrivals(results: list[Figures], path: Path) -> None:
+    panels = {
+        "first_token_s_99": ("time to first token, p99, s", "log"),
+        "token_ms_99": ("time between tokens, p99, ms", "log"),
+        "within_limits": ("share of requests within the limits", "linear"),
+    }
+    figure = _figure(9.5, 3.6)
+    for (key, (title, scale)), axes in zip(panels.items(), figure.subplots(1, len(panels)), strict=True):
+        styles = iter(("-", "--", ":"))
+        for result in results:
+            side, trials = result["side"], [trial for trial in result["trials"] if key in trial]
+            is_stock = side.startswith("stock")
+            colour = STOCK if is_stock else PAGED if side == "paged" else RIVAL
+            points = [trial["rate"] for trial in trials], [trial[key] for trial in trials]
+            label = side if key == "within_limits" else None
+            axes.plot(*points, next(styles) if is_stock else "-", color=colour, marker=".", label=label)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set(xlabel="requests a second", ylabel=title, yscale=scale)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.tick_params(which="minor", labelleft=False, labelbottom=False)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(results), frameon=False)
+    _save(figure, path)
