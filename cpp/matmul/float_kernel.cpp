@@ -83,18 +83,87 @@ void multiply_column(const FloatMatmul & matmul, int64_t first, int64_t first_ro
     });
 }
 
-void multiply(const FloatMatmul & matmul) {
+// Weights with rows this short, such as a LoRA adapter's B, leave a tile less work than the call for it costs.
+constexpr int32_t max_short_dim = 64;
+constexpr int max_short_rows = 3;
+
+// Computes the whole tiles from `matmul.first` to before `last`, with the same sums as multiply_tile. It reads whole
+// vectors, which may reach into the next rows of the weights, and multiplies those values by zero.
+template <typename Format, int rows>
+GGML_PAGED_NOINLINE void multiply_short(const FloatMatmul & matmul, int64_t last, size_t first_row) {
+    constexpr size_t ahead_bytes = 2048;
+    float x[rows][max_short_dim] = {};
+    for (size_t r = 0; r < rows; ++r) {
+        std::memcpy(x[r], matmul.x + (first_row + r) * matmul.x_stride, matmul.dim * sizeof(float));
+    }
+    const size_t vectors = ceil_div(matmul.dim, lanes);
+    const size_t stride = matmul.weight_stride;
+    const size_t result_stride = matmul.result_stride;
+    const char * weights = matmul.weights + matmul.first * stride;
+    float * const result = matmul.result + first_row * result_stride;
+    for (int64_t column = matmul.first; column < last; column += tile_columns, weights += tile_columns * stride) {
+        for (size_t offset = 0; offset < tile_columns * stride; offset += line_bytes) {
+            GGML_PAGED_PREFETCH(weights + ahead_bytes + offset);
+        }
+        Vec sums[rows * tile_columns];
+        GGML_PAGED_UNROLL
+        for (int i = 0; i < rows * tile_columns; ++i) {
+            sums[i] = splat(0);
+        }
+        for (size_t v = 0; v < vectors; ++v) {
+            add_outer_product<rows, tile_columns>(
+                sums, [&](size_t r) { return load(x[r] + v * lanes); },
+                [&](size_t i) { return Format::read(weights + i * stride, v); });
+        }
+        GGML_PAGED_UNROLL
+        for (size_t r = 0; r < rows; ++r) {
+            const Vec * row = sums + r * tile_columns;
+            float * to = result + r * result_stride + column;
+            store_sums(row[0], row[1], row[2], row[3], to, to + 2);
+        }
+    }
+}
+
+// Returns the first column that is left for multiply_column.
+template <typename Format>
+int64_t multiply_if_short(const FloatMatmul & matmul) {
+    constexpr size_t value_bytes = Format::group_bytes / group_values;
+    if (matmul.dim > max_short_dim || matmul.weight_stride != matmul.dim * value_bytes) {
+        return matmul.first;
+    }
+    const int64_t overread_rows = ceil_div(ceil_div(matmul.dim, lanes) * lanes, matmul.dim) - 1;
+    const int64_t columns = matmul.last - matmul.first - overread_rows;
+    if (columns < tile_columns) {
+        return matmul.first;
+    }
+    const int64_t last = matmul.first + columns / tile_columns * tile_columns;
+    RowTiles<max_short_rows>(static_cast<int32_t>(matmul.rows)).each([&](size_t row, auto tile) {
+        multiply_short<Format, decltype(tile)::value>(matmul, last, row);
+    });
+    return last;
+}
+
+template <typename Format>
+void multiply_as(const FloatMatmul & matmul) {
     // This many rows of x stay in the L2 cache while the weights stream past.
     constexpr int32_t block_rows = 72;
-    const FloatMatmul::Type type = matmul.weight_type;
-    const auto column = type == FloatMatmul::Type::f16    ? multiply_column<F16>
-                        : type == FloatMatmul::Type::bf16 ? multiply_column<Bf16>
-                                                          : multiply_column<F32>;
+    const int64_t first_column = multiply_if_short<Format>(matmul);
     for (int64_t row = 0; row < matmul.rows; row += block_rows) {
         const int32_t count = matmul.rows - row < block_rows ? static_cast<int32_t>(matmul.rows - row) : block_rows;
-        for (int64_t first = matmul.first; first < matmul.last; first += tile_columns) {
-            column(matmul, first, row, count);
+        for (int64_t first = first_column; first < matmul.last; first += tile_columns) {
+            multiply_column<Format>(matmul, first, row, count);
         }
+    }
+}
+
+void multiply(const FloatMatmul & matmul) {
+    if (matmul.rows == 0) {
+        return;
+    }
+    switch (matmul.weight_type) {
+        case FloatMatmul::Type::f16: multiply_as<F16>(matmul); break;
+        case FloatMatmul::Type::bf16: multiply_as<Bf16>(matmul); break;
+        case FloatMatmul::Type::f32: multiply_as<F32>(matmul); break;
     }
 }
 

@@ -288,7 +288,7 @@ void check_matmul(Isa isa, Type type, FloatMatmul::Type weight_type, int32_t dim
 
 void a_matmul_is_right_and_the_same_bits_in_any_tile() {
     for (size_t i = 0; i < supported_isas().size(); ++i) {
-        for (const int32_t dim : {3, 32, 77}) {
+        for (const int32_t dim : {3, 8, 16, 19, 64, 77}) {
             check_matmul(supported_isas()[i], Type::f16, FloatMatmul::Type::f16, dim);
             check_matmul(supported_isas()[i], Type::bf16, FloatMatmul::Type::bf16, dim);
             check_matmul(supported_isas()[i], Type::f32, FloatMatmul::Type::f32, dim);
