@@ -15,9 +15,9 @@ constexpr int32_t min_chunk_tokens = 16;
 // themselves.
 constexpr int32_t steps_between_measurements = 16;
 
-// By default a step's prefill may take this many times as long as the smallest step. The fixed cost of the extra steps
-// is then at most the inverse share of the prefill's time.
-constexpr double smallest_steps_per_chunk = 10;
+// By default a step's prefill may take this many times the fixed cost of a step. The extra steps then add at most the
+// inverse of this to the time of prefill.
+constexpr double fixed_costs_per_chunk = 8;
 
 // The sizes are 32, 48, 64, 96, 128, 192 and so on. They are multiples of the matmul's tiles, and they are few, because
 // llama.cpp rebuilds its graph whenever the number of tokens changes.
@@ -43,7 +43,7 @@ int32_t TokenBudget::beside(int32_t decode_tokens) const {
     if (valid_steps_ == 0) {
         return decode_tokens;
     }
-    const double chunk = prefill_seconds_ > 0 ? prefill_allowance() * prefill_tokens_ / prefill_seconds_ : 0;
+    const double chunk = prefill_seconds_ > 0 ? prefill_allowance() / prefill_token_seconds() : 0;
     int64_t size = 32;
     while (size < batch_tokens_ &&
            (size < decode_tokens + min_chunk_tokens || static_cast<double>(next_size(size)) <= decode_tokens + chunk)) {
@@ -58,7 +58,9 @@ double TokenBudget::prefill_allowance() const {
     if (target_tbt_ > 0) {
         return target_tbt_ - decode_seconds_;
     }
-    return std::max(smallest_steps_per_chunk * smallest_step_seconds_, decode_seconds_);
+    // A decoded token costs at least what a prefilled one does.
+    const double fixed_cost = smallest_step_seconds_ - smallest_step_tokens_ * prefill_token_seconds();
+    return std::max(fixed_costs_per_chunk * fixed_cost, decode_seconds_);
 }
 
 void TokenBudget::record_step(int32_t decode_tokens, int32_t prefill_tokens, double seconds) {

@@ -21,6 +21,7 @@ public:
 private:
     void record_decode(int32_t tokens, double seconds);
     double prefill_allowance() const;
+    double prefill_token_seconds() const { return prefill_seconds_ / prefill_tokens_; }
 
     int32_t batch_tokens_;
     double target_tbt_;

@@ -83,8 +83,8 @@ void the_automatic_target_scales_with_the_machine_and_keeps_most_of_the_time_for
     for (const Machine machine : {Machine{}, Machine{0.5, 0.02, 0.03}, Machine{0.007, 0.00002, 0.00004}}) {
         TokenBudget budget(batch, automatic);
         const Steps steps = run(budget, machine, 1);
-        CHECK(steps.longest < 15 * (machine.fixed + machine.per_decode));
-        CHECK(steps.prefill_seconds > 0.8 * steps.seconds);
+        CHECK(steps.longest < 10 * (machine.fixed + machine.per_decode));
+        CHECK(steps.prefill_seconds > 0.75 * steps.seconds);
     }
 }
 
