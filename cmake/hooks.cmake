@@ -67,7 +67,8 @@ function(ggml_paged_add_program_sources)
         endif()
     endif()
     if(TARGET server-context AND server_has_hooks)
-        target_sources(server-context PRIVATE ${folder}/request_fields.cpp ${folder}/setup.cpp ${folder}/tasks.cpp)
+        target_sources(server-context PRIVATE
+            ${folder}/echo.cpp ${folder}/request_fields.cpp ${folder}/setup.cpp ${folder}/tasks.cpp)
     endif()
 endfunction()
 

@@ -66,7 +66,7 @@ if(GGML_PAGED_AVX2)
     endforeach()
 endif()
 
-set(LLAMA_BUILD_COMMON ${GGML_PAGED_TOOLS})
+set(LLAMA_BUILD_COMMON ON) # The engine takes its chat templates and JSON schemas from there.
 set(LLAMA_BUILD_TOOLS ${GGML_PAGED_TOOLS})
 set(LLAMA_BUILD_SERVER ${GGML_PAGED_TOOLS})
 option(LLAMA_OPENSSL "llama: use openssl to support HTTPS" OFF)

@@ -32,8 +32,11 @@ add_library(ggml-paged-engine
     engine/generation.cpp
     engine/model.cpp
     engine/output.cpp
-    engine/sampler.cpp)
-target_link_libraries(ggml-paged-engine PUBLIC llama)
+    engine/sampler.cpp
+    engine/templates.cpp)
+target_link_libraries(ggml-paged-engine PUBLIC llama PRIVATE llama-common)
+# llama-common's headers define static functions that we do not call.
+set_property(SOURCE engine/templates.cpp PROPERTY COMPILE_OPTIONS -Wno-unused-function)
 ggml_paged_export_only_ours(ggml-paged-engine)
 add_library(ggml-paged::engine ALIAS ggml-paged-engine)
 

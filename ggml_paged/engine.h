@@ -104,6 +104,22 @@ struct ggml_paged_engine_request {
     int32_t adapter;      // from ggml_paged_engine_load_adapter; default -1: none
     float adapter_scale;  // default 1
     int32_t draft_tokens; // the most draft tokens that a step takes from prompt lookup, up to 64; default 0
+
+    const char * json_schema; // the text must be JSON that follows this schema; not together with `grammar`
+
+    const int32_t * stop_tokens; // [stop_token_count], copied: these end the text, even with ignore_eos
+    int32_t stop_token_count;
+    int32_t
+        min_tokens; // until this many are generated, no token that ends the text is sampled and no stop string counts
+
+    const int32_t * bias_tokens; // [bias_count], copied: each token's logit gets its bias added, before any sampler
+    const float * biases;
+    int32_t bias_count;
+
+    // Reports the prompt's tokens from index `first_scored` on, each with its logprob and `prompt_logprobs` top tokens.
+    // A cached token has no logits, so only the KV before those tokens is reused. The defaults are -1, for none, and 1.
+    int32_t prompt_logprobs;
+    int32_t first_scored;
 };
 
 struct ggml_paged_token {
@@ -119,6 +135,7 @@ struct ggml_paged_token {
     const int32_t * top_tokens; // [top_count], the likeliest first
     const float * top_logprobs;
     int32_t top_count;
+    bool is_prompt; // the token is reported for `prompt_logprobs`, and was not generated
 };
 
 struct ggml_paged_logits {
@@ -144,11 +161,13 @@ struct ggml_paged_engine_info {
     const char * end_text;   // the text of the EOS token
     bool adds_start;         // whether ggml_paged_engine_tokenize adds the BOS token
 
-    // False when not paged, and for models with sliding-window, recurrent or M-RoPE layers. Every prompt and every
+    // False when not paged, and for the few models with a KV cache of their own kind. Every prompt and every
     // preempted request is then computed whole, and drafts are ignored.
     bool shares_prefixes;
     double planning_seconds;  // time spent so far on choosing cells and planning attention
     int64_t max_prompt_bytes; // max_length times the longest token's bytes: no longer prompt can fit
+    int32_t start_token;      // BOS, or -1
+    int32_t end_token;        // EOS, or -1
 };
 
 GGML_PAGED_API void ggml_paged_engine_defaults(struct ggml_paged_engine_params * params, size_t size);
@@ -173,6 +192,13 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_tokenize(struct ggml_pag
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_detokenize(struct ggml_paged_engine * engine,
                                                                    const int32_t * tokens, int32_t count,
                                                                    const char ** text, size_t * bytes);
+
+// Applies the model's chat template as llama-server does. `chat` is a JSON object with OpenAI's `messages`, and any of
+// `tools`, `chat_template_kwargs`, `add_generation_prompt` and `continue_final_message`. `*text` is for
+// ggml_paged_engine_tokenize, and is valid until the next call of this function or of ggml_paged_engine_detokenize.
+GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_apply_template(struct ggml_paged_engine * engine,
+                                                                       const char * chat, const char ** text,
+                                                                       size_t * bytes);
 
 // Queues a request. Fails with GGML_PAGED_TOO_LARGE if the request exceeds the pool, or the context that the model was
 // trained for.
@@ -200,8 +226,8 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_take_token(struct ggml_p
                                                                    struct ggml_paged_token * token, size_t size,
                                                                    bool * found);
 
-// Loads a LoRA adapter from a GGUF file, for as long as the engine lives. A step computes a separate batch for each
-// adapter and scale that its requests use.
+// Loads a LoRA adapter from a GGUF file, for as long as the engine lives. Requests with different adapters share a
+// batch, with the exceptions in docs/serving.md.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_load_adapter(struct ggml_paged_engine * engine,
                                                                      const char * path, int32_t * adapter);
 

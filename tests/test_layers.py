@@ -41,6 +41,8 @@ MAY_INCLUDE = {
 # These files join two layers on purpose.
 MAY_ALSO_INCLUDE = {
     "cpp/attention/create_backend.cpp": {"cpp/attention/cpu", "cpp/attention/gpu"},
+    "cpp/engine/templates.cpp": {"cpp/versions", "programs"},
+    "cpp/server/echo.cpp": {"cpp/server/hooks"},
     "cpp/server/flags.cpp": {"cpp/server/hooks"},
     "cpp/server/request_fields.cpp": {"cpp/server/hooks"},
     "cpp/versions/cell_index.h": {"cpp/llama"},
@@ -59,7 +61,7 @@ TYPE_DEFINITION = r"^(?:struct|class|enum class) (?:GGML_PAGED_CLASS_API |aligna
 
 # A subpackage or module of the Python package may import those before it.
 PYTHON_LAYERS = ["_errors", "_paths", "_progress", "_samples", "_patcher", "_server", "_verify_server"]
-PYTHON_LAYERS += ["_bindings", "_models", "_engine", "__init__", "_bench", "cli", "__main__"]
+PYTHON_LAYERS += ["_bindings", "_models", "_engine", "_batches", "__init__", "evaluation", "_bench", "cli", "__main__"]
 
 
 def sources(*folders):

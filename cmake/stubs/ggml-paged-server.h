@@ -1,7 +1,7 @@
 // The hooks of server-context.cpp under -DGGML_PAGED=OFF. The server's pointer to a Server stays null.
 #pragma once
 
-#include "server-task.h"
+#include "ggml-paged-requests.h"
 
 namespace ggml_paged::by_version {
 struct ServerAccess;
@@ -21,13 +21,10 @@ public:
     void start_batch() {}
     void before_prompt(const server_slot &) {}
     bool takes(server_task &, bool) { return false; }
+    void before_decode() {}
+    void after_decode(int, int) {}
     void on_token(server_slot &, bool &) {}
     void report(server_task_result_metrics &) {}
 };
-
-constexpr auto request_options = [](auto &) { return RequestOptions(); };
-constexpr auto copy_request_fields = [](auto &...) {};
-constexpr auto apply_request_fields = [](auto &...) {};
-constexpr auto add_retry_after = [](auto &...) {};
 
 } // namespace ggml_paged::hooks

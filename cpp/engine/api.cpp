@@ -41,13 +41,17 @@ void ggml_paged_engine_request_defaults(ggml_paged_engine_request * request, siz
     defaults.seed = LLAMA_DEFAULT_SEED;
     defaults.top_p = defaults.typical_p = defaults.repeat_penalty = defaults.adapter_scale = 1;
     defaults.penalty_window = 64;
-    defaults.logprobs = defaults.adapter = defaults.share = -1;
+    defaults.first_scored = 1;
+    defaults.logprobs = defaults.prompt_logprobs = defaults.adapter = defaults.share = -1;
     defaults.parent = queued.parent;
     write_defaults(defaults, request, size);
 }
 
 void ggml_paged_engine_set_quiet(bool quiet) {
     set_llama_quiet(quiet);
+    if (quiet) {
+        silence_templates();
+    }
 }
 
 ggml_paged_status ggml_paged_engine_create(const ggml_paged_engine_params * params, ggml_paged_engine ** engine) {
@@ -80,6 +84,18 @@ ggml_paged_status ggml_paged_engine_detokenize(ggml_paged_engine * engine, const
         required(text, "text");
         required(bytes, "bytes");
         engine->text = model.detokenize(tokens, count);
+        *text = engine->text.c_str();
+        *bytes = engine->text.size();
+    });
+}
+
+ggml_paged_status ggml_paged_engine_apply_template(ggml_paged_engine * engine, const char * chat, const char ** text,
+                                                   size_t * bytes) {
+    return guard([&] {
+        Model & model = required(engine, "engine").model();
+        required(text, "text");
+        required(bytes, "bytes");
+        engine->text = model.chat_templates().apply(&required(chat, "chat"));
         *text = engine->text.c_str();
         *bytes = engine->text.size();
     });

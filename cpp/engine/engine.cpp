@@ -77,6 +77,8 @@ ggml_paged_engine_info Engine::info() const {
     info.start_text = model_.text_of(llama_vocab_bos);
     info.end_text = model_.text_of(llama_vocab_eos);
     info.adds_start = model_.has_tokenizer() && llama_vocab_get_add_bos(llama_model_get_vocab(&model_.get()));
+    info.start_token = model_.has_tokenizer() ? llama_vocab_bos(llama_model_get_vocab(&model_.get())) : -1;
+    info.end_token = model_.has_tokenizer() ? llama_vocab_eos(llama_model_get_vocab(&model_.get())) : -1;
     return info;
 }
 
@@ -104,17 +106,15 @@ int64_t Engine::submit(const ggml_paged_engine_request & request) {
     queued.prompt = request.prompt;
     queued.prompt_length = request.prompt_length;
     queued.max_tokens = request.max_tokens;
-    if (!request.ignore_eos) {
-        queued.stop_tokens = model_.end_tokens().data();
-        queued.stop_token_count = static_cast<int32_t>(model_.end_tokens().size());
-    }
+    queued.stop_tokens = generation.stop_tokens().data();
+    queued.stop_token_count = static_cast<int32_t>(generation.stop_tokens().size());
     queued.scope = scope.data();
     queued.scope_bytes = scope.size();
     queued.priority = request.priority;
     queued.share = request.share < 0 ? !request.keep_logits : request.share > 0;
     queued.keep = request.keep;
     queued.parent = request.parent;
-    const int64_t id = scheduler_.submit(queued, paces_all_ || request.stream);
+    const int64_t id = scheduler_.submit(queued, {paces_all_ || request.stream, generation.first_unscored()});
     try {
         generations_.emplace(id, std::move(generation));
     } catch (...) {
@@ -198,11 +198,17 @@ void Engine::compute(const Scheduler::Step & step) {
     }
 }
 
+// Returns how many of the chunk's last tokens need logits, to be sampled from or to score the prompt.
+int32_t Engine::needed_logits(const ggml_paged_chunk & chunk) const {
+    const int32_t scored = chunk.position + chunk.length - generations_.at(chunk.request).first_unscored();
+    return std::max(chunk.samples ? 1 + chunk.drafts : 0, scored);
+}
+
 // Computes the chunks order_[first] to order_[last - 1], which make one batch, and appends their logits to
 // `logits_`.
 void Engine::compute_batch(const Scheduler::Step & step, size_t first, size_t last) {
     const auto outputs_of = [&](const ggml_paged_chunk & chunk) {
-        return generations_.at(chunk.request).keeps_logits() ? chunk.length : chunk.samples ? 1 + chunk.drafts : 0;
+        return generations_.at(chunk.request).keeps_logits() ? chunk.length : needed_logits(chunk);
     };
     context_.start_batch(batch_adapters_[order_[first]]);
     for (size_t i = first; i < last; ++i) {
@@ -214,11 +220,11 @@ void Engine::compute_batch(const Scheduler::Step & step, size_t first, size_t la
     for (size_t i = first; i < last; ++i) {
         const ggml_paged_chunk & chunk = step[order_[i]];
         const int32_t first_output = chunk.length - outputs_of(chunk);
+        const int32_t first_needed = chunk.length - needed_logits(chunk);
         first_logits_[order_[i]] = logits_.size();
         for (int32_t t = 0; t < chunk.length; ++t, ++row) {
-            const bool is_sampled = chunk.samples && t >= chunk.length - 1 - chunk.drafts;
             const float * logits = t >= first_output ? context_.logits(row) : nullptr;
-            if (is_sampled && !can_choose_from(logits, model_.vocabulary_size()) &&
+            if (t >= first_needed && !can_choose_from(logits, model_.vocabulary_size()) &&
                 (failed_.empty() || failed_.back() != chunk.request)) {
                 failed_.push_back(chunk.request);
             }
@@ -235,6 +241,9 @@ void Engine::compute_batch(const Scheduler::Step & step, size_t first, size_t la
 void Engine::sample(const ggml_paged_chunk & chunk, const float * const * logits) {
     Generation & generation = generations_.at(chunk.request);
     const Request & request = *scheduler_.unfinished(chunk.request);
+    while (generation.first_unscored() < chunk.position + chunk.length) {
+        generation.score_next(request, logits[generation.first_unscored() - chunk.position], reports_);
+    }
     int32_t accepted = chunk.length - chunk.drafts; // How many of the chunk's tokens are known to be correct.
     if (chunk.samples) {
         const size_t end = sampled_.size() + 1 + chunk.drafts;
@@ -275,12 +284,13 @@ std::optional<ggml_paged_token> Engine::take_token() {
     reports_.pop_front();
     return ggml_paged_token{r.request,
                             r.token,
-                            r.logprob,
+                            r.logprobs.chosen,
                             r.text.c_str(),
                             r.text.size(),
-                            r.top_tokens.data(),
-                            r.top_logprobs.data(),
-                            static_cast<int32_t>(r.top_tokens.size())};
+                            r.logprobs.top_tokens.data(),
+                            r.logprobs.top.data(),
+                            static_cast<int32_t>(r.logprobs.top.size()),
+                            r.is_prompt};
 }
 
 std::optional<ggml_paged_result> Engine::take_result() {

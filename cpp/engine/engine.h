@@ -34,6 +34,7 @@ public:
 private:
     void check(const ggml_paged_engine_request & request) const;
     void compute(const Scheduler::Step & step);
+    int32_t needed_logits(const ggml_paged_chunk & chunk) const;
     void compute_batch(const Scheduler::Step & step, size_t first, size_t last);
     void sample(const ggml_paged_chunk & chunk, const float * const * logits);
     void draft(int64_t id);

@@ -6,7 +6,19 @@ namespace ggml_paged {
 
 Generation::Generation(const Model & model, const ggml_paged_engine_request & request, Adapter adapter)
     : model_(model), sampler_(model, request), filter_(request), adapter_(adapter), logprobs_(request.logprobs),
-      draft_tokens_(request.draft_tokens), keep_logits_(request.keep_logits), stream_(request.stream) {
+      prompt_logprobs_(request.prompt_logprobs), prompt_length_(request.prompt_length),
+      next_scored_(request.prompt_logprobs >= 0 ? request.first_scored : request.prompt_length),
+      min_tokens_(request.min_tokens), draft_tokens_(request.draft_tokens), keep_logits_(request.keep_logits),
+      stream_(request.stream),
+      reports_tokens_(stream_ || logprobs_ >= 0 || filter_.is_active() || request.stop_token_count > 0) {
+    require_range(request.prompt_logprobs, -1, 1024, "prompt_logprobs");
+    require_at_least(request.first_scored, 1, "first_scored");
+    require_range(request.min_tokens, 0, std::max(request.max_tokens, 0), "min_tokens");
+    model.check_tokens(request.stop_tokens, request.stop_token_count, "stop_token_ids");
+    stop_tokens_.assign(request.stop_tokens, request.stop_tokens + request.stop_token_count);
+    if (!request.ignore_eos) {
+        stop_tokens_.insert(stop_tokens_.end(), model.end_tokens().begin(), model.end_tokens().end());
+    }
     require_range(request.logprobs, -1, 1024, "logprobs");
     require_range(request.draft_tokens, 0, 64, "draft_tokens");
     if (filter_.is_active() && !model.has_tokenizer()) {
@@ -18,24 +30,34 @@ Generation::Generation(const Model & model, const ggml_paged_engine_request & re
     }
 }
 
+void Generation::score_next(const Request & request, const float * logits, std::deque<TokenReport> & reports) {
+    const int32_t token = request.prefix.tokens[next_scored_];
+    reports.push_back({request.id(), token, model_.detokenize(&token, 1),
+                       logprobs_of(logits, model_.vocabulary_size(), token, prompt_logprobs_), true});
+    ++next_scored_;
+}
+
 Generation::Choice Generation::next(const Request & request, int32_t index, const float * logits,
                                     std::vector<llama_token_data> & candidates, std::deque<TokenReport> & reports) {
+    static const std::vector<int32_t> none;
+    const std::vector<int32_t> & avoided = index < min_tokens_ ? stop_tokens_ : none;
     const std::optional<int32_t> sampled =
-        forced_tokens_.empty() ? sampler_.sample(logits, candidates) : forced_tokens_[index];
+        forced_tokens_.empty() ? sampler_.sample(logits, avoided, candidates) : forced_tokens_[index];
     Choice choice{};
     choice.token = sampled.value_or(model_.end_tokens().empty() ? 0 : model_.end_tokens()[0]);
     choice.stops = !sampled;
-    choice.is_last = choice.stops || index + 1 == request.max_tokens ||
-                     std::count(request.stop_tokens.begin(), request.stop_tokens.end(), choice.token) > 0;
-    if (!stream_ && logprobs_ < 0 && !filter_.is_active()) {
+    const bool is_stop_token = std::count(stop_tokens_.begin(), stop_tokens_.end(), choice.token) > 0;
+    choice.is_last = choice.stops || is_stop_token || index + 1 == request.max_tokens;
+    if (!reports_tokens_) {
         return choice;
     }
     TokenReport & report = reports.emplace_back();
     report.request = request.id();
     report.token = choice.token;
-    report.text = filter_.add(sampled ? model_.detokenize(&choice.token, 1) : "", choice.is_last);
+    const std::string text = sampled && !is_stop_token ? model_.detokenize(&choice.token, 1) : "";
+    report.text = index + 1 < min_tokens_ ? text : filter_.add(text, choice.is_last);
     if (logprobs_ >= 0) {
-        report.add_logprobs(logits, model_.vocabulary_size(), logprobs_);
+        report.logprobs = logprobs_of(logits, model_.vocabulary_size(), choice.token, logprobs_);
     }
     choice.stops |= filter_.has_stopped();
     choice.is_last |= choice.stops;

@@ -21,6 +21,15 @@ public:
     bool streams() const { return stream_; }
     int32_t draft_tokens() const { return draft_tokens_; }
 
+    // These are the tokens that end the request's text.
+    const std::vector<int32_t> & stop_tokens() const { return stop_tokens_; }
+
+    // Returns the first position whose logits are still needed to score the prompt, or INT32_MAX.
+    int32_t first_unscored() const { return next_scored_ < prompt_length_ ? next_scored_ - 1 : INT32_MAX; }
+
+    // Reports the prompt's token that follows position first_unscored(), whose logits these are.
+    void score_next(const Request & request, const float * logits, std::deque<TokenReport> & reports);
+
     struct Choice {
         int32_t token;
         bool is_last;
@@ -28,7 +37,7 @@ public:
     };
 
     // Chooses the request's new token number `index`, counted from 0. Appends to `reports` if the request streams, or
-    // has logprobs or stop strings. `candidates` is scratch memory.
+    // has logprobs, stop strings or stop tokens. `candidates` is scratch memory.
     Choice next(const Request & request, int32_t index, const float * logits,
                 std::vector<llama_token_data> & candidates, std::deque<TokenReport> & reports);
 
@@ -37,11 +46,17 @@ private:
     Sampler sampler_;
     StopFilter filter_;
     std::vector<int32_t> forced_tokens_;
+    std::vector<int32_t> stop_tokens_;
     Adapter adapter_;
     int32_t logprobs_;
+    int32_t prompt_logprobs_;
+    int32_t prompt_length_;
+    int32_t next_scored_;
+    int32_t min_tokens_;
     int32_t draft_tokens_;
     bool keep_logits_;
     bool stream_;
+    bool reports_tokens_;
 };
 
 } // namespace ggml_paged

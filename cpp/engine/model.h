@@ -1,9 +1,12 @@
 // The engine's model, with its tokenizer and its LoRA adapters.
 #pragma once
 
+#include "cpp/engine/templates.h"
+
 #include <llama-cpp.h>
 
 #include <deque>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -44,6 +47,9 @@ public:
     // Returns the text of the special token that a function such as llama_vocab_bos gives, or "" if the model has none.
     const char * text_of(llama_token (*special)(const llama_vocab *)) const;
 
+    // The templates are parsed on first use, because many programs need none.
+    const ChatTemplates & chat_templates() { return templates_ ? *templates_ : templates_.emplace(*model_); }
+
     // Returns the adapter's id. A file with the same bytes as an earlier file gets the same id.
     int32_t load_adapter(const char * path);
     Adapter adapter(int32_t id, float scale) const;
@@ -54,6 +60,7 @@ private:
     std::vector<int32_t> end_tokens_;
     int64_t longest_token_bytes_ = 0;
     std::deque<Lora> loras_;
+    std::optional<ChatTemplates> templates_;
 };
 
 } // namespace ggml_paged

@@ -1,6 +1,7 @@
 // What the engine reports about each new token: its text, cut at stop strings, and its log-probability.
 #pragma once
 
+#include "cpp/common/logprobs.h"
 #include "ggml_paged/engine.h"
 
 #include <string>
@@ -12,12 +13,8 @@ struct TokenReport {
     int64_t request;
     int32_t token;
     std::string text;
-    float logprob = 0;
-    std::vector<int32_t> top_tokens;
-    std::vector<float> top_logprobs;
-
-    // Fills in the log-probabilities from the model's own logits, before any sampler.
-    void add_logprobs(const float * logits, int32_t vocabulary_size, int32_t top_count);
+    Logprobs logprobs; // These are from the model's own logits, before any sampler.
+    bool is_prompt = false;
 };
 
 // Passes a request's text through, but holds back any ending that may turn out to be the start of a stop string.

@@ -14,6 +14,11 @@ constexpr float min_temperature = 1e-5F;
 
 constexpr int64_t max_grammar_bytes = 1 << 20;
 
+// Biases stay finite, so that a softmax exists whichever tokens they rule out. An avoided token lies far below them
+// all.
+constexpr float max_bias = 1e6F;
+constexpr float avoided_logit = -1e20F;
+
 void require_between(float value, float low, float high, const char * name) {
     if (!(value >= low && value <= high)) {
         fail(GGML_PAGED_INVALID_ARGUMENT, name, " is ", value, " but must be from ", low, " to ", high);
@@ -32,12 +37,27 @@ void check(const ggml_paged_engine_request & request) {
     require_between(request.frequency_penalty, -100, 100, "frequency_penalty");
     require_between(request.presence_penalty, -100, 100, "presence_penalty");
     require_range(request.penalty_window, 0, 1 << 20, "penalty_window");
+    if (request.grammar != nullptr && request.json_schema != nullptr) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "give grammar or json_schema, not both");
+    }
+}
+
+std::vector<llama_logit_bias> biases_of(const Model & model, const ggml_paged_engine_request & request) {
+    model.check_tokens(request.bias_tokens, request.bias_count, "logit_bias");
+    require_array(request.biases, request.bias_count, "biases");
+    std::vector<llama_logit_bias> biases(request.bias_count);
+    for (int32_t i = 0; i < request.bias_count; ++i) {
+        require_between(request.biases[i], -INFINITY, INFINITY, "a logit's bias");
+        biases[i] = {request.bias_tokens[i], std::clamp(request.biases[i], -max_bias, max_bias)};
+    }
+    return biases;
 }
 
 // Builds the sampler chain in llama.cpp's usual order. Returns null if the request just takes the top token.
 llama_sampler_ptr make_chain(const ggml_paged_engine_request & r, int32_t vocabulary_size) {
     const bool penalises = r.repeat_penalty != 1 || r.frequency_penalty != 0 || r.presence_penalty != 0;
-    if (r.temperature < min_temperature && !penalises && r.grammar == nullptr) {
+    const bool constrains = r.grammar != nullptr || r.json_schema != nullptr || r.bias_count > 0 || r.min_tokens > 0;
+    if (r.temperature < min_temperature && !penalises && !constrains) {
         return nullptr;
     }
     llama_sampler_ptr chain(llama_sampler_chain_init(llama_sampler_chain_default_params()));
@@ -78,24 +98,27 @@ llama_sampler_ptr make_grammar(const Model & model, const char * text) {
 } // namespace
 
 Sampler::Sampler(const Model & model, const ggml_paged_engine_request & request)
-    : vocabulary_size_(model.vocabulary_size()) {
+    : vocabulary_size_(model.vocabulary_size()), biases_(biases_of(model, request)) {
     check(request);
     chain_ = make_chain(request, vocabulary_size_);
     if (request.grammar != nullptr) {
         grammar_ = make_grammar(model, request.grammar);
+    } else if (request.json_schema != nullptr) {
+        grammar_ = make_grammar(model, grammar_of_schema(request.json_schema).c_str());
     }
 }
 
 // Applying a grammar to a whole vocabulary is slow, so the grammar first checks only the token that is sampled without
 // it.
-std::optional<int32_t> Sampler::sample(const float * logits, std::vector<llama_token_data> & candidates) {
+std::optional<int32_t> Sampler::sample(const float * logits, const std::vector<int32_t> & avoided,
+                                       std::vector<llama_token_data> & candidates) {
     if (!chain_) {
         return static_cast<int32_t>(std::max_element(logits, logits + vocabulary_size_) - logits);
     }
-    int32_t token = choose(logits, candidates, false);
+    int32_t token = choose(logits, avoided, candidates, false);
     if (grammar_) {
         if (!grammar_allows(token)) {
-            token = choose(logits, candidates, true);
+            token = choose(logits, avoided, candidates, true);
         }
         if (token < 0) {
             return std::nullopt;
@@ -106,10 +129,17 @@ std::optional<int32_t> Sampler::sample(const float * logits, std::vector<llama_t
     return token;
 }
 
-int32_t Sampler::choose(const float * logits, std::vector<llama_token_data> & candidates, bool within_grammar) {
+int32_t Sampler::choose(const float * logits, const std::vector<int32_t> & avoided,
+                        std::vector<llama_token_data> & candidates, bool within_grammar) {
     candidates.resize(vocabulary_size_);
     for (int32_t token = 0; token < vocabulary_size_; ++token) {
         candidates[token] = {token, logits[token], 0};
+    }
+    for (const llama_logit_bias & bias : biases_) {
+        candidates[bias.token].logit += bias.bias;
+    }
+    for (const int32_t token : avoided) {
+        candidates[token].logit = avoided_logit;
     }
     llama_token_data_array array = {candidates.data(), candidates.size(), -1, false};
     if (within_grammar) {

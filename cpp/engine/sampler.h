@@ -13,16 +13,20 @@ public:
     // Throws on a bad setting.
     Sampler(const Model & model, const ggml_paged_engine_request & request);
 
-    // Returns no token if the grammar allows none. `candidates` is scratch memory.
-    std::optional<int32_t> sample(const float * logits, std::vector<llama_token_data> & candidates);
+    // Returns no token if the grammar allows none. A token in `avoided` is taken only if no other is allowed.
+    // `candidates` is scratch memory.
+    std::optional<int32_t> sample(const float * logits, const std::vector<int32_t> & avoided,
+                                  std::vector<llama_token_data> & candidates);
 
 private:
-    int32_t choose(const float * logits, std::vector<llama_token_data> & candidates, bool within_grammar);
+    int32_t choose(const float * logits, const std::vector<int32_t> & avoided,
+                   std::vector<llama_token_data> & candidates, bool within_grammar);
     bool grammar_allows(int32_t token);
 
     int32_t vocabulary_size_;
-    llama_sampler_ptr chain_; // Null means greedy sampling with no penalty or grammar.
+    llama_sampler_ptr chain_; // Null means greedy sampling on the logits as they are.
     llama_sampler_ptr grammar_;
+    std::vector<llama_logit_bias> biases_;
 };
 
 } // namespace ggml_paged

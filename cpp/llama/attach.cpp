@@ -89,6 +89,9 @@ void hooks::adjust_params(const llama_model & model, llama_context_params & para
     if (!current_options().enabled) {
         return;
     }
+    if (params.n_outputs_max > 0 && params.n_outputs_max < params.n_batch) {
+        params.n_outputs_max = std::min(params.n_outputs_max + spare_outputs, params.n_batch);
+    }
     if (needs_split_cache(model)) {
         params.kv_unified = false; // --kv-paged turned this on before the model was known.
         return;

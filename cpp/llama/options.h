@@ -8,6 +8,10 @@
 
 namespace ggml_paged {
 
+// A paged context has room for this many more outputs in a batch than its program asks for. llama-server asks for about
+// one for each slot, and aborts on more, but scoring a prompt needs one for each token.
+constexpr int32_t spare_outputs = 32;
+
 struct Options {
     bool enabled;
     bool exact; // This is true only if `enabled` is.

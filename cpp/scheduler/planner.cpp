@@ -28,6 +28,7 @@ Planner::Planner(KvManager & kv, int32_t blocks, int32_t block_size, const ggml_
     watermark_blocks_ = static_cast<int32_t>(params.watermark * static_cast<float>(blocks));
     grants_.reserve(params.max_sequences);
     prompts_.reserve(params.max_sequences);
+    prefilling_.reserve(params.max_sequences);
     overtakers_.reserve(params.max_sequences + max_skipped);
 }
 
@@ -64,6 +65,7 @@ void Planner::plan_once() {
 void Planner::begin_step() {
     grants_.clear();
     prompts_.clear();
+    prefilling_.clear();
     next_prompt_ = 0;
     last_examined_ = {INT64_MIN, INT64_MIN};
     admits_ = true;
@@ -78,9 +80,17 @@ void Planner::begin_step() {
     }
 }
 
+// True if the request is in prefill, and has a block yet to complete that other requests could then reuse.
+bool Planner::will_complete_a_block(const Request & request) const {
+    return request.computed < request.prompt_length && request.computed / block_size_ < request.length() / block_size_;
+}
+
 void Planner::list_if_prompt(Request & request) {
     if (!request.is_decoding()) {
         prompts_.push_back(&request);
+        if (will_complete_a_block(request)) {
+            prefilling_.push_back(&request);
+        }
         reserved_blocks_ += kv_.blocks_for(request, request.uncomputed());
     }
 }
@@ -245,16 +255,15 @@ bool Planner::admit_if_it_fits(Request & request) {
 
 // Returns how many tokens, in whole blocks, a waiting request could reuse once a running request has computed them.
 int32_t Planner::shared_tokens(const Request & waiting, const Request & running) const {
-    return std::min(waiting.prefix.common_length(running.prefix), waiting.length() - 1) / block_size_ * block_size_;
+    return std::min(waiting.prefix.common_length(running.prefix), waiting.reusable()) / block_size_ * block_size_;
 }
 
 // True if a running request is about to compute more of this request's blocks, so that waiting saves the work.
 bool Planner::should_wait_for_prefix(const Request & request, const Start & start) const {
     const auto computes_more = [&](const Request * other) {
-        return other->computed < other->prompt_length &&
-               shared_tokens(request, *other) > std::max(start.tokens, other->computed);
+        return shared_tokens(request, *other) > std::max(start.tokens, other->computed);
     };
-    return start.shares && std::any_of(prompts_.begin(), prompts_.end(), computes_more);
+    return start.shares && std::any_of(prefilling_.begin(), prefilling_.end(), computes_more);
 }
 
 // The whole prompt must fit, even though a step may compute only a chunk of it, because preempting a prefill half way
@@ -286,7 +295,7 @@ int32_t Planner::next_chunk(const Request & request) const {
     if (!request.can_split) {
         return request.uncomputed();
     }
-    const int32_t limit = std::min(tokens_left_, next_snapshot(request) - request.computed);
+    const int32_t limit = std::min({tokens_left_, request.max_chunk, next_snapshot(request) - request.computed});
     const int32_t images = request.prefix.input_tokens_at(request.computed);
     return std::max(images, std::min(limit, request.prefix.next_input(request.computed + images) - request.computed));
 }
@@ -318,8 +327,7 @@ void Planner::grant(Request & request) {
     const int64_t blocks = kv_.blocks_for(request, tokens + drafts);
     grants_.push_back({&request, tokens, drafts, blocks, request.is_decoding()});
     request.has_grant = true;
-    is_prefilling_ |=
-        request.computed < request.prompt_length && request.computed / block_size_ < request.length() / block_size_;
+    is_prefilling_ |= will_complete_a_block(request);
     promised_blocks_ += blocks;
     tokens_left_ -= tokens + drafts;
     if (!request.is_decoding()) {

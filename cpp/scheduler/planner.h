@@ -94,6 +94,7 @@ private:
 
     bool first_waiting_should_preempt() const;
     bool should_wait_for_prefix(const Request & request, const Start & start) const;
+    bool will_complete_a_block(const Request & request) const;
     bool can_admit(const Start & start) const;
     int32_t shared_tokens(const Request & waiting, const Request & running) const;
     int32_t next_snapshot(const Request & request) const;
@@ -120,6 +121,7 @@ private:
     // These describe the step that was planned last.
     std::vector<Grant> grants_;
     std::vector<Request *> prompts_; // The running requests that do not decode: by rank, and then as they are admitted.
+    std::vector<const Request *> prefilling_; // These are the prompts that will complete a block.
     size_t next_prompt_ = 0;
     std::vector<Overtaker> overtakers_;
     Rank last_examined_{}; // Admission in order of rank goes on after this waiting request.

@@ -4,6 +4,7 @@
 #include "cpp/cache/prefix/prefix.h"
 #include "ggml_paged/scheduler.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace ggml_paged {
@@ -34,6 +35,7 @@ struct Request {
     int32_t length() const { return prefix.length(); }
     int32_t uncomputed() const { return length() - computed; }
     int32_t generated() const { return length() - prompt_length; }
+    int32_t reusable() const { return std::min(max_reuse, length() - 1); } // The last token must give logits.
     bool is_running() const { return state == State::running; }
     bool is_decoding() const { return uncomputed() <= pending_tokens; }
     bool is_done() const { return generated() == max_tokens || stopped(); }
@@ -53,6 +55,10 @@ struct Request {
 
     // While a paced request decodes, the target for the time between tokens limits each step's prefill.
     bool is_paced = true;
+
+    // These serve a prompt whose tokens need logits: a reused token has none, and a batch has room for only so many.
+    int32_t max_reuse = INT32_MAX;
+    int32_t max_chunk = INT32_MAX;
 
     // False if the prompt must be computed in one step, as for a pooled embedding.
     bool can_split = true;

@@ -34,7 +34,7 @@ Scheduler::~Scheduler() {
     }
 }
 
-int64_t Scheduler::submit(const ggml_paged_request & given, bool is_paced) {
+int64_t Scheduler::submit(const ggml_paged_request & given, Extras extras) {
     // The last generated token needs no KV.
     const int64_t needed = int64_t{given.prompt_length} + given.max_tokens - 1;
     if (tables_->most_blocks_held(needed, batch_tokens_) > tables_->pool().blocks()) {
@@ -47,7 +47,8 @@ int64_t Scheduler::submit(const ggml_paged_request & given, bool is_paced) {
     request.prefix.tokens.reserve(needed + 1); // Reserve now, so that a commit cannot fail half way.
     request.rank = {planner_.arrival(request.priority), next_id_};
     request.last_token_time = now_in_seconds();
-    request.is_paced = is_paced;
+    request.is_paced = extras.is_paced;
+    request.max_reuse = extras.max_reuse;
 
     const auto entry = by_id_.emplace(next_id_, nullptr).first;
     try {
@@ -153,6 +154,7 @@ void Scheduler::advance(Request & request, const ggml_paged_chunk & chunk, const
     const int32_t known = chunk.length - chunk.drafts;
     const bool is_decode = chunk.samples && request.generated() > 0;
     request.computed += known;
+    request.max_reuse = std::max(request.max_reuse, request.computed); // These tokens have given their logits.
     stats_.prefill_tokens += known - (is_decode ? 1 : 0);
     if (chunk.samples) {
         record_latency(request, now);

@@ -17,12 +17,18 @@ class GGML_PAGED_CLASS_API Scheduler {
 public:
     using Step = std::vector<ggml_paged_chunk>;
 
+    // The settings of a request that only the engine has. Request describes them.
+    struct Extras {
+        bool is_paced;
+        int32_t max_reuse;
+    };
+
     Scheduler(std::shared_ptr<Tables> tables, const ggml_paged_scheduler_params & params);
     Scheduler(const Scheduler &) = delete;
     Scheduler & operator=(const Scheduler &) = delete;
     ~Scheduler();
 
-    int64_t submit(const ggml_paged_request & given, bool is_paced = true);
+    int64_t submit(const ggml_paged_request & given, Extras extras = {true, INT32_MAX});
     void abort(int64_t id);
     void set_draft(int64_t id, const int32_t * tokens, int32_t count);
     void stop_after(int64_t id, int32_t generated);

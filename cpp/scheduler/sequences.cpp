@@ -50,7 +50,7 @@ Start SequenceManager::find_start(const Request & request) const {
 // computing tokens that the two have in common.
 void SequenceManager::consider_parent(const Request & request, Start & start) const {
     const auto consider = [&](const Prefix & prefix, int32_t sequence, int32_t computed) {
-        const int32_t common = std::min(request.prefix.common_length(prefix), request.length() - 1);
+        const int32_t common = std::min(request.prefix.common_length(prefix), request.reusable());
         cache_.consider_fork(request.prefix, sequence, std::min(common, computed), start);
         return common;
     };

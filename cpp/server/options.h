@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
 namespace ggml_paged {
+
+struct Echo;
 
 // The values of llama-server's --kv-* flags.
 struct ServerOptions {
@@ -24,6 +27,7 @@ struct RequestOptions {
     int32_t priority = 0;
     int64_t arrival = 0; // The dispatcher sets this from Planner::arrival. A higher priority makes it earlier.
     double received = 0; // The dispatcher sets this to now_in_seconds() as it queues the task.
+    std::shared_ptr<Echo> echo;
 };
 
 // What a slot may put into this step's batch. The default sets no limit, as in stock.

@@ -4,6 +4,7 @@
 #include "cpp/llama/options.h"
 #include "cpp/llama/paged_context.h"
 #include "cpp/scheduler/planner.h"
+#include "cpp/server/echo.h"
 #include "cpp/server/memory/indexed_memory.h"
 #include "cpp/server/memory/stock_memory.h"
 
@@ -122,6 +123,7 @@ void SlotScheduler::add_request(int32_t slot, const Slots::Status & status) {
     request.prefix = in_scope(std::move(task.prompt), state.scope, false);
     request.message_starts = std::move(task.message_starts);
     request.can_split = slots_.can_split(slot);
+    request.max_chunk = scores_prompt(task.options) ? spare_outputs : INT32_MAX;
     request.prompt_length = request.length();
     request.priority = task.options.priority;
     request.rank = {task.options.arrival, status.task};
@@ -206,6 +208,7 @@ void SlotScheduler::plan() {
     }
     const bool has_step = !planner_->plan().empty();
     if (has_step) {
+        limit_outputs();
         keep_one_batch();
     }
     memory_->evict_until_free(needs_whole_pool ? memory_->blocks() : planner_->promised_blocks());
@@ -220,6 +223,22 @@ void SlotScheduler::plan() {
             grant_budget(*grant.request, grant.tokens, grant.drafts);
             latencies_.on_step(grant.request->sequence, now);
             prefill_tokens_ += planner_->is_prefilling() ? grant.tokens : 0;
+        }
+    }
+}
+
+// The prompts that are scored share the batch's spare outputs, in order of rank.
+void SlotScheduler::limit_outputs() {
+    const std::vector<Planner::Grant> & grants = planner_->grants();
+    int32_t outputs_left = spare_outputs;
+    for (size_t i = 0; i < grants.size();) {
+        Request & request = *grants[i].request;
+        const int32_t outputs = request.max_chunk < INT32_MAX && !grants[i].is_decode ? grants[i].tokens : 0;
+        if (outputs > outputs_left) {
+            planner_->revoke(request);
+        } else {
+            outputs_left -= outputs;
+            ++i;
         }
     }
 }

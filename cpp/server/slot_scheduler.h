@@ -77,6 +77,7 @@ private:
     void end(int32_t slot, const Slots::Status & status);
     void before_shift(int32_t slot);
     bool decodes_by_itself(int32_t slot) const;
+    void limit_outputs();
     void keep_one_batch();
     void grant_budget(Request & request, int32_t tokens, int32_t drafts);
 

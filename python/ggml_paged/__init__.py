@@ -7,13 +7,13 @@
 
 from importlib.metadata import version
 
-from ._bindings.attention import attention, kernels
+from ._bindings.attention import AttentionPlan, attention, kernels
 from ._bindings.cache import Appended, BlockCopy, Cache, CacheStats
 from ._bindings.prefix import Snapshots, Swap, SwapWarning
 from ._bindings.scheduler import Chunk, Result, Scheduler, SchedulerStats
 from ._engine.beam import Beam
 from ._engine.engine import Engine
-from ._engine.results import Completion, EngineInfo, EngineStats, ScoredCompletion, Token
+from ._engine.results import Completion, EngineInfo, EngineStats, Score, ScoredCompletion, Token
 from ._errors import (
     Error,
     InvalidArgumentError,
@@ -29,6 +29,7 @@ __version__ = version("ggml-paged")
 
 __all__ = [
     "Appended",
+    "AttentionPlan",
     "Beam",
     "BlockCopy",
     "Cache",
@@ -46,6 +47,7 @@ __all__ = [
     "Result",
     "Scheduler",
     "SchedulerStats",
+    "Score",
     "ScoredCompletion",
     "Snapshots",
     "Swap",

@@ -84,9 +84,8 @@ def test_a_temperature_samples_and_a_seed_repeats_it(generate, expected):
     ("name", "content", "cause"),
     [
         ("a.txt", "\n\n", "holds no prompts"),
-        ("a.txt", TEXT.encode("utf-16-le"), "NUL characters"),
+        ("a.txt", b"bin\0ary", "NUL characters"),
         ("a.txt", TEXT.encode("utf-16")[:-1], "line 3: not valid utf-16"),
-        ("a.json", json.dumps(PROMPTS, indent=2), "one JSON document"),
         ("a.jsonl", "{}", 'line 1: expected {"prompt"'),
     ],
     ids=lambda value: "",
@@ -142,8 +141,8 @@ def test_messages_go_through_the_models_template(generate, tmp_path):
 
 
 def test_ignored_fields_and_json_in_a_text_file_give_warnings(generate):
-    with pytest.warns(UserWarning, match="these fields are ignored: id, max_tokens"):
-        generate('{"prompt": "a", "max_tokens": 1, "id": 1}', name="a.jsonl")
+    with pytest.warns(UserWarning, match="these fields are ignored: label, lora"):
+        generate('{"prompt": "a", "lora": "a.gguf", "label": 1}', name="a.jsonl")
     with pytest.warns(UserWarning, match="is read as plain text"):
         generate(JSON_LINES, name="a.jsonl.txt")
 

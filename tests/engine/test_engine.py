@@ -12,7 +12,6 @@ import pytest
 
 import ggml_paged
 from ggml_paged import Engine
-from ggml_paged._engine.chat import as_chat
 from support import run
 from tiny_models import CONTEXT, END_OF_TEXT, LAYERS, VOCABULARY, write_tiny_model
 
@@ -270,6 +269,6 @@ def test_a_missing_model_says_so(name):
 @pytest.mark.real_model
 def test_smollm_answers_a_question(smollm):
     with Engine(smollm) as engine:
-        prompt = as_chat("What is the capital of France?", engine.info.chat_template)
+        prompt = engine.chat_prompt([{"role": "user", "content": "What is the capital of France?"}])
         (answer,) = engine.generate([prompt], 32)
     assert (answer.text, answer.finish_reason) == ("The capital of France is Paris.", "stop")

@@ -19,6 +19,7 @@ from ggml_paged.cli import _parser, serve
 from oracle import Batch, assert_close
 from serving import complete
 from support import ROOT, copy_stock_tree, run
+from tiny_models import write_tiny_lora, write_tiny_model
 
 PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
@@ -98,6 +99,22 @@ def check_scheduler(printed, *_):
     assert printed == "Result(request=0, tokens=[7, 7, 7], finish_reason='length', cached_tokens=0)\n"
 
 
+def check_evaluation(printed, variables, model):
+    items = variables["items"]
+    with Engine(model, 256) as engine:
+        scores = engine.score([(f"The capital of {i['country']} is", f" {c}") for i in items for c in i["choices"]])
+    logged = [
+        float(choice[0]) for sample in variables["report"]["samples"]["capitals"] for choice in sample["filtered_resps"]
+    ]
+    assert logged == pytest.approx([score.logprob for score in scores], abs=0.05)
+    assert float(printed) == np.mean([logged[0] > logged[1], logged[2] > logged[3]])
+
+
+def check_scores(printed, *_):
+    (first, second), greedy = ([float(line.split()[0]) for line in printed.splitlines()], printed.count("False"))
+    assert (first < 0, second < 0, first != second, greedy) == (True, True, True, 2)
+
+
 # Each key is a phrase that only its snippet has. The check takes the snippet's output, its variables and the model.
 SNIPPET_CHECKS = {
     "print(completion.text)": check_greedy_texts,
@@ -107,12 +124,26 @@ SNIPPET_CHECKS = {
     "ggml_paged.attention(": check_attention,
     "cache.fork(": check_copy_on_write,
     "ggml_paged.Scheduler(": check_scheduler,
+    "lm_eval.simple_evaluate(": check_evaluation,
+    "engine.score(": check_scores,
 }
 
 
 def check_answers_file(_, folder, model):
     written = [json.loads(line) for line in (folder / "answers.jsonl").read_text().splitlines()]
     assert written == [vars(answer) for answer in stock_answers(model)]
+
+
+def check_labels(_, folder, __):
+    written = [json.loads(line) for line in (folder / "labels.jsonl").read_text().splitlines()]
+    assert [(line["id"], json.loads(line["text"]) in ("good", "bad")) for line in written] == [("1", True), ("2", True)]
+
+
+def check_batch_output(_, folder, model):
+    line = json.loads((folder / "batch-output.jsonl").read_text())
+    with Engine(model, 256) as engine:
+        reply = engine.chat([{"role": "user", "content": "Name a tree."}], 8)
+    assert (line["custom_id"], line["response"]["body"]["choices"][0]["message"]["content"]) == ("a", reply.text)
 
 
 def check_verdict(printed, *_):
@@ -139,6 +170,8 @@ def check_matmul_table(printed, *_):
 COMMAND_CHECKS = {
     "bench matmul": check_matmul_table,
     "-o answers.jsonl": check_answers_file,
+    "-o labels.jsonl": check_labels,
+    "-o batch-output.jsonl": check_batch_output,
     "verify -m": check_verdict,
     "verify --exact": check_exact_verdict,
     "patch path/to": check_patched_tree,
@@ -159,16 +192,19 @@ def test_each_snippet_gives_the_right_output(name, tiny_model, capsys):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_each_script_gives_the_right_output(name, tiny_model, tmp_path):
+def test_each_script_gives_the_right_output(name, tmp_path):
+    model = write_tiny_model(
+        tmp_path / "tiny.gguf", "llama", chat_template="{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
     checks = [check_for(line, COMMAND_CHECKS) for line in SCRIPTS[name] if line.startswith("ggml-paged")]
     assert checks, f"{name} runs no ggml-paged command whose result could be checked"
-    script = re.sub(r"path/to/\S*llama.cpp", "fork", with_model("\n".join(SCRIPTS[name]), tiny_model()))
+    script = re.sub(r"path/to/\S*llama.cpp", "fork", with_model("\n".join(SCRIPTS[name]), model))
     if "fork" in script:
         copy_stock_tree(tmp_path / "fork")
     script = re.sub("^ggml-paged", f"{sys.executable} -m ggml_paged", script, flags=re.MULTILINE)
     printed = run("sh", "-e", stdin=script, cwd=tmp_path).stdout
     for check in checks:
-        check(printed, tmp_path, tiny_model())
+        check(printed, tmp_path, model)
 
 
 def test_each_check_still_has_an_example():
@@ -179,7 +215,8 @@ def test_each_check_still_has_an_example():
 
 
 @pytest.mark.parametrize("line", SERVERS)
-def test_the_servers_answer(line, tiny_model):
+def test_the_servers_answer(line, tiny_model, tmp_path):
+    line = re.sub(r"\b[ab]\.gguf", lambda name: str(write_tiny_lora(tmp_path / name[0], 0)), line)
     program, *words = shlex.split(with_model(line, tiny_model()))
     folder = native_path("bin") if program == "llama-server" else Path(sys.executable).parent
     client = Client(*free_ports(1))

@@ -22,16 +22,15 @@ def examples(tmp_path_factory):
     return build
 
 
-def assert_attends(program, shared):
-    env = {"LD_LIBRARY_PATH": str(LIB)}
+def assert_attends(program, shared, env=None):
     assert run(program, env=env).stdout == ATTENTION_EXAMPLE_OUTPUT
     needed = run("ldd", program, env=env).stdout
     assert ("libggml-paged" in needed, "libllama" in needed) == (shared, False)
 
 
 def test_find_package_links_the_op_shared_and_static(examples):
-    assert_attends(examples / "attention", shared=True)
-    assert_attends(examples / "attention-static", shared=False)
+    assert_attends(examples / "attention", shared=True, env={"LD_LIBRARY_PATH": str(LIB)})
+    assert_attends(examples / "attention-static", shared=False, env={"LD_LIBRARY_PATH": str(LIB)})
 
 
 def test_the_hybrid_runtime_reuses_a_prefix_and_gives_the_same_answer(examples):
@@ -72,7 +71,7 @@ def test_pkg_config_links_the_op(tmp_path, flags):
 
 def test_pkg_config_links_libllama(tmp_path, tiny_model):
     program = compile_with_pkg_config("batching.c", tmp_path / "a", "ggml-paged-llama")
-    done = run(program, tiny_model(), "hello", env={"LD_LIBRARY_PATH": str(LIB)})
+    done = run(program, tiny_model(), "hello")
     assert_prints_pythons_answers(done.stdout, tiny_model(), ["hello"])
     assert "paged attention in 3 of 3 layers" in done.stderr
 

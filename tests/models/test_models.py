@@ -199,7 +199,7 @@ def test_a_model_is_converted_once_and_again_when_it_changes(tmp_path, cache):
 @pytest.mark.parametrize(
     ("config", "damaged_file", "cause"),
     [
-        ({"model_type": "gpt2"}, None, "of the gpt2 family.*convert_hf_to_gguf"),
+        ({"model_type": "gpt2"}, None, "of the gpt2 family.*python convert_hf_to_gguf.py /.*/model --outfile"),
         ({"rope_scaling": {"type": "yarn"}}, None, "RoPE scaling is yarn"),
         ({"sliding_window": 64}, None, "sliding window"),
         ({}, "config.json", "config.json is missing or damaged"),
@@ -225,5 +225,6 @@ def test_a_failed_download_names_the_model_and_the_cause(monkeypatch, name):
         raise ConnectionError("404 Client Error\nand pages of advice")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", refuse)
     with pytest.raises(ggml_paged.ModelError, match=f"cannot download the model {name} .*: 404 Client Error$"):
         resolve_model(name)

@@ -3,6 +3,7 @@
 
 #include "cpp/llama/options.h"
 #include "cpp/server/dispatcher.h"
+#include "cpp/server/echo.h"
 #include "ggml-paged-requests.h"
 #include "ggml-paged-slots.h"
 
@@ -45,6 +46,22 @@ public:
         return true;
     }
 
+    void before_decode() {
+        for_each_scored_row(impl_.batch, impl_.slots, is_prefill,
+                            [&](const server_slot &, size_t, int32_t row) { impl_.batch.set_output(row, true); });
+    }
+
+    // The batch's `rows` from `first_row` on have just been computed.
+    void after_decode(int32_t first_row, int32_t rows) {
+        for_each_scored_row(impl_.batch, impl_.slots, is_prefill,
+                            [&](const server_slot & slot, size_t index, int32_t row) {
+                                if (row >= first_row && row < first_row + rows) {
+                                    slot.task->params.paged.echo->score(index, slot.task->tokens[index], *impl_.ctx_tgt,
+                                                                        row - first_row);
+                                }
+                            });
+    }
+
     void on_token(server_slot & slot, bool & has_incomplete_utf8) {
         dispatcher_.scheduler().on_token(slot.id);
         send_all_text_at_a_limit(slot, has_incomplete_utf8);
@@ -56,6 +73,10 @@ public:
     }
 
 private:
+    static bool is_prefill(const server_slot & slot) {
+        return slot.state == SLOT_STATE_PROCESSING_PROMPT || slot.state == SLOT_STATE_DONE_PROMPT;
+    }
+
     // Stock holds back text that may start a stop string, and loses it if the stream ends at a token limit. Marking the
     // answer as ended before the server looks for such text makes the server send all of it.
     void send_all_text_at_a_limit(server_slot & slot, bool & has_incomplete_utf8) const {

@@ -1,4 +1,4 @@
-"""Describes arrays on the host and on a GPU in one way. GPU arrays are read through DLPack, which copies nothing."""
+"""Describes arrays on the host and on a GPU in one way. All but numpy's are shared through DLPack."""
 
 import ctypes
 import math
@@ -66,14 +66,15 @@ def _is_torch(array: Any) -> bool:
 
 def strided(given: Any, name: str) -> Strided:
     device = _device_of(given)
-    if device is None:
+    if device is None and not _is_torch(given):
         array = np.asarray(given)
         native = array.flags.aligned and array.dtype.isnative
         return Strided(
             array, array.ctypes.data, array.shape, array.strides, array.dtype.name, array.itemsize, native, None
         )
     try:
-        capsule = given.__dlpack__(stream=_DEFAULT_STREAM)
+        shared = given.detach() if _is_torch(given) else given
+        capsule = shared.__dlpack__(stream=None if device is None else _DEFAULT_STREAM)
     except (BufferError, RuntimeError, TypeError) as error:
         raise InvalidArgumentError(f"{name} cannot be shared: {error}") from None
     tensor = _open_capsule(capsule, b"dltensor").contents
@@ -86,18 +87,16 @@ def strided(given: Any, name: str) -> Strided:
 
 
 def on_host(array: Any) -> Any:
-    """Copies a GPU array to the host, where planning reads the small arguments. Others are returned as they are."""
-    if _device_of(array) is None:
-        return array
+    """Returns an array that numpy can read, as planning needs. An array on a GPU is copied to the host."""
     if _is_torch(array):
         return (array.detach().float() if array.is_floating_point() else array).cpu().numpy()
-    return _from_cupy(array).get()
+    return array if _device_of(array) is None else _from_cupy(array).get()
 
 
 def as_float32(array: Any) -> Any:
     """Returns the array as contiguous float32 on the same device, and copies it only if that is needed."""
     if _device_of(array) is None:
-        return np.ascontiguousarray(array, dtype=np.float32)
+        return np.ascontiguousarray(on_host(array), dtype=np.float32)
     if _is_torch(array):
         return array.detach().float().contiguous()
     return _from_cupy(array).astype(np.float32, order="C", copy=False)

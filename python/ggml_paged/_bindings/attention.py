@@ -1,8 +1,9 @@
-"""The paged attention op on numpy arrays, and on torch's or CuPy's arrays on a GPU."""
+"""The paged attention op on numpy's and torch's arrays, and on CuPy's on a GPU."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count, takewhile
+from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -85,23 +86,141 @@ def _per_head(name: str, values: ArrayLike | None, heads: int) -> NDArray[np.flo
     return array
 
 
-def _check_shapes(
-    q: Strided, k: _Pool, v: _Pool, tables: NDArray[np.int32], kv_lens: ArrayLike, q_lens: NDArray[np.int32]
-) -> None:
-    if not q.device == k.array.device == v.array.device:
-        raise InvalidArgumentError(
-            f"q is on {q.place}, k on {k.array.place} and v on {v.array.place}: move them to one device"
+class _Operands:
+    """One layer's q, k and v, checked against each other."""
+
+    def __init__(self, q: Any, k: Any, v: Any, kv_type: str | Sequence[str] | None) -> None:
+        k_type, v_type = (kv_type, kv_type) if kv_type is None or isinstance(kv_type, str) else kv_type
+        self.k, self.v = _pool("k", k, k_type), _pool("v", v, v_type)
+        self.q_array = as_float32(q)
+        self.q = strided(self.q_array, "q")
+        keys, values = self.k.array, self.v.array
+        if not self.q.device == keys.device == values.device:
+            raise InvalidArgumentError(
+                f"q is on {self.q.place}, k on {keys.place} and v on {values.place}: move them to one device"
+            )
+        if len(self.q.shape) != 3 or self.q.shape[2] != self.k.dim:
+            raise InvalidArgumentError(f"q must be [queries, heads, {self.k.dim}] to match k, not {self.q.shape}")
+        if keys.shape[:3] != values.shape[:3]:
+            raise InvalidArgumentError(f"k is {keys.shape} and v is {values.shape}, but only their dims may differ")
+
+    def describe(self) -> str:
+        """Says all that a plan depends on."""
+        return f"q {self.q.shape} and a pool of {self.k.array.shape[:3]} with v_dim {self.v.dim} on {self.q.place}"
+
+
+class AttentionPlan:
+    """Plans a batch once, to run the op for each layer of a model. It is a context manager.
+
+    The arguments are those of `attention`. Of q, k and v only the shapes count, so those of any layer will do.
+    """
+
+    def __init__(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        block_tables: ArrayLike,
+        kv_lens: ArrayLike,
+        q_lens: ArrayLike | None = None,
+        *,
+        kv_type: str | Sequence[str] | None = None,
+        causal: bool = True,
+        window: int | None = None,
+        chunk: int | None = None,
+        threads: int | None = None,
+        kernel: str | None = None,
+        exact: bool = False,
+    ) -> None:
+        operands = _Operands(q, k, v, kv_type)
+        self._kv_type, self._planned_for = kv_type, operands.describe()
+        rows, heads, _ = operands.q.shape
+        blocks, block_size, kv_heads, _ = operands.k.array.shape
+        tables = int32_array(on_host(block_tables), "block_tables", 2)
+        kv_counts = int32_array(on_host(kv_lens), "kv_lens")
+        q_counts = np.ones_like(kv_counts) if q_lens is None else int32_array(on_host(q_lens), "q_lens")
+        if not len(tables) == len(kv_counts) == len(q_counts):
+            raise InvalidArgumentError(
+                f"block_tables has {len(tables)} sequences, kv_lens {len(kv_counts)} and q_lens {len(q_counts)}"
+            )
+        if q_counts.sum() != rows:
+            raise InvalidArgumentError(f"q has {rows} queries but the sequences have {q_counts.sum()}: check q_lens")
+        for name, limit in {"window": window, "chunk": chunk}.items():
+            if limit is not None and limit < 1:
+                raise InvalidArgumentError(f"{name} is {limit} but must be at least 1, or None for no limit")
+        self._plan: Handle | None = None  # A batch with no queries needs none.
+        if rows == 0:
+            return
+        shape = Struct(
+            "plan_params",
+            queries=rows,
+            slots=blocks * block_size,
+            heads=heads,
+            kv_heads=kv_heads,
+            k_dim=operands.k.dim,
+            v_dim=operands.v.dim,
+            window=window,
+            chunk=chunk,
+            threads=threads,
+            causal=bool(causal),
+            kernel=kernel,
+            exact=bool(exact),
+            cuda_device=operands.q.device,
         )
-    if len(q.shape) != 3 or q.shape[2] != k.dim:
-        raise InvalidArgumentError(f"q must be [queries, heads, {k.dim}] to match k, not {q.shape}")
-    if k.array.shape[:3] != v.array.shape[:3]:
-        raise InvalidArgumentError(f"k is {k.array.shape} and v is {v.array.shape}, but only their dims may differ")
-    if not len(tables) == np.size(kv_lens) == len(q_lens):
-        raise InvalidArgumentError(
-            f"block_tables has {len(tables)} sequences, kv_lens {np.size(kv_lens)} and q_lens {len(q_lens)}"
+        self._plan = Handle("plan", shape.pointer)
+        batch = (pointer_to(tables), tables.shape[1], block_size, pointer_to(kv_counts), pointer_to(q_counts))
+        try:
+            self._plan._call("set_tables", len(tables), *batch)
+        except BaseException:
+            self.close()
+            raise
+
+    def run(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        scale: float | None = None,
+        softcap: float | None = None,
+        alibi_slopes: ArrayLike | None = None,
+        sinks: ArrayLike | None = None,
+    ) -> Any:
+        """Returns what `attention` would for one layer, whose arrays must have the shapes that were planned for."""
+        operands = _Operands(q, k, v, self._kv_type)
+        if operands.describe() != self._planned_for:
+            raise InvalidArgumentError(f"the plan is for {self._planned_for}, not for {operands.describe()}")
+        rows, heads, _ = operands.q.shape
+        result = empty_like(operands.q_array, (rows, heads, operands.v.dim))
+        if self._plan is None:
+            return result
+        output = strided(result, "the result")
+        arrays = Struct(
+            "arrays",
+            q=ffi.cast("float *", operands.q.address),
+            **operands.k.fields("k"),
+            **operands.v.fields("v"),
+            alibi_slopes=_per_head("alibi_slopes", alibi_slopes, heads),
+            sinks=_per_head("sinks", sinks, heads),
+            scale=scale,
+            softcap=softcap,
         )
-    if q_lens.sum() != q.shape[0]:
-        raise InvalidArgumentError(f"q has {q.shape[0]} queries but the sequences have {q_lens.sum()}: check q_lens")
+        with self._plan._locked() as pointer:
+            call("attention_compute", pointer, arrays.pointer, ffi.cast("float *", output.address))
+            if operands.q.device is not None:
+                call("cuda_wait", operands.q.device, ffi.NULL)
+        return result
+
+    def close(self) -> None:
+        """Frees the plan now, without waiting for garbage collection."""
+        if self._plan is not None:
+            self._plan.close()
+
+    def __enter__(self) -> "AttentionPlan":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.close()
 
 
 def attention(
@@ -144,56 +263,22 @@ def attention(
     exact: makes a query's result the same bits in any batch and for any number of threads. Only the CPU has this mode.
 
     q, k and v may all be torch's or CuPy's arrays on one GPU. The result is then the same kind of array as q, and is
-    complete when the call returns.
+    complete when the call returns. For torch's CPU tensors it is a numpy array, which `torch.from_numpy` shares.
     """
-    k_type, v_type = (kv_type, kv_type) if kv_type is None or isinstance(kv_type, str) else kv_type
-    keys, values = _pool("k", k, k_type), _pool("v", v, v_type)
     q = as_float32(q)
-    queries = strided(q, "q")
-    tables = int32_array(on_host(block_tables), "block_tables", 2)
-    kv_counts = int32_array(on_host(kv_lens), "kv_lens")
-    q_counts = np.ones_like(kv_counts) if q_lens is None else int32_array(on_host(q_lens), "q_lens")
-    _check_shapes(queries, keys, values, tables, kv_counts, q_counts)
-    for name, limit in {"window": window, "chunk": chunk}.items():
-        if limit is not None and limit < 1:
-            raise InvalidArgumentError(f"{name} is {limit} but must be at least 1, or None for no limit")
-
-    rows, heads, _ = queries.shape
-    blocks, block_size, kv_heads, _ = keys.array.shape
-    result = empty_like(q, (rows, heads, values.dim))
-    if rows == 0:
-        return result
-    output = strided(result, "the result")
-    shape = Struct(
-        "plan_params",
-        queries=rows,
-        slots=blocks * block_size,
-        heads=heads,
-        kv_heads=kv_heads,
-        k_dim=keys.dim,
-        v_dim=values.dim,
+    with AttentionPlan(
+        q,
+        k,
+        v,
+        block_tables,
+        kv_lens,
+        q_lens,
+        kv_type=kv_type,
+        causal=causal,
         window=window,
         chunk=chunk,
         threads=threads,
-        causal=bool(causal),
         kernel=kernel,
-        exact=bool(exact),
-        cuda_device=queries.device,
-    )
-    arrays = Struct(
-        "arrays",
-        q=ffi.cast("float *", queries.address),
-        **keys.fields("k"),
-        **values.fields("v"),
-        alibi_slopes=_per_head("alibi_slopes", alibi_slopes, heads),
-        sinks=_per_head("sinks", sinks, heads),
-        scale=scale,
-        softcap=softcap,
-    )
-    with Handle("plan", shape.pointer) as plan, plan._locked() as pointer:
-        batch = (pointer_to(tables), tables.shape[1], block_size, pointer_to(kv_counts), pointer_to(q_counts))
-        call("plan_set_tables", pointer, len(tables), *batch)
-        call("attention_compute", pointer, arrays.pointer, ffi.cast("float *", output.address))
-        if queries.device is not None:
-            call("cuda_wait", queries.device, ffi.NULL)
-    return result
+        exact=exact,
+    ) as plan:
+        return plan.run(q, k, v, scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks)

@@ -9,9 +9,14 @@ from typing import Any, NoReturn
 from jinja2 import Template
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from .._errors import InvalidArgumentError, ModelError
+from .._bindings.native import text_of
+from .._errors import Error, InvalidArgumentError, ModelError, UnsupportedError
+from .driver import Driver
+from .options import as_json
 
 Messages = Sequence[Mapping[str, Any]]
+
+TEMPLATE_SETTINGS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
 
 _FORM = 'messages must be a list such as [{"role": "user", "content": "Hello"}]'
 
@@ -44,19 +49,45 @@ def _with_plain_content(message: object) -> Mapping[str, Any]:
     raise InvalidArgumentError(f"a message's content is not text: {_FORM}")
 
 
-def render(template: str, messages: Messages, start: str = "", end: str = "") -> str:
-    """Returns the prompt up to the assistant's reply. `start` and `end` are the texts of the BOS and EOS tokens."""
+def _checked(messages: Messages) -> list[Mapping[str, Any]]:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InvalidArgumentError(_FORM)
-    plain = [_with_plain_content(message) for message in messages]
+    return [dict(_with_plain_content(message)) for message in messages]
+
+
+def chat_text(driver: Driver, messages: Messages, settings: Mapping[str, object]) -> str:
+    """Returns the prompt's text, without a start token that tokenizing would add.
+
+    llama-server's renderer always defines `enable_thinking`, and rewrites some messages. So a chat with no `settings`
+    goes through Jinja2 first, which keeps the prompts that programs have always had.
+    """
+    if driver.info.chat_template is None:
+        raise UnsupportedError("this model has no chat template: pass a plain prompt to generate")
+    checked = _checked(messages)
+
+    def as_the_server_does() -> str:
+        return driver.apply_template(as_json({"messages": checked, **settings}, "the chat"))
+
+    if settings:
+        return as_the_server_does()
+    with driver._locked():
+        info = driver._struct("get_info", "engine_info")
+        start, end = text_of(info.start_text), text_of(info.end_text)
     try:
-        return _compiled(template).render(messages=plain, add_generation_prompt=True, bos_token=start, eos_token=end)
+        text = render(driver.info.chat_template, checked, start, end)
+    except Error as first_error:
+        try:
+            return as_the_server_does()
+        except Error:
+            raise first_error from None
+    return text.removeprefix(start) if info.adds_start else text
+
+
+def render(template: str, messages: Messages, start: str = "", end: str = "") -> str:
+    """Returns the prompt up to the assistant's reply. `start` and `end` are the texts of the BOS and EOS tokens."""
+    try:
+        return _compiled(template).render(messages=messages, add_generation_prompt=True, bos_token=start, eos_token=end)
     except InvalidArgumentError:
         raise
     except Exception as error:  # A template is a program, and can fail in any way.
         raise ModelError(f"cannot apply the model's chat template: {error}") from error
-
-
-def as_chat(question: str, template: str | None) -> str:
-    """Renders the question as the first message of a chat. The start token is left out, because tokenizing adds it."""
-    return question if template is None else render(template, [{"role": "user", "content": question}])

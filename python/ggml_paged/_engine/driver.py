@@ -40,6 +40,8 @@ class Driver(Handle):
             description=text_of(info.description),
             chat_template=text_of(info.chat_template) if info.chat_template else None,
             end_tokens=tuple(info.end_tokens[i] for i in range(info.end_token_count)),
+            start_token=info.start_token if info.start_token >= 0 else None,
+            end_token=info.end_token if info.end_token >= 0 else None,
         )
 
     def tokenize(self, text: str) -> list[int]:
@@ -57,6 +59,12 @@ class Driver(Handle):
         text = ffi.new("char **")
         with self._locked():
             size = self._value("detokenize", "size_t", pointer_to(array), len(array), text)
+            return str(ffi.unpack(text[0], size).decode(errors="replace"))
+
+    def apply_template(self, chat: str) -> str:
+        text = ffi.new("char **")
+        with self._locked():
+            size = self._value("apply_template", "size_t", chat.encode(), text)
             return str(ffi.unpack(text[0], size).decode(errors="replace"))
 
     def start(self, job: Job, submit: Callable[[], None]) -> None:
@@ -94,6 +102,12 @@ class Driver(Handle):
                 self._job_of.pop(request, None)
                 with suppress(NotFoundError):
                     self._call("abort", request)
+
+    def release(self, kept: list[int]) -> None:
+        """Frees the KV of kept requests, and empties the list."""
+        while kept:
+            with suppress(Error):  # The request may have been evicted already.
+                self._call("abort", kept.pop())
 
     def fail_all(self, error: BaseException) -> None:
         """Cancels every job, and raises `error` in its caller. The lock must be held."""
@@ -200,8 +214,12 @@ class Driver(Handle):
             if (job := self._job_of.get(found.request)) is None:
                 continue
             request = job.requests[found.request]
-            text = request.decoder.decode(ffi.unpack(found.text, found.text_bytes))
+            piece = ffi.unpack(found.text, found.text_bytes)
             top = {found.top_tokens[i]: found.top_logprobs[i] for i in range(found.top_count)}
+            if found.is_prompt and request.prompt_tokens is not None:
+                request.prompt_tokens.append(Token(found.token, piece.decode(errors="replace"), found.logprob, top))
+                continue
+            text = request.decoder.decode(piece)
             request.tokens.append(Token(found.token, text, *((found.logprob, top) if request.wants_logprobs else ())))
             if job.streams:
                 to_stream.append((job, request, len(request.tokens) - 1))

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, TypeVar
@@ -13,18 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._bindings.cache import CacheStats
-from .._bindings.native import Struct, int32_array, lib, pointer_to, text_of, to_dataclass
+from .._bindings.native import Struct, int32_array, lib, pointer_to, to_dataclass
 from .._bindings.prefix import emit_warnings
 from .._errors import Error, InvalidArgumentError, TooLargeError, UnsupportedError
 from .._models.resolve import resolve_model
-from . import beam
+from . import beam, scoring
 from .beam import Beam
-from .chat import Messages, render
+from .chat import TEMPLATE_SETTINGS, Messages, chat_text
 from .driver import Driver
 from .jobs import Event, Job, Logits, StepDone
 from .options import Options
-from .results import Completion, EngineStats, Token
-from .submitter import Prompt, Submitter
+from .results import Completion, EngineStats, Score, Token
+from .submitter import Prompt, Submitter, Text
 
 E = TypeVar("E", bound="Engine")
 OnLogits = Callable[[int, int, NDArray[np.float32]], None]
@@ -36,8 +36,8 @@ READ_AHEAD = 1024
 
 
 def _each(prompts: Iterable[Prompt] | str) -> Iterable[Prompt]:
-    """Takes a lone string as one prompt, not as a prompt for each character."""
-    return [prompts] if isinstance(prompts, str) else prompts
+    """Takes a lone string or mapping as one prompt, not as a prompt for each character or key."""
+    return [prompts] if isinstance(prompts, str | Mapping) else prompts
 
 
 class Engine:
@@ -129,7 +129,7 @@ class Engine:
     def generate(
         self,
         prompts: Iterable[Prompt] | str,
-        max_tokens: int = 16,
+        max_tokens: int | None = 16,
         temperature: float = 0.0,
         ignore_eos: bool = False,
         n: int = 1,
@@ -145,8 +145,9 @@ class Engine:
         If a prompt is refused, no prompt is run. After any exception, Ctrl-C included, the call's requests are gone and
         the engine is still usable.
 
-        prompts: each is a string or a list of token ids. A lone string is one prompt.
-        max_tokens: the most tokens to generate for each completion.
+        prompts: each is a string or a list of token ids. A lone string is one prompt. A mapping such as
+            {"prompt": "Hello", "max_tokens": 3} gives a prompt options of its own.
+        max_tokens: the most tokens to generate for each completion. With None, the context or the pool is the limit.
         temperature: 0 is greedy.
         ignore_eos: goes on past the end-of-text token.
         cache_salt: requests share KV only if their salts are equal.
@@ -156,11 +157,13 @@ class Engine:
         forced_tokens: has, for each prompt, `max_tokens` tokens to take in place of the sampled tokens (teacher
             forcing).
         options: seed, top_k, top_p, min_p, typical_p, repeat_penalty, frequency_penalty, presence_penalty,
-            penalty_window, grammar, stop, logprobs, lora, lora_scale, priority, draft_tokens and share. docs/python.md
-            describes each.
+            penalty_window, logit_bias, grammar, json_schema, stop, stop_token_ids, min_tokens, logprobs,
+            prompt_logprobs, lora, lora_scale, priority, draft_tokens and share. docs/python.md describes each.
         """
         listed = list(_each(prompts))
         chosen = Options(max_tokens, temperature, ignore_eos, cache_salt, **options)
+        if forced_tokens is not None and any(isinstance(p, Mapping) and "max_tokens" in p for p in listed):
+            raise InvalidArgumentError("with forced_tokens, a prompt cannot have a max_tokens of its own")
         if forced_tokens is not None and [len(tokens) for tokens in forced_tokens] != [max_tokens] * len(listed):
             raise InvalidArgumentError(f"forced_tokens must hold {max_tokens} tokens for each of {len(listed)} prompts")
 
@@ -179,7 +182,7 @@ class Engine:
         return job.completions()
 
     def generate_each(
-        self, prompts: Iterable[Prompt] | str, max_tokens: int = 16, temperature: float = 0.0, **options: Any
+        self, prompts: Iterable[Prompt] | str, max_tokens: int | None = 16, temperature: float = 0.0, **options: Any
     ) -> Iterator[Completion | Error]:
         """Yields each prompt's `Completion`, or the `Error` that refused or ended it, in order and as soon as it can.
 
@@ -225,7 +228,9 @@ class Engine:
         with suppress(Error):
             emit_warnings(self._driver)
 
-    def stream(self, prompt: Prompt, max_tokens: int = 16, temperature: float = 0.0, **options: Any) -> Iterator[Token]:
+    def stream(
+        self, prompt: Prompt, max_tokens: int | None = 16, temperature: float = 0.0, **options: Any
+    ) -> Iterator[Token]:
         """Yields the tokens of one completion as they are generated.
 
         Closing the iterator aborts the request. `options` are as in `generate`.
@@ -237,7 +242,7 @@ class Engine:
     async def agenerate(
         self,
         prompts: Iterable[Prompt] | str,
-        max_tokens: int = 16,
+        max_tokens: int | None = 16,
         temperature: float = 0.0,
         *,
         n: int = 1,
@@ -250,34 +255,59 @@ class Engine:
         return job.completions()
 
     def astream(
-        self, prompt: Prompt, max_tokens: int = 16, temperature: float = 0.0, **options: Any
+        self, prompt: Prompt, max_tokens: int | None = 16, temperature: float = 0.0, **options: Any
     ) -> AsyncIterator[Token]:
         """Does what `stream` does, for asyncio. Cancelling aborts the request."""
         return self._submitter.run_async(Job(streams=True), [prompt], Options(max_tokens, temperature, **options), 1)
 
-    def chat(self, messages: Messages, max_tokens: int = 256, temperature: float = 0.0, **options: Any) -> Completion:
+    def chat(
+        self, messages: Messages, max_tokens: int | None = 256, temperature: float = 0.0, **options: Any
+    ) -> Completion:
         """Returns the assistant's reply to `messages`, such as [{"role": "user", "content": "Hello"}].
 
-        `options` are as in `generate`. To stream a reply, or to run many chats, pass `chat_prompt(messages)` to the
-        other methods.
+        `options` are those of `chat_prompt` and `generate`. To stream a reply, or to run many chats, pass
+        `chat_prompt(messages)` to the other methods.
         """
         if "n" in options:
             raise InvalidArgumentError("chat gives one answer: for n of them, pass chat_prompt(messages) to generate")
-        return self.generate([self.chat_prompt(messages)], max_tokens, temperature, **options)[0]
+        settings = {name: options.pop(name) for name in TEMPLATE_SETTINGS if name in options}
+        return self.generate([self.chat_prompt(messages, **settings)], max_tokens, temperature, **options)[0]
 
-    def chat_prompt(self, messages: Messages) -> list[int]:
-        """Returns the tokens of `messages` in the model's own chat template, up to where the reply begins."""
-        if self.info.chat_template is None:
-            raise UnsupportedError("this model has no chat template: pass a plain prompt to generate")
-        with self._driver._locked():
-            info = self._driver._struct("get_info", "engine_info")
-            start, end = text_of(info.start_text), text_of(info.end_text)
-        text = render(self.info.chat_template, messages, start, end)
-        return self._submitter.tokenize_prompt(text.removeprefix(start) if info.adds_start else text)
+    def chat_prompt(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
+    ) -> list[int]:
+        """Returns the tokens of `messages` in the model's own chat template, up to where the reply begins.
+
+        With any of the keywords, the tokens are those that llama-server makes for the fields of the same names.
+
+        tools: the functions that the model may call, in OpenAI's format.
+        chat_template_kwargs: more variables for the template, such as {"enable_thinking": False}.
+        add_generation_prompt: False leaves out the start of the reply.
+        continue_final_message: the reply goes on from the last message, which is the assistant's.
+        """
+        values = (tools, chat_template_kwargs, add_generation_prompt, continue_final_message)
+        settings = {name: value for name, value in zip(TEMPLATE_SETTINGS, values, strict=True) if value is not None}
+        return self._submitter.tokenize_prompt(chat_text(self._driver, messages, settings))
+
+    def score(self, pairs: Iterable[tuple[Text, Text]], **options: Any) -> list[Score]:
+        """Returns how likely each continuation is after its context, for pairs of (context, continuation).
+
+        Each is a string or a list of token ids. A context is computed once for all its continuations. An empty context
+        stands for the start of a text. If a pair is refused, no pair is run.
+
+        options: cache_salt, share, priority, lora and lora_scale, as in `generate`.
+        """
+        return scoring.score(self._driver, self._submitter, pairs, options)
 
     def beam_search(
         self,
-        prompt: Prompt,
+        prompt: Text,
         width: int = 4,
         max_tokens: int = 16,
         *,
@@ -308,7 +338,7 @@ class Engine:
 
             with self._submitter.running(prompts, options, 1, as_fork) as (job, events):
                 list(events)
-            self._release(kept)
+            self._driver.release(kept)
             kept.extend(job.requests)
             return [(key, request.tokens[0].top or {}) for key, request in job.requests.items()]
 
@@ -316,7 +346,7 @@ class Engine:
         try:
             hypotheses = beam.search(expand, width, max_tokens, ends, length_penalty)
         finally:
-            self._release(kept)
+            self._driver.release(kept)
         return [
             Beam(self.detokenize(h.tokens), h.tokens, h.logprob, "stop" if h.tokens[-1] in ends else "length")
             for h in hypotheses
@@ -373,9 +403,3 @@ class Engine:
                 self.save()
             finally:
                 self._driver.close()
-
-    def _release(self, kept: list[int]) -> None:
-        """Frees the KV of kept requests, and empties the list."""
-        while kept:
-            with suppress(Error):  # The request may have been evicted already.
-                self._driver._call("abort", kept.pop())

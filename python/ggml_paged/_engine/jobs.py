@@ -20,15 +20,17 @@ class Request:
 
     prompt_index: int
     wants_logprobs: bool
-    # The C engine reports single tokens only for a request that streams, has stop strings or wants logprobs.
+    prompt_tokens: list[Token] | None = None  # These are the prompt's scored tokens, if the request wants any.
+    # The C engine reports single tokens only for a request that streams, has stops or wants logprobs.
     tokens: list[Token] = field(default_factory=list)
     result: Result | None = None
     text: str = ""
     decoder: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace"))
 
     def completion(self) -> Completion:
-        kind = ScoredCompletion if self.wants_logprobs else Completion
-        return to_dataclass(kind, self.result, index=self.prompt_index, text=self.text, logprobs=self.tokens)
+        kind = ScoredCompletion if self.wants_logprobs or self.prompt_tokens is not None else Completion
+        scores = {"logprobs": self.tokens if self.wants_logprobs else [], "prompt_logprobs": self.prompt_tokens}
+        return to_dataclass(kind, self.result, index=self.prompt_index, text=self.text, **scores)
 
 
 @dataclass(frozen=True)

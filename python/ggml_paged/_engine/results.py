@@ -45,9 +45,28 @@ class Completion:
 
 @dataclass(frozen=True)
 class ScoredCompletion(Completion):
-    """The `Completion` of a call with the keyword `logprobs`. Its field `logprobs` has a `Token` for each new token."""
+    """The `Completion` of a call with the keyword `logprobs` or `prompt_logprobs`.
+
+    logprobs: a `Token` for each new token, if that keyword was given.
+    prompt_logprobs: a `Token` for each token of the prompt but the first, if that keyword was given.
+    """
 
     logprobs: list[Token]
+    prompt_logprobs: list[Token] | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely a continuation is after its context, from `Engine.score`.
+
+    logprob: the sum of `token_logprobs`.
+    token_logprobs: the natural logarithm of the probability of each of the continuation's tokens.
+    is_greedy: whether each of those tokens is the likeliest in its place.
+    """
+
+    logprob: float
+    token_logprobs: list[float]
+    is_greedy: bool
 
 
 @dataclass(frozen=True)
@@ -75,6 +94,7 @@ class EngineInfo:
         architectures with a cache of their own kind.
     end_tokens: the tokens that end a text.
     max_prompt_bytes: a text prompt with more bytes than this cannot fit, and is refused before it is tokenized.
+    start_token, end_token: the BOS and EOS tokens, or None where the model has none.
     """
 
     vocabulary_size: int
@@ -88,3 +108,5 @@ class EngineInfo:
     shares_prefixes: bool
     end_tokens: tuple[int, ...]
     max_prompt_bytes: int
+    start_token: int | None = None
+    end_token: int | None = None

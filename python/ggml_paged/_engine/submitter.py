@@ -3,9 +3,10 @@
 import asyncio
 import os
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,10 @@ from .jobs import Event, Job, Request
 from .options import Options
 from .results import Token
 
-Prompt = str | Sequence[int] | NDArray[np.integer]
+Text = str | Sequence[int] | NDArray[np.integer]
+
+# A mapping has the text under "prompt", and options for that prompt alone.
+Prompt = Text | Mapping[str, Any]
 
 # Given a prompt's index, returns more fields of its ggml_paged_engine_request.
 ExtraFields = Callable[[int], dict[str, object]]
@@ -39,7 +43,6 @@ class Submitter:
         if threading.get_ident() in self._threads_in_callbacks:
             raise Error("generate cannot be called from its own callbacks")
 
-    @contextmanager
     def running(
         self,
         prompts: list[Prompt],
@@ -49,19 +52,24 @@ class Submitter:
         *,
         streams: bool = False,
         lockstep: bool = False,
-    ) -> Iterator[tuple[Job, Iterator[Event]]]:
+    ) -> AbstractContextManager[tuple[Job, Iterator[Event]]]:
+        """Does what `running_job` does, for a job of `n` completions of each prompt."""
+        job = Job(streams=streams, lockstep=lockstep)
+        return self.running_job(job, lambda _: self._submit(job, prompts, options, n, fields))
+
+    @contextmanager
+    def running_job(self, job: Job, submit: Callable[[Job], None]) -> Iterator[tuple[Job, Iterator[Event]]]:
         """Starts a job, and yields it with its events. Leaving the block aborts what has not finished."""
         self.refuse_call_from_callback()
         thread = threading.get_ident()
-        job = Job(streams=streams, lockstep=lockstep)
         events = job.subscribe()
         try:
-            if lockstep:
+            if job.lockstep:
                 self._threads_in_callbacks.add(thread)
-            self._driver.start(job, lambda: self._submit(job, prompts, options, n, fields))
+            self._driver.start(job, lambda: submit(job))
             yield job, events
         finally:
-            if lockstep:
+            if job.lockstep:
                 self._threads_in_callbacks.discard(thread)
             self._driver.cancel(job)
         with suppress(Error):
@@ -104,14 +112,24 @@ class Submitter:
         self, job: Job, index: int, prompt: Prompt, options: Options, n: int, fields: dict[str, object]
     ) -> None:
         """Submits `n` requests for the prompt. The later requests are forks of the first, and share its KV."""
+        first_sample = index * n
+        if isinstance(prompt, Mapping):
+            own = dict(prompt)
+            prompt = own.pop("prompt", None)
+            options = options.overridden(own)
+            first_sample = 0 if "seed" in own else first_sample
         adapter = None if options.lora is None else self._adapter(Path(options.lora))
         tokens = self.prompt_tokens(prompt)
         common = {"prompt": tokens, "prompt_length": len(tokens), "adapter": adapter, "stream": job.streams} | fields
+        if options.max_tokens is None:
+            common["max_tokens"] = max(self._driver.info.max_length - len(tokens), 1)
+        scored: list[Token] | None = None if options.prompt_logprobs is None else []
         for sample in range(n):
-            request = Struct("engine_request", **options.fields(index * n + sample), **common)
+            request = Struct("engine_request", **options.fields(first_sample + sample) | common)
             request_id = self._driver._value("submit", "int64_t", request.pointer)
-            job.requests[request_id] = Request(index, options.logprobs is not None)
+            job.requests[request_id] = Request(index, options.logprobs is not None, scored)
             common.setdefault("parent", request_id)
+            common["prompt_logprobs"] = None  # The first request scores the prompt for all.
 
     def _adapter(self, path: Path) -> int:
         """Returns the id of a LoRA adapter. Its file is loaded on first use, and again if it has changed."""
@@ -124,7 +142,7 @@ class Submitter:
             self._adapters[key] = self._driver._value("load_adapter", "int32_t", to_c("lora", os.fsencode(path)))
         return self._adapters[key]
 
-    def prompt_tokens(self, prompt: Prompt) -> NDArray[np.int32]:
+    def prompt_tokens(self, prompt: object) -> NDArray[np.int32]:
         if isinstance(prompt, str):
             # Some tokenizers would turn an empty string into a lone start token.
             return int32_array(self.tokenize_prompt(prompt) if prompt else [], "the prompt")

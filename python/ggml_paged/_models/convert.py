@@ -1,6 +1,7 @@
 """Converts a Llama-family model from Hugging Face's layout to GGUF."""
 
 import json
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,17 @@ from .vocabulary import add_vocabulary
 
 Config = dict[str, Any]
 
-_USE_LLAMA_CPP = "convert it with llama.cpp's convert_hf_to_gguf.py and pass the GGUF file"
 _FILE_TYPES = {
     "F16": gguf.LlamaFileType.MOSTLY_F16,
     "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
     "F32": gguf.LlamaFileType.ALL_F32,
 }
+
+
+def _way_out(name: str) -> str:
+    source = shlex.quote(name) if Path(name).is_dir() else f"--remote {name}"
+    command = f"python convert_hf_to_gguf.py {source} --outfile model.gguf"
+    return f"in a checkout of llama.cpp, run `{command}`, and pass that file"
 
 
 def read_config(folder: Path, name: str) -> Config:
@@ -41,7 +47,7 @@ def read_config(folder: Path, name: str) -> Config:
     }
     for reason, applies in obstacles.items():
         if applies:
-            raise ModelError(f"cannot convert the model {name}, because {reason}: {_USE_LLAMA_CPP}")
+            raise ModelError(f"cannot convert the model {name}, because {reason}: {_way_out(name)}")
     return config
 
 
@@ -62,7 +68,7 @@ def convert(folder: Path, target: Path, name: str, weight_type: str) -> None:
     except KeyError as error:
         raise ModelError(f"cannot convert the model {name}: its files lack the field {error}") from error
     except ModelError as error:
-        raise ModelError(f"cannot convert the model {name}, because {error}: {_USE_LLAMA_CPP}") from error
+        raise ModelError(f"cannot convert the model {name}, because {error}: {_way_out(name)}") from error
     except (SafetensorError, RuntimeError, TypeError, ValueError) as error:
         raise ModelError(f"cannot convert the model {name}, which may be damaged: {error}") from error
     finally:

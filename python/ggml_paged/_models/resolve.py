@@ -13,6 +13,7 @@ import platformdirs
 
 from .._errors import ModelError
 from .._paths import program_command
+from . import gguf_files
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONVERTED_TYPES = ("F16", "Q8_0", "F32")
@@ -33,9 +34,10 @@ def resolve_model(model: str | os.PathLike[str]) -> Path:
 
     `model` is one of these:
 
-    - a GGUF file;
+    - a GGUF file, or any part of a split one;
     - a Hugging Face name, "owner/name", or a folder in that layout, of the Llama family. It is converted to F16, or to
       Q8_0, Q4_K_M or F32 with a suffix such as ":Q8_0";
+    - a repository of GGUF files on Hugging Face, "owner/name" or "owner/name:Q5_K_M", as in llama.cpp's -hf;
     - a GGUF file on Hugging Face, "owner/name/file.gguf".
 
     Converted files are kept in $GGML_PAGED_CACHE, or else in the user's cache folder. Raises ModelError if the model
@@ -45,29 +47,32 @@ def resolve_model(model: str | os.PathLike[str]) -> Path:
     if not given:
         raise ModelError("the model's name is empty")
     if os.path.isfile(path := os.path.expanduser(given)):  # noqa: PTH111, PTH113 - pathlib raises on odd names
-        return Path(path)
+        return gguf_files.first_part_of(Path(path))
     name, weight_type = _split_weight_type(path)
     if os.path.isdir(name):  # noqa: PTH112
-        return _converted_folder(Path(name), weight_type)
+        return _converted_folder(Path(name), _convertible(name, weight_type))
     if isinstance(model, str) and not os.path.isdir(name.partition("/")[0]):  # noqa: PTH112
         if in_repository := re.fullmatch(rf"({_REPOSITORY})/(.+\.gguf)", given):
             return _downloaded_file(in_repository[1], in_repository[2])
         if re.fullmatch(_REPOSITORY, name) and not name.lower().endswith(".gguf"):
-            return _converted_repository(name, weight_type)
+            return _from_repository(name, weight_type)
     raise ModelError(
         f"cannot load the model {given}: there is no such file, and it is no Hugging Face name like {DEFAULT_MODEL}"
     )
 
 
-def _split_weight_type(model: str) -> tuple[str, str]:
-    found = re.fullmatch(r"(.+):(\w+)", model)
-    if found is None:
-        return model, WEIGHT_TYPES[0]
-    if found[2].upper() not in WEIGHT_TYPES:
+def _split_weight_type(model: str) -> tuple[str, str | None]:
+    found = re.fullmatch(r"(.+):([\w-]+)", model)
+    return (model, None) if found is None else (found[1], found[2])
+
+
+def _convertible(name: str, weight_type: str | None) -> str:
+    chosen = (weight_type or WEIGHT_TYPES[0]).upper()
+    if chosen not in WEIGHT_TYPES:
         raise ModelError(
-            f"cannot convert {found[1]} to {found[2]}: choose among {', '.join(WEIGHT_TYPES)}, or use llama-quantize"
+            f"cannot convert {name} to {weight_type}: choose among {', '.join(WEIGHT_TYPES)}, or use llama-quantize"
         )
-    return found[1], found[2].upper()
+    return chosen
 
 
 @contextmanager
@@ -82,10 +87,37 @@ def _downloading(name: str) -> Iterator[None]:
 
 
 def _downloaded_file(repository: str, file: str) -> Path:
-    from huggingface_hub import hf_hub_download
+    try:
+        with _downloading(f"{repository}/{file}"):
+            return gguf_files.download(repository, file)
+    except ModelError:
+        if cached := gguf_files.find_cached(repository, None, file):
+            return cached
+        raise
 
-    with _downloading(f"{repository}/{file}"):
-        return Path(hf_hub_download(repository, file))
+
+def _from_repository(name: str, weight_type: str | None) -> Path:
+    """A repository that can be converted is converted, whatever GGUF files it also has.
+
+    A name that ends in GGUF says that it has nothing else, so its cached files are taken without asking the network.
+    """
+    cached = gguf_files.find_cached(name, weight_type)
+    if cached and name.upper().endswith("GGUF"):
+        return cached
+    try:
+        return _converted_repository(name, _convertible(name, weight_type))
+    except ModelError as conversion_error:
+        if cached:
+            return cached
+        try:
+            with _downloading(name):
+                downloaded = gguf_files.download_by_type(name, weight_type)
+        except ModelError as download_error:
+            is_unreachable = download_error.__cause__ is not None and not name.upper().endswith("GGUF")
+            raise (conversion_error if is_unreachable else download_error) from None
+        if downloaded is None:
+            raise
+        return downloaded
 
 
 def _converted_repository(name: str, weight_type: str) -> Path:

@@ -6,6 +6,7 @@ from .places import Hook
 
 _COMMON = "tools/server/server-common.h"
 _TASK = "tools/server/server-task.h"
+_TASK_SOURCE = "tools/server/server-task.cpp"
 
 _SLOT = struct("server_slot")
 _PRE_DECODE = (SERVER, function("pre_decode"))
@@ -109,6 +110,19 @@ SERVER_HOOKS = (
         after=(r"\bwhile\s*\([^{};]*\bbatch\.size\s*\(\s*\)\s*<\s*n_batch\s*\)\s*\{",),
     ),
     Hook(
+        "prompt's logits",
+        SERVER_CONTEXT,
+        "        if (paged) paged->before_decode();",
+        within=(SERVER, function("update_slots")),
+        after=(before(r"if\s*\(\s*batch\.slot_batched\s*\)"),),
+    ),
+    Hook(
+        "prompt's scores",
+        SERVER_CONTEXT,
+        "        if (paged) paged->after_decode(off, n_batch_tokens);",
+        within=(SERVER, function("post_decode", "n_batch_tokens")),
+    ),
+    Hook(
         "sampled token",
         SERVER_CONTEXT,
         "        if (paged) paged->on_token(slot, incomplete);",
@@ -119,7 +133,8 @@ SERVER_HOOKS = (
     Hook(
         "request fields, read",
         SERVER_CONTEXT,
-        "            task.params.paged = ggml_paged::hooks::request_options(data);",
+        "            task.params.paged = ggml_paged::hooks::request_options(data); "
+        "if (res_type == TASK_RESPONSE_TYPE_OAI_CMPL) ggml_paged::hooks::read_echo(data, ctx_server.vocab, task);",
         within=(function("server_routes::handle_completions_impl"),),
         after=(r"\btask\.params\s*=[^;]*;",),
     ),
@@ -145,6 +160,14 @@ SERVER_HOOKS = (
         within=(struct("server_res_generator"), function("error")),
         after=(r"\bstatus\s*=[^;]*;",),
     ),
+    Hook("echo declarations", _TASK_SOURCE, '#include "ggml-paged-requests.h"', after=(FIRST_INCLUDE,)),
+    Hook(
+        "echo",
+        _TASK_SOURCE,
+        "    ggml_paged::hooks::add_echo(*this, res);",
+        within=(function("server_task_result_cmpl_final::to_json_oaicompat"),),
+        after=(before(r"return\s+res\b"),),
+    ),
     Hook("counter declarations", _COMMON, '#include "cpp/server/metrics.h"', after=(FIRST_INCLUDE,)),
     Hook(
         "counters",
@@ -163,7 +186,7 @@ SERVER_HOOKS = (
     ),
     Hook(
         "metrics, printed",
-        "tools/server/server-task.cpp",
+        _TASK_SOURCE,
         "    prometheus << (paged.empty() ? ggml_paged::as_metrics(metrics.paged) : paged);",
         within=(function("server_task_result_metrics::to_metrics"),),
         after=(before(r"return\s+prometheus\b"),),

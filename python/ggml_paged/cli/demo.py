@@ -11,7 +11,6 @@ from rich.console import Console
 from rich.text import Text
 
 from .. import Completion, Engine, EngineInfo, EngineStats, resolve_model
-from .._engine.chat import as_chat
 from .._engine.stock import STOCK_MODES, kv_tokens_for
 from .._models.resolve import DEFAULT_MODEL
 from .._progress import progress
@@ -49,6 +48,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
+def _as_chat(engine: Engine, question: str) -> list[int]:
+    if engine.info.chat_template is None:
+        return engine.tokenize(question)
+    return engine.chat_prompt([{"role": "user", "content": question}])
+
+
 def run(args: argparse.Namespace) -> int:
     out = console()
     asked = questions()
@@ -57,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     )
     model = resolve_model(args.model)
     with Engine(model, kv_tokens=1, max_sequences=1, threads=args.threads) as engine:
-        prompts = [engine.tokenize(as_chat(question, engine.info.chat_template)) for question in asked]
+        prompts = [_as_chat(engine, question) for question in asked]
     kv_tokens = kv_tokens_for(len(prompts), max(map(len, prompts)) + args.max_tokens)
 
     paged = _time("paged", Engine(model, kv_tokens, len(prompts), threads=args.threads), prompts, args.max_tokens)

@@ -1,21 +1,29 @@
 """Complete a file of prompts, and write one JSON line for each."""
 
 import argparse
-import dataclasses
+import collections
+import json
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from .. import Completion, Engine, Error, InvalidArgumentError, resolve_model
+from .._batches import answers
+from .._batches.prompt_file import FORMATS, MAX_PROMPTS, digest_of, read_as_format_1, read_prompts
+from .._batches.records import Chat, Record
+from .._batches.result_file import NOTE_FORMAT, ResultFile, read_note
+from .._engine.chat import TEMPLATE_SETTINGS
 from .._progress import progress
 from . import options
-from .prompt_file import Chat, Line, digest_of, read_prompts
-from .result_file import ResultFile
 from .terminal import printable, say
 
 MAX_ERRORS_SHOWN = 20
+
+# The seeds of a record's choices are this far apart, so that none is the seed of another record.
+SEEDS_APART = MAX_PROMPTS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +32,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--prompts",
         required=True,
         metavar="FILE",
-        help='one prompt a line, or JSON Lines of {"prompt": ...} or {"messages": [...]}; - is standard input',
+        help="one prompt a line, JSON (Lines), an OpenAI batch file, ShareGPT, CSV or TSV; - is standard input",
+    )
+    parser.add_argument("--format", choices=FORMATS, help="default: by the file's name and content")
+    parser.add_argument("--column", metavar="NAME", help="the column or field that holds the prompts (default: prompt)")
+    parser.add_argument("--chat", action="store_true", help="send each text prompt as a user's message in a chat")
+    parser.add_argument("--system", metavar="TEXT", help="--chat, with this system message")
+    parser.add_argument(
+        "--json-schema",
+        type=_schema,
+        metavar="SCHEMA",
+        help="make the answers follow this JSON schema, or that in @FILE",
     )
     options.add_tokens(parser, 128)
     parser.add_argument("--temperature", type=options.not_negative, default=0.0, metavar="T", help="default: 0, greedy")
@@ -53,6 +71,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
+def _schema(text: str) -> object:
+    try:
+        return json.loads(Path(text[1:]).read_bytes() if text.startswith("@") else text)
+    except (OSError, ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"it is neither JSON nor @ and the name of a JSON file: {error}") from None
+
+
 def run(args: argparse.Namespace) -> int:
     if args.resume and args.output is None:
         raise InvalidArgumentError("--resume needs -o, the file of the results so far")
@@ -60,63 +85,95 @@ def run(args: argparse.Namespace) -> int:
         raise InvalidArgumentError(f"{args.output} is the file of prompts, and would be overwritten: choose another")
     if args.store:  # Unwinding closes the engine, which writes the store.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    lines = read_prompts(args.prompts)
+    note = read_note(args.output) if args.resume and args.output.is_file() else None
+    note_format = 1 if note is not None and note.get("format") == 1 else NOTE_FORMAT
+    records = (
+        read_as_format_1(args.prompts) if note_format == 1 else read_prompts(args.prompts, args.format, args.column)
+    )
     model = resolve_model(args.model)
-    task = {} if args.output is None else _task(model, lines, args)
+    task = {} if args.output is None else {"format": note_format} | _task(model, records, args)
     with closing(ResultFile(args.output, task)) as results:
         if args.resume:
-            results.resume(len(lines))
+            results.resume(len(records))
         try:
-            if results.count < len(lines):
-                _complete(model, lines, results, args)
+            if results.count < len(records):
+                _complete(model, records, results, args)
         except KeyboardInterrupt:
             if results.is_resumable:
-                say(f"{results.count:,} of {len(lines):,} are done: --resume goes on")
+                say(f"{results.count:,} of {len(records):,} are done: --resume goes on")
             raise
         results.finish()
     if results.errors:
-        raise InvalidArgumentError(f"{results.errors:,} of {len(lines):,} prompts were refused")
+        raise InvalidArgumentError(f"{results.errors:,} of {len(records):,} prompts were refused")
     return 0
 
 
-def _task(model: Path, lines: list[Line], args: argparse.Namespace) -> dict[str, object]:
+def _task(model: Path, records: list[Record], args: argparse.Namespace) -> dict[str, object]:
     """Returns what must be the same for --resume to continue an output file."""
     sampling = {name: getattr(args, name) for name in ("max_tokens", "temperature", "seed", "ignore_eos")}
-    return sampling | {"model": model.name, "prompts": digest_of(lines)}
+    sampling |= {name: getattr(args, name) or None for name in ("chat", "system", "json_schema")}
+    return sampling | {"model": model.name, "prompts": digest_of(records)}
 
 
-def _complete(model: Path, lines: list[Line], results: ResultFile, args: argparse.Namespace) -> None:
+def _complete(model: Path, records: list[Record], results: ResultFile, args: argparse.Namespace) -> None:
     settings = {name: getattr(args, name) for name in ("exact", "kv_type", "threads", "store")}
     with (
         Engine(model, args.kv_tokens, args.max_sequences, not args.no_paged, **settings) as engine,
-        progress("Generating", len(lines)) as show,
+        progress("Generating", len(records)) as show,
     ):
-        first = results.count
-        for index, outcome in enumerate(_outcomes(engine, lines, first, args), first):
-            if isinstance(outcome, Completion):
-                results.add(dataclasses.replace(outcome, index=index))
-            else:
-                cause = f"line {lines[index].number}: {outcome}"
+        for index, prompt, outcome in _outcomes(engine, records, results.count, args):
+            if isinstance(outcome, Error):
+                cause = f"{records[index].place}: {outcome}"
                 if results.errors < MAX_ERRORS_SHOWN:
                     say(printable(f"{args.prompts}, {cause}"))
-                results.add_error(cause)
+                results.add_failure(answers.failure(index, records[index], cause))
+            else:
+                results.add(answers.success(index, records[index], outcome, prompt, engine, model.name))
             show(index + 1)
 
 
-def _outcomes(engine: Engine, lines: list[Line], first: int, args: argparse.Namespace) -> Iterator[Completion | Error]:
-    faults: dict[int, Error] = {}
+def _prompt_of(engine: Engine, record: Record, args: argparse.Namespace) -> str | list[int]:
+    content = record.content
+    if isinstance(content, Error):
+        raise content
+    if isinstance(content, str) and content and (args.chat or args.system):
+        system = [{"role": "system", "content": args.system}] if args.system else []
+        content = Chat([*system, {"role": "user", "content": content}])
+    settings = {name: value for name, value in record.options.items() if name in TEMPLATE_SETTINGS}
+    return engine.chat_prompt(content.messages, **settings) if isinstance(content, Chat) else content
 
-    def prompt_of(index: int, line: Line) -> str | list[int]:
-        """A bad line stays in the list as an empty prompt, so that the seeds of the others do not depend on it."""
-        try:
-            if isinstance(line.content, Error):
-                raise line.content
-            return engine.chat_prompt(line.content.messages) if isinstance(line.content, Chat) else line.content
-        except Error as error:
-            faults[index] = error
-            return []
 
-    prompts = (prompt_of(index, line) for index, line in enumerate(lines[first:]))
-    seed = None if args.seed is None else args.seed + first
-    outcomes = engine.generate_each(prompts, args.max_tokens, args.temperature, ignore_eos=args.ignore_eos, seed=seed)
-    return (faults.pop(index, outcome) for index, outcome in enumerate(outcomes))
+def _choices_of(record: Record) -> int:
+    return record.call.choices if record.call else 1
+
+
+def _outcomes(
+    engine: Engine, records: list[Record], first: int, args: argparse.Namespace
+) -> Iterator[tuple[int, str | list[int], list[Completion] | Error]]:
+    """Yields the index, the prompt and the completions or error of each record from `first` on."""
+    started: collections.deque[str | list[int] | Error] = collections.deque()
+
+    def requests() -> Iterator[dict[str, Any]]:
+        """A bad record goes in as an empty prompt, so that each record has an outcome. No seed depends on `first`."""
+        for index, record in enumerate(records[first:], first):
+            try:
+                started.append(prompt := _prompt_of(engine, record, args))
+            except Error as error:
+                started.append(error)
+                prompt = []
+            own = {name: value for name, value in record.options.items() if name not in TEMPLATE_SETTINGS}
+            if "grammar" not in own:
+                own.setdefault("json_schema", args.json_schema)
+            seed = own.get("seed", None if args.seed is None else args.seed + index)
+            for choice in range(_choices_of(record)):
+                yield own | {"prompt": prompt, "seed": None if seed is None else seed + choice * SEEDS_APART}
+
+    outcomes = engine.generate_each(requests(), args.max_tokens, args.temperature, ignore_eos=args.ignore_eos)
+    for index, record in enumerate(records[first:], first):
+        choices = [next(outcomes) for _ in range(_choices_of(record))]
+        completions = [choice for choice in choices if isinstance(choice, Completion)]
+        if isinstance(prompt := started.popleft(), Error):
+            yield index, [], prompt
+        else:
+            yield index, prompt, next((choice for choice in choices if isinstance(choice, Error)), completions)
+    next(outcomes, None)  # The iterator gives the engine's warnings as it ends.

@@ -3,7 +3,6 @@
 Until the last result is written, the note OUT.unfinished describes the task, so that a different task cannot resume it.
 """
 
-import dataclasses
 import json
 import os
 import sys
@@ -11,9 +10,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, TextIO
 
-from .. import Completion, InvalidArgumentError
+from .._errors import InvalidArgumentError
+from .answers import Answer, is_failure, starts_of
 
-NOTE_FORMAT = 1
+NOTE_FORMAT = 2
+
+
+def read_note(output: Path) -> dict[str, object] | None:
+    """Returns None if the output has no note, or one that was cut short."""
+    try:
+        return dict(json.loads(Path(f"{output}.unfinished").read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
 
 
 class ResultFile:
@@ -23,7 +31,7 @@ class ResultFile:
         self.count = 0
         self.errors = 0
         self._path = path
-        self._task = {"format": NOTE_FORMAT} | task
+        self._task = task
         self._note = Path(f"{path}.unfinished")
         self._file: TextIO | None = None
         self._unwritten: list[str] = []
@@ -39,31 +47,30 @@ class ResultFile:
         """Counts the complete lines of an earlier run, and removes a last line that was only partly written."""
         if self._path is None or not self._path.is_file():
             return
-        self._require_same_task()
+        self._require_same_task(read_note(self._path))
         whole_bytes = 0
         with self._path.open("rb") as file:
             for line in file:
-                start = b'{"index": %d, ' % self.count
-                if self.count == prompts or not (line.startswith(start) or start.startswith(line)):
+                is_next = any(line.startswith(start) or start.startswith(line) for start in starts_of(self.count))
+                if self.count == prompts or not is_next:
                     raise InvalidArgumentError(
                         f"cannot resume: line {self.count + 1} of {self._path} is no result of these prompts"
                     )
                 if line.endswith(b"\n"):
                     self.count += 1
-                    self.errors += b'"finish_reason": "error"' in line
+                    self.errors += is_failure(line)
                     whole_bytes += len(line)
         os.truncate(self._path, whole_bytes)
         self._open(self._path, "a")
 
-    def add(self, completion: Completion) -> None:
+    def add(self, answer: Answer) -> None:
         self._keeps_old_file = False
-        self._write(dataclasses.asdict(completion))
+        self._write(answer)
 
-    def add_error(self, cause: str) -> None:
+    def add_failure(self, answer: Answer) -> None:
         """Records a prompt that failed. An earlier run's file is not overwritten until some prompt succeeds."""
         self.errors += 1
-        empty = {"index": self.count, "text": "", "tokens": [], "finish_reason": "error", "cached_tokens": 0}
-        self._write(empty | {"error": cause})
+        self._write(answer)
 
     def finish(self) -> None:
         if self.is_resumable:
@@ -91,10 +98,8 @@ class ResultFile:
             with suppress(PermissionError):  # The folder may not allow a new file.
                 self._note.write_text(json.dumps(self._task), encoding="utf-8")
 
-    def _require_same_task(self) -> None:
-        try:
-            before = dict(json.loads(self._note.read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError):
+    def _require_same_task(self, before: dict[str, object] | None) -> None:
+        if before is None:
             return
         if changed := [name for name, value in self._task.items() if before.get(name) != value]:
             raise InvalidArgumentError(

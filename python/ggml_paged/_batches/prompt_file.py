@@ -1,0 +1,202 @@
+"""Reads a file of prompts, and tells which format it has."""
+
+import dataclasses
+import hashlib
+import io
+import itertools
+import json
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TypeVar
+
+from .._errors import InvalidArgumentError, TooLargeError
+from . import tables
+from .records import BatchCall, Record, RecordReader, content_of
+
+MAX_FILE_BYTES = 256 << 20
+MAX_PROMPTS = 1_000_000
+
+FORMATS = ("text", "json", "table")
+_FORMAT_OF_SUFFIX = dict.fromkeys((".jsonl", ".ndjson", ".json"), "json") | dict.fromkeys(
+    (".csv", ".tsv", ".tab"), "table"
+)
+
+_RECORD = r'(?i)^\s*\{.*"(prompt|messages|conversations|custom_id)"\s*:'
+_RECORD_OF_FORMAT_1 = r'^\s*\{.*"(prompt|messages)"\s*:'
+
+Lines = list[tuple[int, str]]
+T = TypeVar("T")
+
+
+def read_prompts(name: str, form: str | None = None, column: str | None = None) -> list[Record]:
+    """Reads the file `name`, or standard input if that is "-". docs/commands.md has the rules.
+
+    A bad record becomes a `Record` with an error, and only a fault of the whole file is raised.
+    """
+    text, lines = _read(name)
+    suffix = Path(name).suffix.lower()
+    form = form or _FORMAT_OF_SUFFIX.get(suffix)
+    reader = RecordReader(column)
+    try:
+        records = _records(text, lines, name, form, reader)
+    except InvalidArgumentError as error:
+        raise type(error)(f"{name}: {error}") from None
+    if reader.ignored:
+        warnings.warn(f"{name}: these fields are ignored: {', '.join(sorted(reader.ignored)[:10])[:200]}", stacklevel=1)
+    if any(record.call for record in records):  # A bad line of a batch file is answered in that format too.
+        records = [
+            r if r.call or not isinstance(r.content, Exception) else dataclasses.replace(r, call=BatchCall())
+            for r in records
+        ]
+    return _within_limits(records, name)
+
+
+def read_as_format_1(name: str) -> list[Record]:
+    """Reads the file as it was read for a note of format 1: with no tables, no ids and no options of a record's own."""
+    _, lines = _read(name)
+    suffix = Path(name).suffix.lower()
+    if _FORMAT_OF_SUFFIX.get(suffix) != "json" and (suffix == ".txt" or not _are_records(lines, _RECORD_OF_FORMAT_1)):
+        return _plain_lines(lines)
+    return _json_lines(
+        lines, lambda place, value: Record(place, content_of(value if isinstance(value, dict) else {"prompt": value}))
+    )
+
+
+def digest_of(records: list[Record]) -> str:
+    """Returns a hash of the records that does not depend on the encoding or format of their file."""
+    digest = hashlib.sha256()
+    for record in records:
+        digest.update(json.dumps(record.content, default=lambda other: getattr(other, "messages", None)).encode())
+        if record.ids or record.options or record.call:
+            digest.update(json.dumps([record.ids, record.options, record.call], default=vars, sort_keys=True).encode())
+    return digest.hexdigest()
+
+
+def _records(text: str, lines: Lines, name: str, form: str | None, reader: RecordReader) -> list[Record]:
+    column = reader.column
+    if form == "text":
+        return _plain_lines(lines)
+    is_named_text = form is None and Path(name).suffix.lower() == ".txt"
+    starts_as_json = lines[0][1].lstrip()[0] in "[{"
+    if form != "table" and not is_named_text:
+        if starts_as_json and (items := _items_of_document(text, lines, form == "json")) is not None:
+            return [reader.read(f"item {number}", item) for number, item in enumerate(items[: MAX_PROMPTS + 1], 1)]
+        if form == "json" or _are_records(lines, _RECORD) or (column and starts_as_json):
+            return _json_lines(lines, reader.read)
+    if header := tables.find_header(text, column, form == "table"):
+        return _table(text, header, reader)
+    if form == "table" or column:
+        raise InvalidArgumentError(
+            f"no header has a column named {column or 'prompt'!r}; the first row is {lines[0][1][:100]!r}. "
+            "Name the column with --column, or take each line as a prompt with --format text"
+        )
+    if _are_records(lines, _RECORD):
+        warnings.warn(f"{name} is read as plain text: name it .jsonl if it is JSON Lines", stacklevel=1)
+    elif len(lines) > 2 and tables.looks_like_a_table(text):
+        warnings.warn(f"{name} is read as plain text: if it is a table, name its column with --column", stacklevel=1)
+    return _plain_lines(lines)
+
+
+def _read(name: str) -> tuple[str, Lines]:
+    """Returns the text, and its lines that are not blank with their numbers.
+
+    splitlines() would also split at a form feed or U+2028. Files that were concatenated may have a byte-order mark at
+    the start of any line.
+    """
+    with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise TooLargeError(f"{name} is past the limit of {MAX_FILE_BYTES >> 20} MiB: split it")
+    encoding = json.detect_encoding(data)
+    try:
+        # Both error handlers leave surrogates where the bytes are wrong, so that only those lines are lost.
+        text = data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise InvalidArgumentError(f"{name}, line {line}: not valid {error.encoding}: save the file as UTF-8") from None
+    every = (line.removesuffix("\n").removeprefix("\ufeff") for line in io.StringIO(text, newline=None))
+    lines = _within_limits(((number, line) for number, line in enumerate(every, 1) if line.strip()), name)
+    if text.startswith(("PK\3\4", "\udcd0\udccf\x11", "PAR1", "\x1f\udc8b")):
+        raise InvalidArgumentError(f"{name} is a workbook, Parquet or compressed: save it as CSV or JSON Lines")
+    if _holds_for_most(lines, "\0"):
+        raise InvalidArgumentError(f"{name} holds NUL characters, so it is not text in UTF-8: save the file as UTF-8")
+    return text, lines
+
+
+def _within_limits(items: Iterable[T], name: str) -> list[T]:
+    listed = list(itertools.islice(items, MAX_PROMPTS + 1))
+    if not listed:
+        raise InvalidArgumentError(f"{name} holds no prompts")
+    if len(listed) > MAX_PROMPTS:
+        raise TooLargeError(f"{name} is past the limit of {MAX_PROMPTS:,} prompts: split it")
+    return listed
+
+
+def _holds_for_most(lines: Lines, pattern: str) -> bool:
+    return 2 * sum(re.search(pattern, line) is not None for _, line in lines[:100]) > len(lines[:100])
+
+
+def _are_records(lines: Lines, pattern: str) -> bool:
+    return re.search(pattern, lines[0][1]) is not None or _holds_for_most(lines, pattern)
+
+
+def _fault_of(text: str) -> InvalidArgumentError | None:
+    if "\0" in text:
+        return InvalidArgumentError("it holds a NUL character")
+    if re.search("[\ud800-\udfff]", text):
+        return InvalidArgumentError("not valid utf-8 text: save the file as UTF-8")
+    return None
+
+
+def _plain_lines(lines: Lines) -> list[Record]:
+    return [Record(f"line {number}", _fault_of(line) or line) for number, line in lines]
+
+
+def _json_lines(lines: Lines, read: Callable[[str, object], Record]) -> list[Record]:
+    def record_of(place: str, line: str) -> Record:
+        try:
+            record = read(place, json.loads(line, strict=False))  # Strict parsing would refuse a tab in a string.
+        except (ValueError, RecursionError) as error:
+            record = Record(place, InvalidArgumentError(f"not JSON: {getattr(error, 'msg', error)}"))
+        return dataclasses.replace(record, content=fault) if (fault := _fault_of(line)) else record
+
+    return [record_of(f"line {number}", line) for number, line in lines]
+
+
+def _items_of_document(text: str, lines: Lines, is_named_json: bool) -> list[object] | None:
+    """Returns the records of a file that is one JSON document, or None if it is not.
+
+    A lone line of token ids or of an object is JSON Lines. In a file of any other name, so is a lone list of strings.
+    """
+    try:
+        document = json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        if lines[0][1].strip() in ("[", "[{") or (is_named_json and lines[0][1].strip() == "{"):
+            raise InvalidArgumentError(f"line {error.lineno}: not JSON: {error.msg}") from None
+        return None
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(document, dict):
+        lists = [value for value in document.values() if isinstance(value, list)]
+        is_wrapper = len(lists) == 1 and not re.search(_RECORD, json.dumps(dict.fromkeys(document)))
+        return (
+            None if len(lines) == 1 and not (is_wrapper and is_named_json) else lists[0] if is_wrapper else [document]
+        )
+    if document and all(type(item) is int for item in document):
+        return None if len(lines) == 1 else [document]
+    return document if is_named_json or len(lines) > 1 or any(isinstance(item, dict) for item in document) else None
+
+
+def _table(text: str, header: tables.Header, reader: RecordReader) -> list[Record]:
+    column = tables.prompt_column(header, reader.column)
+    reader.column = None if column == "messages" else column
+    records = []
+    for number, fields, fault in tables.read_rows(text, header, column):
+        record = reader.read(f"line {number}", fields)
+        error = InvalidArgumentError(fault) if fault else _fault_of(f"{fields[column]}{fields.get('id')}")
+        records.append(dataclasses.replace(record, content=error) if error else record)
+    return records

@@ -1,0 +1,163 @@
+"""Reads CSV and TSV files as spreadsheets save them: with any usual separator, a title and empty rows."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .._errors import InvalidArgumentError
+from .records import IDS, OPTION_TYPES, field_name
+
+SEPARATORS = ",\t;|"
+NO_SEPARATOR = "\x1f"  # A table of one column is read with this, so that a comma stays in its cell.
+
+# The header is sought among this many rows, within this many characters.
+HEAD_ROWS, HEAD_CHARACTERS = 30, 1 << 20
+
+# A column of one of the other names holds the prompts only if there is no other candidate.
+PROMPT_NAMES = ("prompt", "messages")
+OTHER_PROMPT_NAMES = ("prompts", "text", "input", "question", "instruction", "query", "content")
+
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Header:
+    row: int  # This counts the rows that are not empty.
+    separator: str
+    cells: list[str]
+    fits_next_rows: bool
+
+    @property
+    def names(self) -> list[str]:
+        return [field_name(cell) for cell in self.cells]
+
+    @property
+    def has_several_columns(self) -> bool:
+        return sum(map(bool, self.names)) > 1
+
+
+def _rows(text: str, separator: str, **dialect: bool) -> Iterator[tuple[int, list[str]]]:
+    """Yields each row that is not empty, with the number of its first line."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    lines = (line.removeprefix("\ufeff") for line in io.StringIO(text, newline=None))
+    reader = csv.reader(lines, delimiter=separator, **dialect)  # type: ignore[arg-type]
+    number = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise InvalidArgumentError(
+            f'line {number}: a quote is out of place ({error}): quote the whole cell, and write a quote in it as ""'
+        ) from None
+
+
+def _headers(text: str) -> Iterator[Header]:
+    """Yields every row near the top that could be a header, under each separator."""
+    head = text[:HEAD_CHARACTERS].replace("\0", "")
+    for separator in SEPARATORS + NO_SEPARATOR:
+        rows = [cells for _, cells in itertools.islice(_rows(head, separator, skipinitialspace=True), HEAD_ROWS)]
+        for index, cells in enumerate(rows):
+            if (len(cells) > 1 or separator == NO_SEPARATOR) and not any(
+                cell.strip().isdecimal() for cell in cells[:1]
+            ):
+                later = rows[index + 1 :]
+                yield Header(index, separator, cells, 2 * sum(len(row) == len(cells) for row in later) >= len(later))
+
+
+def _is_name(cell: str) -> bool:
+    return re.fullmatch(r"\s*(?!\d+\s*$)(?:[\w#.:()/-]+\s*){0,3}", cell[:41]) is not None and len(cell) <= 40
+
+
+def find_header(text: str, column: str | None, is_named_as_a_table: bool) -> Header | None:
+    """Returns the row that names the column of prompts. The rows above it are a title.
+
+    A line of prose can hold the word "prompt" between commas. So in a file that is not known to be a table, a header
+    must consist of short names and fit the rows below it. It must also name "prompt" or be the first row.
+    """
+    wanted = {field_name(column)} if column else {*PROMPT_NAMES, *OTHER_PROMPT_NAMES}
+    found = [header for header in _headers(text) if wanted & set(header.names)]
+    if not is_named_as_a_table and not column:
+        found = [header for header in found if _is_surely_a_header(header)]
+
+    def order(header: Header) -> tuple[object, ...]:
+        if header.has_several_columns:
+            return not header.fits_next_rows, False, header.row
+        return False, True, header.names[0] not in PROMPT_NAMES, header.row, header.separator == NO_SEPARATOR
+
+    return min(found, key=order, default=None)
+
+
+def _is_surely_a_header(header: Header) -> bool:
+    if not header.has_several_columns:
+        return header.row == 0 and header.names[0] == "prompt"
+    is_expected = header.row == 0 or "prompt" in header.names
+    return is_expected and header.fits_next_rows and all(map(_is_name, header.cells))
+
+
+def looks_like_a_table(text: str) -> bool:
+    return any(
+        header.row == 0 and header.has_several_columns and header.fits_next_rows and all(map(_is_name, header.cells))
+        for header in _headers(text)
+    )
+
+
+def prompt_column(header: Header, column: str | None) -> str:
+    """Returns the name of the column that holds the prompts. Raises an error if that is ambiguous."""
+    choices = [(field_name(column),)] if column else [PROMPT_NAMES, OTHER_PROMPT_NAMES]
+    candidates = next(found for names in choices if (found := [name for name in header.names if name in names]))
+    if repeated := [n for n in header.names if header.names.count(n) > 1 and n in (*candidates, *IDS, *OPTION_TYPES)]:
+        raise InvalidArgumentError(f"two columns are named {repeated[0]!r}: rename one")
+    if len(candidates) > 1:
+        raise InvalidArgumentError(
+            f"the prompts could be in {' or '.join(map(repr, candidates))}: choose with --column"
+        )
+    return candidates[0]
+
+
+def read_rows(text: str, header: Header, column: str) -> Iterator[tuple[int, dict[str, Any], str | None]]:
+    """Yields the line number, the fields and the fault, if any, of each row below the header."""
+    names = header.names
+    lenient = _rows(text, header.separator)
+    first_line, header_cells = next(itertools.islice(lenient, header.row, None))
+    is_padded = any(cell.startswith(" ") for cell in header_cells[1:])
+    below = "\n" * first_line + "".join(itertools.islice(io.StringIO(text, newline=None), first_line, None))
+    for number, cells in _rows(below, header.separator, strict=True, skipinitialspace=is_padded):
+        if header.has_several_columns and [field_name(cell) for cell in cells] == names:  # Two files were joined.
+            continue
+        pairs = list(itertools.zip_longest(names, cells, fillvalue=""))
+        fields: dict[str, Any] = {name: cell for name, cell in pairs if name}
+        fault = None
+        if any(cell.strip() for _, cell in pairs[len(names) :]):
+            fault = f"it has {len(cells)} cells but the header has {len(names)}: quote a cell with a separator"
+        try:
+            for name in fields.keys() & {*OPTION_TYPES, "messages"} - ({column} - {"messages"}):
+                fields[name] = _value_of(name, fields[name])
+        except InvalidArgumentError as error:
+            fault = fault or str(error)
+        yield number, fields, fault
+
+
+def _value_of(name: str, cell: str) -> object:
+    """A cell that is not of its option's type stays text, which the record's reader then refuses by name."""
+    types, text = OPTION_TYPES.get(name, (list,)), cell.strip()
+    if not (cell if str in types else text):
+        return None
+    if int in types and re.fullmatch(r"[+-]?(\d{1,18}[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?", text):
+        if re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", text) and float not in types:
+            raise InvalidArgumentError(f"{name} is {text!r}, which could mean thousands or not: write digits alone")
+        return int(text) if text.lstrip("+-").isdecimal() else float(text.replace(",", "."))
+    if bool in types:
+        return _TRUTHS.get(text.casefold(), cell)
+    if (dict in types or list in types) and text[:1] in ("[", "{"):
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            return cell
+    return cell

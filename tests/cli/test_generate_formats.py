@@ -1,0 +1,227 @@
+"""The formats that `ggml-paged generate` reads, and the options of a single record."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+
+from ggml_paged import Engine, InvalidArgumentError
+from ggml_paged._batches.prompt_file import digest_of, read_prompts
+from ggml_paged.cli import main
+from tiny_models import write_tiny_model
+
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}>"
+CLEAN = [("1", "Name a tree, or two.", {"max_tokens": 3, "temperature": 0.5}), ("007", 'Say "é";\nstop', {})]
+ROWS = [["id", "prompt", "max_tokens", "temperature"], ["1", CLEAN[0][1], "3", "0.5"], ["007", CLEAN[1][1], "", ""]]
+
+
+def table(separator=",", header=ROWS[0], rows=ROWS[1:], end=""):
+    def quoted(cell):
+        return '"{}"'.format(cell.replace('"', '""')) if set(cell) & {*separator.strip(" "), '"', "\n"} else cell
+
+    return "".join(separator.join(map(quoted, row)) + end + "\n" for row in [header, *rows])
+
+
+def lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+RECORDS = [{"id": name, "prompt": prompt, **options} for name, prompt, options in CLEAN]
+SPELLINGS = {
+    "comma.csv": table(),
+    "semicolon-and-decimal-comma.csv": table(";").replace("0.5", "0,5"),
+    "tabs.tsv": table("\t"),
+    "tabs-named-csv.CSV": table("\t"),
+    "bars.csv": table("|"),
+    "padded.csv": table(", "),
+    "crlf-and-mark.csv": table().replace("\n", "\r\n").encode("utf-8-sig"),
+    "old-mac.csv": table().replace("\n", "\r"),
+    "unicode-text.txt": table("\t").encode("utf-16"),
+    "no-mark.tsv": table("\t").encode("utf-16-le"),
+    "letter-case.csv": table(header=["ID", " Prompt ", "Max Tokens", "TEMPERATURE"]),
+    "another-name.csv": table(header=["id", "Question", "max_new_tokens", "temperature"]),
+    "title.csv": "Prompt,,,\nExported on Monday,,,\n,,,\n" + table() + ",,,\n\n",
+    "separator-line.csv": "sep=;\n" + table(";"),
+    "empty-columns.csv": table(end=",,"),
+    "float-column.csv": table().replace(",3,", ",3.0,"),
+    "joined.csv": table(rows=ROWS[1:2]) + "\ufeff" + table(rows=ROWS[2:]),
+    "piped": "A title\n" + table(";"),
+    "lines.jsonl": lines(RECORDS),
+    "upper-case": lines({name.upper(): value for name, value in record.items()} for record in RECORDS),
+    "array.json": json.dumps(RECORDS, indent=2),
+    "array-on-a-line": json.dumps(RECORDS),
+    "wrapped.json": json.dumps({"data": RECORDS}),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def records(name, content, *options):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_prompts(str(tmp_path / name), *options)
+
+    return records
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_each_spelling_gives_the_same_records(read, name):
+    assert [(r.ids["id"], r.content, r.options) for r in read(name, SPELLINGS[name])] == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "prompts"),
+    [
+        ("a.csv", 'prompt\nHello, you\n"Two\nlines"\nprompt\n', (), ["Hello, you", "Two\nlines", "prompt"]),
+        ("a.csv", "Questions\n\nPrompt\nOne; two\n", (), ["One; two"]),
+        ("a.csv", "text,kind\nHello,prompt\n", (), ["Hello"]),
+        ("a.csv", "review,text\nGood,Bad\n", (None, "Review"), ["Good"]),
+        ("a.jsonl", '{"review": "Good", "prompt": "Bad"}', (None, "review"), ["Good"]),
+        ("a.csv", "One, two\n", ("text",), ["One, two"]),
+        ("a.txt", "Be clear, prompt, and be kind to all\nYes, no, maybe\n", (), None),
+        ("prose", "Summarise this, text, now\nHello\nAgain\n", (), None),
+        ("a.json", '["One", "Two"]', (), ["One", "Two"]),
+        ("a.jsonl", "[1, 2]", (), [[1, 2]]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*are ignored")
+def test_the_right_text_is_taken_for_the_prompt(read, name, content, options, prompts):
+    assert [record.content for record in read(name, content, *options)] == (prompts or content.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "review,stars\nGood,5\n", "no header has a column named 'prompt'; the first row is 'review,stars'"),
+        ("a.csv", "question,text\na,b\n", "'question' or 'text': choose with --column"),
+        ("a.csv", "prompt,Prompt\na,b\n", "two columns are named 'prompt'"),
+        ("a.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: a quote is out of place"),
+        ("a.csv", "id,prompt\n", "holds no prompts"),
+        ("a.xlsx", b"PK\3\4 and so on", "save it as CSV"),
+        ("a.json", '[\n{"prompt": "a"},\n]', "line [23]: not JSON"),
+    ],
+)
+def test_an_ambiguous_or_damaged_file_is_refused_with_its_cause(read, name, content, cause):
+    with pytest.raises(InvalidArgumentError, match=cause):
+        read(name, content)
+
+
+def test_a_table_with_no_known_column_in_a_pipe_gives_a_warning(read):
+    with pytest.warns(UserWarning, match="if it is a table, name its column with --column"):
+        read("piped", "review,stars\nGood,5\nBad,1\n")
+
+
+def test_a_bad_row_keeps_its_id_and_loses_no_other(read):
+    rows = b'id,prompt,max_tokens\na,one, two,3\nb,caf\xe9,3\nc,x,many\nd,x,"1,000"\ne,fine,2\n'
+    causes = ["4 cells but the header has 3", "not valid utf-8", "must be a whole number", "thousands", "fine"]
+    records = read("a.csv", rows)
+    assert [(r.place, r.ids["id"]) for r in records] == [(f"line {n}", name) for n, name in enumerate("abcde", 2)]
+    assert [cause in str(record.content) for record, cause in zip(records, causes, strict=True)] == [True] * 5
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_tiny_model(
+        tmp_path_factory.mktemp("chat") / "chat.gguf", "llama", chat_template=TEMPLATE, ascii_only=True
+    )
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    with Engine(model, 512, exact=True) as opened:
+        yield opened
+
+
+@pytest.fixture
+def generate(model, tmp_path):
+    def run(content, *options, name="in.jsonl"):
+        (tmp_path / name).write_text(content)
+        files = ["--prompts", str(tmp_path / name), "-o", str(tmp_path / "out")]
+        status = main(["generate", "-m", str(model), *files, "-n", "5", "--exact", "--ignore-eos", *options])
+        return status, [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()]
+
+    return run
+
+
+def test_ids_come_back_and_a_records_options_apply(generate, engine):
+    own = {"max_tokens": 9, "temperature": 2, "seed": 4}
+    status, (first, second, bad) = generate(
+        lines([{"custom_id": 1, "prompt": "a", **own}, {"id": "b", "prompt": "a"}, {"id": 3}])
+    )
+    assert (status, first["custom_id"], second["id"], bad["id"], bad["finish_reason"]) == (2, 1, "b", 3, "error")
+    assert first["tokens"] == engine.generate("a", ignore_eos=True, **own)[0].tokens
+    assert second["tokens"] == engine.generate("a", 5, ignore_eos=True)[0].tokens
+
+
+def test_sharegpt_and_the_system_option_make_chats(generate, engine):
+    talk = [{"from": "system", "value": "s"}, {"from": "human", "value": "q"}, {"from": "gpt", "value": "taught"}]
+    right = engine.generate("<system>s<user>q>", 5, ignore_eos=True)[0].tokens
+    assert generate(lines([{"conversations": talk}]))[1][0]["tokens"] == right
+    assert generate("q", "--system", "s", name="in.txt")[1][0]["tokens"] == right
+
+
+def batch_line(name, url, **body):
+    return {"custom_id": name, "method": "POST", "url": url, "body": {"model": "any", **body}}
+
+
+def test_an_openai_batch_is_answered_in_its_format_and_resumes(generate, engine, tmp_path):
+    chat = {"messages": [{"role": "user", "content": "q"}]}
+    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": ["only"]}}}
+    content = lines(
+        [
+            batch_line("a", "/v1/chat/completions", **chat, max_completion_tokens=3, logprobs=True, top_logprobs=2),
+            batch_line("b", "/v1/embeddings", input="q"),
+            batch_line("c", "/v1/completions", prompt="q", n=2, temperature=2, seed=1, logprobs=1),
+            batch_line("d", "/v1/chat/completions", **chat, max_tokens=6, response_format=schema),
+        ]
+    )
+    status, answers = generate(content + "{broken\n")
+    assert (status, [line["custom_id"] for line in answers]) == (2, ["a", "b", "c", "d", None])
+    assert [line["error"] and line["error"]["message"][:19] for line in answers] == [
+        None,
+        "line 2: its url is ",
+        None,
+        None,
+        "line 5: not JSON: E",
+    ]
+    first, shaped = (ChatCompletion.model_validate(answers[i]["response"]["body"]) for i in (0, 3))
+    assert first.choices[0].message.content == engine.generate("<user>q>", 3, ignore_eos=True)[0].text
+    assert (first.model, first.usage.prompt_tokens, first.usage.total_tokens) == ("any", 8, 11)
+    assert [len(token.top_logprobs) for token in first.choices[0].logprobs.content] == [2, 2, 2]
+    assert shaped.choices[0].message.content == '"only"'
+    sampled = Completion.model_validate(answers[2]["response"]["body"]).choices
+    assert sampled[0].text == engine.generate("q", 5, 2, True, seed=1)[0].text != sampled[1].text
+
+    (tmp_path / "out").write_text(lines(answers[:2]) + '{"id": "batch_re')
+    status, resumed = generate(content + "{broken\n", "--resume")
+    assert (status, len(resumed), resumed[2]["response"]["body"]["choices"]) == (
+        2,
+        5,
+        answers[2]["response"]["body"]["choices"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("in.csv", "id,prompt\n1,a\n", ["id,prompt", "1,a"]),
+        ("in.jsonl", lines([{"id": 1, "prompt": "a", "max_tokens": 1}] * 2), "aa"),
+    ],
+    ids=["table", "fields"],
+)
+def test_a_note_of_format_1_resumes_with_the_old_reading_and_output(generate, engine, tmp_path, name, content, prompts):
+    (tmp_path / name).write_text(content)
+    task = {"max_tokens": 5, "temperature": 0.0, "seed": None, "ignore_eos": True, "model": "chat.gguf"}
+    digest = hashlib.sha256("".join(map(json.dumps, prompts)).encode()).hexdigest()
+    Path(tmp_path, "out.unfinished").write_text(json.dumps({"format": 1, **task, "prompts": digest}))
+    right = [vars(completion) for completion in engine.generate(list(prompts), 5, ignore_eos=True)]
+    (tmp_path / "out").write_text(lines(right[:1]))
+    assert generate(content, "--resume", name=name) == (0, right)
+
+
+def test_the_digest_covers_ids_and_options(read):
+    variants = [{}, {"id": 1}, {"id": 2}, {"seed": 1}]
+    assert len({digest_of(read("a.jsonl", lines([{"prompt": "a", **own}]))) for own in variants}) == len(variants)
