@@ -85,8 +85,11 @@ std::string ChatTemplates::apply(const char * chat) const {
         const bool continues = flag_in(fields, "continue_final_message", false);
         inputs.continue_final_message = continues ? COMMON_CHAT_CONTINUATION_AUTO : COMMON_CHAT_CONTINUATION_NONE;
         inputs.add_generation_prompt = !continues && flag_in(fields, "add_generation_prompt", true);
+
+        // These three are llama-server's defaults.
         inputs.reasoning_format = common_params().reasoning_format;
         inputs.enable_thinking = supports_thinking_;
+        inputs.chat_template_kwargs["preserve_reasoning"] = "true";
         if (fields.contains("chat_template_kwargs")) {
             const common_json & arguments = fields.at("chat_template_kwargs");
             for (const auto & item : arguments.items()) {

@@ -115,7 +115,7 @@ def test_a_table_with_no_known_column_in_a_pipe_gives_a_warning(read):
 
 
 def test_a_bad_row_keeps_its_id_and_loses_no_other(read):
-    rows = b'id,prompt,max_tokens\na,one, two,3\nb,caf\xe9,3\nc,x,many\nd,x,"1,000"\ne,fine,2\n'
+    rows = b'id,prompt,max_tokens,\na,one, two,3\nb,caf\xe9,3\nc,x,many\nd,x,"1,000"\ne,fine,2\n'
     causes = ["4 cells but the header has 3", "not valid utf-8", "must be a whole number", "thousands", "fine"]
     records = read("a.csv", rows)
     assert [(r.place, r.ids["id"]) for r in records] == [(f"line {n}", name) for n, name in enumerate("abcde", 2)]

@@ -39,9 +39,9 @@ CHATS = [
 ]
 
 
-def without_the_time(text):
-    """Some templates write the time of day, and the two sides do not run in the same second."""
-    return re.sub(r"\d\d:\d\d(:\d\d)?", "", text)
+def without_the_time(tokens):
+    """Some templates write the time of day, and the two sides do not run in the same second. A token is a byte here."""
+    return re.sub(r"\d\d:\d\d(:\d\d)?", "", "".join(map(chr, tokens)))
 
 
 @pytest.mark.parametrize(
@@ -54,8 +54,8 @@ def test_each_template_gives_the_servers_tokens(template, tmp_path):
     with contextlib.ExitStack() as stack:
         try:
             server = stack.enter_context(local_server("-m", model, "-c", 256, "-t", 1, "--no-warmup"))
-        except ServerError:
-            pytest.skip("the server cannot apply this template")
+        except ServerError as error:
+            pytest.skip(f"the server does not start: {str(error)[-300:]}")
         engine = stack.enter_context(Engine(model, 2048, threads=1))
         for chat in CHATS:
             try:
@@ -64,8 +64,8 @@ def test_each_template_gives_the_servers_tokens(template, tmp_path):
                 with pytest.raises(ggml_paged.Error):
                     engine.chat_prompt(**chat)
                 continue
-            ours = engine.chat_prompt(**chat)
-            assert ours == engine.tokenize(text) or without_the_time(engine.detokenize(ours)) == without_the_time(text)
+            ours, right = engine.chat_prompt(**chat), engine.tokenize(text)
+            assert without_the_time(ours) == without_the_time(right)
             applied += 1
             if "tools" not in chat:
                 assert engine.chat_prompt(chat["messages"])

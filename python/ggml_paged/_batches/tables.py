@@ -124,6 +124,7 @@ def prompt_column(header: Header, column: str | None) -> str:
 def read_rows(text: str, header: Header, column: str) -> Iterator[tuple[int, dict[str, Any], str | None]]:
     """Yields the line number, the fields and the fault, if any, of each row below the header."""
     names = header.names
+    width = max(index for index, name in enumerate(names, 1) if name)
     lenient = _rows(text, header.separator)
     first_line, header_cells = next(itertools.islice(lenient, header.row, None))
     is_padded = any(cell.startswith(" ") for cell in header_cells[1:])
@@ -131,11 +132,11 @@ def read_rows(text: str, header: Header, column: str) -> Iterator[tuple[int, dic
     for number, cells in _rows(below, header.separator, strict=True, skipinitialspace=is_padded):
         if header.has_several_columns and [field_name(cell) for cell in cells] == names:  # Two files were joined.
             continue
-        pairs = list(itertools.zip_longest(names, cells, fillvalue=""))
+        pairs = itertools.zip_longest(names, cells, fillvalue="")
         fields: dict[str, Any] = {name: cell for name, cell in pairs if name}
         fault = None
-        if any(cell.strip() for _, cell in pairs[len(names) :]):
-            fault = f"it has {len(cells)} cells but the header has {len(names)}: quote a cell with a separator"
+        if any(cell.strip() for cell in cells[width:]):
+            fault = f"it has {len(cells)} cells but the header has {width}: quote a cell with a separator"
         try:
             for name in fields.keys() & {*OPTION_TYPES, "messages"} - ({column} - {"messages"}):
                 fields[name] = _value_of(name, fields[name])

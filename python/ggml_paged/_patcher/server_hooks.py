@@ -71,7 +71,7 @@ SERVER_HOOKS = (
         "context's adapters",
         SERVER_CONTEXT,
         "            if (!slot_batched->paged_adapters) /* else each sequence has its own */",
-        within=(SERVER, function("update_slots")),
+        within=(SERVER,),
         after=(before(r"common_set_adapter_lora\s*\("),),
     ),
     Hook(
@@ -112,9 +112,9 @@ SERVER_HOOKS = (
     Hook(
         "prompt's logits",
         SERVER_CONTEXT,
-        "        if (paged) paged->before_decode();",
+        "            if (paged) paged->before_decode();",
         within=(SERVER, function("update_slots")),
-        after=(before(r"if\s*\(\s*batch\.slot_batched\s*\)"),),
+        after=(r"\bpre_decode\s*\(\s*\)\s*;",),
     ),
     Hook(
         "prompt's scores",
