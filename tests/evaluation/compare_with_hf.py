@@ -17,7 +17,7 @@ from ggml_paged._models.resolve import DEFAULT_MODEL
 from ggml_paged._server import local_server
 from ggml_paged.evaluation import PagedLM
 
-ITEMS, SHOTS, ROUNDS = 100, 5, 3
+ITEMS, SHOTS, ROUNDS = 25, 5, 3
 
 KINDS = {
     "an animal": "otter giraffe salmon sparrow beetle leopard walrus lizard",
@@ -69,22 +69,27 @@ def evaluate(model):
     return sum(seconds), report["results"]["kinds"]["acc,none"], np.array(logprobs)
 
 
-def hf(dtype):
-    return lambda: get_model("hf")(DEFAULT_MODEL, dtype=dtype, device="cpu", batch_size=16)
+def hf(dtype, batch_size):
+    return lambda: get_model("hf")(DEFAULT_MODEL, dtype=dtype, device="cpu", batch_size=batch_size)
 
 
 def main():
-    sides = {"hf, float32": hf("float32"), "hf, bfloat16": hf("bfloat16"), "ggml-paged": lambda: PagedLM(DEFAULT_MODEL)}
-    runs = {side: [] for side in sides}
-    for _ in range(ROUNDS):
-        for side, load in sides.items():
-            runs[side].append(evaluate(load()))
+    """After the first round, only the fastest setting of `hf` goes on."""
+    sides = {
+        f"hf, {dtype}, {size}": hf(dtype, size) for dtype, size in (("float32", 1), ("bfloat16", 1), ("bfloat16", 8))
+    }
+    runs = {side: [evaluate(load())] for side, load in sides.items()}
+    fastest = min(runs, key=lambda side: runs[side][0][0])
+    runs["ggml-paged"] = [evaluate(PagedLM(DEFAULT_MODEL))]
+    for _ in range(ROUNDS - 1):
+        runs[fastest].append(evaluate(sides[fastest]()))
+        runs["ggml-paged"].append(evaluate(PagedLM(DEFAULT_MODEL)))
     with local_server("-m", resolve_model(DEFAULT_MODEL), "--kv-paged") as server:
         client = get_model("local-completions")(
             base_url=f"{server.url}/v1/completions", model=DEFAULT_MODEL, batch_size=4
         )
         runs["local-completions"] = [evaluate(client)]
-    reference = runs["hf, float32"][0][2]
+    reference = runs["hf, float32, 1"][0][2]
     for side, rounds in runs.items():
         seconds, (_, accuracy, logprobs) = [run[0] for run in rounds], rounds[0]
         spread = f"{statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
