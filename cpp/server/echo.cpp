@@ -58,7 +58,7 @@ void add_openai_logprobs(const std::vector<Echo::Token> & tokens, json & logprob
             }
         }
         texts.push_back(json(name_of_token(token.text)));
-        values.push_back(token.logprob ? json(finite(*token.logprob)) : json(nullptr));
+        values.push_back(token.logprob ? json(finite(token.logprob.value_or(0))) : json(nullptr));
         tops.push_back(token.logprob ? top : json(nullptr));
         offsets.push_back(json(characters));
         characters += std::count_if(token.text.begin(), token.text.end(), [](char c) { return (c & 0xc0) != 0x80; });

@@ -15,7 +15,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from . import Engine, InvalidArgumentError, Score
+from . import Engine, InvalidArgumentError, Score, UnsupportedError
 from ._engine.chat import chat_text
 
 _SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
@@ -51,11 +51,13 @@ class PagedLM(TemplateLM):  # type: ignore[misc]
         self.max_gen_toks = max_gen_toks
 
     @property
-    def eot_token_id(self) -> int | None:
+    def eot_token_id(self) -> int:
+        if self.engine.info.end_token is None:
+            raise UnsupportedError("this model has no end-of-text token, which the harness needs")
         return self.engine.info.end_token
 
     @property
-    def prefix_token_id(self) -> int | None:
+    def prefix_token_id(self) -> int:
         return self.eot_token_id if self.engine.info.start_token is None else self.engine.info.start_token
 
     @property
@@ -122,11 +124,11 @@ class PagedLM(TemplateLM):  # type: ignore[misc]
             raise InvalidArgumentError(
                 f"max_gen_toks is {new_tokens}, which leaves no room in max_length {self.max_length}"
             )
-        tokens = self.tok_encode(context)[new_tokens - self.max_length :]
+        tokens = self.tok_encode(context)[new_tokens - self.max_length :] or [self.prefix_token_id]
         options = {ours: given[theirs] for theirs, ours in _SAMPLING.items() if theirs in given}
         options["temperature"] = options.get("temperature", 1.0) if given["do_sample"] else 0.0
         return options | {
-            "prompt": tokens or [self.prefix_token_id],
+            "prompt": tokens,
             "max_tokens": new_tokens,
             "stop": [stop for stop in given["until"] if stop],
         }
