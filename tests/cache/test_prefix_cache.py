@@ -146,7 +146,7 @@ def test_a_prefix_that_another_is_computing_is_computed_once(batch_tokens):
     runtime = Runtime(32, batch_tokens=batch_tokens)
     prompts = [A + B + [i] for i in range(4)] + [B]
     ids = [runtime.submit(prompt, 3) for prompt in prompts]
-    assert runtime.step() == ([(ids[0], 10)] if batch_tokens == 10 else [(ids[0], 81), (ids[4], 40)])
+    assert runtime.step() == ([(ids[0], 3), (ids[4], 7)] if batch_tokens == 10 else [(ids[0], 81), (ids[4], 40)])
     assert runtime.finish() == {i: run_alone(prompt, 3) for i, prompt in zip(ids, prompts, strict=True)}
     assert runtime.scheduler.stats().prefill_tokens == 80 + 4 + 40
 
