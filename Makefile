@@ -10,7 +10,7 @@ export CCACHE_BASEDIR := $(CURDIR)
 
 C_FILES = $(shell find ggml_paged cmake cpp cuda tests examples -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: demo test test-differential test-forks test-upstream fuzz install wheel cuda-check cuda-kit lint format clean
+.PHONY: demo test test-differential test-forks test-upstream test-vulkan test-cuda-build fuzz install wheel cuda-check cuda-kit lint format clean
 
 demo: install
 	$(VENV)/bin/ggml-paged demo
@@ -32,6 +32,23 @@ test-upstream: install $(VENV)/.dev
 test-forks: wheel $(VENV)/.dev
 	$(VENV)/bin/pip install --quiet "ziglang==0.15.*"
 	$(VENV)/bin/pytest -rPs tests/forks/test_*.py $(PYTEST_ARGS)
+
+# The kernels for each default architecture, with the nvcc on the PATH.
+test-cuda-build: install $(VENV)/.dev
+	$(VENV)/bin/pytest -rP -m slow tests/cuda/test_cuda_build.py $(PYTEST_ARGS)
+
+# Needs micromamba. shaderc has a prefix of its own, because it needs other versions of Mesa's dependencies.
+VULKAN := $(CURDIR)/build/vulkan
+test-vulkan: install $(VENV)/.dev $(VULKAN)/.sdk
+	$(VENV)/bin/cmake -S tests/vulkan -B $(VULKAN) -G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=Release \
+	    -DMAIN_BUILD=$(CURDIR)/build -DCMAKE_PREFIX_PATH=$(VULKAN)/sdk -DVulkan_GLSLC_EXECUTABLE=$(VULKAN)/shaderc/bin/glslc
+	$(VENV)/bin/cmake --build $(VULKAN)
+	$(VENV)/bin/pytest tests/vulkan/test_vulkan.py $(PYTEST_ARGS)
+
+$(VULKAN)/.sdk:
+	micromamba create -y -q -p $(VULKAN)/sdk -c conda-forge mesa-lavapipe libvulkan-headers libvulkan-loader spirv-headers
+	micromamba create -y -q -p $(VULKAN)/shaderc -c conda-forge shaderc=2026.2
+	touch $@
 
 # Needs clang and its libFuzzer. The inputs that it keeps, and any that fail, are in build/fuzz.
 FUZZ_SECONDS ?= 600

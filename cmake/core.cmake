@@ -43,6 +43,7 @@ set(sources
     attention/gpu/backend.cpp
     attention/gpu/device.cpp
     attention/gpu/launch.cpp
+    attention/gpu/mover.cpp
     attention/gpu/node.cpp
     attention/gpu/pool.cpp
     attention/gpu/self_check.cpp

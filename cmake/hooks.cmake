@@ -9,14 +9,19 @@ set(sources
     llama/exact/exact_graphs.cpp
     llama/exact/unshifted_keys.cpp
     llama/fingerprint.cpp
+    llama/gpu/on_demand_buffer.cpp
+    llama/gpu/on_demand_memory.cpp
+    llama/gpu/transfers.cpp
     llama/graph/graph.cpp
     llama/graph/image_order.cpp
+    llama/graph/offload.cpp
     llama/graph/plan_input.cpp
     llama/graph/slopes_input.cpp
     llama/memory/caches.cpp
     llama/memory/cell_tables.cpp
     llama/memory/cell_tokens.cpp
     llama/memory/copy_on_write.cpp
+    llama/memory/kv_access.cpp
     llama/memory/kv_blocks.cpp
     llama/memory/lazy_memory.cpp
     llama/memory/llama_state.cpp
@@ -31,6 +36,7 @@ set(sources
     matmul/lora.cpp
     matmul/strategy.cpp
     server/dispatcher.cpp
+    server/idle_timer.cpp
     server/memory/indexed_memory.cpp
     server/memory/own_prefix.cpp
     server/memory/slot_cache.cpp

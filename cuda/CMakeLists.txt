@@ -1,11 +1,26 @@
 # Builds the kernels, which cmake/core.cmake links in. They need only CUDA's runtime: no cuBLAS, and no ggml.
 # This folder also builds by itself, which is how the tests compile it for each architecture.
 cmake_minimum_required(VERSION 3.21)
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-    set(CMAKE_CUDA_ARCHITECTURES 75 80-real 90)
-endif()
-project(ggml-paged-cuda LANGUAGES CXX CUDA)
+project(ggml-paged-cuda LANGUAGES CXX)
 find_package(CUDAToolkit REQUIRED)
+
+# The kernels must run wherever ggml-cuda does. Without it, the default is the list of llama.cpp 1.0.0.
+if(TARGET ggml-cuda)
+    get_target_property(CMAKE_CUDA_ARCHITECTURES ggml-cuda CUDA_ARCHITECTURES)
+elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    if(CUDAToolkit_VERSION VERSION_LESS 13)
+        set(CMAKE_CUDA_ARCHITECTURES 50-virtual 61-virtual 70-virtual)
+    endif()
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 75-virtual 80-virtual 86-real 89-real 90-virtual)
+    if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+        list(APPEND CMAKE_CUDA_ARCHITECTURES 120a-real)
+    endif()
+    if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.9)
+        list(APPEND CMAKE_CUDA_ARCHITECTURES 103-real 121a-real)
+    endif()
+    set(CMAKE_CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES} CACHE STRING "CUDA architectures")
+endif()
+enable_language(CUDA)
 
 add_library(ggml-paged-cuda OBJECT runtime.cu)
 

@@ -30,7 +30,7 @@ constexpr int32_t task_rows(int32_t dim) {
     return dim <= 128 ? 128 : 64;
 }
 
-// An SM (streaming multiprocessor) is meant to hold this many thread blocks at once.
+// The kernels use so few registers that an SM (streaming multiprocessor) can hold this many thread blocks at once.
 constexpr int32_t blocks_per_sm = 2;
 
 // The launch grid depends on the plan's shape and on the GPU, and never on the batch. The kernels are persistent: the
@@ -81,8 +81,8 @@ struct Arguments {
 // Describes one layer's K or V to the kernel that copies and swaps whole KV blocks.
 struct PoolTensor {
     char * data;
+    char * host; // The tensor's blocks in host memory, which is pinned so that the GPU can address it.
     size_t cell_bytes;
-    size_t host_offset; // bytes into a block of pinned host memory
 };
 
 // Lists KV blocks to copy or swap. The list is itself the kernel's argument, so that it needs no upload.
@@ -101,8 +101,6 @@ struct Moves {
     const PoolTensor * tensors;
     int32_t tensor_count;
     int32_t block_size;
-    char * host; // pinned, so that the GPU can address it
-    size_t host_block_bytes;
     int32_t count;
     Move list[capacity];
 };

@@ -2,6 +2,7 @@
 // tests/cuda/emulator has another header of the same name, which runs them on a CPU.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <cstdint>
@@ -19,6 +20,26 @@ constexpr bool compiles_tensor_kernel = true;
 #else
 constexpr bool compiles_tensor_kernel = false;
 #endif
+
+// Returns the architecture of the PTX, such as 86. The driver may have compiled that for a later GPU.
+GGML_PAGED_DEVICE constexpr int compiled_architecture() {
+#ifdef __CUDA_ARCH__
+    return __CUDA_ARCH__ / 10;
+#else
+    return 0;
+#endif
+}
+
+// Returns the driver's function of this name, or null. Asking the runtime for it saves linking libcuda.
+inline void * driver_function(const char * name) {
+    void * function = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr);
+#else
+    cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
+#endif
+    return function;
+}
 
 constexpr unsigned whole_warp = 0xffffffff;
 

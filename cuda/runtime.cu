@@ -2,6 +2,7 @@
 #include "cuda/runtime.h"
 
 #include "cpp/common/error.h"
+#include "cuda/driver_memory.h"
 #include "cuda/kernels/memory.h"
 #include "cuda/kernels/merge.h"
 #include "cuda/kernels/plain.h"
@@ -27,6 +28,7 @@ cudaStream_t as_stream(void * stream) {
 
 // Says what this build's kernels can do on the current GPU.
 struct KernelFeatures {
+    int architecture; // of the PTX
     bool runs_tensor_kernel;
     bool may_use_wgmma; // Only code for sm_90a uses wgmma, but CUDA reports sm_90a as sm_90.
     bool uses_pdl;      // programmatic dependent launch
@@ -40,28 +42,46 @@ KernelFeatures kernel_features() {
         const char * value = std::getenv("GGML_CUDA_PDL"); // ggml-cuda's switch
         return value != nullptr && std::string_view(value) == "0";
     }();
-    return {attributes.ptxVersion >= 80, attributes.ptxVersion == 90 && attributes.binaryVersion == 90,
-            attributes.ptxVersion >= 90 && !pdl_is_off};
+    return {attributes.ptxVersion, attributes.ptxVersion >= 80,
+            attributes.ptxVersion == 90 && attributes.binaryVersion == 90, attributes.ptxVersion >= 90 && !pdl_is_off};
+}
+
+struct AttentionKernel {
+    void (*function)(Arguments);
+    size_t shared_bytes;
+    int max_shared_bytes;
+};
+
+template <int Dim>
+AttentionKernel tensor_kernel(const Arguments & a, KernelFeatures features) {
+    return {tensor::attend<Dim>, tensor::shared_bytes<Dim>(a, features.may_use_wgmma, features.architecture),
+            features.may_use_wgmma ? tensor::max_wgmma_shared_bytes : tensor::max_shared_bytes};
+}
+
+AttentionKernel attention_kernel(Kernel kernel, const Arguments & a, KernelFeatures features) {
+    if (kernel == Kernel::plain) {
+        return {plain::attend, plain::shared_bytes(a), plain::max_shared_bytes};
+    }
+    const int dim = std::max(a.k.dim, a.v.dim);
+    if (dim <= 64) {
+        return tensor_kernel<64>(a, features);
+    }
+    return dim <= 128 ? tensor_kernel<128>(a, features) : tensor_kernel<256>(a, features);
 }
 
 // The kernel's limit on shared memory is raised to a constant, because host threads that launch at once share it.
-void launch_attention(void (*kernel)(Arguments), size_t shared_bytes, int max_shared_bytes, const Arguments & a,
-                      KernelFeatures features, void * stream) {
+void allow_shared_memory(const AttentionKernel & kernel) {
     constexpr size_t default_limit = 48 << 10;
-    if (shared_bytes > default_limit) {
-        check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared_bytes),
-              "give the kernel its shared memory");
+    if (kernel.shared_bytes > default_limit) {
+        check(
+            cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.max_shared_bytes),
+            "give the kernel its shared memory");
     }
-    check(
-        launch(kernel, attention_blocks(a.grid), block_threads, shared_bytes, as_stream(stream), a, features.uses_pdl),
-        "launch attention");
 }
 
-template <int Dim>
-void launch_tensor(const Arguments & a, KernelFeatures features, void * stream) {
-    launch_attention(tensor::attend<Dim>, tensor::shared_bytes<Dim>(a, features.may_use_wgmma),
-                     features.may_use_wgmma ? tensor::max_wgmma_shared_bytes : tensor::max_shared_bytes, a, features,
-                     stream);
+KvRows rows_to_size(Type type, int32_t dim) {
+    const int32_t blocks = (dim + quant_block_values - 1) / quant_block_values;
+    return {nullptr, 0, 0, type == Type::f16 ? 2 * dim : blocks * quant_block_bytes(type), dim, type};
 }
 
 class CudaRuntime final : public Runtime {
@@ -92,6 +112,39 @@ public:
         return {properties.name, properties.multiProcessorCount, kernel_features().runs_tensor_kernel};
     }
 
+    // No type takes more shared memory than f16 or q8_0, but which pairing of the two takes the most varies.
+    int32_t occupancy(Kernel kernel, int32_t k_dim, int32_t v_dim) const override {
+        int fewest = INT32_MAX;
+        for (const Type k_type : {Type::f16, Type::q8_0}) {
+            for (const Type v_type : {Type::f16, Type::q8_0}) {
+                Arguments a{};
+                a.k = rows_to_size(k_type, k_dim);
+                a.v = rows_to_size(v_type, v_dim);
+                const AttentionKernel chosen = attention_kernel(kernel, a, kernel_features());
+                allow_shared_memory(chosen);
+                int blocks = 0;
+                check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, chosen.function, block_threads,
+                                                                    chosen.shared_bytes),
+                      "give the kernel's occupancy");
+                fewest = std::min(fewest, blocks);
+            }
+        }
+        return fewest;
+    }
+
+    const VirtualMemory & virtual_memory() const override {
+        static const DriverMemory memory;
+        memory.require_support();
+        return memory;
+    }
+
+    size_t free_bytes() const override {
+        size_t free = 0;
+        size_t total = 0;
+        check(cudaMemGetInfo(&free, &total), "measure the GPU's free memory");
+        return free;
+    }
+
     void * allocate(size_t bytes) const override {
         void * memory = nullptr;
         check(cudaMalloc(&memory, bytes), ("allocate " + std::to_string(bytes) + " bytes on the GPU").c_str());
@@ -111,20 +164,19 @@ public:
         check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, as_stream(stream)), "copy");
     }
 
+    void fill(void * memory, uint8_t value, size_t bytes, void * stream) const override {
+        check(cudaMemsetAsync(memory, value, bytes, as_stream(stream)), "fill memory");
+    }
+
     void wait(void * stream) const override { check(cudaStreamSynchronize(as_stream(stream)), "finish its work"); }
 
     void attend(Kernel kernel, const Arguments & a, void * stream) const override {
         const KernelFeatures features = kernel_features();
-        const int dim = std::max(a.k.dim, a.v.dim);
-        if (kernel == Kernel::plain) {
-            launch_attention(plain::attend, plain::shared_bytes(a), plain::max_shared_bytes, a, features, stream);
-        } else if (dim <= 64) {
-            launch_tensor<64>(a, features, stream);
-        } else if (dim <= 128) {
-            launch_tensor<128>(a, features, stream);
-        } else {
-            launch_tensor<256>(a, features, stream);
-        }
+        const AttentionKernel chosen = attention_kernel(kernel, a, features);
+        allow_shared_memory(chosen);
+        check(launch(chosen.function, attention_blocks(a.grid), block_threads, chosen.shared_bytes, as_stream(stream),
+                     a, features.uses_pdl),
+              "launch attention");
         check(launch(merge::merge_states, merge::blocks_for(a.grid), block_threads, 0, as_stream(stream), a,
                      features.uses_pdl),
               "launch the merge");

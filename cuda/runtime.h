@@ -4,6 +4,7 @@
 
 #include "cuda/arguments.h"
 
+#include <optional>
 #include <string>
 
 namespace ggml_paged::gpu {
@@ -16,6 +17,27 @@ struct DeviceInfo {
     bool runs_tensor_kernel; // The GPU is sm_80 or later, and so is the code that this build has for it.
 };
 
+// CUDA's virtual memory management, on the thread's current device. A failure throws.
+class VirtualMemory {
+public:
+    using Page = uint64_t; // a handle of physical memory
+
+    virtual size_t page_bytes() const = 0;
+    virtual char * reserve_addresses(size_t bytes) const = 0;
+    virtual void release_addresses(char * first, size_t bytes) const noexcept = 0;
+
+    // Returns nothing if the GPU's memory is full. A released page lives on until it is no longer mapped.
+    virtual std::optional<Page> create_page(size_t bytes) const = 0;
+    virtual void release_page(Page page) const noexcept = 0;
+
+    // One page may be mapped at several addresses. No kernel may be using an address that is unmapped.
+    virtual void map(char * address, size_t bytes, Page page) const = 0;
+    virtual void unmap(char * address, size_t bytes) const noexcept = 0;
+
+protected:
+    ~VirtualMemory() = default;
+};
+
 // A failure throws. A call that names no device works on the thread's current device. `stream` is a cudaStream_t.
 class Runtime {
 public:
@@ -25,6 +47,13 @@ public:
     virtual void set_device(int32_t device) const = 0;
     virtual DeviceInfo describe() const = 0;
 
+    // Returns how many of the kernel's thread blocks fit an SM at these head sizes, whatever the KV's types.
+    virtual int32_t occupancy(Kernel kernel, int32_t k_dim, int32_t v_dim) const = 0;
+
+    // Throws if the driver or the GPU has no virtual memory management.
+    virtual const VirtualMemory & virtual_memory() const = 0;
+
+    virtual size_t free_bytes() const = 0;
     virtual void * allocate(size_t bytes) const = 0;
     virtual void * allocate_pinned(size_t bytes) const = 0;
     virtual void release(void * memory) const noexcept = 0;
@@ -32,6 +61,7 @@ public:
 
     // Copies between any two kinds of memory. A source in pageable host memory may be reused as soon as this returns.
     virtual void copy(void * to, const void * from, size_t bytes, void * stream) const = 0;
+    virtual void fill(void * memory, uint8_t value, size_t bytes, void * stream) const = 0;
     virtual void wait(void * stream) const = 0;
 
     // These two calls only launch kernels. They neither allocate nor wait, so a CUDA graph can capture them.

@@ -57,6 +57,9 @@ struct ggml_paged_engine_params {
     // As in ggml_paged_scheduler_params, but the default is GGML_PAGED_TARGET_TBT_AUTO, which here holds only while a
     // request with `stream` decodes.
     double target_tbt;
+
+    // Maps a GPU's KV memory as it is needed, as LLAMA_KV_ON_DEMAND=1 also does; see docs/cuda.md. Default false.
+    bool on_demand;
 };
 
 struct ggml_paged_engine_request {
@@ -217,7 +220,7 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_get_failed(const struct 
                                                                    const int64_t ** ids, int32_t * count);
 
 // Runs at least one step, and continues until a request ends, streams a token or keeps logits, until no request is
-// left, or until `seconds` have passed.
+// left, or until `seconds` have passed. It also returns after a short pause if every request waits for GPU memory.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_run(struct ggml_paged_engine * engine, double seconds);
 
 // Takes the earliest new token, and sets `*found` to whether there was one. The token's pointers are valid until the
@@ -236,7 +239,8 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_save(struct ggml_paged_e
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_take_warning(struct ggml_paged_engine * engine,
                                                                      const char ** text);
 
-// Gives the host memory of free blocks back to the operating system. With `evict`, first evicts all cached blocks.
+// Gives the memory of free blocks back to the operating system, or under `on_demand` to the GPU. With `evict`, first
+// evicts all cached blocks.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_trim(struct ggml_paged_engine * engine, bool evict);
 
 // Gets row `index` of the logits that the latest step kept, and sets `*found` to whether that row exists. The logits

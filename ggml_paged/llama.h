@@ -37,6 +37,10 @@ GGML_PAGED_API void ggml_paged_llama_enable_by_default(bool enabled);
 // afterwards turns off both.
 GGML_PAGED_API void ggml_paged_llama_set_exact_by_default(bool exact);
 
+// Makes later paged contexts map a GPU's KV memory as it is needed, as --kv-on-demand does; see docs/cuda.md. It
+// overrides LLAMA_KV_ON_DEMAND. While the GPU's memory is full, llama_decode returns 1, as for a full cache.
+GGML_PAGED_API void ggml_paged_llama_set_on_demand_by_default(bool on_demand);
+
 // Sets the default of `block_size` for this process, as --kv-block-size does.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_llama_set_default_block_size(int32_t block_size);
 

@@ -3,8 +3,11 @@
 The GPUs are emulated (see cuda/emulator/), unless TEST_ON_GPU=1 asks for a real one, which needs a build with CUDA.
 """
 
+import collections
+import contextlib
 import ctypes
 import os
+import re
 import weakref
 from pathlib import Path
 
@@ -14,6 +17,7 @@ import pytest
 import ggml_paged
 from ggml_paged._bindings import arrays as _arrays
 from ggml_paged._bindings import native as _native
+from ggml_paged._server import local_server
 from support import BUILD, ROOT
 
 REAL = os.environ.get("TEST_ON_GPU") == "1"
@@ -109,3 +113,35 @@ def attention(q, k, v, *batch, kernel=None, device=SMALL, **options):
 def on_emulator(devices="0", **variables):
     """Returns an environment in which llama.cpp finds the emulated GPUs `devices`. See cuda/emulator/backend.cpp."""
     return {"LD_PRELOAD": str(EMULATOR), "EMULATOR_GPUS": devices, **variables}
+
+
+def events_in(log):
+    """Returns the totals that the emulator prints at exit under EMULATOR_REPORT, by event. A missing one counts 0."""
+    return collections.Counter({name: int(n) for name, n in re.findall(r"^emulator: (.+): (\d+)$", log, re.MULTILINE)})
+
+
+def launches_in(log, threads):
+    """Returns how many launches had each (thread blocks, bytes of shared memory), of those with this many threads."""
+    shapes = {
+        re.fullmatch(rf"launches of (\d+) x {threads} threads with (\d+) bytes", name): n
+        for name, n in events_in(log).items()
+    }
+    return {(int(shape[1]), int(shape[2])): n for shape, n in shapes.items() if shape}
+
+
+@contextlib.contextmanager
+def emulated_server(*flags, devices="0", **variables):
+    """Runs llama-server on emulated GPUs. Afterwards, the server's `final_log` has the emulator's report."""
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        for name, value in on_emulator(devices, EMULATOR_REPORT="1", **variables).items():
+            patch.setenv(name, str(value))
+        server = stack.enter_context(local_server("-t", 1, *flags))
+        patch.undo()
+        server.timeout_seconds = 600
+        try:
+            yield server
+        except OSError as error:
+            raise AssertionError(f"the server ended with {server.process.poll()}:\n{server.log()[-2000:]}") from error
+        server.process.terminate()
+        assert server.process.wait(60) == 0, server.log()[-2000:]
+        server.final_log = server.log()

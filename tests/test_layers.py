@@ -31,7 +31,9 @@ MAY_INCLUDE = {
     "cpp/cache": CORE,
     "cpp/scheduler": CORE | {"cpp/cache"},
     "cpp/versions": {"ggml", "programs"},
-    "cpp/llama": CORE | {"cpp/versions", "cpp/attention", "cpp/matmul", "cpp/cache", "ggml", "llama.cpp"},
+    "cpp/llama/gpu": CORE | {"cpp/attention/gpu", "cpp/cache", "ggml"},
+    "cpp/llama": CORE
+    | {"cpp/llama/gpu", "cpp/versions", "cpp/attention", "cpp/matmul", "cpp/cache", "ggml", "llama.cpp"},
     "cpp/server": ABOVE_LLAMA | {"cpp/versions", "programs"},
     "cpp/server/hooks": {"cpp/server", "cpp/llama", "cpp/versions", "programs"},
     "cpp/engine": ABOVE_LLAMA,

@@ -31,6 +31,8 @@ constexpr auto cells_clear = ignore;
 constexpr auto purge_cells = ignore;
 constexpr auto keep_rollback_snapshots = ignore;
 constexpr auto finish_graph = ignore;
+constexpr auto before_save = ignore;
+constexpr auto needs_no_mask = allow;
 constexpr auto before_seq_add = allow;
 constexpr auto before_seq_div = allow;
 constexpr auto place_batch = allow;
@@ -38,7 +40,7 @@ constexpr auto place_restored = allow;
 
 constexpr auto attach = [](auto &) { return nullptr; };
 constexpr auto kv_buffer_type = [](ggml_backend_buffer_type * stock) { return stock; };
-constexpr auto keep_unshifted_keys = [](auto &&...) { return std::shared_ptr<void>(); };
+constexpr auto before_shift = [](auto &&...) { return std::shared_ptr<void>(); };
 constexpr auto build_attention = [](auto &, const Attention &) -> ggml_tensor * { return nullptr; };
 constexpr auto add_adapters = [](auto &, auto, auto, auto, ggml_tensor * result) { return result; };
 constexpr auto adapt_embeddings = [](auto &, auto, ggml_tensor * rows) { return rows; };

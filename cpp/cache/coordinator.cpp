@@ -93,6 +93,26 @@ int64_t Coordinator::blocks_to_append(int32_t sequence, int32_t tokens) const {
     return most;
 }
 
+void Coordinator::commit_free_blocks(int64_t blocks) noexcept {
+    for (Tables * group : groups_) {
+        group->commit_free_blocks(blocks);
+    }
+}
+
+void Coordinator::regrow() noexcept {
+    for (Tables * group : groups_) {
+        group->regrow();
+    }
+}
+
+int64_t Coordinator::blocks_without_memory() const {
+    int64_t blocks = 0;
+    for (const Tables * group : groups_) {
+        blocks += group->pool().blocks() - group->pool().usable_blocks();
+    }
+    return blocks;
+}
+
 Hit Coordinator::find(const Prefix & prefix, int32_t max_tokens) const {
     const Locations locations(groups_, prefix, max_tokens / block_size());
     int32_t blocks = locations.blocks();

@@ -46,6 +46,11 @@ public:
     int64_t available_blocks() const;
     int64_t blocks_to_append(int32_t sequence, int32_t tokens) const;
 
+    // These serve pools whose memory comes on demand. The first two do for every group what the Pool's function does.
+    void commit_free_blocks(int64_t blocks) noexcept;
+    void regrow() noexcept;
+    int64_t blocks_without_memory() const;
+
     // Returns the longest hit of at most `max_tokens`. It changes nothing.
     Hit find(const Prefix & prefix, int32_t max_tokens) const;
 

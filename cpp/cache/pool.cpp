@@ -16,7 +16,7 @@ uint64_t bit_of(int32_t block) {
 
 } // namespace
 
-Pool::Pool(int32_t blocks, int32_t block_size) : block_size_(block_size) {
+Pool::Pool(int32_t blocks, int32_t block_size) : block_size_(block_size), usable_blocks_(blocks) {
     require_range(block_size, 1, max_cells, "block_size");
     require_range(blocks, 1, max_cells / block_size, "blocks");
     references_.resize(static_cast<size_t>(blocks) * block_size);
@@ -115,14 +115,45 @@ void Pool::mark_taken(int32_t block, bool taken) noexcept {
     }
 }
 
+bool Pool::try_commit(int32_t blocks) noexcept {
+    if (backing_ == nullptr || backing_->try_commit(blocks * block_size_)) {
+        usable_blocks_ = std::max(usable_blocks_, blocks);
+        return true;
+    }
+    usable_blocks_ = std::min(blocks - 1, backing_->committed_cells() / block_size_);
+    return false;
+}
+
+void Pool::commit_free_blocks(int64_t blocks) noexcept {
+    if (blocks > 0) {
+        try_commit(static_cast<int32_t>(std::min<int64_t>(used_blocks_ + cached_blocks_ + blocks, usable_blocks_)));
+    }
+}
+
+void Pool::regrow() noexcept {
+    if (usable_blocks_ < blocks()) {
+        usable_blocks_ =
+            backing_->is_short() ? std::min(blocks(), backing_->committed_cells() / block_size_) : blocks();
+    }
+}
+
+int32_t Pool::extent() const {
+    int32_t extent = blocks();
+    while (extent > 0 && fill_[extent - 1] == 0 && !pinned_[extent - 1]) {
+        --extent;
+    }
+    return extent;
+}
+
 std::optional<int32_t> Pool::free_block() {
-    if (free_blocks() == 0) {
+    if (free_blocks() <= 0) {
         return std::nullopt;
     }
     while (~taken_bitmap_[first_open_word_] == 0) {
         ++first_open_word_;
     }
-    return first_open_word_ * word_bits + trailing_zeros(~taken_bitmap_[first_open_word_]);
+    const int32_t block = first_open_word_ * word_bits + trailing_zeros(~taken_bitmap_[first_open_word_]);
+    return try_commit(block + 1) ? std::optional(block) : std::nullopt;
 }
 
 bool Pool::can_extend(Tail tail, int32_t owners) const {
@@ -145,7 +176,7 @@ std::optional<int32_t> Pool::place(Tail tail, int32_t owners) {
     if (const std::optional<int32_t> block = free_block()) {
         return *block * block_size_;
     }
-    if (used_cells_ < cells() && pinned_blocks_ == 0) {
+    if (used_cells_ < usable_blocks_ * block_size_ && pinned_blocks_ == 0) {
         while (references_[first_open_cell_] > 0) {
             ++first_open_cell_;
         }

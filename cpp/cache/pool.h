@@ -2,6 +2,7 @@
 // block is `block_size` consecutive cells.
 #pragma once
 
+#include "cpp/cache/backing.h"
 #include "cpp/common/export.h"
 #include "ggml_paged/common.h"
 
@@ -32,7 +33,7 @@ public:
     int32_t used_blocks() const { return used_blocks_; }
     int32_t cached_blocks() const { return cached_blocks_; }
     int32_t pinned_blocks() const { return pinned_blocks_; }
-    int32_t available_blocks() const { return blocks() - used_blocks_; }
+    int32_t available_blocks() const { return usable_blocks_ - used_blocks_; }
     int32_t free_blocks() const { return available_blocks() - cached_blocks_; }
     int32_t used_cells() const { return used_cells_; }
     int32_t references(int32_t cell) const { return references_[cell]; }
@@ -53,7 +54,23 @@ public:
 
     // Cached blocks wait for eviction in an LRU queue. A block moves to the back when it is released or touched.
     int32_t oldest_cached() const { return queue_[blocks()].next; }
+    int32_t next_cached(int32_t block) const { return queue_[block].next; }
     void touch(int32_t block) noexcept;
+
+    // With a backing, a block gets its memory when it is first chosen. If memory runs out, the pool shrinks to the
+    // blocks that have some, which include every used and cached block. `backing` must outlive the pool's use.
+    void set_backing(Backing * backing) { backing_ = backing; }
+    int32_t usable_blocks() const { return usable_blocks_; }
+
+    // These give memory to the first `blocks` blocks, or to the next `blocks` free blocks, or else shrink the pool.
+    bool try_commit(int32_t blocks) noexcept;
+    void commit_free_blocks(int64_t blocks) noexcept;
+
+    // Undoes a shrink, as far as memory has come back.
+    void regrow() noexcept;
+
+    // Returns how many blocks there are up to the last used or cached block.
+    int32_t extent() const;
 
     // Returns the lowest free block, if there is one.
     std::optional<int32_t> free_block();
@@ -84,6 +101,8 @@ private:
     void mark_taken(int32_t block, bool taken) noexcept;
 
     int32_t block_size_;
+    int32_t usable_blocks_;
+    Backing * backing_ = nullptr;
     std::vector<int32_t> references_;    // [cells]
     std::vector<int32_t> fill_;          // [blocks]
     std::vector<uint64_t> taken_bitmap_; // one bit for each block, set if it is used or cached

@@ -51,6 +51,10 @@ public:
     // Returns sequences that hold the whole of a block. Tables that would have to search for them return none.
     virtual std::vector<int32_t> holders(int32_t /*block*/) const { return {}; }
 
+    // These are the Pool's functions of the same names.
+    void commit_free_blocks(int64_t blocks) noexcept { pool_.commit_free_blocks(blocks); }
+    void regrow() noexcept { pool_.regrow(); }
+
     // Keeps the sequence's first `length` tokens, and releases the rest.
     void truncate(int32_t sequence, int32_t length);
 
@@ -81,6 +85,9 @@ protected:
     // Appends a shared block, which holds `tokens`, to a sequence of whole blocks. A `block` of -1 stands for a block
     // that lies before the sliding window.
     virtual void attach(int32_t sequence, int32_t block, const int32_t * tokens) = 0;
+
+    // Says that these blocks are about to be swapped out in this order, so that one transfer can fetch many.
+    virtual void will_read(const std::vector<int32_t> & /*blocks*/) {}
 
     Pool pool_;
 

@@ -100,8 +100,9 @@ llama_context_ptr create_context(const Model & model, const ggml_paged_engine_pa
     }
 
     const LlamaErrors errors(LlamaErrors::Aborts::become_exceptions);
-    llama_context_ptr context(
-        init_context(model.get(), context_params, {params.paged, params.exact, params.block_size, kv_tokens}));
+    llama_context_ptr context(init_context(
+        model.get(), context_params,
+        {params.paged, params.exact, params.on_demand || default_options().on_demand, params.block_size, kv_tokens}));
     if (!context) {
         fail(GGML_PAGED_UNSUPPORTED, "cannot make a context of ", kv_tokens, " tokens: ", errors.cause());
     }
@@ -136,6 +137,7 @@ Context::Context(const Model & model, const ggml_paged_engine_params & params)
     if (paged != nullptr && paged->tables()) {
         tables_ = paged->tables();
         kv_blocks_ = paged->content();
+        has_memory_on_demand_ = paged->on_demand_bytes().has_value();
     } else {
         const auto cells = static_cast<int32_t>(llama_n_ctx(context_.get()));
         const bool is_split = sequence_tokens() < cells;
@@ -252,7 +254,7 @@ const float * Context::logits(int32_t row) const {
 // weight of zero, and zero times NaN is still NaN.
 void Context::erase_overflow() {
     const PagedContext * paged = PagedContext::of(*context_);
-    if (paged == nullptr || !paged->has_pools() || paged->stats().stock_layers > 0) {
+    if (paged == nullptr || !paged->has_pools() || paged->may_use_stock_attention()) {
         llama_memory_clear(llama_get_memory(context_.get()), true);
     }
 }
@@ -266,8 +268,14 @@ const char * Context::take_warning() {
 
 void Context::trim(bool evict) {
     tables_->prefixes().evict_until_free(evict ? tables_->pool().blocks() : 0);
-    if (kv_blocks_ != nullptr) {
-        kv_blocks_->release_free_pages(tables_->pool());
+    if (const PagedContext * paged = PagedContext::of(*context_)) {
+        paged->release_free_memory();
+    }
+}
+
+void Context::on_idle() {
+    if (has_memory_on_demand_) {
+        trim(false);
     }
 }
 

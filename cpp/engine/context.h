@@ -45,6 +45,9 @@ public:
     // Gives the memory of free blocks back to the operating system. With `evict`, first evicts all cached blocks.
     void trim(bool evict);
 
+    // Gives back the GPU memory that was mapped on demand and holds no block. Call this when no request is left.
+    void on_idle();
+
     // Throws if a pool's reference counts disagree with its sequences.
     void check() const;
 
@@ -67,6 +70,7 @@ private:
     BlockTables * stock_tables_ = nullptr; // Points to `tables_` if the context has no pool to schedule by.
     const KvBlocks * kv_blocks_ = nullptr;
     std::set<const Lora *> reserved_for_; // The graph has room for the nodes of these adapters.
+    bool has_memory_on_demand_ = false;
     bool shares_prefixes_ = false;
     std::string description_;
 };

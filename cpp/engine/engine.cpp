@@ -173,6 +173,9 @@ void Engine::step() {
     for (const int64_t id : drafting_) {
         try_or_skip([&] { draft(id); });
     }
+    if (scheduler_.is_idle()) {
+        try_or_skip([&] { context_.on_idle(); });
+    }
 }
 
 // A step is one batch, and one more for each adapter that can only be set for a whole batch. Within a batch the chunks

@@ -26,6 +26,10 @@ void ggml_paged_llama_set_exact_by_default(bool exact) {
     set_exact_by_default(exact);
 }
 
+void ggml_paged_llama_set_on_demand_by_default(bool on_demand) {
+    set_on_demand_by_default(on_demand);
+}
+
 ggml_paged_status ggml_paged_llama_set_default_block_size(int32_t block_size) {
     return guard([&] { set_default_block_size(block_size); });
 }
@@ -35,8 +39,9 @@ llama_context * ggml_paged_llama_init(llama_model * model, llama_context_params 
     llama_context * context = nullptr;
     guard([&] {
         const auto chosen = read_params(paged_params, ggml_paged_llama_defaults);
-        context = init_context(required(model, "model"), context_params,
-                               {chosen.enabled || chosen.exact, chosen.exact, chosen.block_size});
+        context = init_context(
+            required(model, "model"), context_params,
+            {chosen.enabled || chosen.exact, chosen.exact, default_options().on_demand, chosen.block_size});
         if (context == nullptr) {
             fail(GGML_PAGED_INVALID_ARGUMENT, "llama.cpp could not create the context: its log says why");
         }

@@ -2,6 +2,7 @@
 // what is paged.
 #include "cpp/common/arithmetic.h"
 #include "cpp/llama/exact/exact_graphs.h"
+#include "cpp/llama/gpu/on_demand_memory.h"
 #include "cpp/llama/memory/cell_tables.h"
 #include "cpp/llama/options.h"
 #include "cpp/llama/paged_context.h"
@@ -68,7 +69,7 @@ KvBlocks kv_blocks_of(const llama_kv_cache & cache, int32_t block_size, bool has
             by_rows.push_back(layer.v);
         }
     }
-    return {std::move(by_rows), std::move(by_columns), block_size, has_m_rope ? cache.get_size() : 0};
+    return {std::move(by_rows), by_columns, block_size, has_m_rope ? cache.get_size() : 0};
 }
 
 std::shared_ptr<CellTables> add_pool(llama_context & context, const llama_kv_cache & cache, const Options & options) {
@@ -81,6 +82,21 @@ std::shared_ptr<CellTables> add_pool(llama_context & context, const llama_kv_cac
     cells.paged = std::make_shared<CellTables>(context, cells, blocks, std::move(content), window,
                                                !window.slides() && is_causal(context));
     return cells.paged;
+}
+
+// Only a pool that a scheduler budgets can shrink without failing a request. Two batches' worth are mapped ahead.
+void claim_on_demand(const llama_context & context, const llama_kv_cache & cache, OnDemandMemory::Buffers & buffers) {
+    CellTables & tables = *Access::cells(cache).paged;
+    if (tables.can_share() && !Access::transposes_v(cache)) {
+        const auto cells_ahead = static_cast<int32_t>(2 * context.n_batch());
+        tables.set_on_demand(OnDemandMemory::claim(buffers, tables.content().tensors(), cells_ahead));
+    }
+}
+
+void map_whole(const OnDemandMemory::Buffers & buffers) {
+    for (const auto & buffer : buffers) {
+        buffer->map_all();
+    }
 }
 
 } // namespace
@@ -109,11 +125,13 @@ std::shared_ptr<PagedContext> hooks::attach(llama_context & context) {
     if (!options.enabled) {
         return nullptr;
     }
+    OnDemandMemory::Buffers buffers = OnDemandBuffer::take_new();
     if (const char * reason = why_no_pool(context.get_model(), context.get_memory())) {
         if (options.exact) {
             refuse_exact_mode(reason);
         }
-        return std::make_shared<PagedContext>(reason);
+        map_whole(buffers);
+        return std::make_shared<PagedContext>(context, reason);
     }
     if (const char * reason = options.exact ? why_not_exact(context) : nullptr) {
         refuse_exact_mode(reason);
@@ -121,8 +139,10 @@ std::shared_ptr<PagedContext> hooks::attach(llama_context & context) {
     std::vector<std::shared_ptr<CellTables>> pools;
     for (const llama_kv_cache * cache : caches_of(*context.get_memory())) {
         pools.push_back(add_pool(context, *cache, options));
+        claim_on_demand(context, *cache, buffers);
     }
-    return std::make_shared<PagedContext>(std::move(pools), options.exact);
+    map_whole(buffers);
+    return std::make_shared<PagedContext>(context, std::move(pools), options.exact);
 }
 
 // The line is logged as a warning, because llama.cpp's programs hide the library's info lines by default.
@@ -130,8 +150,17 @@ void hooks::report(const llama_model & model, const PagedContext & paged) {
     if (paged.is_exact() && (paged.stats().stock_layers > 0 || paged.stats().paged_layers == 0)) {
         refuse_exact_mode("every attention layer must run the paged op, but there are " + paged.describe());
     }
+    for (const auto & pool : paged.pools()) {
+        if (pool->on_demand() != nullptr) {
+            pool->on_demand()->require_room();
+        }
+    }
     if (!by_version::is_only_measured(model)) {
         LLAMA_LOG_WARN("ggml-paged: %s\n", paged.describe().c_str());
+        if (current_options().on_demand && !paged.on_demand_bytes()) {
+            LLAMA_LOG_WARN("ggml-paged: no GPU memory comes on demand: that needs causal full-attention layers, with "
+                           "their cache on a CUDA GPU that has virtual memory management\n");
+        }
     }
 }
 

@@ -16,6 +16,7 @@ enum class Flag : uint8_t { unset, off, on };
 
 std::atomic<Flag> flag{Flag::unset};
 std::atomic<Flag> exact_flag{Flag::unset};
+std::atomic<Flag> on_demand_flag{Flag::unset};
 std::atomic<int32_t> block_size_flag{default_block_size};
 
 // llama_context_params cannot gain fields without breaking programs that declare the struct themselves, as ctypes users
@@ -50,7 +51,8 @@ void check_block_size(int32_t block_size) {
 
 Options default_options() {
     const bool exact = flag != Flag::off && is_on(exact_flag, "LLAMA_KV_EXACT");
-    return {exact || is_on(flag, "LLAMA_KV_PAGED"), exact, block_size_flag};
+    return {exact || is_on(flag, "LLAMA_KV_PAGED"), exact, is_on(on_demand_flag, "LLAMA_KV_ON_DEMAND"),
+            block_size_flag};
 }
 
 void enable_by_default(bool enabled) {
@@ -62,6 +64,10 @@ void set_exact_by_default(bool exact) {
     if (exact) {
         enable_by_default(true);
     }
+}
+
+void set_on_demand_by_default(bool on_demand) {
+    on_demand_flag = on_demand ? Flag::on : Flag::off;
 }
 
 void set_default_block_size(int32_t block_size) {

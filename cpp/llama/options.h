@@ -14,7 +14,8 @@ constexpr int32_t spare_outputs = 32;
 
 struct Options {
     bool enabled;
-    bool exact; // This is true only if `enabled` is.
+    bool exact;     // This is true only if `enabled` is.
+    bool on_demand; // GPU memory is mapped as the pool fills.
     int32_t block_size;
 
     // Keeps the pool smaller than the KV cache, whose size llama.cpp rounds up to a multiple of 256. The limit is
@@ -25,9 +26,10 @@ struct Options {
 // Returns the options that the flags and the environment give.
 GGML_PAGED_API Options default_options();
 
-// These implement --kv-paged, --kv-exact and --kv-block-size for the whole process.
+// These implement --kv-paged, --kv-exact, --kv-on-demand and --kv-block-size for the whole process.
 void enable_by_default(bool enabled);
 void set_exact_by_default(bool exact);
+void set_on_demand_by_default(bool on_demand);
 void set_default_block_size(int32_t block_size);
 
 // Returns the options of the context that this thread is creating.

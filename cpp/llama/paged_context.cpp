@@ -1,6 +1,7 @@
 #include "cpp/llama/paged_context.h"
 
 #include "cpp/llama/exact/exact_graphs.h"
+#include "cpp/llama/gpu/on_demand_memory.h"
 #include "cpp/llama/memory/cell_tables.h"
 #include "cpp/matmul/dispatch.h"
 #include "ggml_paged/cuda.h"
@@ -9,6 +10,7 @@
 #include <llama-memory.h>
 #include <llama-model.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <sstream>
 #include <string_view>
@@ -35,15 +37,15 @@ const PagedContext * PagedContext::of(const llama_context & context) {
     return context.get_cparams().paged.get();
 }
 
-PagedContext::PagedContext(std::vector<std::shared_ptr<CellTables>> pools, bool exact)
-    : pools_(std::move(pools)), matmul_(std::make_shared<MatmulDispatch>()),
+PagedContext::PagedContext(const llama_context & context, std::vector<std::shared_ptr<CellTables>> pools, bool exact)
+    : context_(context), pools_(std::move(pools)), matmul_(std::make_shared<MatmulDispatch>()),
       exact_graphs_(exact ? std::make_shared<ExactGraphs>(*matmul_) : nullptr) {
     const char * kernel = std::getenv("GGML_PAGED_KERNEL");
     keeps_stock_attention_ = kernel != nullptr && kernel == std::string_view("stock");
 }
 
-PagedContext::PagedContext(std::string why_no_pool)
-    : why_no_pool_(std::move(why_no_pool)), matmul_(std::make_shared<MatmulDispatch>()) {}
+PagedContext::PagedContext(const llama_context & context, std::string why_no_pool)
+    : context_(context), why_no_pool_(std::move(why_no_pool)), matmul_(std::make_shared<MatmulDispatch>()) {}
 
 std::shared_ptr<Tables> PagedContext::tables() const {
     return pools_.empty() || pools_[0]->attention_window().slides() ? nullptr : pools_[0];
@@ -53,13 +55,24 @@ const KvBlocks * PagedContext::content() const {
     return tables() ? &pools_[0]->content() : nullptr;
 }
 
-const CellTables * PagedContext::tables_of(const ggml_tensor * keys) const {
+CellTables * PagedContext::tables_of(const ggml_tensor * keys) const {
     for (const auto & pool : pools_) {
         if (pool->content().contains(keys)) {
             return pool.get();
         }
     }
     return nullptr;
+}
+
+void PagedContext::release_free_memory() const {
+    if (tables()) {
+        pools_[0]->release_free_memory();
+    }
+}
+
+std::optional<int64_t> PagedContext::on_demand_bytes() const {
+    const OnDemandMemory * memory = tables() ? pools_[0]->on_demand() : nullptr;
+    return memory != nullptr ? std::optional(memory->mapped_bytes()) : std::nullopt;
 }
 
 void PagedContext::check() const {
@@ -81,12 +94,31 @@ std::string PagedContext::arithmetic(const std::string & matmuls) const {
     return ", exact: " + layers_.begin()->second.detail + ", " + matmuls + ", " + features + ggml_version();
 }
 
-void PagedContext::record_paged(int layer, const char * kernel) {
-    layers_[layer] = {true, kernel};
+void PagedContext::record_paged(int index, const char * kernel) {
+    layers_[index].paged = true;
+    layers_[index].detail = kernel;
 }
 
-void PagedContext::record_stock(int layer, const std::string & reason) {
-    layers_[layer] = {false, reason};
+void PagedContext::record_stock(int index, const std::string & reason) {
+    layers_[index].paged = false;
+    layers_[index].detail = reason;
+    has_used_stock_attention_ = true;
+}
+
+bool PagedContext::only_reserves(const llm_graph_context & graph) const {
+    return graph.res == context_.get_gf_res_reserve();
+}
+
+bool PagedContext::offloads_a_cpu_layer() const {
+    return std::any_of(layers_.begin(), layers_.end(), [&](const auto & entry) {
+        return entry.second.is_offloaded() &&
+               ggml_backend_dev_type(context_.get_model().dev_layer(entry.first)) == GGML_BACKEND_DEVICE_TYPE_CPU;
+    });
+}
+
+bool PagedContext::may_use_stock_attention() const {
+    const auto is_offloaded = [](const auto & entry) { return entry.second.is_offloaded(); };
+    return has_used_stock_attention_ || layers_.empty() || std::any_of(layers_.begin(), layers_.end(), is_offloaded);
 }
 
 ggml_paged_llama_stats PagedContext::stats() const {
@@ -108,17 +140,31 @@ std::string PagedContext::describe() const {
     if (pools_.size() > 1) {
         text << ", and " << pools_[1]->pool().blocks() << " for the sliding window";
     }
+    text << (on_demand_bytes() ? ", with GPU memory on demand" : "");
     text << "; paged attention in " << stats().paged_layers << " of " << layers_.size() << " layers";
     std::map<std::string, std::vector<int>> by_kernel;
     std::map<std::string, std::vector<int>> by_reason;
+    std::map<int32_t, std::vector<int>> by_offload;
+    bool reads_all_sequences = false;
     for (const auto & [index, layer] : layers_) {
         (layer.paged ? by_kernel : by_reason)[layer.detail].push_back(index);
+        if (const int32_t tokens = layer.min_offloaded_tokens.value_or(INT32_MAX); layer.paged && tokens < INT32_MAX) {
+            by_offload[tokens].push_back(index);
+        }
+        reads_all_sequences |= layer.reads_all_sequences;
     }
     for (const auto & [kernel, layers] : by_kernel) {
         text << ", " << kernel << " kernel" << (by_kernel.size() > 1 ? " in " + list_of(layers) : "");
     }
     for (const auto & [reason, layers] : by_reason) {
         text << "; stock attention in " << list_of(layers) << " (" << reason << ")";
+    }
+    for (const auto & [tokens, layers] : by_offload) {
+        text << "; from " << tokens << " tokens a batch, stock attention on the GPU in " << list_of(layers);
+    }
+    if (reads_all_sequences) {
+        text << "; stock attention on this GPU reads every sequence's cells, so several long sequences at once may be "
+                "faster without paging and with --no-kv-unified";
     }
     text << (is_exact() ? "; exact, with " + exact_graphs_->describe() : matmul_->describe());
     return text.str();

@@ -9,8 +9,11 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
+
+struct llm_graph_context;
 
 namespace ggml_paged {
 
@@ -26,10 +29,12 @@ public:
 
     // `pools` has a pool for each KV cache, with the sliding window's last. The pools are valid only while the
     // llama_context lives.
-    PagedContext(std::vector<std::shared_ptr<CellTables>> pools, bool exact);
+    PagedContext(const llama_context & context, std::vector<std::shared_ptr<CellTables>> pools, bool exact);
 
     // Describes a context whose memory cannot have a pool.
-    explicit PagedContext(std::string why_no_pool);
+    PagedContext(const llama_context & context, std::string why_no_pool);
+
+    const llama_context & context() const { return context_; }
 
     // These return the tables and the KV data of the full-attention pool, whose blocks a scheduler budgets. Both return
     // null if there is no such pool.
@@ -37,7 +42,13 @@ public:
     const KvBlocks * content() const;
 
     // Returns the tables of the pool that this K tensor belongs to, or null if it belongs to no pool.
-    const CellTables * tables_of(const ggml_tensor * keys) const;
+    CellTables * tables_of(const ggml_tensor * keys) const;
+
+    // Gives the memory of the pools' free blocks back to the operating system, or to the GPU.
+    void release_free_memory() const;
+
+    // Returns how much GPU memory is mapped on demand, or nothing if the context has no such memory.
+    std::optional<int64_t> on_demand_bytes() const;
 
     bool has_pools() const { return !pools_.empty(); }
     const std::vector<std::shared_ptr<CellTables>> & pools() const { return pools_; }
@@ -68,9 +79,39 @@ public:
     // Finds the CUDA device behind a ggml device. The answer is cached, because ggml takes a millisecond to give it.
     const Gpu & gpu_of(ggml_backend_dev_t device);
 
-    // The graph builder calls these to record how each layer computes attention.
-    void record_paged(int layer, const char * kernel);
-    void record_stock(int layer, const std::string & reason);
+    // How a layer computes attention, as the graph builder has found.
+    struct Layer {
+        bool paged = false;
+        std::string detail; // The name of our kernel, or the reason for stock attention.
+
+        // Our GPU kernels have refused the layer, and are not asked again.
+        bool is_refused = false;
+
+        // A paged layer whose cache is on the CPU leaves batches of this many tokens or more to stock on a GPU.
+        std::optional<int32_t> min_offloaded_tokens;
+
+        bool is_offloaded() const { return min_offloaded_tokens.value_or(INT32_MAX) < INT32_MAX; }
+
+        // Stock attention on a GPU reads the cells of sequences that the batch lacks, or that are not the query's.
+        bool reads_all_sequences = false;
+    };
+
+    Layer & layer(int index) { return layers_[index]; }
+    void record_paged(int index, const char * kernel);
+    void record_stock(int index, const std::string & reason);
+
+    // True if any graph so far has left a layer to stock attention, or a later graph may.
+    bool may_use_stock_attention() const;
+
+    // True if a layer whose weights are on the CPU leaves large batches to stock on a GPU.
+    bool offloads_a_cpu_layer() const;
+
+    // True if the graph only serves llama.cpp to reserve memory. Its batch is a dummy, and it is never computed.
+    bool only_reserves(const llm_graph_context & graph) const;
+
+    // The length of the tensors that carry a batch's tables to a GPU. It only grows, so that graphs keep their shapes.
+    int64_t & gpu_tables_length() { return gpu_tables_length_; }
+
     int64_t * op_counter() { return &op_runs_; }
 
     ggml_paged_llama_stats stats() const;
@@ -79,6 +120,7 @@ public:
     std::string describe() const;
 
 private:
+    const llama_context & context_;
     std::vector<std::shared_ptr<CellTables>> pools_;
     std::string why_no_pool_;
     bool keeps_stock_attention_ = false;
@@ -86,12 +128,9 @@ private:
     std::shared_ptr<ExactGraphs> exact_graphs_;
     SequenceAdapters adapters_;
 
-    struct Layer {
-        bool paged;
-        std::string detail; // The name of our kernel, or the reason for stock attention.
-    };
-
     std::map<int, Layer> layers_; // The layers of the latest graph that was built.
+    bool has_used_stock_attention_ = false;
+    int64_t gpu_tables_length_ = 0;
     std::map<ggml_backend_dev_t, Gpu> gpus_;
     int64_t op_runs_ = 0;
 };

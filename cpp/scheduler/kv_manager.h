@@ -11,6 +11,7 @@ struct Start : Hit {
     bool shares = false;      // The request could reuse blocks that a running request computes.
     bool waits = false;       // The request should wait, because another is about to compute more of its tokens.
     bool has_sequence = true; // A sequence id is free for the request.
+    bool restores = false;    // The KV is copied back whole, so all its blocks must have memory at once.
 };
 
 // The Planner sees the requests' KV only through this interface. SequenceManager implements it for the C API and the
@@ -21,6 +22,9 @@ public:
     KvManager(const KvManager &) = delete;
     KvManager & operator=(const KvManager &) = delete;
     virtual ~KvManager() = default;
+
+    // Returns the cache whose pools' memory the Planner must commit, or null if the blocks are only counted.
+    virtual Coordinator * cache() { return nullptr; }
 
     // Returns the number of blocks that are free or cached.
     virtual int64_t available_blocks() const = 0;

@@ -4,6 +4,8 @@
 #include "cpp/common/arithmetic.h"
 
 #include <algorithm>
+#include <chrono>
+#include <thread>
 #include <tuple>
 
 namespace ggml_paged {
@@ -13,6 +15,9 @@ constexpr int32_t max_running = 1 << 16;
 
 // Admission looks past at most this many waiting requests, because each costs a prefix lookup in every step.
 constexpr int32_t max_skipped = 32;
+
+// While every request waits for memory, planning pauses this long, so that the caller's loop does not spin.
+constexpr std::chrono::milliseconds memory_poll_interval{10};
 
 } // namespace
 
@@ -42,11 +47,34 @@ Planner::Queue::node_type Planner::remove(const Request & request) {
     return queue_of(request).extract(request.rank);
 }
 
+int64_t Planner::blocks_without_memory() const {
+    const Coordinator * cache = kv_.cache();
+    return cache != nullptr ? cache->blocks_without_memory() : 0;
+}
+
+void Planner::commit_free_blocks(int64_t blocks) {
+    if (Coordinator * cache = kv_.cache()) {
+        cache->commit_free_blocks(blocks);
+    }
+}
+
+// If the step's blocks cannot get their memory, the pool shrinks, and the step is planned again for the smaller pool.
 const std::vector<Planner::Grant> & Planner::plan() {
-    plan_once();
-    // The step is empty if the only running request was preempted, or if an admitted request could not be swapped in.
-    if (grants_.empty() && !waiting_.empty()) {
+    if (Coordinator * cache = kv_.cache()) {
+        cache->regrow();
+    }
+    int64_t lacking = 0;
+    do {
+        lacking = blocks_without_memory();
         plan_once();
+        // The step is empty if the only running request was preempted, or if an admitted one could not be swapped in.
+        if (grants_.empty() && !waiting_.empty()) {
+            plan_once();
+        }
+        commit_free_blocks(promised_blocks_);
+    } while (blocks_without_memory() > lacking);
+    if (lacking > 0 && grants_.empty() && !waiting_.empty()) {
+        std::this_thread::sleep_for(memory_poll_interval);
     }
     const auto by_rank = [](const Grant & a, const Grant & b) { return a.request->rank < b.request->rank; };
     if (!std::is_sorted(grants_.begin(), grants_.end(), by_rank)) {
@@ -235,6 +263,9 @@ bool Planner::admit_if_it_fits(Request & request) {
             admits_ = ++skipped_ < max_skipped;
             return false;
         }
+        if (start.restores) {
+            commit_free_blocks(promised_blocks_ + start.blocks);
+        }
     } while (!can_admit(start) && kv_.evict_kept_request());
     if (!can_admit(start)) {
         admits_ = false;
@@ -368,6 +399,7 @@ int32_t Planner::drafts_that_fit(const Request & request) const {
 }
 
 void Planner::preempt_until_available(int64_t blocks) {
+    commit_free_blocks(blocks);
     while (kv_.available_blocks() < blocks) {
         if (!evict_or_preempt()) {
             return;

@@ -47,6 +47,11 @@ public:
     const std::vector<Grant> & plan();
     const std::vector<Grant> & grants() const { return grants_; }
     int64_t promised_blocks() const { return promised_blocks_; }
+
+    // True if a pool has shrunk, because another program took the memory. The step may then be empty though requests
+    // wait.
+    bool lacks_memory() const { return blocks_without_memory() > 0; }
+
     bool is_prefilling() const { return is_prefilling_; }
 
     // Takes a request out of the planned step, if it is in it.
@@ -77,6 +82,8 @@ private:
         int32_t uncomputed;
     };
 
+    int64_t blocks_without_memory() const;
+    void commit_free_blocks(int64_t blocks);
     void plan_once();
     void begin_step();
     void preempt_for_priority();

@@ -41,6 +41,7 @@ public:
     // Returns the request, or null if it has finished or does not exist.
     const Request * unfinished(int64_t id) const;
 
+    bool is_idle() const { return planner_.waiting().empty() && planner_.running().empty(); }
     bool has_result() const { return !finished_.empty(); }
     std::optional<ggml_paged_result> take_result();
     ggml_paged_scheduler_stats stats() const;

@@ -41,6 +41,7 @@ public:
     // Releases the KV that was kept for a request. Returns false if none was kept.
     bool release_kept(int64_t id);
 
+    Coordinator * cache() override { return &cache_; }
     int64_t available_blocks() const override { return tables_.pool().available_blocks(); }
     int64_t blocks_for(const Request & request, int32_t tokens) const override;
     int32_t drafts_of(const Request & request) const override;

@@ -13,6 +13,9 @@
 namespace ggml_paged {
 namespace {
 
+// The calls of an agent or a batch job follow each other sooner than this, and so find their KV still on the GPU.
+constexpr std::chrono::seconds idle_before_release{2};
+
 // A slot's file starts with a magic number, a version and the number of its tokens.
 int32_t tokens_in_slot_file(const std::string & path, int64_t limit) {
     std::array<uint32_t, 3> header{};
@@ -28,6 +31,9 @@ std::string message_of(const std::exception & error) {
 
 Dispatcher::Dispatcher(Slots & slots, const ServerSetup & setup)
     : slots_(slots), setup_(setup), scheduler_(slots, setup), before_sleep_(slots.persistent_stats()) {
+    if (scheduler_.has_memory_on_demand()) {
+        idle_timer_ = std::make_unique<IdleTimer>(idle_before_release, [&slots] { slots.wake(); });
+    }
     record_stats();
 }
 
@@ -82,6 +88,9 @@ void Dispatcher::before_step() {
             scheduler_.update();
         }
         scheduler_.plan();
+        if (idle_timer_ && idle_timer_->has_expired(idle_slots() == slots_.count())) {
+            scheduler_.release_memory();
+        }
         record_stats();
     });
 }

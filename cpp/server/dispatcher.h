@@ -4,6 +4,7 @@
 
 #include "cpp/common/export.h"
 #include "cpp/scheduler/request.h"
+#include "cpp/server/idle_timer.h"
 #include "cpp/server/slot_scheduler.h"
 
 #include <list>
@@ -69,6 +70,8 @@ private:
 
     ServerStats before_sleep_;
     ServerStats latest_step_;
+
+    std::unique_ptr<IdleTimer> idle_timer_; // This is null unless the pool's GPU memory comes on demand.
 };
 
 } // namespace ggml_paged

@@ -123,6 +123,10 @@ std::vector<common_arg> options() {
                    "--kv-paged, with batch-invariant logits: the same bits in any batch; CPU only "
                    "(default: disabled)\n(env: LLAMA_KV_EXACT)",
                    [](common_params &, bool exact) { ggml_paged_llama_set_exact_by_default(exact); }),
+        common_arg({"--kv-on-demand"}, {"--no-kv-on-demand"},
+                   "with --kv-paged, take a CUDA GPU's memory for the KV cache as it is needed; the server gives it "
+                   "back when idle (default: disabled)\n(env: LLAMA_KV_ON_DEMAND)",
+                   [](common_params &, bool on_demand) { ggml_paged_llama_set_on_demand_by_default(on_demand); }),
         common_arg({"--kv-block-size"}, "N",
                    "with --kv-paged, the tokens in a block: a power of two up to 256 (default: 16)", set_block_size)
             .set_env("LLAMA_ARG_KV_BLOCK_SIZE"),

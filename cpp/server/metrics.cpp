@@ -75,6 +75,7 @@ std::string as_metrics(const ServerStats & s) {
     add("requests_refused_total", s.refused, "Requests answered with 503 because the queue was full");
     add("preemptions_total", s.preemptions, "Times that a request was preempted to free its blocks");
     add("recomputed_tokens_total", s.recomputed_tokens, "Tokens computed again for an answer that had been preempted");
+    add("on_demand_bytes", s.on_demand_bytes, "GPU memory that --kv-on-demand has mapped");
     add("swap_bytes", s.swap_bytes, "KV in host memory");
     add("store_bytes", s.store_bytes, "KV in the prefix store");
     add("snapshots", s.snapshots, "Snapshots of sliding-window and recurrent state in host memory");

@@ -38,6 +38,7 @@ struct ServerStats {
     int64_t recomputed_tokens = 0;
     int64_t prefilled_tokens = 0;
     int64_t cached_tokens = 0;
+    int64_t on_demand_bytes = 0;
     int64_t swap_bytes = 0;
     int64_t store_bytes = 0;
     int64_t snapshots = 0;

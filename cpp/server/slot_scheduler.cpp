@@ -22,6 +22,17 @@ std::unique_ptr<SlotMemory> memory_for(Slots & slots, const ServerSetup & setup)
     return std::make_unique<IndexedMemory>(slots, setup, default_options().block_size);
 }
 
+std::optional<int64_t> on_demand_bytes(const Slots & slots) {
+    std::optional<int64_t> total;
+    for (const llama_context * context : slots.contexts()) {
+        const PagedContext * paged = PagedContext::of(*context);
+        if (const std::optional<int64_t> bytes = paged != nullptr ? paged->on_demand_bytes() : std::nullopt) {
+            total = total.value_or(0) + *bytes;
+        }
+    }
+    return total;
+}
+
 } // namespace
 
 Prefix in_scope(Prefix prefix, const Scope & scope, bool is_restored) {
@@ -327,6 +338,19 @@ void SlotScheduler::before_erase(int32_t slot) {
     memory_->erase(slot);
 }
 
+bool SlotScheduler::has_memory_on_demand() const {
+    return memory_->cache() != nullptr && on_demand_bytes(slots_).has_value();
+}
+
+void SlotScheduler::release_memory() {
+    while (memory_->evict_kept_request()) {
+    }
+    memory_->evict_until_free(memory_->blocks());
+    for (const llama_context * context : slots_.contexts()) {
+        PagedContext::of(*context)->release_free_memory();
+    }
+}
+
 void SlotScheduler::save_store() {
     update();
     memory_->save();
@@ -340,6 +364,7 @@ ServerStats SlotScheduler::stats() const {
     stats.waiting = static_cast<int64_t>(planner_->waiting().size());
     stats.preemptions = planner_->preemptions();
     stats.recomputed_tokens = recomputed_tokens_;
+    stats.on_demand_bytes = on_demand_bytes(slots_).value_or(0);
     stats.latencies = latencies_.histograms();
     if (const PagedContext * paged = PagedContext::of(context_)) {
         stats.op_runs = paged->stats().op_runs;

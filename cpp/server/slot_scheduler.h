@@ -57,6 +57,11 @@ public:
     void before_restore(int32_t slot, int32_t tokens);
     void before_erase(int32_t slot);
 
+    // True if the pool's GPU memory comes on demand. While every slot is idle, release_memory then swaps out all the KV
+    // and gives that memory back.
+    bool has_memory_on_demand() const;
+    void release_memory();
+
     // Writes the indexed prefixes to the store, if there is one.
     void save_store();
 

@@ -6,6 +6,7 @@
 #include "cpp/scheduler/request.h"
 #include "cpp/versions/server.h"
 
+#include <server-queue.h>
 #include <server-task.h>
 #include <speculative.h>
 
@@ -80,6 +81,12 @@ PendingTask task_of(const server_task & task) {
         result.options = task.params.paged;
     }
     return result;
+}
+
+void post_next_step(server_queue & queue) {
+    server_task task(SERVER_TASK_TYPE_NEXT_RESPONSE);
+    task.id = queue.get_new_id();
+    queue.post(std::move(task));
 }
 
 server_task take_original(const PendingTask & task) {

@@ -14,6 +14,7 @@ struct common_speculative;
 struct llama_adapter_lora;
 struct llama_context;
 struct server_prompt_cache;
+struct server_queue;
 struct server_task;
 struct server_tokens;
 
@@ -99,6 +100,9 @@ PendingTask task_of(const server_task & task);
 
 // Returns the server's own task, with the dispatcher's slot, arrival and overrides written into it and its children.
 server_task take_original(const PendingTask & task);
+
+// Makes the server take a step, even if it is idle.
+void post_next_step(server_queue & queue);
 
 // `adapters` have the scales that apply to the task.
 Scope scope_of(const server_task & task, const Adapters & adapters, const AdapterFingerprints & fingerprints);

@@ -33,6 +33,28 @@ bool is_non_causal_everywhere(const Hparams &, Fallback) {
     return true;
 }
 
+// True while a new context builds trial graphs, to see which kinds of flash attention its devices have.
+template <typename Cparams>
+auto probes_attention(const Cparams & cparams, Preferred) -> decltype(cparams.auto_fkvr) {
+    return cparams.auto_fa || cparams.auto_fkvr;
+}
+
+template <typename Cparams>
+bool probes_attention(const Cparams & cparams, Fallback) {
+    return cparams.auto_fa;
+}
+
+// True if stock attention reads only the cells of a batch's sequences, and not every cell in use.
+template <typename Cparams>
+auto skips_other_sequences(const Cparams & cparams, Preferred) -> decltype(cparams.fused_kv_rows) {
+    return cparams.fused_kv_rows;
+}
+
+template <typename Cparams>
+bool skips_other_sequences(const Cparams &, Fallback) {
+    return false;
+}
+
 // A cell records its token's id only in a tree that has n-gram embeddings. Elsewhere the id is -1.
 template <typename Extra>
 auto token_id(const Extra & extra, Preferred) -> decltype(extra.tok) {

@@ -21,8 +21,7 @@ static GGML_PAGED_KERNEL(threads, 1) void move_blocks(const Moves moves) {
     const Moves::Move move = moves.list[block_index() / moves.tensor_count];
     const PoolTensor tensor = moves.tensors[block_index() % moves.tensor_count];
     const auto address = [&](int block, bool on_host) {
-        return on_host ? moves.host + block * moves.host_block_bytes + tensor.host_offset
-                       : tensor.data + tensor.cell_bytes * moves.block_size * block;
+        return (on_host ? tensor.host : tensor.data) + tensor.cell_bytes * moves.block_size * block;
     };
     char * to = address(move.to_block, moves.kind == Moves::Kind::to_host);
     const char * from = address(move.from_block, moves.kind == Moves::Kind::from_host);

@@ -180,10 +180,28 @@ GGML_PAGED_DEVICE void run_task(const Arguments & a, const Task & task) {
     }
 }
 
+template <int Dim, bool Compact>
+constexpr int mma_shared_bytes(const Arguments & a) {
+    return std::max(Tiling<Dim, TaskKind::decode, Compact>::shared_bytes(a),
+                    Tiling<Dim, TaskKind::prefill, Compact>::shared_bytes(a));
+}
+
 template <int Dim>
-constexpr size_t shared_bytes(const Arguments & a, bool may_use_wgmma) {
-    return std::max({Tiling<Dim, TaskKind::decode>::shared_bytes(a), Tiling<Dim, TaskKind::prefill>::shared_bytes(a),
-                     may_use_wgmma ? Tiling<Dim, TaskKind::prefill_wgmma>::shared_bytes(a) : 0});
+constexpr size_t shared_bytes(const Arguments & a, bool may_use_wgmma, int architecture) {
+    if (has_small_sms(architecture)) {
+        return mma_shared_bytes<Dim, has_compact_tiles(Dim)>(a);
+    }
+    return std::max(mma_shared_bytes<Dim, false>(a),
+                    may_use_wgmma ? Tiling<Dim, TaskKind::prefill_wgmma>::shared_bytes(a) : 0);
+}
+
+template <int Dim, TaskKind Kind>
+GGML_PAGED_DEVICE void run_with_mma(const Arguments & a, const Task & task) {
+    if (has_small_sms(compiled_architecture())) {
+        run_task<Tiling<Dim, Kind, has_compact_tiles(Dim)>>(a, task);
+    } else {
+        run_task<Tiling<Dim, Kind>>(a, task);
+    }
 }
 
 // One kernel takes both decode and prefill tasks, so that a mixed batch is one launch whose load is balanced as a
@@ -198,9 +216,9 @@ void attend(const Arguments a) {
             if (row_count(a.grid, task) > mma_rows && has_wgmma()) {
                 run_task<Tiling<Dim, TaskKind::prefill_wgmma>>(a, task);
             } else if (row_count(a.grid, task) > mma_rows) {
-                run_task<Tiling<Dim, TaskKind::prefill>>(a, task);
+                run_with_mma<Dim, TaskKind::prefill>(a, task);
             } else if (task.query_count > 0) {
-                run_task<Tiling<Dim, TaskKind::decode>>(a, task);
+                run_with_mma<Dim, TaskKind::decode>(a, task);
             }
             barrier<block_warps>();
             // At head size 256 no register is free to hold `next_at`, so it is loaded again. At the other sizes no

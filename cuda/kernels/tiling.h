@@ -23,6 +23,16 @@ constexpr int panel_pitch = 2 * panel_values;
 // fit an SM of an A100.
 constexpr int max_shared_bytes = 99 << 10;
 
+// An SM of sm_86, sm_89 or sm_120 has 100 KiB, of which CUDA keeps 1 KiB for each block. Compact tiles fit two blocks
+// into that. At head size 256 no tile is small enough, because q alone takes 33 KiB.
+constexpr bool has_small_sms(int architecture) {
+    return architecture == 86 || architecture == 89 || architecture / 10 == 12;
+}
+
+constexpr bool has_compact_tiles(int dim) {
+    return dim <= 128;
+}
+
 // This is the limit where the kernel may use wgmma. At head size 128 a block then takes 99 KiB, so two fit an SM of an
 // H100.
 constexpr int max_wgmma_shared_bytes = 116 << 10;
@@ -50,7 +60,7 @@ GGML_PAGED_DEVICE Thread this_thread() {
 }
 
 // The tile sizes and shared memory offsets for one kind of task. Smaller heads are padded with zeros to `Dim`.
-template <int Dim, TaskKind Kind>
+template <int Dim, TaskKind Kind, bool Compact = false>
 struct Tiling {
     static constexpr int dim = Dim;
     static constexpr bool is_prefill = Kind != TaskKind::decode;
@@ -59,12 +69,13 @@ struct Tiling {
     static constexpr int kv_warps = block_warps / q_warps;       // warps that divide the keys, with a pipeline each
     static constexpr int rows = is_prefill ? task_rows(Dim) : mma_rows;
     static constexpr int warp_row_tiles = rows / q_warps / mma_rows;
-    static constexpr int keys = is_prefill ? (Dim == 256 && !uses_wgmma ? 32 : 64) : (Dim == 64 ? 32 : 16); // in a tile
+    static constexpr int prefill_keys = Compact && Dim == 128 ? 16 : (Dim == 256 && !uses_wgmma ? 32 : 64);
+    static constexpr int keys = is_prefill ? prefill_keys : (Dim == 64 ? 32 : 16); // in a tile
     static constexpr int warp_keys = keys / q_warps; // keys of a tile that each warp loads
 
     // A stage of the pipeline is a K buffer and a V buffer. All buffers but the one in use are being filled. In a
-    // decode task at head size 128 that is 12 KiB a warp, where about 2 KiB hides the memory's latency.
-    static constexpr int stages = Kind == TaskKind::prefill || Dim == 256 ? 1 : 2;
+    // decode task at head size 128 that is 12 KiB a warp, or 4 if compact, where about 2 hide the memory's latency.
+    static constexpr int stages = Kind == TaskKind::prefill || Dim == 256 || Compact ? 1 : 2;
 
     // A row of 16-bit values takes this many bytes. The extra chunk avoids bank conflicts in load_matrices.
     static constexpr int pitch = 2 * Dim + (uses_wgmma ? 0 : chunk_bytes);

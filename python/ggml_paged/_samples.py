@@ -1,5 +1,6 @@
 """The prompts that `demo` and `verify` run, and what `verify` asks alike of the engine and of a server."""
 
+import re
 from pathlib import Path
 
 from ._errors import InvalidArgumentError
@@ -23,3 +24,13 @@ def passages(count: int) -> list[str]:
 def require_room_to_preempt(sequences: int, new_tokens: int) -> None:
     if sequences < 2 or new_tokens < 17:
         raise InvalidArgumentError("to force a preemption, verify needs at least 2 sequences and 17 new tokens")
+
+
+def has_no_kernel(description: str) -> bool:
+    """True if the log line says that every layer is on a GPU where we have no kernel, or none that beats stock's.
+
+    The pool still places, shares and swaps the cells there, and that is what `verify` then checks.
+    """
+    reasons = re.findall(r"; stock attention in layers? [\d,-]+ \((.{,50})", description)
+    expected = ("no kernel for this device", "the kernel cuda-tensor cannot take these heads")
+    return "paged attention in 0 of" in description and bool(reasons) and all(r.startswith(expected) for r in reasons)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ._errors import InvalidArgumentError
-from ._samples import PROMPT_LENGTHS, TOLERANCE_FLOOR, passages, require_room_to_preempt
+from ._samples import PROMPT_LENGTHS, TOLERANCE_FLOOR, has_no_kernel, passages, require_room_to_preempt
 from ._server import LocalServer, ServerError, local_server
 
 TOP_TOKENS = 10
@@ -136,8 +136,8 @@ def _run_paged(
 
 
 def _description(log: str) -> str:
-    found = re.search(r"ggml-paged: (.* paged attention in [1-9].*)", log)
-    return found[1] if found else ""
+    lines = re.findall(r"ggml-paged: (.* paged attention in .*)", log)
+    return next((line for line in lines if "paged attention in 0 of" not in line or has_no_kernel(line)), "")
 
 
 def _judge(run: ServerRun, answers: list[Answer], reference: list[Answer], tolerance: float) -> None:
@@ -192,7 +192,7 @@ def verify_server(
 
     for run, answers in paged:
         _judge(run, answers, stock[0], tolerance)
-        if not description or run.op_runs == 0:
+        if not description or (run.op_runs == 0 and not has_no_kernel(description)):
             run.failures.append("the paged op never ran")
         if exact and answers != paged[0][1]:
             run.failures.append("the log-probabilities lack the bits of the first run")

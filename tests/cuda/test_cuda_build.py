@@ -9,32 +9,51 @@ from support import BUILD, ROOT, run
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
-ARCHITECTURES = ["75", "80", "89", "90"]
+
+def configure(folder, *options):
+    """Returns the architectures for which the kernels would be compiled, with PTX or without."""
+    run("cmake", "-S", ROOT / "cuda", "-B", folder, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release", *options)
+    return set(re.findall(r"arch=compute_(\w+)", (folder / "build.ninja").read_text()))
 
 
-def test_the_kernels_compile_for_each_architecture_and_nothing_spills(tmp_path):
-    architectures = ";".join(f"{number}-real" for number in ARCHITECTURES)
-    flags = "-DCMAKE_CUDA_FLAGS=--resource-usage --Werror=all-warnings"
-    run(
-        "cmake",
-        "-S",
-        ROOT / "cuda",
-        "-B",
-        tmp_path,
-        "-DCMAKE_BUILD_TYPE=Release",
-        f"-DCMAKE_CUDA_ARCHITECTURES={architectures}",
-        flags,
-    )
-    done = run("cmake", "--build", tmp_path)
+def assert_nothing_spills(folder, architectures):
+    real = ";".join(f"{number}-real" for number in architectures)
+    flags = "--resource-usage --Werror=all-warnings -Wno-deprecated-gpu-targets"
+    compiled = configure(folder, f"-DCMAKE_CUDA_ARCHITECTURES={real}", f"-DCMAKE_CUDA_FLAGS={flags}")
+    done = run("cmake", "--build", folder)
     report = (
         r"function '(\w+)' for 'sm_(\w+)'\n.*\n *(\d+) bytes stack frame, (\d+) bytes spill stores.*\n.*Used (\d+) reg"
     )
     functions = re.findall(report, done.stdout + done.stderr)
-    assert sorted(architecture for _, architecture, *_ in functions) == sorted(["75", "80", "89", "90a"] * 7)
-    for name, architecture, stack, spills, registers in functions:
-        assert (stack, spills) == ("0", "0"), f"{name} for sm_{architecture}"
-        if "tensor" in name:  # The tensor-core kernel is empty for sm_75, and only for sm_75.
-            assert (int(registers) > 100) == (architecture != "75")
+    assert sorted(architecture for _, architecture, *_ in functions) == sorted([*compiled] * 7)
+    assert [
+        (name, architecture) for name, architecture, stack, spills, _ in functions if (stack, spills) != ("0", "0")
+    ] == []
+    for name, architecture, *_, registers in functions:
+        if "tensor" in name:  # The tensor-core kernel is empty before sm_80, and only then.
+            assert (int(registers) > 100) == (int(architecture.rstrip("a")) >= 80)
+    assert not re.search(r" U cu[A-Z]", run("nm", *folder.rglob("runtime.cu.o")).stdout), "this would need libcuda"
+
+
+def test_the_kernels_compile_for_each_kind_of_tile_and_nothing_spills(tmp_path):
+    assert_nothing_spills(tmp_path, ["75", "86", "90"])
+
+
+@pytest.mark.slow
+def test_the_kernels_compile_for_each_default_architecture_and_nothing_spills(tmp_path):
+    defaults = configure(tmp_path / "defaults")
+    print("Architectures:", *sorted(defaults))
+    assert_nothing_spills(tmp_path / "each", defaults)
+
+
+def test_the_default_architectures_are_those_of_ggml_cuda(tmp_path):
+    """CMake runs the lines of ggml-cuda that choose its defaults for this toolkit."""
+    theirs = (BUILD / "llama.cpp/ggml/src/ggml-cuda/CMakeLists.txt").read_text()
+    choice = theirs[theirs.index("if (NOT DEFINED CMAKE_CUDA_ARCH") : theirs.index("enable_language(CUDA)")]
+    (script := tmp_path / "choice.cmake").write_text(f'{choice}\nmessage("${{CMAKE_CUDA_ARCHITECTURES}}")')
+    release = re.search(r"release ([\d.]+)", run("nvcc", "--version").stdout)[1]
+    expected = re.findall(r"(\w+)-", run("cmake", f"-DCUDAToolkit_VERSION={release}", "-P", script).stderr)
+    assert configure(tmp_path / "ours") == {*expected, "90a"}
 
 
 def test_the_hooked_ggml_cuda_compiles(tmp_path):

@@ -39,21 +39,16 @@ def test_one_wrong_table_entry_fails_verify(tiny_model):
 def test_with_partial_offload_each_layer_runs_where_its_cache_is(tiny_model):
     report, _ = verify(tiny_model(), "-ngl", 3, env=on_emulator(GGML_PAGED_KERNEL="portable"))
     assert report["passed"], report
-    assert (
-        report["runs"][0]["description"]
-        .split("; ")[1]
-        .endswith("cuda-tensor kernel in layers 1-2, portable kernel in layer 0")
-    )
+    paged, offloaded = report["runs"][0]["description"].split("; ")[1:3]
+    assert paged.endswith("cuda-tensor kernel in layers 1-2, portable kernel in layer 0")
+    assert offloaded == "from 32 tokens a batch, stock attention on the GPU in layer 0"
 
 
 def test_layers_may_be_split_over_gpus_of_different_kinds(tiny_model):
-    report, log = verify(tiny_model(), env=on_emulator(f"{LARGE}{OLD}"))
+    report, log = verify(tiny_model(), env=on_emulator(f"{LARGE}{SMALL}{OLD}{OLD}"))
     assert report["passed"], report
-    assert (
-        report["runs"][0]["description"]
-        .split("; ")[1]
-        .endswith("cuda-plain kernel in layer 2, cuda-tensor kernel in layers 0-1")
-    )
+    paged, stock = report["runs"][0]["description"].split("; ")[1:3]
+    assert (paged, stock[:26]) == ("paged attention in 2 of 3 layers, cuda-tensor kernel", "stock attention in layer 2")
     assert "CUDA0 captured" in log
     assert "CUDA1 captured" in log
 
@@ -78,16 +73,16 @@ def test_batched_bench_shares_a_prompt_and_keeps_the_op_beside_the_cache(flags, 
 
 
 def test_tables_that_outgrow_their_tensor_get_a_new_graph(tiny_model):
-    # Interleaved blocks of one token make the tables list every key, so they grow from under 1,024 words to over 2,048.
+    # Interleaved blocks of one token make the tables list every key, so they grow past their first 4,096 words.
     code = f"""
 import ggml_paged, numpy as np
 def last_logits(**options):
     kept = {{}}
-    with ggml_paged.Engine({str(tiny_model())!r}, 2048, 16, threads=1, **options) as engine:
+    with ggml_paged.Engine({str(tiny_model())!r}, 4096, 16, threads=1, **options) as engine:
         prompts = [[i + 1] * 4 for i in range(16)]
-        forced = np.random.default_rng(0).integers(256, size=(16, 60)).tolist()
+        forced = np.random.default_rng(0).integers(256, size=(16, 135)).tolist()
         keep = lambda i, position, logits: kept.update({{i: logits.copy()}})
-        engine.generate(prompts, 60, forced_tokens=forced, on_logits=keep)
+        engine.generate(prompts, 135, forced_tokens=forced, on_logits=keep)
         return np.array([kept[i] for i in range(16)]), engine.info.description
 (ours, description), (stock, _) = last_logits(block_size=1), last_logits(paged=False, flash_attention=False)
 print(description, np.abs(ours - stock).max() / np.abs(stock).max())

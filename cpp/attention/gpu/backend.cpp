@@ -8,9 +8,11 @@
 #include "cpp/attention/reference.h"
 #include "cpp/common/error.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <tuple>
 
 namespace ggml_paged::gpu {
 namespace {
@@ -25,6 +27,21 @@ DeviceInfo describe(int32_t device) {
         known.emplace(device, runtime().describe());
     }
     return known.at(device);
+}
+
+// Returns how many thread blocks the GPU runs at once. A further block would wait for one of those to end, and so
+// double the time. Each block needs softmax states, so an SM gets no more than it takes to hide the memory's latency.
+int32_t resident_blocks(int32_t device, Kernel kernel, const Shape & shape) {
+    constexpr int32_t max_blocks_per_sm = 4;
+    static std::mutex mutex;
+    static std::map<std::tuple<int32_t, Kernel, int32_t, int32_t>, int32_t> known;
+    const std::scoped_lock lock(mutex);
+    const std::tuple key(device, kernel, shape.k_dim, shape.v_dim);
+    if (known.count(key) == 0) {
+        const DeviceGuard device_guard(device);
+        known.emplace(key, std::clamp(runtime().occupancy(kernel, shape.k_dim, shape.v_dim), 1, max_blocks_per_sm));
+    }
+    return known.at(key) * describe(device).multiprocessors;
 }
 
 std::optional<Kernel> kernel_named(const char * name) {
@@ -55,9 +72,13 @@ void warn_of_plain(const Arguments & a, const std::string & reason) {
 
 GpuBackend::GpuBackend(const ggml_paged_plan_params & params)
     : Backend(params), device_(params.cuda_device), info_(describe(device_)),
-      grid_(grid_for(shape(), info_.multiprocessors)), required_kernel_(kernel_named(params.kernel)),
+      required_kernel_(kernel_named(params.kernel)),
       prefers_plain_(required_kernel_ ? required_kernel_ == Kernel::plain : environment_prefers_plain()),
-      latest_kernel_(prefers_plain_ || !info_.runs_tensor_kernel ? Kernel::plain : Kernel::tensor) {
+      latest_kernel_(prefers_plain_ || !info_.runs_tensor_kernel ||
+                             std::max(shape().k_dim, shape().v_dim) > max_tensor_dim
+                         ? Kernel::plain
+                         : Kernel::tensor),
+      grid_(grid_for(shape(), resident_blocks(device_, latest_kernel_, shape()))) {
     GpuBackend::set(Batch{});
 }
 

@@ -48,10 +48,10 @@ private:
 
     int32_t device_;
     DeviceInfo info_;
-    Grid grid_;
     std::optional<Kernel> required_kernel_; // the kernel that the plan's parameters name
     bool prefers_plain_;
     Kernel latest_kernel_;
+    Grid grid_;
 
     Sequences sequences_;
     Sequences next_sequences_; // A new batch is read into this first, so that a refused batch leaves the old one.

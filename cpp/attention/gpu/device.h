@@ -52,6 +52,6 @@ private:
 };
 
 // Logs a warning through ggml's logger, but only the first time for each text.
-void warn_once(const std::string & text) noexcept;
+GGML_PAGED_API void warn_once(const std::string & text) noexcept;
 
 } // namespace ggml_paged::gpu

@@ -25,7 +25,7 @@ const char * why_not_tensor(const KvRows & rows) {
     }
     // Each of the kernel's asynchronous copies moves 16 bytes, or as few as 4 bytes of a quantised head.
     const int32_t copy_bytes = quantised ? 4 : 16;
-    if (rows.dim > 256 || rows.head_bytes % copy_bytes != 0) {
+    if (rows.dim > max_tensor_dim || rows.head_bytes % copy_bytes != 0) {
         return "it takes head sizes up to 256, in steps of 8, or of 64 if quantised";
     }
     if (!aligned(copy_bytes, rows.data, rows.head_stride, rows.cell_stride) || rows.cell_stride > INT32_MAX) {

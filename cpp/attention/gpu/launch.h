@@ -7,6 +7,9 @@
 
 namespace ggml_paged::gpu {
 
+// The tensor-core kernel takes head sizes up to this.
+constexpr int32_t max_tensor_dim = 256;
+
 // Throws for a type that no kernel reads. `name` is the tensor's name in the error message.
 Type type_of(ggml_type type, const char * name);
 ggml_type ggml_type_of(Type type);

@@ -13,46 +13,36 @@ constexpr int64_t max_cells = 1 << 28;
 constexpr int64_t max_block_bytes = int64_t{1} << 32; // in one tensor
 constexpr int64_t max_host_bytes = int64_t{1} << 48;
 
-} // namespace
-
-Pool::Pool(const ggml_paged_cuda_pool_params & params)
-    : device_(params.device), blocks_(params.blocks), host_blocks_(params.host_blocks) {
+std::vector<PoolTensor> checked_tensors(const ggml_paged_cuda_pool_params & params) {
     require_range(params.tensor_count, 1, max_tensors, "tensor_count");
     require_array(params.tensors, params.tensor_count, "tensors");
     require_range(params.block_size, 1, max_cells, "block_size");
     require_range(params.blocks, 1, max_cells / params.block_size, "blocks");
 
     std::vector<PoolTensor> tensors;
+    size_t block_bytes = 0;
     for (int32_t i = 0; i < params.tensor_count; ++i) {
         const ggml_paged_cuda_tensor & tensor = params.tensors[i];
         require_array(tensor.data, 1, "a tensor's data");
         require_range(static_cast<int64_t>(tensor.slot_bytes), 1, max_block_bytes / params.block_size, "slot_bytes");
-        tensors.push_back({static_cast<char *>(tensor.data), tensor.slot_bytes, launch_.host_block_bytes});
-        launch_.host_block_bytes += round_up<size_t>(tensor.slot_bytes * params.block_size, 16);
+        tensors.push_back({static_cast<char *>(tensor.data), nullptr, tensor.slot_bytes});
+        block_bytes += round_up<size_t>(tensor.slot_bytes * params.block_size, 16);
     }
-    require_range(params.host_blocks, 0, max_host_bytes / static_cast<int64_t>(launch_.host_block_bytes),
-                  "host_blocks");
+    require_range(params.host_blocks, 0, max_host_bytes / static_cast<int64_t>(block_bytes), "host_blocks");
+    return tensors;
+}
 
-    const DeviceGuard device_guard(device_);
-    host_.reserve(launch_.host_block_bytes * params.host_blocks);
-    tensors_.reserve(sizeof(PoolTensor) * tensors.size());
-    runtime().copy(tensors_.as<void>(), tensors.data(), sizeof(PoolTensor) * tensors.size(), nullptr);
-    runtime().wait(nullptr);
-    launch_.tensors = tensors_.as<PoolTensor>();
-    launch_.tensor_count = params.tensor_count;
-    launch_.block_size = params.block_size;
-    launch_.host = host_.as<char>();
+} // namespace
+
+Pool::Pool(const ggml_paged_cuda_pool_params & params)
+    : blocks_(params.blocks), host_blocks_(params.host_blocks),
+      mover_(params.device, checked_tensors(params), params.block_size) {
+    mover_.pin_host_blocks(params.host_blocks);
 }
 
 void Pool::move(Moves::Kind kind, const std::vector<Moves::Move> & moves, void * stream) {
     check(kind, moves);
-    const DeviceGuard device_guard(device_);
-    launch_.kind = kind;
-    for (size_t first = 0; first < moves.size(); first += Moves::capacity) {
-        launch_.count = static_cast<int32_t>(std::min<size_t>(Moves::capacity, moves.size() - first));
-        std::copy_n(&moves[first], launch_.count, launch_.list);
-        runtime().move(launch_, stream);
-    }
+    mover_.launch(kind, moves, stream);
 }
 
 void Pool::check(Moves::Kind kind, const std::vector<Moves::Move> & moves) const {

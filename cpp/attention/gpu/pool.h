@@ -1,7 +1,7 @@
 // Copy-on-write and swap for a KV cache in GPU memory. This is the C API's ggml_paged_cuda_pool.
 #pragma once
 
-#include "cpp/attention/gpu/device.h"
+#include "cpp/attention/gpu/mover.h"
 #include "ggml_paged/cuda.h"
 
 #include <vector>
@@ -13,7 +13,7 @@ class Pool {
 public:
     explicit Pool(const ggml_paged_cuda_pool_params & params);
 
-    int32_t block_size() const { return launch_.block_size; }
+    int32_t block_size() const { return mover_.block_size(); }
 
     // Checks every move before it launches any, so a refused call changes nothing.
     void move(Moves::Kind kind, const std::vector<Moves::Move> & moves, void * stream);
@@ -21,12 +21,9 @@ public:
 private:
     void check(Moves::Kind kind, const std::vector<Moves::Move> & moves) const;
 
-    int32_t device_;
     int32_t blocks_;
     int64_t host_blocks_;
-    Memory tensors_;
-    Memory host_{0, Memory::Kind::pinned};
-    Moves launch_{};
+    Mover mover_;
 };
 
 } // namespace ggml_paged::gpu

@@ -27,7 +27,7 @@ class TestBatch {
 public:
     TestBatch(const KvRows & k, const KvRows & v) {
         const Shape shape = {queries, cells, heads, 1, heads, k.dim, v.dim, 0, 0, 1, true, false};
-        a_.grid = grid_for(shape, 2);
+        a_.grid = grid_for(shape, 4);
         a_.tables = upload(write_tables(shape, a_.grid, batch(shape)));
         a_.q = reinterpret_cast<const char *>(upload(noise(queries * heads * k.dim)));
         a_.q_head_stride = sizeof(float) * k.dim;

@@ -270,7 +270,7 @@ private:
 
 } // namespace
 
-Grid grid_for(const Shape & shape, int32_t multiprocessors) {
+Grid grid_for(const Shape & shape, int32_t resident_blocks) {
     Grid grid{};
     grid.queries = shape.queries;
     grid.heads = shape.heads;
@@ -278,7 +278,7 @@ Grid grid_for(const Shape & shape, int32_t multiprocessors) {
     grid.group = shape.group;
     grid.slices = ceil_div(shape.group, rows_of_task(shape));
     grid.slice_heads = ceil_div(shape.group, grid.slices);
-    grid.queues = std::max(1, blocks_per_sm * multiprocessors / (grid.kv_heads * grid.slices));
+    grid.queues = std::max(1, resident_blocks / (grid.kv_heads * grid.slices));
 
     // Each split point gives a tile's queries one more softmax state. A query that has any extra state also needs a
     // state for its first task.

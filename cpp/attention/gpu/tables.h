@@ -7,8 +7,8 @@
 
 namespace ggml_paged::gpu {
 
-// Returns the launch grid for a shape, on a GPU with that many SMs.
-Grid grid_for(const Shape & shape, int32_t multiprocessors);
+// Returns the launch grid for a shape, on a GPU that runs that many thread blocks at once.
+Grid grid_for(const Shape & shape, int32_t resident_blocks);
 
 // Returns the batch in the format of cuda/tables.h. Splits depend only on key numbers, so where the KV blocks lie
 // changes no bit of the result.

@@ -102,9 +102,13 @@ int32_t PrefixCache::attach(int32_t sequence, const Prefix & prefix, int32_t blo
     const int32_t block_size = tables_.pool().block_size();
     const int32_t first = tables_.first_block_needed(blocks * block_size);
     int32_t attached = 0;
+    bool swaps_in = false;
     try {
         for (Node *& last = published_[sequence]; attached < blocks; ++attached) {
             last = tree_.descend(last, prefix.block_key(attached, block_size), prefix.storable);
+            if (attached >= first && last->block < 0 && !std::exchange(swaps_in, true)) {
+                announce_evictions(blocks - attached);
+            }
             if (attached >= first && !ensure_in_pool(*last)) {
                 break;
             }
@@ -251,8 +255,27 @@ void PrefixCache::rewind(int32_t sequence, int32_t blocks) noexcept {
     }
 }
 
+// Tells the tables which blocks will be swapped out on the way to that many free blocks, if there are several.
+void PrefixCache::announce_evictions(int64_t free_blocks) noexcept {
+    const Pool & pool = tables_.pool();
+    int64_t evictions = std::min<int64_t>(free_blocks - pool.free_blocks(), pool.cached_blocks());
+    if (!swap_ || evictions < 2) {
+        return;
+    }
+    try_or_skip([&] {
+        std::vector<int32_t> blocks;
+        for (int32_t block = pool.oldest_cached(); evictions > 0; block = pool.next_cached(block), --evictions) {
+            if (!swap_->has(by_block_[block]->hash)) {
+                blocks.push_back(block);
+            }
+        }
+        tables_.will_read(blocks);
+    });
+}
+
 void PrefixCache::evict_until_free(int64_t blocks) noexcept {
     const Pool & pool = tables_.pool();
+    announce_evictions(blocks);
     while (pool.free_blocks() < blocks && pool.cached_blocks() > 0) {
         evict(*by_block_[pool.oldest_cached()]);
     }

@@ -1,5 +1,5 @@
-// Protects other sequences from a K-shift in exact mode. To shift one sequence, llama.cpp rotates every key in the
-// cache, most of them by an angle of zero. That may round a key again, and under YaRN it scales the key.
+#include "cpp/llama/exact/unshifted_keys.h"
+
 #include "cpp/llama/memory/cell_tables.h"
 #include "cpp/llama/paged_context.h"
 
@@ -45,7 +45,7 @@ private:
 
 } // namespace
 
-std::shared_ptr<void> hooks::keep_unshifted_keys(const llama_context & context, const llama_kv_cache & cache) {
+std::shared_ptr<void> keep_unshifted_keys(const llama_context & context, const llama_kv_cache & cache) {
     const PagedContext * paged = PagedContext::of(context);
     if (paged == nullptr || !paged->is_exact()) {
         return nullptr;

@@ -1,10 +1,13 @@
 // The hooks that run while llama.cpp builds a graph. build_attention puts the paged op in place of a layer's attention,
 // or records why it cannot. add_adapters applies each sequence's adapters. finish_graph hands matmuls to our kernels,
 // and applies exact mode.
+#include "cpp/attention/kernel_names.h"
 #include "cpp/attention/tensor_rows.h"
 #include "cpp/common/error.h"
 #include "cpp/llama/adapters/adapter_input.h"
 #include "cpp/llama/exact/exact_graphs.h"
+#include "cpp/llama/gpu/on_demand_buffer.h"
+#include "cpp/llama/graph/offload.h"
 #include "cpp/llama/graph/plan_input.h"
 #include "cpp/llama/graph/slopes_input.h"
 #include "cpp/llama/memory/lazy_memory.h"
@@ -12,16 +15,21 @@
 #include "cpp/matmul/dispatch.h"
 #include "cpp/versions/library.h"
 
+#include <ggml-cpp.h>
 #include <ggml-paged-hooks.h>
+#include <llama-context.h>
 #include <llama-cparams.h>
 #include <llama-graph.h>
 #include <llama-hparams.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <functional>
 
 namespace ggml_paged {
 namespace {
+
+constexpr const char * plain_mask_name = "attn_inp_kq_mask";
 
 // Returns the graph's input of type `Input` for which `matches` is true. Creates the input from `arguments` if there is
 // none yet.
@@ -36,7 +44,8 @@ Input & input_for(const llm_graph_context & graph, const Matches & matches, cons
 }
 
 const PlanInput & plan_for(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
-                           const CellTables & tables, int32_t cuda_device) {
+                           int32_t cuda_device, const char * kernel) {
+    const CellTables & tables = *paged.tables_of(attention.k->view_src);
     ggml_paged_plan_params params;
     ggml_paged_plan_defaults(&params, sizeof(params));
     params.queries = static_cast<int32_t>(attention.q->ne[2]);
@@ -52,9 +61,10 @@ const PlanInput & plan_for(const llm_graph_context & graph, const hooks::Attenti
     params.threads = threads_for(graph.cparams, graph.ubatch);
     params.run_counter = paged.op_counter();
     params.cuda_device = cuda_device;
+    params.kernel = kernel;
     params.exact = paged.is_exact();
     const auto matches = [&](const PlanInput & known) { return known.matches(tables, params); };
-    return input_for<PlanInput>(graph, matches, graph, tables, params);
+    return input_for<PlanInput>(graph, matches, graph, std::ref(paged), tables, params);
 }
 
 ggml_tensor * slopes_for(const llm_graph_context & graph, int64_t heads) {
@@ -71,7 +81,7 @@ ggml_tensor * whole_pool(ggml_context * ctx, const ggml_tensor & view, const Poo
 
 // True if the mask is the one that the KV cache fills, unedited. The op can stand in for that mask alone.
 bool is_plain_mask(const ggml_tensor * mask) {
-    return mask != nullptr && mask->op == GGML_OP_NONE && std::strcmp(mask->name, "attn_inp_kq_mask") == 0;
+    return mask != nullptr && mask->op == GGML_OP_NONE && std::strcmp(mask->name, plain_mask_name) == 0;
 }
 
 // Adds the plain masks to the graph. A model may derive its own mask from the plain mask on the host, which the graph
@@ -127,9 +137,9 @@ ggml_tensor * expand_values(ggml_context * ctx, ggml_tensor * matrices, ggml_ten
 
 // Adds the paged op to the graph on `backend`, where the layer's KV cache is. Throws if the op cannot run there.
 ggml_tensor * add_op(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
-                     ggml_backend_t backend, int32_t cuda_device) {
+                     ggml_backend_t backend, int32_t cuda_device, const char * kernel) {
     const CellTables & tables = *paged.tables_of(attention.k->view_src);
-    const PlanInput & input = plan_for(graph, attention, paged, tables, cuda_device);
+    const PlanInput & input = plan_for(graph, attention, paged, cuda_device, kernel);
     ggml_paged_attention_params params;
     ggml_paged_attention_defaults(&params, sizeof(params));
     params.scale = attention.scale;
@@ -174,10 +184,85 @@ ggml_backend_t backend_for_buffer_type(const llm_graph_context & graph, ggml_bac
 ggml_tensor * leave_to_stock(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
                              const std::string & reason) {
     paged.record_stock(attention.layer, reason);
+    // llama.cpp has sized its views for a graph without a mask, so stock attention will read every cell.
+    CellTables * tables = paged.tables_of(attention.k->view_src);
+    if (tables != nullptr && tables->needs_no_mask() && !paged.only_reserves(graph)) {
+        tables->commit_whole_pool();
+    }
     if (paged.stats().paged_layers > 0 && !is_plain_mask(attention.mask)) {
         keep_plain_masks(graph);
     }
     return nullptr;
+}
+
+void record_stock_on_gpu(const llm_graph_context & graph, PagedContext::Layer & layer) {
+    layer.reads_all_sequences =
+        graph.cparams.n_seq_max > 1 && !by_version::skips_other_sequences(graph.cparams, by_version::best);
+}
+
+// Our node must stay pinned to the CPU, or ggml would copy the whole pool to the GPU. So where stock's attention would
+// run on a GPU, the batch is left to stock. llama.cpp's trial graphs must then show it stock's attention too, or it
+// would take for granted that the GPU has every kind.
+ggml_tensor * attend_on_cpu(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged) {
+    PagedContext::Layer & layer = paged.layer(attention.layer);
+    if (!layer.min_offloaded_tokens) {
+        layer.min_offloaded_tokens =
+            paged.is_exact() ? INT32_MAX : min_offloaded_tokens(graph, paged.context().get_model(), attention.layer);
+    }
+    const bool is_probe = by_version::probes_attention(graph.cparams, by_version::best);
+    if (graph.n_tokens < *layer.min_offloaded_tokens && !(is_probe && *layer.min_offloaded_tokens < INT32_MAX)) {
+        return add_op(graph, attention, paged, graph.backend_cpu, -1, nullptr);
+    }
+    if (!layer.paged) {
+        paged.record_paged(attention.layer,
+                           ggml_paged_plan_kernel(plan_for(graph, attention, paged, -1, nullptr).plan()));
+    }
+    record_stock_on_gpu(graph, layer);
+    return nullptr;
+}
+
+bool has_flash_attention(ggml_backend_t backend, const hooks::Attention & attention) {
+    constexpr int64_t cells = 256;
+    constexpr int64_t queries = 64;
+    const ggml_context_ptr owner(ggml_init({5 * ggml_tensor_overhead(), nullptr, true}));
+    ggml_context * ctx = owner.get();
+    const auto like = [&](const ggml_tensor * t, int64_t rows) {
+        return ggml_new_tensor_3d(ctx, t->type, t->ne[0], rows, t->ne[1]);
+    };
+    return ggml_backend_supports_op(backend, ggml_flash_attn_ext(ctx, like(attention.q, queries),
+                                                                 like(attention.k, cells), like(attention.v, cells),
+                                                                 ggml_new_tensor_2d(ctx, GGML_TYPE_F16, cells, queries),
+                                                                 1, 0, 0));
+}
+
+// Our plain kernel is slower than ggml-cuda's attention. So it runs only on request, or for a quantised cache that
+// ggml-cuda cannot read, where stock would refuse the context or attend on the CPU.
+bool may_use_plain_kernel(ggml_backend_t backend, const hooks::Attention & attention) {
+    const char * requested = std::getenv("GGML_PAGED_KERNEL");
+    return (requested != nullptr && std::strcmp(requested, cuda_plain_kernel) == 0) ||
+           (ggml_is_quantized(attention.v->type) && !has_flash_attention(backend, attention));
+}
+
+// A layer that our kernels cannot compute, or not as fast, stays on its GPU with stock attention.
+ggml_tensor * attend_on_gpu(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
+                            ggml_backend_t backend) {
+    PagedContext::Layer & layer = paged.layer(attention.layer);
+    std::string reason = layer.detail;
+    if (backend == nullptr) {
+        reason = "no kernel for this device";
+    } else if (const PagedContext::Gpu & gpu = paged.gpu_of(ggml_backend_get_device(backend)); gpu.device < 0) {
+        reason = "no kernel for this device: " + gpu.error;
+    } else if (!layer.is_refused) {
+        try {
+            return add_op(graph, attention, paged, backend, gpu.device,
+                          may_use_plain_kernel(backend, attention) ? nullptr : cuda_tensor_kernel);
+        } catch (const Error & error) {
+            layer.is_refused = error.status() == GGML_PAGED_UNSUPPORTED;
+            reason = error.what();
+        }
+    }
+    record_stock_on_gpu(graph, layer);
+    return leave_to_stock(graph, attention, paged, reason);
 }
 
 AdapterInput & adapter_input(const llm_graph_context & graph, SequenceAdapters & adapters) {
@@ -203,6 +288,14 @@ void hooks::finish_graph(const llm_graph_context & graph) {
     if (paged == nullptr) {
         return;
     }
+    if (by_version::probes_attention(graph.cparams, by_version::best) && paged->offloads_a_cpu_layer()) {
+        require_cell_lists_on_gpu(graph);
+    }
+    const bool needs_no_mask =
+        !paged->may_use_stock_attention() && ggml_graph_get_tensor(graph.gf, plain_mask_name) == nullptr;
+    for (const auto & pool : paged->pools()) {
+        pool->set_needs_no_mask(needs_no_mask);
+    }
     if (paged->is_exact()) {
         paged->exact_graphs().make_batch_invariant(graph);
         return;
@@ -222,22 +315,13 @@ ggml_tensor * hooks::build_attention(const llm_graph_context & graph, const Atte
     }
     ggml_backend_buffer_type_t memory = ggml_backend_buffer_get_type(attention.k->view_src->buffer);
     if (memory == lazy_buffer_type() || memory == ggml_backend_cpu_buffer_type()) {
-        return add_op(graph, attention, *paged, graph.backend_cpu, -1);
+        return attend_on_cpu(graph, attention, *paged);
     }
-    ggml_backend_t backend = backend_for_buffer_type(graph, memory);
-    if (backend == nullptr) {
-        return leave_to_stock(graph, attention, *paged, "no kernel for this device");
-    }
-    const PagedContext::Gpu & gpu = paged->gpu_of(ggml_backend_get_device(backend));
-    if (gpu.device < 0) {
-        return leave_to_stock(graph, attention, *paged, "no kernel for this device: " + gpu.error);
-    }
-    // A layer that our GPU kernels cannot compute stays on the GPU, with stock attention.
-    try {
-        return add_op(graph, attention, *paged, backend, gpu.device);
-    } catch (const Error & error) {
-        return leave_to_stock(graph, attention, *paged, error.what());
-    }
+    return attend_on_gpu(graph, attention, *paged, backend_for_buffer_type(graph, stock_buffer_type(memory)));
+}
+
+bool hooks::needs_no_mask(const CellTables & tables) {
+    return tables.needs_no_mask();
 }
 
 } // namespace ggml_paged

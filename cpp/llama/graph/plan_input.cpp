@@ -4,6 +4,7 @@
 #include "cpp/common/stopwatch.h"
 #include "cpp/common/threads.h"
 #include "cpp/llama/graph/image_order.h"
+#include "cpp/llama/paged_context.h"
 #include "ggml_paged/cuda.h"
 
 #include <llama-batch.h>
@@ -16,14 +17,20 @@
 namespace ggml_paged {
 namespace {
 
-// Returns the size to allocate for the GPU's tables. The padding is modest because the whole tensor is uploaded for
-// each batch, but outgrowing the tensor costs a new graph.
+// The whole tensor of a GPU's tables is uploaded for each batch, and outgrowing it costs a new graph. So it starts
+// small, and grows seldom.
 int64_t padded_length(int64_t length) {
-    int64_t padded = 1024;
-    while (padded < length + length / 4) {
-        padded *= 2;
+    int64_t padded = 4096;
+    while (padded < length) {
+        padded *= 4;
     }
     return padded;
+}
+
+// Returns the length for which llama.cpp should reserve memory, so that growth reallocates nothing. A query takes a few
+// records, and a page of 16 keys takes two words. That is doubled for shared pages, which may be listed again.
+int64_t reserved_length(const ggml_paged_plan_params & params, int64_t empty_length) {
+    return padded_length(2 * empty_length + int64_t{32} * params.queries + params.slots / 4);
 }
 
 } // namespace
@@ -33,7 +40,8 @@ int32_t threads_for(const llama_cparams & cparams, const llama_ubatch & ubatch) 
     return threads > 0 ? std::min(threads, max_threads) : GGML_DEFAULT_N_THREADS;
 }
 
-PlanInput::PlanInput(const llm_graph_context & graph, const CellTables & tables, const ggml_paged_plan_params & params)
+PlanInput::PlanInput(const llm_graph_context & graph, PagedContext & paged, const CellTables & tables,
+                     const ggml_paged_plan_params & params)
     : tables_(tables), params_(params) {
     ggml_paged_plan * plan = nullptr;
     require_ok(ggml_paged_plan_create(&params, &plan));
@@ -41,18 +49,21 @@ PlanInput::PlanInput(const llm_graph_context & graph, const CellTables & tables,
     if (params.cuda_device < 0) {
         return;
     }
-    // The dummy batch with which llama.cpp reserves memory may name no sequences.
-    if (graph.ubatch.seq_id[0] != nullptr) {
+    int64_t length = 0;
+    if (paged.only_reserves(graph)) {
+        length = std::max(paged.gpu_tables_length(), reserved_length(params, needed_length()));
+    } else {
         plan_batch(graph.ubatch);
         planned_ahead_ = true;
+        length = paged.gpu_tables_length() = std::max(paged.gpu_tables_length(), padded_length(needed_length()));
     }
-    cuda_tables_ = ggml_new_tensor_1d(graph.ctx0, GGML_TYPE_I32, padded_length(tables_length()));
+    cuda_tables_ = ggml_new_tensor_1d(graph.ctx0, GGML_TYPE_I32, length);
     ggml_set_input(ggml_set_name(cuda_tables_, "paged_tables"));
 }
 
 bool PlanInput::matches(const CellTables & tables, const ggml_paged_plan_params & other) const {
     const auto shape = [](const ggml_paged_plan_params & p) {
-        return std::tie(p.heads, p.kv_heads, p.k_dim, p.v_dim, p.cuda_device);
+        return std::tie(p.heads, p.kv_heads, p.k_dim, p.v_dim, p.cuda_device, p.kernel);
     };
     return &tables == &tables_ && shape(params_) == shape(other);
 }
@@ -66,7 +77,7 @@ bool PlanInput::can_reuse(const llm_graph_params & graph) {
     }
     plan_batch(graph.ubatch);
     planned_ahead_ = true;
-    return tables_length() <= cuda_tables_->ne[0];
+    return needed_length() <= cuda_tables_->ne[0];
 }
 
 void PlanInput::set_input(const llama_ubatch * ubatch) {
@@ -116,7 +127,7 @@ void PlanInput::rank_images(const llama_ubatch & ubatch, int32_t index, size_t f
     }
 }
 
-int64_t PlanInput::tables_length() const {
+int64_t PlanInput::needed_length() const {
     int64_t length = 0;
     require_ok(ggml_paged_cuda_tables_length(plan(), &length));
     return length;

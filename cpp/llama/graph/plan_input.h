@@ -18,7 +18,8 @@ int32_t threads_for(const llama_cparams & cparams, const llama_ubatch & ubatch);
 // device share one PlanInput.
 class PlanInput : public llm_graph_input_i {
 public:
-    PlanInput(const llm_graph_context & graph, const CellTables & tables, const ggml_paged_plan_params & params);
+    PlanInput(const llm_graph_context & graph, PagedContext & paged, const CellTables & tables,
+              const ggml_paged_plan_params & params);
 
     ggml_paged_plan * plan() const { return plan_.get(); }
 
@@ -35,7 +36,7 @@ public:
 private:
     void plan_batch(const llama_ubatch & ubatch);
     void rank_images(const llama_ubatch & ubatch, int32_t index, size_t first_run);
-    int64_t tables_length() const;
+    int64_t needed_length() const;
 
     const CellTables & tables_;
     ggml_paged_plan_params params_;

@@ -26,16 +26,18 @@ class PagedContext;
 
 namespace ggml_paged::hooks {
 
+using Cells = std::vector<uint32_t>;
+
 // Turns on what the paged path implies: a unified KV cache and flash attention.
 void adjust_params(const llama_model & model, llama_context_params & params);
 
-// For a paged cache on the CPU, returns a buffer type whose memory is committed only as it is written.
+// For a paged cache, may return a buffer type whose memory is committed only as it is needed.
 ggml_backend_buffer_type * kv_buffer_type(ggml_backend_buffer_type * stock);
 
 // Gives each KV cache of a new context its pool. Returns null if the paged path is off.
 std::shared_ptr<PagedContext> attach(llama_context & context);
 
-// Logs which layers of the first graph run the op. In exact mode, throws if any layer keeps stock attention.
+// Logs which layers of the first graph run the op. Throws if the context cannot keep what its options promise.
 void report(const llama_model & model, const PagedContext & paged);
 
 // These keep the pool's reference counts. llama_kv_cells calls each just before it changes.
@@ -43,9 +45,7 @@ void cell_gains(CellTables & tables, int32_t sequence, int32_t position, uint32_
 void cell_loses(CellTables & tables, int32_t sequence, uint32_t cell);
 void cells_clear(CellTables & tables);
 
-using Cells = std::vector<uint32_t>;
-
-// These choose a cell for each token of each micro-batch, and change nothing. The result is empty if they do not fit.
+// These choose a cell for each token of each micro-batch, and take none. The result is empty if they do not fit.
 std::vector<Cells> place_batch(CellTables & tables, const std::vector<llama_ubatch> & ubatches);
 Cells place_restored(CellTables & tables, const llama_ubatch & ubatch);
 
@@ -82,8 +82,9 @@ void keep_rollback_snapshots(llama_memory_recurrent & memory, llama_batch_allocr
 bool before_seq_add(llama_memory_i * memory, int32_t sequence, int32_t begin, int32_t end, int32_t delta);
 bool before_seq_div(llama_memory_i * memory, int32_t sequence, int32_t begin, int32_t end, int divisor);
 
-// In exact mode, saves the keys that a K-shift should leave alone, and restores them when the result is destroyed.
-std::shared_ptr<void> keep_unshifted_keys(const llama_context & context, const llama_kv_cache & cache);
+// These make the KV ready for llama.cpp to save it, and to shift its keys. The result must last until the shift ends.
+void before_save(CellTables & tables);
+std::shared_ptr<void> before_shift(llama_context & context, const llama_kv_cache & cache);
 
 // These are the arguments of llm_graph_context::build_attn_mha that the op needs.
 struct Attention {
@@ -92,18 +93,18 @@ struct Attention {
     int layer;
 };
 
-// Returns the layer's attention on the paged op, or null to leave the layer to stock.
+// The first returns the layer's attention on the paged op, or null to leave the layer to stock. The second is true if
+// no layer reads the cache's mask, which may then keep one shape, so that its growth rebuilds no graph.
 ggml_tensor * build_attention(const llm_graph_context & graph, const Attention & attention);
+bool needs_no_mask(const CellTables & tables);
 
-// Returns `result`, the matmul of `weights` and `x`, with each sequence's own adapters added to the sequence's rows.
-// `experts` is null unless the matmul is a MUL_MAT_ID.
+// These add each sequence's own adapters to its rows: of `result`, the matmul of `weights` and `x`, or of `rows`, the
+// tokens' embeddings from `table`. `experts` is null unless the matmul is a MUL_MAT_ID.
 ggml_tensor * add_adapters(const llm_graph_context & graph, ggml_tensor * weights, ggml_tensor * x,
                            ggml_tensor * experts, ggml_tensor * result);
-
-// Does the same for `rows`, the tokens' embeddings from `table`.
 ggml_tensor * adapt_embeddings(const llm_graph_context & graph, ggml_tensor * table, ggml_tensor * rows);
 
-// In exact mode, gives each matmul of a finished graph a strategy that rounds alike at every batch size.
+// Hands a finished graph's matmuls to our kernels. In exact mode, they then round alike at every batch size.
 void finish_graph(const llm_graph_context & graph);
 
 } // namespace ggml_paged::hooks

@@ -58,6 +58,7 @@ void CellTables::on_cell_added(int32_t sequence, int32_t position, int32_t cell)
     if (content_.has_coordinates()) {
         content_.coordinates(cell) = token_in(cell).coordinates();
     }
+    has_cells_without_memory_ |= on_demand_ && !pool_.try_commit(cell / pool_.block_size() + 1);
     pool_.retain(cell);
 }
 
@@ -85,6 +86,8 @@ void CellTables::on_cell_removed(int32_t sequence, int32_t cell) {
 void CellTables::on_cleared() {
     std::fill(cached_runs_.begin(), cached_runs_.end(), CachedRuns());
     std::fill(shift_failed_.begin(), shift_failed_.end(), false);
+    content_.discard_queued();
+    has_cells_without_memory_ = false;
     pool_.clear();
     while (pool_.cached_blocks() > 0) {
         prefixes().forget(pool_.oldest_cached());
@@ -133,9 +136,9 @@ void CellTables::move_cells(int32_t sequence, const hooks::Cells & sources, cons
     }
     if (!copies.empty()) {
         context_.synchronize();
+        content_.copy(copies);
     }
     for (const KvBlocks::Copy & copy : copies) {
-        content_.copy(copy);
         for (int32_t from = copy.from, to = copy.to; from < copy.from + copy.cells; ++from, ++to) {
             cells_.pos_set(to, cells_.pos_get(from));
             cells_.ext_set(to, cells_.ext_get(from));
@@ -256,9 +259,7 @@ void CellTables::fork(int32_t parent, int32_t child, int32_t length) {
         for (int32_t i = shared; i < length; ++i) {
             KvBlocks::add_copy(copies, static_cast<int32_t>(cells[i]), *block * block_size + i - shared);
         }
-        for (const KvBlocks::Copy & copy : copies) {
-            content_.copy(copy);
-        }
+        content_.copy(copies);
         for (int32_t i = shared; i < length; ++i) {
             add_cell(child, *block * block_size + i - shared, token_in(cells[i]));
         }

@@ -12,6 +12,8 @@
 
 namespace ggml_paged {
 
+class OnDemandMemory;
+
 // What llama.cpp records about the token in a cell. A row and a column are used only under M-RoPE.
 struct CellToken {
     int32_t position;
@@ -39,6 +41,23 @@ public:
     // Unlike Tables::window, this window frees no block by itself. Placement takes back the cells of expired tokens
     // when it needs them.
     const Window & attention_window() const { return attention_window_; }
+
+    // The pool's memory on its GPUs comes on demand if it has this.
+    void set_on_demand(std::shared_ptr<OnDemandMemory> memory);
+    OnDemandMemory * on_demand() const { return on_demand_.get(); }
+
+    // Gives every block its memory, and keeps it. Throws if there is too little.
+    void commit_whole_pool();
+
+    // Gives the memory of free blocks back to the operating system, or to the GPU.
+    void release_free_memory();
+
+    // Call this before cells are chosen for a batch or a restore. If it returns false, it has logged why none can be.
+    bool prepare_for_tokens();
+
+    // True if the latest graph reads no mask, and the next is not expected to.
+    bool needs_no_mask() const { return needs_no_mask_; }
+    void set_needs_no_mask(bool value) { needs_no_mask_ = value; }
 
     // llama.cpp's hooks call these just before the cells change.
     void on_cell_added(int32_t sequence, int32_t position, int32_t cell);
@@ -98,6 +117,7 @@ protected:
     void drop_after(int32_t sequence, int32_t length) override;
     int32_t whole_block(int32_t sequence, int32_t index) const override;
     void attach(int32_t sequence, int32_t block, const int32_t * tokens) override;
+    void will_read(const std::vector<int32_t> & blocks) override { content_.will_read(blocks); }
 
 private:
     friend class Placement;
@@ -119,7 +139,11 @@ private:
     llama_kv_cells & cells_;
     KvBlocks content_;
     Window attention_window_;
+    std::shared_ptr<OnDemandMemory> on_demand_;
     bool can_share_;
+    bool needs_no_mask_ = false;
+    bool keeps_whole_pool_ = false;
+    bool has_cells_without_memory_ = false; // A restore of the whole cache takes cells without asking for them.
     bool restores_in_position_order_ = false;
     mutable std::vector<CachedRuns> cached_runs_; // [sequence]
     std::vector<Tail> placed_tails_;              // [sequence], during a Placement

@@ -1,11 +1,60 @@
 #include "cpp/llama/memory/kv_blocks.h"
 
+#include "cpp/common/error.h"
+#include "cpp/llama/gpu/on_demand_buffer.h"
+#include "cpp/llama/gpu/transfers.h"
 #include "cpp/llama/memory/lazy_memory.h"
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 
 namespace ggml_paged {
+namespace {
+
+// Cuts the copies wherever either side crosses into another block.
+std::vector<GpuTransfers::Range> within_blocks(const std::vector<KvBlocks::Copy> & copies, int32_t block_size) {
+    std::vector<GpuTransfers::Range> ranges;
+    for (KvBlocks::Copy left : copies) {
+        while (left.cells > 0) {
+            const int32_t cells =
+                std::min(left.cells, block_size - std::max(left.from % block_size, left.to % block_size));
+            ranges.push_back({left.from, left.to, cells});
+            left = {left.from + cells, left.to + cells, left.cells - cells};
+        }
+    }
+    return ranges;
+}
+
+} // namespace
+
+KvBlocks::KvBlocks(std::vector<ggml_tensor *> tensors, const std::vector<ggml_tensor *> & transposed,
+                   int32_t block_size, size_t coordinate_cells)
+    : tensors_(std::move(tensors)), block_size_(block_size), coordinates_(coordinate_cells) {
+    std::map<ggml_backend_buffer_t, int32_t> devices;
+    std::map<int32_t, std::vector<GpuTransfers::Tensor>> by_device;
+    for (ggml_tensor * tensor : tensors_) {
+        if (devices.count(tensor->buffer) == 0) { // A context that is only measured has no data.
+            devices[tensor->buffer] =
+                tensor->data != nullptr ? cuda_device_of(ggml_backend_buffer_get_type(tensor->buffer)) : -1;
+        }
+        if (const int32_t device = devices[tensor->buffer]; device >= 0) {
+            by_device[device].push_back({{static_cast<char *>(tensor->data), nullptr, tensor->nb[1]}, cell_bytes_});
+        } else {
+            planes_.push_back({tensor, 0, tensor->nb[1], cell_bytes_});
+        }
+        cell_bytes_ += tensor->nb[1];
+    }
+    for (auto & [device, own] : by_device) {
+        const auto blocks = static_cast<int32_t>(tensors_[0]->ne[1] / block_size);
+        gpus_.push_back(std::make_shared<GpuTransfers>(device, std::move(own), blocks, block_size));
+    }
+    for (ggml_tensor * tensor : transposed) {
+        for (int64_t row = 0; row < tensor->ne[0]; ++row, cell_bytes_ += tensor->nb[0]) {
+            planes_.push_back({tensor, row * tensor->ne[1] * tensor->nb[0], tensor->nb[0], cell_bytes_});
+        }
+    }
+}
 
 void KvBlocks::add_copy(std::vector<Copy> & copies, int32_t from, int32_t to) {
     Copy * last = copies.empty() ? nullptr : &copies.back();
@@ -33,54 +82,63 @@ std::string KvBlocks::types() const {
     return names;
 }
 
-// A plane is a part of a tensor that has `stride` bytes for each cell, from the offset `start` on. This calls
-// visit(tensor, start, stride) for each plane.
-template <typename Visit>
-void KvBlocks::for_each_plane(const Visit & visit) const {
-    for (ggml_tensor * tensor : tensors_) {
-        visit(tensor, 0, tensor->nb[1]);
+void KvBlocks::copy(const std::vector<Copy> & copies) const {
+    for (const auto & gpu : gpus_) {
+        gpu->copy(within_blocks(copies, block_size()));
     }
-    for (ggml_tensor * tensor : transposed_) {
-        for (int64_t row = 0; row < tensor->ne[0]; ++row) {
-            visit(tensor, row * tensor->ne[1] * tensor->nb[0], tensor->nb[0]);
+    std::vector<char> bytes;
+    for (const Copy & copy : copies) {
+        for (const auto & [tensor, start, stride, offset] : planes_) {
+            bytes.resize(copy.cells * stride);
+            ggml_backend_tensor_get(tensor, bytes.data(), start + copy.from * stride, bytes.size());
+            ggml_backend_tensor_set(tensor, bytes.data(), start + copy.to * stride, bytes.size());
+        }
+        if (has_coordinates()) {
+            std::copy_n(&coordinates_[copy.from], copy.cells, &coordinates_[copy.to]);
         }
     }
-}
-
-void KvBlocks::copy(const Copy & copy) const {
-    std::vector<char> bytes;
-    for_each_plane([&](ggml_tensor * tensor, size_t start, size_t stride) {
-        bytes.resize(copy.cells * stride);
-        ggml_backend_tensor_get(tensor, bytes.data(), start + copy.from * stride, bytes.size());
-        ggml_backend_tensor_set(tensor, bytes.data(), start + copy.to * stride, bytes.size());
-    });
-    if (has_coordinates()) {
-        std::copy_n(&coordinates_[copy.from], copy.cells, &coordinates_[copy.to]);
-    }
-}
-
-size_t KvBlocks::cell_bytes() const {
-    size_t bytes = 0;
-    for_each_plane([&](ggml_tensor *, size_t, size_t stride) { bytes += stride; });
-    return bytes;
 }
 
 void KvBlocks::read_cells(const std::vector<Copy> & copies, size_t count, char * to) const {
-    for_each_plane([&](ggml_tensor * tensor, size_t start, size_t stride) {
+    for (const auto & gpu : gpus_) {
+        gpu->read(within_blocks(copies, block_size()), count, to);
+    }
+    for (const auto & [tensor, start, stride, offset] : planes_) {
         for (const Copy & copy : copies) {
-            ggml_backend_tensor_get(tensor, to + copy.to * stride, start + copy.from * stride, copy.cells * stride);
+            ggml_backend_tensor_get(tensor, to + count * offset + copy.to * stride, start + copy.from * stride,
+                                    copy.cells * stride);
         }
-        to += count * stride;
-    });
+    }
 }
 
 void KvBlocks::write_cells(const std::vector<Copy> & copies, size_t count, const char * from) const {
-    for_each_plane([&](ggml_tensor * tensor, size_t start, size_t stride) {
+    for (const auto & gpu : gpus_) {
+        gpu->write(within_blocks(copies, block_size()), count, from);
+    }
+    for (const auto & [tensor, start, stride, offset] : planes_) {
         for (const Copy & copy : copies) {
-            ggml_backend_tensor_set(tensor, from + copy.from * stride, start + copy.to * stride, copy.cells * stride);
+            ggml_backend_tensor_set(tensor, from + count * offset + copy.from * stride, start + copy.to * stride,
+                                    copy.cells * stride);
         }
-        from += count * stride;
-    });
+    }
+}
+
+void KvBlocks::will_read(const std::vector<int32_t> & blocks) const {
+    for (const auto & gpu : gpus_) {
+        gpu->will_read(blocks);
+    }
+}
+
+void KvBlocks::flush() const {
+    for (const auto & gpu : gpus_) {
+        gpu->flush();
+    }
+}
+
+void KvBlocks::discard_queued() const noexcept {
+    for (const auto & gpu : gpus_) {
+        gpu->discard();
+    }
 }
 
 size_t KvBlocks::block_bytes() const {
@@ -111,12 +169,10 @@ ggml_paged_swap_params KvBlocks::swap_params() const {
     swap.block_bytes = block_bytes();
     swap.user = const_cast<KvBlocks *>(this);
     swap.read = [](void * content, int32_t block, void * to) {
-        static_cast<KvBlocks *>(content)->read(block, to);
-        return true;
+        return try_or_skip([&] { static_cast<KvBlocks *>(content)->read(block, to); });
     };
     swap.write = [](void * content, int32_t block, const void * from) {
-        static_cast<KvBlocks *>(content)->write(block, from);
-        return true;
+        return try_or_skip([&] { static_cast<KvBlocks *>(content)->write(block, from); });
     };
     return swap;
 }

@@ -6,6 +6,7 @@
 #include "ggml_paged/prefix.h"
 
 #include <array>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -13,8 +14,10 @@ struct ggml_tensor;
 
 namespace ggml_paged {
 
+class GpuTransfers;
+
 // Covers the tensors of all the layers of one KV cache, on whichever devices they are. No graph may be computing during
-// a call.
+// a call. On a CUDA GPU, copies and writes are queued, so `flush` must precede any use of the tensors by llama.cpp.
 class GGML_PAGED_CLASS_API KvBlocks {
 public:
     // Describes a copy of consecutive cells.
@@ -32,15 +35,14 @@ public:
 
     // Each of `tensors` has a row for each cell. Each of `transposed` has a column for each cell, as V does without
     // flash attention. Under M-RoPE, `coordinate_cells` is the number of cells, and otherwise it is 0.
-    KvBlocks(std::vector<ggml_tensor *> tensors, std::vector<ggml_tensor *> transposed, int32_t block_size,
-             size_t coordinate_cells = 0)
-        : tensors_(std::move(tensors)), transposed_(std::move(transposed)), block_size_(block_size),
-          coordinates_(coordinate_cells) {}
+    KvBlocks(std::vector<ggml_tensor *> tensors, const std::vector<ggml_tensor *> & transposed, int32_t block_size,
+             size_t coordinate_cells = 0);
 
     // Returns the content of a pool without layers. It lets a model that has only state use the store.
     static const KvBlocks & none();
 
     int32_t block_size() const { return static_cast<int32_t>(block_size_); }
+    const std::vector<ggml_tensor *> & tensors() const { return tensors_; }
     bool contains(const ggml_tensor * tensor) const;
 
     // Returns the names of the tensors' types.
@@ -51,11 +53,12 @@ public:
     bool has_coordinates() const { return !coordinates_.empty(); }
     Coordinates & coordinates(int32_t cell) const { return coordinates_[cell]; }
 
-    void copy(const Copy & copy) const;
+    // No cell may be both read and written.
+    void copy(const std::vector<Copy> & copies) const;
 
     // These copy KV between the pool and a buffer for `count` cells, which has each tensor's part in turn. A Copy's
     // `to` is an index in the buffer when reading, and its `from` is one when writing.
-    size_t cell_bytes() const;
+    size_t cell_bytes() const { return cell_bytes_; }
     void read_cells(const std::vector<Copy> & copies, size_t count, char * to) const;
     void write_cells(const std::vector<Copy> & copies, size_t count, const char * from) const;
 
@@ -64,6 +67,13 @@ public:
     void read(int32_t block, void * to) const;
     void write(int32_t block, const void * from) const;
 
+    // Says that these blocks will be read next, and will not change before the next `flush`.
+    void will_read(const std::vector<int32_t> & blocks) const;
+
+    // These make the queued copies and writes, or forget them. If `flush` throws, they stay queued.
+    void flush() const;
+    void discard_queued() const noexcept;
+
     // Returns the default swap parameters, with callbacks that read and write these blocks.
     ggml_paged_swap_params swap_params() const;
 
@@ -71,11 +81,19 @@ public:
     void release_free_pages(const Pool & pool) const;
 
 private:
-    template <typename Visit>
-    void for_each_plane(const Visit & visit) const;
+    // A plane is a part of a tensor that has `stride` bytes for each cell, from the offset `start` on. In a buffer for
+    // `count` cells, its part starts after `count * offset` bytes.
+    struct Plane {
+        ggml_tensor * tensor;
+        size_t start;
+        size_t stride;
+        size_t offset;
+    };
 
     std::vector<ggml_tensor *> tensors_;
-    std::vector<ggml_tensor *> transposed_;
+    std::vector<std::shared_ptr<GpuTransfers>> gpus_;
+    std::vector<Plane> planes_; // These go through ggml, because no element of `gpus_` has them.
+    size_t cell_bytes_ = 0;
     size_t block_size_;
     mutable std::vector<Coordinates> coordinates_; // [cell]; like the tensors' data, it may change in a const call
 };

@@ -2,6 +2,7 @@
 
 #include "cpp/common/arithmetic.h"
 #include "cpp/common/pages.h"
+#include "cpp/llama/gpu/on_demand_buffer.h"
 #include "cpp/llama/options.h"
 
 #include <ggml-backend-impl.h>
@@ -50,10 +51,11 @@ void drop_pages(void * data, size_t bytes) {
 }
 
 ggml_backend_buffer_type * hooks::kv_buffer_type(ggml_backend_buffer_type * stock) {
-    if (discarded_pages_read_as_zeros && stock == ggml_backend_cpu_buffer_type() && current_options().enabled) {
-        return lazy_buffer_type();
+    const Options options = current_options();
+    if (options.enabled && stock == ggml_backend_cpu_buffer_type()) {
+        return discarded_pages_read_as_zeros ? lazy_buffer_type() : stock;
     }
-    return stock;
+    return options.enabled && options.on_demand ? on_demand_buffer_type(stock) : stock;
 }
 
 } // namespace ggml_paged

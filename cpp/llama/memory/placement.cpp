@@ -151,12 +151,18 @@ bool Placement::release_expired_block() {
 
 std::vector<hooks::Cells> hooks::place_batch(CellTables & tables, const std::vector<llama_ubatch> & ubatches) {
     const Stopwatch stopwatch(tables.planning_seconds);
+    if (!tables.prepare_for_tokens()) {
+        return {};
+    }
     return Placement(tables).place(ubatches.data(), ubatches.size());
 }
 
 // A saved state lists its tokens in cell order, so only ascending cells give the same bytes when the sequence is saved
 // again.
 hooks::Cells hooks::place_restored(CellTables & tables, const llama_ubatch & ubatch) {
+    if (!tables.prepare_for_tokens()) {
+        return {};
+    }
     Cells cells = Placement(tables).place_in_new_blocks(ubatch.n_tokens);
     std::sort(cells.begin(), cells.end());
     if (!tables.restores_in_position_order()) {

@@ -238,7 +238,8 @@ int64_t IndexedMemory::blocks_for(const Request & request, int32_t tokens) const
         states_[slot].tokens_after_shifting > 0 ? blocks_to_shift(request) : cache_.blocks_to_append(slot, tokens);
     const Pool * pool = slot_cache_.pools().empty() ? nullptr : &slot_cache_.pools()[0]->pool();
     const bool takes_any_cell = is_altered(slot) && pool != nullptr && pool->used_cells() == cache_.length(slot) &&
-                                pool->pinned_blocks() == pool->cached_blocks();
+                                pool->pinned_blocks() == pool->cached_blocks() &&
+                                pool->usable_blocks() == pool->blocks();
     return takes_any_cell ? std::min(blocks, available_blocks()) : blocks;
 }
 
@@ -250,6 +251,7 @@ Start IndexedMemory::find_start(const Request & request) const {
     Start start;
     if (!state.swapped.empty()) {
         start.blocks = blocks_of(std::max(request.length(), status.kv_tokens));
+        start.restores = true;
     } else if (state.tokens_after_shifting > 0) {
         start.blocks = blocks_for(request, 0);
     } else {

@@ -26,6 +26,7 @@ public:
     void save() override;
     void add_stats(ServerStats & stats) const override;
 
+    Coordinator * cache() override { return &cache_; }
     int64_t available_blocks() const override { return std::min<int64_t>(cache_.available_blocks(), blocks()); }
     int64_t blocks_for(const Request & request, int32_t tokens) const override;
     Start find_start(const Request & request) const override;

@@ -1,7 +1,9 @@
 #include "cpp/server/memory/stock_memory.h"
 
 #include "cpp/common/error.h"
+#include "cpp/llama/memory/cell_tables.h"
 #include "cpp/llama/memory/resume.h"
+#include "cpp/llama/paged_context.h"
 
 #include <llama-impl.h>
 #include <llama.h>
@@ -18,6 +20,12 @@ StockMemory::StockMemory(Slots & slots, const ServerSetup & setup, int32_t block
     }
     LLAMA_LOG_WARN("ggml-paged: prompts are reused as in stock, and not through the prefix index, because %s\n",
                    reason);
+    // This class counts blocks by itself, and so would not see a pool shrink.
+    for (const llama_context * context : slots.contexts()) {
+        if (const PagedContext * paged = PagedContext::of(*context); paged != nullptr && paged->tables()) {
+            paged->pools()[0]->commit_whole_pool();
+        }
+    }
 }
 
 void StockMemory::set_count(int32_t slot, Count count) {

@@ -67,6 +67,7 @@ class Engine:
         for three for each of `max_sequences`, within an eighth of the available memory.
     target_tbt: a target for the time between tokens, in seconds, which limits the prefill in a step while requests
         decode; 0 sets none. By default a target is derived from the steps' times, and holds only for streams.
+    on_demand: takes a CUDA GPU's memory for the pool as it is needed. Requests wait while another program has it.
     """
 
     def __init__(
@@ -91,6 +92,7 @@ class Engine:
         swap_always: bool = False,
         snapshot_bytes: int | None = None,
         target_tbt: float | None = None,
+        on_demand: bool = False,
     ) -> None:
         params = Struct(
             "engine_params",
@@ -113,6 +115,7 @@ class Engine:
             swap_always=bool(swap_always),
             snapshot_bytes=snapshot_bytes,
             target_tbt=target_tbt,
+            on_demand=bool(on_demand),
         )
         lib.ggml_paged_engine_set_quiet(os.environ.get("GGML_PAGED_VERBOSE", "0") in ("", "0"))
         self._driver = Driver(params)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from .._errors import InvalidArgumentError
 from .._progress import progress
-from .._samples import PROMPT_LENGTHS, TOLERANCE_FLOOR, passages, require_room_to_preempt
+from .._samples import PROMPT_LENGTHS, TOLERANCE_FLOOR, has_no_kernel, passages, require_room_to_preempt
 from .engine import Engine, OnLogits
 from .stock import StockMode, kv_tokens_for
 
@@ -283,7 +283,7 @@ def _record(run: PagedRun, engine: Engine, comparison: _Comparison, reference: _
 def _failures(run: PagedRun, positions: int, tolerance: float) -> list[str]:
     unexplained = sum(not difference.margin <= tolerance for difference in run.diverged + run.flipped)
     checks = {
-        "the paged op never ran": run.op_runs > 0,
+        "the paged op never ran": run.op_runs > 0 or has_no_kernel(run.description),
         f"only {run.positions} of {positions} positions were compared": run.positions >= positions,
         "no token was reused": run.name not in REUSE_RUNS or run.cached_tokens > 0,
         "nothing was swapped in": "swap" not in run.name or run.swapped_in_bytes > 0,

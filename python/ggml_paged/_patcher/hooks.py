@@ -18,6 +18,7 @@ OPTIONAL_FOLDERS = {
 }
 
 _CONTEXT = function("llama_context::llama_context")
+_NEEDS_NO_MASK = "v_cells[0].paged && !other && ggml_paged::hooks::needs_no_mask(*v_cells[0].paged)"
 
 
 def _rollback_hook(kind: str, memory: str, sequential: str) -> Hook:
@@ -157,6 +158,25 @@ LIBRARY_HOOKS = (
         within=(function("llama_kv_cache::set_input_kq_mask"),),
         only_if="llama_kv_cache::set_input_kq_mask",
     ),
+    Hook(
+        "mask size",
+        "src/llama-kv-cache.cpp",
+        f"    if ({_NEEDS_NO_MASK}) return get_size();",
+        within=(function("llama_kv_cache::get_n_kv"),),
+    ),
+    Hook(
+        "mask rows",
+        "src/llama-kv-cache.cpp",
+        f"    if ({_NEEDS_NO_MASK}) return 0;",
+        within=(function("llama_kv_cache::get_n_kv_rows"),),
+        only_if="llama_kv_cache::get_n_kv_rows",
+    ),
+    Hook(
+        "before save",
+        "src/llama-kv-cache.cpp",
+        "    if (v_cells[0].paged) ggml_paged::hooks::before_save(*v_cells[0].paged);",
+        within=(function("llama_kv_cache::state_write"),),
+    ),
     _rollback_hook("recurrent", "*this", "true"),
     _rollback_hook("hybrid", "*mem_recr", "mem_attn->get_n_stream() > 1"),
     _rollback_hook("hybrid-iswa", "*mem_recr", "mem_attn->get_base()->get_n_stream() > 1"),
@@ -194,9 +214,9 @@ LIBRARY_HOOKS = (
         after=(before(r"return\s+llm\b"),),
     ),
     Hook(
-        "unshifted keys",
+        "before shift",
         "src/llama-kv-cache.cpp",
-        "        const auto unshifted = ggml_paged::hooks::keep_unshifted_keys(*lctx, *this);",
+        "        const auto paged_shift = ggml_paged::hooks::before_shift(*lctx, *this);",
         within=(function("llama_kv_cache::update"),),
         after=(r"\bif\s*\(\s*do_shift\s*\)\s*\{",),
     ),

@@ -15,6 +15,7 @@
 #include <cstdlib>
 #include <deque>
 #include <map>
+#include <utility>
 
 namespace {
 
@@ -70,6 +71,8 @@ public:
 
     ggml_status compute(ggml_cgraph * graph) {
         cudaSetDevice(device_.gpu);
+        emulator::count("graphs");
+        emulator::count("new graphs", std::exchange(latest_graph_, graph->uid) != graph->uid ? 1 : 0);
         for (int i = 0; i < graph->n_nodes; ++i) {
             if (!(is_paged_attention(graph->nodes[i]) ? attend(graph->nodes[i]) : run_on_cpu(*graph, i))) {
                 return GGML_STATUS_FAILED;
@@ -90,6 +93,7 @@ private:
         graph.uid = 0;
         const ggml_tensor & node = *graph.nodes[0];
         if (node.op == GGML_OP_FLASH_ATTN_EXT) {
+            emulator::count("stock attention");
             round_to_f16(*node.src[0]);
         }
         const ggml_status status = ggml_backend_graph_compute(cpu_.get(), &graph);
@@ -132,9 +136,31 @@ private:
     const Device & device_;
     ggml_backend_ptr cpu_{ggml_backend_cpu_init()};
     std::map<const ggml_tensor *, Recording> recordings_;
+    uint64_t latest_graph_ = 0;
     int captures_ = 0;
     int replays_ = 0;
 };
+
+void count_transfer(const ggml_tensor & tensor) {
+    const std::string name = tensor.name;
+    if (name.rfind("cache_k_l", 0) == 0 || name.rfind("cache_v_l", 0) == 0) {
+        emulator::count("transfers of KV through ggml");
+    }
+}
+
+// ggml-cuda's flash attention reads no iq4_nl. With EMULATOR_NO_KV_ROWS set, it takes no lists of cells, as on Vulkan.
+bool lacks_flash_attention(const ggml_tensor * op) {
+    return op->op == GGML_OP_FLASH_ATTN_EXT &&
+           (op->src[1]->type == GGML_TYPE_IQ4_NL || op->src[2]->type == GGML_TYPE_IQ4_NL ||
+            (op->src[5] != nullptr && std::getenv("EMULATOR_NO_KV_ROWS") != nullptr));
+}
+
+// ggml-cuda takes the matmuls of a large batch even if their weights are on the CPU.
+bool offloads(ggml_backend_dev_t, const ggml_tensor * op) {
+    constexpr int64_t min_tokens = 32;
+    return (op->op == GGML_OP_MUL_MAT && op->ne[1] >= min_tokens) ||
+           (op->op == GGML_OP_MUL_MAT_ID && op->ne[2] >= min_tokens);
+}
 
 ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t bytes) {
     ggml_backend_buffer_i calls{};
@@ -144,9 +170,11 @@ ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t bytes) {
         std::memset(buffer->context, value, buffer->size);
     };
     calls.set_tensor = [](ggml_backend_buffer_t, ggml_tensor * to, const void * from, size_t offset, size_t size) {
+        count_transfer(*to);
         std::memcpy(static_cast<char *>(to->data) + offset, from, size);
     };
     calls.get_tensor = [](ggml_backend_buffer_t, const ggml_tensor * from, void * to, size_t offset, size_t size) {
+        count_transfer(*from);
         std::memcpy(to, static_cast<const char *>(from->data) + offset, size);
     };
     void * memory = nullptr;
@@ -184,8 +212,10 @@ ggml_backend_device_i device_calls() {
     calls.supports_op = [](ggml_backend_dev_t, const ggml_tensor * op) {
         return op->op == GGML_OP_CUSTOM
                    ? is_paged_attention(op)
-                   : ggml_backend_dev_supports_op(ggml_backend_reg_dev_get(ggml_backend_cpu_reg(), 0), op);
+                   : !lacks_flash_attention(op) &&
+                         ggml_backend_dev_supports_op(ggml_backend_reg_dev_get(ggml_backend_cpu_reg(), 0), op);
     };
+    calls.offload_op = offloads;
     return calls;
 }
 

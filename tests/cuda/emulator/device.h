@@ -2,6 +2,7 @@
 #pragma once
 
 #include "driver.h"
+#include "virtual_memory.h"
 #include "warp.h"
 #include "wgmma.h"
 
@@ -105,6 +106,12 @@ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     emulator::Mma operands = {c, a, {b0, b1}};
     emulator::run_in_warp(Bf16 ? emulator::mma_bf16 : emulator::mma_f16, &operands);
 }
+
+inline int compiled_architecture() {
+    return emulator::current_device().architecture;
+}
+
+using emulator::driver_function;
 
 inline bool has_wgmma() {
     return emulator::current_device().architecture == 90;

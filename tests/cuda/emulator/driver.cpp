@@ -3,6 +3,7 @@
 #include "block.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <iterator>
@@ -36,9 +37,33 @@ size_t shared_limit(const void * function, size_t bytes) {
     return limit = std::max(limit, bytes);
 }
 
+struct Counts {
+    std::mutex mutex;
+    std::map<std::string, int64_t> totals;
+};
+
+Counts & counts() {
+    static auto * all = new Counts; // This is never freed, because a GPU may be used during exit.
+    return *all;
+}
+
+[[gnu::destructor]] void report_counts() {
+    for (const auto & [event, total] : counts().totals) {
+        std::fprintf(stderr, "emulator: %s: %s\n", event.c_str(), std::to_string(total).c_str());
+    }
+}
+
 } // namespace
 
 namespace emulator {
+
+void count(const std::string & event, int64_t times) {
+    static const bool reports = std::getenv("EMULATOR_REPORT") != nullptr;
+    if (reports) {
+        const std::scoped_lock lock(counts().mutex);
+        counts().totals[event] += times;
+    }
+}
 
 std::string pci_bus_id(int device) {
     return "0000:0" + std::to_string(device + 1) + ":00.0";
@@ -76,6 +101,8 @@ cudaError_t launch(const void * function, const std::function<void()> & kernel, 
         return failure("a launch of " + std::to_string(blocks) + " blocks with " + std::to_string(shared_bytes) +
                        " bytes of shared memory is invalid");
     }
+    count("launches of " + std::to_string(blocks) + " x " + std::to_string(threads) + " threads with " +
+          std::to_string(shared_bytes) + " bytes");
     const auto run = [=] {
         last_error = run_launch(kernel, blocks, threads, shared_bytes);
         return last_error.empty();
@@ -157,6 +184,18 @@ cudaError_t cudaFreeHost(void * memory) {
 cudaError_t cudaMemcpyAsync(void * to, const void * from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
     std::memcpy(to, from, bytes);
     return outside_capture();
+}
+
+cudaError_t cudaMemsetAsync(void * memory, int value, size_t bytes, cudaStream_t) {
+    std::memset(memory, value, bytes);
+    return outside_capture();
+}
+
+cudaError_t cudaMemGetInfo(size_t * free, size_t * total) {
+    const char * mib = std::getenv("EMULATOR_FREE_MIB");
+    *free = mib != nullptr ? std::stoull(mib) << 20 : gpu_bytes;
+    *total = gpu_bytes;
+    return cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
@@ -65,6 +66,9 @@ cudaError_t launch(const void * function, const std::function<void()> & kernel, 
 cudaError_t allow_shared_bytes(const void * function, size_t bytes);
 Gpu current_device();
 
+// With EMULATOR_REPORT set, the totals of these events are printed when the process exits.
+void count(const std::string & event, int64_t times = 1);
+
 } // namespace emulator
 
 cudaError_t cudaGetLastError();
@@ -79,6 +83,8 @@ cudaError_t cudaMallocHost(void ** memory, size_t bytes);
 cudaError_t cudaFree(void * memory);
 cudaError_t cudaFreeHost(void * memory);
 cudaError_t cudaMemcpyAsync(void * to, const void * from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream);
+cudaError_t cudaMemsetAsync(void * memory, int value, size_t bytes, cudaStream_t stream);
+cudaError_t cudaMemGetInfo(size_t * free, size_t * total);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 
 template <typename Kernel>
@@ -90,4 +96,11 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes * attributes, Kernel *) {
 template <typename Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel * kernel, cudaFuncAttribute, int bytes) {
     return emulator::allow_shared_bytes(reinterpret_cast<const void *>(kernel), bytes);
+}
+
+// CUDA keeps 1 KiB of an SM's shared memory for each block. The attention kernels' registers allow two blocks.
+template <typename Kernel>
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int * blocks, Kernel *, int, size_t shared_bytes) {
+    *blocks = (emulator::current_device().shared_bytes + 1024) / (shared_bytes + 1024) > 1 ? 2 : 1;
+    return cudaSuccess;
 }
