@@ -191,6 +191,11 @@ void Context::set_up_swap(const ggml_paged_engine_params & params) {
     tables_->prefixes().set_swap(swap);
 }
 
+bool Context::runs_on_one_gpu() const {
+    const PagedContext * paged = PagedContext::of(*context_);
+    return paged != nullptr && paged->runs_on_one_gpu();
+}
+
 void Context::set_for_context(const Adapter & adapter) {
     llama_adapter_lora * weights = adapter.lora != nullptr ? adapter.lora->weights.get() : nullptr;
     float scale = adapter.scale;

@@ -22,6 +22,8 @@ public:
     }
     int32_t sequence_tokens() const { return static_cast<int32_t>(llama_n_ctx_seq(context_.get())); }
 
+    bool runs_on_one_gpu() const;
+
     // Gives the sequence an adapter of its own. Returns false if the adapter can only be set for a whole batch.
     bool try_set_adapter(int32_t sequence, const Adapter & adapter);
 

@@ -58,7 +58,11 @@ std::array<LengthLimit, 3> length_limits(const Model & model, const Context & co
 
 Engine::Engine(const ggml_paged_engine_params & params)
     : model_(params.model_path, params.gpu_layers), context_(model_, params),
-      scheduler_(context_.tables(), scheduler_params(params, context_)), paces_all_(params.target_tbt > 0) {}
+      scheduler_(context_.tables(), scheduler_params(params, context_)), paces_all_(params.target_tbt > 0) {
+    if (context_.runs_on_one_gpu()) {
+        scheduler_.budget().use_micro_batches(context_.batch_tokens());
+    }
+}
 
 ggml_paged_engine_info Engine::info() const {
     ggml_paged_engine_info info{};

@@ -1,5 +1,6 @@
 #include "cpp/llama/paged_context.h"
 
+#include "cpp/attention/kernel_names.h"
 #include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/gpu/on_demand_memory.h"
 #include "cpp/llama/memory/cell_tables.h"
@@ -107,6 +108,11 @@ void PagedContext::record_stock(int index, const std::string & reason) {
 
 bool PagedContext::only_reserves(const llm_graph_context & graph) const {
     return graph.res == context_.get_gf_res_reserve();
+}
+
+bool PagedContext::runs_on_one_gpu() const {
+    const auto has_cuda_kernel = [](const auto & entry) { return is_cuda_kernel(entry.second.detail); };
+    return gpus_.size() == 1 && std::all_of(layers_.begin(), layers_.end(), has_cuda_kernel);
 }
 
 bool PagedContext::offloads_a_cpu_layer() const {

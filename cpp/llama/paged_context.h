@@ -103,6 +103,9 @@ public:
     // True if any graph so far has left a layer to stock attention, or a later graph may.
     bool may_use_stock_attention() const;
 
+    // True if every attention layer runs the op, on the same GPU.
+    bool runs_on_one_gpu() const;
+
     // True if a layer whose weights are on the CPU leaves large batches to stock on a GPU.
     bool offloads_a_cpu_layer() const;
 

@@ -33,6 +33,8 @@ public:
     // `kv` must outlive the planner. Throws if `params` is invalid.
     Planner(KvManager & kv, int32_t blocks, int32_t block_size, const ggml_paged_scheduler_params & params);
 
+    TokenBudget & budget() { return budget_; }
+
     // Returns Rank::arrival for a request that arrives now.
     int64_t arrival(int32_t priority) const { return steps_ - int64_t{priority} * ageing_steps_; }
 

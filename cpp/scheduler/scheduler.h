@@ -28,6 +28,8 @@ public:
     Scheduler & operator=(const Scheduler &) = delete;
     ~Scheduler();
 
+    TokenBudget & budget() { return planner_.budget(); }
+
     int64_t submit(const ggml_paged_request & given, Extras extras = {true, INT32_MAX});
     void abort(int64_t id);
     void set_draft(int64_t id, const int32_t * tokens, int32_t count);

@@ -1,5 +1,6 @@
 #include "cpp/scheduler/token_budget.h"
 
+#include "cpp/common/arithmetic.h"
 #include "cpp/common/error.h"
 
 #include <algorithm>
@@ -39,6 +40,9 @@ TokenBudget::TokenBudget(int32_t batch_tokens, double target_tbt)
 int32_t TokenBudget::beside(int32_t decode_tokens) const {
     if (target_tbt_ == 0 || decode_tokens == 0) {
         return batch_tokens_;
+    }
+    if (micro_batch_tokens_ > 0 && target_tbt_ == GGML_PAGED_TARGET_TBT_AUTO) {
+        return std::min(round_up(decode_tokens + min_chunk_tokens, micro_batch_tokens_), batch_tokens_);
     }
     if (valid_steps_ == 0) {
         return decode_tokens;

@@ -18,12 +18,17 @@ public:
 
     void record_step(int32_t decode_tokens, int32_t prefill_tokens, double seconds);
 
+    // Makes the automatic target one whole micro-batch, however long it takes. That suits a GPU, which computes it in
+    // tens of milliseconds, and where smaller steps would cost more graphs than stock builds.
+    void use_micro_batches(int32_t tokens) { micro_batch_tokens_ = tokens; }
+
 private:
     void record_decode(int32_t tokens, double seconds);
     double prefill_allowance() const;
     double prefill_token_seconds() const { return prefill_seconds_ / prefill_tokens_; }
 
     int32_t batch_tokens_;
+    int32_t micro_batch_tokens_ = 0;
     double target_tbt_;
 
     // This is the time of the latest step that had no prefill. It is valid for a limited number of further steps.

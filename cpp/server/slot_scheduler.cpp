@@ -53,6 +53,9 @@ SlotScheduler::SlotScheduler(Slots & slots, const ServerSetup & setup)
     const int32_t target_ms = setup.options.target_tbt_ms;
     params.target_tbt = target_ms < 0 ? double{GGML_PAGED_TARGET_TBT_AUTO} : target_ms / 1000.0;
     planner_ = std::make_unique<Planner>(*memory_, memory_->blocks(), memory_->block_size(), params);
+    if (const PagedContext * paged = PagedContext::of(context_); paged != nullptr && paged->runs_on_one_gpu()) {
+        planner_->budget().use_micro_batches(static_cast<int32_t>(llama_n_ubatch(&context_)));
+    }
 }
 
 SlotScheduler::~SlotScheduler() = default;

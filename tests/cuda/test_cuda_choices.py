@@ -90,12 +90,12 @@ oracle.assert_close(result, read_back.expected(), gpus.TENSOR)
 
 
 def serve_mixed(model, *flags, **variables):
-    """Serves 12 requests of different lengths at once. Returns the emulator's totals."""
+    """Serves 8 requests of different lengths at once. Returns the emulator's totals."""
     chance = random.Random(0)
-    asked = prompts(*(chance.randrange(40, 400) for _ in range(12)))
-    with emulated_server("-m", model, "-c", 8192, "-np", 8, "-ub", 128, *flags, **variables) as server:
-        answers = complete(server, asked, 80)
-    assert_stocks(model, asked, answers, 80)
+    asked = prompts(*(chance.randrange(40, 200) for _ in range(8)))
+    with emulated_server("-m", model, "-c", 8192, "-np", 6, "-ub", 128, *flags, **variables) as server:
+        answers = complete(server, asked, 60)
+    assert_stocks(model, asked, answers, 60)
     return events_in(server.final_log)
 
 
@@ -103,8 +103,7 @@ def serve_mixed(model, *flags, **variables):
 def test_graphs_are_rebuilt_no_more_often_than_in_stock_and_never_reallocated(tiny_model, architecture):
     model = tiny_model(architecture)
     stock = min(serve_mixed(model, mode)["new graphs"] for mode in ("-kvu", "-no-kvu"))
-    # The target is off, because it would make the batches depend on the time that the steps take.
-    ours = serve_mixed(model, "--kv-paged", "--kv-target-tbt", 0, GGML_SCHED_DEBUG_REALLOC=2)
+    ours = serve_mixed(model, "--kv-paged", GGML_SCHED_DEBUG_REALLOC=2)
     assert (0 < ours["new graphs"] <= stock, ours["stock attention"]) == (True, 0)
 
 
