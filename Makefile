@@ -75,7 +75,8 @@ wheel: install
 EMULATOR ?= $(TWIN)
 cuda-check: $(if $(EMULATOR),install $(VENV)/.dev)
 	PYTHONPATH="tools:$$PYTHONPATH" $(if $(EMULATOR),$(VENV)/bin/python,PATH="$(OWN_PATH)" $(PYTHON)) -m cuda_check $(STAGES) $(if $(EMULATOR),--emulator) \
-	    --llama-cpp="$(abspath $(LLAMA_CPP_DIR))" --cmake-args="$(CMAKE_ARGS)" $(CHECK_ARGS)
+	    --llama-cpp="$(abspath $(LLAMA_CPP_DIR))" --cmake-args="$(CMAKE_ARGS)" \
+	    $(if $(MINUTES),--minutes=$(MINUTES)) $(if $(COPY_TO),--copy-to="$(COPY_TO)") $(CHECK_ARGS)
 
 # What cuda-check needs on a machine with no network, whose Python is KIT_PYTHON.
 KIT_PYTHON ?= 3.12

@@ -61,6 +61,10 @@ public:
     // Gives an empty `child` the first `length` tokens of `parent`. The fork may take one free or cached block.
     virtual void fork(int32_t parent, int32_t child, int32_t length) = 0;
 
+    // The user of the tables sets this if attention reads every cell up to the last in use. Cached blocks are then
+    // swapped out early, where they would push new tokens far into the pool.
+    bool stays_compact = false;
+
     // The user of the tables may add to this total the time that it spends choosing cells and planning attention.
     mutable double planning_seconds = 0;
 

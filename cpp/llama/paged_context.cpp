@@ -110,6 +110,10 @@ bool PagedContext::only_reserves(const llm_graph_context & graph) const {
     return graph.res == context_.get_gf_res_reserve();
 }
 
+bool PagedContext::reads_all_cells() const {
+    return std::any_of(layers_.begin(), layers_.end(), [](const auto & entry) { return entry.second.reads_all_cells; });
+}
+
 bool PagedContext::runs_on_one_gpu() const {
     const auto has_cuda_kernel = [](const auto & entry) { return is_cuda_kernel(entry.second.detail); };
     return gpus_.size() == 1 && std::all_of(layers_.begin(), layers_.end(), has_cuda_kernel);
@@ -151,13 +155,11 @@ std::string PagedContext::describe() const {
     std::map<std::string, std::vector<int>> by_kernel;
     std::map<std::string, std::vector<int>> by_reason;
     std::map<int32_t, std::vector<int>> by_offload;
-    bool reads_all_sequences = false;
     for (const auto & [index, layer] : layers_) {
         (layer.paged ? by_kernel : by_reason)[layer.detail].push_back(index);
-        if (const int32_t tokens = layer.min_offloaded_tokens.value_or(INT32_MAX); layer.paged && tokens < INT32_MAX) {
-            by_offload[tokens].push_back(index);
+        if (layer.paged && layer.is_offloaded()) {
+            by_offload[layer.min_offloaded_tokens.value_or(0)].push_back(index);
         }
-        reads_all_sequences |= layer.reads_all_sequences;
     }
     for (const auto & [kernel, layers] : by_kernel) {
         text << ", " << kernel << " kernel" << (by_kernel.size() > 1 ? " in " + list_of(layers) : "");
@@ -168,7 +170,7 @@ std::string PagedContext::describe() const {
     for (const auto & [tokens, layers] : by_offload) {
         text << "; from " << tokens << " tokens a batch, stock attention on the GPU in " << list_of(layers);
     }
-    if (reads_all_sequences) {
+    if (reads_all_cells() && context_.n_seq_max() > 1) {
         text << "; stock attention on this GPU reads every sequence's cells, so several long sequences at once may be "
                 "faster without paging and with --no-kv-unified";
     }

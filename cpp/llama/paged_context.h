@@ -92,8 +92,8 @@ public:
 
         bool is_offloaded() const { return min_offloaded_tokens.value_or(INT32_MAX) < INT32_MAX; }
 
-        // Stock attention on a GPU reads the cells of sequences that the batch lacks, or that are not the query's.
-        bool reads_all_sequences = false;
+        // The layer has stock attention on a GPU, of a kind that reads every cell up to the last in use.
+        bool reads_all_cells = false;
     };
 
     Layer & layer(int index) { return layers_[index]; }
@@ -102,6 +102,9 @@ public:
 
     // True if any graph so far has left a layer to stock attention, or a later graph may.
     bool may_use_stock_attention() const;
+
+    // True if any layer has Layer::reads_all_cells.
+    bool reads_all_cells() const;
 
     // True if every attention layer runs the op, on the same GPU.
     bool runs_on_one_gpu() const;

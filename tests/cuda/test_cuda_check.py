@@ -6,6 +6,8 @@ import sys
 import gpus
 from support import ROOT, run
 
+MEASURED = ("equivalence", "attention", "batch", "on-demand", "long", "shared", "offload")
+
 pytestmark = gpus.emulator_only
 
 
@@ -15,12 +17,12 @@ def check(folder, *arguments, env=None):
 
 
 def test_stages_that_run_apart_make_one_report(tmp_path):
-    for stages in (["attention", "equivalence"], ["batch", "long", "shared"]):
+    for stages in (["attention", "equivalence"], ["batch", "on-demand", "long", "shared", "offload"]):
         done = check(tmp_path, "--emulator", *stages)
         assert done.returncode == 0, done.stdout[-3000:]
     report = (tmp_path / "rehearsal" / "report.md").read_text()
     assert "No GPU ran" in report
-    assert re.findall(r"\| ([\w-]+) \| passed", report) == ["attention", "equivalence", "batch", "long", "shared"]
+    assert re.findall(r"\| ([\w-]+) \| passed", report) == list(MEASURED)
     assert "| kernels | not run |" in report
     assert "| shared | f16 | cuda-tensor |" in report
     assert "A shared prefix, in times unshared" in report
@@ -36,3 +38,17 @@ def test_a_stage_that_fails_says_so_and_the_next_still_runs(tmp_path):
 def test_a_stage_before_the_build_names_what_is_missing(tmp_path):
     assert check(tmp_path, "kernels").returncode == 1
     assert "Has the stage `build` run" in (tmp_path / "check" / "report.md").read_text()
+
+
+def test_a_run_stops_at_its_deadline_with_its_report_saved_and_the_next_goes_on_from_there(tmp_path):
+    options = ["--emulator", "--minutes", 0.01, "--copy-to", tmp_path / "saved"]
+    first, second = check(tmp_path, *options), check(tmp_path, *options)
+    assert (first.returncode, second.returncode) == (3, 3)
+    assert [re.findall(r"^== (.*)", done.stdout, re.MULTILINE) for done in (first, second)] == [
+        ["build", "kernels"],
+        ["kernels"],
+    ]
+    statuses = re.findall(
+        r"^\| (\w+) \| (passed|out of time) ", (tmp_path / "saved/report.md").read_text(), re.MULTILINE
+    )
+    assert statuses == [("build", "passed"), ("kernels", "out of time")]

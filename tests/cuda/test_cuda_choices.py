@@ -1,6 +1,7 @@
 """Tests that the flag makes a GPU do no more work than stock would. The emulator counts the work."""
 
 import random
+import re
 
 import pytest
 
@@ -71,6 +72,15 @@ def test_the_log_says_if_stock_attention_reads_every_sequences_cells(tiny_model,
     assert ("reads every sequence's cells" in log) == warns
 
 
+def test_cached_prefixes_do_not_spread_such_attention_over_the_pool_and_still_hit(tiny_model):
+    asked = prompts(*[300] * 20)
+    flags = ["-m", tiny_model(), "--kv-paged", "-c", 16384, "-np", 1]
+    with emulated_server(*flags, devices=str(OLD), EMULATOR_NO_KV_ROWS=1) as server:
+        first, again = ([complete(server, prompt, 2) for prompt in asked] for _ in range(2))
+    assert [(a["tokens"], a["timings"]["cache_n"]) for a in again] == [(a["tokens"], 288) for a in first]
+    assert 2048 < max(map(int, re.findall(r"stock attention over (\d+) cells", server.final_log))) <= 2816
+
+
 @pytest.mark.parametrize("kv_type", [("f16", "f16"), ("q8_0", "f16"), ("q4_0", "q8_0")], ids="/".join)
 @pytest.mark.parametrize(
     ("device", "dim", "blocks"), [(SMALL, 64, 6), (SMALL, 128, 6), (SMALL, 256, 3), (SINGLE, 128, 2)], ids=str
@@ -124,7 +134,7 @@ with ggml_paged.Engine({str(tiny_model())!r}, 512, 8, threads=1, swap_bytes=1 <<
     assert 4 <= sum(launches_in(done.stderr, COPY_THREADS).values()) <= 12
 
 
-def test_a_sequence_that_is_saved_right_after_its_shift_has_its_copied_cells(tiny_model):
+def test_sequences_that_share_a_prompt_and_shift_get_the_tokens_of_a_run_alone(tiny_model):
     with emulated_server("-m", tiny_model("qwen3"), "--kv-paged", "-c", 256, "-np", 2, "--context-shift") as server:
         (stem,) = prompts(100)
         alone = [complete(server, [*stem, last], 200, cache_prompt=False)["tokens"] for last in (1, 2)]

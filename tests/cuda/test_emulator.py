@@ -20,6 +20,9 @@ SITES = {
 }
 
 HOPPER = {"EMULATOR_HOPPER": "1"}
+EACH_PATH = (
+    "cuda and (differ_in_width or each_option or unwritten or padded or slice or many and 128 or pool and block)"
+)
 ATTENTION_TESTS = ROOT / "tests" / "attention" / "test_attention.py"
 
 
@@ -61,13 +64,18 @@ def sanitized():
     return {"EMULATOR_LIBRARY": str(library), "LD_PRELOAD": " ".join(needed), "ASAN_OPTIONS": options}
 
 
-def test_the_kernels_pass_the_attention_tests_under_the_address_sanitizer(sanitized):
+@pytest.mark.parametrize(
+    ("chosen", "count"), [(EACH_PATH, 30), pytest.param("cuda", 300, marks=pytest.mark.slow)], ids=["each path", "all"]
+)
+def test_the_kernels_pass_the_attention_tests_under_the_address_sanitizer(sanitized, chosen, count):
     files = [ATTENTION_TESTS, *(ROOT / "tests" / "cuda" / f"test_cuda_{name}.py" for name in ("attention", "pool"))]
-    done = run(sys.executable, "-m", "pytest", "-q", "--capture=sys", "-k", "cuda", *files, env=sanitized)
-    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 300
+    done = run(sys.executable, "-m", "pytest", "-q", "--capture=sys", "-k", chosen, *files, env=sanitized)
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > count
 
 
-def test_the_tensor_kernel_passes_the_attention_tests_with_wgmma(sanitized):
+@pytest.mark.parametrize("is_sanitized", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_tensor_kernel_passes_the_attention_tests_with_wgmma(is_sanitized, request):
+    sanitized = request.getfixturevalue("sanitized") if is_sanitized else {}
     tests = ["-k", gpus.TENSOR, ATTENTION_TESTS]
     done = run(sys.executable, "-m", "pytest", "-q", "--capture=sys", *tests, env=sanitized | HOPPER)
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 100

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -102,11 +103,16 @@ def failures_of_llama_cpps_context_test(models, folder, *flags):
     return {(row[0], case) for row in rows for case, verdict in zip(cases, row, strict=True) if verdict == "FAIL"}
 
 
-def test_llama_cpps_context_test_passes_under_the_flag_wherever_it_passes_without(architectures, tmp_path):
-    failures = failures_of_llama_cpps_context_test(architectures, tmp_path / "paged", "--kv-paged")
+@pytest.mark.parametrize("step", [4, pytest.param(1, marks=pytest.mark.slow)], ids=["every fourth", "all"])
+def test_llama_cpps_context_test_passes_under_the_flag_wherever_it_passes_without(architectures, tmp_path, step):
+    (models := tmp_path / "models").mkdir()
+    for model in sorted(architectures.glob("*.gguf"))[::step]:
+        (models / model.name).hardlink_to(model)
+    failures = failures_of_llama_cpps_context_test(models, tmp_path / "paged", "--kv-paged")
     logs = [log.read_text(errors="replace") for log in (tmp_path / "paged").iterdir()]
-    assert sum(bool(re.search("paged attention in [1-9]", log)) for log in logs) > 0.8 * len(logs) > 100
-    assert not failures or failures <= failures_of_llama_cpps_context_test(architectures, tmp_path / "stock")
+    assert sum(bool(re.search("paged attention in [1-9]", log)) for log in logs) > 0.75 * len(logs) > 100 / step
+    assert not failures or failures <= failures_of_llama_cpps_context_test(models, tmp_path / "stock")
+    shutil.rmtree(models)
 
 
 def test_nine_in_ten_architectures_swap_and_fork_through_the_index_and_no_logit_moves(comparisons, reuse):

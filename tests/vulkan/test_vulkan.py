@@ -15,6 +15,7 @@ ON_VULKAN = {
     "LD_PRELOAD": str(WORK / "libpreload-vulkan.so"),
     "VK_DRIVER_FILES": os.environ.get("VK_DRIVER_FILES") or str(next(WORK.glob("sdk/share/vulkan/icd.d/lvp*.json"))),
     "GGML_VK_VISIBLE_DEVICES": "0",
+    "GGML_VK_DISABLE_COOPMAT": "1",  # With lavapipe's cooperative matrices, stock too gives NaN.
 }
 
 each_kind = pytest.mark.parametrize("architecture", ["llama", "gemma3", "qwen35"])

@@ -4,6 +4,7 @@ This process needs only the standard library. Anything else runs in the environm
 """
 
 import argparse
+import math
 import shlex
 import sys
 import time
@@ -11,10 +12,12 @@ from pathlib import Path
 
 from .report import Outcome, Report
 from .stages import STAGES
-from .workspace import ROOT, StageError, Workspace
+from .workspace import ROOT, OutOfTimeError, StageError, Workspace
+
+OUT_OF_TIME = "out of time"
 
 
-def main() -> int:
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make cuda-check", description=__doc__)
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=" ".join(STAGES))
     parser.add_argument("--emulator", action="store_true", help="rehearse on the CUDA emulator, with tiny inputs")
@@ -24,22 +27,42 @@ def main() -> int:
         "--llama-cpp", default="", help="a source tree; default: the tree in cuda-kit, or else download llama.cpp"
     )
     parser.add_argument("--cmake-args", type=shlex.split, default=[])
+    parser.add_argument("--minutes", type=float, help="stop after this long; the next run with it goes on from there")
+    parser.add_argument("--copy-to", type=Path, help="a folder that gets a copy of the report after each stage")
     args = parser.parse_args()
     if unknown := [name for name in args.stages if name not in STAGES]:
         parser.error(f"there is no stage {unknown[0]}: the stages are {' '.join(STAGES)}")
+    if args.minutes is not None and not 0 < args.minutes <= 10_000:
+        parser.error(f"--minutes is {args.minutes} but must be above 0, and at most 10,000")
+    return args
 
-    space = Workspace(args.build_dir.resolve(), args.emulator, args.llama_cpp, args.cmake_args)
-    report = Report(space.results, list(STAGES), args.emulator)
+
+def _is_settled(name: str, report: Report) -> bool:
+    """A build is tried until it passes, because the later stages need it."""
+    status = report.status_of(name)
+    return status == "passed" or (status == "FAILED" and not name.startswith("build"))
+
+
+def main() -> int:
+    args = _arguments()
+    deadline = time.monotonic() + 60 * (args.minutes or math.inf)
+    space = Workspace(args.build_dir.resolve(), args.emulator, args.llama_cpp, args.cmake_args, deadline)
+    report = Report(space.results, list(STAGES), args.emulator, args.copy_to)
     failed = []
-    for name in args.stages or STAGES:
+    for name in args.stages or [name for name in STAGES if not (args.minutes and _is_settled(name, report))]:
         print(f"== {name}", flush=True)
         start = time.monotonic()
         try:
             status, text = "passed", STAGES[name](space)
+        except OutOfTimeError as error:
+            status, text = OUT_OF_TIME, str(error)
         except StageError as error:
             status, text = "FAILED", str(error)
             failed.append(name)
         report.add(name, Outcome(status, time.monotonic() - start, text))
+        if status == OUT_OF_TIME:
+            print(f"Out of time in {name}: run the same command again. The report is {report.path}")
+            return 1 if failed else 3
         if status != "passed" and name.startswith("build"):
             break
     print(f"{'Failed: ' + ' '.join(failed) if failed else 'Passed'}. The report is {report.path}")

@@ -6,11 +6,16 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from collections.abc import Iterable
+from pathlib import Path
 
 from .workspace import KIT, ROOT
 
 ARCHIVE = KIT / "llama.cpp.tar.xz"
 WHEELS = KIT / "wheels"
+
+# The kit and the checkout together must fit this.
+MAX_MIB = 64
 
 
 def requirements() -> list[str]:
@@ -19,6 +24,10 @@ def requirements() -> list[str]:
         (ROOT / "pyproject.toml").read_text(encoding="utf-8").partition("\ndependencies = [")[2].partition("\n]")[0]
     )
     return [*re.findall(r'"([^"]+)"', listed), "pytest>=8", "scikit-build-core>=0.11"]
+
+
+def _mib(paths: Iterable[Path]) -> float:
+    return sum(path.stat().st_size for path in paths if path.is_file()) / 2**20
 
 
 def main(python_version: str, machine: str = platform.machine()) -> None:
@@ -30,8 +39,11 @@ def main(python_version: str, machine: str = platform.machine()) -> None:
     platforms = [f"--platform=manylinux{tag}_{machine}" for tag in ("_2_28", "_2_27", "_2_17", "2014")]
     wanted = ["--only-binary=:all:", f"--python-version={python_version}", *platforms, *requirements()]
     subprocess.run([sys.executable, "-m", "pip", "download", "--quiet", f"--dest={WHEELS}", *wanted], check=True)
-    size = sum(path.stat().st_size for path in KIT.rglob("*") if path.is_file())
-    print(f"{KIT.name}/ holds {size / 1e6:.0f} MB. Copy it with the checkout.")
+    tracked = subprocess.run(["git", "ls-files", "-z"], cwd=ROOT, capture_output=True, text=True, check=False).stdout
+    kit, checkout = _mib(KIT.rglob("*")), _mib(ROOT / name for name in tracked.split("\0"))
+    print(f"{KIT.name}/ holds {kit:.0f} MiB. Copy it with the checkout, which holds {checkout:.0f} MiB.")
+    if kit + checkout > MAX_MIB:
+        sys.exit(f"That is more than {MAX_MIB} MiB: remove from {WHEELS.name}/ what the other machine has already.")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from ggml_paged._bench.decode import DecodeRow, time_decode
 from ggml_paged._engine.verify import REUSE_RUNS, verify
 
 from .attention import attention
+from .on_demand import on_demand
 from .report import table
 from .weights import LLAMA_3_8B, Shape, write_model
 
@@ -19,13 +20,21 @@ DECODE_ROWS = {
     "batch": DecodeRow(128, 64, (1, 4, 16, 64, 256)),
     "long": DecodeRow(16384, 64, (1,)),
     "shared": DecodeRow(2048, 64, (32,), ("-pps",)),
+    "offload": DecodeRow(2048, 32, (1,), ("-nkvo",)),
 }
 
 
+def _f16_shape(emulator: bool) -> Shape:
+    return TINY if emulator else dataclasses.replace(LLAMA_3_8B, layers=4)
+
+
+def _f16_model(folder: Path, emulator: bool) -> Path:
+    """Quantised weights would amplify rounding until a bug could hide in it."""
+    return write_model(folder / "f16.gguf", _f16_shape(emulator), "F16")
+
+
 def equivalence(folder: Path, emulator: bool) -> str:
-    """Runs `verify` on F16 weights, because quantised weights amplify rounding until a bug could hide in it."""
-    shape = TINY if emulator else dataclasses.replace(LLAMA_3_8B, layers=4)
-    model = write_model(folder / "f16.gguf", shape, "F16")
+    shape, model = _f16_shape(emulator), _f16_model(folder, emulator)
     lines, failures = [], []
     for offload, gpu_layers in {"all layers": -1, "half of them": shape.layers // 2 + 1}.items():
         report = verify(model, 4 if emulator else 16, 20 if emulator else 32, gpu_layers=gpu_layers)
@@ -47,8 +56,8 @@ def decode(name: str, folder: Path, emulator: bool) -> str:
         row = dataclasses.replace(row, prompt=80, new=2, sequences=tuple({min(count, 3) for count in row.sequences}))
     model = write_model(folder / "q8_0.gguf", TINY if emulator else LLAMA_3_8B, "Q8_0")
     results = time_decode(name, row, model, 1 if emulator else 3)
-    if "cuda-" not in results[0]["description"]:
-        raise Error(f"no layer ran a CUDA kernel: {results[0]['description']}")
+    if ("stock attention on the GPU" if name == "offload" else "cuda-") not in results[0]["description"]:
+        raise Error(f"no layer ran a CUDA kernel as it should: {results[0]['description']}")
     cells = ["{sequences}", "{phase}", "{best_mode}", "{stock:.0f}", "{paged:.0f}"]
     cells.append("{ratio:.2f} ({lowest_ratio:.2f} to {highest_ratio:.2f})")
     header = ["Sequences", "Phase", "Best stock mode", "Stock tokens/s", "Paged tokens/s", "Times stock"]
@@ -64,7 +73,7 @@ def decode(name: str, folder: Path, emulator: bool) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage", choices=["attention", "equivalence", *DECODE_ROWS])
+    parser.add_argument("stage", choices=["attention", "equivalence", "on-demand", *DECODE_ROWS])
     parser.add_argument("file", type=Path)
     parser.add_argument("--emulator", action="store_true")
     args = parser.parse_args()
@@ -73,6 +82,8 @@ def main() -> None:
             text = attention(args.emulator)
         elif args.stage == "equivalence":
             text = equivalence(args.file.parent, args.emulator)
+        elif args.stage == "on-demand":
+            text = on_demand(_f16_model(args.file.parent, args.emulator), args.emulator)
         else:
             text = decode(args.stage, args.file.parent, args.emulator)
     except Error as error:

@@ -1,4 +1,4 @@
-"""The stages, in order. Each returns its part of the report, or raises StageError."""
+"""The stages, the most telling first. Each returns its part of the report, or raises StageError."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +12,8 @@ KERNEL_TESTS = [
     "tests/cuda/test_cuda_attention.py",
     "tests/cuda/test_cuda_pool.py",
 ]
+
+MEASURED = ("equivalence", "attention", "batch", "on-demand", "long", "shared", "offload")
 
 # These tests are few enough for racecheck, which is a hundred times slower, and still reach every path of every kernel.
 SANITIZED_TESTS = "cuda and (differ_in_width or each_option or unwritten or padded or random_tree or pool and block)"
@@ -54,9 +56,9 @@ def _measure(stage: str, space: Workspace) -> str:
 STAGES: dict[str, Callable[[Workspace], str]] = {
     "build": build_kernels,
     "kernels": _kernels,
-    "memcheck": partial(_sanitizer, "memcheck"),
-    "racecheck": partial(_sanitizer, "racecheck"),
     "build-llama": build_llama,
     "graphs": _graphs,
-    **{name: partial(_measure, name) for name in ("attention", "equivalence", "batch", "long", "shared")},
+    **{name: partial(_measure, name) for name in MEASURED},
+    "memcheck": partial(_sanitizer, "memcheck"),
+    "racecheck": partial(_sanitizer, "racecheck"),
 }

@@ -1,8 +1,12 @@
 """Where the check builds, and how it runs programs there."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
+import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,12 +20,23 @@ class StageError(Exception):
     """A stage failed. The message is Markdown."""
 
 
+class OutOfTimeError(StageError):
+    """A stage was stopped at the deadline."""
+
+
+def _end_group(process: "subprocess.Popen[str]") -> None:
+    """Ninja answers SIGTERM by ending its compilers, and by keeping what they have finished."""
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGTERM)
+
+
 @dataclass(frozen=True)
 class Workspace:
     build: Path
     emulator: bool  # A rehearsal on the emulator uses the ordinary build and Python environment.
     llama_cpp: str
     cmake_args: list[str]
+    deadline: float  # by time.monotonic
 
     @property
     def results(self) -> Path:
@@ -43,13 +58,30 @@ class Workspace:
         lines = []
         try:
             with subprocess.Popen(
-                words, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+                words,
+                cwd=ROOT,
+                env=environment,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+                start_new_session=True,
             ) as process:
-                for line in process.stdout or ():
-                    print(line, end="", flush=True)
-                    lines.append(line)
+                timer = threading.Timer(
+                    min(self.deadline - time.monotonic(), threading.TIMEOUT_MAX), _end_group, [process]
+                )
+                timer.start()
+                try:
+                    for line in process.stdout or ():
+                        print(line, end="", flush=True)
+                        lines.append(line)
+                    process.wait()
+                finally:
+                    timer.cancel()
+                    if process.poll() is None:  # Ctrl-C does not reach a process in a session of its own.
+                        _end_group(process)
         except FileNotFoundError:
             raise StageError(f"`{words[0]}` is missing. Has the stage `build` run, and is CUDA on the PATH?") from None
         if process.returncode != 0:
-            raise StageError(verbatim(f"{' '.join(words)}\n{''.join(lines[-40:])}exit status {process.returncode}"))
+            error = OutOfTimeError if time.monotonic() >= self.deadline else StageError
+            raise error(verbatim(f"{' '.join(words)}\n{''.join(lines[-40:])}exit status {process.returncode}"))
         return "".join(lines)

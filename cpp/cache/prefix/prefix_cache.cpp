@@ -273,8 +273,31 @@ void PrefixCache::announce_evictions(int64_t free_blocks) noexcept {
     });
 }
 
+// Frees that many blocks near the start of the pool: within twice what is in use, and room for a few cached prompts.
+void PrefixCache::free_low_blocks(int64_t blocks) noexcept {
+    constexpr int32_t spare_cells = 2048;
+    const Pool & pool = tables_.pool();
+    const int64_t end = 2 * (pool.used_blocks() + blocks) + spare_cells / pool.block_size();
+    if (end >= pool.usable_blocks()) {
+        return;
+    }
+    for (int32_t block = 0; block < end && blocks > 0; ++block) {
+        blocks -= pool.fill(block) == 0 && !pool.is_pinned(block) ? 1 : 0;
+    }
+    for (int32_t block = pool.oldest_cached(), next = 0; blocks > 0 && block != pool.blocks(); block = next) {
+        next = pool.next_cached(block);
+        if (block < end) {
+            evict(*by_block_[block]);
+            --blocks;
+        }
+    }
+}
+
 void PrefixCache::evict_until_free(int64_t blocks) noexcept {
     const Pool & pool = tables_.pool();
+    if (tables_.stays_compact && swap_ && swap_->has_host_memory()) {
+        free_low_blocks(blocks);
+    }
     announce_evictions(blocks);
     while (pool.free_blocks() < blocks && pool.cached_blocks() > 0) {
         evict(*by_block_[pool.oldest_cached()]);

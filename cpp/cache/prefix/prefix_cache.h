@@ -85,6 +85,7 @@ private:
 
     const Node * deepest_node(const Prefix & prefix, int32_t blocks) const;
     void announce_evictions(int64_t free_blocks) noexcept;
+    void free_low_blocks(int64_t blocks) noexcept;
     void evict(Node & node) noexcept;
     void unpublish(int32_t sequence) noexcept;
     bool ensure_in_pool(Node & node);

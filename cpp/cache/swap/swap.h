@@ -27,6 +27,8 @@ public:
 
     size_t block_bytes() const { return params_.block_bytes; }
 
+    bool has_host_memory() const { return params_.host_bytes > 0; }
+
     // Returns null if there is no store.
     Store * store() const { return store_.get(); }
 

@@ -161,7 +161,10 @@ def verify(
         return Engine(model, kv_tokens, exact=exact, gpu_layers=gpu_layers, **settings)
 
     with paged(ample_tokens) as engine:  # If exact mode refuses the model, this fails before stock's long runs.
-        reorders_sums = exact or " matmul for " in engine.info.description
+        description = engine.info.description
+    reorders_sums = (
+        exact or has_no_kernel(description) or any(part in description for part in (" matmul for ", "cuda-"))
+    )
     with tempfile.TemporaryFile() as file:
         with REFERENCE_MODE.engine(model, ample_tokens, sequences, threads, gpu_layers) as engine:
             reference = _Reference(
@@ -176,6 +179,7 @@ def verify(
         if reorders_sums:
             # Our matmuls add in another order than stock's, so a few keys and values round to the other f16
             # neighbour. The modes above share one matmul and miss that effect, so this run measures f16's rounding.
+            # Its smaller batches also show how much a GPU's matmuls depend on the size of the batch.
             at_once = 1 if exact else max(1, sequences // 4)
             kv_tokens = kv_tokens_for(at_once, max(lengths) + new_tokens)
             with REFERENCE_MODE.engine(model, kv_tokens, at_once, threads, gpu_layers, kv_type="f32") as engine:

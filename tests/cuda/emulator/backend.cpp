@@ -94,6 +94,7 @@ private:
         const ggml_tensor & node = *graph.nodes[0];
         if (node.op == GGML_OP_FLASH_ATTN_EXT) {
             emulator::count("stock attention");
+            emulator::count("stock attention over " + std::to_string(node.src[1]->ne[1]) + " cells");
             round_to_f16(*node.src[0]);
         }
         const ggml_status status = ggml_backend_graph_compute(cpu_.get(), &graph);

@@ -1,0 +1,266 @@
+// The hook that puts the paged op in place of a layer's attention, or records why stock's stays.
+#include "cpp/attention/kernel_names.h"
+#include "cpp/attention/tensor_rows.h"
+#include "cpp/common/error.h"
+#include "cpp/llama/gpu/on_demand_buffer.h"
+#include "cpp/llama/graph/inputs.h"
+#include "cpp/llama/graph/offload.h"
+#include "cpp/llama/graph/plan_input.h"
+#include "cpp/llama/graph/slopes_input.h"
+#include "cpp/llama/memory/lazy_memory.h"
+#include "cpp/llama/paged_context.h"
+#include "cpp/versions/library.h"
+
+#include <ggml-cpp.h>
+#include <ggml-paged-hooks.h>
+#include <llama-context.h>
+#include <llama-cparams.h>
+#include <llama-graph.h>
+#include <llama-hparams.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+
+namespace ggml_paged {
+namespace {
+
+const PlanInput & plan_for(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
+                           int32_t cuda_device, const char * kernel) {
+    const CellTables & tables = *paged.tables_of(attention.k->view_src);
+    ggml_paged_plan_params params;
+    ggml_paged_plan_defaults(&params, sizeof(params));
+    params.queries = static_cast<int32_t>(attention.q->ne[2]);
+    params.slots = tables.pool().cells();
+    params.heads = static_cast<int32_t>(attention.q->ne[1]);
+    params.kv_heads = static_cast<int32_t>(attention.k->ne[1]);
+    params.k_dim = static_cast<int32_t>(attention.k->ne[0]);
+    params.v_dim = static_cast<int32_t>(attention.v->ne[0]);
+    params.causal = graph.cparams.causal_attn;
+    const Window & window = tables.attention_window();
+    params.window = window.type == LLAMA_SWA_TYPE_STANDARD ? static_cast<int32_t>(window.size) : 0;
+    params.chunk = window.type == LLAMA_SWA_TYPE_CHUNKED ? window.size : 0;
+    params.threads = threads_for(graph.cparams, graph.ubatch);
+    params.run_counter = paged.op_counter();
+    params.cuda_device = cuda_device;
+    params.kernel = kernel;
+    params.exact = paged.is_exact();
+    const auto matches = [&](const PlanInput & known) { return known.matches(tables, params); };
+    return input_for<PlanInput>(graph, matches, graph, std::ref(paged), tables, params);
+}
+
+ggml_tensor * slopes_for(const llm_graph_context & graph, int64_t heads) {
+    const auto matches = [&](const SlopesInput & known) { return known.tensor()->ne[0] == heads; };
+    return input_for<SlopesInput>(graph, matches, graph.ctx0, heads, graph.hparams.f_max_alibi_bias).tensor();
+}
+
+// Widens llama.cpp's view of K or V, which ends near the last cell in use, to the whole pool. The graph can then be
+// reused however much the sequences grow.
+ggml_tensor * whole_pool(ggml_context * ctx, const ggml_tensor & view, const Pool & pool) {
+    return ggml_view_3d(ctx, view.view_src, view.ne[0], view.ne[1], pool.cells(), view.nb[1], view.nb[2],
+                        view.view_offs);
+}
+
+// True if the mask is the one that the KV cache fills, unedited. The op can stand in for that mask alone.
+bool is_plain_mask(const ggml_tensor * mask) {
+    return mask != nullptr && mask->op == GGML_OP_NONE && std::strcmp(mask->name, plain_mask_name) == 0;
+}
+
+// Adds the plain masks to the graph. A model may derive its own mask from the plain mask on the host, which the graph
+// does not show. But a mask is allocated and filled only if it is in the graph, and paged layers do not put it there.
+void keep_plain_masks(const llm_graph_context & graph) {
+    for (ggml_tensor * t = ggml_get_first_tensor(graph.ctx0); t != nullptr; t = ggml_get_next_tensor(graph.ctx0, t)) {
+        if (is_plain_mask(t)) {
+            ggml_build_forward_expand(graph.gf, t);
+        }
+    }
+}
+
+bool can_read(ggml_type type) {
+    return by_version::is_upstream_type(type) && converter_of(type) != nullptr;
+}
+
+// Returns the reason why the layer must keep stock attention, or null if the op can compute it.
+const char * why_stock(const llm_graph_context & graph, const hooks::Attention & attention,
+                       const PagedContext & paged) {
+    const CellTables * tables = paged.tables_of(attention.k->view_src);
+    if (tables == nullptr || attention.v->view_src == nullptr) {
+        return "keys outside the KV cache";
+    }
+    const llama_hparams & hparams = graph.hparams;
+    const Window & window = tables->attention_window();
+    const bool is_chunked = window.type == LLAMA_SWA_TYPE_CHUNKED;
+    const std::pair<bool, const char *> obstacles[] = {
+        {paged.keeps_stock_attention(), "GGML_PAGED_KERNEL is stock"},
+        {window.slides() && (window.size == 0 || (window.type != LLAMA_SWA_TYPE_STANDARD && !is_chunked)),
+         "this kind of window"},
+        {!graph.cparams.causal_attn && (is_chunked || !by_version::is_non_causal_everywhere(hparams, by_version::best)),
+         "this kind of non-causal attention"},
+        // Windows and ALiBi measure distances between positions, which ImageOrder's ranks would change.
+        {hparams.n_pos_per_embd() > 1 && (window.slides() || hparams.use_alibi), "M-RoPE with a window or ALiBi"},
+        {attention.bias != nullptr, "attention bias"},
+        {attention.v->nb[1] > attention.v->nb[2], "this architecture has no flash attention"},
+        {!is_plain_mask(attention.mask) || attention.q->ne[2] != graph.n_tokens, "the model edits the mask"},
+        {!can_read(attention.k->type) || !can_read(attention.v->type), "this KV type"},
+    };
+    for (const auto & [applies, reason] : obstacles) {
+        if (applies) {
+            return reason;
+        }
+    }
+    return nullptr;
+}
+
+// MLA attends over compressed values, which each head's matrix then expands.
+ggml_tensor * expand_values(ggml_context * ctx, ggml_tensor * matrices, ggml_tensor * output) {
+    ggml_tensor * by_head = ggml_mul_mat(ctx, matrices, ggml_permute(ctx, output, 0, 2, 1, 3));
+    return ggml_cont(ctx, ggml_permute(ctx, by_head, 0, 2, 1, 3));
+}
+
+// Adds the paged op to the graph on `backend`, where the layer's KV cache is. Throws if the op cannot run there.
+ggml_tensor * add_op(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
+                     ggml_backend_t backend, int32_t cuda_device, const char * kernel) {
+    const CellTables & tables = *paged.tables_of(attention.k->view_src);
+    const PlanInput & input = plan_for(graph, attention, paged, cuda_device, kernel);
+    ggml_paged_attention_params params;
+    ggml_paged_attention_defaults(&params, sizeof(params));
+    params.scale = attention.scale;
+    params.softcap = graph.hparams.attn_soft_cap ? graph.hparams.f_attn_logit_softcapping : 0;
+    params.alibi_slopes = graph.hparams.use_alibi ? slopes_for(graph, attention.q->ne[1]) : nullptr;
+    params.sinks = attention.sinks;
+    params.cuda_tables = input.cuda_tables();
+    ggml_tensor * k = whole_pool(graph.ctx0, *attention.k, tables.pool());
+    ggml_tensor * v = whole_pool(graph.ctx0, *attention.v, tables.pool());
+    ggml_tensor * output = ggml_paged_attention(graph.ctx0, attention.q, k, v, input.plan(), &params);
+    if (output == nullptr) {
+        fail(GGML_PAGED_UNSUPPORTED, ggml_paged_last_error());
+    }
+    ggml_tensor * node = output->view_src != nullptr ? output->view_src : output;
+    if (!ggml_backend_supports_op(backend, node)) {
+        fail(GGML_PAGED_UNSUPPORTED, "this ggml-cuda was built without our hooks");
+    }
+    paged.record_paged(attention.layer, ggml_paged_plan_kernel(input.plan()));
+
+    // Pin the node to the KV cache's back end, or ggml's scheduler might copy the whole cache to another.
+    ggml_backend_sched_set_tensor_backend(graph.sched, node, backend);
+    if (attention.v_mla != nullptr) {
+        output = expand_values(graph.ctx0, attention.v_mla, output);
+    }
+    ggml_tensor * result = ggml_reshape_2d(graph.ctx0, output, output->ne[0] * output->ne[1], output->ne[2]);
+    ggml_build_forward_expand(graph.gf, result);
+    return result;
+}
+
+// Returns the back end whose default buffer type is `memory`, or null. A KV cache that is split by heads over several
+// GPUs has a different buffer type, and so gets null.
+ggml_backend_t backend_for_buffer_type(const llm_graph_context & graph, ggml_backend_buffer_type_t memory) {
+    for (int i = 0; i < ggml_backend_sched_get_n_backends(graph.sched); ++i) {
+        ggml_backend_t backend = ggml_backend_sched_get_backend(graph.sched, i);
+        if (ggml_backend_get_default_buffer_type(backend) == memory) {
+            return backend;
+        }
+    }
+    return nullptr;
+}
+
+ggml_tensor * leave_to_stock(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
+                             const std::string & reason) {
+    paged.record_stock(attention.layer, reason);
+    // llama.cpp has sized its views for a graph without a mask, so stock attention will read every cell.
+    CellTables * tables = paged.tables_of(attention.k->view_src);
+    if (tables != nullptr && tables->needs_no_mask() && !paged.only_reserves(graph)) {
+        tables->commit_whole_pool();
+    }
+    if (paged.stats().paged_layers > 0 && !is_plain_mask(attention.mask)) {
+        keep_plain_masks(graph);
+    }
+    return nullptr;
+}
+
+void record_stock_on_gpu(const llm_graph_context & graph, PagedContext::Layer & layer) {
+    layer.reads_all_cells = !by_version::skips_other_sequences(graph.cparams, by_version::best);
+}
+
+// Our node must stay pinned to the CPU, or ggml would copy the whole pool to the GPU. So where stock's attention would
+// run on a GPU, the batch is left to stock. llama.cpp's trial graphs must then show it stock's attention too, or it
+// would take for granted that the GPU has every kind.
+ggml_tensor * attend_on_cpu(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged) {
+    PagedContext::Layer & layer = paged.layer(attention.layer);
+    if (!layer.min_offloaded_tokens) {
+        layer.min_offloaded_tokens =
+            paged.is_exact() ? INT32_MAX : min_offloaded_tokens(graph, paged.context().get_model(), attention.layer);
+    }
+    const bool is_probe = by_version::probes_attention(graph.cparams, by_version::best);
+    if (graph.n_tokens < *layer.min_offloaded_tokens && !(is_probe && *layer.min_offloaded_tokens < INT32_MAX)) {
+        return add_op(graph, attention, paged, graph.backend_cpu, -1, nullptr);
+    }
+    if (!layer.paged) {
+        paged.record_paged(attention.layer,
+                           ggml_paged_plan_kernel(plan_for(graph, attention, paged, -1, nullptr).plan()));
+    }
+    record_stock_on_gpu(graph, layer);
+    return nullptr;
+}
+
+bool has_flash_attention(ggml_backend_t backend, const hooks::Attention & attention) {
+    constexpr int64_t cells = 256;
+    constexpr int64_t queries = 64;
+    const ggml_context_ptr owner(ggml_init({5 * ggml_tensor_overhead(), nullptr, true}));
+    ggml_context * ctx = owner.get();
+    const auto like = [&](const ggml_tensor * t, int64_t rows) {
+        return ggml_new_tensor_3d(ctx, t->type, t->ne[0], rows, t->ne[1]);
+    };
+    return ggml_backend_supports_op(backend, ggml_flash_attn_ext(ctx, like(attention.q, queries),
+                                                                 like(attention.k, cells), like(attention.v, cells),
+                                                                 ggml_new_tensor_2d(ctx, GGML_TYPE_F16, cells, queries),
+                                                                 1, 0, 0));
+}
+
+// Our plain kernel is slower than ggml-cuda's attention. So it runs only on request, or for a quantised cache that
+// ggml-cuda cannot read, where stock would refuse the context or attend on the CPU.
+bool may_use_plain_kernel(ggml_backend_t backend, const hooks::Attention & attention) {
+    const char * requested = std::getenv("GGML_PAGED_KERNEL");
+    return (requested != nullptr && std::strcmp(requested, cuda_plain_kernel) == 0) ||
+           (ggml_is_quantized(attention.v->type) && !has_flash_attention(backend, attention));
+}
+
+// A layer that our kernels cannot compute, or not as fast, stays on its GPU with stock attention.
+ggml_tensor * attend_on_gpu(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
+                            ggml_backend_t backend) {
+    PagedContext::Layer & layer = paged.layer(attention.layer);
+    std::string reason = layer.detail;
+    if (backend == nullptr) {
+        reason = "no kernel for this device";
+    } else if (const PagedContext::Gpu & gpu = paged.gpu_of(ggml_backend_get_device(backend)); gpu.device < 0) {
+        reason = "no kernel for this device: " + gpu.error;
+    } else if (!layer.is_refused) {
+        try {
+            return add_op(graph, attention, paged, backend, gpu.device,
+                          may_use_plain_kernel(backend, attention) ? nullptr : cuda_tensor_kernel);
+        } catch (const Error & error) {
+            layer.is_refused = error.status() == GGML_PAGED_UNSUPPORTED;
+            reason = error.what();
+        }
+    }
+    record_stock_on_gpu(graph, layer);
+    return leave_to_stock(graph, attention, paged, reason);
+}
+
+} // namespace
+
+ggml_tensor * hooks::build_attention(const llm_graph_context & graph, const Attention & attention) {
+    PagedContext * paged = graph.cparams.paged.get();
+    if (paged == nullptr) {
+        return nullptr;
+    }
+    if (const char * reason = why_stock(graph, attention, *paged)) {
+        return leave_to_stock(graph, attention, *paged, reason);
+    }
+    ggml_backend_buffer_type_t memory = ggml_backend_buffer_get_type(attention.k->view_src->buffer);
+    if (memory == lazy_buffer_type() || memory == ggml_backend_cpu_buffer_type()) {
+        return attend_on_cpu(graph, attention, *paged);
+    }
+    return attend_on_gpu(graph, attention, *paged, backend_for_buffer_type(graph, stock_buffer_type(memory)));
+}
+
+} // namespace ggml_paged

@@ -1,0 +1,25 @@
+// Finds a graph's inputs.
+#pragma once
+
+#include <llama-graph.h>
+
+#include <memory>
+
+namespace ggml_paged {
+
+// The KV cache fills the mask of this name.
+constexpr const char * plain_mask_name = "attn_inp_kq_mask";
+
+// Returns the graph's input of type `Input` for which `matches` is true. Creates the input from `arguments` if there is
+// none yet.
+template <typename Input, typename Matches, typename... Arguments>
+Input & input_for(const llm_graph_context & graph, const Matches & matches, const Arguments &... arguments) {
+    for (const llm_graph_input_ptr & input : graph.res->inputs) {
+        if (auto * known = dynamic_cast<Input *>(input.get()); known != nullptr && matches(*known)) {
+            return *known;
+        }
+    }
+    return static_cast<Input &>(*graph.res->add_input(std::make_unique<Input>(arguments...)));
+}
+
+} // namespace ggml_paged
