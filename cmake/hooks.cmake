@@ -27,12 +27,12 @@ set(sources
     llama/memory/lazy_memory.cpp
     llama/memory/llama_state.cpp
     llama/memory/placement.cpp
-    llama/memory/pool_size.cpp
     llama/memory/resume.cpp
     llama/memory/rollback_snapshots.cpp
     llama/memory/saved_cells.cpp
     llama/options.cpp
     llama/paged_context.cpp
+    llama/pool_size.cpp
     matmul/invariance.cpp
     matmul/lora.cpp
     matmul/strategy.cpp

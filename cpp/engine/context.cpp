@@ -8,9 +8,9 @@
 #include "cpp/engine/errors.h"
 #include "cpp/llama/fingerprint.h"
 #include "cpp/llama/memory/llama_state.h"
-#include "cpp/llama/memory/pool_size.h"
 #include "cpp/llama/options.h"
 #include "cpp/llama/paged_context.h"
+#include "cpp/llama/pool_size.h"
 
 #include <array>
 #include <utility>

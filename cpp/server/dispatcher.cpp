@@ -32,7 +32,7 @@ std::string message_of(const std::exception & error) {
 Dispatcher::Dispatcher(Slots & slots, const ServerSetup & setup)
     : slots_(slots), setup_(setup), scheduler_(slots, setup), before_sleep_(slots.persistent_stats()) {
     if (scheduler_.has_memory_on_demand()) {
-        idle_timer_ = std::make_unique<IdleTimer>(idle_before_release, [&slots] { slots.wake(); });
+        idle_timer_ = std::make_unique<IdleTimer>(idle_before_release, slots.waker());
     }
     record_stats();
 }

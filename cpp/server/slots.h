@@ -71,8 +71,8 @@ public:
     // Gives a held task back to llama-server, which offers it to Dispatcher::intercepts again.
     virtual void run(const PendingTask & task) = 0;
 
-    // Makes an idle server take a step. Any thread may call this.
-    virtual void wake() = 0;
+    // Returns a function that makes an idle server take a step. Any thread may call it, even after this object is gone.
+    virtual std::function<void()> waker() = 0;
 
     // Answers a task's client with status 503 if `is_temporary`, and otherwise with 500.
     virtual void refuse(int task, const std::string & message, bool is_temporary) = 0;

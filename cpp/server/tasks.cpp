@@ -83,10 +83,12 @@ PendingTask task_of(const server_task & task) {
     return result;
 }
 
-void post_next_step(server_queue & queue) {
-    server_task task(SERVER_TASK_TYPE_NEXT_RESPONSE);
-    task.id = queue.get_new_id();
-    queue.post(std::move(task));
+std::function<void()> waker_of(server_queue & queue) {
+    return [&queue] {
+        server_task task(SERVER_TASK_TYPE_NEXT_RESPONSE);
+        task.id = queue.get_new_id();
+        queue.post(std::move(task));
+    };
 }
 
 server_task take_original(const PendingTask & task) {

@@ -4,6 +4,7 @@
 #include "cpp/cache/prefix/prefix.h"
 #include "cpp/server/options.h"
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -101,8 +102,8 @@ PendingTask task_of(const server_task & task);
 // Returns the server's own task, with the dispatcher's slot, arrival and overrides written into it and its children.
 server_task take_original(const PendingTask & task);
 
-// Makes the server take a step, even if it is idle.
-void post_next_step(server_queue & queue);
+// Returns a function that makes the server take a step, even if it is idle.
+std::function<void()> waker_of(server_queue & queue);
 
 // `adapters` have the scales that apply to the task.
 Scope scope_of(const server_task & task, const Adapters & adapters, const AdapterFingerprints & fingerprints);

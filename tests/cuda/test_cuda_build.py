@@ -10,9 +10,9 @@ from support import BUILD, ROOT, run
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
 
-def configure(folder, *options):
+def configure(folder, *options, source=ROOT / "cuda"):
     """Returns the architectures for which the kernels would be compiled, with PTX or without."""
-    run("cmake", "-S", ROOT / "cuda", "-B", folder, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release", *options)
+    run("cmake", "-S", source, "-B", folder, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release", *options)
     return set(re.findall(r"arch=compute_(\w+)", (folder / "build.ninja").read_text()))
 
 
@@ -54,6 +54,17 @@ def test_the_default_architectures_are_those_of_ggml_cuda(tmp_path):
     release = re.search(r"release ([\d.]+)", run("nvcc", "--version").stdout)[1]
     expected = re.findall(r"(\w+)-", run("cmake", f"-DCUDAToolkit_VERSION={release}", "-P", script).stderr)
     assert configure(tmp_path / "ours") == {*expected, "90a"}
+
+
+def test_beside_ggml_cuda_the_kernels_take_its_architectures(tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+cmake_minimum_required(VERSION 3.21)
+project(tree CXX)
+add_library(ggml-cuda INTERFACE)
+set_property(TARGET ggml-cuda PROPERTY CUDA_ARCHITECTURES 80-virtual 89-real)
+add_subdirectory("{ROOT}/cuda" ours)
+""")
+    assert configure(tmp_path / "build", source=tmp_path) == {"80", "89"}
 
 
 def test_the_hooked_ggml_cuda_compiles(tmp_path):

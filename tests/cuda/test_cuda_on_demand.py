@@ -1,9 +1,11 @@
 """Tests GPU memory on demand. An emulated kernel that touches a page that is not mapped ends its process."""
 
+import itertools
 import json
+import random
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,7 @@ from support import cli, python
 pytestmark = gpus.emulator_only
 
 ON_DEMAND = ("--kv-paged", "--kv-on-demand")
+SHIFTS_AT_256 = ("--context-shift", "--override-kv", "llama.context_length=int:256")
 
 # A page is then 256 cells of a K or V tensor in the tiny models with one KV head of 32.
 SMALL_PAGES = 16384
@@ -103,18 +106,46 @@ def test_while_another_program_has_the_memory_requests_pause_and_none_is_lost(ti
     assert "the GPU's memory is full" in server.final_log
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "qwen35"])
+def test_memory_that_comes_and_goes_at_random_leaves_stocks_tokens_with_forks_and_hits(tiny_model, other, architecture):
+    chance = random.Random(0)
+    model, stems = tiny_model(architecture), prompts(100, 200)
+    asked = [[*chance.choice(stems), *tail] for tail in prompts(*[70] * 24, seed=1)]
+    flags = ["-m", model, *ON_DEMAND, "-c", 4096, "-np", 8, "-b", 64]
+    variables = other.variables | {"EMULATOR_PAGE_BYTES": 4096}
+    with emulated_server(*flags, devices=str(OLD), **variables) as server, ThreadPoolExecutor(6) as pool:
+        other.leave(0)
+        answers = [pool.submit(complete, server, prompt, 30, n=2) for prompt in asked]
+        for pages in itertools.count():
+            other.leave(chance.randrange(pages + 1) + mapped_bytes(server.process.pid) // 4096 * (pages % 2))
+            if not wait(answers, 0.03).not_done:
+                break
+        assert server.metrics()["prompt_tokens_cached_total"] > 0
+    assert events_in(server.final_log)["refused pages"] > 0
+    for i in range(2):
+        assert_stocks(model, asked, [answer.result()[i] for answer in answers], 30)
+
+
+def test_requests_that_have_shifted_take_turns_in_a_pool_that_has_shrunk(tiny_model, other):
+    flags = ["-m", tiny_model(), *ON_DEMAND, "-c", 4096, "-np", 3, "-b", 32, *SHIFTS_AT_256]
+    asked = prompts(240, 100, 60)
+    with emulated_server(*flags, devices=str(OLD), **other.variables) as server:
+        wait_until(server, on_demand_bytes=0)
+        other.leave(2 * 6 + 1)
+        answers = complete(server, asked, 400)
+        assert min(server.metrics()[name] for name in ("preemptions_total", "swapped_in_bytes_total")) > 0
+    assert [(len(answer["tokens"]), answer["truncated"]) for answer in answers] == [(400, True)] * 3
+
+
+def test_a_server_that_falls_asleep_as_it_gives_memory_back_wakes_again(tiny_model):
+    with emulated_server("-m", tiny_model(), *ON_DEMAND, "-c", 512, "--sleep-idle-seconds", 2) as server:
+        first = complete(server, prompts(20)[0])
+        eventually(lambda: server.ask("/props")["is_sleeping"])
+        assert complete(server, prompts(20)[0])["tokens"] == first["tokens"]
+
+
 def test_a_context_shift_needs_no_memory_for_the_rest_of_the_pool(tiny_model, other):
-    flags = [
-        "-m",
-        tiny_model(),
-        "-c",
-        4096,
-        "-np",
-        1,
-        "--context-shift",
-        "--override-kv",
-        "llama.context_length=int:256",
-    ]
+    flags = ["-m", tiny_model(), "-c", 4096, "-np", 1, *SHIFTS_AT_256]
     (prompt,) = prompts(200)
     with emulated_server(*flags, "--kv-paged") as server:
         expected = complete(server, prompt, 200)

@@ -38,11 +38,11 @@ public:
     Context context{true};
     std::unique_ptr<Dispatcher> dispatcher;
 
-    FakeServer(int32_t slots, const ServerSetup & setup) : slots_(slots) { restart(setup); }
+    FakeServer(int32_t slots, const ServerSetup & setup) : slots_(slots) { wake(setup); }
     ~FakeServer() override { dispatcher.reset(); }
 
     // As llama-server does after a sleep, this makes a new dispatcher.
-    void restart(const ServerSetup & setup) {
+    void wake(const ServerSetup & setup) {
         dispatcher.reset();
         dispatcher = std::make_unique<Dispatcher>(*this, setup);
     }
@@ -136,7 +136,9 @@ public:
     void save_to_prompt_cache(int32_t) override {}
     void load_from_prompt_cache(int32_t) override { fail_all("there is no prompt cache"); }
 
-    void wake() override {}
+    std::function<void()> waker() override {
+        return [] {};
+    }
 
     void refuse(int task, const std::string &, bool is_temporary) override {
         jobs[task].error_status = is_temporary ? 503 : 500;

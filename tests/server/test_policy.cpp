@@ -237,7 +237,7 @@ void counters_outlast_a_sleep() {
         server.submit(job(1, 4));
         server.submit(job(2, 4));
         server.run_until_idle();
-        server.restart(no_queue);
+        server.wake(no_queue);
         CHECK(server.dispatcher->stats().refused == refused);
     }
 }

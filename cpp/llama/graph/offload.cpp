@@ -48,6 +48,10 @@ int32_t min_tokens_to_offload(const llm_graph_context & graph) {
 
 // With the weights on a GPU, stock copies the KV there for every batch. Reading it in place is faster for a few tokens.
 int32_t min_offloaded_tokens(const llm_graph_context & graph, const llama_model & model, int layer) {
+    if (!is_gpu(ggml_backend_get_device(ggml_backend_sched_get_backend(graph.sched, 0))) ||
+        static_cast<size_t>(layer) >= model.layers.size()) {
+        return INT32_MAX;
+    }
     const ggml_tensor * weights = model.layers[layer].wo;
     ggml_backend_buffer_t buffer = weights != nullptr ? weights->buffer : nullptr;
     const bool is_in_host = buffer != nullptr ? ggml_backend_buffer_is_host(buffer) : !is_gpu(model.dev_layer(layer));

@@ -26,7 +26,7 @@ public:
     bool speculates() const override { return impl_.spec != nullptr; }
     Scope scope(const PendingTask & task) const override { return scope(*task.original); }
     void run(const PendingTask & task) override { by_version::ServerAccess::run(impl_, take_original(task)); }
-    void wake() override { post_next_step(impl_.queue_tasks); }
+    std::function<void()> waker() override { return waker_of(impl_.queue_tasks); }
     void set_budget(int32_t id, const SlotBudget & budget) override { at(id).paged = budget; }
     void clear(int32_t id) override { by_version::forget(at(id).prompt, by_version::best); }
     void fail_all(const std::string & message) override { impl_.abort_all_slots(message); }

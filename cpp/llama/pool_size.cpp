@@ -1,4 +1,4 @@
-#include "cpp/llama/memory/pool_size.h"
+#include "cpp/llama/pool_size.h"
 
 #include "cpp/common/memory.h"
 
