@@ -83,13 +83,16 @@ KIT_PYTHON ?= 3.12
 cuda-kit: install
 	PYTHONPATH=tools $(VENV)/bin/python -m cuda_check.kit $(KIT_PYTHON)
 
-# clang-tidy leaves out the sources for Windows, whose headers it lacks.
+# clang-tidy leaves out the sources for Windows, whose headers it lacks. Its static analyser stops after ANALYZER_NODES
+# states of a function. Clang's default of 225000 takes twice as long.
+ANALYZER_NODES ?= 25000
 lint: install $(VENV)/.dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	@$(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
-	find cpp tests -name '*.cpp' -not -path '*/windows/*' | xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 $(VENV)/bin/clang-tidy --quiet -p build
+	find cpp tests -name '*.cpp' -not -path '*/windows/*' | xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 $(VENV)/bin/clang-tidy --quiet -p build \
+	    $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES))
 
 format: $(VENV)/.dev
 	$(VENV)/bin/ruff format .

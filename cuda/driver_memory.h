@@ -64,14 +64,23 @@ public:
 
 private:
     template <typename Function>
-    static Function * fetch(const char * name) {
-        void * function = driver_function(name);
-        if (function == nullptr) {
-            cudaGetLastError(); // Clear the error, or a later call would report it again.
-            fail(GGML_PAGED_UNSUPPORTED, "the CUDA driver lacks ", name);
+    class Call {
+    public:
+        explicit Call(const char * name) : function_(reinterpret_cast<Function *>(driver_function(name))) {
+            if (function_ == nullptr) {
+                cudaGetLastError(); // Clear the error, or a later call would report it again.
+                fail(GGML_PAGED_UNSUPPORTED, "the CUDA driver lacks ", name);
+            }
         }
-        return reinterpret_cast<Function *>(function);
-    }
+
+        template <typename... Values>
+        CUresult operator()(Values... values) const {
+            return function_(values...);
+        }
+
+    private:
+        Function * function_;
+    };
 
     static void check(CUresult result, const char * action) {
         if (result != CUDA_SUCCESS) {
@@ -91,18 +100,16 @@ private:
         return properties;
     }
 
-#define GGML_PAGED_DRIVER_FUNCTION(member, name) decltype(&(name)) member = fetch<decltype(name)>(#name)
-    GGML_PAGED_DRIVER_FUNCTION(get_device_, cuDeviceGet);
-    GGML_PAGED_DRIVER_FUNCTION(get_attribute_, cuDeviceGetAttribute);
-    GGML_PAGED_DRIVER_FUNCTION(get_granularity_, cuMemGetAllocationGranularity);
-    GGML_PAGED_DRIVER_FUNCTION(reserve_, cuMemAddressReserve);
-    GGML_PAGED_DRIVER_FUNCTION(free_, cuMemAddressFree);
-    GGML_PAGED_DRIVER_FUNCTION(create_, cuMemCreate);
-    GGML_PAGED_DRIVER_FUNCTION(release_, cuMemRelease);
-    GGML_PAGED_DRIVER_FUNCTION(map_, cuMemMap);
-    GGML_PAGED_DRIVER_FUNCTION(unmap_, cuMemUnmap);
-    GGML_PAGED_DRIVER_FUNCTION(set_access_, cuMemSetAccess);
-#undef GGML_PAGED_DRIVER_FUNCTION
+    Call<decltype(cuDeviceGet)> get_device_{"cuDeviceGet"};
+    Call<decltype(cuDeviceGetAttribute)> get_attribute_{"cuDeviceGetAttribute"};
+    Call<decltype(cuMemGetAllocationGranularity)> get_granularity_{"cuMemGetAllocationGranularity"};
+    Call<decltype(cuMemAddressReserve)> reserve_{"cuMemAddressReserve"};
+    Call<decltype(cuMemAddressFree)> free_{"cuMemAddressFree"};
+    Call<decltype(cuMemCreate)> create_{"cuMemCreate"};
+    Call<decltype(cuMemRelease)> release_{"cuMemRelease"};
+    Call<decltype(cuMemMap)> map_{"cuMemMap"};
+    Call<decltype(cuMemUnmap)> unmap_{"cuMemUnmap"};
+    Call<decltype(cuMemSetAccess)> set_access_{"cuMemSetAccess"};
 };
 
 } // namespace ggml_paged::gpu

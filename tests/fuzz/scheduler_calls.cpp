@@ -149,7 +149,7 @@ private:
     }
 
     void take(int64_t) {
-        ggml_paged_result result;
+        ggml_paged_result result{};
         bool found = false;
         const size_t size = input_.one_in(16) ? 0 : sizeof(result);
         succeeds([&] { return ggml_paged_scheduler_take_result(scheduler(), input_.or_null(&result), size, &found); });
