@@ -7,7 +7,7 @@
 
 namespace ggml_paged {
 
-struct IdleTimer::Shared {
+struct Countdown {
     using Clock = std::chrono::steady_clock;
     enum class State : uint8_t { busy, counting, expired, reported, stopping };
 
@@ -39,7 +39,7 @@ struct IdleTimer::Shared {
 };
 
 IdleTimer::IdleTimer(std::chrono::milliseconds delay, std::function<void()> wake)
-    : shared_(std::make_shared<Shared>()) {
+    : shared_(std::make_shared<Countdown>()) {
     shared_->delay = delay;
     shared_->wake = std::move(wake);
     thread_ = std::thread([shared = shared_] { shared->count_down(); });
@@ -48,7 +48,7 @@ IdleTimer::IdleTimer(std::chrono::milliseconds delay, std::function<void()> wake
 // A server that goes to sleep destroys the timer while it holds the lock that `wake` needs, so joining could deadlock.
 IdleTimer::~IdleTimer() {
     std::unique_lock lock(shared_->mutex);
-    shared_->state = Shared::State::stopping;
+    shared_->state = Countdown::State::stopping;
     const bool is_waking = shared_->is_waking;
     lock.unlock();
     shared_->changed.notify_one();
@@ -60,14 +60,14 @@ IdleTimer::~IdleTimer() {
 }
 
 bool IdleTimer::has_expired(bool is_idle) {
-    using State = Shared::State;
+    using State = Countdown::State;
     const std::scoped_lock lock(shared_->mutex);
     State & state = shared_->state;
     if (!is_idle) {
         state = State::busy;
     } else if (state == State::busy) {
         state = State::counting;
-        shared_->idle_since = Shared::Clock::now();
+        shared_->idle_since = Countdown::Clock::now();
         shared_->changed.notify_one();
     } else if (state == State::expired) {
         state = State::reported;

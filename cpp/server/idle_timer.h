@@ -11,6 +11,8 @@
 
 namespace ggml_paged {
 
+struct Countdown;
+
 class GGML_PAGED_CLASS_API IdleTimer {
 public:
     // The timer's own thread calls `wake` when the server has been idle for `delay`. That call may outlast the timer.
@@ -23,9 +25,7 @@ public:
     bool has_expired(bool is_idle);
 
 private:
-    struct Shared;
-
-    std::shared_ptr<Shared> shared_;
+    std::shared_ptr<Countdown> shared_; // The thread shares it.
     std::thread thread_;
 };
 
