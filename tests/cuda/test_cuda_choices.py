@@ -15,9 +15,9 @@ pytestmark = gpus.emulator_only
 ATTENTION_THREADS, COPY_THREADS = 128, 256
 
 
-def bench(model, *flags, devices=SMALL, **variables):
-    """Returns the log of one prompt of 100 tokens and 3 decode steps, in batches of up to 100 tokens."""
-    sizes = ["-c", 512, "-npp", 100, "-ntg", 3, "-npl", 1, "-t", 1]
+def bench(model, *flags, sequences=1, devices=SMALL, **variables):
+    """Returns the log of a prefill of 100 tokens for each sequence, and 3 decode steps."""
+    sizes = ["-c", 512, "-npp", 100, "-ntg", 3, "-npl", sequences, "-t", 1]
     env = with_the_whole_log(on_emulator(str(devices), EMULATOR_REPORT="1", **variables))
     return run(BUILD / "bin" / "llama-batched-bench", "-m", model, *sizes, *flags, env=env).stderr
 
@@ -68,7 +68,7 @@ def test_the_plain_kernel_runs_if_asked_for_or_if_ggml_cuda_cannot_read_the_cach
 
 @pytest.mark.parametrize(("variables", "warns"), [({}, False), ({"EMULATOR_NO_KV_ROWS": "1"}, True)])
 def test_the_log_says_if_stock_attention_reads_every_sequences_cells(tiny_model, variables, warns):
-    log = bench(tiny_model(), "--kv-paged", "-npl", 2, devices=OLD, **variables)
+    log = bench(tiny_model(), "--kv-paged", sequences=2, devices=OLD, **variables)
     assert ("reads every sequence's cells" in log) == warns
 
 
@@ -100,12 +100,12 @@ oracle.assert_close(result, read_back.expected(), gpus.TENSOR)
 
 
 def serve_mixed(model, *flags, **variables):
-    """Serves 8 requests of different lengths at once. Returns the emulator's totals."""
+    """Serves 12 requests of different lengths at once. Returns the emulator's totals."""
     chance = random.Random(0)
-    asked = prompts(*(chance.randrange(40, 200) for _ in range(8)))
-    with emulated_server("-m", model, "-c", 8192, "-np", 6, "-ub", 128, *flags, **variables) as server:
-        answers = complete(server, asked, 60)
-    assert_stocks(model, asked, answers, 60)
+    asked = prompts(*(chance.randrange(64, 400) for _ in range(12)))
+    with emulated_server("-m", model, "-c", 12288, "-np", 12, *flags, **variables) as server:
+        answers = complete(server, asked, 30)
+    assert_stocks(model, asked, answers, 30)
     return events_in(server.final_log)
 
 
