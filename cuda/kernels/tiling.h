@@ -69,7 +69,9 @@ struct Tiling {
     static constexpr int kv_warps = block_warps / q_warps;       // warps that divide the keys, with a pipeline each
     static constexpr int rows = is_prefill ? task_rows(Dim) : mma_rows;
     static constexpr int warp_row_tiles = rows / q_warps / mma_rows;
-    static constexpr int prefill_keys = Compact && Dim == 128 ? 16 : (Dim == 256 && !uses_wgmma ? 32 : 64);
+
+    // With mma, 64 keys' scores at head size 128 would spill registers on sm_103.
+    static constexpr int prefill_keys = Dim == 64 || uses_wgmma ? 64 : (Compact ? 16 : 32);
     static constexpr int keys = is_prefill ? prefill_keys : (Dim == 64 ? 32 : 16); // in a tile
     static constexpr int warp_keys = keys / q_warps; // keys of a tile that each warp loads
 
