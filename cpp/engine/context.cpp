@@ -136,8 +136,6 @@ Context::Context(const Model & model, const ggml_paged_engine_params & params)
     const char * why_not_indexed = LlamaState::why_not_indexed(*context_);
     if (paged != nullptr && paged->tables()) {
         tables_ = paged->tables();
-        kv_blocks_ = paged->content();
-        has_memory_on_demand_ = paged->on_demand_bytes().has_value();
     } else {
         const auto cells = static_cast<int32_t>(llama_n_ctx(context_.get()));
         const bool is_split = sequence_tokens() < cells;
@@ -179,7 +177,8 @@ void Context::set_up_swap(const ggml_paged_engine_params & params) {
         return;
     }
     require_at_least(params.swap_bytes, 0, "swap_bytes");
-    ggml_paged_swap_params swap = (kv_blocks_ != nullptr ? *kv_blocks_ : KvBlocks::none()).swap_params();
+    const KvBlocks * content = PagedContext::of(*context_)->content(); // Only a paged context can swap.
+    ggml_paged_swap_params swap = (content != nullptr ? *content : KvBlocks::none()).swap_params();
     swap.host_bytes = params.swap_bytes;
     swap.store_path = params.store_path;
     swap.store_bytes = params.store_bytes;
@@ -279,8 +278,8 @@ void Context::trim(bool evict) {
 }
 
 void Context::on_idle() {
-    if (has_memory_on_demand_) {
-        trim(false);
+    if (const PagedContext * paged = PagedContext::of(*context_); paged != nullptr && paged->on_demand_bytes()) {
+        paged->release_free_memory();
     }
 }
 

@@ -3,7 +3,6 @@
 
 #include "cpp/cache/block_tables.h"
 #include "cpp/engine/model.h"
-#include "cpp/llama/memory/kv_blocks.h"
 #include "ggml_paged/engine.h"
 
 #include <algorithm>
@@ -70,9 +69,7 @@ private:
     int32_t rows_ = 0;
     std::shared_ptr<Tables> tables_;
     BlockTables * stock_tables_ = nullptr; // Points to `tables_` if the context has no pool to schedule by.
-    const KvBlocks * kv_blocks_ = nullptr;
-    std::set<const Lora *> reserved_for_; // The graph has room for the nodes of these adapters.
-    bool has_memory_on_demand_ = false;
+    std::set<const Lora *> reserved_for_;  // The graph has room for the nodes of these adapters.
     bool shares_prefixes_ = false;
     std::string description_;
 };

@@ -8,9 +8,6 @@ namespace ggml_paged::gpu {
 
 Mover::Mover(int32_t device, std::vector<PoolTensor> tensors, int32_t block_size)
     : device_(device), tensors_(std::move(tensors)) {
-    for (PoolTensor & tensor : tensors_) {
-        tensor.host = nullptr;
-    }
     upload(tensors_);
     launch_.tensors = uploaded_tensors_.as<PoolTensor>();
     launch_.tensor_count = static_cast<int32_t>(tensors_.size());

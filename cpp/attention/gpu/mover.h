@@ -10,7 +10,7 @@ namespace ggml_paged::gpu {
 // Owns the kernel's list of tensors and the pinned host memory, but not the KV. It checks no move.
 class GGML_PAGED_CLASS_API Mover {
 public:
-    // The tensors' `host` is ignored. A move's blocks have `block_size` cells.
+    // The tensors' `host` must be null. A move's blocks have `block_size` cells.
     Mover(int32_t device, std::vector<PoolTensor> tensors, int32_t block_size);
 
     int32_t block_size() const { return launch_.block_size; }
