@@ -6,7 +6,8 @@ command line with that model added.
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any
 
 from lm_eval.api.instance import Instance
@@ -15,7 +16,8 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from . import Engine, InvalidArgumentError, Score, UnsupportedError
+from . import Engine, Error, InvalidArgumentError, Score, UnsupportedError
+from ._engine import scoring
 from ._engine.chat import chat_text
 
 _SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
@@ -25,6 +27,8 @@ _SAMPLING |= {"repetition_penalty": "repeat_penalty", "min_new_tokens": "min_tok
 @register_model("ggml-paged")
 class PagedLM(TemplateLM):  # type: ignore[misc]
     """Evaluates a model on an `Engine`, which batches the requests and computes a shared few-shot prefix once.
+
+    Each result goes to the harness's cache (--use_cache) as it is done, so a run that is stopped keeps its results.
 
     pretrained: a model's name as for `Engine`, or an engine.
     max_length: the most tokens that the model sees. A longer context loses its start, as in the harness's `hf` model.
@@ -78,22 +82,25 @@ class PagedLM(TemplateLM):  # type: ignore[misc]
         is_doubled = tokens[:2] == [self.engine.info.start_token] * 2
         return tokens[1:] if has_added_start and (add_special_tokens is False or is_doubled) else tokens
 
-    def _score(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[Score]:
+    def _score(
+        self, pairs: Sequence[tuple[list[int], list[int]]], on_score: Callable[[int, Score], None]
+    ) -> list[Score]:
         for _, continuation in pairs:
             if len(continuation) > self.max_length:
                 raise InvalidArgumentError(
                     f"a continuation has {len(continuation)} tokens, past max_length {self.max_length}"
                 )
-        return self.engine.score((context[len(after) - self.max_length - 1 :], after) for context, after in pairs)
+        cut = ((context[len(after) - self.max_length - 1 :], after) for context, after in pairs)
+        return scoring.score(self.engine._driver, self.engine._submitter, cut, {}, on_score)
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **_: object
     ) -> list[tuple[float, bool]]:
-        scores = self._score([(context, continuation) for _, context, continuation in requests])
-        results = [(score.logprob, score.is_greedy) for score in scores]
-        for (key, *_tokens), result in zip(requests, results, strict=True):
-            self.cache_hook.add_partial("loglikelihood", key, result)
-        return results
+        def save(index: int, score: Score) -> None:
+            self.cache_hook.add_partial("loglikelihood", requests[index][0], (score.logprob, score.is_greedy))
+
+        scores = self._score([(context, continuation) for _, context, continuation in requests], save)
+        return [(score.logprob, score.is_greedy) for score in scores]
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         windows = [
@@ -105,17 +112,29 @@ class PagedLM(TemplateLM):  # type: ignore[misc]
             )
             for (text,) in (request.args for request in requests)
         ]
-        scores = iter(self._score([window for of_one_text in windows for window in of_one_text]))
-        results = [math.fsum(next(scores).logprob for _ in of_one_text) for of_one_text in windows]
-        for request, result in zip(requests, results, strict=True):
-            self.cache_hook.add_partial("loglikelihood_rolling", request.args, result)
-        return results
+        text_of_window = [text for text, of_one_text in enumerate(windows) for _ in of_one_text]
+        logprobs: list[dict[int, float]] = [{} for _ in requests]
+
+        def save(window: int, score: Score) -> None:
+            text = text_of_window[window]
+            logprobs[text][window] = score.logprob
+            if len(logprobs[text]) == len(windows[text]):
+                total = math.fsum(logprobs[text].values())
+                self.cache_hook.add_partial("loglikelihood_rolling", requests[text].args, total)
+
+        self._score([window for of_one_text in windows for window in of_one_text], save)
+        return [math.fsum(of_one_text.values()) for of_one_text in logprobs]
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        completions = self.engine.generate([self._prompt_of(*request.args) for request in requests])
-        for request, completion in zip(requests, completions, strict=True):
-            self.cache_hook.add_partial("generate_until", request.args, completion.text)
-        return [completion.text for completion in completions]
+        prompts = [self._prompt_of(*request.args) for request in requests]
+        texts = []
+        with closing(self.engine.generate_each(prompts)) as outcomes:  # type: ignore[type-var]
+            for request, outcome in zip(requests, outcomes, strict=True):
+                if isinstance(outcome, Error):
+                    raise outcome
+                self.cache_hook.add_partial("generate_until", request.args, outcome.text)
+                texts.append(outcome.text)
+        return texts
 
     def _prompt_of(self, context: str, settings: dict[str, Any]) -> dict[str, Any]:
         given = normalize_gen_kwargs(settings, self.max_gen_toks)

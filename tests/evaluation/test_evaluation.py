@@ -1,12 +1,17 @@
 """lm-evaluation-harness on the engine, and on the server through its `local-completions` model."""
 
+import signal
+import threading
+
 import pytest
 from lm_eval.api.instance import Instance
+from lm_eval.api.model import CachingLM
 from lm_eval.api.registry import get_model
 
 from ggml_paged import Engine
+from ggml_paged._engine import driver
 from ggml_paged.evaluation import PagedLM
-from serving import paged_server
+from serving import eventually, paged_server
 from tiny_models import END_OF_TEXT, write_tiny_model
 
 
@@ -44,6 +49,45 @@ def test_generation_has_each_requests_own_limits(engine):
     asked = [("abc", {"until": [whole[5:8]], "max_gen_toks": 12}), ("abc", {"until": [], "max_gen_toks": 3})]
     texts = PagedLM(engine).generate_until(instances("generate_until", *asked))
     assert texts == [whole.partition(whole[5:8])[0], engine.generate("abc", 3)[0].text]
+
+
+TEXTS = [f"{number:03} " * 12 for number in range(60)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        ("loglikelihood", [(text, ending) for text in TEXTS for ending in ("a", "bc")]),
+        ("loglikelihood_rolling", [(text,) for text in TEXTS]),
+        ("generate_until", [(text, {"until": ["\n"], "max_gen_toks": 2}) for text in TEXTS]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_ctrl_c_keeps_the_finished_results_in_the_cache(engine, tmp_path, monkeypatch, kind, arguments):
+    lm, requests = PagedLM(engine, max_length=32), instances(kind, *arguments)
+    right = getattr(lm, kind)(requests)
+    cached, start = CachingLM(lm, str(tmp_path / "cache.db")), engine.stats().generated_tokens
+    advance, has_interrupted = engine._driver._advance, threading.Event()
+
+    def advance_halfway():
+        """The engine stands still after a part of the work, and Ctrl-C comes once the cache holds a result."""
+        if engine.stats().generated_tokens < start + len(TEXTS):
+            return advance()
+        if not has_interrupted.is_set():
+            has_interrupted.set()
+            eventually(lambda: len(cached.dbdict))
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return []
+
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "SLICE_SECONDS", 0)
+        patch.setattr(engine._driver, "_advance", advance_halfway)
+        with pytest.raises(KeyboardInterrupt):
+            getattr(cached, kind)(requests)
+    saved = len(cached.dbdict)
+    assert 0 < saved < len(requests)
+    assert getattr(cached, kind)(requests) == right
+    assert len(cached.dbdict) == len(requests)  # The results were saved under the keys that the harness looks up.
 
 
 def test_local_completions_agrees_through_the_server(model, engine):

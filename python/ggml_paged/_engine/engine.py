@@ -23,6 +23,7 @@ from .chat import TEMPLATE_SETTINGS, Messages, chat_text
 from .driver import Driver
 from .jobs import Event, Job, Logits, StepDone
 from .options import Options
+from .prompts import each_prompt
 from .results import Completion, EngineStats, Score, Token
 from .submitter import Prompt, Submitter, Text
 
@@ -33,11 +34,6 @@ MAX_BEAMS = 1024
 
 # `generate_each` reads this many prompts at a time. No more can run at once, so the engine never lacks work.
 READ_AHEAD = 1024
-
-
-def _each(prompts: Iterable[Prompt] | str) -> Iterable[Prompt]:
-    """Takes a lone string or mapping as one prompt, not as a prompt for each character or key."""
-    return [prompts] if isinstance(prompts, str | Mapping) else prompts
 
 
 class Engine:
@@ -163,7 +159,7 @@ class Engine:
             penalty_window, logit_bias, grammar, json_schema, stop, stop_token_ids, min_tokens, logprobs,
             prompt_logprobs, lora, lora_scale, priority, draft_tokens and share. docs/python.md describes each.
         """
-        listed = list(_each(prompts))
+        listed = list(each_prompt(prompts))
         chosen = Options(max_tokens, temperature, ignore_eos, cache_salt, **options)
         if forced_tokens is not None and any(isinstance(p, Mapping) and "max_tokens" in p for p in listed):
             raise InvalidArgumentError("with forced_tokens, a prompt cannot have a max_tokens of its own")
@@ -193,7 +189,7 @@ class Engine:
         are under way. `options` are as in `generate`.
         """
         chosen = Options(max_tokens, temperature, **options)
-        unread = enumerate(_each(prompts))
+        unread = enumerate(each_prompt(prompts))
         pending: deque[tuple[Job, Iterator[Event] | Error]] = deque()
 
         def start(index: int, prompt: Prompt) -> None:
@@ -252,7 +248,7 @@ class Engine:
         **options: Any,
     ) -> list[Completion]:
         """Does what `generate` does, for asyncio and without the callbacks. Cancelling aborts the requests."""
-        job, listed = Job(), list(_each(prompts))
+        job, listed = Job(), list(each_prompt(prompts))
         async for _ in self._submitter.run_async(job, listed, Options(max_tokens, temperature, **options), n):
             pass
         return job.completions()

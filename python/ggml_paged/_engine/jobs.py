@@ -47,8 +47,12 @@ class StepDone:
     seen: threading.Event
 
 
+class Timeout:
+    """Tells a caller that has waited for `Job.poll_seconds` that nothing was posted."""
+
+
 # An exception means that the job has failed, and None that it is done.
-Event = Token | Logits | StepDone | BaseException | None
+Event = Token | Logits | StepDone | Timeout | BaseException | None
 
 
 @dataclass(eq=False)
@@ -58,11 +62,13 @@ class Job:
     post: delivers an event to the caller, and may be called from any thread.
     streams: each new token is posted.
     lockstep: the worker posts `StepDone` after each step, and waits for the caller to run its callbacks.
+    poll_seconds: the longest that the iterator of `subscribe` waits before it yields `Timeout`.
     """
 
     post: Callable[[Event], None] = lambda _: None
     streams: bool = False
     lockstep: bool = False
+    poll_seconds: float | None = None
     requests: dict[int, Request] = field(default_factory=dict)
     unfinished: int = 0
     cancelled: bool = False
@@ -72,8 +78,14 @@ class Job:
     def subscribe(self) -> Iterator[Event]:
         """Returns an iterator that waits for each event, and raises the job's error. Call it before the job starts."""
 
+        def next_event() -> Event:
+            try:
+                return posted.get(timeout=self.poll_seconds)
+            except queue.Empty:
+                return Timeout()
+
         def events() -> Iterator[Event]:
-            while (event := posted.get()) is not None:
+            while (event := next_event()) is not None:
                 if isinstance(event, BaseException):
                     raise event
                 yield event

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .._bindings.native import int32_array
@@ -10,10 +10,14 @@ from .._errors import Error, InvalidArgumentError, with_prompt_index
 from .driver import Driver
 from .jobs import Job, Request
 from .options import Options
+from .prompts import is_table
 from .results import Score
 from .submitter import Submitter, Text
 
 _OPTIONS = {"cache_salt", "share", "priority", "lora", "lora_scale"}
+
+# `on_score` is told of finished pairs this often.
+POLL_SECONDS = 0.2
 
 
 def _tokens_of(pair: tuple[Text, Text], driver: Driver, submitter: Submitter) -> tuple[list[int], list[int]]:
@@ -44,9 +48,21 @@ def _score_of(request: Request) -> Score:
 
 
 def score(
-    driver: Driver, submitter: Submitter, pairs: Iterable[tuple[Text, Text]], options: Mapping[str, Any]
+    driver: Driver,
+    submitter: Submitter,
+    pairs: Iterable[tuple[Text, Text]],
+    options: Mapping[str, Any],
+    on_score: Callable[[int, Score], None] = lambda *_: None,
 ) -> list[Score]:
-    """A continuation's last token needs no KV, so it is forced as the one generated token and is not in the prompt."""
+    """A continuation's last token needs no KV, so it is forced as the one generated token and is not in the prompt.
+
+    on_score: is called with each pair's index and score soon after the pair is done, even if the call then fails.
+    """
+    if is_table(pairs) or isinstance(pairs, Mapping):
+        raise InvalidArgumentError(
+            f"score takes (context, continuation) pairs, not a {type(pairs).__name__}: "
+            'pass zip(table["context"], table["continuation"]), or mapping.items()'
+        )
     if unknown := options.keys() - _OPTIONS:
         raise TypeError(f"score() takes no option {', '.join(sorted(unknown))}")
     chosen = Options(1, ignore_eos=True, logprobs=1, prompt_logprobs=1, **options)
@@ -60,6 +76,8 @@ def score(
         scores.append(Score(0.0, [], True))
         if continuation:
             by_context.setdefault(tuple(context), []).append((index, continuation))
+        else:
+            on_score(index, scores[index])
 
     kept: list[int] = []
 
@@ -81,11 +99,21 @@ def score(
                     parent = next(reversed(job.requests))
                     kept.append(parent)
 
+    job = Job(poll_seconds=POLL_SECONDS)
+    reported: set[int] = set()
+
+    def report_finished() -> None:
+        for key, request in job.requests.items():
+            if request.result is not None and key not in reported:
+                scores[request.prompt_index] = _score_of(request)
+                on_score(request.prompt_index, scores[request.prompt_index])
+                reported.add(key)
+
     try:
-        with submitter.running_job(Job(), submit) as (job, events):
-            list(events)
+        with submitter.running_job(job, submit) as (_, events):
+            for _timeout in events:
+                report_finished()
     finally:
         driver.release(kept)
-    for request in job.requests.values():
-        scores[request.prompt_index] = _score_of(request)
+        report_finished()
     return scores

@@ -1,0 +1,43 @@
+"""Tells a collection of prompts from a table or a mapping, whose iteration would give its names and not its texts."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+from .._errors import InvalidArgumentError
+from .options import Options
+from .submitter import Prompt
+
+_ONE_COLUMN = 'pass one column as a list, such as list(table["text"]), or table["text"].to_pylist() in Arrow'
+
+
+def is_table(value: object) -> bool:
+    """True for a table of pandas, polars, Arrow and the like.
+
+    The class is asked and not the value, because each label of a pandas Series is also an attribute of it.
+    """
+    return hasattr(type(value), "columns")
+
+
+def each_prompt(prompts: Iterable[Prompt] | str) -> Iterable[Prompt]:
+    """Takes a lone string or mapping as one prompt, not as a prompt for each character or key. Refuses a table."""
+    if isinstance(prompts, str):
+        return [prompts]
+    if is_table(prompts):
+        raise InvalidArgumentError(f"the prompts are a whole table ({type(prompts).__name__}): {_ONE_COLUMN}")
+    if isinstance(prompts, Mapping):
+        if "prompt" not in prompts:
+            raise InvalidArgumentError(
+                f'a mapping is one prompt, such as {{"prompt": "Hello"}}, but its keys are {str(list(prompts))[:100]}: '
+                "pass a list of the texts, such as list(mapping.values())"
+            )
+        if isinstance(prompts["prompt"], list) and any(isinstance(item, str) for item in prompts["prompt"]):
+            raise InvalidArgumentError(f'a mapping is one prompt, but its "prompt" is a list of texts: {_ONE_COLUMN}')
+        return [prompts]
+    # A Hugging Face data set gives its rows as mappings, in which a column would pass for an option.
+    columns = getattr(prompts, "column_names", None) if hasattr(type(prompts), "column_names") else None
+    if clashes := [option.name for option in dataclasses.fields(Options) if option.name in (columns or ())]:
+        raise InvalidArgumentError(
+            f"the table's column {clashes[0]!r} is named like an option: {_ONE_COLUMN}, "
+            "or pass list(table) to take its columns as options"
+        )
+    return prompts
