@@ -1,19 +1,13 @@
 """`ggml-paged generate`."""
 
-import hashlib
 import json
 import re
-import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from ggml_paged import Engine
 from ggml_paged.cli import main
 from ggml_paged.cli.terminal import printable
-from serving import eventually
 from support import cli
 from tiny_models import VOCABULARY, write_tiny_model
 
@@ -96,6 +90,7 @@ def test_a_file_with_no_good_prompt_names_the_cause_and_keeps_the_old_output(gen
     assert status == 2
     assert cause in errors
     assert out.read_text() == "earlier results"
+    assert {path.name for path in out.parent.iterdir()} == {name, "out"}
 
 
 def test_a_bad_line_is_named_and_loses_no_other(generate, expected):
@@ -155,54 +150,6 @@ def test_no_control_character_reaches_the_terminal(tiny_model, tmp_path):
     assert done.stdout + done.stderr == printable(done.stdout + done.stderr)
 
 
-SAMPLED = ["--temperature", "1", "--seed", "5", "--exact"]
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_results_come_as_they_finish_and_a_run_that_is_stopped_resumes(generate, tiny_model, tmp_path, out, stop):
-    text = "".join(f"prompt {i}\n" for i in range(150))
-    options = [*SAMPLED, "--max-sequences", "1", "-t", "1", "-n", "20"]
-    whole = generate(text, *options)[1]
-    words = ["-m", "ggml_paged", "generate", "-m", tiny_model(), "--prompts", tmp_path / "prompts.txt", "-o", out]
-    with subprocess.Popen([sys.executable, *words, *options], stderr=subprocess.PIPE, text=True) as process:
-        eventually(lambda: process.poll() is not None or (out.exists() and out.stat().st_size))
-        process.send_signal(stop)
-        assert ("--resume goes on" in process.communicate()[1]) == (stop == signal.SIGINT)
-    done = out.read_text()
-    assert 0 < done.count("\n") < 150
-
-    status, _, errors = generate(f"another\n{text}", *options, "-n", "3", "-o", str(out), "--resume")
-    assert (status, "other max_tokens and prompts" in errors, out.read_text()) == (2, True, done)
-    assert generate(text.encode("utf-16"), *options, "-o", str(out), "--resume")[0] == 0
-    assert [json.loads(line) for line in out.read_text().splitlines()] == whole
-    assert list(tmp_path.glob("*.unfinished")) == []
-
-
-@pytest.mark.parametrize("kept", [0, 5, 40, -30, -1, None])
-def test_resume_replaces_a_line_that_was_cut_short(generate, out, kept):
-    generate(TEXT, *SAMPLED, "-o", str(out), "--resume")
-    whole = out.read_text()
-    out.write_text(whole[:kept])
-    assert generate(TEXT, *SAMPLED, "-o", str(out), "--resume")[0] == 0
-    assert (out.read_text(), whole.count("\n")) == (whole, 3)
-
-
-def test_resume_leaves_another_kind_of_file_alone(generate, out):
-    out.write_text("my notes")
-    status, _, errors = generate(TEXT, "-o", str(out), "--resume")
-    assert (status, "line 1 of" in errors, out.read_text()) == (2, True, "my notes")
-
-
-def test_a_note_of_format_1_is_resumed(generate, out, expected):
-    digest = hashlib.sha256("".join(map(json.dumps, PROMPTS)).encode()).hexdigest()
-    task = {"max_tokens": 5, "temperature": 0.0, "seed": None, "ignore_eos": False, "model": "llama.gguf"}
-    Path(f"{out}.unfinished").write_text(json.dumps({"format": 1, **task, "prompts": digest}))
-    out.write_text(json.dumps(expected[0]) + "\n")
-    assert generate(TEXT, "-o", str(out), "--resume")[0] == 0
-    assert [json.loads(line) for line in out.read_text().splitlines()] == expected
-
-
-def test_generate_does_not_write_over_its_prompts(generate, tmp_path):
-    status, _, errors = generate(TEXT, "-o", str(tmp_path / "prompts.txt"))
-    assert (status, "is the file of prompts" in errors) == (2, True)
-    assert (tmp_path / "prompts.txt").read_bytes() == TEXT.encode()
+def test_skipped_lines_are_counted(generate, expected):
+    _, records, errors = generate("\n" + TEXT.replace("\n", "\n \n", 1))
+    assert (records, "skipped blank lines: 2" in errors) == (expected, True)

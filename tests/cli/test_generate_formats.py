@@ -1,15 +1,14 @@
 """The formats that `ggml-paged generate` reads, and the options of a single record."""
 
-import hashlib
 import json
-from pathlib import Path
 
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from ggml_paged import Engine, InvalidArgumentError
-from ggml_paged._batches.prompt_file import digest_of, read_prompts
+from ggml_paged._batches.checkpoint import digest_of
+from ggml_paged._batches.prompt_file import read_prompts
 from ggml_paged.cli import main
 from tiny_models import write_tiny_model
 
@@ -61,7 +60,7 @@ SPELLINGS = {
 def read(tmp_path):
     def records(name, content, *options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_prompts(str(tmp_path / name), *options)
+        return read_prompts(str(tmp_path / name), *options).records
 
     return records
 
@@ -69,7 +68,8 @@ def read(tmp_path):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_each_spelling_gives_the_same_records(read, name):
-    assert [(r.ids["id"], r.content, r.options) for r in read(name, SPELLINGS[name])] == CLEAN
+    records = read(name, SPELLINGS[name], None, None, ["max_tokens", "temperature"])
+    assert [(r.ids["id"], r.content, r.options) for r in records] == CLEAN
 
 
 @pytest.mark.parametrize(
@@ -80,6 +80,11 @@ def test_each_spelling_gives_the_same_records(read, name):
         ("a.csv", "text,kind\nHello,prompt\n", (), ["Hello"]),
         ("a.csv", "review,text\nGood,Bad\n", (None, "Review"), ["Good"]),
         ("a.jsonl", '{"review": "Good", "prompt": "Bad"}', (None, "review"), ["Good"]),
+        ("a.csv", "url,body\na.html,Good\n", (None, "body"), ["Good"]),
+        ("a.csv", "A,title\nid,prompt\n1,Good\n", (None, "prompt"), ["Good"]),
+        ("a.csv", '"Line\nbreak",prompt\n1,Good\n', (), ["Good"]),
+        ("a.csv", "conversations\nA: Hi\n[1]\n", (None, "conversations"), ["A: Hi", "[1]"]),
+        ("a.json", '{"review": "Good", "tags": ["a", "b"]}', (None, "review"), ["Good"]),
         ("a.csv", "One, two\n", ("text",), ["One, two"]),
         ("a.txt", "Be clear, prompt, and be kind to all\nYes, no, maybe\n", (), None),
         ("prose", "Summarise this, text, now\nHello\nAgain\n", (), None),
@@ -87,7 +92,6 @@ def test_each_spelling_gives_the_same_records(read, name):
         ("a.jsonl", "[1, 2]", (), [[1, 2]]),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*are ignored")
 def test_the_right_text_is_taken_for_the_prompt(read, name, content, options, prompts):
     assert [record.content for record in read(name, content, *options)] == (prompts or content.splitlines())
 
@@ -99,6 +103,9 @@ def test_the_right_text_is_taken_for_the_prompt(read, name, content, options, pr
         ("a.csv", "question,text\na,b\n", "'question' or 'text': choose with --column"),
         ("a.csv", "prompt,Prompt\na,b\n", "two columns are named 'prompt'"),
         ("a.csv", 'id,prompt\n1,a\n2,"b\n3,c\n', "line 3: a quote is out of place"),
+        ("a.csv", "review,kind\nGood,text\nBad,image\n", "line 2 has the cell 'text', but a row above it could be"),
+        ("a.csv", "delivery\nlate\nprompt\nlate\n", "line 3 has the cell 'prompt'"),
+        ("a.csv", "id,prompt\n1,a\nprompt,id\nb,2\n", "line 3 repeats the header in another order"),
         ("a.csv", "id,prompt\n", "holds no prompts"),
         ("a.xlsx", b"PK\3\4 and so on", "save it as CSV"),
         ("a.json", '[\n{"prompt": "a"},\n]', "line [23]: not JSON"),
@@ -117,7 +124,7 @@ def test_a_table_with_no_known_column_in_a_pipe_gives_a_warning(read):
 def test_a_bad_row_keeps_its_id_and_loses_no_other(read):
     rows = b'id,prompt,max_tokens,\na,one, two,3\nb,caf\xe9,3\nc,x,many\nd,x,"1,000"\ne,fine,2\n'
     causes = ["4 cells but the header has 3", "not valid utf-8", "must be a whole number", "thousands", "fine"]
-    records = read("a.csv", rows)
+    records = read("a.csv", rows, None, None, ["max_tokens"])
     assert [(r.place, r.ids["id"]) for r in records] == [(f"line {n}", name) for n, name in enumerate("abcde", 2)]
     assert [cause in str(record.content) for record, cause in zip(records, causes, strict=True)] == [True] * 5
 
@@ -141,7 +148,8 @@ def generate(model, tmp_path):
         (tmp_path / name).write_text(content)
         files = ["--prompts", str(tmp_path / name), "-o", str(tmp_path / "out")]
         status = main(["generate", "-m", str(model), *files, "-n", "5", "--exact", "--ignore-eos", *options])
-        return status, [json.loads(line) for line in (tmp_path / "out").read_text().splitlines()]
+        written = (tmp_path / "out").read_text() if (tmp_path / "out").exists() else ""
+        return status, [json.loads(line) for line in written.splitlines()]
 
     return run
 
@@ -204,22 +212,132 @@ def test_an_openai_batch_is_answered_in_its_format_and_resumes(generate, engine,
     )
 
 
+def greedy(engine, *prompts):
+    return [completion.tokens for completion in engine.generate(prompts, 5, ignore_eos=True)]
+
+
+def tokens_of(outcome):
+    status, answers = outcome
+    assert status == 0
+    return [answer["tokens"] for answer in answers]
+
+
+def test_each_row_is_answered_or_counted(generate, capsys):
+    content = "A title\n,\nid,prompt\n1,a\n\n2,\nID,Prompt\n3,b\n,\n"
+    status, answers = generate(content, name="in.csv")
+    errors = capsys.readouterr().err
+    assert [(answer["id"], answer.get("error")) for answer in answers] == [
+        ("1", None),
+        ("2", "line 6: the prompt is empty: it needs at least one token"),
+        ("3", None),
+    ]
+    assert "skipped rows above the header: 1, empty rows: 3, repeats of the header: 1" in errors
+    assert (status, "1 of 3 prompts were refused" in errors) == (2, True)
+
+
 @pytest.mark.parametrize(
-    ("name", "content", "prompts"),
+    ("name", "content", "options"),
     [
-        ("in.csv", "id,prompt\n1,a\n", ["id,prompt", "1,a"]),
-        ("in.jsonl", lines([{"id": 1, "prompt": "a", "max_tokens": 1}] * 2), "aa"),
+        ("in.csv", "text,temperature\na,39.2\nb,36.6\n", ["--temperature", "0"]),
+        ("in.tsv", "Max Tokens\tprompt\tseed\tstop\tstop\n1\ta\twheat\t\t\n2\tb\trye\t\t\n", []),
+        ("in.jsonl", lines({"note": text, "temperature": 39.2} for text in "ab"), ["--column", "note"]),
+        ("in.jsonl", lines({"prompt": text, "temperature": 39.2} for text in "ab"), ["--option-columns", "none"]),
     ],
-    ids=["table", "fields"],
+    ids=["csv", "tsv", "data-set", "named-as-data"],
 )
-def test_a_note_of_format_1_resumes_with_the_old_reading_and_output(generate, engine, tmp_path, name, content, prompts):
-    (tmp_path / name).write_text(content)
-    task = {"max_tokens": 5, "temperature": 0.0, "seed": None, "ignore_eos": True, "model": "chat.gguf"}
-    digest = hashlib.sha256("".join(map(json.dumps, prompts)).encode()).hexdigest()
-    Path(tmp_path, "out.unfinished").write_text(json.dumps({"format": 1, **task, "prompts": digest}))
-    right = [vars(completion) for completion in engine.generate(list(prompts), 5, ignore_eos=True)]
-    (tmp_path / "out").write_text(lines(right[:1]))
-    assert generate(content, "--resume", name=name) == (0, right)
+def test_a_column_named_like_an_option_is_data(generate, engine, capsys, name, content, options):
+    assert tokens_of(generate(content, *options, name=name)) == greedy(engine, "a", "b")
+    assert "taken as data and not as options" in capsys.readouterr().err
+
+
+def test_only_the_named_columns_set_options(generate, engine, capsys):
+    content = "prompt,Max Tokens,temperature\na,2,39.2\nb,,36.6\n"
+    first, second = greedy(engine, "a", "b")
+    assert tokens_of(generate(content, "--option-columns", "max_tokens", name="in.csv")) == [first[:2], second]
+    assert generate(content, "--option-columns", "seed", name="in.csv")[0] == 2
+    assert "has no column or field 'seed'" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        generate(content, "--option-columns", "fever", name="in.csv")
+    assert "'fever' is no option" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*are ignored")
+@pytest.mark.parametrize(
+    ("fields", "options", "doubt"),
+    [
+        ({"temperature": 1.5, "ward": "B"}, [], "the records also hold data, such as 'ward'"),
+        ({"temperature": 1.5}, ["--temperature", "0"], "it would override --temperature 0.0 in every record"),
+        ({"temperature": 39.2}, [], "it is as high as 39.2"),
+    ],
+)
+def test_a_json_field_that_may_be_data_is_refused_with_both_ways_out(generate, engine, capsys, fields, options, doubt):
+    content = lines([{"prompt": "a", "max_tokens": 4, **fields}])
+    assert generate(content, *options) == (2, [])
+    assert (
+        f"{doubt}: add --option-columns max_tokens if it is data, or --option-columns max_tokens,temperature if"
+        in capsys.readouterr().err
+    )
+    as_data = tokens_of(generate(content, *options, "--option-columns", "max_tokens"))
+    assert as_data == [greedy(engine, "a")[0][:4]]
+    as_option = tokens_of(generate(content, *options, "--option-columns", "max_tokens,temperature", "--seed", "1"))
+    assert as_option == [engine.generate("a", 4, fields["temperature"], True, seed=1)[0].tokens] != as_data
+
+
+def test_a_flag_is_the_default_for_the_requests_that_lack_the_field(generate, engine):
+    content = lines([{"prompt": "a", "temperature": 0}, {"prompt": "a", "seed": 3}])
+    sampled = engine.generate("a", 5, 2, True, seed=3)[0].tokens
+    assert tokens_of(generate(content, "--temperature", "2")) == [*greedy(engine, "a"), sampled]
+
+
+ASKED = [{"role": role, "content": text} for role, text in [("user", "q"), ("assistant", "a"), ("user", "r")]]
+TAUGHT = [*ASKED, {"role": "assistant", "content": "taught", "weight": 1}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("in.jsonl", lines([{"messages": TAUGHT}]), []),
+        ("in.json", json.dumps([{"messages": [*TAUGHT, TAUGHT[-1]]}], indent=2), []),
+        ("in.jsonl", lines([{"chosen": TAUGHT}]), ["--column", "chosen"]),
+        ("in.csv", table(header=["messages"], rows=[[json.dumps(TAUGHT)]]), []),
+        ("in.csv", table(header=["conversations"], rows=[[json.dumps(TAUGHT)]]), ["--column", "conversations"]),
+        ("in.jsonl", lines([batch_line("a", "/v1/chat/completions", messages=TAUGHT)]), []),
+    ],
+    ids=["fine-tuning", "two-replies", "another-field", "table", "sharegpt-table", "batch"],
+)
+def test_a_taught_reply_is_dropped_and_counted_in_every_format(generate, engine, capsys, name, content, options):
+    status, (answer,) = generate(content, *options, name=name)
+    text = answer["text"] if "text" in answer else answer["response"]["body"]["choices"][0]["message"]["content"]
+    assert (status, text) == (0, engine.generate("<user>q<assistant>a<user>r>", 5, ignore_eos=True)[0].text)
+    assert "dropped the last reply of 1 of the chats" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("field", ["messages", "conversations"])
+@pytest.mark.parametrize("asks", [{"continue_final_message": True}, {"add_generation_prompt": False}])
+def test_a_record_may_ask_to_keep_its_last_reply(read, field, asks):
+    (record,) = read("a.jsonl", lines([{field: ASKED[:2], **asks}]))
+    assert (record.content.messages, record.options) == (ASKED[:2], asks)
+
+
+def test_a_chat_in_any_field_keeps_its_tool_calls(read):
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
+    chat = [
+        ASKED[0],
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "3", "tool_call_id": "1"},
+    ]
+    assert read("a.jsonl", lines([{"chat": [*chat, TAUGHT[-1]]}]), None, "chat")[0].content.messages == chat
+
+
+def test_the_system_option_reaches_each_chat_that_has_no_system_message(generate, engine):
+    content = lines([{"messages": ASKED[:1]}, {"messages": [{"role": "system", "content": "own"}, ASKED[0]]}])
+    assert tokens_of(generate(content, "--system", "s")) == greedy(engine, "<system>s<user>q>", "<system>own<user>q>")
+
+
+def test_a_lone_reply_and_tools_without_a_chat_are_refused(generate):
+    _, (reply, tools) = generate(lines([{"messages": TAUGHT[-1:]}, {"prompt": "a", "tools": [{"type": "function"}]}]))
+    assert "has only the assistant's reply" in reply["error"]
+    assert "only a chat can show tools" in tools["error"]
 
 
 def test_the_digest_covers_ids_and_options(read):

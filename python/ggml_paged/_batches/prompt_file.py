@@ -1,21 +1,22 @@
 """Reads a file of prompts, and tells which format it has."""
 
+import collections
 import dataclasses
-import hashlib
 import io
 import itertools
 import json
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TypeVar
 
 from .._errors import InvalidArgumentError, TooLargeError
 from . import tables
-from .records import BatchCall, Record, RecordReader, content_of
+from .chats import Chat, is_chat
+from .records import OPTION_TYPES, PROMPT_FIELDS, BatchCall, Record, RecordReader, content_of, field_name
 
 MAX_FILE_BYTES = 256 << 20
 MAX_PROMPTS = 1_000_000
@@ -32,63 +33,90 @@ Lines = list[tuple[int, str]]
 T = TypeVar("T")
 
 
-def read_prompts(name: str, form: str | None = None, column: str | None = None) -> list[Record]:
-    """Reads the file `name`, or standard input if that is "-". docs/commands.md has the rules.
+@dataclasses.dataclass(frozen=True)
+class PromptFile:
+    """A file's records, and what else it holds.
+
+    skipped: how many lines or rows of each kind are no record, such as "empty rows".
+    option_fields: the fields that were taken as options.
+    ignored_fields: the fields that are neither prompts, ids nor options.
+    """
+
+    records: list[Record]
+    skipped: collections.Counter[str]
+    option_fields: set[str] = dataclasses.field(default_factory=set)
+    ignored_fields: set[str] = dataclasses.field(default_factory=set)
+
+    @property
+    def data_named_like_options(self) -> list[str]:
+        return sorted(self.ignored_fields & OPTION_TYPES.keys())
+
+    @property
+    def dropped_replies(self) -> int:
+        return sum(isinstance(r.content, Chat) and bool(r.content.dropped_replies) for r in self.records)
+
+
+def read_prompts(
+    name: str, form: str | None = None, column: str | None = None, option_columns: Collection[str] | None = None
+) -> PromptFile:
+    """Reads the file `name`, or standard input if that is "-". docs/batches.md has the rules.
 
     A bad record becomes a `Record` with an error, and only a fault of the whole file is raised.
     """
     text, lines = _read(name)
-    suffix = Path(name).suffix.lower()
-    form = form or _FORMAT_OF_SUFFIX.get(suffix)
-    reader = RecordReader(column)
+    form = form or _FORMAT_OF_SUFFIX.get(Path(name).suffix.lower())
+    is_data_set = column is not None and field_name(column) not in PROMPT_FIELDS
+    reader = RecordReader(column, () if option_columns is None and is_data_set else option_columns)
+    skipped: collections.Counter[str] = collections.Counter()
     try:
-        records = _records(text, lines, name, form, reader)
+        records = _records(text, lines, name, form, reader, skipped)
     except InvalidArgumentError as error:
         raise type(error)(f"{name}: {error}") from None
-    if reader.ignored:
-        warnings.warn(f"{name}: these fields are ignored: {', '.join(sorted(reader.ignored)[:10])[:200]}", stacklevel=1)
+    records = _within_limits(records, name)
+    if missing := sorted(set(option_columns or ()) - reader.found_options):
+        raise InvalidArgumentError(f"{name} has no column or field {missing[0]!r}: take it out of --option-columns")
     if any(record.call for record in records):  # A bad line of a batch file is answered in that format too.
         records = [
             r if r.call or not isinstance(r.content, Exception) else dataclasses.replace(r, call=BatchCall())
             for r in records
         ]
-    return _within_limits(records, name)
+    return PromptFile(records, skipped, reader.found_options, reader.ignored)
 
 
-def read_as_format_1(name: str) -> list[Record]:
-    """Reads the file as it was read for a note of format 1: with no tables, no ids and no options of a record's own."""
-    _, lines = _read(name)
+def read_as_format_1(name: str) -> PromptFile:
+    """Reads the file as for a checkpoint of format 1: with no tables, no ids and no options of a record's own."""
+
+    def read(place: str, value: object) -> Record:
+        return Record(place, content_of(value if isinstance(value, dict) else {"prompt": value}, {}))
+
+    text, lines = _read(name)
     suffix = Path(name).suffix.lower()
     if _FORMAT_OF_SUFFIX.get(suffix) != "json" and (suffix == ".txt" or not _are_records(lines, _RECORD_OF_FORMAT_1)):
-        return _plain_lines(lines)
-    return _json_lines(
-        lines, lambda place, value: Record(place, content_of(value if isinstance(value, dict) else {"prompt": value}))
-    )
+        return PromptFile(_plain_lines(lines), _blank_lines(text, lines))
+    return PromptFile(_json_lines(lines, read), _blank_lines(text, lines))
 
 
-def digest_of(records: list[Record]) -> str:
-    """Returns a hash of the records that does not depend on the encoding or format of their file."""
-    digest = hashlib.sha256()
-    for record in records:
-        digest.update(json.dumps(record.content, default=lambda other: getattr(other, "messages", None)).encode())
-        if record.ids or record.options or record.call:
-            digest.update(json.dumps([record.ids, record.options, record.call], default=vars, sort_keys=True).encode())
-    return digest.hexdigest()
+def _blank_lines(text: str, lines: Lines) -> collections.Counter[str]:
+    return +collections.Counter({"blank lines": sum(1 for _ in io.StringIO(text, newline=None)) - len(lines)})
 
 
-def _records(text: str, lines: Lines, name: str, form: str | None, reader: RecordReader) -> list[Record]:
+def _records(
+    text: str, lines: Lines, name: str, form: str | None, reader: RecordReader, skipped: collections.Counter[str]
+) -> list[Record]:
     column = reader.column
     if form == "text":
+        skipped += _blank_lines(text, lines)
         return _plain_lines(lines)
     is_named_text = form is None and Path(name).suffix.lower() == ".txt"
     starts_as_json = lines[0][1].lstrip()[0] in "[{"
     if form != "table" and not is_named_text:
-        if starts_as_json and (items := _items_of_document(text, lines, form == "json")) is not None:
+        if starts_as_json and (items := _items_of_document(text, lines, form == "json", column)) is not None:
             return [reader.read(f"item {number}", item) for number, item in enumerate(items[: MAX_PROMPTS + 1], 1)]
         if form == "json" or _are_records(lines, _RECORD) or (column and starts_as_json):
+            skipped += _blank_lines(text, lines)
             return _json_lines(lines, reader.read)
     if header := tables.find_header(text, column, form == "table"):
-        return _table(text, header, reader)
+        return _table(text, header, reader, skipped)
     if form == "table" or column:
         raise InvalidArgumentError(
             f"no header has a column named {column or 'prompt'!r}; the first row is {lines[0][1][:100]!r}. "
@@ -98,6 +126,7 @@ def _records(text: str, lines: Lines, name: str, form: str | None, reader: Recor
         warnings.warn(f"{name} is read as plain text: name it .jsonl if it is JSON Lines", stacklevel=1)
     elif len(lines) > 2 and tables.looks_like_a_table(text):
         warnings.warn(f"{name} is read as plain text: if it is a table, name its column with --column", stacklevel=1)
+    skipped += _blank_lines(text, lines)
     return _plain_lines(lines)
 
 
@@ -167,7 +196,7 @@ def _json_lines(lines: Lines, read: Callable[[str, object], Record]) -> list[Rec
     return [record_of(f"line {number}", line) for number, line in lines]
 
 
-def _items_of_document(text: str, lines: Lines, is_named_json: bool) -> list[object] | None:
+def _items_of_document(text: str, lines: Lines, is_named_json: bool, column: str | None) -> list[object] | None:
     """Returns the records of a file that is one JSON document, or None if it is not.
 
     A lone line of token ids or of an object is JSON Lines. In a file of any other name, so is a lone list of strings.
@@ -182,7 +211,11 @@ def _items_of_document(text: str, lines: Lines, is_named_json: bool) -> list[obj
         return None
     if isinstance(document, dict):
         lists = [value for value in document.values() if isinstance(value, list)]
-        is_wrapper = len(lists) == 1 and not re.search(_RECORD, json.dumps(dict.fromkeys(document)))
+        has_column = column is not None and any(
+            field_name(key) == field_name(column) and (not isinstance(value, list) or is_chat(value))
+            for key, value in document.items()
+        )
+        is_wrapper = len(lists) == 1 and not has_column and not re.search(_RECORD, json.dumps(dict.fromkeys(document)))
         return (
             None if len(lines) == 1 and not (is_wrapper and is_named_json) else lists[0] if is_wrapper else [document]
         )
@@ -191,11 +224,14 @@ def _items_of_document(text: str, lines: Lines, is_named_json: bool) -> list[obj
     return document if is_named_json or len(lines) > 1 or any(isinstance(item, dict) for item in document) else None
 
 
-def _table(text: str, header: tables.Header, reader: RecordReader) -> list[Record]:
-    column = tables.prompt_column(header, reader.column)
+def _table(text: str, header: tables.Header, reader: RecordReader, skipped: collections.Counter[str]) -> list[Record]:
+    options = reader.option_fields = [name for name in reader.option_fields or () if name in header.names]
+    column = tables.prompt_column(header, reader.column, options)
     reader.column = None if column == "messages" else column
     records = []
-    for number, fields, fault in tables.read_rows(text, header, column):
+    for number, fields, fault in tables.read_rows(text, header, column, options, skipped):
+        if column == "messages":
+            fields.pop("prompt", None)
         record = reader.read(f"line {number}", fields)
         error = InvalidArgumentError(fault) if fault else _fault_of(f"{fields[column]}{fields.get('id')}")
         records.append(dataclasses.replace(record, content=error) if error else record)

@@ -1,11 +1,12 @@
 """Turns one record of a file, such as a JSON object or a table's row, into a request."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._errors import InvalidArgumentError
+from .chats import Chat, chat_of, sharegpt_messages
 
 IDS = ("id", "custom_id")
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
@@ -28,18 +29,8 @@ _SYNONYMS = dict.fromkeys(("max_completion_tokens", "max_new_tokens", "n_predict
 _SYNONYMS["repetition_penalty"] = "repeat_penalty"
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", dict: "an object", list: "a list"}
 
-_SHAREGPT_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bard": "assistant",
-    "bing": "assistant",
-}
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: Any
+# A record with one of these fields is a request. A file whose prompts are in any other field is a data set.
+PROMPT_FIELDS = ("prompt", "messages", "conversations")
 
 
 @dataclass(frozen=True)
@@ -69,10 +60,12 @@ def field_name(name: str) -> str:
     return _SYNONYMS.get(plain, plain)
 
 
-def content_of(fields: Mapping[str, Any]) -> Content:
+def content_of(fields: Mapping[str, Any], options: Mapping[str, Any]) -> Content:
     prompt, messages = fields.get("prompt"), fields.get("messages")
     if messages is not None:
-        return Chat(messages) if prompt is None else InvalidArgumentError('give "prompt" or "messages", not both')
+        if prompt is not None:
+            return InvalidArgumentError('give "prompt" or "messages", not both')
+        return chat_of(messages, options)
     if isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt)):
         return prompt
     return InvalidArgumentError(
@@ -82,35 +75,50 @@ def content_of(fields: Mapping[str, Any]) -> Content:
 
 
 class RecordReader:
-    """Reads the records of one file, and collects the names of the fields that it ignores.
+    """Reads the records of one file, and collects the names of the fields that it finds.
 
     column: the field that holds the prompt, in place of "prompt".
+    option_fields: the fields that are options. With None, each field that has an option's name is that option.
     """
 
-    def __init__(self, column: str | None) -> None:
+    def __init__(self, column: str | None, option_fields: Collection[str] | None) -> None:
         self.column = column
+        self.option_fields = option_fields
         self.ignored: set[str] = set()
+        self.found_options: set[str] = set()
 
     def read(self, place: str, value: object) -> Record:
         fields = _by_usual_name(value) if isinstance(value, dict) else {"prompt": value}
-        ids = {name: fields.pop(name) for name in IDS if name in fields}
+        ids = {name: fields[name] for name in IDS if name in fields}
         call = None
         try:
-            if (
-                "body" in fields
-                and ("url" in fields or "custom_id" in ids)
-                and not fields.keys() & {"prompt", "messages"}
-            ):
+            if self._is_batch_call(fields):
                 call = BatchCall()
                 call, fields = _batch_call(fields)
             elif self.column is not None and isinstance(value, dict):
                 fields = _with_prompt_from(self.column, fields)
-            if "conversations" in fields and not fields.keys() & {"prompt", "messages"}:
-                fields["messages"] = _sharegpt_messages(fields.pop("conversations"), fields.pop("system", None))
-            self.ignored |= fields.keys() - OPTION_TYPES.keys() - {"prompt", "messages"}
-            return Record(place, content_of(fields), ids, _options_in(fields), call)
+            turns = system = None
+            if is_sharegpt := "conversations" in fields and not fields.keys() & {"prompt", "messages"}:
+                turns, system = fields.pop("conversations"), fields.pop("system", None)
+            options = _options_in(self._option_fields_of(fields, call))
+            if is_sharegpt:
+                return Record(place, chat_of(sharegpt_messages(turns, system), options, True), ids, options, call)
+            return Record(place, content_of(fields, options), ids, options, call)
         except InvalidArgumentError as error:
             return Record(place, error, ids, call=call)
+
+    def _is_batch_call(self, fields: Mapping[str, Any]) -> bool:
+        """A data set may have the fields "url" and "body" too, but its body is text."""
+        if "body" not in fields or not fields.keys() & {"url", "custom_id"} or fields.keys() & {"prompt", "messages"}:
+            return False
+        return self.column is None or isinstance(fields["body"], dict)
+
+    def _option_fields_of(self, fields: Mapping[str, Any], call: BatchCall | None) -> dict[str, Any]:
+        names = OPTION_TYPES if call is not None or self.option_fields is None else self.option_fields
+        self.ignored.update(name for name in fields if name not in names and name not in ("prompt", "messages", *IDS))
+        options = {name: value for name, value in fields.items() if name in names}
+        self.found_options.update(options)
+        return options
 
 
 def _by_usual_name(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -143,27 +151,9 @@ def _batch_call(line: Mapping[str, Any]) -> tuple[BatchCall, dict[str, Any]]:
     return BatchCall(url, body.pop("model", None), choices), body
 
 
-def _sharegpt_messages(turns: object, system: object) -> list[dict[str, Any]]:
-    """A data set's conversation ends with the reply that it teaches, which is dropped for the model's own."""
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise InvalidArgumentError('a conversation must be a list such as [{"from": "human", "value": "Hello"}]')
-    messages = [{"role": "system", "content": system}] if system else []
-    for turn in map(_by_usual_name, turns):
-        speaker = str(turn.get("from", turn.get("role", ""))).casefold()
-        role = _SHAREGPT_ROLES.get(speaker, speaker)
-        if role not in ("system", "user", "assistant", "tool"):
-            raise InvalidArgumentError(f"a turn is from {speaker[:40]!r}, which is none of human, gpt, system and tool")
-        messages.append({"role": role, "content": turn.get("value", turn.get("content"))})
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    if not messages:
-        raise InvalidArgumentError("its conversation has no turn from the human")
-    return messages
-
-
 def _options_in(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the keywords for `Engine.generate` and `Engine.chat_prompt`. A null leaves an option at its default."""
-    options = {name: value for name, value in fields.items() if name in OPTION_TYPES and value is not None}
+    options = {name: value for name, value in fields.items() if value is not None}
     for name, value in options.items():
         types = OPTION_TYPES[name]
         if int in types and isinstance(value, float) and value.is_integer():  # pandas writes 3.0 beside a null.

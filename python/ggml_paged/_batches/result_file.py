@@ -1,120 +1,185 @@
-"""Writes results as JSON Lines, in such a way that a run which is cut short can be resumed.
+"""Writes answers as JSON Lines, in such a way that a run which is cut short can be resumed, and no run loses them."""
 
-Until the last result is written, the note OUT.unfinished describes the task, so that a different task cannot resume it.
-"""
-
+import fcntl
 import json
 import os
 import sys
-from contextlib import suppress
+import zlib
 from pathlib import Path
-from typing import Literal, TextIO
+from typing import BinaryIO
 
 from .._errors import InvalidArgumentError
 from .answers import Answer, is_failure, starts_of
+from .checkpoint import Checkpoint, cannot_resume, draft_path, read_checkpoint, unfinished_path, write_checkpoint
 
-NOTE_FORMAT = 2
+_CHECKSUM_DIGITS = 8
 
 
-def read_note(output: Path) -> dict[str, object] | None:
-    """Returns None if the output has no note, or one that was cut short."""
+def open_results(path: Path | None, resume: bool) -> "ResultFile | ResultStream":
+    """Opens the output before any work is done. None stands for standard output."""
+    is_stdout = path is None or is_same_file(path, 1)
+    if path is not None and not is_stdout and (path.is_file() or not path.exists()):
+        return ResultFile(path, resume)
+    if resume:
+        raise InvalidArgumentError("--resume needs -o, the file of the results so far")
+    return ResultStream(None if is_stdout else path)
+
+
+def is_same_file(path: Path, other: Path | str | int) -> bool:
+    """`other` is a path or a file descriptor."""
     try:
-        return dict(json.loads(Path(f"{output}.unfinished").read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
-        return None
+        return os.path.samestat(path.stat(), os.stat(other))  # noqa: PTH116 - pathlib takes no descriptor
+    except OSError:
+        return False
 
 
-class ResultFile:
-    """Writes to `path`, or to standard output if that is None. `task` is the content of the note."""
+def _line_of(answer: Answer) -> str:
+    # json.dumps escapes all but printable ASCII, so no control character reaches a terminal.
+    return json.dumps(answer) + "\n"
 
-    def __init__(self, path: Path | None, task: dict[str, object]) -> None:
+
+def _checksum_of(line: bytes) -> str:
+    return f"{zlib.crc32(line):0{_CHECKSUM_DIGITS}x}"
+
+
+class ResultStream:
+    """Writes to a pipe or a device, or to standard output if `path` is None. None of these can be resumed."""
+
+    is_resumable = False
+
+    def __init__(self, path: Path | None) -> None:
         self.count = 0
         self.errors = 0
-        self._path = path
-        self._task = task
-        self._note = Path(f"{path}.unfinished")
-        self._file: TextIO | None = None
-        self._unwritten: list[str] = []
-        self._keeps_old_file = path is not None and path.is_file() and path.stat().st_size > 0
-        if path is not None:
-            _require_writable(path)
+        self._file = None if path is None else path.open("w", encoding="utf-8")
 
-    @property
-    def is_resumable(self) -> bool:
-        return self._file is not None and self._path is not None and self._path.is_file()
-
-    def resume(self, prompts: int) -> None:
-        """Counts the complete lines of an earlier run, and removes a last line that was only partly written."""
-        if self._path is None or not self._path.is_file():
-            return
-        self._require_same_task(read_note(self._path))
-        whole_bytes = 0
-        with self._path.open("rb") as file:
-            for line in file:
-                is_next = any(line.startswith(start) or start.startswith(line) for start in starts_of(self.count))
-                if self.count == prompts or not is_next:
-                    raise InvalidArgumentError(
-                        f"cannot resume: line {self.count + 1} of {self._path} is no result of these prompts"
-                    )
-                if line.endswith(b"\n"):
-                    self.count += 1
-                    self.errors += is_failure(line)
-                    whole_bytes += len(line)
-        os.truncate(self._path, whole_bytes)
-        self._open(self._path, "a")
-
-    def add(self, answer: Answer) -> None:
-        self._keeps_old_file = False
-        self._write(answer)
-
-    def add_failure(self, answer: Answer) -> None:
-        """Records a prompt that failed. An earlier run's file is not overwritten until some prompt succeeds."""
-        self.errors += 1
-        self._write(answer)
-
-    def finish(self) -> None:
-        if self.is_resumable:
-            self._note.unlink(missing_ok=True)
+    def add(self, answer: Answer, has_failed: bool) -> None:
+        print(_line_of(answer), end="", file=self._file or sys.stdout, flush=True)
+        self.count += 1
+        self.errors += has_failed
 
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
 
-    def _write(self, record: dict[str, object]) -> None:
-        # json.dumps escapes all but printable ASCII, so no control character reaches a terminal.
-        self._unwritten.append(json.dumps(record) + "\n")
-        self.count += 1
-        if self._keeps_old_file:
-            return
-        if self._file is None and self._path is not None:
-            self._open(self._path, "w")
-        print("".join(self._unwritten), end="", file=self._file or sys.stdout, flush=True)
-        self._unwritten.clear()
 
-    def _open(self, path: Path, mode: Literal["a", "w"]) -> None:
-        self._file = path.open(mode, encoding="utf-8")
-        self._keeps_old_file = False
-        if path.is_file() and not path.is_symlink():  # /dev/stdout is a symlink, and gets no note.
-            with suppress(PermissionError):  # The folder may not allow a new file.
-                self._note.write_text(json.dumps(self._task), encoding="utf-8")
+class ResultFile:
+    """Writes to a file, which it keeps locked. The file is not changed until `resume`, or until an answer is added.
 
-    def _require_same_task(self, before: dict[str, object] | None) -> None:
-        if before is None:
-            return
-        if changed := [name for name, value in self._task.items() if before.get(name) != value]:
-            raise InvalidArgumentError(
-                f"cannot resume: {self._path} was begun with other {' and '.join(changed)}: use the same, start again "
-                f"without --resume, or delete {self._note} to go on regardless"
-            )
-
-
-def _require_writable(path: Path) -> None:
-    """Checks before any work that the output can be written, and leaves no trace.
-
-    A pipe is not opened, because its reader would take the close for the end of the output.
+    saved: the checkpoint of the answers that the file holds, if they are to be resumed.
     """
-    existed = os.path.lexists(path)
-    if not path.is_fifo():
-        path.open("a").close()
-    if not existed:
-        path.unlink()
+
+    def __init__(self, path: Path, resume: bool) -> None:
+        self.count = 0
+        self.errors = 0
+        self.path = Path(os.path.realpath(path)) if path.is_symlink() else path
+        self.saved: Checkpoint | None = None
+        self._checkpoint: Checkpoint = {}
+        self._checksums: list[str] = []
+        self._unwritten: list[bytes] = []
+        self._has_begun = False
+        self._is_new = not self.path.exists()
+        self._file = _locked(self.path)
+        self._has_old_answers = os.fstat(self._file.fileno()).st_size > 0
+        try:
+            self._require_room_for_checkpoint()
+            if self._has_old_answers and resume:
+                self.saved = read_checkpoint(self.path)
+            elif self._has_old_answers and unfinished_path(self.path).exists():
+                raise InvalidArgumentError(
+                    f"{self.path} holds the answers of an unfinished job: go on with --resume, "
+                    "or move or delete it to start again"
+                )
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_resumable(self) -> bool:
+        return self._has_begun
+
+    def describe(self, checkpoint: Checkpoint) -> None:
+        """Says which job the answers are of. Call this before `resume` and `add`."""
+        self._checkpoint = checkpoint
+
+    def resume(self, most: int) -> int:
+        """Keeps up to `most` complete lines, and removes the rest. Returns how many complete lines it removed."""
+        known = (self.saved or {}).get("checksums", "")
+        lines = kept_bytes = 0
+        with self.path.open("rb") as file:
+            for index, line in enumerate(file):
+                is_whole = line.endswith(b"\n")
+                is_next = any(line.startswith(start) or start.startswith(line) for start in starts_of(index))
+                checksum = known[index * _CHECKSUM_DIGITS : (index + 1) * _CHECKSUM_DIGITS]
+                is_changed = is_whole and checksum not in ("", _checksum_of(line))
+                if index == self._checkpoint["count"] or not is_next or is_changed:
+                    cause = f"line {index + 1} is not as this job wrote it"
+                    raise cannot_resume(self.path, cause, "remove that line and those after it" if index else "")
+                lines += is_whole
+                if is_whole and index < most:
+                    self._count(line, is_failure(line))
+                    kept_bytes += len(line)
+        self._begin(kept_bytes)
+        return lines - self.count
+
+    def add(self, answer: Answer, has_failed: bool) -> None:
+        """An earlier run's file is not overwritten until some prompt succeeds."""
+        self._unwritten.append(line := _line_of(answer).encode())
+        self._count(line, has_failed)
+        if not self._has_begun:
+            if has_failed and self._has_old_answers:
+                return
+            self._begin(0)
+        self._file.writelines(self._unwritten)
+        self._unwritten.clear()
+        self._file.flush()
+
+    def close(self) -> None:
+        """Brings the checkpoint up to date, unless the file has been moved and its name may be another job's."""
+        with self._file:
+            if not is_same_file(self.path, self._file.fileno()):
+                return
+            if self._has_begun:
+                self._file.flush()
+                self._save_checkpoint(self.count == self._checkpoint["count"] and not self._unwritten)
+            elif self._is_new and not self._has_old_answers:
+                self.path.unlink()
+
+    def _count(self, line: bytes, has_failed: bool) -> None:
+        self._checksums.append(_checksum_of(line))
+        self.count += 1
+        self.errors += has_failed
+
+    def _begin(self, kept_bytes: int) -> None:
+        """Removes old lines before it writes the checkpoint, so that no crash leaves them under the new checkpoint."""
+        if os.fstat(self._file.fileno()).st_size > kept_bytes:
+            self._file.truncate(kept_bytes)
+        self._save_checkpoint(is_finished=False)
+        self._has_begun = True
+
+    def _save_checkpoint(self, is_finished: bool) -> None:
+        os.fsync(self._file.fileno())
+        write_checkpoint(self.path, self._checkpoint | {"checksums": "".join(self._checksums)}, is_finished)
+
+    def _require_room_for_checkpoint(self) -> None:
+        try:
+            draft_path(self.path).touch()
+            draft_path(self.path).unlink()
+        except OSError as error:
+            raise InvalidArgumentError(
+                f"cannot write a checkpoint beside {self.path}: {error.strerror}: "
+                "choose another folder, or leave out -o and redirect standard output"
+            ) from None
+
+
+def _locked(path: Path) -> BinaryIO:
+    """Opens the file for appending. The lock ends with the process, however that ends."""
+    file = path.open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if is_same_file(path, file.fileno()):  # The run that held the lock may have removed its empty file.
+            return file
+        cause = "another run was writing it"
+    except OSError as error:
+        cause = "another run is writing it" if isinstance(error, BlockingIOError) else error.strerror or str(error)
+    file.close()
+    raise InvalidArgumentError(f"cannot lock {path}: {cause}: choose another output, or wait until it is free")

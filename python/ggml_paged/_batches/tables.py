@@ -1,15 +1,17 @@
 """Reads CSV and TSV files as spreadsheets save them: with any usual separator, a title and empty rows."""
 
+import collections
 import csv
 import io
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from .._errors import InvalidArgumentError
+from .chats import is_chat
 from .records import IDS, OPTION_TYPES, field_name
 
 SEPARATORS = ",\t;|"
@@ -28,9 +30,11 @@ _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0
 @dataclass(frozen=True)
 class Header:
     row: int  # This counts the rows that are not empty.
+    line: int
     separator: str
     cells: list[str]
     fits_next_rows: bool
+    may_be_data: bool  # A row that has as many cells stands above it, with no empty row between them.
 
     @property
     def names(self) -> list[str]:
@@ -41,17 +45,21 @@ class Header:
         return sum(map(bool, self.names)) > 1
 
 
-def _rows(text: str, separator: str, **dialect: bool) -> Iterator[tuple[int, list[str]]]:
-    """Yields each row that is not empty, with the number of its first line."""
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _rows(text: str, separator: str, first_line: int = 1, **dialect: bool) -> Iterator[tuple[int, list[str]]]:
+    """Yields each row from `first_line` on, with the number of the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = (line.removeprefix("\ufeff") for line in io.StringIO(text, newline=None))
-    reader = csv.reader(lines, delimiter=separator, **dialect)  # type: ignore[arg-type]
-    number = 1
+    below = itertools.islice(lines, first_line - 1, None)
+    reader = csv.reader(below, delimiter=separator, **dialect)  # type: ignore[arg-type]
+    number = first_line
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield number, cells
-            number = reader.line_num + 1
+            yield number, cells
+            number = first_line + reader.line_num
     except csv.Error as error:
         raise InvalidArgumentError(
             f'line {number}: a quote is out of place ({error}): quote the whole cell, and write a quote in it as ""'
@@ -62,13 +70,18 @@ def _headers(text: str) -> Iterator[Header]:
     """Yields every row near the top that could be a header, under each separator."""
     head = text[:HEAD_CHARACTERS].replace("\0", "")
     for separator in SEPARATORS + NO_SEPARATOR:
-        rows = [cells for _, cells in itertools.islice(_rows(head, separator, skipinitialspace=True), HEAD_ROWS)]
-        for index, cells in enumerate(rows):
-            if (len(cells) > 1 or separator == NO_SEPARATOR) and not any(
-                cell.strip().isdecimal() for cell in cells[:1]
-            ):
-                later = rows[index + 1 :]
-                yield Header(index, separator, cells, 2 * sum(len(row) == len(cells) for row in later) >= len(later))
+        rows: list[tuple[int, list[str], bool]] = []
+        widest_above = 0
+        for line, cells in _rows(head, separator, skipinitialspace=True):
+            if filled := _filled(cells):
+                rows.append((line, cells, widest_above >= filled))
+            widest_above = max(widest_above, filled) if filled else 0
+            if len(rows) == HEAD_ROWS:
+                break
+        for index, (line, cells, may_be_data) in enumerate(rows):
+            if (len(cells) > 1 or separator == NO_SEPARATOR) and not cells[0].strip().isdecimal():
+                fits = [len(later) == len(cells) for _, later, _ in rows[index + 1 :]]
+                yield Header(index, line, separator, cells, 2 * sum(fits) >= len(fits), may_be_data)
 
 
 def _is_name(cell: str) -> bool:
@@ -108,11 +121,17 @@ def looks_like_a_table(text: str) -> bool:
     )
 
 
-def prompt_column(header: Header, column: str | None) -> str:
+def prompt_column(header: Header, column: str | None, option_columns: Collection[str]) -> str:
     """Returns the name of the column that holds the prompts. Raises an error if that is ambiguous."""
     choices = [(field_name(column),)] if column else [PROMPT_NAMES, OTHER_PROMPT_NAMES]
     candidates = next(found for names in choices if (found := [name for name in header.names if name in names]))
-    if repeated := [n for n in header.names if header.names.count(n) > 1 and n in (*candidates, *IDS, *OPTION_TYPES)]:
+    if header.may_be_data and not column:
+        raise InvalidArgumentError(
+            f"line {header.line} has the cell {candidates[0]!r}, but a row above it could be the header: "
+            "name the column of prompts with --column"
+        )
+    used = (*candidates, *IDS, *option_columns)
+    if repeated := [name for name in header.names if header.names.count(name) > 1 and name in used]:
         raise InvalidArgumentError(f"two columns are named {repeated[0]!r}: rename one")
     if len(candidates) > 1:
         raise InvalidArgumentError(
@@ -121,16 +140,23 @@ def prompt_column(header: Header, column: str | None) -> str:
     return candidates[0]
 
 
-def read_rows(text: str, header: Header, column: str) -> Iterator[tuple[int, dict[str, Any], str | None]]:
-    """Yields the line number, the fields and the fault, if any, of each row below the header."""
+def read_rows(
+    text: str, header: Header, column: str, option_columns: Collection[str], skipped: collections.Counter[str]
+) -> Iterator[tuple[int, dict[str, Any], str | None]]:
+    """Yields the line number, the fields and the fault, if any, of each row. Counts the other rows in `skipped`."""
     names = header.names
     width = max(index for index, name in enumerate(names, 1) if name)
-    lenient = _rows(text, header.separator)
-    first_line, header_cells = next(itertools.islice(lenient, header.row, None))
+    above = itertools.takewhile(lambda row: row[0] < header.line, _rows(text, header.separator, skipinitialspace=True))
+    skipped.update("rows above the header" if _filled(cells) else "empty rows" for _, cells in above)
+    _, header_cells = next(_rows(text, header.separator, header.line))
     is_padded = any(cell.startswith(" ") for cell in header_cells[1:])
-    below = "\n" * first_line + "".join(itertools.islice(io.StringIO(text, newline=None), first_line, None))
-    for number, cells in _rows(below, header.separator, strict=True, skipinitialspace=is_padded):
-        if header.has_several_columns and [field_name(cell) for cell in cells] == names:  # Two files were joined.
+    first_line = header.line + 1 + sum(cell.count("\n") for cell in header.cells)
+    for number, cells in _rows(text, header.separator, first_line, strict=True, skipinitialspace=is_padded):
+        if not _filled(cells):
+            skipped["empty rows"] += 1
+            continue
+        if header.has_several_columns and _repeats_header(number, cells, names):
+            skipped["repeats of the header"] += 1
             continue
         pairs = itertools.zip_longest(names, cells, fillvalue="")
         fields: dict[str, Any] = {name: cell for name, cell in pairs if name}
@@ -138,11 +164,29 @@ def read_rows(text: str, header: Header, column: str) -> Iterator[tuple[int, dic
         if any(cell.strip() for cell in cells[width:]):
             fault = f"it has {len(cells)} cells but the header has {width}: quote a cell with a separator"
         try:
-            for name in fields.keys() & {*OPTION_TYPES, "messages"} - ({column} - {"messages"}):
+            for name in option_columns:
                 fields[name] = _value_of(name, fields[name])
         except InvalidArgumentError as error:
             fault = fault or str(error)
+        if column in ("messages", "conversations"):
+            fields[column] = _chat_in(column, fields[column])
         yield number, fields, fault
+
+
+def _repeats_header(line: int, cells: list[str], names: list[str]) -> bool:
+    """True for the header of a second file that was joined to the first."""
+    found = [field_name(cell) for cell in cells]
+    if sorted(filter(None, found)) != sorted(filter(None, names)):
+        return False
+    if any(name != other for name, other in zip(names, found, strict=False)):
+        raise InvalidArgumentError(f"line {line} repeats the header in another order: give the columns one order")
+    return True
+
+
+def _chat_in(column: str, cell: str) -> object:
+    """A column named "conversations" may also hold transcripts, which stay text."""
+    value = _value_of(column, cell)
+    return value if is_chat(value) or column == "messages" else cell
 
 
 def _value_of(name: str, cell: str) -> object:

@@ -5,16 +5,20 @@ import collections
 import json
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from .. import Completion, Engine, Error, InvalidArgumentError, resolve_model
-from .._batches import answers
-from .._batches.prompt_file import FORMATS, MAX_PROMPTS, digest_of, read_as_format_1, read_prompts
-from .._batches.records import Chat, Record
-from .._batches.result_file import NOTE_FORMAT, ResultFile, read_note
+from .._batches import answers, checkpoint, old_checkpoints
+from .._batches.chats import Chat, with_system_message
+from .._batches.checkpoint import BatchJob
+from .._batches.data_fields import refuse_doubtful_options
+from .._batches.prompt_file import FORMATS, MAX_PROMPTS, PromptFile, read_as_format_1, read_prompts
+from .._batches.records import OPTION_TYPES, Record, field_name
+from .._batches.result_file import ResultFile, ResultStream, is_same_file, open_results
 from .._engine.chat import TEMPLATE_SETTINGS
 from .._progress import progress
 from . import options
@@ -24,6 +28,10 @@ MAX_ERRORS_SHOWN = 20
 
 # The seeds of a record's choices are this far apart, so that none is the seed of another record.
 SEEDS_APART = MAX_PROMPTS
+
+# These options change the answers, so --resume needs the same values.
+_JOB_OPTIONS = ["max_tokens", "temperature", "seed", "ignore_eos", "chat", "system", "json_schema"]
+_JOB_OPTIONS += ["kv_type", "exact", "no_paged"]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +44,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--format", choices=FORMATS, help="default: by the file's name and content")
     parser.add_argument("--column", metavar="NAME", help="the column or field that holds the prompts (default: prompt)")
+    parser.add_argument(
+        "--option-columns",
+        type=_option_names,
+        metavar="NAMES",
+        help="the columns or fields that set a record's own options, such as max_tokens,seed, or none "
+        "(default: none in a table or a data set, and all in a JSON request)",
+    )
     parser.add_argument("--chat", action="store_true", help="send each text prompt as a user's message in a chat")
-    parser.add_argument("--system", metavar="TEXT", help="--chat, with this system message")
+    parser.add_argument("--system", metavar="TEXT", help="--chat, with this system message in each chat that has none")
     parser.add_argument(
         "--json-schema",
         type=_schema,
@@ -45,11 +60,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="make the answers follow this JSON schema, or that in @FILE",
     )
     options.add_tokens(parser, 128)
-    parser.add_argument("--temperature", type=options.not_negative, default=0.0, metavar="T", help="default: 0, greedy")
+    parser.add_argument("--temperature", type=options.not_negative, metavar="T", help="default: 0, greedy")
     parser.add_argument("--seed", type=int, help="default: a random one")
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the end of text")
     parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="default: standard output")
-    parser.add_argument("--resume", action="store_true", help="keep the results in OUT, and run the remaining prompts")
+    parser.add_argument(
+        "--resume", action="store_true", help="keep this job's results in OUT, and run the remaining prompts"
+    )
     parser.add_argument(
         "--kv-tokens",
         type=options.positive,
@@ -78,23 +95,29 @@ def _schema(text: str) -> object:
         raise argparse.ArgumentTypeError(f"it is neither JSON nor @ and the name of a JSON file: {error}") from None
 
 
+def _option_names(text: str) -> list[str]:
+    names = [] if field_name(text) == "none" else list(dict.fromkeys(map(field_name, text.split(","))))
+    if unknown := [name for name in names if name not in OPTION_TYPES]:
+        raise argparse.ArgumentTypeError(
+            f"{unknown[0]!r} is no option: give none, or some of {', '.join(OPTION_TYPES)}"
+        )
+    return names
+
+
 def run(args: argparse.Namespace) -> int:
-    if args.resume and args.output is None:
-        raise InvalidArgumentError("--resume needs -o, the file of the results so far")
-    if args.output and args.output.is_file() and args.prompts != "-" and args.output.samefile(args.prompts):
-        raise InvalidArgumentError(f"{args.output} is the file of prompts, and would be overwritten: choose another")
+    _refuse_to_overwrite(args.output, 0 if args.prompts == "-" else args.prompts, "the file of prompts")
     if args.store:  # Unwinding closes the engine, which writes the store.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    note = read_note(args.output) if args.resume and args.output.is_file() else None
-    note_format = 1 if note is not None and note.get("format") == 1 else NOTE_FORMAT
-    records = (
-        read_as_format_1(args.prompts) if note_format == 1 else read_prompts(args.prompts, args.format, args.column)
-    )
-    model = resolve_model(args.model)
-    task = {} if args.output is None else {"format": note_format} | _task(model, records, args)
-    with closing(ResultFile(args.output, task)) as results:
-        if args.resume:
-            results.resume(len(records))
+    with closing(open_results(args.output, args.resume)) as results:
+        saved = (results.saved if isinstance(results, ResultFile) else None) or {}
+        is_format_1 = saved.get("format") == 1 or bool(saved.get("is_read_as_format_1"))
+        prompts = read_as_format_1(args.prompts) if is_format_1 else _read(args)
+        _say_what_is_left_out(args.prompts, prompts)
+        records, model = prompts.records, resolve_model(args.model)
+        _refuse_to_overwrite(args.output, model, "the model")
+        if isinstance(results, ResultFile):
+            chosen = {name: getattr(args, name) for name in _JOB_OPTIONS} | {"temperature": args.temperature or 0.0}
+            _start(results, BatchJob(model, records, chosen, is_format_1), prompts.data_named_like_options)
         try:
             if results.count < len(records):
                 _complete(model, records, results, args)
@@ -102,20 +125,58 @@ def run(args: argparse.Namespace) -> int:
             if results.is_resumable:
                 say(f"{results.count:,} of {len(records):,} are done: --resume goes on")
             raise
-        results.finish()
     if results.errors:
         raise InvalidArgumentError(f"{results.errors:,} of {len(records):,} prompts were refused")
     return 0
 
 
-def _task(model: Path, records: list[Record], args: argparse.Namespace) -> dict[str, object]:
-    """Returns what must be the same for --resume to continue an output file."""
-    sampling = {name: getattr(args, name) for name in ("max_tokens", "temperature", "seed", "ignore_eos")}
-    sampling |= {name: getattr(args, name) or None for name in ("chat", "system", "json_schema")}
-    return sampling | {"model": model.name, "prompts": digest_of(records)}
+def _refuse_to_overwrite(output: Path | None, source: Path | str | int, what: str) -> None:
+    if output is not None and output.is_file() and is_same_file(output, source):
+        raise InvalidArgumentError(f"{output} is {what}, and would be overwritten: choose another")
 
 
-def _complete(model: Path, records: list[Record], results: ResultFile, args: argparse.Namespace) -> None:
+def _read(args: argparse.Namespace) -> PromptFile:
+    prompts = read_prompts(args.prompts, args.format, args.column, args.option_columns)
+    if args.option_columns is None:
+        refuse_doubtful_options(args.prompts, prompts, {"temperature": args.temperature, "seed": args.seed})
+    return prompts
+
+
+def _say_what_is_left_out(name: str, prompts: PromptFile) -> None:
+    notes = []
+    if prompts.skipped:
+        notes.append(f"skipped {', '.join(f'{kind}: {count:,}' for kind, count in prompts.skipped.items())}")
+    if count := prompts.dropped_replies:
+        notes.append(f"dropped the last reply of {count:,} of the chats; continue_final_message would continue it")
+    if names := prompts.data_named_like_options:
+        notes.append(f"taken as data and not as options: {', '.join(names)}; --option-columns names the options")
+    for note in notes:
+        say(printable(f"{name}: {note}"))
+    if ignored := sorted(prompts.ignored_fields - OPTION_TYPES.keys()):
+        warnings.warn(f"{name}: these fields are ignored: {', '.join(ignored[:10])[:200]}", stacklevel=1)
+
+
+def _start(results: ResultFile, job: BatchJob, data_named_like_options: list[str]) -> None:
+    """Gives the file its job, and resumes the answers that it holds if they are that job's."""
+    results.describe(now := job.checkpoint())
+    if (saved := results.saved) is None:
+        return
+    is_old = saved["format"] < checkpoint.FORMAT
+    if (
+        changed := old_checkpoints.differences(saved, job)
+        if is_old
+        else checkpoint.differences(saved, now, job.records)
+    ):
+        remedy = "use the same"
+        if "prompts" in changed and data_named_like_options:
+            remedy += f" (if columns set options then, add --option-columns {','.join(data_named_like_options)})"
+        raise checkpoint.cannot_resume(results.path, f"it was begun with other {' and '.join(changed)}", remedy)
+    if removed := results.resume(old_checkpoints.answers_to_keep(job) if is_old else len(job.records)):
+        place = job.records[results.count].place
+        say(f"{removed:,} answers are computed again, since an earlier version misread the chat at {place}")
+
+
+def _complete(model: Path, records: list[Record], results: ResultFile | ResultStream, args: argparse.Namespace) -> None:
     settings = {name: getattr(args, name) for name in ("exact", "kv_type", "threads", "store")}
     with (
         Engine(model, args.kv_tokens, args.max_sequences, not args.no_paged, **settings) as engine,
@@ -126,9 +187,11 @@ def _complete(model: Path, records: list[Record], results: ResultFile, args: arg
                 cause = f"{records[index].place}: {outcome}"
                 if results.errors < MAX_ERRORS_SHOWN:
                     say(printable(f"{args.prompts}, {cause}"))
-                results.add_failure(answers.failure(index, records[index], cause))
+                results.add(answers.failure(index, records[index], cause), has_failed=True)
             else:
-                results.add(answers.success(index, records[index], outcome, prompt, engine, model.name))
+                results.add(
+                    answers.success(index, records[index], outcome, prompt, engine, model.name), has_failed=False
+                )
             show(index + 1)
 
 
@@ -137,10 +200,13 @@ def _prompt_of(engine: Engine, record: Record, args: argparse.Namespace) -> str 
     if isinstance(content, Error):
         raise content
     if isinstance(content, str) and content and (args.chat or args.system):
-        system = [{"role": "system", "content": args.system}] if args.system else []
-        content = Chat([*system, {"role": "user", "content": content}])
+        content = Chat([{"role": "user", "content": content}])
+    if not isinstance(content, Chat):
+        if content and record.options.get("tools"):
+            raise InvalidArgumentError('only a chat can show tools: give "messages", or add --chat')
+        return content
     settings = {name: value for name, value in record.options.items() if name in TEMPLATE_SETTINGS}
-    return engine.chat_prompt(content.messages, **settings) if isinstance(content, Chat) else content
+    return engine.chat_prompt(with_system_message(content, args.system), **settings)
 
 
 def _choices_of(record: Record) -> int:
@@ -168,7 +234,7 @@ def _outcomes(
             for choice in range(_choices_of(record)):
                 yield own | {"prompt": prompt, "seed": None if seed is None else seed + choice * SEEDS_APART}
 
-    outcomes = engine.generate_each(requests(), args.max_tokens, args.temperature, ignore_eos=args.ignore_eos)
+    outcomes = engine.generate_each(requests(), args.max_tokens, args.temperature or 0.0, ignore_eos=args.ignore_eos)
     for index, record in enumerate(records[first:], first):
         choices = [next(outcomes) for _ in range(_choices_of(record))]
         completions = [choice for choice in choices if isinstance(choice, Completion)]

@@ -1,0 +1,72 @@
+"""Reads the chat of a record, in OpenAI's format or ShareGPT's, and drops the reply that a data set teaches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._errors import InvalidArgumentError
+
+_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
+
+# Any other field of a data set's turn is data about it, such as its language.
+_MESSAGE_FIELDS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Any  # The engine refuses anything but a list of messages.
+    dropped_replies: list[Any] = field(default_factory=list)
+    is_sharegpt: bool = False
+
+
+def is_chat(value: object) -> bool:
+    """True for a list of turns, in either format."""
+    return isinstance(value, list) and any(isinstance(turn, dict) and _role_of(turn) for turn in value)
+
+
+def chat_of(messages: Any, options: Mapping[str, Any], is_sharegpt: bool = False) -> Chat:
+    """Drops the assistant's messages at the end, so that the model gives its own reply.
+
+    They stay if the record's options ask to continue the last message, or to start no reply.
+    """
+    keeps_reply = options.get("continue_final_message") or options.get("add_generation_prompt") is False
+    if keeps_reply or not isinstance(messages, list):
+        return Chat(messages, is_sharegpt=is_sharegpt)
+    end = len(messages)
+    while end > 0 and isinstance(last := messages[end - 1], dict) and _role_of(last) == "assistant":
+        end -= 1
+    return Chat(messages[:end], messages[end:], is_sharegpt)
+
+
+def sharegpt_messages(turns: object, system: object) -> list[dict[str, Any]]:
+    """Returns the turns in OpenAI's format, which they may have already."""
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise InvalidArgumentError('a conversation must be a list such as [{"from": "human", "value": "Hello"}]')
+    messages = [{"role": "system", "content": system}] if system else []
+    for given in turns:
+        turn = {name.strip().casefold(): value for name, value in given.items()}
+        if (role := _role_of(turn)) not in ("system", "developer", "user", "assistant", "tool"):
+            raise InvalidArgumentError(f"a turn is from {role[:40]!r}, which is none of human, gpt, system and tool")
+        others = {name: turn[name] for name in _MESSAGE_FIELDS if turn.get(name)}
+        messages.append({"role": role, "content": turn.get("value", turn.get("content")), **others})
+    return messages
+
+
+def has_role(chat: Chat, *roles: str) -> bool:
+    return isinstance(chat.messages, list) and any(
+        isinstance(message, dict) and message.get("role") in roles for message in chat.messages
+    )
+
+
+def with_system_message(chat: Chat, system: str | None) -> Any:
+    """Returns the messages, after `system` unless the chat has a system message of its own."""
+    if chat.dropped_replies and not chat.messages:
+        raise InvalidArgumentError("its chat has only the assistant's reply: add a user's message before it")
+    if not system or not chat.messages or not isinstance(chat.messages, list) or has_role(chat, "system", "developer"):
+        return chat.messages
+    return [{"role": "system", "content": system}, *chat.messages]
+
+
+def _role_of(turn: Mapping[str, Any]) -> str:
+    speaker = str(turn.get("from", turn.get("role", ""))).casefold()
+    return _ROLES.get(speaker, speaker)

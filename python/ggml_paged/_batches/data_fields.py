@@ -1,0 +1,38 @@
+"""Refuses a JSON file in which a field with an option's name may well be the user's data."""
+
+from collections.abc import Mapping
+
+from .._errors import InvalidArgumentError
+from .prompt_file import PromptFile
+
+# These options are also everyday words. A field with any other option's name can only mean that option.
+_EVERYDAY_WORDS = ("temperature", "seed", "stop")
+
+# A request to OpenAI's API has these fields, so they do not make a record a data set's.
+_REQUEST_FIELDS = {"model", "n", "stream", "user", "tool_choice", "parallel_tool_calls"}
+
+# Sampling is close to uniform long before this temperature.
+_HIGHEST_TEMPERATURE = 10
+
+
+def refuse_doubtful_options(name: str, prompts: PromptFile, flags: Mapping[str, object]) -> None:
+    """Raises an error that asks for --option-columns. `flags` has None for a flag that is not given."""
+    requests = [r for r in prompts.records if r.call is None and not isinstance(r.content, Exception)]
+    data_fields = sorted(prompts.ignored_fields - _REQUEST_FIELDS)
+    for option in _EVERYDAY_WORDS:
+        values = [record.options[option] for record in requests if option in record.options]
+        flag = flags.get(option)
+        if values and data_fields:
+            doubt = f"the records also hold data, such as {data_fields[0][:40]!r}"
+        elif flag is not None and len(values) == len(requests) and any(value != flag for value in values):
+            doubt = f"it would override --{option} {flag} in every record"
+        elif option == "temperature" and values and max(values) > _HIGHEST_TEMPERATURE:
+            doubt = f"it is as high as {max(values)}"
+        else:
+            continue
+        with_it, without_it = sorted(prompts.option_fields), sorted(prompts.option_fields - {option})
+        raise InvalidArgumentError(
+            f"{name}: the field {option!r} may be data and not the option, since {doubt}: "
+            f"add --option-columns {','.join(without_it) or 'none'} if it is data, "
+            f"or --option-columns {','.join(with_it)} if it is the option"
+        )

@@ -1,0 +1,48 @@
+"""Compares a job with a checkpoint of format 1 or 2. Once the job is resumed, its checkpoint has the present format."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+
+from .chats import Chat, has_role
+from .checkpoint import BatchJob, Checkpoint
+from .records import Content, Record
+
+
+def differences(saved: Checkpoint, job: BatchJob) -> list[str]:
+    """Names what has changed, as far as these formats tell. They know a model by the name of its file."""
+    now = {name: job.options[name] for name in ("max_tokens", "temperature", "seed", "ignore_eos")}
+    now |= {name: job.options[name] or None for name in ("chat", "system", "json_schema")}
+    now |= {"model": job.model.name, "prompts": _digest_of(job.records)}
+    return [name for name, value in now.items() if saved.get(name) != value]
+
+
+def answers_to_keep(job: BatchJob) -> int:
+    """Returns the index of the first chat that the versions with these formats gave the model wrongly.
+
+    They kept a taught reply outside ShareGPT, could lose a developer's message, and left --system out of a chat.
+    """
+
+    def was_wrong(chat: Chat) -> bool:
+        lacked_system = bool(job.options["system"]) and not has_role(chat, "system")
+        return (bool(chat.dropped_replies) and not chat.is_sharegpt) or has_role(chat, "developer") or lacked_system
+
+    contents = enumerate(record.content for record in job.records)
+    return next((i for i, content in contents if isinstance(content, Chat) and was_wrong(content)), len(job.records))
+
+
+def _digest_of(records: Sequence[Record]) -> str:
+    digest = hashlib.sha256()
+    for record in records:
+        digest.update(json.dumps(_as_it_was_read(record.content)).encode())
+        if record.ids or record.options or record.call:
+            digest.update(json.dumps([record.ids, record.options, record.call], default=vars, sort_keys=True).encode())
+    return digest.hexdigest()
+
+
+def _as_it_was_read(content: Content) -> object:
+    if not isinstance(content, Chat):
+        return None if isinstance(content, Exception) else content
+    if content.is_sharegpt:
+        return content.messages or None
+    return content.messages + content.dropped_replies if content.dropped_replies else content.messages
