@@ -135,11 +135,9 @@ def test_messages_go_through_the_models_template(generate, tmp_path):
     assert ["is not text" in record["error"] for record in records[3:]] == [True, True, False]
 
 
-def test_ignored_fields_and_json_in_a_text_file_give_warnings(generate):
+def test_ignored_fields_give_a_warning(generate):
     with pytest.warns(UserWarning, match="these fields are ignored: label, lora"):
         generate('{"prompt": "a", "lora": "a.gguf", "label": 1}', name="a.jsonl")
-    with pytest.warns(UserWarning, match="is read as plain text"):
-        generate(JSON_LINES, name="a.jsonl.txt")
 
 
 def test_no_control_character_reaches_the_terminal(tiny_model, tmp_path):

@@ -47,6 +47,7 @@ SPELLINGS = {
     "empty-columns.csv": table(end=",,"),
     "float-column.csv": table().replace(",3,", ",3.0,"),
     "joined.csv": table(rows=ROWS[1:2]) + "\ufeff" + table(rows=ROWS[2:]),
+    "markdown.csv": f"```csv\n{table()}```\n",
     "piped": "A title\n" + table(";"),
     "lines.jsonl": lines(RECORDS),
     "upper-case": lines({name.upper(): value for name, value in record.items()} for record in RECORDS),
@@ -88,6 +89,8 @@ def test_each_spelling_gives_the_same_records(read, name):
         ("a.csv", "One, two\n", ("text",), ["One, two"]),
         ("a.txt", "Be clear, prompt, and be kind to all\nYes, no, maybe\n", (), None),
         ("prose", "Summarise this, text, now\nHello\nAgain\n", (), None),
+        ("a.txt", "Hello, my name is\nWell, then\nOnce\n", (), None),
+        ("a.csv", "sep=;\nquestion\nOne\n", (), ["One"]),
         ("a.json", '["One", "Two"]', (), ["One", "Two"]),
         ("a.jsonl", "[1, 2]", (), [[1, 2]]),
     ],
@@ -106,6 +109,8 @@ def test_the_right_text_is_taken_for_the_prompt(read, name, content, options, pr
         ("a.csv", "review,kind\nGood,text\nBad,image\n", "line 2 has the cell 'text', but a row above it could be"),
         ("a.csv", "delivery\nlate\nprompt\nlate\n", "line 3 has the cell 'prompt'"),
         ("a.csv", "id,prompt\n1,a\nprompt,id\nb,2\n", "line 3 repeats the header in another order"),
+        ("piped", "review,stars\nGood,5\nBad,1\n", "looks like a table with the header 'review,stars'"),
+        ("a.txt", lines(RECORDS), "looks like JSON Lines: add --format json or --format text"),
         ("a.csv", "id,prompt\n", "holds no prompts"),
         ("a.xlsx", b"PK\3\4 and so on", "save it as CSV"),
         ("a.json", '[\n{"prompt": "a"},\n]', "line [23]: not JSON"),
@@ -114,11 +119,6 @@ def test_the_right_text_is_taken_for_the_prompt(read, name, content, options, pr
 def test_an_ambiguous_or_damaged_file_is_refused_with_its_cause(read, name, content, cause):
     with pytest.raises(InvalidArgumentError, match=cause):
         read(name, content)
-
-
-def test_a_table_with_no_known_column_in_a_pipe_gives_a_warning(read):
-    with pytest.warns(UserWarning, match="if it is a table, name its column with --column"):
-        read("piped", "review,stars\nGood,5\nBad,1\n")
 
 
 def test_a_bad_row_keeps_its_id_and_loses_no_other(read):

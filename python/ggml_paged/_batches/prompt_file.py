@@ -7,7 +7,6 @@ import itertools
 import json
 import re
 import sys
-import warnings
 from collections.abc import Callable, Collection, Iterable
 from contextlib import nullcontext
 from pathlib import Path
@@ -123,9 +122,12 @@ def _records(
             "Name the column with --column, or take each line as a prompt with --format text"
         )
     if _are_records(lines, _RECORD):
-        warnings.warn(f"{name} is read as plain text: name it .jsonl if it is JSON Lines", stacklevel=1)
-    elif len(lines) > 2 and tables.looks_like_a_table(text):
-        warnings.warn(f"{name} is read as plain text: if it is a table, name its column with --column", stacklevel=1)
+        raise InvalidArgumentError("it is named as text, but looks like JSON Lines: add --format json or --format text")
+    if len(lines) > 2 and tables.looks_like_a_table(text):
+        raise InvalidArgumentError(
+            f"it looks like a table with the header {lines[0][1][:100]!r}: "
+            "name the column of prompts with --column, or take each line as a prompt with --format text"
+        )
     skipped += _blank_lines(text, lines)
     return _plain_lines(lines)
 

@@ -24,6 +24,10 @@ HEAD_ROWS, HEAD_CHARACTERS = 30, 1 << 20
 PROMPT_NAMES = ("prompt", "messages")
 OTHER_PROMPT_NAMES = ("prompts", "text", "input", "question", "instruction", "query", "content")
 
+# Excel's line that names the separator, and Markdown's fence around code, are no rows of the table.
+_FENCE = "```"
+_MARK = re.compile(rf"sep=.?|{_FENCE}\w*")
+
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -75,7 +79,7 @@ def _headers(text: str) -> Iterator[Header]:
         for line, cells in _rows(head, separator, skipinitialspace=True):
             if filled := _filled(cells):
                 rows.append((line, cells, widest_above >= filled))
-            widest_above = max(widest_above, filled) if filled else 0
+            widest_above = max(widest_above, filled) if filled and not _MARK.fullmatch(cells[0]) else 0
             if len(rows) == HEAD_ROWS:
                 break
         for index, (line, cells, may_be_data) in enumerate(rows):
@@ -115,10 +119,14 @@ def _is_surely_a_header(header: Header) -> bool:
 
 
 def looks_like_a_table(text: str) -> bool:
-    return any(
-        header.row == 0 and header.has_several_columns and header.fits_next_rows and all(map(_is_name, header.cells))
-        for header in _headers(text)
-    )
+    """Prose has a space after each comma, and a table that a program wrote has none."""
+    first_rows = (header for header in _headers(text) if header.row == 0 and header.has_several_columns)
+    return any(h.fits_next_rows and all(map(_is_name, h.cells)) and not _is_padded(text, h) for h in first_rows)
+
+
+def _is_padded(text: str, header: Header) -> bool:
+    _, cells = next(_rows(text, header.separator, header.line))
+    return any(cell.startswith(" ") for cell in cells[1:])
 
 
 def prompt_column(header: Header, column: str | None, option_columns: Collection[str]) -> str:
@@ -148,12 +156,15 @@ def read_rows(
     width = max(index for index, name in enumerate(names, 1) if name)
     above = itertools.takewhile(lambda row: row[0] < header.line, _rows(text, header.separator, skipinitialspace=True))
     skipped.update("rows above the header" if _filled(cells) else "empty rows" for _, cells in above)
-    _, header_cells = next(_rows(text, header.separator, header.line))
-    is_padded = any(cell.startswith(" ") for cell in header_cells[1:])
     first_line = header.line + 1 + sum(cell.count("\n") for cell in header.cells)
-    for number, cells in _rows(text, header.separator, first_line, strict=True, skipinitialspace=is_padded):
+    for number, cells in _rows(
+        text, header.separator, first_line, strict=True, skipinitialspace=_is_padded(text, header)
+    ):
         if not _filled(cells):
             skipped["empty rows"] += 1
+            continue
+        if cells == [_FENCE] and text.startswith(_FENCE):
+            skipped["Markdown fences"] += 1
             continue
         if header.has_several_columns and _repeats_header(number, cells, names):
             skipped["repeats of the header"] += 1

@@ -162,11 +162,8 @@ def _start(results: ResultFile, job: BatchJob, data_named_like_options: list[str
     if (saved := results.saved) is None:
         return
     is_old = saved["format"] < checkpoint.FORMAT
-    if (
-        changed := old_checkpoints.differences(saved, job)
-        if is_old
-        else checkpoint.differences(saved, now, job.records)
-    ):
+    changed = old_checkpoints.differences(saved, job) if is_old else checkpoint.differences(saved, now, job.records)
+    if changed:
         remedy = "use the same"
         if "prompts" in changed and data_named_like_options:
             remedy += f" (if columns set options then, add --option-columns {','.join(data_named_like_options)})"
