@@ -1,12 +1,14 @@
 """`patch --check` compiles. The tree here is a small CMake project, and our side of it is a single file."""
 
 import re
+import sys
 
 import pytest
 
+from ggml_paged._patcher.hooks import HOOKS
 from ggml_paged._patcher.places import PatchError
 from ggml_paged._patcher.syntax import check_syntax
-from support import ROOT
+from support import ROOT, run
 
 BUILD_FILE = """cmake_minimum_required(VERSION 3.21)
 project(fork CXX)
@@ -27,9 +29,20 @@ def project(tree, tmp_path):
     return folder
 
 
+def build_sources(tree, project, *skipped):
+    """Builds the hooked sources, with a compiler that passes them unread, since this tree lacks their headers."""
+    names = sorted({hook.file for hook in HOOKS if hook.file.endswith((".c", ".cpp"))} - set(skipped))
+    sources = " ".join(f"../{name}" for name in names)
+    with (project / "CMakeLists.txt").open("a") as file:
+        file.write(f"add_library(theirs {sources})\ntarget_compile_options(theirs PRIVATE --version)\n")
+        file.write(f"set_source_files_properties({sources} PROPERTIES LANGUAGE CXX)\n")
+    return len(names)
+
+
 def test_a_tree_that_compiles_passes_and_is_not_written_to(tree, project):
+    count = build_sources(tree, project)
     before = {path: path.stat().st_mtime_ns for path in tree.rglob("*")}
-    assert re.match("The 1 files .* pass", check_syntax(tree, project, True))
+    assert re.match(f"The {count + 1} files .* pass", check_syntax(tree, project, True))
     assert {path: path.stat().st_mtime_ns for path in tree.rglob("*")} == before
 
 
@@ -69,11 +82,22 @@ def test_a_cmake_error_of_the_patch_is_refused(tree, project):
 
 def test_a_tree_that_fails_without_the_patch_is_neither_passed_nor_blamed_on_it(tree, project):
     (tree / "src/CMakeLists.txt").write_text("set(name llama PARENT_SCOPE)\nadd_library(theirs llama-batch.cpp)\n")
-    assert "NOT checked, because src/llama-batch.cpp does not compile without" in check_syntax(tree, project, True)
+    with pytest.raises(PatchError, match=r"not be checked, because src/llama-batch\.cpp does not compile without"):
+        check_syntax(tree, project, True)
     (tree / "src/CMakeLists.txt").write_text("message(FATAL_ERROR broken)\n")
-    assert re.search("NOT checked, because CMake fails on the unpatched.*broken", check_syntax(tree, project, True))
+    with pytest.raises(PatchError, match=r"not be checked, because CMake fails on the unpatched.*broken"):
+        check_syntax(tree, project, True)
 
 
-def test_without_cmake_nothing_is_claimed(tree, monkeypatch):
-    monkeypatch.setenv("PATH", "")
-    assert check_syntax(tree, ROOT, True) == "Whether it compiles was NOT checked, because CMake is not installed."
+def test_a_hooked_file_that_the_tree_does_not_build_is_not_passed(tree, project):
+    build_sources(tree, project, "tools/server/server-task.cpp")
+    with pytest.raises(PatchError, match=r"not be checked.*do not build tools/server/server-task\.cpp.*--no-server"):
+        check_syntax(tree, project, True)
+
+
+@pytest.mark.parametrize(
+    "command", [["-m", "ggml_paged", "patch"], [ROOT / "tools/patch.py"]], ids=["package", "clone"]
+)
+def test_without_cmake_the_check_fails(tree, command):
+    done = run(sys.executable, *command, tree, "--check", check=False, env={"PATH": ""})
+    assert (done.returncode, done.stdout, "CMake is not on the PATH" in done.stderr) == (2, "", True)

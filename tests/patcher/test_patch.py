@@ -121,7 +121,7 @@ def test_check_and_diff_write_nothing_and_the_diff_is_an_ordinary_patch(tree, tm
     if not shutil.which(tool[0]):
         pytest.skip(f"needs {tool[0]}")
     before = contents(tree)
-    assert "The patch applies" in cli("patch", tree, "--check").stdout
+    assert_refused(tree, "the patch applies, but whether it compiles could not be checked", "--check")
     diff = cli("patch", tree, "--diff").stdout
     assert contents(tree) == before
     run(*(word.format(tree) for word in tool), stdin=diff, env={"GIT_CEILING_DIRECTORIES": str(tmp_path)})

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("tree", metavar="LLAMA_CPP_DIR", type=Path)
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
-        "--check", action="store_true", help="change nothing, but fail if the patch would not apply or not compile"
+        "--check", action="store_true", help="change nothing, and fail unless the patch applies and is seen to compile"
     )
     mode.add_argument("--revert", action="store_true", help="remove the patch, and restore every file byte for byte")
     mode.add_argument("--diff", action="store_true", help="change nothing, but print the changes for `git apply`")

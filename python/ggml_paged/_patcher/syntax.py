@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .changes import write
-from .hooks import FOLDER, HOOKS
+from .hooks import FOLDER, HOOKS, SERVER_FOLDER
 from .places import PatchError
 from .stage import stage
-from .tree import to_revert, way_out
+from .tree import MANIFEST, to_revert, way_out
 
 _CMAKE_OPTIONS = (
     "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON",
@@ -87,8 +87,19 @@ def compilations(tree: Path, build: Path) -> list[Compilation]:
     return list(found.values())
 
 
-def _not_checked(reason: str) -> str:
-    return f"Whether it compiles was NOT checked, because {reason}"
+def _not_checked(reason: str) -> PatchError:
+    return PatchError(f"the patch applies, but whether it compiles could not be checked, because {reason}")
+
+
+def _require_hooked_sources(copy: Path, files: list[Compilation]) -> None:
+    """A check that leaves out a hooked file of the CPU build, or all of our files, says nothing about them."""
+    hooked = json.loads((copy / MANIFEST).read_bytes())["hooked"]
+    left_out = sorted({name for name in hooked if name.endswith((".c", ".cpp"))} - {one.name for one in files})
+    if not any(one.is_ours for one in files):
+        left_out.append(f"the sources in {FOLDER}/")
+    if left_out:
+        only_server = all(name.startswith(f"{SERVER_FOLDER}/") for name in left_out)
+        raise _not_checked(f"the tree's CMake files do not build {', '.join(left_out)}. {way_out(only_server)}")
 
 
 def _check_copy(copy: Path, build: Path) -> str:
@@ -96,21 +107,22 @@ def _check_copy(copy: Path, build: Path) -> str:
     if error := _configure(copy, build):
         write(copy, to_revert(copy))
         if stocks_error := _configure(copy, build):
-            return _not_checked(f"CMake fails on the unpatched tree too: {stocks_error}")
+            raise _not_checked(f"CMake fails on the unpatched tree too: {stocks_error} Mend that first")
         raise PatchError(f"CMake fails on the patched tree: {error} {way_out(only_server=False)}")
     if not (build / "compile_commands.json").exists():
-        return _not_checked("CMake's generator lists no compile commands: install Ninja.")
+        raise _not_checked("CMake's generator lists no compile commands: install Ninja")
 
     files = compilations(copy, build)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         failed = {one: errors for one, errors in zip(files, pool.map(Compilation.errors, files), strict=True) if errors}
     if not failed:
+        _require_hooked_sources(copy, files)
         return f"The {len(files)} files that the patch could break pass the compiler's syntax check."
 
     write(copy, to_revert(copy))
     broken = [one for one in failed if one.is_ours or not one.errors()]
     if not broken:
-        return _not_checked(f"{next(iter(failed)).name} does not compile without the patch either.")
+        raise _not_checked(f"{next(iter(failed)).name} does not compile without the patch either: mend that first")
     errors = list(dict.fromkeys(error.replace(f"{copy}/", "") for one in broken for error in failed[one]))
     raise PatchError(
         f"the patched tree would not compile ({len(errors)} errors): {'; '.join(errors[:_ERRORS_SHOWN])}. "
@@ -119,9 +131,9 @@ def _check_copy(copy: Path, build: Path) -> str:
 
 
 def check_syntax(tree: Path, project: Path, server: bool) -> str:
-    """Returns a sentence that says what was checked. Raises PatchError if the patch would break the build."""
+    """Returns a sentence that says what was checked. Raises PatchError unless the patched tree is known to compile."""
     if shutil.which("cmake") is None:
-        return _not_checked("CMake is not installed.")
+        raise _not_checked("CMake is not on the PATH: install it, for example with `pip install cmake ninja`")
     with tempfile.TemporaryDirectory(prefix="ggml-paged-check-") as folder:
         copy = Path(folder).resolve() / "tree"
         stage(tree.resolve(), copy, project.resolve(), server)
