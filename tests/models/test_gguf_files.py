@@ -1,6 +1,8 @@
 """Finding GGUF files by a repository's name, in the caches and on a made-up hub."""
 
+import gguf
 import huggingface_hub
+import numpy as np
 import pytest
 
 import ggml_paged
@@ -16,21 +18,42 @@ def touch(path):
     return path
 
 
+def write_gguf(path, architecture="llama", tensor="blk.0.attn_norm.weight", keys=None):
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_token_list(["a", "b"])
+    for key, value in (keys or {}).items():
+        writer.add_string(key, value)
+    if tensor:
+        writer.add_tensor(tensor, np.ones(4, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.fixture
+def files():
+    """Gives the files of each repository, with the arguments of `write_gguf`. A test may change them."""
+    return {name: {} for name in FILES} | {PARTS[0]: {"tensor": None}}
+
+
 @pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
+def hub(tmp_path, monkeypatch, files):
     """Gives the list of the files that have been downloaded. Only the repositories of `someone` can be reached."""
     downloads = []
 
     def list_repo_files(repository):
         if not repository.startswith("someone/"):
             raise ConnectionError("no network")
-        return FILES
+        return list(files)
 
     def download(repository, file):
         if file not in list_repo_files(repository):
             raise ConnectionError("404")
         downloads.append(file)
-        return touch(tmp_path / "hub" / f"models--{repository.replace('/', '--')}" / "snapshots" / "abc" / file)
+        path = touch(tmp_path / "hub" / f"models--{repository.replace('/', '--')}" / "snapshots" / "abc" / file)
+        return write_gguf(path, **files[file])
 
     monkeypatch.setenv("GGML_PAGED_CACHE", str(tmp_path / "ours"))
     monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "llama"))
@@ -41,13 +64,13 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "files"),
+    ("suffix", "chosen"),
     [("", ["m-Q4_K_M.gguf"]), (":f16", ["m-F16.gguf"]), (":UD-Q4_K_XL", ["m-UD-Q4_K_XL.gguf"]), (":Q8_0", PARTS)],
 )
 @pytest.mark.parametrize("repository", ["someone/m-GGUF", "someone/m"])
-def test_a_type_chooses_its_files_which_are_downloaded_once(hub, repository, suffix, files):
+def test_a_type_chooses_its_files_which_are_downloaded_once(hub, repository, suffix, chosen):
     first, again = (resolve_model(repository + suffix) for _ in range(2))
-    assert (first, first.as_posix().endswith(files[0]), hub) == (again, True, files)
+    assert (first, first.as_posix().endswith(chosen[0]), hub) == (again, True, chosen)
 
 
 def test_any_part_of_a_split_model_stands_for_all(hub):
@@ -69,10 +92,77 @@ def test_llama_cpps_cache_serves_without_a_network(tmp_path, place):
 
 def test_a_converted_model_keeps_its_name_beside_a_cached_file(tmp_path):
     touch(tmp_path / "llama/other_m_m-Q4_K_M.gguf")
-    converted = touch(tmp_path / "ours/models-v1/other--m-Q4_K_M.gguf")
+    converted = touch(tmp_path / "ours/models-v2/other--m-Q4_K_M.gguf")
     assert resolve_model("other/m:Q4_K_M") == converted
 
 
 def test_a_missing_type_lists_those_that_there_are():
     with pytest.raises(ggml_paged.ModelError, match=r"no model in Q2_K, only m-BF16.gguf, m-F16"):
         resolve_model("someone/m-GGUF:Q2_K")
+
+
+@pytest.mark.parametrize(
+    "sidecar",
+    [
+        "dspark-m-Q8_0.gguf",
+        "MTP-m-Q8_0.gguf",
+        "MTP/m-Q8_0.gguf",
+        "a-mtp-Q8_0.gguf",
+        "a.Eagle3.Q8_0.gguf",
+        "a_dflash-Q8_0.gguf",
+        "draft-m-Q8_0.gguf",
+        "drafts/m-Q8_0.gguf",
+        "a-mmproj-Q8_0.gguf",
+        "a-LoRA-Q8_0.gguf",
+        "imatrix-Q8_0.gguf",
+    ],
+)
+def test_a_file_with_a_sidecars_name_is_not_the_model(hub, files, sidecar):
+    files.clear()
+    files |= {sidecar: {}, "z-Q5_K_M.gguf": {}}
+    with pytest.raises(ggml_paged.ModelError, match=r"no model in Q8_0.*someone/m-GGUF/FILE\.gguf"):
+        resolve_model("someone/m-GGUF:Q8_0")
+    assert (resolve_model("someone/m-GGUF").name, hub) == ("z-Q5_K_M.gguf", ["z-Q5_K_M.gguf"])
+    assert resolve_model(f"someone/m-GGUF/{sidecar}").as_posix().endswith(sidecar)
+    assert resolve_model("someone/m-GGUF").name == "z-Q5_K_M.gguf"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"architecture": "qwen35", "tensor": "blk.24.nextn.eh_proj.weight"},
+        {"architecture": "eagle3"},
+        {"architecture": "dflash"},
+        {"architecture": "gemma4-assistant"},
+        {"architecture": "clip", "tensor": "v.blk.0.ln1.weight"},
+        {"architecture": "new", "keys": {"new.target_layers": "1"}},
+        {"keys": {"general.type": "adapter"}},
+        {"keys": {"general.type": "imatrix"}},
+        {"tensor": None},
+    ],
+    ids=str,
+)
+def test_a_sidecar_with_a_models_name_is_known_by_its_content(files, content):
+    files.clear()
+    files |= {"a-Q4_K_M.gguf": content, "z-Q5_K_M.gguf": {}}
+    # The second attempt finds the file in the cache.
+    for _ in range(2):
+        with pytest.raises(ggml_paged.ModelError, match="no model in Q4_K_M"):
+            resolve_model("someone/m-GGUF:Q4_K_M")
+    assert resolve_model("someone/m-GGUF").name == "z-Q5_K_M.gguf"
+
+
+def test_a_draft_that_is_alone_in_the_cache_is_not_the_model(files):
+    files["m-draft-Q4_K_M.gguf"] = {}
+    resolve_model("someone/m-GGUF/m-draft-Q4_K_M.gguf")
+    assert resolve_model("someone/m-GGUF").name == "m-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize(
+    ("repository", "model"),
+    [("m-MTP-GGUF", "m-MTP-Q8_0.gguf"), ("m-DRAFT-GGUF", "m-DRAFT-Q8_0.gguf"), ("m-GGUF", "m-lora-merged-Q8_0.gguf")],
+)
+def test_a_whole_model_may_have_a_sidecars_word_in_its_name(files, repository, model):
+    files.clear()
+    files |= {model: {}, "mtp-m-Q4_K_M.gguf": {}}
+    assert resolve_model(f"someone/{repository}").name == model

@@ -1,4 +1,4 @@
-"""Chooses a model's GGUF files by llama.cpp's rules, in a Hugging Face repository or in a local cache."""
+"""Chooses the GGUF files of a model, and not of its drafts or adapters, on Hugging Face or in a local cache."""
 
 import os
 import re
@@ -8,10 +8,18 @@ from pathlib import Path
 import platformdirs
 
 from .._errors import ModelError
+from .gguf_header import read_header
 
 _PART = r"-(\d{5})-of-(\d{5})(?=\.gguf$)"
-_NOT_A_MODEL = r"mmproj|imatrix|(^|/)(mtp|eagle3|dflash)-"
 DEFAULT_TYPES = ("Q4_K_M", "Q8_0")
+
+# llama.cpp's converter names drafts and projectors in this way.
+_SIDECAR_NAME = r"mmproj|(^|/)(mtp|eagle3|dflash|dspark)-[^/]*$"
+# These words mark a file that goes beside a model. Whole models have them too, as in "Qwen3.5-9B-MTP-Q4_K_M.gguf".
+_SIDECAR_WORD = (
+    r"(?<![a-z])(mtp|nextn|eagle|dflash|dspark|medusa|imatrix|lora|adapter|vocab|vocoder|draft)(?:er|s)?(?![a-z])"
+)
+_SIDECAR_ARCHITECTURE = r"clip|eagle\d*|dflash|dspark|.*-assistant|controlvector|wavtokenizer-dec"
 
 
 def parts_of(name: str) -> list[str]:
@@ -27,14 +35,47 @@ def first_part_of(path: Path) -> Path:
     return first if first.is_file() else path
 
 
-def choose(names: Iterable[str], weight_type: str | None) -> str | None:
-    """Returns the name of the file, or of the first part, whose name has the type as a word."""
-    models = sorted(n for n in names if n.endswith(".gguf") and n == parts_of(n)[0] and not re.search(_NOT_A_MODEL, n))
-    for wanted in [weight_type] if weight_type else DEFAULT_TYPES:
-        for name in models:
-            if re.search(rf"(^|[-./]){re.escape(wanted)}[.-]", name, re.IGNORECASE):
-                return name
-    return models[0] if models and not weight_type else None
+def _sidecar_words(name: str, repository: str) -> set[str]:
+    """A word that is part of the repository's own name says nothing about one of its files."""
+    own = re.findall(_SIDECAR_WORD, repository.partition("/")[2].lower())
+    return set(re.findall(_SIDECAR_WORD, name.lower())) - set(own)
+
+
+def _candidates(names: Iterable[str], repository: str, weight_type: str | None) -> list[str]:
+    """Returns the files, or the first parts, that may be the model by their names. The best comes first."""
+    models = sorted(
+        name
+        for name in names
+        if name.endswith(".gguf")
+        and name == parts_of(name)[0]
+        and not re.search(_SIDECAR_NAME, name, re.IGNORECASE)
+        # A draft may be a small whole model, so only its name tells.
+        and "draft" not in _sidecar_words(name, repository)
+    )
+    models = [name for name in models if not _sidecar_words(name, repository)] or models
+    of_the_type = [
+        name
+        for wanted in ([weight_type] if weight_type else DEFAULT_TYPES)
+        for name in models
+        if re.search(rf"(^|[-./]){re.escape(wanted)}[.-]", name, re.IGNORECASE)
+    ]
+    return list(dict.fromkeys(of_the_type if weight_type else of_the_type + models))
+
+
+def _is_model(path: Path, name: str, repository: str) -> bool:
+    """Judges a file by its content. A damaged file with a model's name passes, so that llama.cpp says what is wrong."""
+    headers = [header for part in parts_of(path.name) if (header := read_header(path.with_name(part)))]
+    if len(headers) < len(parts_of(path.name)):
+        return not _sidecar_words(name, repository)
+    metadata = headers[0].metadata
+    return (
+        metadata.get("general.type", "model") == "model"
+        and not re.fullmatch(_SIDECAR_ARCHITECTURE, str(metadata.get("general.architecture")))
+        # A draft that reads its target's hidden states says which.
+        and not any(key.endswith((".target_layers", ".target_hidden_size")) for key in metadata)
+        # An MTP head has its model's architecture, but none of its first layers.
+        and any("blk.0." in tensor for header in headers for tensor in header.tensors)
+    )
 
 
 def _cached_folders(repository: str) -> Iterator[tuple[Path, str]]:
@@ -57,8 +98,9 @@ def find_cached(repository: str, weight_type: str | None, file: str | None = Non
         paths = folder.glob(f"{start}*.gguf") if start else folder.rglob("*.gguf")
         names = {path.relative_to(folder).as_posix().removeprefix(start) for path in paths if path.is_file()}
         whole = {name for name in names if names.issuperset(parts_of(name))}
-        if (name := parts_of(file)[0] if file else choose(whole, weight_type)) in whole:
-            return folder / f"{start}{name}"
+        for name in whole & {parts_of(file)[0]} if file else _candidates(whole, repository, weight_type):
+            if file or _is_model(folder / f"{start}{name}", name, repository):
+                return folder / f"{start}{name}"
     return None
 
 
@@ -76,6 +118,10 @@ def download_by_type(repository: str, weight_type: str | None) -> Path | None:
     names = [name for name in list_repo_files(repository) if name.endswith(".gguf")]
     if not names:
         return None
-    if (name := choose(names, weight_type)) is None:
-        raise ModelError(f"{repository} has no model in {weight_type or 'GGUF'}, only {', '.join(names)[:1000]}")
-    return download(repository, name)
+    for name in _candidates(names, repository, weight_type):
+        if _is_model(path := download(repository, name), name, repository):
+            return path
+    raise ModelError(
+        f"{repository} has no model in {weight_type or 'GGUF'}, only {', '.join(names)[:1000]}. Drafts, adapters and "
+        f"projectors do not count: choose another type, or name a file, as in {repository}/FILE.gguf"
+    )
