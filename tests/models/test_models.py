@@ -1,23 +1,14 @@
 """Finding and converting models. The converter is checked against a Llama written here in numpy."""
 
-import io
-import json
-
-import ml_dtypes
 import numpy as np
 import pytest
-import sentencepiece
-import tokenizers
-from gguf.vocab import bytes_to_unicode
+from checkpoints import HEAD, INDEX, LAYERS, SHARDS, byte_level, random_weights, write_checkpoint
 from safetensors.numpy import save_file
 
 import ggml_paged
 from ggml_paged import Engine, resolve_model
-from ggml_paged._models.resolve import DEFAULT_MODEL
-from ggml_paged._samples import questions
 from oracle import dense_attention
 
-WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD, LAYERS, VOCABULARY = 64, 96, 4, 2, 32, 2, 420
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -25,68 +16,6 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-TEXTS = [*questions()[:8], "It costs 1234.50 €, doesn't it?\n\n  日本語 🙂"]
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("GGML_PAGED_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-def random_weights():
-    layer = {
-        "input_layernorm": (WIDTH,),
-        "post_attention_layernorm": (WIDTH,),
-        "self_attn.q_proj": (HEADS * HEAD, WIDTH),
-        "self_attn.k_proj": (KV_HEADS * HEAD, WIDTH),
-        "self_attn.v_proj": (KV_HEADS * HEAD, WIDTH),
-        "self_attn.o_proj": (WIDTH, HEADS * HEAD),
-        "mlp.gate_proj": (HIDDEN, WIDTH),
-        "mlp.up_proj": (HIDDEN, WIDTH),
-        "mlp.down_proj": (WIDTH, HIDDEN),
-    }
-    shapes = {"model.embed_tokens": (VOCABULARY, WIDTH), "model.norm": (WIDTH,), "lm_head": (VOCABULARY, WIDTH)}
-    shapes |= {f"model.layers.{i}.{name}": shape for i in range(LAYERS) for name, shape in layer.items()}
-    draw = np.random.default_rng(0).standard_normal
-    return {
-        f"{name}.weight": (draw(shape) / np.sqrt(shape[-1]) + (len(shape) == 1)).astype(ml_dtypes.bfloat16)
-        for name, shape in shapes.items()
-    }
-
-
-def write_checkpoint(folder, **config):
-    folder.mkdir()
-    sizes = {
-        "model_type": "llama",
-        "hidden_size": WIDTH,
-        "intermediate_size": HIDDEN,
-        "num_attention_heads": HEADS,
-        "num_key_value_heads": KV_HEADS,
-        "head_dim": HEAD,
-        "num_hidden_layers": LAYERS,
-        "vocab_size": VOCABULARY,
-        "max_position_embeddings": 512,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 500.0,
-    }
-    (folder / "config.json").write_text(json.dumps(sizes | config))
-    weights = list(random_weights().items())
-    for shard in range(2):
-        save_file(dict(weights[shard::2]), folder / f"model-0000{shard + 1}-of-00002.safetensors")
-    (folder / "tokenizer.json").write_text(json.dumps(byte_level_tokenizer()))
-    return folder
-
-
-def byte_level_tokenizer():
-    merges = [pair.split() for pair in ("Ġ t", "h e", "Ġt he", "i n", "Ġ a", "1 2", "3 4", "' t", "Ċ Ċ", "e Ġ")]
-    tokens = [*bytes_to_unicode().values(), *map("".join, merges)]
-    return {
-        "version": "1.0",
-        "added_tokens": [],
-        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True},
-        "model": {"type": "BPE", "vocab": {token: i for i, token in enumerate(tokens)}, "merges": merges},
-    }
 
 
 def rope_frequencies(scaling):
@@ -99,12 +28,15 @@ def rope_frequencies(scaling):
     return np.select([wavelengths < 64 / 4, wavelengths > 64 / 1], [frequencies, frequencies / 8], blended)
 
 
-def numpy_logits(tokens, scaling):
-    weights = {name.removesuffix(".weight"): value.astype(np.float64) for name, value in random_weights().items()}
+def numpy_logits(tokens, scaling, tensors):
+    weights = {name.removesuffix(".weight"): value.astype(np.float64) for name, value in tensors.items()}
     rotation = np.exp(1j * np.arange(len(tokens))[:, None, None] * rope_frequencies(scaling))
 
     def norm(x, name):
         return x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-5) * weights[name]
+
+    def project(x, name):
+        return x @ weights[f"{name}_proj"].T + weights.get(f"{name}_proj.bias", 0)
 
     def rotate(x):
         rotated = (x[..., : HEAD // 2] + 1j * x[..., HEAD // 2 :]) * rotation
@@ -113,12 +45,19 @@ def numpy_logits(tokens, scaling):
     x = weights["model.embed_tokens"][tokens]
     for layer in (f"model.layers.{i}" for i in range(LAYERS)):
         h = norm(x, f"{layer}.input_layernorm")
-        q, k, v = ((h @ weights[f"{layer}.self_attn.{p}_proj"].T).reshape(len(x), -1, HEAD) for p in "qkv")
-        x = x + dense_attention(rotate(q), rotate(k), v).reshape(len(x), -1) @ weights[f"{layer}.self_attn.o_proj"].T
+        q, k, v = (project(h, f"{layer}.self_attn.{p}").reshape(len(x), -1, HEAD) for p in "qkv")
+        x = x + project(dense_attention(rotate(q), rotate(k), v).reshape(len(x), -1), f"{layer}.self_attn.o")
         h = norm(x, f"{layer}.post_attention_layernorm")
-        gate, up = (h @ weights[f"{layer}.mlp.{p}_proj"].T for p in ("gate", "up"))
-        x = x + (gate / (1 + np.exp(-gate)) * up) @ weights[f"{layer}.mlp.down_proj"].T
+        gate, up = (project(h, f"{layer}.mlp.{p}") for p in ("gate", "up"))
+        x = x + project(gate / (1 + np.exp(-gate)) * up, f"{layer}.mlp.down")
     return norm(x, "model.norm") @ weights["lm_head"].T
+
+
+def assert_logits(model, scaling=None, weights=None, tolerance=0.02):
+    tokens, rows = list(range(3, 400, 5)), []
+    with Engine(model, 256, threads=1) as engine:
+        engine.generate([tokens], 1, on_logits=lambda _, position, logits: rows.append(logits))
+    np.testing.assert_allclose(rows, numpy_logits(tokens, scaling, random_weights() | (weights or {})), atol=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -134,10 +73,61 @@ def numpy_logits(tokens, scaling):
 @pytest.mark.usefixtures("cache")
 def test_a_converted_model_gives_the_logits_of_its_checkpoint(tmp_path, scaling, suffix, tolerance):
     folder = write_checkpoint(tmp_path / "model", rope_scaling=scaling)
-    tokens, rows = list(range(3, 400, 5)), []
-    with Engine(f"{folder}{suffix}") as engine:
-        engine.generate([tokens], 1, on_logits=lambda _, position, logits: rows.append(logits))
-    np.testing.assert_allclose(rows, numpy_logits(tokens, scaling), atol=tolerance)
+    assert_logits(f"{folder}{suffix}", scaling, tolerance=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("config", "scaling"),
+    [
+        ({"rope_theta": 9.0, "rope_parameters": LLAMA3_ROPE | {"rope_theta": 500.0}}, LLAMA3_ROPE),
+        ({"rope_scaling": LLAMA3_ROPE, "rope_parameters": {"rope_type": "default"}}, LLAMA3_ROPE),
+        (
+            {
+                "rope_scaling": LLAMA3_ROPE | {"original_max_position_embeddings": 256},
+                "original_max_position_embeddings": 64,
+            },
+            LLAMA3_ROPE,
+        ),
+        ({"model_type": "mistral", "sliding_window": None}, None),
+    ],
+)
+@pytest.mark.usefixtures("cache")
+def test_rope_is_read_as_transformers_reads_it(tmp_path, config, scaling):
+    from transformers import AutoConfig
+
+    folder = write_checkpoint(tmp_path / "model", **config)
+    theirs = AutoConfig.from_pretrained(folder)
+    theirs.standardize_rope_params()
+    assert theirs.rope_parameters == {"rope_theta": 500.0, **(scaling or {"rope_type": "default"})}
+    assert_logits(folder, scaling)
+
+
+@pytest.mark.usefixtures("cache")
+def test_biases_are_converted(tmp_path):
+    weights = random_weights(biases=True)
+    assert_logits(
+        write_checkpoint(tmp_path / "model", None, weights, attention_bias=True, mlp_bias=True), None, weights
+    )
+
+
+@pytest.mark.parametrize("has_copy", [False, True])
+@pytest.mark.usefixtures("cache")
+def test_a_tied_embedding_gives_the_logits(tmp_path, has_copy):
+    tied = {"lm_head.weight": random_weights()["model.embed_tokens.weight"]}
+    stored = tied if has_copy else dict.fromkeys(tied)
+    assert_logits(write_checkpoint(tmp_path / "model", None, stored, tie_word_embeddings=True), None, tied)
+
+
+@pytest.mark.usefixtures("cache")
+def test_files_of_weights_that_transformers_would_not_read_are_left_alone(tmp_path):
+    folder = write_checkpoint(tmp_path / "model")
+    save_file({"lm_head.weight": np.zeros(3)}, folder / "model.old.safetensors")
+    assert_logits(folder)
+    (folder / INDEX).unlink()
+    assert_logits(folder)
+    weights = random_weights() | {"lm_head.weight": -random_weights()["lm_head.weight"]}
+    save_file(weights, folder / "model.safetensors")
+    assert_logits(folder, None, weights)
 
 
 def test_a_model_can_be_quantised_to_q4_k_m(tmp_path, cache):
@@ -149,73 +139,104 @@ def test_a_model_can_be_quantised_to_q4_k_m(tmp_path, cache):
         assert len(engine.generate([[3, 4]], 2, ignore_eos=True)[0].tokens) == 2
 
 
-def assert_tokenizes_as(model, encode):
-    with Engine(model) as engine:
-        assert [engine.tokenize(text) for text in TEXTS] == [encode(text) for text in TEXTS]
-
-
-@pytest.mark.usefixtures("cache")
-def test_a_converted_byte_level_tokenizer_gives_its_tokens(tmp_path):
-    folder = write_checkpoint(tmp_path / "model")
-    original = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
-    assert_tokenizes_as(folder, lambda text: original.encode(text).ids)
-
-
-@pytest.mark.usefixtures("cache")
-def test_a_converted_sentencepiece_tokenizer_gives_its_tokens(tmp_path):
-    folder, trained = write_checkpoint(tmp_path / "model"), io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(questions()),
-        model_writer=trained,
-        model_type="bpe",
-        vocab_size=400,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        minloglevel=2,
-    )
-    (folder / "tokenizer.json").unlink()
-    (folder / "tokenizer.model").write_bytes(trained.getvalue())
-    original = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
-    assert_tokenizes_as(folder, lambda text: original.encode(text, add_bos=True))
-
-
-@pytest.mark.real_model
-def test_smollm_tokenizes_as_its_own_tokenizer_does(smollm):
-    original = tokenizers.Tokenizer.from_pretrained(DEFAULT_MODEL).compile()
-    assert_tokenizes_as(smollm, lambda text: original.encode(text).ids)
-
-
 def test_a_model_is_converted_once_and_again_when_it_changes(tmp_path, cache):
     folder = write_checkpoint(tmp_path / "model")
     first = resolve_model(folder)
     written = first.stat().st_mtime_ns
-    assert first.parent == cache / "models-v1"
+    assert first.parent == cache / "models-v2"
     assert (resolve_model(folder), first.stat().st_mtime_ns) == (first, written)
     (folder / "config.json").write_text((folder / "config.json").read_text().replace("500.0", "9000.0"))
     assert resolve_model(folder).read_bytes() != first.read_bytes()
 
 
-@pytest.mark.parametrize(
-    ("config", "damaged_file", "cause"),
-    [
-        ({"model_type": "gpt2"}, None, "of the gpt2 family.*python convert_hf_to_gguf.py /.*/model --outfile"),
-        ({"rope_scaling": {"type": "yarn"}}, None, "RoPE scaling is yarn"),
-        ({"sliding_window": 64}, None, "sliding window"),
-        ({}, "config.json", "config.json is missing or damaged"),
-        ({}, "tokenizer.json", "may be damaged"),
-        ({}, "model-00002-of-00002.safetensors", "may be damaged"),
-    ],
-)
-def test_a_checkpoint_that_cannot_be_converted_says_why_and_leaves_no_file(
-    tmp_path, cache, config, damaged_file, cause
-):
-    folder = write_checkpoint(tmp_path / "model", **config)
-    if damaged_file:
-        (folder / damaged_file).write_bytes((folder / damaged_file).read_bytes()[:-50])
+def assert_refused(folder, cache, cause):
     with pytest.raises(ggml_paged.ModelError, match=cause):
         resolve_model(folder)
     assert [path for path in cache.rglob("*") if path.is_file()] == []
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "gpt2"}, "of the gpt2 family.*python convert_hf_to_gguf.py /.*/model --outfile"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "is a LlamaForSequenceClassification"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "its own code"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"hidden_act": "gelu"}, "activation is gelu"),
+        ({"is_causal": False}, "not causal"),
+        ({"sliding_window": 64}, "sliding window of 64"),
+        ({"model_type": "mistral"}, "sliding window of 4096"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "several types"),
+        ({"rope_scaling": {"type": "yarn"}}, "RoPE scaling is yarn"),
+        ({"rope_scaling": {"type": "linear"}}, "lack the field 'factor'"),
+        ({"rope_parameters": {"full_attention": LLAMA3_ROPE}}, "differs between layers"),
+        ({"partial_rotary_factor": 0.5}, "part of each head"),
+        ({"rope_interleaved": True}, "interleaved"),
+        ({"attention_bias": True}, r"lacks 8 of its 29 tensors, such as .*k_proj\.bias"),
+        ({"tie_word_embeddings": True}, r"tie_word_embeddings, but lm_head\.weight differs"),
+        ({"num_hidden_layers": 1}, r"no place for the tensor model\.layers\.1"),
+        ({"num_key_value_heads": 4}, r"has the shape \(64, 64\), but its config\.json asks for \(128, 64\)"),
+    ],
+    ids=str,
+)
+def test_a_config_that_cannot_be_followed_is_refused(tmp_path, cache, config, cause):
+    assert_refused(write_checkpoint(tmp_path / "model", **config), cache, cause)
+
+
+@pytest.mark.parametrize(
+    ("name", "weight", "cause"),
+    [
+        ("lm_head.weight", None, r"lacks 1 of its 21 tensors, such as lm_head\.weight.*download them again"),
+        ("model.layers.0.mlp.up_proj.bias", np.ones(96), r"no place for the tensor .*up_proj\.bias"),
+        ("model.layers.0.self_attn.q_norm.weight", np.ones(32), "no place for the tensor .*q_norm"),
+        ("lm_head.weight", np.ones((420, 64), np.int8), "quantised.*I8"),
+        ("lm_head.weight", np.full((420, 64), -1e5), "reaches 100000.*:F32"),
+        ("lm_head.weight", np.full((420, 64), np.nan), "holds nan"),
+    ],
+)
+def test_a_missing_unexpected_or_unfit_tensor_is_refused(tmp_path, cache, name, weight, cause):
+    assert_refused(write_checkpoint(tmp_path / "model", None, {name: weight}), cache, cause)
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({SHARDS[1]: None}, f"lacks 1 of its 2 shards, such as {SHARDS[1]}"),
+        ({SHARDS[0]: None, INDEX: None}, f"lacks 1 of its 2 shards, such as {SHARDS[0]}"),
+        ({"adapter_config.json": {"r": 8}}, "PEFT adapter"),
+        ({"config.json": None}, "config.json is missing"),
+    ],
+)
+def test_a_missing_shard_or_an_unmerged_adapter_is_refused(tmp_path, cache, files, cause):
+    assert_refused(write_checkpoint(tmp_path / "model", byte_level() | files), cache, cause)
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "tokenizer_config.json", INDEX, SHARDS[1]])
+def test_a_file_that_is_cut_short_is_named(tmp_path, cache, file):
+    folder = write_checkpoint(tmp_path / "model")
+    (folder / file).write_bytes((folder / file).read_bytes()[:-50])
+    assert_refused(folder, cache, f"may be damaged: its {file} is")
+
+
+@pytest.mark.usefixtures("cache")
+def test_a_download_fetches_every_file_that_matters_and_no_other(repository):
+    small = {"chat_template.jinja": b"A", "additional_chat_templates/tool_use.jinja": b"B"}
+    small |= {"generation_config.json": {"eos_token_id": 5}, "special_tokens_map.json": {"pad_token": "<|eos|>"}}
+    folder = write_checkpoint(repository.folder, byte_level() | small | {"added_tokens.json": {}})
+    (folder / SHARDS[1]).rename(folder / "rest.safetensors")
+    (folder / INDEX).write_text((folder / INDEX).read_text().replace(SHARDS[1], "rest.safetensors"))
+    needed = {path.relative_to(folder).as_posix() for path in folder.rglob("*.*")}
+    (folder / "consolidated.safetensors").touch()
+    assert resolve_model("someone/repository").read_bytes() == resolve_model(folder).read_bytes()
+    assert repository.downloads == needed
+
+
+@pytest.mark.usefixtures("cache")
+def test_an_unsupported_tokenizer_is_refused_before_the_weights_are_downloaded(repository):
+    write_checkpoint(repository.folder, byte_level(normalizer={"type": "NFKC"}))
+    with pytest.raises(ggml_paged.ModelError, match=r"NFKC.*--remote someone/model"):
+        resolve_model("someone/model")
+    assert repository.downloads.isdisjoint(SHARDS)
 
 
 @pytest.mark.usefixtures("cache")

@@ -5,8 +5,8 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -19,8 +19,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONVERTED_TYPES = ("F16", "Q8_0", "F32")
 WEIGHT_TYPES = (*CONVERTED_TYPES, "Q4_K_M")  # llama-quantize makes the others from F16.
 
-# This is part of a converted file's path. Raise it when the converter's output changes, to convert models anew.
-CONVERSION_VERSION = 1
+# This is part of a converted file's path. Raise it when the converter's output changes, and let migration.py keep
+# the older files that are still right.
+CONVERSION_VERSION = 2
 
 _REPOSITORY = r"\w[\w.-]*/\w[\w.-]*"
 
@@ -120,35 +121,89 @@ def _from_repository(name: str, weight_type: str | None) -> Path:
         return downloaded
 
 
+def _download_checkpoint(name: str, weights: Sequence[str] = ()) -> Path:
+    """Returns a folder with the repository's small files, and with the files that match the patterns in `weights`."""
+    from huggingface_hub import snapshot_download
+
+    from .convert import SMALL_FILES
+
+    with _downloading(name):
+        return Path(snapshot_download(name, allow_patterns=[*SMALL_FILES, *weights]))
+
+
 def _converted_repository(name: str, weight_type: str) -> Path:
     target = _target(name.replace("/", "--"), weight_type)
-    if not target.is_file():
-        from huggingface_hub import hf_hub_download, snapshot_download
+    if target.is_file():
+        return _followed(target)
+    from huggingface_hub import hf_hub_download
 
-        from .convert import read_config
+    from . import migration
+    from .convert import check_small_files, explaining
+    from .weights import weight_patterns
 
+    old = _first_version(target)
+    if old.is_file() and migration.is_known_right(old, name):
+        return _keep(old, target)
+    try:
         with _downloading(name):
-            # Refuse an unsupported model before downloading gigabytes of weights.
-            read_config(Path(hf_hub_download(name, "config.json")).parent, name)
-            wanted = ["*.json", "*.jinja", "model*.safetensors", "tokenizer.model"]
-            folder = Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
-        _convert_into(target, folder, name, weight_type)
+            hf_hub_download(name, "config.json")  # A repository of GGUF files fails here.
+        folder = _download_checkpoint(name)
+        # Refuse an unsupported model before downloading gigabytes of weights.
+        check_small_files(folder, name)
+        if old.is_file() and migration.is_right(old, folder, name, has_weights=False):
+            return _keep(old, target)
+        with explaining(name):
+            weights = weight_patterns(folder)
+        _convert_into(target, _download_checkpoint(name, weights), name, weight_type)
+    except ModelError as error:
+        if not old.is_file():
+            raise
+        raise ModelError(
+            f"{error}. An earlier release converted it into {old}, which could give wrong tokens, and so is used "
+            "only once it has been checked against the repository's files"
+        ) from error
     return target
 
 
 def _converted_folder(folder: Path, weight_type: str) -> Path:
     folder = folder.resolve()
-    files = sorted(
-        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in folder.iterdir() if file.is_file()
-    )
-    target = _target(f"{folder.name}-{hashlib.sha256(repr((folder, files)).encode()).hexdigest()[:12]}", weight_type)
-    if not target.is_file():
-        _convert_into(target, folder, str(folder), weight_type)
+    target = _target(_stem(folder, [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]), weight_type)
+    if target.is_file():
+        return _followed(target)
+    from . import migration
+
+    old = _first_version(_target(_stem(folder, folder.iterdir()), weight_type))
+    if old.is_file() and migration.is_right(old, folder, str(folder), has_weights=True):
+        return _keep(old, target)
+    _convert_into(target, folder, str(folder), weight_type)
     return target
+
+
+def _stem(folder: Path, paths: Iterable[Path]) -> str:
+    """Returns a name for the folder's conversion that changes with any of the files in `paths`."""
+    files = sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in paths if file.is_file())
+    return f"{folder.name}-{hashlib.sha256(repr((folder, files)).encode()).hexdigest()[:12]}"
 
 
 def _target(stem: str, weight_type: str) -> Path:
     return cache_folder() / f"models-v{CONVERSION_VERSION}" / f"{stem}-{weight_type}.gguf"
+
+
+def _first_version(target: Path) -> Path:
+    return cache_folder() / "models-v1" / target.name
+
+
+def _keep(old: Path, target: Path) -> Path:
+    """Records with a link that `old` is right. Where no link can be made, `old` is checked each time."""
+    with suppress(OSError):
+        target.parent.mkdir(exist_ok=True)
+        target.symlink_to(os.path.relpath(old, target.parent))
+    return old
+
+
+def _followed(target: Path) -> Path:
+    """Returns the path that `_keep` returned, if `target` is its link."""
+    return Path(os.path.normpath(target.parent / target.readlink())) if target.is_symlink() else target
 
 
 def _quantise(source: Path, target: Path, name: str, weight_type: str) -> None:
