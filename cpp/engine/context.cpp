@@ -44,10 +44,10 @@ private:
 
 // ggml can convert more types than llama.cpp can keep a KV cache in.
 ggml_type checked_kv_type(const char * name) {
-    constexpr std::array storable = {GGML_TYPE_F32,  GGML_TYPE_F16,  GGML_TYPE_BF16, GGML_TYPE_Q8_0,  GGML_TYPE_Q5_1,
-                                     GGML_TYPE_Q5_0, GGML_TYPE_Q4_1, GGML_TYPE_Q4_0, GGML_TYPE_IQ4_NL};
+    constexpr std::array<std::string_view, 10> storable = {"f32",  "f16",  "bf16", "f8_e4m3", "q8_0",
+                                                           "q5_1", "q5_0", "q4_1", "q4_0",    "iq4_nl"};
     const ggml_type type = type_named(name, "kv_type");
-    if (std::find(storable.begin(), storable.end(), type) == storable.end()) {
+    if (std::find(storable.begin(), storable.end(), name) == storable.end()) {
         fail(GGML_PAGED_UNSUPPORTED, "kv_type is '", name, "', in which llama.cpp keeps no cache: try f16 or q8_0");
     }
     return type;

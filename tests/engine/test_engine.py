@@ -78,7 +78,7 @@ def test_the_block_size_changes_no_bit(tiny_model):
     np.testing.assert_array_equal(results[2], results[0])
 
 
-@pytest.mark.parametrize(("kv_type", "tolerance"), [("f32", 0.02), ("bf16", 0.3), ("q8_0", 0.5)])
+@pytest.mark.parametrize(("kv_type", "tolerance"), [("f32", 0.02), ("bf16", 0.3), ("q8_0", 0.5), ("f8_e4m3", 2)])
 def test_other_kv_types_run_on_the_op_and_stay_near_f16(tiny_model, kv_type, tolerance):
     with Engine(tiny_model()) as f16, Engine(tiny_model(), kv_type=kv_type) as other:
         expected, actual = (all_logits(engine, PROMPTS, max_tokens=1) for engine in (f16, other))
