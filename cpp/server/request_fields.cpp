@@ -3,6 +3,7 @@
 
 #include "cpp/llama/options.h"
 #include "cpp/scheduler/request.h"
+#include "cpp/schema/check.h"
 
 namespace ggml_paged::hooks {
 namespace {
@@ -13,6 +14,42 @@ bool has_field(const json & object, const char * name) {
     return object.is_object() && object.contains(name) && !object.at(name).is_null();
 }
 
+// Returns the schema in a `response_format`, wherever llama-server would find it, or null if there is none.
+const json * schema_in(const json & format) {
+    const json & holder = has_field(format, "json_schema") && json_value(format, "type", std::string()) == "json_schema"
+                              ? format.at("json_schema")
+                              : format;
+    return has_field(holder, "schema") ? &holder.at("schema") : nullptr;
+}
+
+void check_schema(const json * schema, const std::string & field) {
+    try {
+        if (schema != nullptr) {
+            require_enforceable(*schema);
+        }
+    } catch (const std::exception & error) {
+        throw std::invalid_argument(field + " cannot be followed: " + error.what());
+    }
+}
+
+// Refuses a request whose answer could break its schema. The schemas of tools' parameters are left to llama-server.
+void check_schemas(const json & request) {
+    const bool is_chat = request.contains("messages");
+    if (has_field(request, "json_schema")) {
+        if (!is_chat && request.contains("grammar")) {
+            throw std::invalid_argument("give grammar or json_schema, not both");
+        }
+        check_schema(&request.at("json_schema"), "json_schema");
+    }
+    const json format = json_value(request, "response_format", json());
+    if (has_field(format, "type") && format.at("type") != "text") {
+        if (!is_chat) {
+            throw std::invalid_argument("response_format applies only to chats: give the schema as json_schema");
+        }
+        check_schema(schema_in(format), "response_format");
+    }
+}
+
 } // namespace
 
 // The salt may also be in `metadata`, which proxies pass on when they drop unknown fields.
@@ -21,6 +58,7 @@ RequestOptions request_options(const json & request) {
     if (!default_options().enabled) {
         return options;
     }
+    check_schemas(request);
     const bool is_nested = !has_field(request, "cache_salt") && has_field(request, "metadata");
     if (const json & holder = is_nested ? request.at("metadata") : request; has_field(holder, "cache_salt")) {
         const json & salt = holder.at("cache_salt");
