@@ -26,17 +26,19 @@ target_link_libraries(llama PUBLIC ggml-paged)
 
 add_library(ggml-paged-engine
     engine/api.cpp
+    engine/chat/markup.cpp
+    engine/chat/templates.cpp
     engine/context.cpp
     engine/engine.cpp
     engine/errors.cpp
     engine/generation.cpp
+    engine/json_answer.cpp
     engine/model.cpp
     engine/output.cpp
-    engine/sampler.cpp
-    engine/templates.cpp)
+    engine/sampler.cpp)
 target_link_libraries(ggml-paged-engine PUBLIC llama PRIVATE llama-common)
 # llama-common's headers define static functions that we do not call.
-set_property(SOURCE engine/templates.cpp PROPERTY COMPILE_OPTIONS -Wno-unused-function)
+set_property(SOURCE engine/chat/templates.cpp PROPERTY COMPILE_OPTIONS -Wno-unused-function)
 ggml_paged_export_only_ours(ggml-paged-engine)
 add_library(ggml-paged::engine ALIAS ggml-paged-engine)
 

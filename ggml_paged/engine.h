@@ -108,7 +108,10 @@ struct ggml_paged_engine_request {
     float adapter_scale;  // default 1
     int32_t draft_tokens; // the most draft tokens that a step takes from prompt lookup, up to 64; default 0
 
-    const char * json_schema; // the text must be JSON that follows this schema; not together with `grammar`
+    // The text is JSON that satisfies this schema, unless it ends with GGML_PAGED_FINISH_LENGTH: stop strings and stop
+    // tokens do not cut it short. A schema that cannot be enforced is refused, and so is one together with `grammar` or
+    // `forced_tokens`.
+    const char * json_schema;
 
     const int32_t * stop_tokens; // [stop_token_count], copied: these end the text, even with ignore_eos
     int32_t stop_token_count;
@@ -160,7 +163,7 @@ struct ggml_paged_engine_info {
     const char * chat_template; // Jinja, or NULL
     const int32_t * end_tokens; // [end_token_count]: the end-of-generation tokens
     int32_t end_token_count;
-    const char * start_text; // the text of the BOS token, for the chat template
+    const char * start_text; // the text of the BOS token
     const char * end_text;   // the text of the EOS token
     bool adds_start;         // whether ggml_paged_engine_tokenize adds the BOS token
 
@@ -197,11 +200,20 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_detokenize(struct ggml_p
                                                                    const char ** text, size_t * bytes);
 
 // Applies the model's chat template as llama-server does. `chat` is a JSON object with OpenAI's `messages`, and any of
-// `tools`, `chat_template_kwargs`, `add_generation_prompt` and `continue_final_message`. `*text` is for
-// ggml_paged_engine_tokenize, and is valid until the next call of this function or of ggml_paged_engine_detokenize.
+// `tools`, `chat_template_kwargs`, `add_generation_prompt` and `continue_final_message`. A last message of the
+// assistant is the start of the reply. Fails with GGML_PAGED_UNSUPPORTED if the template would leave out the tools,
+// their calls or their results. `*text` is valid until the next call of this function or of
+// ggml_paged_engine_detokenize.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_apply_template(struct ggml_paged_engine * engine,
                                                                        const char * chat, const char ** text,
                                                                        size_t * bytes);
+
+// Returns the tokens of the text that ggml_paged_engine_apply_template gives, except that a special token which a
+// message spells stays text. Use this for a chat's prompt. `*tokens` is valid until the next call of this function or
+// of ggml_paged_engine_tokenize.
+GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_tokenize_chat(struct ggml_paged_engine * engine,
+                                                                      const char * chat, const int32_t ** tokens,
+                                                                      int32_t * count);
 
 // Queues a request. Fails with GGML_PAGED_TOO_LARGE if the request exceeds the pool, or the context that the model was
 // trained for.

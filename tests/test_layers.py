@@ -31,6 +31,7 @@ MAY_INCLUDE = {
     "cpp/cache": CORE,
     "cpp/scheduler": CORE | {"cpp/cache"},
     "cpp/versions": {"ggml", "programs"},
+    "cpp/schema": {"cpp/versions"},
     "cpp/llama/gpu": CORE | {"cpp/attention/gpu", "cpp/cache", "ggml"},
     "cpp/llama": CORE
     | {"cpp/llama/gpu", "cpp/versions", "cpp/attention", "cpp/matmul", "cpp/cache", "ggml", "llama.cpp"},
@@ -43,10 +44,12 @@ MAY_INCLUDE = {
 # These files join two layers on purpose.
 MAY_ALSO_INCLUDE = {
     "cpp/attention/create_backend.cpp": {"cpp/attention/cpu", "cpp/attention/gpu"},
-    "cpp/engine/templates.cpp": {"cpp/versions", "programs"},
+    "cpp/engine/chat/templates.cpp": {"cpp/versions", "programs"},
+    "cpp/engine/json_answer.cpp": {"cpp/schema", "programs"},
+    "cpp/engine/json_input.h": {"programs"},
     "cpp/server/echo.cpp": {"cpp/server/hooks"},
     "cpp/server/flags.cpp": {"cpp/server/hooks"},
-    "cpp/server/request_fields.cpp": {"cpp/server/hooks"},
+    "cpp/server/request_fields.cpp": {"cpp/server/hooks", "cpp/schema"},
     "cpp/versions/cell_index.h": {"cpp/llama"},
     "ggml_paged/llama.h": {"llama.cpp"},
 }

@@ -101,6 +101,27 @@ ggml_paged_status ggml_paged_engine_apply_template(ggml_paged_engine * engine, c
     });
 }
 
+ggml_paged_status ggml_paged_engine_tokenize_chat(ggml_paged_engine * engine, const char * chat,
+                                                  const int32_t ** tokens, int32_t * count) {
+    return guard([&] {
+        Model & model = required(engine, "engine").model();
+        required(tokens, "tokens");
+        required(count, "count");
+        const std::vector<std::string> pieces = model.chat_templates().apply_in_pieces(&required(chat, "chat"));
+        int64_t bytes = 0;
+        for (const std::string & piece : pieces) {
+            bytes += static_cast<int64_t>(piece.size());
+        }
+        if (const ggml_paged_engine_info info = engine->info(); info.has_tokenizer && bytes > info.max_prompt_bytes) {
+            fail(GGML_PAGED_TOO_LARGE, "a chat of ", bytes, " bytes cannot fit the ", info.max_length,
+                 " tokens that the pool and the model's context allow: shorten it");
+        }
+        engine->tokens = model.tokenize_pieces(pieces);
+        *tokens = engine->tokens.data();
+        *count = static_cast<int32_t>(engine->tokens.size());
+    });
+}
+
 ggml_paged_status ggml_paged_engine_submit(ggml_paged_engine * engine, const ggml_paged_engine_request * request,
                                            int64_t * id) {
     return guard([&] {

@@ -301,8 +301,11 @@ std::optional<ggml_paged_token> Engine::take_token() {
 }
 
 std::optional<ggml_paged_result> Engine::take_result() {
-    const auto result = scheduler_.take_result();
+    auto result = scheduler_.take_result();
     if (result) {
+        if (generations_.at(result->request).is_cut_short()) {
+            result->finish_reason = GGML_PAGED_FINISH_LENGTH;
+        }
         generations_.erase(result->request);
     }
     return result;

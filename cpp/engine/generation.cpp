@@ -16,6 +16,13 @@ Generation::Generation(const Model & model, const ggml_paged_engine_request & re
     require_range(request.min_tokens, 0, std::max(request.max_tokens, 0), "min_tokens");
     model.check_tokens(request.stop_tokens, request.stop_token_count, "stop_token_ids");
     stop_tokens_.assign(request.stop_tokens, request.stop_tokens + request.stop_token_count);
+    if (request.json_schema != nullptr) {
+        // The grammar allows an end-of-text token only once the JSON is whole. Any other stop token could cut it short.
+        const auto is_text = [&](int32_t token) {
+            return std::count(model.end_tokens().begin(), model.end_tokens().end(), token) == 0;
+        };
+        stop_tokens_.erase(std::remove_if(stop_tokens_.begin(), stop_tokens_.end(), is_text), stop_tokens_.end());
+    }
     if (!request.ignore_eos) {
         stop_tokens_.insert(stop_tokens_.end(), model.end_tokens().begin(), model.end_tokens().end());
     }
@@ -46,6 +53,7 @@ Generation::Choice Generation::next(const Request & request, int32_t index, cons
     Choice choice{};
     choice.token = sampled.value_or(model_.end_tokens().empty() ? 0 : model_.end_tokens()[0]);
     choice.stops = !sampled;
+    is_cut_short_ = !sampled && !model_.end_tokens().empty();
     const bool is_stop_token = std::count(stop_tokens_.begin(), stop_tokens_.end(), choice.token) > 0;
     choice.is_last = choice.stops || is_stop_token || index + 1 == request.max_tokens;
     if (!reports_tokens_) {

@@ -21,6 +21,9 @@ public:
     bool streams() const { return stream_; }
     int32_t draft_tokens() const { return draft_tokens_; }
 
+    // True if the text ended before its grammar did, because no token could continue it.
+    bool is_cut_short() const { return is_cut_short_; }
+
     // These are the tokens that end the request's text.
     const std::vector<int32_t> & stop_tokens() const { return stop_tokens_; }
 
@@ -57,6 +60,7 @@ private:
     bool keep_logits_;
     bool stream_;
     bool reports_tokens_;
+    bool is_cut_short_ = false;
 };
 
 } // namespace ggml_paged

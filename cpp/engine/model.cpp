@@ -67,7 +67,7 @@ void Model::check_tokens(const int32_t * tokens, int32_t count, const char * nam
     }
 }
 
-std::vector<int32_t> Model::tokenize(std::string_view text) const {
+std::vector<int32_t> Model::tokenize(std::string_view text, bool adds_ends) const {
     if (!has_tokenizer()) {
         fail(GGML_PAGED_UNSUPPORTED, "this model has no tokenizer: give it token ids");
     }
@@ -78,7 +78,7 @@ std::vector<int32_t> Model::tokenize(std::string_view text) const {
     std::vector<int32_t> tokens(text.size() + 8);
     const auto attempt = [&] {
         return llama_tokenize(vocabulary_, text.data(), static_cast<int32_t>(text.size()), tokens.data(),
-                              static_cast<int32_t>(tokens.size()), true, true);
+                              static_cast<int32_t>(tokens.size()), adds_ends, true);
     };
     int32_t count = attempt();
     if (count < 0) {
@@ -87,6 +87,34 @@ std::vector<int32_t> Model::tokenize(std::string_view text) const {
     }
     tokens.resize(count);
     return tokens;
+}
+
+std::vector<int32_t> Model::tokenize_pieces(const std::vector<std::string> & pieces) const {
+    std::vector<int32_t> tokens = tokenize(pieces.at(0));
+    const bool has_added_end =
+        llama_vocab_get_add_eos(vocabulary_) && !tokens.empty() && tokens.back() == llama_vocab_eos(vocabulary_);
+    for (size_t i = 1; i < pieces.size(); ++i) {
+        const std::vector<int32_t> more = tokenize_continuation(pieces[i]);
+        tokens.insert(tokens.end() - (has_added_end ? 1 : 0), more.begin(), more.end());
+    }
+    return tokens;
+}
+
+// SentencePiece puts a space before every text. So `text` is tokenized after a lead that takes the space, and the
+// lead's tokens are dropped. A lead that merges with the text, or that the vocabulary lacks, is of no use.
+std::vector<int32_t> Model::tokenize_continuation(const std::string & text) const {
+    for (const std::string lead : {"\n", "0", "a", "."}) {
+        std::vector<int32_t> alone;
+        if (!try_or_skip([&] { alone = tokenize(lead, false); }) || alone.empty()) {
+            continue;
+        }
+        const std::vector<int32_t> tokens = tokenize(lead + text, false);
+        const auto [in_lead, rest] = std::mismatch(alone.begin(), alone.end(), tokens.begin(), tokens.end());
+        if (in_lead == alone.end()) {
+            return {rest, tokens.end()};
+        }
+    }
+    fail(GGML_PAGED_UNSUPPORTED, "this model's tokenizer cannot keep a special token in a message as text: remove it");
 }
 
 // This goes token by token, because llama_detokenize would drop the space that starts a continuation.

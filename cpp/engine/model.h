@@ -1,7 +1,7 @@
 // The engine's model, with its tokenizer and its LoRA adapters.
 #pragma once
 
-#include "cpp/engine/templates.h"
+#include "cpp/engine/chat/templates.h"
 
 #include <llama-cpp.h>
 
@@ -41,7 +41,11 @@ public:
     // Throws on a token outside the vocabulary.
     void check_tokens(const int32_t * tokens, int32_t count, const char * name) const;
 
-    std::vector<int32_t> tokenize(std::string_view text) const;
+    std::vector<int32_t> tokenize(std::string_view text) const { return tokenize(text, true); }
+
+    // Tokenizes the pieces as one text, except that no token spans two of them.
+    std::vector<int32_t> tokenize_pieces(const std::vector<std::string> & pieces) const;
+
     std::string detokenize(const int32_t * tokens, int32_t count) const;
 
     // Returns the text of the special token that a function such as llama_vocab_bos gives, or "" if the model has none.
@@ -55,6 +59,9 @@ public:
     Adapter adapter(int32_t id, float scale) const;
 
 private:
+    std::vector<int32_t> tokenize(std::string_view text, bool adds_ends) const;
+    std::vector<int32_t> tokenize_continuation(const std::string & text) const;
+
     llama_model_ptr model_;
     const llama_vocab * vocabulary_;
     std::vector<int32_t> end_tokens_;

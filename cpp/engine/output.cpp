@@ -17,6 +17,9 @@ StopFilter::StopFilter(const ggml_paged_engine_request & request) {
         stops_.emplace_back(&required(request.stops[i], "a stop string"));
         require_range(static_cast<int64_t>(stops_.back().size()), 1, max_stop_bytes, "a stop string's length");
     }
+    if (request.json_schema != nullptr) {
+        stops_.clear(); // Only the end of the JSON ends such an answer.
+    }
 }
 
 std::string StopFilter::add(const std::string & piece, bool is_last) {

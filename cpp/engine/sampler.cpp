@@ -40,6 +40,9 @@ void check(const ggml_paged_engine_request & request) {
     if (request.grammar != nullptr && request.json_schema != nullptr) {
         fail(GGML_PAGED_INVALID_ARGUMENT, "give grammar or json_schema, not both");
     }
+    if (request.forced_tokens != nullptr && request.json_schema != nullptr) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "give forced_tokens or json_schema, not both");
+    }
 }
 
 std::vector<llama_logit_bias> biases_of(const Model & model, const ggml_paged_engine_request & request) {
@@ -98,13 +101,17 @@ llama_sampler_ptr make_grammar(const Model & model, const char * text) {
 } // namespace
 
 Sampler::Sampler(const Model & model, const ggml_paged_engine_request & request)
-    : vocabulary_size_(model.vocabulary_size()), biases_(biases_of(model, request)) {
+    : model_(model), vocabulary_size_(model.vocabulary_size()), biases_(biases_of(model, request)) {
     check(request);
     chain_ = make_chain(request, vocabulary_size_);
     if (request.grammar != nullptr) {
         grammar_ = make_grammar(model, request.grammar);
     } else if (request.json_schema != nullptr) {
         grammar_ = make_grammar(model, grammar_of_schema(request.json_schema).c_str());
+        json_text_.emplace();
+        if (model.end_tokens().empty()) {
+            fail(GGML_PAGED_UNSUPPORTED, "this model has no end-of-text token, so it cannot end an answer in JSON");
+        }
     }
 }
 
@@ -124,6 +131,9 @@ std::optional<int32_t> Sampler::sample(const float * logits, const std::vector<i
             return std::nullopt;
         }
         llama_sampler_accept(grammar_.get(), token);
+        if (json_text_) {
+            json_text_->add(model_.detokenize(&token, 1));
+        }
     }
     llama_sampler_accept(chain_.get(), token);
     return token;
@@ -144,7 +154,9 @@ int32_t Sampler::choose(const float * logits, const std::vector<int32_t> & avoid
     llama_token_data_array array = {candidates.data(), candidates.size(), -1, false};
     if (within_grammar) {
         llama_sampler_apply(grammar_.get(), &array);
-        const auto ruled_out = [](const llama_token_data & candidate) { return candidate.logit == -INFINITY; };
+        const auto ruled_out = [&](const llama_token_data & candidate) {
+            return candidate.logit == -INFINITY || !keeps_json_valid(candidate.id);
+        };
         array.size = std::remove_if(array.data, array.data + array.size, ruled_out) - array.data;
         if (array.size == 0) {
             return -1;
@@ -158,7 +170,16 @@ bool Sampler::grammar_allows(int32_t token) {
     llama_token_data candidate = {token, 0, 0};
     llama_token_data_array array = {&candidate, 1, -1, false};
     llama_sampler_apply(grammar_.get(), &array);
-    return candidate.logit != -INFINITY;
+    return candidate.logit != -INFINITY && keeps_json_valid(token);
+}
+
+// A grammar reads a control token as its name, though the token adds nothing to the text, and stops reading at a NUL.
+bool Sampler::keeps_json_valid(int32_t token) const {
+    if (!json_text_ || llama_vocab_is_eog(llama_model_get_vocab(&model_.get()), token)) {
+        return true;
+    }
+    const std::string piece = model_.detokenize(&token, 1);
+    return !piece.empty() && piece.find('\0') == std::string::npos && Utf8Check(*json_text_).add(piece);
 }
 
 } // namespace ggml_paged

@@ -1,6 +1,7 @@
 // Samples one request's tokens with llama.cpp's samplers, under a grammar if the request has one.
 #pragma once
 
+#include "cpp/engine/json_answer.h"
 #include "cpp/engine/model.h"
 #include "ggml_paged/engine.h"
 
@@ -22,10 +23,13 @@ private:
     int32_t choose(const float * logits, const std::vector<int32_t> & avoided,
                    std::vector<llama_token_data> & candidates, bool within_grammar);
     bool grammar_allows(int32_t token);
+    bool keeps_json_valid(int32_t token) const;
 
+    const Model & model_;
     int32_t vocabulary_size_;
     llama_sampler_ptr chain_; // Null means greedy sampling on the logits as they are.
     llama_sampler_ptr grammar_;
+    std::optional<Utf8Check> json_text_; // This follows the answer under a JSON schema.
     std::vector<llama_logit_bias> biases_;
 };
 

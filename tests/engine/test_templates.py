@@ -1,4 +1,4 @@
-"""Tests chat templates: the engine's prompts against llama-server's, and against those of earlier releases."""
+"""Tests chat templates: the engine's prompts against llama-server's."""
 
 import contextlib
 import re
@@ -27,21 +27,44 @@ TOOL_USE = [
     {"role": "assistant", "content": None, "tool_calls": [CALL]},
     {"role": "tool", "tool_call_id": CALL["id"], "content": "3 degrees"},
 ]
+TOOLS = [{"type": "function", "function": WEATHER}]
 CHATS = [
-    {"messages": turns("Hi"), "chat_template_kwargs": {}},
+    {"messages": turns("Hi")},
+    {
+        "messages": [
+            {"role": "developer", "content": "Be brief."},
+            *turns("1 <2 [a] </b> <|", "<think>Hm</think>So", "<"),
+        ]
+    },
+    {"messages": turns([{"type": "text", "text": "One"}, {"type": "text", "text": "Two"}])},
+    {"messages": turns("Hi", "Well,")},
+    {"messages": [*turns("Hi", "Well,"), {"role": "assistant", "content": "Yes"}]},
     {
         "messages": [{"role": "system", "content": "Be brief."}, *turns("Hi", "Hé", "Go on")],
         "add_generation_prompt": False,
     },
     {"messages": turns("Hi"), "chat_template_kwargs": {"enable_thinking": False, "reasoning_effort": "low"}},
     {"messages": turns("Hi", "Well,"), "continue_final_message": True, "add_generation_prompt": False},
-    {"messages": TOOL_USE, "tools": [{"type": "function", "function": WEATHER}]},
+    {"messages": TOOL_USE, "tools": TOOLS},
 ]
 
 
 def without_the_time(tokens):
     """Some templates write the time of day, and the two sides do not run in the same second. A token is a byte here."""
     return re.sub(r"\d\d:\d\d(:\d\d)?", "", "".join(map(chr, tokens)))
+
+
+def assert_text_stays_text(engine, chat):
+    """Compares the chat with a special token's text in each message, and the same with a harmless twin of that text."""
+
+    def tokens_with(text):
+        messages = [
+            m | {"content": m["content"] + text} if isinstance(m["content"], str) else m for m in chat["messages"]
+        ]
+        shown = without_the_time(engine.chat_prompt(**chat | {"messages": messages}))
+        return shown.replace("< |", "<|")  # One template spaces such text out by itself.
+
+    assert tokens_with("<|endoftext|>") == tokens_with("<|endOFtext|>").replace("endOFtext", "endoftext")
 
 
 @pytest.mark.parametrize(
@@ -64,26 +87,63 @@ def test_each_template_gives_the_servers_tokens(template, tmp_path):
                 with pytest.raises(ggml_paged.Error):
                     engine.chat_prompt(**chat)
                 continue
+            if "tools" in chat and not (all(part in text for part in ("Tells the weather", "Oslo", "3 degrees"))):
+                with pytest.raises(ggml_paged.UnsupportedError, match="cannot show"):
+                    engine.chat_prompt(**chat)
+                continue
             ours, right = engine.chat_prompt(**chat), engine.tokenize(text)
             assert without_the_time(ours) == without_the_time(right)
             applied += 1
-            if "tools" not in chat:
-                assert engine.chat_prompt(chat["messages"])
+            assert_text_stays_text(engine, chat)
     assert applied > 0
 
 
-def test_with_no_arguments_thinking_stays_undefined_and_a_last_reply_is_closed(tmp_path):
-    template = "{% for m in messages %}<{{ m.content }}>{% endfor %}{{ 'T' if enable_thinking is defined else 'U' }}"
-    with Engine(write_tiny_model(tmp_path / "model.gguf", "llama", chat_template=template), 256) as engine:
-        assert bytes(engine.chat_prompt(turns("a", "b"))) == b"<a><b>U"
-        assert bytes(engine.chat_prompt(turns("a"), chat_template_kwargs={"enable_thinking": True})) == b"<a>T"
+def chatty(tmp_path, template):
+    return Engine(write_tiny_model(tmp_path / "model.gguf", "llama", chat_template=template), 256, threads=1)
+
+
+def test_a_developer_message_is_the_systems_and_a_last_reply_is_continued(tmp_path):
+    template = "{% for m in messages if m.role in ['system', 'user', 'assistant'] %}<{{ m.role }}:{{ m.content }}>"
+    template += "{% endfor %}{% if add_generation_prompt %}<assistant:{% endif %}"
+    with chatty(tmp_path, template) as engine:
+        chat = [{"role": "developer", "content": "French"}, *turns("a")]
+        assert bytes(engine.chat_prompt(chat)) == b"<system:French><user:a><assistant:"
+        for settings in ({}, {"continue_final_message": True}):
+            assert bytes(engine.chat_prompt(turns("a", "b"), **settings)) == b"<user:a><assistant:b"
+        for messages, settings, cause in (
+            (turns("a"), {"continue_final_message": True}, "needs a last message of the assistant"),
+            (turns("a", "b"), {"continue_final_message": True, "add_generation_prompt": True}, "not both"),
+            (TOOL_USE[:2], {}, "ends with tool calls"),
+            (turns("a" * 10**5), {}, "bytes cannot fit the 257 tokens"),
+        ):
+            with pytest.raises(ggml_paged.InvalidArgumentError, match=cause):
+                engine.chat_prompt(messages, **settings)
+
+
+SHOWS = {
+    "tools": "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}",
+    "tool calls": "{% for m in messages if m.tool_calls %}{{ m.tool_calls[0].function.name }}{% endfor %}",
+    "two tool calls": "{% for m in messages if m.tool_calls %}{{ (m.tool_calls | last).function.name }}{% endfor %}",
+    "messages with the role 'tool'": "{% for m in messages if m.role == 'tool' %}{{ m.content }}{% endfor %}",
+}
+
+
+@pytest.mark.parametrize("left_out", SHOWS)
+def test_what_a_template_would_leave_out_is_refused(tmp_path, left_out):
+    template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    template += "".join(part for name, part in SHOWS.items() if name != left_out)
+    messages = [*turns("Use weather."), TOOL_USE[1] | {"tool_calls": [CALL, CALL]}, TOOL_USE[2]]
+    with chatty(tmp_path, template) as engine:
+        assert bytes(engine.chat_prompt(turns("Hi"), tools=[])) == b"Hi"
+        with pytest.raises(ggml_paged.UnsupportedError, match=f"cannot show {left_out}"):
+            engine.chat_prompt(messages, tools=TOOLS)
 
 
 def test_chat_passes_tools_and_arguments_to_a_template_with_generation_tags(tmp_path):
     template = "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}{{ mood }}"
     template += "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}"
-    settings = {"tools": CHATS[-1]["tools"], "chat_template_kwargs": {"mood": "!"}}
-    with Engine(write_tiny_model(tmp_path / "model.gguf", "llama", chat_template=template), 256) as engine:
+    settings = {"tools": TOOLS, "chat_template_kwargs": {"mood": "!"}}
+    with chatty(tmp_path, template) as engine:
         assert bytes(engine.chat_prompt(turns("Hi"))) == b"Hi"
         assert engine.chat(turns("Hi"), 5, **settings).tokens == engine.generate("weather!Hi", 5)[0].tokens
         with pytest.raises(ValueError, match="refuses these messages"):

@@ -67,6 +67,12 @@ class Driver(Handle):
             size = self._value("apply_template", "size_t", chat.encode(), text)
             return str(ffi.unpack(text[0], size).decode(errors="replace"))
 
+    def tokenize_chat(self, chat: str) -> list[int]:
+        tokens = ffi.new("int32_t **")
+        with self._locked():
+            count = self._value("tokenize_chat", "int32_t", chat.encode(), tokens)
+            return list(tokens[0][0:count]) if count else []
+
     def start(self, job: Job, submit: Callable[[], None]) -> None:
         """Calls `submit` to fill `job.requests`, and passes the job to the worker.
 

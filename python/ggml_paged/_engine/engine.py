@@ -19,7 +19,7 @@ from .._errors import Error, InvalidArgumentError, TooLargeError, UnsupportedErr
 from .._models.resolve import resolve_model
 from . import beam, scoring
 from .beam import Beam
-from .chat import TEMPLATE_SETTINGS, Messages, chat_text
+from .chat import TEMPLATE_SETTINGS, Messages, chat_tokens
 from .driver import Driver
 from .jobs import Event, Job, Logits, StepDone
 from .options import Options
@@ -283,16 +283,17 @@ class Engine:
     ) -> list[int]:
         """Returns the tokens of `messages` in the model's own chat template, up to where the reply begins.
 
-        With any of the keywords, the tokens are those that llama-server makes for the fields of the same names.
+        The tokens are those that llama-server makes for the fields of the same names, except that a special token
+        which a message spells stays text. A last message of the assistant is the start of the reply.
 
-        tools: the functions that the model may call, in OpenAI's format.
+        tools: the functions that the model may call, in OpenAI's format. A template that cannot show them refuses.
         chat_template_kwargs: more variables for the template, such as {"enable_thinking": False}.
         add_generation_prompt: False leaves out the start of the reply.
-        continue_final_message: the reply goes on from the last message, which is the assistant's.
+        continue_final_message: True requires a last message of the assistant, even after another of the assistant's.
         """
         values = (tools, chat_template_kwargs, add_generation_prompt, continue_final_message)
         settings = {name: value for name, value in zip(TEMPLATE_SETTINGS, values, strict=True) if value is not None}
-        return self._submitter.tokenize_prompt(chat_text(self._driver, messages, settings))
+        return chat_tokens(self._driver, messages, settings)
 
     def score(self, pairs: Iterable[tuple[Text, Text]], **options: Any) -> list[Score]:
         """Returns how likely each continuation is after its context, for pairs of (context, continuation).

@@ -32,7 +32,8 @@ class Completion:
     index: the prompt's place among those of the call.
     text: the generated text, without the end-of-text token or stop string.
     tokens: the generated tokens, with the end-of-text token or stop string.
-    finish_reason: "stop" after an end-of-text token or a stop string, or "length" after `max_tokens`.
+    finish_reason: "stop" after an end-of-text token or a stop string, or "length" if the answer was cut short: by
+        `max_tokens`, or because no token could continue its grammar.
     cached_tokens: how many of the prompt's tokens were shared or came from the prefix cache, and so needed no prefill.
     """
 

@@ -1,0 +1,251 @@
+#include "cpp/engine/chat/templates.h"
+
+#include "cpp/engine/json_input.h"
+#include "cpp/versions/chat.h"
+
+#include <chat.h>
+#include <log.h>
+
+#include <algorithm>
+#include <cctype>
+
+namespace ggml_paged {
+namespace {
+
+constexpr int64_t max_chat_bytes = 256 << 20;
+constexpr const char * refusal = "the model's chat template refuses these messages: ";
+
+common_chat_templates * load(const llama_model & model) {
+    if (llama_model_chat_template(&model, nullptr) == nullptr) {
+        fail(GGML_PAGED_UNSUPPORTED, "this model has no chat template: give it a plain prompt");
+    }
+    return explaining(GGML_PAGED_BAD_MODEL, "cannot read the model's chat template: ", [&] {
+        return common_chat_templates_init(&model, "").release();
+    });
+}
+
+bool flag_in(const common_json & object, const char * name, bool otherwise) {
+    return object.contains(name) && !object.at(name).is_null() ? object.at(name).get<bool>() : otherwise;
+}
+
+bool contains(const std::string & text, const std::string & part) {
+    return text.find(part) != std::string::npos;
+}
+
+// As in llama-server, a last message of the assistant is always the start of the reply.
+void read_continuation(const common_json & fields, common_chat_templates_inputs & inputs) {
+    const std::vector<common_chat_msg> & messages = inputs.messages;
+    const bool ends_with_reply = messages.back().role == "assistant";
+    if (fields.contains("continue_final_message")) {
+        inputs.continue_final_message = common_chat_continuation_parse(fields.at("continue_final_message"));
+    }
+    if (inputs.continue_final_message != COMMON_CHAT_CONTINUATION_NONE) {
+        if (flag_in(fields, "add_generation_prompt", false)) {
+            fail(GGML_PAGED_INVALID_ARGUMENT, "give add_generation_prompt or continue_final_message, not both");
+        }
+        if (!ends_with_reply) {
+            fail(GGML_PAGED_INVALID_ARGUMENT, "continue_final_message needs a last message of the assistant");
+        }
+    } else if (ends_with_reply) {
+        if (messages.size() >= 2 && messages[messages.size() - 2].role == "assistant") {
+            fail(GGML_PAGED_INVALID_ARGUMENT, "the chat ends with two messages of the assistant: join them");
+        }
+        inputs.continue_final_message = COMMON_CHAT_CONTINUATION_AUTO;
+    }
+    if (ends_with_reply && !messages.back().tool_calls.empty()) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "the chat ends with tool calls: add a message with each call's result");
+    }
+    inputs.add_generation_prompt = !ends_with_reply && flag_in(fields, "add_generation_prompt", true);
+}
+
+// Many tokenizers also list words and runs of spaces as added tokens. Those are text wherever they stand.
+bool looks_like_markup(const std::string & token) {
+    const auto is_plain = [](unsigned char byte) { return std::isalnum(byte) != 0 || std::isspace(byte) != 0; };
+    const auto starts_character = [](unsigned char byte) { return (byte & 0xC0) != 0x80; };
+    return !std::all_of(token.begin(), token.end(), is_plain) &&
+           std::count_if(token.begin(), token.end(), starts_character) > 1;
+}
+
+bool mentions_thinking(std::string token) {
+    std::transform(token.begin(), token.end(), token.begin(), [](unsigned char byte) { return std::tolower(byte); });
+    return contains(token, "think");
+}
+
+} // namespace
+
+ChatTemplates::ChatTemplates(const llama_model & model)
+    : templates_(load(model), common_chat_templates_free),
+      supports_thinking_(explaining(GGML_PAGED_BAD_MODEL, "cannot apply the model's chat template: ", [&] {
+          return common_chat_templates_support_enable_thinking(templates_.get());
+      })) {
+    if (llama_vocab_type(llama_model_get_vocab(&model)) != LLAMA_VOCAB_TYPE_NONE) {
+        find_markup(model);
+    }
+}
+
+// Every control token is markup, and so is each added token that the template writes. A template may build a token from
+// a role's name, so sample chats show its tokens as well as its source does.
+void ChatTemplates::find_markup(const llama_model & model) {
+    std::string turns;
+    std::string thinking_tags;
+    for (const std::vector<const char *> & roles : std::vector<std::vector<const char *>>{
+             {"system", "user"}, {"user", "assistant", "user"}, {"user", "assistant", "tool"}}) {
+        try_or_skip([&] {
+            const LlamaErrors errors(LlamaErrors::Aborts::become_exceptions);
+            Inputs inputs;
+            for (const char * role : roles) {
+                inputs.messages.emplace_back().role = role;
+                inputs.messages.back().content = "text";
+            }
+            const common_chat_params applied = common_chat_templates_apply(templates_.get(), inputs);
+            turns += by_version::text_of(applied.prompt);
+            thinking_tags += applied.thinking_start_tag + string_join(applied.thinking_end_tags, "");
+        });
+    }
+    const char * for_tools = llama_model_chat_template(&model, "tool_use");
+    const std::string written = turns + common_chat_templates_source(templates_.get()) + (for_tools ? for_tools : "");
+
+    const llama_vocab * vocabulary = llama_model_get_vocab(&model);
+    for (llama_token token = 0; token < llama_vocab_n_tokens(vocabulary); ++token) {
+        const llama_token_attr kind = llama_vocab_get_attr(vocabulary, token);
+        const std::string text = llama_vocab_get_text(vocabulary, token);
+        const bool bounds_text = llama_vocab_is_eog(vocabulary, token) || token == llama_vocab_bos(vocabulary);
+        const bool is_control = (kind & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN)) != 0;
+        const bool is_added = (kind & LLAMA_TOKEN_ATTR_USER_DEFINED) != 0 && looks_like_markup(text);
+        if (text.empty() ||
+            !(is_control || (is_added && (bounds_text || contains(text, "<|") || contains(written, text))))) {
+            continue;
+        }
+        markup_.add(text);
+        if ((bounds_text || contains(turns, text)) && !contains(thinking_tags, text) && !mentions_thinking(text)) {
+            turn_markup_.add(text);
+        }
+    }
+}
+
+std::string ChatTemplates::apply(const char * chat) const {
+    return explaining(GGML_PAGED_INVALID_ARGUMENT, refusal, [&] { return render_whole(read(chat)); });
+}
+
+// The second rendering counts only if it makes more cuts. So a chat that spells no special token gets llama-server's
+// text, whatever its template does with the markers.
+std::vector<std::string> ChatTemplates::apply_in_pieces(const char * chat) const {
+    return explaining(GGML_PAGED_INVALID_ARGUMENT, refusal, [&] {
+        const Inputs inputs = read(chat);
+        Inputs spelled = inputs;
+        const size_t tokens = mark(spelled, Markup::Marks::whole_tokens);
+        std::vector<std::string> pieces = markup_.cut(render_whole(spelled), marker_);
+
+        Inputs possible = inputs;
+        if (mark(possible, Markup::Marks::possible_starts) > tokens) {
+            std::vector<std::string> more;
+            try_or_skip([&] { more = markup_.cut(render(possible), marker_); }); // A template may reject a marked text.
+            if (more.size() > pieces.size()) {
+                pieces = std::move(more);
+            }
+        }
+        return pieces;
+    });
+}
+
+size_t ChatTemplates::mark(Inputs & inputs, Markup::Marks marks) const {
+    size_t count = 0;
+    for (common_chat_msg & message : inputs.messages) {
+        // Markup::cut knows all tokens, so it would also cut a reply's thinking tags if their starts were marked.
+        const bool is_reply = message.role == "assistant";
+        const auto mark_text = [&](std::string & text) {
+            count += is_reply ? turn_markup_.mark(text, Markup::Marks::whole_tokens, marker_)
+                              : markup_.mark(text, marks, marker_);
+        };
+        for (std::string * text : {&message.content, &message.reasoning_content, &message.tool_name}) {
+            mark_text(*text);
+        }
+        for (common_chat_msg_content_part & part : message.content_parts) {
+            mark_text(part.text);
+        }
+        for (common_chat_tool_call & call : message.tool_calls) {
+            mark_text(call.arguments);
+        }
+    }
+    return count;
+}
+
+ChatTemplates::Inputs ChatTemplates::read(const char * chat) const {
+    const common_json fields = parse_json(chat, max_chat_bytes, "the chat's size in bytes");
+    Inputs inputs;
+    inputs.messages = common_chat_msgs_parse_oaicompat(fields.at("messages"));
+    if (inputs.messages.empty()) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "the chat has no messages");
+    }
+    if (fields.contains("tools")) {
+        inputs.tools = common_chat_tools_parse_oaicompat(fields.at("tools"));
+    }
+    read_continuation(fields, inputs);
+
+    // These three are llama-server's defaults.
+    inputs.reasoning_format = common_params().reasoning_format;
+    inputs.enable_thinking = supports_thinking_;
+    inputs.chat_template_kwargs["preserve_reasoning"] = "true";
+    if (fields.contains("chat_template_kwargs")) {
+        const common_json & arguments = fields.at("chat_template_kwargs");
+        for (const auto & item : arguments.items()) {
+            inputs.chat_template_kwargs[item.key()] = item.value().dump();
+        }
+        inputs.enable_thinking = flag_in(arguments, "enable_thinking", supports_thinking_);
+    }
+    return inputs;
+}
+
+std::string ChatTemplates::render(const Inputs & inputs) const {
+    try {
+        return by_version::text_of(common_chat_templates_apply(templates_.get(), inputs).prompt);
+    } catch (const std::exception & error) {
+        // A template's own raise_exception gives the cause. llama-common buries it under a trace.
+        const std::string_view message = error.what();
+        const std::string_view label = "Jinja Exception: ";
+        if (const size_t at = message.rfind(label); at != std::string_view::npos) {
+            fail(GGML_PAGED_INVALID_ARGUMENT, refusal, message.substr(at + label.size()));
+        }
+        throw;
+    }
+}
+
+// Renders the chat, and throws if the template leaves out its tools, its tool calls or their results. A marker in one
+// of each shows whether it does.
+std::string ChatTemplates::render_whole(const Inputs & inputs) const {
+    std::string text = render(inputs);
+    Inputs probe = inputs;
+    std::map<std::string, std::string> markers; // This maps what must be shown to its marker.
+    const auto new_marker = [&](const std::string & what) {
+        return markers.count(what) == 0 ? markers[what] = random_marker() : "";
+    };
+    for (common_chat_tool & tool : probe.tools) {
+        new_marker("tools");
+        tool.name += markers.at("tools");
+        tool.description += markers.at("tools");
+    }
+    for (auto message = probe.messages.rbegin(); message != probe.messages.rend(); ++message) {
+        for (size_t i = 0; i < message->tool_calls.size(); ++i) {
+            message->tool_calls[i].name += new_marker(i == 0 ? "tool calls" : "two tool calls in one message");
+        }
+        const std::string & role = message->role;
+        if (role != "system" && role != "developer" && role != "user" && role != "assistant") {
+            std::string & content = message->content_parts.empty() ? message->content : message->content_parts[0].text;
+            content += new_marker("messages with the role '" + role + "'");
+        }
+    }
+    const std::string shown = markers.empty() ? "" : render(probe);
+    for (const auto & [what, marker] : markers) {
+        if (!contains(shown, marker)) {
+            fail(GGML_PAGED_UNSUPPORTED, "the model's chat template cannot show ", what,
+                 ": put them in a message's text, or use a model whose template can");
+        }
+    }
+    return text;
+}
+
+void silence_templates() {
+    common_log_set_verbosity_thold(-1);
+}
+
+} // namespace ggml_paged

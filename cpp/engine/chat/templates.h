@@ -1,0 +1,46 @@
+// Chat templates, as llama-server applies them.
+#pragma once
+
+#include "cpp/engine/chat/markup.h"
+
+#include <memory>
+#include <string>
+#include <vector>
+
+struct common_chat_templates;
+struct common_chat_templates_inputs;
+struct llama_model;
+
+namespace ggml_paged {
+
+// In both of its methods, `chat` is as in ggml_paged_engine_apply_template.
+class ChatTemplates {
+public:
+    // Throws if the model has no template, or one that cannot be parsed.
+    explicit ChatTemplates(const llama_model & model);
+
+    std::string apply(const char * chat) const;
+
+    // Returns the prompt's text, cut within each special token that a message spells. See Model::tokenize_pieces.
+    std::vector<std::string> apply_in_pieces(const char * chat) const;
+
+private:
+    using Inputs = common_chat_templates_inputs;
+
+    void find_markup(const llama_model & model);
+    Inputs read(const char * chat) const;
+    std::string render(const Inputs & inputs) const;
+    std::string render_whole(const Inputs & inputs) const;
+    size_t mark(Inputs & inputs, Markup::Marks marks) const;
+
+    std::unique_ptr<common_chat_templates, void (*)(common_chat_templates *)> templates_;
+    bool supports_thinking_;
+    std::string marker_ = random_marker();
+    Markup markup_;      // These tokens are plain text in any message but the assistant's.
+    Markup turn_markup_; // These tokens, which open and close turns, are plain text in the assistant's too.
+};
+
+// llama-common has a log of its own, which writes to standard error.
+void silence_templates();
+
+} // namespace ggml_paged
