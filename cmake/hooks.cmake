@@ -67,9 +67,9 @@ function(ggml_paged_add_program_sources)
 
     get_filename_component(folder ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../cpp/server ABSOLUTE)
     if(TARGET llama-common)
-        set(schema_check schema/check.cpp schema/document.cpp schema/pattern.cpp)
-        list(TRANSFORM schema_check PREPEND ${folder}/../)
-        target_sources(llama-common PRIVATE ${folder}/flags.cpp ${schema_check})
+        get_filename_component(schema ${folder}/../schema ABSOLUTE)
+        target_sources(llama-common PRIVATE
+            ${folder}/flags.cpp ${schema}/check.cpp ${schema}/document.cpp ${schema}/pattern.cpp)
         if(NOT server_has_hooks)
             set_property(SOURCE ${folder}/flags.cpp TARGET_DIRECTORY llama-common
                 APPEND PROPERTY COMPILE_DEFINITIONS GGML_PAGED_NO_SERVER)

@@ -154,7 +154,7 @@ bool has_grammar_for_format(const Json & schema) {
 
 void check_string(Subschema & schema) {
     const Json * pattern = schema.take("pattern");
-    const bool has_pattern = pattern != nullptr && *pattern != "";
+    const bool has_pattern = pattern != nullptr && pattern->dump() != R"("")";
     if (has_pattern) {
         const std::string fault =
             pattern->is_string() ? fault_of_pattern(pattern->get<std::string>()) : "it is no text";
@@ -337,7 +337,7 @@ private:
             for (size_t i = 0; keyword != "enum" && i < value.size(); ++i) {
                 const std::string index = std::to_string(i);
                 const std::string name = keyword == "allOf" ? "" : schema.rule.empty() ? "alternative-" + index : index;
-                check(schema.child(value.at(i), keyword + "/" + index, name));
+                check(schema.child(value.at(i), keyword + "/" + std::to_string(i), name));
             }
         }
         if (keyword == "oneOf") {
@@ -402,12 +402,14 @@ private:
     // The converter takes any rule that already has a reference's name for the rule of that reference.
     void check_rule_names() {
         for (const std::string & pointer : references_) {
-            for (const std::string & place : places_of_rule_["ref" + rule_name_of(pointer.substr(1))]) {
-                if (place != pointer && place.rfind(pointer + "/allOf/", 0) != 0) {
-                    throw std::invalid_argument("\"$ref\" to " + pointer +
-                                                " cannot be enforced: llama.cpp confuses it with " + place +
-                                                ": give it a name that differs in ASCII letters or digits");
-                }
+            const std::set<std::string> & places = places_of_rule_["ref" + rule_name_of(pointer.substr(1))];
+            const auto rival = std::find_if(places.begin(), places.end(), [&](const std::string & place) {
+                return place != pointer && place.rfind(pointer + "/allOf/", 0) != 0;
+            });
+            if (rival != places.end()) {
+                throw std::invalid_argument("\"$ref\" to " + pointer +
+                                            " cannot be enforced: llama.cpp confuses it with " + *rival +
+                                            ": give it a name that differs in ASCII letters or digits");
             }
         }
         if (displaced_date_time_) {

@@ -108,7 +108,10 @@ def test_a_patched_tree_configures_without_python_and_its_libraries_take_in_all_
         return (names - unity) | set(re.findall(r'#include "(.+)"', included))
 
     in_common, in_server = linked("common", "llama-common"), linked("tools/server", "server-context")
-    assert in_common == {"cpp/server/flags.cpp"}
+    assert in_common == {
+        "cpp/server/flags.cpp",
+        *(f"cpp/schema/{name}.cpp" for name in ("check", "document", "pattern")),
+    }
     assert in_server == {f"cpp/server/{name}.cpp" for name in ("echo", "request_fields", "setup", "tasks")}
     ours = {path.relative_to(ROOT).as_posix() for path in (ROOT / "cpp").rglob("*.cpp")} - in_common - in_server
     unused = ("cpp/bench/", "cpp/engine/", "cpp/common/windows/")

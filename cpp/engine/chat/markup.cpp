@@ -65,8 +65,9 @@ std::vector<std::string> Markup::cut(const std::string & rendered, const std::st
     std::vector<std::string> pieces;
     from = 0;
     for (const size_t place : places) {
-        size_t start = place;
-        while (start > 0 && is_continuation(text[--start])) {
+        size_t start = std::max<size_t>(place, 1) - 1;
+        while (start > 0 && is_continuation(text[start])) {
+            --start;
         }
         if (place > from && starts_with_token(std::string_view(text).substr(start))) {
             pieces.push_back(text.substr(from, place - from));

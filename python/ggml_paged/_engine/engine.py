@@ -289,7 +289,7 @@ class Engine:
         tools: the functions that the model may call, in OpenAI's format. A template that cannot show them refuses.
         chat_template_kwargs: more variables for the template, such as {"enable_thinking": False}.
         add_generation_prompt: False leaves out the start of the reply.
-        continue_final_message: True requires a last message of the assistant, even after another of the assistant's.
+        continue_final_message: True requires a last message of the assistant, which is continued in any case.
         """
         values = (tools, chat_template_kwargs, add_generation_prompt, continue_final_message)
         settings = {name: value for name, value in zip(TEMPLATE_SETTINGS, values, strict=True) if value is not None}
