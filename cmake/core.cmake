@@ -68,6 +68,8 @@ set(sources
     cache/swap/swap.cpp
     cache/tables.cpp
     common/error.cpp
+    common/host/cgroups.cpp
+    common/host/share.cpp
     common/${system}/file.cpp
     common/${system}/memory.cpp
     common/${system}/pages.cpp

@@ -51,7 +51,7 @@ struct ggml_paged_engine_params {
     bool exact; // as in ggml_paged_llama_params; default false
 
     // The most host memory for snapshots of sliding-window and recurrent state. The default, -1, is room for three
-    // snapshots for each of max_sequences, but at most an eighth of the available memory.
+    // snapshots for each of max_sequences, within a quarter of the memory that the weights and the pool leave.
     int64_t snapshot_bytes;
 
     // As in ggml_paged_scheduler_params, but the default is GGML_PAGED_TARGET_TBT_AUTO, which here holds only while a

@@ -19,8 +19,8 @@ add_library(wrong-block SHARED c/wrong_block.c)
 target_link_libraries(wrong-block PRIVATE ggml-paged ${CMAKE_DL_LIBS})
 target_link_options(wrong-block PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-as-needed>)
 
-add_library(fake-meminfo SHARED c/fake_meminfo.cpp)
-target_link_libraries(fake-meminfo PRIVATE ${CMAKE_DL_LIBS})
+add_library(fake-host SHARED c/fake_host.cpp)
+target_link_libraries(fake-host PRIVATE ${CMAKE_DL_LIBS})
 
 # These programs print what they measured, for test_llama_memory.py, test_exact.py and test_architectures.py.
 add_executable(ggml-paged-test-exact llama/test_exact.cpp)

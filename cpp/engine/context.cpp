@@ -3,7 +3,6 @@
 #include "cpp/common/arguments.h"
 #include "cpp/common/arithmetic.h"
 #include "cpp/common/ggml_types.h"
-#include "cpp/common/memory.h"
 #include "cpp/common/threads.h"
 #include "cpp/engine/errors.h"
 #include "cpp/llama/fingerprint.h"
@@ -112,14 +111,15 @@ llama_context_ptr create_context(const Model & model, const ggml_paged_engine_pa
     return context;
 }
 
-// Retries with a smaller pool if an automatically sized context cannot be created. The automatic size counts only the
-// KV cache, and some architectures need much more memory besides.
+// Retries with a smaller pool if an automatically sized context cannot be created, or takes all of the host's memory.
+// The automatic size counts only the KV cache, and some architectures need much more memory besides.
 llama_context_ptr create_or_shrink_context(const Model & model, const ggml_paged_engine_params & params,
                                            int32_t & kv_tokens) {
     for (; params.kv_tokens == -1 && kv_tokens > fallback_kv_tokens;
          kv_tokens = std::max(kv_tokens / 4, fallback_kv_tokens)) {
         if (llama_context_ptr context;
-            guard([&] { context = create_context(model, params, kv_tokens); }) == GGML_PAGED_OK) {
+            guard([&] { context = create_context(model, params, kv_tokens); }) == GGML_PAGED_OK &&
+            room_for_swap({context.get()}) > 0) {
             return context;
         }
     }
@@ -144,6 +144,10 @@ Context::Context(const Model & model, const ggml_paged_engine_params & params)
         stock_tables_ = stock_tables.get();
         tables_ = stock_tables;
     }
+    if (params.paged && params.kv_tokens == -1 && size_warning_.empty() && room_for_swap({context_.get()}) == 0) {
+        size_warning_ = "memory is short: the weights and the state of " + std::to_string(params.max_sequences) +
+                        " sequences take all of it. Free some memory, or run fewer sequences";
+    }
     require_at_least(params.snapshot_bytes, -1, "snapshot_bytes");
     if (why_not_indexed == nullptr) {
         set_up_snapshots(params);
@@ -166,7 +170,9 @@ void Context::set_up_snapshots(const ggml_paged_engine_params & params) {
     }
     auto state = std::make_unique<LlamaState>(std::vector{context_.get()}, std::move(count_tokens));
     if (state->is_required()) {
-        const int64_t automatic = std::min(3 * state->max_size() * params.max_sequences, available_host_bytes() / 8);
+        const int64_t one_sequence = 3 * state->max_size();
+        const int64_t room = room_for_swap({context_.get()}) / 2;
+        const int64_t automatic = std::clamp(room, one_sequence, one_sequence * params.max_sequences);
         tables_->prefixes().set_snapshots(std::move(state),
                                           params.snapshot_bytes >= 0 ? params.snapshot_bytes : automatic);
     }

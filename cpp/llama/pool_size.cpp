@@ -1,27 +1,65 @@
 #include "cpp/llama/pool_size.h"
 
-#include "cpp/common/memory.h"
+#include "cpp/common/host/share.h"
 
+#include <llama-context.h>
 #include <llama-cparams.h>
+#include <llama-memory.h>
 #include <llama-model.h>
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <string_view>
 
 namespace ggml_paged {
 namespace {
 
-// The operating system counts memory-mapped weights as available memory, though evicting them would ruin the speed.
-// Weights that were repacked or read without mmap are already missing from the available memory.
-double mapped_weight_bytes(const llama_model & model) {
-    double bytes = 0;
-    for (const auto & [name, tensor] : model.tensors_by_name) {
-        if (tensor->buffer != nullptr && std::string_view(ggml_backend_buffer_name(tensor->buffer)) == "CPU_Mapped") {
-            bytes += static_cast<double>(ggml_nbytes(tensor));
+// Returns null for the host, to which a GPU's pinned buffers also belong.
+ggml_backend_dev_t device_of(ggml_backend_buffer_type_t type) {
+    ggml_backend_dev_t device = ggml_backend_buft_get_device(type);
+    const bool is_host = device == nullptr || ggml_backend_buft_is_host(type) ||
+                         ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU;
+    return is_host ? nullptr : device;
+}
+
+struct WeightBytes {
+    int64_t mapped = 0;                              // Replicas share these pages.
+    std::map<ggml_backend_dev_t, int64_t> allocated; // Each replica has a copy of these.
+};
+
+WeightBytes weight_bytes(const std::set<const llama_model *> & models) {
+    WeightBytes bytes;
+    for (const llama_model * model : models) {
+        for (const auto & [name, tensor] : model->tensors_by_name) {
+            if (tensor->buffer == nullptr) {
+                continue;
+            }
+            const auto size = static_cast<int64_t>(ggml_nbytes(tensor));
+            if (std::string_view(ggml_backend_buffer_name(tensor->buffer)) == "CPU_Mapped") {
+                bytes.mapped += size;
+            } else {
+                bytes.allocated[device_of(ggml_backend_buffer_get_type(tensor->buffer))] += size;
+            }
         }
     }
     return bytes;
+}
+
+// Returns the host memory that the weights leave to this replica. The operating system counts mapped weights as
+// available memory, though evicting them would ruin the speed.
+int64_t spare_host_bytes(WeightBytes weights) {
+    const int64_t own = weights.allocated[nullptr];
+    return (host_memory_bytes(own) - weights.mapped) / replica_count() - own;
+}
+
+double spare_device_bytes(WeightBytes weights, ggml_backend_dev_t device) {
+    constexpr double headroom = 1 << 30;
+    size_t free = 0;
+    size_t total = 0;
+    ggml_backend_dev_memory(device, &free, &total);
+    const auto own = static_cast<double>(weights.allocated[device]);
+    return (0.9 * static_cast<double>(free) + own) / replica_count() - own - headroom;
 }
 
 } // namespace
@@ -36,21 +74,32 @@ int64_t tokens_that_fit(const llama_model & model, ggml_type type, int32_t batch
             value_bytes * (model.hparams.n_embd_k_gqa(layer) + model.hparams.n_embd_v_gqa(layer));
     }
 
+    const WeightBytes weights = weight_bytes({&model});
     double tokens = INT32_MAX;
     for (const auto & [device, bytes] : token_bytes) {
         if (device == nullptr) {
-            const double spare = static_cast<double>(available_host_bytes()) - mapped_weight_bytes(model);
-            tokens = std::min(tokens, spare / 2 / bytes);
+            tokens = std::min(tokens, static_cast<double>(spare_host_bytes(weights)) / 2 / bytes);
         } else {
-            constexpr double headroom = 1 << 30;
-            size_t free = 0;
-            size_t total = 0;
-            ggml_backend_dev_memory(device, &free, &total);
             // Each token also takes 2 * batch_tokens bytes of the f16 mask that a layer on stock attention needs.
-            tokens = std::min(tokens, (0.9 * static_cast<double>(free) - headroom) / (bytes + 2.0 * batch_tokens));
+            tokens = std::min(tokens, spare_device_bytes(weights, device) / (bytes + 2.0 * batch_tokens));
         }
     }
     return static_cast<int64_t>(std::max(tokens, 0.0));
+}
+
+// A pool is committed only as it fills, so the available memory still includes it.
+int64_t room_for_swap(const std::vector<llama_context *> & contexts) {
+    std::set<const llama_model *> models;
+    int64_t pool_bytes = 0;
+    for (const llama_context * context : contexts) {
+        models.insert(&context->get_model());
+        if (const llama_memory_i * memory = context->get_memory()) {
+            for (const auto & [type, size] : memory->memory_breakdown()) {
+                pool_bytes += device_of(type) == nullptr ? static_cast<int64_t>(size) : 0;
+            }
+        }
+    }
+    return std::max<int64_t>(spare_host_bytes(weight_bytes(models)) - pool_bytes, 0) / 2;
 }
 
 } // namespace ggml_paged

@@ -1,11 +1,15 @@
 // The --kv-* flags. This file is compiled into llama.cpp's common library, which parses the command line.
 #include "cpp/server/hooks/ggml-paged-args.h"
 
+#include "cpp/common/host/share.h"
+#include "cpp/common/threads.h"
 #include "cpp/llama/options.h"
 #include "ggml_paged/llama.h"
 
 #include <log.h>
 
+#include <algorithm>
+#include <cstdlib>
 #include <sstream>
 #include <stdexcept>
 
@@ -51,7 +55,7 @@ std::vector<common_arg> server_options() {
         common_arg(
             {"--kv-swap"}, "N",
             "with --kv-paged, MiB of host memory to swap evicted KV blocks to; 0: recompute them (default: "
-            "--cache-ram, but at most half of the memory that the pool leaves)",
+            "--cache-ram, but at most half of the memory that the weights and the pool leave)",
             [](common_params & params, int value) { params.paged.swap_mib = require_within(0, INT32_MAX, value); })
             .set_env("LLAMA_ARG_KV_SWAP"),
         common_arg(
@@ -104,6 +108,57 @@ void fit_batch_to_sequences(common_params & params) {
     }
 }
 
+// llama.cpp counts the machine's cores, whatever the process's affinity and quota are. Its count is the lower one on
+// systems whose topology we do not read.
+int32_t default_threads() {
+    return std::min(common_cpu_get_num_math(), resolve_threads(0));
+}
+
+bool flag_chose_threads = false;
+
+// This runs as --kv-paged or --kv-exact is parsed, before llama.cpp fills in its own default. A later -t still wins.
+void choose_threads(common_params & params) {
+    flag_chose_threads = true;
+    if (params.cpuparams.n_threads < 0) {
+        params.cpuparams.n_threads = default_threads();
+    }
+}
+
+// If only a variable turned the paged path on, llama.cpp's default can be recognised only by its value.
+void replace_stock_threads(common_params & params) {
+    const int32_t stock = common_cpu_get_num_math();
+    if (flag_chose_threads || std::getenv("LLAMA_ARG_THREADS") != nullptr || params.cpuparams.n_threads != stock) {
+        return;
+    }
+    auto & draft = params.speculative.draft;
+    for (auto * role : {&params.cpuparams, &params.cpuparams_batch, &draft.cpuparams, &draft.cpuparams_batch}) {
+        role->n_threads = role->n_threads == stock ? default_threads() : role->n_threads;
+    }
+}
+
+bool uses_only_the_host(const common_params & params) {
+    if (!params.devices.empty()) {
+        return params.devices.front() == nullptr; // The list ends with a null device.
+    }
+    return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_GPU) == nullptr &&
+           ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_IGPU) == nullptr;
+}
+
+// Without -c, llama.cpp's --fit shrinks the context until it fits the host's total memory less a margin. Widening the
+// margin makes the weights and the pool fit nine tenths of what this process can really have.
+void fit_context_to_host(common_params & params) {
+    ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+    if (params.n_ctx != 0 || cpu == nullptr || !uses_only_the_host(params)) {
+        return;
+    }
+    size_t free = 0;
+    size_t total = 0;
+    ggml_backend_dev_memory(cpu, &free, &total);
+    const auto usable = static_cast<size_t>(host_memory_bytes() / replica_count() / 10 * 9);
+    size_t & margin = params.fit_params_target.at(0);
+    margin = std::max(margin, total - std::min(total, usable));
+}
+
 } // namespace
 
 std::vector<common_arg> options() {
@@ -118,11 +173,21 @@ std::vector<common_arg> options() {
         common_arg({"--kv-paged"}, {"--no-kv-paged"},
                    "keep the KV cache in blocks and use paged attention; implies --kv-unified and flash attention "
                    "(default: disabled)\n(env: LLAMA_KV_PAGED)",
-                   [](common_params &, bool enabled) { ggml_paged_llama_enable_by_default(enabled); }),
+                   [](common_params & params, bool enabled) {
+                       ggml_paged_llama_enable_by_default(enabled);
+                       if (enabled) {
+                           choose_threads(params);
+                       }
+                   }),
         common_arg({"--kv-exact"}, {"--no-kv-exact"},
                    "--kv-paged, with batch-invariant logits: the same bits in any batch; CPU only "
                    "(default: disabled)\n(env: LLAMA_KV_EXACT)",
-                   [](common_params &, bool exact) { ggml_paged_llama_set_exact_by_default(exact); }),
+                   [](common_params & params, bool exact) {
+                       ggml_paged_llama_set_exact_by_default(exact);
+                       if (exact) {
+                           choose_threads(params);
+                       }
+                   }),
         common_arg({"--kv-on-demand"}, {"--no-kv-on-demand"},
                    "with --kv-paged, take a CUDA GPU's memory for the KV cache as it is needed; the server gives it "
                    "back when idle (default: disabled)\n(env: LLAMA_KV_ON_DEMAND)",
@@ -149,6 +214,8 @@ void after_parsing(common_params & params) {
     // The programs size their work by their own copy of kv_unified, so it must agree with the context's.
     params.kv_unified = true;
     fit_batch_to_sequences(params);
+    replace_stock_threads(params);
+    fit_context_to_host(params);
 
     if (default_options().exact && params.n_cache_reuse > 0) {
         throw std::invalid_argument(

@@ -1,4 +1,4 @@
-"""Tests that a failing request, a fork(), an exit or a shortage of memory does not harm the engine's other users."""
+"""Tests that a failing request, a fork() or an exit does not harm the engine's other users."""
 
 import signal
 import subprocess
@@ -10,7 +10,7 @@ import pytest
 import ggml_paged
 from ggml_paged import Engine
 from serving import eventually, prompts
-from support import BUILD, cli, llama, python
+from support import python
 from tiny_models import write_tiny_lora, write_tiny_model
 
 
@@ -102,35 +102,3 @@ def test_generate_writes_its_store_when_it_is_terminated(tiny_model, tmp_path):
         process.terminate()
         assert process.wait(60) == 128 + signal.SIGTERM
     assert len(list(store.iterdir())) > 64
-
-
-def with_available_memory(folder, kibibytes):
-    (folder / "meminfo").write_text(f"MemAvailable: {kibibytes} kB\n")
-    return {"LD_PRELOAD": str(BUILD / "bin" / "libfake-meminfo.so"), "TEST_MEMINFO": str(folder / "meminfo")}
-
-
-def default_pool(model, env):
-    code = f"import ggml_paged; print(16 * ggml_paged.Engine({str(model)!r}).stats().total_blocks)"
-    done = python(code, env | {"GGML_PAGED_VERBOSE": "1"})
-    return int(done.stdout), done.stderr
-
-
-def test_the_default_pool_leaves_room_for_mapped_weights_and_counts_no_others_twice(tmp_path):
-    mapped = write_tiny_model(tmp_path / "f16.gguf", "llama", wide=True, experts=16)
-    llama("llama-quantize", "--pure", mapped, tmp_path / "q4.gguf", "Q4_0")
-    available, token_bytes = 32 << 20, 3 * 2 * 32 * 2 + 160
-    env = with_available_memory(tmp_path, available >> 10)
-    tokens, _ = default_pool(mapped, env)
-    assert tokens == pytest.approx((available - mapped.stat().st_size) / 2 / token_bytes, abs=300)
-    tokens, log = default_pool(tmp_path / "q4.gguf", env)
-    still_mapped = 0 if "CPU_REPACK" in log else (tmp_path / "q4.gguf").stat().st_size
-    assert tokens == pytest.approx((available - still_mapped) / 2 / token_bytes, abs=600)
-
-
-def test_when_memory_is_short_the_default_pool_keeps_a_usable_size_and_warns(tiny_model, tmp_path):
-    env = with_available_memory(tmp_path, 100)
-    tokens, log = default_pool(tiny_model(), env)
-    assert (tokens, "memory is short: there is room for 0 tokens" in log) == (4096, True)
-    said = cli("serve", "-m", tiny_model(), "--replicas", 4, "--no-such-flag", env=env, check=False).stderr
-    assert "memory is short" in said
-    assert "4 replicas would get 1,024 tokens of KV each, so each takes 2,048" in said

@@ -1,6 +1,7 @@
 #include "cpp/server/memory/slot_cache.h"
 
 #include "cpp/llama/memory/cell_tables.h"
+#include "cpp/llama/pool_size.h"
 
 #include <llama-impl.h>
 #include <llama-model.h>
@@ -20,13 +21,15 @@ LlamaState::Extra drafter_state_of(Slots & slots) {
             [&slots](int32_t slot, int32_t, const std::string & bytes) { slots.set_drafter_state(slot, bytes); }};
 }
 
-// Stock keeps checkpoints for each slot even without a prompt cache, so then each slot gets room for a chat's.
-int64_t snapshot_budget(const LlamaState & state, const ServerSetup & setup, int64_t swap_bytes, int32_t slots) {
+// Stock keeps checkpoints for each slot even without a prompt cache, so then each slot gets room for a chat's, as
+// far as memory allows.
+int64_t snapshot_budget(const LlamaState & state, const ServerSetup & setup, int64_t swap_bytes, const Slots & slots) {
     if (setup.options.snapshot_mib >= 0) {
         return int64_t{setup.options.snapshot_mib} << 20;
     }
     const int64_t share = state.pools().empty() ? swap_bytes : swap_bytes / (state.is_required() ? 2 : 8);
-    return std::max(share, snapshots_of_a_chat * state.max_size() * (swap_bytes == 0 ? slots : 1));
+    const int64_t chat = snapshots_of_a_chat * state.max_size();
+    return std::max(chat, swap_bytes > 0 ? share : std::min(chat * slots.count(), room_for_swap(slots.contexts())));
 }
 
 } // namespace
@@ -50,10 +53,10 @@ const char * why_not_indexed(const Slots & slots, const ServerSetup & setup) {
 
 SlotCache::SlotCache(Slots & slots, const ServerSetup & setup, int32_t block_size, int64_t swap_bytes)
     : SlotCache(std::make_unique<LlamaState>(slots.contexts(), drafter_state_of(slots)), setup, block_size, swap_bytes,
-                slots.count()) {}
+                slots) {}
 
 SlotCache::SlotCache(std::unique_ptr<LlamaState> state, const ServerSetup & setup, int32_t block_size,
-                     int64_t swap_bytes, int32_t slots)
+                     int64_t swap_bytes, const Slots & slots)
     : pools_(state->pools()), no_pool_(1, block_size),
       index_(pools_.empty() ? no_pool_.prefixes() : pools_[0]->prefixes()),
       coordinator_(index_, {pools_.begin(), pools_.end()}) {

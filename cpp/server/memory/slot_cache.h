@@ -39,7 +39,7 @@ public:
 
 private:
     SlotCache(std::unique_ptr<LlamaState> state, const ServerSetup & setup, int32_t block_size, int64_t swap_bytes,
-              int32_t slots);
+              const Slots & slots);
     void set_up_swap(const LlamaState & state, const ServerSetup & setup, int64_t host_bytes);
 
     std::vector<CellTables *> pools_;

@@ -2,8 +2,7 @@
 
 #include "cpp/common/arithmetic.h"
 #include "cpp/common/error.h"
-#include "cpp/common/memory.h"
-#include "cpp/llama/paged_context.h"
+#include "cpp/llama/pool_size.h"
 
 #include <llama.h>
 
@@ -14,15 +13,14 @@ namespace ggml_paged {
 namespace {
 
 // By default the swap space is as large as stock's prompt cache, whose place it takes, if memory allows.
-int64_t swap_bytes_for(const llama_context & context, const ServerSetup & setup) {
+int64_t swap_bytes_for(const Slots & slots, const ServerSetup & setup) {
     if (setup.options.swap_mib >= 0) {
         return int64_t{setup.options.swap_mib} << 20;
     }
     const int64_t cache_ram = setup.cache_ram_mib < 0 ? INT64_MAX : int64_t{setup.cache_ram_mib} << 20;
-    const int64_t available = available_host_bytes();
-    // The pool is committed only as it fills, so the available memory still includes it.
-    const int64_t pool = std::min(memory_bytes(context), available / 2);
-    return std::min(cache_ram, (available - pool) / 2);
+    // Snapshots that have a budget of their own are not taken out of the swap space.
+    const int64_t snapshots = int64_t{std::max(setup.options.snapshot_mib, 0)} << 20;
+    return std::clamp<int64_t>(room_for_swap(slots.contexts()) - snapshots, 0, cache_ram);
 }
 
 // Slots compete for cells only in a unified KV cache. In any other memory each slot has cells of its own.
@@ -41,7 +39,7 @@ int32_t blocks_in(const Slots & slots, int32_t block_size) {
 } // namespace
 
 SlotMemory::SlotMemory(Slots & slots, const ServerSetup & setup, int32_t block_size)
-    : slots_(slots), states_(slots.count()), swap_bytes_(swap_bytes_for(*slots.contexts()[0], setup)),
+    : slots_(slots), states_(slots.count()), swap_bytes_(swap_bytes_for(slots, setup)),
       blocks_(blocks_in(slots, block_size)), block_size_(block_size), saves_slots_(setup.saves_slots),
       exact_(setup.exact) {}
 

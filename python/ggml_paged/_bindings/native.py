@@ -45,7 +45,7 @@ def _load(path: Path) -> Any:
 
 
 ffi: Any = cffi.FFI()
-ffi.cdef("".join(map(_declarations, ("common", "attention", "cache", "prefix", "cuda", "scheduler", "engine"))))
+ffi.cdef("".join(map(_declarations, ("common", "host", "attention", "cache", "prefix", "cuda", "scheduler", "engine"))))
 # A symbol is also sought in the libraries that this one needs, libggml-paged among them.
 lib: Any = _load(native_path("lib") / f"libggml-paged-engine.{'dylib' if sys.platform == 'darwin' else 'so'}")
 

@@ -60,7 +60,7 @@ class Engine:
     store, store_bytes: a folder that keeps the KV of prefixes for later runs, and the most that it may hold.
     swap_always: swaps even where recomputing would be faster.
     snapshot_bytes: the most host memory for snapshots of sliding-window and recurrent state. By default there is room
-        for three for each of `max_sequences`, within an eighth of the available memory.
+        for three for each of `max_sequences`, within a quarter of the memory that the weights and the pool leave.
     target_tbt: a target for the time between tokens, in seconds, which limits the prefill in a step while requests
         decode; 0 sets none. By default a target is derived from the steps' times, and holds only for streams.
     on_demand: takes a CUDA GPU's memory for the pool as it is needed. Requests wait while another program has it.
