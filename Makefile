@@ -10,14 +10,20 @@ export CCACHE_BASEDIR := $(CURDIR)
 
 C_FILES = $(shell find ggml_paged cmake cpp cuda tests examples -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: demo test test-differential test-forks test-upstream test-vulkan test-cuda-build fuzz install wheel cuda-check cuda-kit lint format clean
+.PHONY: demo test haproxy test-differential test-forks test-upstream test-vulkan test-cuda-build fuzz install wheel cuda-check cuda-kit lint format clean
 
 demo: install
 	$(VENV)/bin/ggml-paged demo
 
 # Files run side by side, so a thread that waits must leave its core to the others.
-test: wheel $(VENV)/.dev
+test: haproxy wheel $(VENV)/.dev
 	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(PYTEST_ARGS)
+
+# `ggml-paged serve --replicas` runs HAProxy, which pip cannot install. Only root can.
+haproxy:
+	@PATH="$$PATH:/usr/local/sbin:/usr/sbin" command -v haproxy >/dev/null || \
+	    { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq --no-install-recommends haproxy; } || \
+	    { echo "The tests need HAProxy 2.6 or later. Install the package haproxy: sudo apt-get install haproxy" >&2; exit 1; }
 
 # The long form: 4,000 of the server's answers for each kind of model, and 1,000 of the engine's.
 test-differential: install $(VENV)/.dev

@@ -95,6 +95,19 @@ def _require_success(response: http.client.HTTPResponse) -> None:
         raise ServerError(f"{response.status}: {response.read().decode(errors='replace')}")
 
 
+def stop(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
+    """Sends SIGTERM to all the processes at once, and waits for them. It kills those that take over STOP_SECONDS."""
+    deadline = time.monotonic() + STOP_SECONDS
+    for process in processes:
+        process.terminate()
+    for process in processes:
+        try:
+            process.wait(max(0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
 @contextlib.contextmanager
 def running(
     command: Sequence[str], log: IO[bytes] | None = None, environment: dict[str, str] | None = None
@@ -108,11 +121,7 @@ def running(
         try:
             yield process
         finally:
-            process.terminate()
-            try:
-                process.wait(STOP_SECONDS)
-            except subprocess.TimeoutExpired:
-                process.kill()
+            stop([process])
 
 
 class LocalServer(Client):

@@ -2,11 +2,15 @@
 
 import contextlib
 import itertools
+import json
 import os
 import random
 import re
+import shutil
 import signal
+import socket
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,10 +18,9 @@ import pytest
 
 from ggml_paged._server import LOOPBACK, Client, ServerError, free_ports, running
 from ggml_paged.cli import main, serve
-from ggml_paged.cli.replicas import router_command
-from serving import complete, eventually, paged_server
+from serving import body, complete, eventually, paged_server
 from support import cli
-from tiny_models import write_tiny_model
+from tiny_models import write_tiny_lora, write_tiny_model
 
 
 @contextlib.contextmanager
@@ -49,9 +52,11 @@ def test_serve_runs_paged_on_loopback_with_a_pool_for_its_slots(tiny_model, tmp_
 def test_llama_servers_flags_pass_through_and_replace_the_defaults(tiny_model, monkeypatch):
     ours, theirs = serve.split(["-md", "d", "-m", "m", "-mg", "0", "--port=1", "-np", "2", "--ctx_size", "512"])
     assert (ours, theirs) == (["-m", "m", "--port=1"], ["-md", "d", "-mg", "0", "-np", "2", "--ctx_size", "512"])
+    theirs += ["--cors-origins", "*"]
     assert serve.with_defaults(Path("m"), theirs, 1) == ["-m", "m", "--kv-paged", "--metrics", *theirs]
+    monkeypatch.setenv("LLAMA_ARG_CORS_ORIGINS", "https://example.com")
     monkeypatch.setenv("LLAMA_ARG_N_PARALLEL", "3")
-    assert serve.with_defaults(tiny_model(), ["-t", "1"], 2)[4:] == ["-c", "3072", "-t", "1"]
+    assert serve.with_defaults(tiny_model(), ["-t", "1"], 1)[4:] == ["-c", "6144", "-t", "1"]
 
 
 def test_a_small_batch_lowers_the_default_number_of_slots(tiny_model, tmp_path):
@@ -65,7 +70,8 @@ def test_a_small_batch_lowers_the_default_number_of_slots(tiny_model, tmp_path):
     [
         (["-m", "no such.gguf"], "no such file"),
         (["--replicas", 0], "from 1 to"),
-        (["--replicas", 2, "-x"], "did not start"),
+        (["--replicas", 2, "-x", "--port", 0], "did not start"),
+        (["--replicas", 2, "--port", 70000], "cannot listen on --host '127.0.0.1' --port 70000"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(tiny_model, flags, cause):
@@ -75,10 +81,10 @@ def test_bad_input_is_refused_with_its_cause(tiny_model, flags, cause):
     assert "Traceback" not in done.stderr
 
 
-def test_replicas_without_the_router_say_what_to_install(tiny_model, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "sglang_router", None)
+def test_replicas_without_haproxy_say_what_to_install(tiny_model, monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
     assert main(["serve", "-m", str(tiny_model()), "--replicas", "2"]) == 2
-    assert "pip install 'sglang-router" in capsys.readouterr().err
+    assert "install the package haproxy" in capsys.readouterr().err
 
 
 def replicas_in(log):
@@ -87,47 +93,162 @@ def replicas_in(log):
     return {int(pid): Client(int(port)) for port, pid in found}
 
 
-def chat(router, text="Hello. " * 20, **fields):
+def running_children(log):
+    pids = re.findall(r"as process (\d+)", log.read_text())
+    return [pid for pid in pids if Path(f"/proc/{pid}/exe").exists()]  # A zombie has no program.
+
+
+def chat(server, text="Hello. " * 20, **fields):
     request = {"model": "any", "messages": [{"role": "user", "content": text}], "max_tokens": 2}
-    return router.ask("/v1/chat/completions", request | fields)["usage"]["prompt_tokens_details"]["cached_tokens"]
+    return server.ask("/v1/chat/completions", request | fields)["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-@pytest.fixture
-def chat_model(tmp_path):
-    return write_tiny_model(tmp_path / "model.gguf", "llama", ascii_only=True)
+@pytest.fixture(scope="module")
+def chat_model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("chat") / "model.gguf", "llama", ascii_only=True)
 
 
-def test_bad_requests_cost_the_others_nothing_and_a_killed_replica_comes_back(chat_model, tmp_path):
+@pytest.fixture(scope="module")
+def one_and_three(chat_model):
+    """One server, and three replicas with the same flags. Each also listens on a Unix socket, which is not loopback."""
+    folder = chat_model.parent
+    flags = ["-m", chat_model, "-c", 1024, "-t", 1, "--kv-exact", "--context-shift", "--props"]
+    flags += ["--lora", write_tiny_lora(folder / "lora.gguf", 1)]
+    with contextlib.ExitStack() as stack:
+        servers = []
+        for name, more in (("one", []), ("three $x #'", ["--replicas", 3])):
+            path, log = folder / f"{name}.sock", folder / f"{name}.log"
+            server, _ = stack.enter_context(served(log, *flags, *more, "--host", f"{LOOPBACK},{path}"))
+            server.path, server.log = path, log
+            servers.append(server)
+        yield servers
+
+
+def exchange(server, route, data=None, headers=None, over_socket=False):
+    with contextlib.closing(server.connect()) as connection:
+        if over_socket:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.connect(str(server.path))
+        connection.request("GET" if data is None else "POST", route, data, headers or {})
+        response = connection.getresponse()
+        return response.status, response.getheader("Access-Control-Allow-Origin"), response.read().decode()
+
+
+def without_what_varies(value):
+    """Leaves out ids, times and slots' numbers."""
+    if isinstance(value, dict):
+        varies = re.compile(r"(item_|response_)?id|id_slot|(created|completed)(_at)?|.*_(ms|per_second)|media_marker")
+        return {key: without_what_varies(inner) for key, inner in value.items() if not varies.fullmatch(key)}
+    return list(map(without_what_varies, value)) if isinstance(value, list) else value
+
+
+def test_behind_replicas_each_route_and_field_gives_what_one_server_gives(one_and_three):
+    turns = [{"role": "user", "content": "Hello. " * 20}]
+    short = {"max_tokens": 6, "temperature": 0}
+    sampling = [{}, {}, {"cache_salt": "a"}, {"cache_salt": "a"}, {"cache_prompt": False}, {"stream": True}]
+    sampling += [{"lora": [{"id": 0, "scale": 0}]}, {"grammar": 'root ::= "yes"'}, {"priority": 5000}]
+    sampling += [{"temperature": 1, "top_k": 1}, {"padding": "x" * (3 << 20)}]
+    prompted = {
+        "/completion": {"prompt": list(range(40, 120)), "n_probs": 2},
+        "/v1/completions": {"prompt": "Once upon a time. " * 5, "logprobs": 1},
+        "/v1/chat/completions": {"messages": turns},
+        "/v1/messages": {"messages": turns, "system": "Be brief."},
+        "/v1/responses": {"input": "Good morning. " * 9, "max_output_tokens": 6},
+    }
+    requests = [(route, short | prompt | more) for route, prompt in prompted.items() for more in sampling]
+    requests += [(route, None) for route in ("/health", "/props", "/v1/models", "/lora-adapters", "/no/route")]
+    requests += [(route, {"messages": turns}) for route in ("/apply-template", "/v1/messages/count_tokens", "/props")]
+    requests += [("/tokenize", {"content": "é"}), ("/detokenize", {"tokens": [65]}), ("/infill", {})]
+    requests += [
+        ("/v1/embeddings", {"input": "a"}),
+        ("/v1/chat/completions", {}),
+        ("/completion", {"prompt": "a" * 2000}),
+    ]
+
+    def answer(server, route, request):
+        # On one server a chat could reuse the start of another, so each route has salts of its own.
+        # The salt is the first field, so that the proxy sees it in a large body.
+        salted = request and {"cache_salt": ""} | request | {"cache_salt": route + request.get("cache_salt", "")}
+        status, _, text = exchange(server, route, None if request is None else json.dumps(salted))
+        documents = re.findall(r"^data: (\{.*)$", text, re.MULTILINE) or [text]
+        return status, [without_what_varies(json.loads(document)) for document in documents]
+
+    statuses = Counter()
+    for route, request in requests:
+        alone, replicated = (answer(server, route, request) for server in one_and_three)
+        assert replicated == alone, (route, str(request)[:200])
+        statuses[alone[0]] += 1
+    assert statuses == {200: 59, 400: 7, 404: 1, 501: 2}
+
+
+@pytest.mark.parametrize("over_socket", [False, True])
+def test_only_the_servers_own_pages_are_answered(one_and_three, over_socket):
+    for server in one_and_three:
+        cases = [
+            ({}, 200),
+            ({"Origin": server.url}, 200),
+            ({"Origin": "https://example.com"}, 403),
+            ({"Origin": "null"}, 403),
+            ({"Origin": "http://localhost"}, 403),
+            ({"Sec-Fetch-Site": "cross-site"}, 403),
+            ({"Host": "example.com", "Origin": "http://example.com"}, 200 if over_socket else 403),  # DNS rebinding
+        ]
+        for headers, status in cases:
+            simple = {"Content-Type": "text/plain"} | headers  # A browser sends this without a preflight.
+            assert exchange(server, "/tokenize", "{}", simple, over_socket)[:2] == (status, None), headers
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_ends_its_request_on_the_replica(one_and_three, stream):
+    front = one_and_three[1]
+
+    def requests_running():
+        return sum(replica.metrics()["requests_processing"] for replica in replicas_in(front.log).values())
+
+    with contextlib.closing(front.connect()) as connection:
+        connection.request("POST", "/completion", json.dumps(body([1, 2, 3], -1, stream=stream)))
+        assert not stream or connection.getresponse().readline().startswith(b"data: {")
+        eventually(lambda: requests_running() == 1)
+    eventually(lambda: requests_running() == 0)
+
+
+def test_a_killed_replica_comes_back_and_sigterm_saves_all_stores(chat_model, tmp_path):
     log = tmp_path / "log"
-    with served(log, "-m", chat_model, "-c", 512, "--replicas", 3) as (router, _):
-        assert "SHARE ONE CACHE: to keep users apart, add --kv-require-salt" in log.read_text()
-        for round_ in range(10):
-            for _ in range(8):
-                with pytest.raises(ServerError, match=r"400.*exceeds the available context size"):
-                    chat(router, f"{round_} is too long. " * 50)
-            assert (chat(router) > 100) == (round_ > 0)
-
+    flags = ["-m", chat_model, "-c", 512, "--kv-store", tmp_path / "store"]
+    with served(log, *flags, "--replicas", 3) as (front, process):
+        assert [listening_addresses(pid) for pid in running_children(log)] == [{"0100007F"}] * 4
+        assert [chat(front) > 100 for _ in range(3)] == [False, True, True]
         pid, replica = next((pid, r) for pid, r in replicas_in(log).items() if r.metrics()["prompt_tokens_total"] > 0)
         os.kill(pid, signal.SIGKILL)
-        assert chat(router) == 0
+        eventually(lambda: "has ended with status -9" in log.read_text())
+        assert [chat(front) > 100 for _ in range(2)] == [False, True]
         eventually(lambda: len(replicas_in(log)) == 4)
         texts = (f"{number} " * 30 for number in itertools.count())
 
         def is_serving_again():
-            chat(router, next(texts))
+            chat(front, next(texts))
             with contextlib.suppress(OSError, ServerError):
                 return replica.metrics()["prompt_tokens_total"] > 0
             return False
 
         eventually(is_serving_again)
-    assert not [pid for pid in replicas_in(log) if Path(f"/proc/{pid}").exists()]
+        one_for_each = [letter * 150 for letter in "abc"]
+        assert max(chat(front, text) for text in one_for_each) < 100
+        process.terminate()
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(60), running_children(log)) == (0, [])
+    with paged_server(*flags[1:]) as server:
+        assert min(chat(server, text) for text in one_for_each) > 100
 
 
-def test_replicas_that_require_a_salt_keep_chats_apart(chat_model, tmp_path):
-    with served(tmp_path / "log", "-m", chat_model, "-c", 512, "--replicas", 2, "--kv-require-salt") as (router, _):
-        assert "without a salt shares no KV" in (tmp_path / "log").read_text()
-        assert [chat(router, cache_salt=salt) for salt in "ab"] == [0, 0]
-        assert [chat(router, metadata={"cache_salt": salt}) > 100 for salt in "aab"] == [False, True, False]
+def test_no_child_outlives_a_serve_that_is_killed(chat_model, tmp_path):
+    log = tmp_path / "log"
+    with served(log, "-m", chat_model, "-c", 512, "--replicas", 2, "--kv-require-salt") as (front, process):
+        assert [chat(front, **fields) > 100 for fields in [{}] * 2 + [{"cache_salt": "a"}] * 2] == [0, 0, 0, 1]
+        assert len(running_children(log)) == 3
+        process.kill()
+        eventually(lambda: not running_children(log))
+    Path(re.search(r"with (\S+\.cfg)", log.read_text())[1]).unlink()
 
 
 def ask_about_six_prefixes(server, seed, rounds=4):
@@ -146,25 +267,9 @@ def ask_about_six_prefixes(server, seed, rounds=4):
 
 
 @pytest.mark.real_model
-def test_replicas_keep_prefixes_together_and_outlive_one_of_them(smollm_q8, tmp_path):
-    with paged_server(smollm_q8, "-c", 4096) as alone:
-        single = ask_about_six_prefixes(alone, 0)
-    with served(tmp_path / "log", "-m", smollm_q8, "-c", 4096, "--replicas", 3) as (router, supervisor):
-        replicas = replicas_in(tmp_path / "log")
-        children = Path(f"/proc/{supervisor.pid}/task/{supervisor.pid}/children").read_text().split()
-        assert [listening_addresses(pid) for pid in children] == [{"0100007F"}] * 4
-
-        routed = ask_about_six_prefixes(router, 0)
-        busy = [pid for pid, replica in replicas.items() if replica.metrics()["prompt_tokens_total"] > 0]
-        rival = Client(*free_ports(1))
-        with running(router_command(list(replicas.values()), LOOPBACK, rival.port, "round_robin")) as process:
-            assert rival.wait_for(process, "/v1/models")
-            round_robin = ask_about_six_prefixes(rival, 1)
-        print(f"hit rates: one server {single:.2f}, cache_aware {routed:.2f}, round_robin {round_robin:.2f}")
-        assert len(busy) > 1
-        assert routed >= 0.9 * single
-        assert routed >= 1.25 * round_robin
-
-        os.kill(busy[0], signal.SIGKILL)
-        assert ask_about_six_prefixes(router, 0, rounds=2) > 0.45  # All twelve are answered, and the last six hit.
-    assert not [pid for pid in [*children, *replicas_in(tmp_path / "log")] if Path(f"/proc/{pid}").exists()]
+def test_three_replicas_keep_six_prefixes_together(smollm_q8, tmp_path):
+    with served(tmp_path / "log", "-m", smollm_q8, "-c", 4096, "--replicas", 3) as (front, _):
+        hit_rate = ask_about_six_prefixes(front, 0)
+        assert all(replica.metrics()["prompt_tokens_total"] > 0 for replica in replicas_in(tmp_path / "log").values())
+    print(f"hit rate: {hit_rate:.2f}")
+    assert hit_rate >= 0.65

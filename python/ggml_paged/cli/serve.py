@@ -2,26 +2,29 @@
 
 import argparse
 import os
-import signal
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import Engine, Error, resolve_model
+from .. import Engine, Error, SwapWarning, TooLargeError, resolve_model
+from .._bindings.native import call, ffi
 from .._server import LOOPBACK, server_command
 from . import options
-from .replicas import require_router, serve_replicas
-from .terminal import say
+from .proxy import find_haproxy
+from .replicas import serve_replicas
 
 SLOTS = 32
-MIN_POOL_TOKENS = 2048
 MAX_POOL_TOKENS = 1 << 18
 _OURS = ("-h", "--help", "-m", "--model", "--replicas", "--host", "--port")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"The defaults are --metrics, -np {SLOTS}, and a -c that fits in half of the available memory."
+    parser.epilog = (
+        f"The defaults are --metrics, --cors-origins localhost, -np {SLOTS}, "
+        "and a -c that fits in half of the memory that the weights leave."
+    )
     options.add_model(parser)
-    parser.add_argument("--replicas", type=options.positive, metavar="N", help="run N servers behind sglang-router")
+    parser.add_argument("--replicas", type=options.positive, metavar="N", help="run N servers behind HAProxy")
     parser.add_argument("--host", default=LOOPBACK, help=f"default: {LOOPBACK}")
     parser.add_argument("--port", type=int, default=os.environ.get("LLAMA_ARG_PORT", "8080"), help="default: 8080")
     parser.set_defaults(run=_run)
@@ -37,59 +40,91 @@ def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
     return ours, theirs
 
 
+def _values(flags: Sequence[str], *names: str) -> list[str]:
+    return [value for flag, value in zip(flags, [*flags[1:], ""], strict=False) if flag.replace("_", "-") in names]
+
+
 def _given(flags: Sequence[str], variable: str, *names: str) -> str | None:
     """Returns the value that llama-server will use: that of the last flag in `names`, or else of its variable."""
-    values = [value for flag, value in zip(flags, [*flags[1:], ""], strict=False) if flag.replace("_", "-") in names]
+    values = _values(flags, *names)
     return values[-1] if values else os.environ.get(f"LLAMA_ARG_{variable}")
 
 
-def _pool_tokens(model: Path, flags: Sequence[str], slots: int) -> int | None:
+def _draft(flags: Sequence[str]) -> str | None:
+    return _given(flags, "SPEC_DRAFT_MODEL", "-md", "--model-draft", "--spec-draft-model")
+
+
+def _other_weight_bytes(flags: Sequence[str]) -> int:
+    """Returns the size of the files that a server loads beside its model: a draft, a projector and adapters."""
+    adapters = [name for names in _values(flags, "--lora") for name in names.split(",")]
+    adapters += [name.rpartition(":")[0] for names in _values(flags, "--lora-scaled") for name in names.split(",")]
+    paths = [Path(name) for name in (_draft(flags), _given(flags, "MMPROJ", "-mm", "--mmproj"), *adapters) if name]
+    return sum(path.stat().st_size for path in paths if path.is_file())
+
+
+def _share_the_host(flags: Sequence[str], replicas: int) -> None:
+    """Sets the variables from which the library chooses its threads and sizes, here and in each server.
+
+    The memory is measured once, so that a replica's sizes do not depend on what the others have taken by its start.
+    """
+    memory = ffi.new("int64_t *")
+    call("host_memory", memory)
+    os.environ["GGML_PAGED_MEMORY"] = str(max(1, (memory[0] - replicas * _other_weight_bytes(flags)) >> 20))
+    if replicas > 1:
+        os.environ["GGML_PAGED_REPLICAS"] = str(replicas)
+
+
+def _pool_tokens(model: Path, flags: Sequence[str], slots: int, replicas: int) -> int | None:
     """Returns the pool size that `Engine` would choose, or None for a model that only llama-server may run."""
     layers = _given(flags, "N_GPU_LAYERS", "-ngl", "--gpu-layers", "--n-gpu-layers") or ""
-    try:
-        with Engine(model, max_sequences=slots, gpu_layers=int(layers) if layers.isdecimal() else None) as engine:
-            stats = engine.stats()
-    except Error:
-        return None
-    has_draft = _given(flags, "SPEC_DRAFT_MODEL", "-md", "--model-draft", "--spec-draft-model") is not None
-    return stats.total_blocks * stats.block_size // (2 if has_draft else 1)
-
-
-def _share_of(tokens: int, replicas: int) -> int:
-    share = min(tokens // replicas, MAX_POOL_TOKENS) // 256 * 256
-    if share >= (least := min(tokens, MIN_POOL_TOKENS)):
-        return share
-    say(
-        f"{replicas} replicas would get {tokens // replicas:,} tokens of KV each, so each takes {least:,}: -c sets that"
-    )
-    return least
+    types = {_given(flags, f"CACHE_TYPE_{x.upper()}", f"-ct{x}", f"--cache-type-{x}") for x in "kv"}
+    with warnings.catch_warnings():
+        if replicas > 1:
+            warnings.filterwarnings("error", "memory is short", SwapWarning)
+        try:
+            with Engine(
+                model,
+                max_sequences=slots,
+                kv_type="f32" if "f32" in types else "f16",
+                gpu_layers=int(layers) if layers.isdecimal() else None,
+            ) as engine:
+                stats = engine.stats()
+        except Error:
+            return None
+        except SwapWarning:
+            raise TooLargeError(
+                f"{replicas} replicas do not fit in {int(os.environ['GGML_PAGED_MEMORY']):,} MiB of host memory or on "
+                f"the GPU, each with its weights, {slots} slots and 4,096 tokens of KV: start fewer, or lower -np or -c"
+            ) from None
+    tokens = stats.total_blocks * stats.block_size // (1 if _draft(flags) is None else 2)
+    return min(tokens, MAX_POOL_TOKENS)
 
 
 def with_defaults(model: Path, flags: Sequence[str], replicas: int) -> list[str]:
     defaults: list[object] = ["-m", model, "--kv-paged", "--metrics"]
+    if _given(flags, "CORS_ORIGINS", "--cors-origins") is None:
+        defaults += ["--cors-origins", "localhost"]
     slots = _given(flags, "N_PARALLEL", "-np", "--parallel")
     if slots is None:  # A batch needs a token for each slot.
         batch = _given(flags, "BATCH", "-b", "--batch-size") or ""
         slots = str(max(1, min(SLOTS, int(batch))) if batch.isdecimal() else SLOTS)
         defaults += ["-np", slots]
     if _given(flags, "CTX_SIZE", "-c", "--ctx-size", "--kv-unified-per-slot") is None:
-        tokens = _pool_tokens(model, flags, int(slots) if slots.isdecimal() else SLOTS)
-        defaults += ["-c", _share_of(tokens, replicas)] if tokens else []
-    if replicas > 1 and _given(flags, "THREADS", "-t", "--threads") is None:
-        defaults += ["-t", max(1, len(os.sched_getaffinity(0)) // replicas)]
+        tokens = _pool_tokens(model, flags, int(slots) if slots.isdecimal() else SLOTS, replicas)
+        defaults += ["-c", tokens] if tokens else []
     return [*map(str, defaults), *flags]
 
 
 def _run(args: argparse.Namespace) -> int:
     if args.replicas:
-        require_router()
-    flags = with_defaults(resolve_model(args.model), args.passed_on, args.replicas or 1)
+        find_haproxy()
+    model = resolve_model(args.model)
+    _share_the_host(args.passed_on, args.replicas or 1)
+    flags = with_defaults(model, args.passed_on, args.replicas or 1)
     if not args.replicas:
         command = server_command([*flags, "--host", args.host, "--port", args.port])
         os.execv(command[0], command)
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
     variable = os.environ.get("LLAMA_ARG_KV_REQUIRE_SALT")
-    requires_salt = "--kv-require-salt" in flags or variable in ("1", "on", "true", "enabled")
+    requires_salt = bool(_values(flags, "--kv-require-salt")) or variable in ("1", "on", "true", "enabled")
     serve_replicas(args.replicas, flags, args.host, args.port, requires_salt)
     return 0
