@@ -70,6 +70,7 @@ set(sources
     common/error.cpp
     common/host/cgroups.cpp
     common/host/share.cpp
+    common/${system}/event.cpp
     common/${system}/file.cpp
     common/${system}/memory.cpp
     common/${system}/pages.cpp

@@ -6,8 +6,8 @@ set(sources
     llama/adapters/sequence_adapters.cpp
     llama/api.cpp
     llama/attach.cpp
+    llama/exact/arithmetic.cpp
     llama/exact/exact_graphs.cpp
-    llama/exact/unshifted_keys.cpp
     llama/fingerprint.cpp
     llama/gpu/on_demand_buffer.cpp
     llama/gpu/on_demand_memory.cpp
@@ -15,6 +15,7 @@ set(sources
     llama/graph/attention.cpp
     llama/graph/graph.cpp
     llama/graph/image_order.cpp
+    llama/graph/mask_check.cpp
     llama/graph/offload.cpp
     llama/graph/plan_input.cpp
     llama/graph/slopes_input.cpp
@@ -22,6 +23,7 @@ set(sources
     llama/memory/cell_tables.cpp
     llama/memory/cell_tokens.cpp
     llama/memory/copy_on_write.cpp
+    llama/memory/k_shift.cpp
     llama/memory/kv_access.cpp
     llama/memory/kv_blocks.cpp
     llama/memory/lazy_memory.cpp
@@ -43,7 +45,9 @@ set(sources
     server/memory/slot_cache.cpp
     server/memory/slot_memory.cpp
     server/memory/stock_memory.cpp
+    server/memory/window_refill.cpp
     server/metrics.cpp
+    server/slot_file.cpp
     server/slot_scheduler.cpp)
 ggml_paged_resolve_sources(sources hooks)
 target_sources(llama PRIVATE ${sources})
@@ -77,7 +81,8 @@ function(ggml_paged_add_program_sources)
     endif()
     if(TARGET server-context AND server_has_hooks)
         target_sources(server-context PRIVATE
-            ${folder}/echo.cpp ${folder}/request_fields.cpp ${folder}/setup.cpp ${folder}/tasks.cpp)
+            ${folder}/echo.cpp ${folder}/request_fields.cpp ${folder}/setup.cpp ${folder}/shutdown.cpp
+            ${folder}/tasks.cpp ${folder}/token_texts.cpp)
     endif()
 endfunction()
 

@@ -22,6 +22,15 @@ target_link_options(wrong-block PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-as-ne
 add_library(fake-host SHARED c/fake_host.cpp)
 target_link_libraries(fake-host PRIVATE ${CMAKE_DL_LIBS})
 
+# This library replaces two functions of the pinned libllama, which older trees lack.
+file(STRINGS ${GGML_PAGED_LLAMA_TREE}/src/llama-graph.h has_attn_mask REGEX "struct llm_attn_mask")
+if(has_attn_mask)
+    add_library(forks-model SHARED llama/forks_model.cpp)
+    set_target_properties(forks-model PROPERTIES CXX_VISIBILITY_PRESET default)
+    target_include_directories(forks-model SYSTEM PRIVATE ${GGML_PAGED_LLAMA_TREE}/src)
+    target_link_libraries(forks-model PRIVATE llama ${CMAKE_DL_LIBS})
+endif()
+
 # These programs print what they measured, for test_llama_memory.py, test_exact.py and test_architectures.py.
 add_executable(ggml-paged-test-exact llama/test_exact.cpp)
 target_link_libraries(ggml-paged-test-exact PRIVATE llama)

@@ -63,6 +63,16 @@ def test_the_server_opens_it_too(store, model):
     assert_stocks(model, [PROMPT[:18]], [answer], 8)
 
 
+def test_kv_that_a_shift_may_have_scaled_is_computed_again(tmp_path, model):
+    """The server that wrote these blocks ran under YaRN, and another request's shifts scaled their keys."""
+    folder = shutil.copytree(ROOT / "tests" / "released" / "prefixes-2" / "yarn", tmp_path / "store")
+    folder.chmod(0o700)
+    flags = ["-m", model, "-c", 256, "--kv-paged", "--kv-store", folder, "--rope-scaling", "yarn", "--rope-scale", 4]
+    for reused in (0, 16):
+        with local_server(*flags) as server:
+            assert complete(server, PROMPT[:18], 1)["timings"]["cache_n"] == reused
+
+
 def test_a_caches_store_of_format_2_opens_with_its_snapshot(tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "released" / "prefixes-2" / "cache", tmp_path / "store")
     folder.chmod(0o700)

@@ -143,6 +143,20 @@ def _add_tokenizer(writer, ascii_only=False):
     writer.add_eos_token_id(END_OF_TEXT)
 
 
+def _add_sentencepiece(writer):
+    """This tokenizer puts a first token and a space before each text, as that of Llama 2 does."""
+    kinds = gguf.TokenType
+    texts = {byte: "\u2581" if byte == 32 else chr(byte) for byte in range(32, 127)}
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([texts.get(byte, f"<0x{byte:02X}>") for byte in range(256)] + ["<|endoftext|>", "\u2581a"])
+    writer.add_token_types(
+        [kinds.NORMAL if b in texts else kinds.BYTE for b in range(256)] + [kinds.CONTROL, kinds.NORMAL]
+    )
+    writer.add_token_scores([0.0] * VOCABULARY)
+    for add in (writer.add_bos_token_id, writer.add_eos_token_id, writer.add_unk_token_id):
+        add(END_OF_TEXT)
+
+
 def write_tiny_model(
     path,
     architecture,
@@ -188,7 +202,9 @@ def write_tiny_model(
         writer.add_expert_used_count(2)
     if chat_template:
         writer.add_chat_template(chat_template)
-    if tokenizer:
+    if tokenizer == "sentencepiece":
+        _add_sentencepiece(writer)
+    elif tokenizer:
         _add_tokenizer(writer, ascii_only)
     else:
         writer.add_tokenizer_model("none")

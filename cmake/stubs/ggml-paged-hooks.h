@@ -33,6 +33,8 @@ constexpr auto keep_rollback_snapshots = ignore;
 constexpr auto finish_graph = ignore;
 constexpr auto before_save = ignore;
 constexpr auto needs_no_mask = allow;
+constexpr auto needs_no_cell_lists = allow;
+constexpr auto check_masks = allow;
 constexpr auto before_seq_add = allow;
 constexpr auto before_seq_div = allow;
 constexpr auto place_batch = allow;
@@ -40,7 +42,7 @@ constexpr auto place_restored = allow;
 
 constexpr auto attach = [](auto &) { return nullptr; };
 constexpr auto kv_buffer_type = [](ggml_backend_buffer_type * stock) { return stock; };
-constexpr auto before_shift = [](auto &&...) { return std::shared_ptr<void>(); };
+constexpr auto shift_keys = [](auto &&...) { return false; };
 constexpr auto build_attention = [](auto &, const Attention &) -> ggml_tensor * { return nullptr; };
 constexpr auto add_adapters = [](auto &, auto, auto, auto, ggml_tensor * result) { return result; };
 constexpr auto adapt_embeddings = [](auto &, auto, ggml_tensor * rows) { return rows; };

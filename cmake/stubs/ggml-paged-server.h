@@ -16,7 +16,8 @@ template <typename Impl>
 class Server {
 public:
     static bool start(Impl &) { return true; }
-    void stop() {}
+    static void stop(Impl &) {}
+    bool after_save(const server_slot &, const server_task &) { return true; }
     void before_step() {}
     void start_batch() {}
     void before_prompt(const server_slot &) {}

@@ -263,6 +263,12 @@ void Coordinator::discard(const Prefix & prefix, int32_t spared) {
     }
 }
 
+void Coordinator::erase(const Prefix & prefix, int32_t spared) {
+    for (PrefixCache * index : indexes_) {
+        index->erase(prefix, spared);
+    }
+}
+
 void Coordinator::purge(const Prefix & prefix, std::optional<int32_t> sequence) noexcept {
     for (PrefixCache * index : indexes_) {
         index->purge(prefix, sequence);

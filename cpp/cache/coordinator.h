@@ -80,6 +80,7 @@ public:
 
     // Each of these does for every group what PrefixCache's function of the same name does.
     void discard(const Prefix & prefix, int32_t spared);
+    void erase(const Prefix & prefix, int32_t spared);
     void purge(const Prefix & prefix, std::optional<int32_t> sequence) noexcept;
     void evict_until_free(int64_t blocks) noexcept;
     const char * take_warning() const;

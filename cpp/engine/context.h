@@ -19,6 +19,7 @@ public:
     int32_t batch_tokens() const {
         return std::min(batch_tokens_, static_cast<int32_t>(llama_n_batch(context_.get())));
     }
+    const llama_context & get() const { return *context_; }
     int32_t sequence_tokens() const { return static_cast<int32_t>(llama_n_ctx_seq(context_.get())); }
 
     bool runs_on_one_gpu() const;

@@ -23,8 +23,12 @@ ggml_paged_scheduler_params scheduler_params(const ggml_paged_engine_params & en
     return params;
 }
 
-std::string scope_of(const Adapter & adapter, const char * salt) {
-    const std::string scope = adapter.lora != nullptr ? adapter_scope(adapter.lora->fingerprint, adapter.scale) : "";
+std::string scope_of(const Adapter & adapter, const char * salt, const llama_context & context) {
+    const Lora * lora = adapter.lora;
+    const std::string scope =
+        lora != nullptr
+            ? adapter_scope(fingerprint_of_adapter(lora->fingerprint, *lora->weights, context), adapter.scale)
+            : "";
     return scope + (salt != nullptr ? std::string("/") + salt : "");
 }
 
@@ -103,7 +107,7 @@ void Engine::check(const ggml_paged_engine_request & request) const {
 int64_t Engine::submit(const ggml_paged_engine_request & request) {
     check(request);
     Generation generation(model_, request, model_.adapter(request.adapter, request.adapter_scale));
-    const std::string scope = scope_of(generation.adapter(), request.cache_salt);
+    const std::string scope = scope_of(generation.adapter(), request.cache_salt, context_.get());
 
     ggml_paged_request queued;
     ggml_paged_request_defaults(&queued, sizeof(queued));

@@ -5,11 +5,11 @@
 #include "cpp/common/extra_buffers.h"
 #include "cpp/common/file.h"
 #include "cpp/common/hash.h"
-#include "cpp/llama/exact/exact_graphs.h"
+#include "cpp/llama/exact/arithmetic.h"
 #include "cpp/llama/paged_context.h"
 
+#include <llama-adapter.h>
 #include <llama-context.h>
-#include <llama-impl.h>
 #include <llama-model.h>
 #include <llama.h>
 
@@ -47,6 +47,13 @@ const char * rope_factors_of(const llama_context & context) {
     return llama_n_ctx_seq(&context) > model.hparams.n_ctx_orig_yarn ? ", long RoPE factors" : ", short RoPE factors";
 }
 
+// Stock's K-shift applies RoPE's attention factor again to every key in the cache. Stores that were written while it
+// ran over cached blocks lack this text, and so give no hit.
+const char * attention_factor_of(const llama_context & context) {
+    const llama_cparams & params = context.get_cparams();
+    return params.yarn_ext_factor != 0 || params.yarn_attn_factor != 1 ? ", keys scaled once" : "";
+}
+
 // Two environment variables of llama.cpp change the KV: one turns off the rotation of quantised KV, and the other
 // routes tokens to random experts.
 std::string kv_variables_of(const llama_context & context) {
@@ -55,7 +62,7 @@ std::string kv_variables_of(const llama_context & context) {
     const bool routes_at_random =
         misrouted != nullptr && std::strtol(misrouted, nullptr, 10) != 0 && context.get_model().hparams.n_expert > 0;
     return (unrotated != nullptr ? std::string(", ") + unrotated : "") + rope_factors_of(context) +
-           (routes_at_random ? ", random experts" : "");
+           attention_factor_of(context) + (routes_at_random ? ", random experts" : "");
 }
 
 } // namespace
@@ -85,30 +92,36 @@ std::string fingerprint_of(const std::string & path) {
     return std::to_string(hash);
 }
 
+// An earlier release added up the matmuls of an adapter for experts in another order. Only exact mode tells that apart.
+std::string fingerprint_of_adapter(const std::string & file_fingerprint, const llama_adapter_lora & adapter,
+                                   const llama_context & context) {
+    const auto is_for_experts = [](const auto & entry) { return entry.second.a->ne[2] > 1; };
+    const PagedContext * paged = PagedContext::of(context);
+    const bool rounds_differently = paged != nullptr && paged->is_exact() &&
+                                    std::any_of(adapter.ab_map.begin(), adapter.ab_map.end(), is_for_experts);
+    return file_fingerprint + (rounds_differently ? "+experts" : "");
+}
+
+// Files whose id has no digest come from releases that only described their arithmetic. They are adopted if this
+// context computes one of their blocks to the same bits.
 std::string bind_to_store(const std::string & folder, const std::string & model_path, const std::string & kv_type,
-                          const std::string & settings, const llama_context & context) {
+                          const std::string & settings, llama_context & context) {
     const std::string model = fingerprint_of(model_path) + ", " + kv_type + kv_variables_of(context);
-    PagedContext * paged = context.get_cparams().paged.get();
+    const PagedContext * paged = PagedContext::of(context);
     if (paged == nullptr || !paged->is_exact()) {
         return model + settings;
     }
-    ExactGraphs & graphs = paged->exact_graphs();
-    const auto id_with = [&](const std::string & matmuls) { return model + paged->arithmetic(matmuls) + settings; };
-    const auto is_stored = [&](const std::string & matmuls) {
-        const KvBlocks & blocks = *paged->content();
-        return store_holds(path_from_utf8(folder), store_model(id_with(matmuls), paged->tables()->pool().block_size()),
-                           blocks.block_bytes());
-    };
-    std::error_code error;
-    const bool may_hold_any =
-        paged->content() != nullptr && !std::filesystem::is_empty(path_from_utf8(folder), error) && !error;
-    if (may_hold_any && !is_stored(graphs.describe()) && is_stored(graphs.describe_without_our_matmul())) {
-        graphs.give_up_our_matmul();
-        LLAMA_LOG_WARN("ggml-paged: the prefix store %s was written with ggml's matmuls, so exact mode uses those: %s. "
-                       "An empty store would get our faster matmul\n",
-                       folder.c_str(), graphs.describe().c_str());
+    std::string described = model + paged->describe_arithmetic() + settings;
+    if (const KvBlocks * blocks = paged->content()) {
+        const auto has_no_adapter = [](std::string_view scope) { return scope.empty() || scope[0] == '/'; };
+        const std::optional<FirstBlock> block =
+            find_first_block(path_from_utf8(folder), store_model(described, blocks->block_size()),
+                             blocks->block_bytes(), has_no_adapter);
+        if (block && reproduces(context, *block)) {
+            return described;
+        }
     }
-    return id_with(graphs.describe());
+    return described + ", arithmetic " + digest_of_arithmetic(context);
 }
 
 } // namespace ggml_paged

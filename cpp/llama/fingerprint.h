@@ -6,6 +6,7 @@
 
 #include <string>
 
+struct llama_adapter_lora;
 struct llama_context;
 struct llama_model;
 
@@ -18,11 +19,14 @@ GGML_PAGED_API std::string fingerprint_of(const std::string & path);
 // Returns the model_id that binds the files of the store in `folder` to the weights, the KV type, the RoPE factors, the
 // caller's `settings` and, in exact mode, the arithmetic.
 //
-// In exact mode, a store may hold this model's blocks only as ggml's matmuls compute them. The context then changes to
-// those matmuls, so that the store still gives hits. Call this before the context holds any KV.
+// In exact mode this computes a block. So the context must hold no KV, and loses any adapters that were set on it.
 GGML_PAGED_API std::string bind_to_store(const std::string & folder, const std::string & model_path,
                                          const std::string & kv_type, const std::string & settings,
-                                         const llama_context & context);
+                                         llama_context & context);
+
+// Returns what identifies an adapter's effect on the context's KV, given the fingerprint of its file.
+GGML_PAGED_API std::string fingerprint_of_adapter(const std::string & file_fingerprint,
+                                                  const llama_adapter_lora & adapter, const llama_context & context);
 
 // True if ggml would repack any of the layers' weights on this CPU, were repacking enabled. Repacked weights round
 // differently.

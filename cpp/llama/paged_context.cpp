@@ -3,6 +3,7 @@
 #include "cpp/attention/kernel_names.h"
 #include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/gpu/on_demand_memory.h"
+#include "cpp/llama/graph/known_architectures.h"
 #include "cpp/llama/memory/cell_tables.h"
 #include "cpp/matmul/dispatch.h"
 #include "ggml_paged/cuda.h"
@@ -41,12 +42,21 @@ const PagedContext * PagedContext::of(const llama_context & context) {
 PagedContext::PagedContext(const llama_context & context, std::vector<std::shared_ptr<CellTables>> pools, bool exact)
     : context_(context), pools_(std::move(pools)), matmul_(std::make_shared<MatmulDispatch>()),
       exact_graphs_(exact ? std::make_shared<ExactGraphs>(*matmul_) : nullptr) {
+    is_unknown_ = !is_known_architecture(context.get_model().arch_name());
     const char * kernel = std::getenv("GGML_PAGED_KERNEL");
-    keeps_stock_attention_ = kernel != nullptr && kernel == std::string_view("stock");
+    keep_stock_attention(kernel != nullptr && kernel == std::string_view("stock") ? "GGML_PAGED_KERNEL is stock"
+                                                                                  : nullptr);
 }
 
 PagedContext::PagedContext(const llama_context & context, std::string why_no_pool)
     : context_(context), why_no_pool_(std::move(why_no_pool)), matmul_(std::make_shared<MatmulDispatch>()) {}
+
+void PagedContext::keep_stock_attention(const char * reason) {
+    why_stock_attention_ = reason;
+    for (const auto & pool : pools_) {
+        pool->set_mask_is_checked(checks_masks());
+    }
+}
 
 std::shared_ptr<Tables> PagedContext::tables() const {
     return pools_.empty() || pools_[0]->attention_window().slides() ? nullptr : pools_[0];
@@ -90,9 +100,10 @@ const PagedContext::Gpu & PagedContext::gpu_of(ggml_backend_dev_t device) {
     return entry->second;
 }
 
-std::string PagedContext::arithmetic(const std::string & matmuls) const {
+std::string PagedContext::describe_arithmetic() const {
     static const std::string features = llama_print_system_info();
-    return ", exact: " + layers_.begin()->second.detail + ", " + matmuls + ", " + features + ggml_version();
+    return ", exact: " + layers_.begin()->second.detail + ", " + exact_graphs_->describe() + ", " + features +
+           ggml_version();
 }
 
 void PagedContext::record_paged(int index, const char * kernel) {
@@ -164,6 +175,7 @@ std::string PagedContext::describe() const {
     for (const auto & [kernel, layers] : by_kernel) {
         text << ", " << kernel << " kernel" << (by_kernel.size() > 1 ? " in " + list_of(layers) : "");
     }
+    text << (checks_masks() && !by_kernel.empty() ? ", checked against this architecture's mask in each batch" : "");
     for (const auto & [reason, layers] : by_reason) {
         text << "; stock attention in " << list_of(layers) << " (" << reason << ")";
     }

@@ -57,9 +57,12 @@ public:
     // Throws if a pool disagrees with llama.cpp's cells.
     void check() const;
 
-    // True under GGML_PAGED_KERNEL=stock, which runs stock attention over paged cells, as on a back end for which we
-    // have no kernel.
-    bool keeps_stock_attention() const { return keeps_stock_attention_; }
+    // Returns the reason why every layer runs stock attention over the paged cells, or null if the op may run.
+    const char * why_stock_attention() const { return why_stock_attention_; }
+    void keep_stock_attention(const char * reason);
+
+    // True if each batch's masks must agree with the op's plans before the op runs. See graph/mask_check.h.
+    bool checks_masks() const { return is_unknown_ && why_stock_attention_ == nullptr; }
 
     MatmulDispatch & matmul() { return *matmul_; }
     SequenceAdapters & adapters() { return adapters_; }
@@ -67,9 +70,8 @@ public:
     bool is_exact() const { return exact_graphs_ != nullptr; }
     ExactGraphs & exact_graphs() { return *exact_graphs_; }
 
-    // Describes exact mode's kernels, CPU features and ggml version for a store's model_id, so that a stored prefix has
-    // the bits that this context would compute. `matmuls` comes from ExactGraphs.
-    std::string arithmetic(const std::string & matmuls) const;
+    // Describes exact mode's kernels, CPU features and ggml version for a store's model_id.
+    std::string describe_arithmetic() const;
 
     struct Gpu {
         int32_t device = -1; // The CUDA device number, or -1 if our kernels cannot run on the device.
@@ -129,7 +131,8 @@ private:
     const llama_context & context_;
     std::vector<std::shared_ptr<CellTables>> pools_;
     std::string why_no_pool_;
-    bool keeps_stock_attention_ = false;
+    const char * why_stock_attention_ = nullptr;
+    bool is_unknown_ = false; // The architecture is not among the known_architectures.
     std::shared_ptr<MatmulDispatch> matmul_;
     std::shared_ptr<ExactGraphs> exact_graphs_;
     SequenceAdapters adapters_;

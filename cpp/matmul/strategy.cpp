@@ -35,7 +35,6 @@ struct Matrices {
     ggml_tensor result;
 
     void compute(const Thread & thread, void * work = nullptr, size_t work_bytes = 0) {
-        write_tag(result, {});
         result.src[0] = &weights;
         result.src[1] = &x;
         thread.compute(&thread, &result, false, work, work_bytes);
@@ -165,7 +164,7 @@ void set_strategy(MatmulStrategy strategy, ggml_tensor & node, FloatBuffer & scr
         scratch.reserve(padding_floats(node));
     }
     if (strategy != MatmulStrategy::stock) {
-        write_tag(node, {runs[static_cast<int>(strategy)], &scratch, GGML_PAGED_CPU_MAGIC});
+        write_tag(node, {runs[static_cast<int>(strategy)], &scratch});
     }
 }
 

@@ -22,10 +22,14 @@ struct ggml_paged_cpu_thread {
 struct ggml_paged_cpu_tag {
     void (*run)(const struct ggml_paged_cpu_thread * thread, const struct ggml_tensor * node, void * data);
     void * data;
-    uint64_t magic;
 };
 
-#define GGML_PAGED_CPU_MAGIC 0x5041474520435055 // "PAGE CPU"
 #define GGML_PAGED_CPU_TAG_OFFSET (GGML_MAX_OP_PARAMS - sizeof(struct ggml_paged_cpu_tag))
+
+// rpc-server takes a node's op_params from the network, so they prove nothing. A tag counts only if the node's padding,
+// which ggml zeroes and never copies or sends, holds this value. It depends on the node's address in this process.
+static inline uint64_t ggml_paged_cpu_mark_of(const struct ggml_tensor * node) {
+    return (uint64_t)(uintptr_t)node ^ 0x5041474520435055; // "PAGE CPU"
+}
 
 #endif

@@ -20,14 +20,17 @@ inline ggml_backend_buffer_t buffer_of(const ggml_tensor & weights) {
     return (weights.view_src != nullptr ? *weights.view_src : weights).buffer;
 }
 
+// The tag holds for this very node. A copy of the node is untagged.
 inline void write_tag(ggml_tensor & node, const ggml_paged_cpu_tag & tag) {
+    const uint64_t mark = ggml_paged_cpu_mark_of(&node);
+    static_assert(sizeof(node.padding) >= sizeof(mark));
+    std::memcpy(node.padding, &mark, sizeof(mark));
     std::memcpy(reinterpret_cast<char *>(node.op_params) + GGML_PAGED_CPU_TAG_OFFSET, &tag, sizeof(tag));
 }
 
 // Hands a tagged node back to ggml, or to ggml's reference path.
 inline void compute_untagged(const ggml_paged_cpu_thread & thread, const ggml_tensor & node, bool reference) {
     ggml_tensor untagged = node;
-    write_tag(untagged, {});
     thread.compute(&thread, &untagged, reference, nullptr, 0);
 }
 

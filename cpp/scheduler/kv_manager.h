@@ -35,6 +35,9 @@ public:
     // Returns how many draft tokens could follow the request's last token in this step.
     virtual int32_t drafts_of(const Request & request) const = 0;
 
+    // Returns the most tokens that the next step may have, whatever the blocks allow.
+    virtual int32_t max_step_tokens() const { return INT32_MAX; }
+
     virtual Start find_start(const Request & request) const = 0;
 
     // Gives the request the KV that find_start found, and sets its `sequence` and `computed`. `computed` is less than

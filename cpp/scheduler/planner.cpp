@@ -16,6 +16,9 @@ constexpr int32_t max_running = 1 << 16;
 // Admission looks past at most this many waiting requests, because each costs a prefix lookup in every step.
 constexpr int32_t max_skipped = 32;
 
+// A request that does not fit holds back those behind it for this many steps.
+constexpr int64_t patience_steps = 32;
+
 // While every request waits for memory, planning pauses this long, so that the caller's loop does not spin.
 constexpr std::chrono::milliseconds memory_poll_interval{10};
 
@@ -98,8 +101,9 @@ void Planner::begin_step() {
     last_examined_ = {INT64_MIN, INT64_MIN};
     admits_ = true;
     skipped_ = 0;
+    has_blocked_ = false;
     is_prefilling_ = false;
-    tokens_left_ = batch_tokens_;
+    tokens_left_ = std::min(batch_tokens_, kv_.max_step_tokens());
     promised_blocks_ = 0;
     reserved_blocks_ = 0;
     for (auto & [rank, request] : running_) {
@@ -146,6 +150,7 @@ bool Planner::first_waiting_should_preempt() const {
 
 // Grants each decoding request its next token, in order of rank, and then limits what is left for the prompts.
 void Planner::continue_decoding() {
+    const int32_t step_tokens = tokens_left_;
     bool is_paced = false;
     for (auto entry = running_.begin(); entry != running_.end() && tokens_left_ > 0; ++entry) {
         Request & request = entry->second;
@@ -158,8 +163,8 @@ void Planner::continue_decoding() {
         }
     }
     if (is_paced) {
-        const int32_t decode_tokens = batch_tokens_ - tokens_left_;
-        tokens_left_ = budget_.beside(decode_tokens) - decode_tokens;
+        const int32_t decode_tokens = step_tokens - tokens_left_;
+        tokens_left_ = std::min(step_tokens, budget_.beside(decode_tokens)) - decode_tokens;
     }
 }
 
@@ -253,8 +258,20 @@ bool Planner::try_admit(Request & request) {
     }
 }
 
-// The first request that does not fit ends the step's admissions, so that smaller requests cannot starve it. This may
-// evict kept KV, but any preemption has already been done by preempt_for_priority.
+// A request that does not fit holds back those behind it, so that smaller requests cannot starve it. But it may be
+// waiting for a stream that never ends, so after a while they may pass. They stop passing when no running request ranks
+// ahead of it, and then it preempts them if it must.
+bool Planner::lets_others_pass(const Request & blocked) {
+    if (std::exchange(has_blocked_, true)) {
+        return true;
+    }
+    if (std::exchange(blocked_id_, blocked.id()) != blocked.id()) {
+        blocked_since_ = steps_;
+    }
+    return steps_ - blocked_since_ >= patience_steps && !running_.empty() && running_.begin()->first < blocked.rank;
+}
+
+// This may evict kept KV, but any preemption has already been done by preempt_for_priority.
 bool Planner::admit_if_it_fits(Request & request) {
     Start start;
     do {
@@ -268,7 +285,7 @@ bool Planner::admit_if_it_fits(Request & request) {
         }
     } while (!can_admit(start) && kv_.evict_kept_request());
     if (!can_admit(start)) {
-        admits_ = false;
+        admits_ = start.has_sequence && lets_others_pass(request) && ++skipped_ < max_skipped;
         return false;
     }
     kv_.start(request, start);

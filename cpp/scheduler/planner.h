@@ -95,6 +95,7 @@ private:
     void let_others_overtake(const Request & leader);
     void find_overtakers(const Request & leader);
     bool try_admit(Request & request);
+    bool lets_others_pass(const Request & blocked);
     bool admit_if_it_fits(Request & request);
     void list_if_prompt(Request & request);
     void grant_or_preempt(Request & request);
@@ -127,6 +128,10 @@ private:
     int64_t steps_ = 0;
     int64_t preemptions_ = 0;
 
+    // The first waiting request that did not fit in the latest step, and the step since which it has been that request.
+    int64_t blocked_id_ = -1;
+    int64_t blocked_since_ = 0;
+
     // These describe the step that was planned last.
     std::vector<Grant> grants_;
     std::vector<Request *> prompts_; // The running requests that do not decode: by rank, and then as they are admitted.
@@ -136,6 +141,7 @@ private:
     Rank last_examined_{}; // Admission in order of rank goes on after this waiting request.
     bool admits_ = false;
     int32_t skipped_ = 0;
+    bool has_blocked_ = false; // A waiting request did not fit.
     bool is_prefilling_ = false;
     int32_t tokens_left_ = 0;
     int64_t promised_blocks_ = 0;

@@ -1,13 +1,8 @@
 #include "cpp/server/dispatcher.h"
 
-#include "cpp/common/file.h"
 #include "cpp/common/stopwatch.h"
 
-#include <llama.h>
-
 #include <algorithm>
-#include <array>
-#include <fstream>
 #include <tuple>
 
 namespace ggml_paged {
@@ -16,12 +11,8 @@ namespace {
 // The calls of an agent or a batch job follow each other sooner than this, and so find their KV still on the GPU.
 constexpr std::chrono::seconds idle_before_release{2};
 
-// A slot's file starts with a magic number, a version and the number of its tokens.
-int32_t tokens_in_slot_file(const std::string & path, int64_t limit) {
-    std::array<uint32_t, 3> header{};
-    std::ifstream(path_from_utf8(path), std::ios::binary).read(reinterpret_cast<char *>(header.data()), sizeof(header));
-    return header[0] == LLAMA_STATE_SEQ_MAGIC ? static_cast<int32_t>(std::min<int64_t>(header[2], limit)) : 0;
-}
+// A request for more answers than there are idle slots waits this many steps, so that they may share one prefill.
+constexpr int64_t steps_before_dividing = 32;
 
 std::string message_of(const std::exception & error) {
     return std::string("ggml-paged: ") + error.what();
@@ -66,18 +57,29 @@ bool Dispatcher::intercepts(const PendingTask & task, bool is_computing) {
     return false;
 }
 
+// A request's tasks arrive one after another, and are all accepted or all refused.
 void Dispatcher::hold(PendingTask task) {
     if (task.is_slot_action()) {
         slot_actions_.push_back(std::move(task));
-    } else if (task.is_first_prompt && is_queue_full()) { // A request is accepted or refused with all its prompts.
-        ++refused_;
+        return;
+    }
+    if (task.is_first_prompt) {
+        arriving_request_ = is_queue_full() ? std::nullopt : std::optional(task.id);
+        refused_ += arriving_request_ ? 0 : 1;
+    }
+    if (!arriving_request_) {
         slots_.refuse(task.id,
                       "every slot is busy and the queue is full, at " + std::to_string(setup_.options.queue) +
                           " requests: try again later, or raise --kv-queue",
                       true);
-    } else {
-        enqueue(std::move(task));
+        return;
     }
+    task.request = *arriving_request_;
+    task.options.arrival = scheduler_.arrival(task.options.priority);
+    task.options.received = now_in_seconds();
+    task.allows_sharing = !setup_.options.requires_salt || !task.options.salt.empty();
+    task.allows_cache_reuse = !setup_.exact; // It would give a prompt KV that was computed at other positions.
+    enqueue(std::move(task));
 }
 
 void Dispatcher::before_step() {
@@ -119,17 +121,14 @@ int32_t Dispatcher::idle_slots() const {
     return idle;
 }
 
-// Tasks that will get an idle slot in the next step do not count against the limit.
+// Requests that will get an idle slot in the next step do not count against the limit.
 bool Dispatcher::is_queue_full() const {
-    const int64_t over_limit = static_cast<int64_t>(queue_.size()) - setup_.options.queue;
+    const int64_t over_limit = static_cast<int64_t>(queued_tasks_.size()) - setup_.options.queue;
     return over_limit >= 0 && over_limit >= idle_slots();
 }
 
 void Dispatcher::enqueue(PendingTask task) {
-    task.options.arrival = scheduler_.arrival(task.options.priority);
-    task.options.received = now_in_seconds();
-    task.allows_sharing = !setup_.options.requires_salt || !task.options.salt.empty();
-    task.allows_cache_reuse = !setup_.exact; // It would give a prompt KV that was computed at other positions.
+    ++queued_tasks_[task.request];
     const Rank rank = {task.options.arrival, task.id};
     ranks_[task.id] = rank;
     queue_.emplace(rank, std::move(task));
@@ -138,6 +137,9 @@ void Dispatcher::enqueue(PendingTask task) {
 PendingTask Dispatcher::dequeue(int id) {
     PendingTask task = std::move(queue_.extract(ranks_.at(id)).mapped());
     ranks_.erase(id);
+    if (--queued_tasks_.at(task.request) == 0) {
+        queued_tasks_.erase(task.request);
+    }
     return task;
 }
 
@@ -163,7 +165,7 @@ void Dispatcher::prepare_for(const PendingTask & task) {
 
 void Dispatcher::prepare_slot_for(const PendingTask & action, int32_t slot) {
     if (action.kind == PendingTask::Kind::restore_slot) {
-        scheduler_.before_restore(slot, tokens_in_slot_file(action.file, slots_.context_size(slot)));
+        scheduler_.before_restore(slot, action.file, action.options.salt);
     } else if (action.kind == PendingTask::Kind::save_slot) {
         scheduler_.before_save(slot);
     } else {
@@ -179,20 +181,24 @@ void Dispatcher::run_slot_actions() {
     }
 }
 
-// Tasks are launched in order of rank. A task that needs several slots holds back those behind it, which could
-// otherwise starve it.
+// Tasks are launched in order of rank, and no slot stays idle for a task that cannot start. A task that needs more
+// slots than are idle could then wait for ever, so in time it is divided, and starts as many answers as there are slots
+// for.
 bool Dispatcher::launch_waiting() {
     bool launched = false;
     int32_t idle = queue_.empty() ? 0 : idle_slots();
     for (auto entry = queue_.begin(); entry != queue_.end() && idle > 0;) {
         const PendingTask & next = (entry++)->second;
-        if (next.slot && is_busy(*next.slot)) {
+        const bool fits = idle >= std::min(next.slots_needed, slots_.count());
+        const bool has_waited = scheduler_.arrival(0) - next.options.arrival >= steps_before_dividing;
+        if ((next.slot && is_busy(*next.slot)) || !(fits || (next.is_divisible && has_waited))) {
             continue;
         }
-        if (idle < std::min(next.slots_needed, slots_.count())) {
-            break;
+        PendingTask task = dequeue(next.id);
+        if (!fits) {
+            enqueue(slots_.divide(task, idle));
         }
-        launch(dequeue(next.id));
+        launch(std::move(task));
         launched = true;
         idle = idle_slots();
     }

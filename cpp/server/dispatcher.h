@@ -65,6 +65,9 @@ private:
     std::map<Rank, PendingTask> queue_;   // These inference tasks wait for slots.
     std::unordered_map<int, Rank> ranks_; // [task id]
     std::list<PendingTask> slot_actions_; // These saves, restores and erasures wait for their slots to become idle.
+    std::unordered_map<int, int32_t>
+        queued_tasks_;                    // [request] This counts the tasks of each request that has any queued.
+    std::optional<int> arriving_request_; // This is the latest request, unless it was refused.
     bool is_launching_ = false;
     int64_t refused_ = 0;
 

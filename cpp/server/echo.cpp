@@ -3,6 +3,7 @@
 #include "cpp/common/logprobs.h"
 #include "cpp/llama/options.h"
 #include "cpp/server/hooks/ggml-paged-requests.h"
+#include "cpp/server/token_texts.h"
 
 #include <limits>
 
@@ -29,27 +30,24 @@ double finite(float logprob) {
     return std::max(logprob, std::numeric_limits<float>::lowest());
 }
 
-// Stock has no probability for a token that ends within a character. If that is the only token it still gets an entry,
-// because clients find the prompt's last token by counting from the end.
-std::vector<Echo::Token> generated_tokens(const server_task_result_cmpl_final & result, size_t top_count) {
-    std::vector<Echo::Token> tokens;
-    for (const completion_token_output & output : result.probs_output) {
-        Echo::Token token{output.text_to_send, std::log(output.prob), {}};
-        for (size_t i = 0; i < std::min(top_count, output.probs.size()); ++i) {
-            token.top.emplace_back(output.probs[i].txt, std::log(output.probs[i].prob));
-        }
-        tokens.push_back(std::move(token));
+Echo::Token generated_token(const completion_token_output & output, size_t top_count) {
+    Echo::Token token{output.text_to_send, std::log(output.prob), {}};
+    for (size_t i = 0; i < std::min(top_count, output.probs.size()); ++i) {
+        token.top.emplace_back(output.probs[i].txt, std::log(output.probs[i].prob));
     }
-    tokens.resize(std::max<size_t>(tokens.size(), 1));
-    return tokens;
+    return token;
 }
 
-void add_openai_logprobs(const std::vector<Echo::Token> & tokens, json & logprobs) {
+int64_t characters_in(const std::string & text) {
+    return std::count_if(text.begin(), text.end(), [](char c) { return (c & 0xc0) != 0x80; });
+}
+
+// `characters` is the offset of the first token.
+void add_openai_logprobs(const std::vector<Echo::Token> & tokens, int64_t characters, json & logprobs) {
     json texts = json::array();
     json values = json::array();
     json tops = json::array();
     json offsets = json::array();
-    int64_t characters = 0;
     for (const Echo::Token & token : tokens) {
         json top = json::object();
         for (const auto & [text, logprob] : token.top) {
@@ -61,12 +59,54 @@ void add_openai_logprobs(const std::vector<Echo::Token> & tokens, json & logprob
         values.push_back(token.logprob ? json(finite(token.logprob.value_or(0))) : json(nullptr));
         tops.push_back(token.logprob ? top : json(nullptr));
         offsets.push_back(json(characters));
-        characters += std::count_if(token.text.begin(), token.text.end(), [](char c) { return (c & 0xc0) != 0x80; });
+        characters += characters_in(token.text);
     }
     logprobs["tokens"] = texts;
     logprobs["token_logprobs"] = values;
     logprobs["top_logprobs"] = tops;
     logprobs["text_offset"] = offsets;
+}
+
+// Writes a choice of an answer, or of a stream's chunk, that follows `sent` characters. If none were sent, the prompt
+// comes first. With max_tokens 0 the server still samples a token, which OpenAI does not. Returns the characters sent.
+int64_t write_choice(const task_params & params, std::optional<int64_t> sent,
+                     const std::vector<Echo::Token> & generated, json & choice) {
+    const Echo & echo = *params.paged.echo;
+    std::vector<Echo::Token> tokens = sent ? std::vector<Echo::Token>() : echo.prompt;
+    std::string text;
+    for (const Echo::Token & token : tokens) {
+        text += token.text;
+    }
+    if (params.n_predict != 0) {
+        text += choice["text"].get<std::string>();
+        tokens.insert(tokens.end(), generated.begin(), generated.end());
+    }
+    choice["text"] = text;
+    if (echo.top_count) {
+        json logprobs = choice["logprobs"].is_object() ? choice["logprobs"] : json::object();
+        add_openai_logprobs(tokens, sent.value_or(0), logprobs);
+        choice["logprobs"] = logprobs;
+    }
+    return sent.value_or(0) + characters_in(text);
+}
+
+// A chunk whose JSON has been made already.
+class EchoedChunk final : public server_task_result_cmpl_partial {
+public:
+    EchoedChunk(const server_task_result_cmpl_partial & chunk, json response)
+        : server_task_result_cmpl_partial(chunk), response_(std::move(response)) {}
+
+    json to_json() override { return response_; }
+
+private:
+    json response_;
+};
+
+// Returns the request's prompt number `index` if that is text alone, and not token ids or a mixture.
+std::optional<std::string> text_of_prompt(const json & prompts, size_t index) {
+    const bool is_list = prompts.is_array() && !json_is_array_and_contains_numbers(prompts);
+    const json & prompt = is_list ? prompts.at(index) : prompts;
+    return prompt.is_string() ? std::optional(prompt.get<std::string>()) : std::nullopt;
 }
 
 } // namespace
@@ -86,20 +126,22 @@ void Echo::score(size_t index, int32_t token, llama_context & context, int32_t r
 }
 
 // A cached token has no logits, so a prompt that is scored reuses no KV.
-void hooks::read_echo(const json & request, const llama_vocab * vocabulary, server_task & task) {
+void hooks::read_echo(const json & request, size_t index, const llama_vocab * vocabulary, server_task & task) {
     task_params & params = task.params;
-    if (!default_options().enabled || params.stream || !json_value(request, "echo", false)) {
+    if (!default_options().enabled || !json_value(request, "echo", false)) {
         return;
     }
-    const auto echo = std::make_shared<Echo>();
+    std::vector<int32_t> tokens;
     for (size_t i = 0; i < task.tokens.size(); ++i) {
-        if (task.tokens[i] == LLAMA_TOKEN_NULL) {
+        if (tokens.emplace_back(task.tokens[i]) == LLAMA_TOKEN_NULL) {
             throw std::invalid_argument("echo needs a prompt of text alone");
         }
-        const bool is_added =
-            i == 0 && llama_vocab_get_add_bos(vocabulary) && task.tokens[i] == llama_vocab_bos(vocabulary);
-        echo->prompt.push_back({is_added ? "" : common_token_to_piece(vocabulary, task.tokens[i]), {}, {}});
     }
+    const auto echo = std::make_shared<Echo>();
+    for (std::string & text : token_texts(*vocabulary, tokens, text_of_prompt(request.at("prompt"), index))) {
+        echo->prompt.push_back({std::move(text), {}, {}});
+    }
+    echo->streamed.resize(std::max(params.n_cmpl, 1));
     if (params.sampling.n_probs > 0 || (request.contains("logprobs") && request.at("logprobs").is_number())) {
         if (params.sampling.n_probs < 0 || params.sampling.n_probs > max_echo_logprobs) {
             throw std::invalid_argument(string_format("with echo, logprobs must be from 0 to %d", max_echo_logprobs));
@@ -112,29 +154,32 @@ void hooks::read_echo(const json & request, const llama_vocab * vocabulary, serv
     params.paged.echo = echo;
 }
 
-// With max_tokens 0 the server still samples a token, which OpenAI does not.
+// Stock has no probability for a token that ends within a character. If that is the only token it still gets an entry,
+// because clients find the prompt's last token by counting from the end.
 void hooks::add_echo(const server_task_result_cmpl_final & result, json & response) {
     const Echo * echo = result.generation_params.paged.echo.get();
-    if (echo == nullptr) {
+    if (echo == nullptr || echo->streamed[result.index % echo->streamed.size()]) {
         return;
     }
-    const bool generates = result.generation_params.n_predict != 0;
-    json & choice = response["choices"][0];
-    std::string text;
-    for (const Echo::Token & token : echo->prompt) {
-        text += token.text;
+    std::vector<Echo::Token> generated;
+    for (const completion_token_output & output : result.probs_output) {
+        generated.push_back(generated_token(output, echo->top_count.value_or(0)));
     }
-    choice["text"] = text + (generates ? choice["text"].get<std::string>() : "");
-    if (echo->top_count) {
-        std::vector<Echo::Token> tokens = echo->prompt;
-        if (generates) {
-            const std::vector<Echo::Token> generated = generated_tokens(result, *echo->top_count);
-            tokens.insert(tokens.end(), generated.begin(), generated.end());
-        }
-        json logprobs = choice["logprobs"].is_object() ? choice["logprobs"] : json::object();
-        add_openai_logprobs(tokens, logprobs);
-        choice["logprobs"] = logprobs;
+    generated.resize(std::max<size_t>(generated.size(), 1));
+    write_choice(result.generation_params, std::nullopt, generated, response["choices"][0]);
+}
+
+// The prompt goes out with the first token, because only then are all its scores known.
+void hooks::add_echo_to_stream(const server_task & task, std::unique_ptr<server_task_result_cmpl_partial> & chunk) {
+    Echo * echo = task.params.paged.echo.get();
+    if (echo == nullptr || chunk->is_begin || chunk->is_progress) {
+        return;
     }
+    json response = chunk->to_json_oaicompat();
+    std::optional<int64_t> & sent = echo->streamed[task.index % echo->streamed.size()];
+    sent = write_choice(task.params, sent, {generated_token(chunk->prob_output, echo->top_count.value_or(0))},
+                        response["choices"][0]);
+    chunk = std::make_unique<EchoedChunk>(*chunk, std::move(response));
 }
 
 } // namespace ggml_paged

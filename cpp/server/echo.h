@@ -28,6 +28,10 @@ struct Echo {
 
     std::vector<Token> prompt;
     std::optional<int32_t> top_count; // This is empty if the request wants no log-probabilities.
+
+    // For each answer of a stream, this counts the characters that have been sent, or is empty until the prompt has
+    // been.
+    std::vector<std::optional<int64_t>> streamed;
 };
 
 inline bool scores_prompt(const RequestOptions & options) {

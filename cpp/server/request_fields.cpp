@@ -32,25 +32,38 @@ void check_schema(const json * schema, const std::string & field) {
     }
 }
 
-// Refuses a request whose answer could break its schema. The schemas of tools' parameters are left to llama-server.
-void check_schemas(const json & request) {
-    const bool is_chat = request.contains("messages");
-    if (has_field(request, "json_schema")) {
-        if (!is_chat && request.contains("grammar")) {
-            throw std::invalid_argument("give grammar or json_schema, not both");
-        }
-        check_schema(&request.at("json_schema"), "json_schema");
-    }
+bool asks_for_json(const json & request) {
     const json format = json_value(request, "response_format", json());
-    if (has_field(format, "type") && format.at("type") != "text") {
-        if (!is_chat) {
-            throw std::invalid_argument("response_format applies only to chats: give the schema as json_schema");
-        }
-        check_schema(schema_in(format), "response_format");
-    }
+    return has_field(format, "type") && format.at("type") != "text";
 }
 
 } // namespace
+
+// The schemas of tools' parameters are left to llama-server.
+void enforce_chat_schema(json & request) {
+    if (!default_options().enabled || !(has_field(request, "json_schema") || asks_for_json(request))) {
+        return;
+    }
+    check_schema(has_field(request, "json_schema") ? &request.at("json_schema") : nullptr, "json_schema");
+    check_schema(asks_for_json(request) ? schema_in(request.at("response_format")) : nullptr, "response_format");
+    request.erase("stop");
+}
+
+void enforce_schema(const json & request, server_task & task) {
+    if (!default_options().enabled || request.contains("messages")) {
+        return;
+    }
+    if (asks_for_json(request)) {
+        throw std::invalid_argument("response_format applies only to chats: give the schema as json_schema");
+    }
+    if (has_field(request, "json_schema")) {
+        if (request.contains("grammar")) {
+            throw std::invalid_argument("give grammar or json_schema, not both");
+        }
+        check_schema(&request.at("json_schema"), "json_schema");
+        task.params.antiprompt.clear();
+    }
+}
 
 // The salt may also be in `metadata`, which proxies pass on when they drop unknown fields.
 RequestOptions request_options(const json & request) {
@@ -58,7 +71,6 @@ RequestOptions request_options(const json & request) {
     if (!default_options().enabled) {
         return options;
     }
-    check_schemas(request);
     const bool is_nested = !has_field(request, "cache_salt") && has_field(request, "metadata");
     if (const json & holder = is_nested ? request.at("metadata") : request; has_field(holder, "cache_salt")) {
         const json & salt = holder.at("cache_salt");

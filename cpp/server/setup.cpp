@@ -3,6 +3,7 @@
 
 #include "cpp/llama/fingerprint.h"
 #include "cpp/llama/options.h"
+#include "cpp/versions/server.h"
 
 #include <common.h>
 
@@ -39,14 +40,14 @@ std::string kv_settings(const common_params & params) {
     }
     if (!params.mmproj.path.empty()) {
         text << " projector " << fingerprint_of(params.mmproj.path) << ' ' << params.image_min_tokens << ' '
-             << params.image_max_tokens;
+             << params.image_max_tokens << by_version::video_settings(params, by_version::best);
     }
     return text.str();
 }
 
 // With default flags the model id equals the one that the engine computes, so that the server and the engine can share
 // a store.
-std::string model_id(const common_params & params, const llama_context & context, bool exact) {
+std::string model_id(const common_params & params, llama_context & context, bool exact) {
     std::string kv = ggml_type_name(params.cache_type_k);
     kv += params.cache_type_v != params.cache_type_k ? std::string("/") + ggml_type_name(params.cache_type_v) : "";
     const std::string settings = kv_settings(params);
@@ -58,8 +59,7 @@ std::string model_id(const common_params & params, const llama_context & context
 
 } // namespace
 
-ServerSetup setup_of(const common_params & params, const llama_context & context, bool has_projector,
-                     bool makes_decisions) {
+ServerSetup setup_of(const common_params & params, llama_context & context, bool has_projector, bool makes_decisions) {
     ServerSetup setup;
     setup.options = params.paged;
     setup.cache_ram_mib = params.cache_ram_mib;

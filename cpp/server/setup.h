@@ -23,7 +23,6 @@ struct ServerSetup {
     std::string model_id;
 };
 
-ServerSetup setup_of(const common_params & params, const llama_context & context, bool has_projector,
-                     bool makes_decisions);
+ServerSetup setup_of(const common_params & params, llama_context & context, bool has_projector, bool makes_decisions);
 
 } // namespace ggml_paged

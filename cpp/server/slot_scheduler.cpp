@@ -7,6 +7,7 @@
 #include "cpp/server/echo.h"
 #include "cpp/server/memory/indexed_memory.h"
 #include "cpp/server/memory/stock_memory.h"
+#include "cpp/server/slot_file.h"
 
 #include <algorithm>
 
@@ -99,8 +100,8 @@ void SlotScheduler::update(int32_t slot) {
         append_new_tokens(*state.request, status);
     }
     memory_->sync(slot);
-    if (status.will_shift && state.request != nullptr && state.request->is_running()) {
-        before_shift(slot);
+    if (status.will_shift && state.request != nullptr && state.request->is_running() && memory_->prepare_shift(slot)) {
+        planner_->requeue(*state.request);
     }
 }
 
@@ -115,7 +116,13 @@ void SlotScheduler::begin(int32_t slot, const Slots::Status & status) {
     state.task = status.task;
     state.parent = task.parent;
     state.scope = task.scope;
-    state.is_unclaimed = false;
+    state.published = {};
+    if (Drafters * drafters = slots_.drafters()) {
+        if (slots_.status(slot).kv_tokens == 0) {
+            drafters->clear(slot);
+        }
+        drafters->on_start(slot, task.scope);
+    }
     is_unplanned_[slot] = true;
     slots_.apply_adapters(slot);
     rotation_.on_launch(slot);
@@ -183,19 +190,12 @@ void SlotScheduler::end(int32_t slot, const Slots::Status & status) {
     if (status.task < 0 && memory_->must_clear_on_end(slot)) {
         memory_->clear(slot);
     }
+    if (Drafters * drafters = slots_.drafters()) {
+        drafters->on_end(slot);
+    }
     state.task = -1;
     is_unplanned_[slot] = false;
     memory_->sync(slot);
-}
-
-// A context shift moves cells for every sequence that shares them. Swapping the slot out and in again gives it cells of
-// its own, in blocks that the planner has counted.
-void SlotScheduler::before_shift(int32_t slot) {
-    SlotState & state = memory_->state(slot);
-    const bool was_altered = std::exchange(state.origin, SlotState::Origin::altered) == SlotState::Origin::altered;
-    if (!(was_altered && state.owns_cells) && !memory_->counts_shared_cells_twice()) {
-        planner_->requeue(*state.request);
-    }
 }
 
 bool SlotScheduler::may_reuse(int32_t slot, const Scope & scope) const {
@@ -203,9 +203,7 @@ bool SlotScheduler::may_reuse(int32_t slot, const Scope & scope) const {
 }
 
 void SlotScheduler::before_launch(int32_t slot, const Scope & scope) {
-    if (memory_->state(slot).is_unclaimed) {
-        memory_->claim(slot, scope);
-    }
+    memory_->before_launch(slot);
     if (!may_reuse(slot, scope)) {
         memory_->evict_slot(slot);
     }
@@ -213,6 +211,7 @@ void SlotScheduler::before_launch(int32_t slot, const Scope & scope) {
 
 void SlotScheduler::plan() {
     recomputes_.clear();
+    shifting_.clear();
     bool needs_whole_pool = false;
     for (int32_t slot = 0; slot < slots_.count(); ++slot) {
         SlotBudget budget;
@@ -291,11 +290,33 @@ void SlotScheduler::grant_budget(Request & request, int32_t tokens, int32_t draf
             recomputed_tokens_ += behind;
         }
         budget.waits = tokens < request.uncomputed() || request.computed < status.kv_tokens;
+        if (status.will_shift && !budget.waits) {
+            shifting_.push_back(slot);
+        }
     }
     slots_.set_budget(slot, budget);
 }
 
-void SlotScheduler::add_recomputed_tokens() {
+// A slot is idle if the server has refused to shift it.
+void SlotScheduler::after_shift(int32_t slot) {
+    if (slots_.status(slot).phase != Phase::decode) {
+        return;
+    }
+    if (Drafters * drafters = slots_.drafters()) {
+        drafters->on_shift(slot, slots_.held(slot).tokens);
+    }
+    try {
+        memory_->on_shift(slot);
+    } catch (const std::exception & error) {
+        slots_.fail(slot, error.what());
+        memory_->clear(slot);
+    }
+}
+
+void SlotScheduler::start_batch() {
+    for (const int32_t slot : shifting_) {
+        after_shift(slot);
+    }
     for (const Recompute & recompute : recomputes_) {
         slots_.add_to_batch(recompute.slot, recompute.first, recompute.count);
     }
@@ -327,17 +348,35 @@ void SlotScheduler::before_save(int32_t slot) {
     }
 }
 
-void SlotScheduler::before_restore(int32_t slot, int32_t tokens) {
+// A file for everyone stays as stock wrote it, unless it might later be taken for one of some adapter.
+void SlotScheduler::after_save(int32_t slot, const std::string & file, bool has_adapters) {
+    if (const Scope & scope = memory_->state(slot).scope; has_adapters || !(scope == Scope())) {
+        add_scope_to_slot_file(file, scope);
+    }
+}
+
+// A private request's file goes to its salt, and to nobody if it had none. For a file that names no scope, the adapters
+// are those that llama-server assumes.
+void SlotScheduler::before_restore(int32_t slot, const std::string & file, const std::string & salt) {
+    const int64_t blocks = memory_->blocks_of(tokens_in_slot_file(file, slots_.context_size(slot)));
     memory_->evict_slot(slot);
-    planner_->preempt_until_available(memory_->blocks_of(tokens));
-    memory_->evict_until_free(memory_->blocks_of(tokens));
-    memory_->state(slot).origin = SlotState::Origin::restored;
-    memory_->state(slot).is_unclaimed = true;
-    memory_->state(slot).is_from_file = true;
-    memory_->state(slot).scope = {memory_->state(slot).scope.adapters, "", true};
+    planner_->preempt_until_available(blocks);
+    memory_->evict_until_free(blocks);
+    SlotState & state = memory_->state(slot);
+    state.origin = SlotState::Origin::restored;
+    state.is_from_file = true;
+    state.published = {};
+    state.scope = scope_in_slot_file(file).value_or(Scope{slots_.adapters(slot), salt, true});
+    state.scope.shares |= !state.scope.salt.empty();
+    if (Drafters * drafters = slots_.drafters()) {
+        drafters->clear(slot);
+    }
 }
 
 void SlotScheduler::before_erase(int32_t slot) {
+    if (Drafters * drafters = slots_.drafters()) {
+        drafters->erase(slot, memory_->state(slot).scope.salt);
+    }
     memory_->erase(slot);
 }
 

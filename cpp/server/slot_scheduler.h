@@ -43,8 +43,9 @@ public:
     // Sets every slot's budget, and frees the blocks that the step needs. This may preempt requests.
     void plan();
 
-    // Starts the batch with the tokens that preempted answers must recompute.
-    GGML_PAGED_API void add_recomputed_tokens();
+    // Call it once the server has shifted any contexts. It starts the batch with the tokens that answers must
+    // recompute.
+    GGML_PAGED_API void start_batch();
 
     // Call it as the server turns to the slot's prompt, and before the server looks for KV to reuse.
     GGML_PAGED_API void before_prompt(int32_t slot);
@@ -52,10 +53,14 @@ public:
     // Call it for each token that the server samples for the slot.
     GGML_PAGED_API void on_token(int32_t slot);
 
-    // These prepare an idle slot for an action of the /slots route. The first two may preempt requests.
+    // These prepare an idle slot for an action of the /slots route. The first two may preempt requests. `salt` is the
+    // owner of a file that names none.
     void before_save(int32_t slot);
-    void before_restore(int32_t slot, int32_t tokens);
+    void before_restore(int32_t slot, const std::string & file, const std::string & salt);
     void before_erase(int32_t slot);
+
+    // Records whose KV the slot's file holds. `has_adapters` says that the server has loaded any. Throws on failure.
+    GGML_PAGED_API void after_save(int32_t slot, const std::string & file, bool has_adapters);
 
     // True if the pool's GPU memory comes on demand. While every slot is idle, release_memory then swaps out all the KV
     // and gives that memory back.
@@ -80,7 +85,7 @@ private:
     void add_request(int32_t slot, const Slots::Status & status);
     void append_new_tokens(Request & request, const Slots::Status & status);
     void end(int32_t slot, const Slots::Status & status);
-    void before_shift(int32_t slot);
+    void after_shift(int32_t slot);
     bool decodes_by_itself(int32_t slot) const;
     void limit_outputs();
     void keep_one_batch();
@@ -92,6 +97,7 @@ private:
     std::unique_ptr<Planner> planner_;
     std::vector<bool> is_unplanned_; // [slot] True from a task's launch until the planner has its request.
     std::vector<Recompute> recomputes_;
+    std::vector<int32_t> shifting_; // The server will shift these slots' contexts in the planned step.
     int64_t peak_running_ = 0;
     int64_t recomputed_tokens_ = 0;
     BatchRotation rotation_;

@@ -2,6 +2,7 @@
 // real server, and tests/server/fake_server.h for tests. A slot's number is also its llama_seq_id.
 #pragma once
 
+#include "cpp/server/drafters.h"
 #include "cpp/server/metrics.h"
 #include "cpp/server/tasks.h"
 
@@ -39,6 +40,12 @@ public:
         std::array<std::pair<const uint8_t *, size_t>, 2> states; // [context]: the saved bytes, and their number
     };
 
+    // A context shift keeps a slot's first tokens, drops the next ones, and moves the rest up.
+    struct ContextShift {
+        int32_t kept;
+        int32_t dropped;
+    };
+
     struct PromptCounts {
         int64_t prefilled_tokens;
         int64_t cached_tokens;
@@ -54,8 +61,8 @@ public:
     // Returns the model's context, and then the draft model's if there is one.
     virtual std::vector<llama_context *> contexts() const = 0;
 
-    // True if the server drafts tokens, with or without a draft model.
-    virtual bool speculates() const = 0;
+    // Returns null unless the server drafts tokens, with or without a draft model.
+    virtual Drafters * drafters() const = 0;
 
     // Makes the server trust that a slot can resume after whatever tokens set_kv_tokens gives it. The server goes on
     // taking checkpoints only if `keeps_checkpoints`, and never loads one by itself.
@@ -67,6 +74,9 @@ public:
 
     // Returns how many of the first tokens that the slot holds are also those of the task's prompt.
     virtual int32_t common_prefix(int32_t slot, const PendingTask & task) const = 0;
+
+    // Leaves a divisible task with only its first `answers`, and returns a task for its other answers.
+    virtual PendingTask divide(PendingTask & task, int32_t answers) = 0;
 
     // Gives a held task back to llama-server, which offers it to Dispatcher::intercepts again.
     virtual void run(const PendingTask & task) = 0;
@@ -82,6 +92,12 @@ public:
     virtual Status status(int32_t slot) const = 0;
     virtual SlotTask task(int32_t slot) const = 0;
     virtual int32_t context_size(int32_t slot) const = 0;
+
+    // Returns the shift that Status::will_shift announces.
+    virtual ContextShift context_shift(int32_t slot) const = 0;
+
+    // Returns Scope::adapters for the slot's last task, or for the server's own adapters if the slot has had no task.
+    virtual std::string adapters(int32_t slot) const = 0;
 
     // Returns the slot's token at `index`, or the last sampled token if `index` is `kv_tokens` or more.
     virtual int32_t token(int32_t slot, int32_t index) const = 0;

@@ -35,11 +35,13 @@ void write_overrides(const PendingTask & task, task_params & params) {
     params.n_cache_reuse = task.allows_cache_reuse ? params.n_cache_reuse : 0;
 }
 
-// The server's id for an input is a hash of its file. An input without an id matches no other.
+// The server's id for an input is a hash of its file, to which a video's frame adds "+" and its number. An input
+// without an id matches no other. Stores whose keys lack --video-fps also lack " frame" here, and so give no hit.
 ggml_paged_input input_of(const mtmd_input_chunk * chunk, int32_t position) {
     const std::string id = mtmd_input_chunk_get_id(chunk);
     const Digest digest =
-        sha256((id.empty() ? private_scope() : id) + " " + std::to_string(mtmd_input_chunk_get_n_tokens(chunk)));
+        sha256((id.empty() ? private_scope() : id) + (id.find('+') != std::string::npos ? " frame " : " ") +
+               std::to_string(mtmd_input_chunk_get_n_tokens(chunk)));
     ggml_paged_input input{position, {}};
     std::copy(digest.begin(), digest.end(), input.digest);
     return input;
@@ -47,10 +49,10 @@ ggml_paged_input input_of(const mtmd_input_chunk * chunk, int32_t position) {
 
 } // namespace
 
-AdapterFingerprints fingerprints_of(const Adapters & adapters) {
+AdapterFingerprints fingerprints_of(const Adapters & adapters, const llama_context & context) {
     AdapterFingerprints fingerprints;
     for (const common_adapter_lora_info & adapter : adapters) {
-        fingerprints[adapter.ptr] = fingerprint_of(adapter.path);
+        fingerprints[adapter.ptr] = fingerprint_of_adapter(fingerprint_of(adapter.path), *adapter.ptr, context);
     }
     return fingerprints;
 }
@@ -77,10 +79,30 @@ PendingTask task_of(const server_task & task) {
         result.slot = task.id_slot != -1 ? std::optional(task.id_slot) : std::nullopt;
         result.prompt_tokens = task.n_tokens();
         result.slots_needed = 1 + static_cast<int32_t>(task.child_tasks.size());
+        result.is_divisible = task.need_sampling();
         result.is_first_prompt = task.index == 0;
-        result.options = task.params.paged;
     }
+    result.options = task.params.paged;
     return result;
+}
+
+// Each child is a whole copy of its parent, with an id and a seed of its own, so any child can become a parent.
+PendingTask divide_task(PendingTask & task, int32_t answers) {
+    std::vector<server_task> & children = task.original->child_tasks;
+    const auto parent = children.begin() + answers - 1;
+    PendingTask rest = task;
+    rest.original = std::make_shared<server_task>(std::move(*parent));
+    rest.id = rest.original->id;
+    rest.original->id_parent = -1;
+    for (auto child = parent + 1; child != children.end(); ++child) {
+        child->id_parent = rest.id;
+        rest.original->child_tasks.push_back(std::move(*child));
+    }
+    children.erase(parent, children.end());
+    rest.slot = std::nullopt;
+    rest.slots_needed -= answers;
+    task.slots_needed = answers;
+    return rest;
 }
 
 std::function<void()> waker_of(server_queue & queue) {
@@ -105,14 +127,18 @@ server_task take_original(const PendingTask & task) {
 
 // An activated LoRA is left out of the scope, because it does not apply to the tokens that may be reused. Beside an
 // ordinary adapter, though, llama-server applies it to every token.
-Scope scope_of(const server_task & task, const Adapters & adapters, const AdapterFingerprints & fingerprints) {
-    Scope scope{"", task.params.paged.salt, task.params.cache_prompt && !task.need_embd()};
+std::string scope_of(const Adapters & adapters, const AdapterFingerprints & fingerprints) {
+    std::string scope;
     for (const common_adapter_lora_info & adapter : adapters) {
         if (adapter.scale != 0 && !lora_all_alora(adapters)) {
-            scope.adapters += adapter_scope(fingerprints.at(adapter.ptr), adapter.scale);
+            scope += adapter_scope(fingerprints.at(adapter.ptr), adapter.scale);
         }
     }
     return scope;
+}
+
+Scope scope_of(const server_task & task, const Adapters & adapters, const AdapterFingerprints & fingerprints) {
+    return {scope_of(adapters, fingerprints), task.params.paged.salt, task.params.cache_prompt && !task.need_embd()};
 }
 
 Prefix prefix_of(const server_tokens & tokens) {

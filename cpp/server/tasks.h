@@ -43,8 +43,10 @@ struct PendingTask {
     // These describe an inference task.
     int32_t prompt_tokens = 0;
     int32_t slots_needed = 1;    // A request for `n` answers takes a slot for each.
+    bool is_divisible = false;   // Its answers may also be started apart.
     bool is_first_prompt = true; // A request with a list of prompts makes a task of each.
-    RequestOptions options;
+    int request = -1;            // The dispatcher sets this to the id of the request's first task.
+    RequestOptions options;      // A restore task has these too.
 
     // The dispatcher clears these to override the request's `cache_prompt` and `n_cache_reuse`.
     bool allows_sharing = true;
@@ -91,7 +93,7 @@ struct CachedPrompt {
 using Adapters = std::vector<common_adapter_lora_info>;
 using AdapterFingerprints = std::map<const llama_adapter_lora *, std::string>;
 
-AdapterFingerprints fingerprints_of(const Adapters & adapters);
+AdapterFingerprints fingerprints_of(const Adapters & adapters, const llama_context & context);
 
 // Returns false if the server must set the adapters for the whole context instead.
 bool try_apply_to_sequence(const Adapters & adapters, llama_context & context, int32_t sequence);
@@ -102,8 +104,14 @@ PendingTask task_of(const server_task & task);
 // Returns the server's own task, with the dispatcher's slot, arrival and overrides written into it and its children.
 server_task take_original(const PendingTask & task);
 
+// Implements Slots::divide.
+PendingTask divide_task(PendingTask & task, int32_t answers);
+
 // Returns a function that makes the server take a step, even if it is idle.
 std::function<void()> waker_of(server_queue & queue);
+
+// Returns Scope::adapters.
+std::string scope_of(const Adapters & adapters, const AdapterFingerprints & fingerprints);
 
 // `adapters` have the scales that apply to the task.
 Scope scope_of(const server_task & task, const Adapters & adapters, const AdapterFingerprints & fingerprints);

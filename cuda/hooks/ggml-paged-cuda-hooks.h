@@ -8,12 +8,14 @@
 namespace ggml_paged::hooks {
 
 struct CudaTag {
-    uint64_t magic;
     bool (*launch)(const ggml_tensor * node, void * stream); // This uses the current GPU, and logs any failure.
 };
 
-constexpr uint64_t cuda_magic = 0x5041474543554441;    // "PAGECUDA"
 constexpr size_t cuda_tag_offset = 3 * sizeof(void *); // in op_params, after ggml's three fields for a custom op
+
+// rpc-server takes a node's op_params from the network, so they prove nothing. A tag counts only if the node's padding,
+// which ggml zeroes and never copies or sends, holds this value.
+constexpr uint64_t cuda_mark = 0x5041474543554441; // "PAGECUDA"
 
 inline CudaTag cuda_tag(const ggml_tensor * node) {
     CudaTag tag;
@@ -22,7 +24,7 @@ inline CudaTag cuda_tag(const ggml_tensor * node) {
 }
 
 inline bool is_cuda_attention(const ggml_tensor * node) {
-    return node->op == GGML_OP_CUSTOM && cuda_tag(node).magic == cuda_magic;
+    return node->op == GGML_OP_CUSTOM && std::memcmp(node->padding, &cuda_mark, sizeof(cuda_mark)) == 0;
 }
 
 inline bool launch_cuda_attention(const ggml_tensor * node, void * stream) {

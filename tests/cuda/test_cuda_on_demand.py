@@ -94,9 +94,7 @@ def test_while_another_program_has_the_memory_requests_pause_and_none_is_lost(ti
         other.leave(0)
         answers = pool.submit(complete, server, asked, 60)
         wait_until(server, requests_waiting=5)
-        other.leave(
-            whole + 2 * pages_a_step + (2 if flags else 1)
-        )  # These hold 512 tokens, and a spare page for each buffer.
+        other.leave(whole + 2 * pages_a_step)  # These hold 512 tokens.
         waiting = eventually(lambda: (m := server.metrics())["tokens_predicted_total"] >= 60 and m)
         wait_until(server, requests_running=0, requests_processing=1)
         time.sleep(0.2)

@@ -6,6 +6,12 @@ from tiny_models import write_full_lora, write_tiny_model
 
 LETTERS = "abcd"
 _DRAFTS = ("--spec-draft-p-min", 0, "--spec-draft-n-max", 3)
+_NGRAMS = ("--spec-ngram-mod-n-match", 3, "--spec-ngram-mod-n-min", 1, "--spec-ngram-mod-n-max", 6)
+_NGRAMS += ("--spec-ngram-map-k-size-n", 2, "--spec-ngram-map-k-size-m", 4)
+_YARN = ("--rope-scaling", "yarn", "--rope-scale", 4)
+
+# Six such windows and a micro-batch of 32 all but fill the window's pool of 256 cells.
+_WIDE_WINDOW = ("--override-kv", "gemma3.attention.sliding_window=int:37")
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,8 @@ class Kind:
     adapters: tuple = ()  # These are their types. A quantised adapter cannot share a batch with the others.
     experts: int = 0
     in_engine: bool = True
+    model_flags: tuple = ()  # The oracle gets these too.
+    context: int | None = None  # An answer that reaches this length shifts its context.
 
 
 KINDS = {
@@ -33,6 +41,10 @@ KINDS = {
     "mtp": Kind("qwen35", drafts="draft-mtp", in_engine=False),
     "adapters": Kind("llama", adapters=("F16", "F32", "Q8_0"), experts=4),
     "hybrid-adapters": Kind("lfm2", drafts="draft-simple", adapters=("F16", "BF16"), in_engine=False),
+    "yarn-shift": Kind("llama", model_flags=_YARN, context=96, in_engine=False),
+    "window-shift": Kind("gemma3", drafts="draft-simple", model_flags=_WIDE_WINDOW, context=96, in_engine=False),
+    "ngrams": Kind("llama", flags=_NGRAMS, drafts="ngram-map-k,ngram-mod", context=96, in_engine=False),
+    "hybrid-ngrams": Kind("lfm2", flags=_NGRAMS, drafts="ngram-mod,ngram-cache", in_engine=False),
 }
 
 
@@ -57,24 +69,15 @@ class Files:
             path, self.kind.architecture, ascii_only=True, mtp=mtp, letters=letters, experts=self.kind.experts
         )
 
-    def oracle_flags(self):
+    def oracle_flags(self, mode="--kv-exact"):
         adapters = ["--lora", ",".join(map(str, self.adapters))] if self.adapters else []
-        return [
-            "-m",
-            self.model,
-            "--kv-exact",
-            "-t",
-            1,
-            "-ctk",
-            self.kind.kv_type,
-            "-ctv",
-            self.kind.kv_type,
-            *adapters,
-        ]
+        shifts = ["--context-shift", "--kv-unified-per-slot", self.kind.context] if self.kind.context else []
+        kv_type = ["-ctk", self.kind.kv_type, "-ctv", self.kind.kv_type]
+        return ["-m", self.model, mode, "-t", 1, *kv_type, *adapters, *shifts, *self.kind.model_flags]
 
-    def server_flags(self):
+    def server_flags(self, mode="--kv-exact"):
         """The draft model is the model itself, but for one letter that it never drafts."""
-        flags = [*self.oracle_flags(), *self.kind.flags]
+        flags = [*self.oracle_flags(mode), *self.kind.flags]
         if self.kind.drafts:
             flags += ["--spec-type", self.kind.drafts, *_DRAFTS]
         if self.kind.drafts == "draft-simple":

@@ -17,17 +17,19 @@ SLOT_SHARE = 0.12  # This share of the requests name a slot.
 SLOT_ACTION_SHARE = 0.06
 
 
-def _body(question, kind):
+def body_of(question, kind):
     body = {"prompt": question.prompt, "n_predict": question.tokens, "stop": question.stop, "ignore_eos": True}
     body |= {"temperature": 0} if question.seed is None else {"temperature": 1.5, "seed": question.seed}
     if kind.adapters:
         index, scale = question.adapter or (0, 0)
         body["lora"] = [{"id": index, "scale": scale}]
-    fields = ["tokens", "content", "completion_probabilities", "timings"]
+    if question.shift:
+        body["n_keep"], body["n_discard"] = question.shift
+    fields = ["tokens", "content", "completion_probabilities", "timings", "truncated"]
     return body | {"return_tokens": True, "n_probs": 2, "response_fields": fields}
 
 
-def _answer_in(parts):
+def answer_in(parts):
     """Reads a whole response, or the events of a stream."""
     positions = [position for part in parts for position in part.get("completion_probabilities", [])]
     return Answer(
@@ -37,21 +39,21 @@ def _answer_in(parts):
     )
 
 
-def _ask_alone(oracle, kind, question):
+def ask_alone(oracle, kind, question):
     """A stream has the probabilities of every token, and the whole response has the text that is certainly right."""
-    body = _body(question, kind) | {"cache_prompt": False}
-    whole = _answer_in([oracle.ask("/completion", body)])
+    body = body_of(question, kind) | {"cache_prompt": False}
+    whole = answer_in([oracle.ask("/completion", body)])
     if len(whole.logprobs) == len(whole.tokens):
         return whole
-    return Answer(whole.tokens, whole.text, _answer_in(list(oracle.stream("/completion", body))).logprobs)
+    return Answer(whole.tokens, whole.text, answer_in(list(oracle.stream("/completion", body))).logprobs)
 
 
 def _ask(server, kind, tally, request, slot):
-    body = _body(request.question, kind) | {"cache_salt": request.salt, "cache_prompt": not request.private}
+    body = body_of(request.question, kind) | {"cache_salt": request.salt, "cache_prompt": not request.private}
     body |= {"n": request.n, "priority": request.priority, "id_slot": slot}
     if request.leaves_after is not None:
         with contextlib.closing(server.stream("/completion", body)) as events:
-            tally.judge_start(request, _answer_in(list(itertools.islice(events, request.leaves_after + 1))).tokens)
+            tally.judge_start(request, answer_in(list(itertools.islice(events, request.leaves_after + 1))).tokens)
         return
     if request.streams:
         answers = [list(server.stream("/completion", body))]
@@ -61,7 +63,8 @@ def _ask(server, kind, tally, request, slot):
     assert len(answers) == request.n
     for parts in answers:
         timings = parts[-1]["timings"]
-        tally.judge(request, _answer_in(parts), timings["cache_n"])
+        tally.judge(request, answer_in(parts), timings["cache_n"])
+        tally.add(shifts=int(parts[-1]["truncated"]))
         tally.add(drafted=timings.get("draft_n", 0), accepted=timings.get("draft_n_accepted", 0))
 
 
@@ -76,7 +79,7 @@ def _move_slot(server, tally, source, target, erases):
         tally.add(restores=1)
 
 
-def _setting(chance, run):
+def random_setting(chance, run):
     """The first runs have the tightest pool, so that the quick form preempts too."""
     flags = ["-np", SLOTS, "-c", 256 if run < 2 else chance.choice([256, 512, 1024])]
     flags += chance.choice([[], ["-b", 64, "-ub", 32], ["-b", 48, "-ub", 19], ["-b", 128, "-ub", 64]])
@@ -87,7 +90,7 @@ def _setting(chance, run):
     )
 
 
-def _play(server, actions, clients):
+def play(server, actions, clients):
     server.timeout_seconds = 120  # A request that is lost must fail the test, and not hang it.
     with ThreadPoolExecutor(clients) as pool:
         try:
@@ -111,17 +114,17 @@ def run_server(files, chance, answers, requests_a_run):
         return functools.partial(_move_slot, server, tally, source, target, chance.random() < 0.3)
 
     with local_server(*files.oracle_flags(), "-c", 256, "-np", 1) as oracle:
-        traffic = Traffic(chance, kind, functools.partial(_ask_alone, oracle, kind))
+        traffic = Traffic(chance, kind, functools.partial(ask_alone, oracle, kind))
         for run in itertools.count():
             if tally.counts["answers"] >= answers and run >= 2:
                 break
             saves = run % 2 == 1
-            setting = _setting(chance, run)
+            setting = random_setting(chance, run)
             tally.setting = f"run {run}, {' '.join(map(str, setting))}"
             with local_server(*flags, *setting, *(["--slot-save-path", files.folder] if saves else [])) as server:
                 if not saves:  # With --slot-save-path an idle slot keeps a private request, so that it can be saved.
                     before = server.metrics()["store_bytes"]
-                    left = _play(server, [asks(server, traffic.request(True)) for _ in range(requests_a_run // 6)], 8)
+                    left = play(server, [asks(server, traffic.request(True)) for _ in range(requests_a_run // 6)], 8)
                     traces = {name: left[name] for name in ("blocks_cached", "swap_bytes", "snapshots", "store_bytes")}
                     assert traces == {"blocks_cached": 0, "swap_bytes": 0, "snapshots": 0, "store_bytes": before}
                 for clients in (10, chance.choice([1, 2, 4])):
@@ -131,7 +134,7 @@ def run_server(files, chance, answers, requests_a_run):
                         else asks(server, traffic.request())
                         for _ in range(requests_a_run // 2)
                     ]
-                    metrics = _play(server, actions, clients)
+                    metrics = play(server, actions, clients)
                 tally.add(preemptions=int(metrics["preemptions_total"]), op_runs=int(metrics["op_runs_total"]))
             assert server.process.returncode == 0
             assert_no_secret_in(store)

@@ -20,6 +20,7 @@ class Question:
     stop: tuple = ()
     seed: int | None = None  # Without a seed the answer is greedy.
     adapter: tuple | None = None  # (index, scale)
+    shift: tuple | None = None  # (n_keep, n_discard), if the answer may shift its context
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Request:
 class Traffic:
     def __init__(self, chance, kind, oracle):
         self._chance, self._kind, self._oracle = chance, kind, oracle
+        self._longest = (kind.context - 2 if kind.context else LONGEST_PROMPT) - len(SECRET)
         self._recent = []
         self._count = 0
 
@@ -62,28 +64,31 @@ class Traffic:
     def request(self, private=False):
         chance = self._chance
         self._count += 1
-        prompt = self._tokens(chance.choice([30, 150]))
+        prompt = self._tokens(chance.choice([30, min(150, self._longest)]))
         salt = chance.choice([None, None, None, "a", "b"])
         adapter = chance.choice([None, *((i, scale) for i in range(len(self._kind.adapters)) for scale in (0.5, 1.0))])
         if self._recent and chance.random() < 0.85:
             earlier = chance.choice(self._recent[-chance.choice([4, 12, 40]) :])
-            if len(longer := self._prompt_after(earlier)) <= LONGEST_PROMPT - len(SECRET):
+            if len(longer := self._prompt_after(earlier)) <= self._longest:
                 prompt = longer
             if chance.random() < 0.85:
                 salt, adapter = earlier.salt, earlier.question.adapter
         has_new_salt = chance.random() < 0.05
         private = private or chance.random() < 0.1
         is_secret = private and chance.random() < 0.5
-        n = chance.choices([1, 2, 3], [10, 1, 1])[0]
+        tokens = chance.randint(1, chance.choice([8, MOST_NEW_TOKENS]))
+        may_shift = bool(self._kind.context) and len(prompt) + tokens >= self._longest
+        n = 1 if may_shift else chance.choices([1, 2, 3], [10, 1, 1])[0]  # The server refuses to shift several answers.
         streams = n == 1 and chance.random() < 0.3
         # With a draft, the sampler's draws depend on how many drafts a step has room for.
         is_sampled = n == 1 and not self._kind.drafts and chance.random() < 0.2
         question = Question(
             SECRET + prompt if is_secret else prompt,
-            chance.randint(1, chance.choice([8, MOST_NEW_TOKENS])),
+            tokens,
             ("".join(chance.choices(LETTERS, k=chance.randint(1, 3))),) if chance.random() < 0.35 else (),
             self._count if is_sampled else None,
             adapter,
+            (chance.choice([0, 4, 20, 60]), chance.choice([0, 7, 30, 70])) if may_shift else None,
         )
         request = Request(
             question,

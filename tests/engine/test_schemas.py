@@ -256,6 +256,7 @@ def test_the_server_refuses_the_same_schemas_but_not_those_of_tools(tiny_model):
         for route, request in (
             ("/completion", body("a", 4, json_schema=bad)),
             ("/v1/completions", body("a", 4, json_schema=bad)),
+            ("/v1/chat/completions", chat | {"json_schema": bad}),
             ("/v1/chat/completions", chat | {"response_format": {"type": "json_object", "schema": bad}}),
             (
                 "/v1/chat/completions",
@@ -271,7 +272,9 @@ def test_the_server_refuses_the_same_schemas_but_not_those_of_tools(tiny_model):
         ):
             with pytest.raises(ServerError, match=f"400.*{ignored}"):
                 server.ask("/completion", body("a", 4, **fields))
-        good = body("a", 9, json_schema={"const": "abc"}, ignore_eos=False, logit_bias=[])
+        good = body("a", 9, json_schema={"const": "abc"}, ignore_eos=False, logit_bias=[], stop=["b"])
         assert server.ask("/completion", good)["content"] == '"abc"'
+        good |= {"messages": chat["messages"], "max_tokens": 40, "n_predict": 40, "logit_bias": [[ord('"'), 100]]}
+        assert server.ask("/v1/chat/completions", good)["choices"][0]["message"]["content"] == '"abc"'
         tools = [{"type": "function", "function": {"name": "f", "description": "f", "parameters": bad}}]
         assert server.ask("/v1/chat/completions", chat | {"tools": tools})["usage"]["completion_tokens"] == 4

@@ -212,6 +212,23 @@ void after_random_copies_removals_and_restores_a_batch_fits_just_when_it_fits_st
     CHECK(refused > 0 && refused < 300 && pair.paged.stats().op_runs > 0);
 }
 
+// Attention depends only on the distances between positions, so a whole sequence may be moved.
+void a_shift_under_yarn_scales_no_key() {
+    llama_context_params params = stock_params();
+    params.rope_scaling_type = LLAMA_ROPE_SCALING_TYPE_YARN;
+    params.rope_freq_scale = 0.25F;
+    const Context shifted(true, params);
+    const Context unshifted(true, params);
+    for (int i = 0; i < 40; ++i) { // The sequences take turns, so that the shifted cells lie in several runs.
+        shifted.decode({{i, 50 + i, {0}}, {2 * i, i, {1}}});
+        unshifted.decode({{i, i, {0}}, {2 * i, i, {1}}});
+    }
+    const State other = shifted.save(1);
+    llama_memory_seq_add(shifted.memory(), 0, 0, -1, -50);
+    CHECK(largest_difference(shifted.decode({{7, 40, {0}}}), unshifted.decode({{7, 40, {0}}})) < 0.02F);
+    CHECK(shifted.save(1) == other && shifted.stats().op_runs > 0);
+}
+
 } // namespace
 
 int main(int argc, char ** argv) {
@@ -223,6 +240,7 @@ int main(int argc, char ** argv) {
         TEST(a_context_may_stop_being_causal),
         TEST(pooled_embeddings_match_stock),
         TEST(one_sequences_context_shift_changes_no_bit_of_anothers_logits),
+        TEST(a_shift_under_yarn_scales_no_key),
         TEST(a_shift_with_too_few_free_cells_changes_nothing_and_can_be_retried),
         TEST(a_prefix_whose_cells_are_shifted_or_cleared_no_longer_hits),
         TEST(after_random_copies_removals_and_restores_a_batch_fits_just_when_it_fits_stock),

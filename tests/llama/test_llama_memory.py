@@ -63,3 +63,9 @@ def test_shared_cells_of_a_transposed_v_are_copied(architectures):
 def test_a_later_micro_batch_leaves_the_keys_that_a_rejected_draft_uncovers(tiny_model):
     done = run(BUILD / "bin" / "ggml-paged-test-window", env={"TINY_MODEL": str(tiny_model("gemma3"))})
     assert done.stdout.split() == ["300", "0"]
+
+
+def test_a_rollback_to_keys_that_the_window_could_not_keep_is_refused(tiny_model):
+    done = run(BUILD / "bin" / "ggml-paged-test-window", "large", env={"TINY_MODEL": str(tiny_model("gemma3"))})
+    assert done.stdout.split() == ["refused", "computed"]
+    assert "was rolled back to keys that its sliding window's cache had no room to keep" in done.stderr

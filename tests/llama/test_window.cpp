@@ -1,14 +1,37 @@
 // Rolls back drafts in a sliding window's cache that is short of free blocks. It prints how many rollbacks it made, and
-// after how many of them keys of the window were missing.
+// after how many of them keys of the window were missing. With an argument, it makes one batch that is too large for
+// such keys to be kept, and prints what decoding gives with and without a rollback after it.
 #include "contexts.h"
 
 #include <random>
 
-int main() {
+namespace {
+
+void roll_back_past_the_room(const llama_context_params & params) {
+    for (const bool rolls_back : {true, false}) {
+        const Context context(true, params);
+        std::vector<Token> tokens(600);
+        for (int i = 0; i < 600; ++i) {
+            tokens[i] = {i % 256, i, {0}};
+        }
+        CHECK(!context.decode(tokens).empty());
+        const llama_pos next = rolls_back ? llama_memory_seq_pos_min(context.memory(), 0) + 2 : 600;
+        CHECK(llama_memory_seq_rm(context.memory(), 0, next, -1));
+        puts(context.decode({{1, next, {0}}}).empty() ? "refused" : "computed");
+    }
+}
+
+} // namespace
+
+int main(int argc, char **) {
     count_errors();
     llama_context_params params = stock_params();
     params.n_ctx = 4096;
     params.swa_full = false;
+    if (argc > 1) {
+        roll_back_past_the_room(params);
+        return 0;
+    }
     const Context context(true, params);
     const int window = llama_model_n_swa(model());
     constexpr int drafts = 3;

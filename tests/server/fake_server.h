@@ -53,6 +53,7 @@ public:
         task.slot = job.slot;
         task.prompt_tokens = static_cast<int32_t>(job.prompt.size());
         task.slots_needed = job.slots_needed;
+        task.is_divisible = true;
         task.is_first_prompt = job.is_first_prompt;
         task.options = job.options;
         jobs[next_id_] = job;
@@ -68,7 +69,7 @@ public:
     void step() {
         dispatcher->before_step();
         batch_.clear();
-        dispatcher->scheduler().add_recomputed_tokens();
+        dispatcher->scheduler().start_batch();
         std::map<int32_t, size_t> rows_to_sample; // [slot]
         for (int32_t id = 0; id < count(); ++id) {
             if (slots_[id].phase != Phase::idle && !slots_[id].budget.waits && add_next_tokens(id)) {
@@ -111,7 +112,9 @@ public:
     int32_t common_prefix(int32_t id, const PendingTask & task) const override { return common(id, jobs.at(task.id)); }
     int32_t reusable_prefix(int32_t id) const override { return common(id, jobs.at(slots_[id].task)); }
     Prefix held(int32_t id) const override { return {slots_[id].tokens, "", {}}; }
-    bool speculates() const override { return false; }
+    Drafters * drafters() const override { return nullptr; }
+    ContextShift context_shift(int32_t) const override { return {}; }
+    std::string adapters(int32_t) const override { return ""; }
     void take_over_reuse(bool) override {}
     void apply_adapters(int32_t) override {}
     std::string drafter_state(int32_t) const override { return ""; }
@@ -135,6 +138,16 @@ public:
     std::vector<CachedPrompt> cached_prompts(int32_t) const override { return {}; }
     void save_to_prompt_cache(int32_t) override {}
     void load_from_prompt_cache(int32_t) override { fail_all("there is no prompt cache"); }
+
+    // Only a job's first answer is computed here, so the rest becomes a copy of the job.
+    PendingTask divide(PendingTask & task, int32_t answers) override {
+        PendingTask rest = task;
+        rest.id = next_id_++;
+        rest.slots_needed -= answers;
+        task.slots_needed = answers;
+        jobs[rest.id] = jobs.at(task.id);
+        return rest;
+    }
 
     std::function<void()> waker() override {
         return [] {};

@@ -90,17 +90,47 @@ void a_cancelled_task_never_starts() {
     CHECK(server.ran == Ids({0}));
 }
 
-void a_task_that_needs_several_slots_is_not_overtaken() {
+void a_task_that_needs_several_slots_keeps_none_idle_and_is_divided_in_time() {
     FakeServer server(2, setup());
-    server.submit(job(1, 4, 5));
+    server.submit(job(1, 4, 100));
     Job several = job(2, 4);
     several.slots_needed = 2;
     server.submit(several);
     server.submit(job(3, 4));
     server.step();
-    CHECK(server.ran == Ids({0}));
+    CHECK(server.ran == Ids({0, 2}));
+    for (int step = 0; step < 40; ++step) {
+        server.step();
+    }
+    CHECK(server.ran == Ids({0, 2, 1, 3}) && server.jobs[3].is_done() && !server.jobs[0].is_done());
+}
+
+void a_request_counts_once_in_the_queue_however_many_prompts_it_has() {
+    ServerSetup small = setup();
+    small.options.queue = 2;
+    FakeServer server(1, small);
+    Job prompt = job(1, 4);
+    for (int i = 0; i < 10; ++i) {
+        server.submit(prompt);
+        prompt.is_first_prompt = false;
+    }
+    const int second = server.submit(job(2, 4));
     server.run_until_idle();
-    CHECK(server.ran == Ids({0, 1, 2}));
+    CHECK(server.jobs[second].is_done() && server.dispatcher->stats().refused == 0);
+}
+
+void a_prompt_that_waits_for_the_blocks_of_a_stream_shuts_no_short_one_out() {
+    FakeServer server(3, setup());
+    server.submit(job(1, 100, 100));
+    server.step();
+    const int long_prompt = server.submit(job(50, 200));
+    const int short_prompt = server.submit(job(200, 4));
+    for (int step = 0; step < 40; ++step) {
+        server.step();
+    }
+    CHECK(server.jobs[short_prompt].is_done() && server.jobs[long_prompt].answer.empty());
+    server.run_until_idle();
+    check_against_stock(server.jobs[long_prompt]);
 }
 
 void a_task_that_waits_for_its_own_slot_holds_back_no_other() {
@@ -250,7 +280,9 @@ int main(int argc, char ** argv) {
         TEST(tasks_start_by_priority_and_then_by_arrival),
         TEST(a_full_queue_refuses_a_new_request_but_not_the_rest_of_an_accepted_one),
         TEST(a_cancelled_task_never_starts),
-        TEST(a_task_that_needs_several_slots_is_not_overtaken),
+        TEST(a_task_that_needs_several_slots_keeps_none_idle_and_is_divided_in_time),
+        TEST(a_request_counts_once_in_the_queue_however_many_prompts_it_has),
+        TEST(a_prompt_that_waits_for_the_blocks_of_a_stream_shuts_no_short_one_out),
         TEST(a_task_that_waits_for_its_own_slot_holds_back_no_other),
         TEST(a_slot_action_runs_as_soon_as_its_slot_is_idle),
         TEST(during_a_batch_only_inference_tasks_are_taken),

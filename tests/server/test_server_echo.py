@@ -5,6 +5,7 @@ import pytest
 from ggml_paged import Engine
 from ggml_paged._server import ServerError
 from serving import body, endless, paged_server, prompts
+from tiny_models import write_tiny_model
 
 GREEDY = {key: value for key, value in body([], 0).items() if key in ("temperature", "logit_bias")}
 
@@ -52,3 +53,48 @@ def test_the_shape_is_openais_beside_a_stream(tiny_model):
     assert scored["logprobs"]["tokens"] == ["a", r"bytes:\xc3", r"bytes:\xa9", "!"]
     assert scored["logprobs"]["top_logprobs"] == [None, {}, {}, {}]
     assert first["logprobs"]["token_logprobs"] == second["logprobs"]["token_logprobs"]
+
+
+@pytest.fixture(scope="module", params=["bytes", "sentencepiece"])
+def server(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("echo") / "model.gguf"
+    with paged_server(write_tiny_model(path, "llama", request.param), "--kv-exact", "-c", 512, "-np", 2) as server:
+        yield server
+
+
+TEXTS = [
+    "Two and two?\nAnswer: four",
+    " a space first",
+    "  two",
+    "a<|endoftext|>b <|endoftext|> c",
+    "a\u2581b and more",
+]
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_the_prompt_comes_back_as_it_was_sent_and_each_token_is_at_its_offset(server, text):
+    (choice,) = echo(server, text, 0, logprobs=0)
+    scores = choice["logprobs"]
+    assert choice["text"] == text
+    for token, offset in zip(scores["tokens"], scores["text_offset"], strict=True):
+        assert token.startswith("bytes:") or text.startswith(token, offset)
+    assert scores["text_offset"][-1] == len(text) - 1
+
+
+def test_token_ids_come_back_as_the_text_that_they_were_made_from(server):
+    tokens = server.ask("/tokenize", {"content": TEXTS[0], "add_special": True})["tokens"]
+    assert [choice["text"] for choice in echo(server, [tokens, TEXTS[1]], 0)] == TEXTS[:2]
+    with pytest.raises(ServerError, match="400"):
+        echo(server, [100000])
+
+
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_a_stream_gives_what_the_whole_answer_gives(server, tokens):
+    request = {"prompt": TEXTS[:2], "max_tokens": tokens, "echo": True, "logprobs": 2, "n": 2, **GREEDY}
+    chunks = [event["choices"][0] for event in server.stream("/v1/completions", request)]
+    for whole in server.ask("/v1/completions", request)["choices"]:
+        own = [chunk for chunk in chunks if chunk["index"] == whole["index"]]
+        assert "".join(chunk["text"] for chunk in own) == whole["text"]
+        for name in ("tokens", "text_offset", "token_logprobs", "top_logprobs"):
+            streamed = [value for chunk in own if chunk["logprobs"] for value in chunk["logprobs"][name]]
+            assert streamed == whole["logprobs"][name]

@@ -85,3 +85,25 @@ def test_the_histograms_count_each_request_and_token_and_outlast_a_sleep(tiny_mo
         assert (bounds, counts) == (sorted(bounds), sorted(counts))
         assert (bounds[-1], counts[-1], metrics[f"{name}_count"]) == (float("inf"), count, count)
     assert 0 < metrics["request_queue_time_seconds_sum"] < metrics["time_to_first_token_seconds_sum"]
+
+
+def test_more_answers_than_there_are_idle_slots_wait_for_no_stream_and_stay_the_same(tiny_model):
+    (prompt,) = prompts(40)
+    options = {"n": 4, "temperature": 1, "seed": 3}
+    with paged_server(tiny_model(), "--kv-exact", "-c", 2048, "-np", 4, "--context-shift") as server:
+        together = complete(server, prompt, **options)
+        with endless(server, [1]):
+            apart = complete(server, prompt, **options)
+    assert [(a["index"], a["tokens"]) for a in apart] == [(a["index"], a["tokens"]) for a in together]
+    assert len({tuple(answer["tokens"]) for answer in together}) == 4
+
+
+def test_a_request_of_many_prompts_takes_one_place_in_the_queue(tiny_model):
+    flags = ["-c", 1024, "-np", 1, "--kv-queue", 2, "--context-shift"]
+    with paged_server(tiny_model(), *flags) as server, ThreadPoolExecutor(2) as clients:
+        with endless(server, [1]):
+            many = clients.submit(complete, server, prompts(*[5] * 50), 1)
+            wait_until(server, requests_waiting=50)
+            second = clients.submit(complete, server, [2], 1)
+            wait_until(server, requests_waiting=51)
+        assert (len(many.result()), len(second.result()["tokens"])) == (50, 1)

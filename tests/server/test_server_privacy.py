@@ -1,5 +1,7 @@
 """Salts on each of llama-server's routes, and what a private request leaves behind."""
 
+import struct
+
 import pytest
 
 from ggml_paged._server import ServerError, local_server
@@ -94,3 +96,32 @@ def test_a_private_request_can_still_be_saved_from_its_slot(tiny_model, tmp_path
     with paged_server(tiny_model(), "-c", 256, "-np", 1, "--slot-save-path", tmp_path) as server:
         complete(server, prompts(50)[0], 1, cache_prompt=False)
         assert server.ask("/slots/0?action=save", {"filename": "mine"})["n_saved"] == 50
+
+
+def drafts_of_a_guess(server, known, **fields):
+    """Counts the drafts after `known`, which do not come from the request's own text."""
+    return complete(server, known[:-1], 3, logit_bias=[[known[-1], 100]], **fields)["timings"].get("draft_n", 0)
+
+
+@pytest.mark.parametrize("drafter", ["ngram-mod", "ngram-cache"])
+def test_drafts_come_from_the_same_salts_text_and_from_no_other(tiny_model, tmp_path, drafter):
+    (text,) = prompts(100)
+    flags = ["-c", 1024, "-np", 1, "--spec-type", drafter, "--lookup-cache-dynamic", tmp_path / "ngrams"]
+    owner = {"cache_salt": "a"} if drafter == "ngram-mod" else {}
+    with paged_server(tiny_model(), *flags) as server:
+        for writer in ({"cache_salt": "b"}, {"cache_prompt": False}, {"cache_prompt": False, **owner}):
+            for reader in ({"cache_salt": "c"}, {"cache_prompt": False}, owner):
+                complete(server, text * 4, 3, **writer)
+                assert drafts_of_a_guess(server, text[:30], **reader) == 0, (writer, reader)
+        complete(server, text * 4, 3, **owner)
+        assert drafts_of_a_guess(server, text[:30], **owner) > 0
+        complete(server, [201, 202, 203, 204] * 20, 3, cache_salt="b")
+    assert drafter == "ngram-mod" or struct.pack("2i", 201, 202) not in (tmp_path / "ngrams").read_bytes()
+
+
+def test_the_oldest_salts_table_of_ngrams_makes_way_for_a_new_salt(tiny_model):
+    (text,) = prompts(100)
+    with paged_server(tiny_model(), "-c", 1024, "-np", 1, "--spec-default") as server:
+        for salt in range(20):
+            complete(server, text, 3, cache_salt=str(salt))
+        assert [drafts_of_a_guess(server, text[:30], cache_salt=salt) > 0 for salt in ("19", "5", "0")] == [1, 1, 0]

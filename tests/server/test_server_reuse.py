@@ -1,13 +1,9 @@
 """Under the flag llama-server computes no more of a prompt than stock does, but for a part of a block."""
 
-import contextlib
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
-from ggml_paged._server import ServerError, local_server
-from serving import assert_stocks, cached, complete, eventually, paged_server, prompts, wait_until
-from support import run
+from ggml_paged._server import local_server
+from serving import assert_stocks, cached, complete, paged_server, prompts
 
 CHAT, OTHER = prompts(600, 300)
 TITLE = [*CHAT[:9], *OTHER[:30]]  # A chat template gives all prompts the same first tokens.
@@ -90,24 +86,3 @@ def test_restored_kv_gives_stocks_tokens_from_any_slot_and_stays_out_of_the_stor
     assert [answer["timings"]["cache_n"] for answer in answers] == [205, 205, 144, 224]
     assert_stocks(tiny_model(), asked, answers, 40)
     assert list((tmp_path / "store").iterdir()) == []
-
-
-def test_at_shutdown_the_clients_are_answered_and_the_store_is_written(tiny_model, tmp_path):
-    """One client has sent only the start of its request, and so holds the process up until it is killed."""
-    store = tmp_path / "store"
-    flags = ["-m", tiny_model(), "--kv-paged", "-c", 8192, "-np", 1, "--context-shift", "--kv-store", store]
-    with ThreadPoolExecutor(2) as pool, local_server(*flags) as server, contextlib.closing(server.connect()) as slow:
-        slow.request("POST", "/completion", headers={"Content-Length": "9"})
-        complete(server, CHAT, 1)
-        waiting = [pool.submit(complete, server, [1], -1, cache_prompt=False) for _ in range(2)]
-        wait_until(server, requests_running=1, requests_waiting=1)
-        # Stock's signal handler deadlocks if it interrupts a thread that holds the task queue's lock. Linux gives the
-        # signal to the thread whose id it is sent to, so this picks the first thread that the server started.
-        run("sh", "-c", f"kill -TERM $(ls -U /proc/{server.process.pid}/task | sed -n 2p)")
-        for client in waiting:
-            with pytest.raises(ServerError, match=r"503.*shutting down"):
-                client.result(60)
-        eventually(lambda: len(list(store.glob("*.kv"))) == len(CHAT) // 16)
-        server.process.kill()
-    with local_server(*flags) as server:
-        assert cached(server, CHAT) == 592

@@ -75,9 +75,9 @@ ggml_tensor * GpuBackend::add_node(ggml_context * ctx, const Node & node) {
     const Kernel kernel = choose_kernel(arguments_of(node, nullptr));
 
     ggml_tensor * tensor = write_node(ctx, node, {static_cast<int64_t>(bytes / sizeof(float)), 1, 1}, *this);
-    const hooks::CudaTag tag = {hooks::cuda_magic,
-                                kernel == Kernel::tensor ? launch_node<Kernel::tensor> : launch_node<Kernel::plain>};
+    const hooks::CudaTag tag = {kernel == Kernel::tensor ? launch_node<Kernel::tensor> : launch_node<Kernel::plain>};
     std::memcpy(reinterpret_cast<char *>(tensor->op_params) + hooks::cuda_tag_offset, &tag, sizeof(tag));
+    std::memcpy(tensor->padding, &hooks::cuda_mark, sizeof(hooks::cuda_mark));
     const size_t head_bytes = sizeof(float) * shape.v_dim;
     return ggml_view_3d(ctx, tensor, shape.v_dim, shape.heads, shape.queries, head_bytes, head_bytes * shape.heads, 0);
 }

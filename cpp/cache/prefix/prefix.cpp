@@ -21,6 +21,15 @@ void add_field(std::string & key, const void * data, size_t bytes) {
     key.append(bytes > 0 ? static_cast<const char *>(data) : "", bytes);
 }
 
+// Takes a field off the start of the key. The result is cut short if the key is.
+std::string_view take_field(std::string_view & key) {
+    uint32_t size = 0;
+    key.remove_prefix(key.copy(reinterpret_cast<char *>(&size), sizeof(size)));
+    const std::string_view field = key.substr(0, size);
+    key.remove_prefix(field.size());
+    return field;
+}
+
 } // namespace
 
 Prefix Prefix::from(const ggml_paged_prefix & given) {
@@ -37,6 +46,16 @@ Prefix Prefix::from(const ggml_paged_prefix & given) {
     return {{given.tokens, given.tokens + given.length},
             {given.scope, given.scope + given.scope_bytes},
             {given.inputs, given.inputs + given.input_count}};
+}
+
+std::optional<Prefix> Prefix::of_first_key(std::string_view key) {
+    std::string_view rest = key;
+    Prefix prefix;
+    prefix.scope = take_field(rest);
+    const std::string_view tokens = take_field(rest);
+    prefix.tokens.resize(tokens.size() / sizeof(int32_t));
+    tokens.copy(reinterpret_cast<char *>(prefix.tokens.data()), prefix.tokens.size() * sizeof(int32_t));
+    return prefix.key_of(0, prefix.length()) == key ? std::optional(prefix) : std::nullopt;
 }
 
 std::string Prefix::key_of(int32_t begin, int32_t end) const {

@@ -4,7 +4,9 @@
 #include "cpp/common/export.h"
 #include "ggml_paged/prefix.h"
 
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace ggml_paged {
@@ -25,6 +27,9 @@ struct GGML_PAGED_CLASS_API Prefix {
 
     // Copies the C API's struct, and throws if it is invalid.
     static Prefix from(const ggml_paged_prefix & given);
+
+    // Undoes key_of for a prefix's first tokens. Returns nothing if `key` is no such key, or has inputs.
+    static std::optional<Prefix> of_first_key(std::string_view key);
 
     int32_t length() const { return static_cast<int32_t>(tokens.size()); }
 

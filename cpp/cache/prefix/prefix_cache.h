@@ -67,6 +67,9 @@ public:
     // memory, without swapping them out.
     void discard(const Prefix & prefix, int32_t spared);
 
+    // Does what `discard` does, and removes the same blocks and snapshots from the store, whichever process wrote them.
+    void erase(const Prefix & prefix, int32_t spared);
+
     // Removes all of a private request's blocks and snapshots from the index and from host memory. `sequence` is the
     // request's sequence, if it has one.
     void purge(const Prefix & prefix, std::optional<int32_t> sequence) noexcept;

@@ -46,6 +46,9 @@ public:
     // Drops the prefix's snapshots of more than `spared` tokens from host memory.
     void discard(const Prefix & prefix, int32_t spared);
 
+    // Names a snapshot by the hash of its last whole block, which is 0 if it has none, and the key of its other tokens.
+    std::string name_of(uint64_t node_hash, const std::string & tail_key) const;
+
     // Writes the most recently used snapshots to the store, up to half of its size. Returns their bytes.
     int64_t save();
 
@@ -67,7 +70,6 @@ private:
     Store * store() const;
     Place place_of(const Prefix & prefix, int32_t length);
     std::string node_name(uint64_t node_hash) const;
-    std::string name_of(uint64_t node_hash, const std::string & tail_key) const;
     std::string name_of(const Place & place) const;
     std::string store_key(const Place & place) const;
     Content find_in_host(const Place & place);

@@ -1,5 +1,6 @@
 #include "cpp/cache/swap/store.h"
 
+#include "cpp/cache/prefix/prefix.h"
 #include "cpp/common/error.h"
 #include "cpp/common/file.h"
 #include "cpp/common/hash.h"
@@ -54,6 +55,12 @@ const char * fault_in(const std::string & file, const std::string & model, Heade
     return file.compare(sizeof(header), header.model_bytes, model) == 0 ? nullptr : "it is from another model";
 }
 
+// Returns the scope and the tokens in a file's key, if the key is that of a prefix's first block.
+std::optional<Prefix> first_block_in(std::string_view key, const Header & header) {
+    const std::string start = header.version == 1 ? "" : PrefixTree::chained_key(nullptr, "");
+    return key.substr(0, start.size()) == start ? Prefix::of_first_key(key.substr(start.size())) : std::nullopt;
+}
+
 } // namespace
 
 std::string hexadecimal(uint64_t hash) {
@@ -62,14 +69,37 @@ std::string hexadecimal(uint64_t hash) {
     return digits;
 }
 
-// A folder that cannot be read holds nothing. Opening the store reports why.
-bool store_holds(const std::filesystem::path & folder, const std::string & model, size_t block_bytes) {
+// A folder that cannot be read holds nothing. Opening the store reports why. A file is read whole only if its start
+// shows a first block, and a first block with a very long scope is passed over.
+std::optional<FirstBlock> find_first_block(const std::filesystem::path & folder, const std::string & model,
+                                           size_t block_bytes, bool (*accepts)(std::string_view scope)) {
+    constexpr size_t max_key_bytes = 4096;
+    const size_t key_at = sizeof(Header) + model.size();
     const std::string tag = tag_of(model, block_bytes);
-    bool found = false;
-    const std::error_code error = for_each_name_in(folder, [&](const std::string & name) {
-        found |= name.compare(0, tag.size(), tag) == 0 && std::filesystem::path(name).extension() == ".kv";
+    std::optional<FirstBlock> found;
+    for_each_name_in(folder, [&](const std::string & name) {
+        if (found || name.compare(0, tag.size(), tag) != 0 || std::filesystem::path(name).extension() != ".kv") {
+            return;
+        }
+        const std::string start = read_file(folder / name, key_at + max_key_bytes).value_or("");
+        Header header{};
+        if (start.size() < key_at) {
+            return;
+        }
+        std::memcpy(&header, start.data(), sizeof(header));
+        const std::string_view key = std::string_view(start).substr(key_at, header.key_bytes);
+        const std::optional<Prefix> prefix =
+            key.size() == header.key_bytes ? first_block_in(key, header) : std::nullopt;
+        if (!prefix || !accepts(prefix->scope)) {
+            return;
+        }
+        const size_t content_at = key_at + key.size();
+        const std::string file = read_file(folder / name, content_at + block_bytes + sizeof(uint64_t)).value_or("");
+        if (fault_in(file, model, header) == nullptr) {
+            found = {prefix->tokens, file.substr(content_at, block_bytes)};
+        }
     });
-    return found && !error;
+    return found;
 }
 
 Store::Store(std::shared_ptr<StoreFolder> folder, std::string model, size_t block_bytes, Warnings & warnings)

@@ -7,6 +7,8 @@
 #include "cpp/cache/swap/warnings.h"
 
 #include <memory>
+#include <string_view>
+#include <vector>
 
 namespace ggml_paged {
 
@@ -15,8 +17,17 @@ inline std::string store_model(const std::string & model_id, int32_t block_size)
     return model_id + ", blocks of " + std::to_string(block_size);
 }
 
-// True if the folder has any file of this model.
-GGML_PAGED_API bool store_holds(const std::filesystem::path & folder, const std::string & model, size_t block_bytes);
+// The tokens of a prefix's first block, and their KV.
+struct FirstBlock {
+    std::vector<int32_t> tokens;
+    std::string content;
+};
+
+// Returns any first block of this model in the folder that has no inputs and whose scope `accepts` takes, if there is
+// one.
+GGML_PAGED_API std::optional<FirstBlock> find_first_block(const std::filesystem::path & folder,
+                                                          const std::string & model, size_t block_bytes,
+                                                          bool (*accepts)(std::string_view scope));
 
 // Returns a hash as it appears in a file's name.
 std::string hexadecimal(uint64_t hash);
@@ -39,6 +50,7 @@ public:
     int64_t block_file_bytes(const Node & node) const;
     void write_block(const Node & node, const std::string & content);
     std::optional<std::string> read_block(const Node & node);
+    void remove_block(uint64_t hash) { folder_->remove(block_file(hash)); }
 
     // A snapshot's `name` finds its file, and its `key` confirms that the file is the right one.
     bool has_snapshot(const std::string & name) const { return folder_->has(snapshot_file(name)); }
@@ -46,6 +58,7 @@ public:
     bool touch_snapshot(const std::string & name) { return folder_->touch(snapshot_file(name)); }
     void write_snapshot(const std::string & name, const std::string & key, const std::string & content);
     std::optional<std::string> read_snapshot(const std::string & name, const std::string & key);
+    void remove_snapshot(const std::string & name) { folder_->remove(snapshot_file(name)); }
 
 private:
     struct File {

@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -62,6 +63,10 @@ std::optional<std::string> read_file(const fs::path & path, size_t max_bytes) {
 }
 
 std::error_code write_file_atomically(const fs::path & path, const std::string & content) {
+    // A write past this limit would end the process with SIGXFSZ.
+    if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && content.size() > limit.rlim_cur) {
+        return std::make_error_code(std::errc::file_too_large);
+    }
     std::string temporary = path.string() + ".XXXXXX";
     const int descriptor = mkostemp(temporary.data(), O_CLOEXEC);
     const File file(descriptor >= 0 ? fdopen(descriptor, "wb") : nullptr, std::fclose);

@@ -5,6 +5,7 @@
 #include "cpp/matmul/strategy.h"
 
 #include <map>
+#include <set>
 #include <string>
 #include <tuple>
 
@@ -28,35 +29,17 @@ public:
     // Lists what computes each type of weights. The text enters the store's keys.
     std::string describe() const;
 
-    // Returns what describe() would after give_up_our_matmul(). It takes a trial for each kind of matmul.
-    std::string describe_without_our_matmul() const;
-
-    // From the next batch on, every matmul takes a strategy, as under GGML_PAGED_MATMUL=stock.
-    void give_up_our_matmul();
-
 private:
     // Matmuls of one kind take the same ggml kernels, so one trial serves them all. The fields are the type of the
     // weights, the op, the buffer type, the two dimensions of the weights, and the type of the activations.
     using Kind = std::tuple<ggml_type, ggml_op, ggml_backend_buffer_type_t, int64_t, int64_t, ggml_type>;
-    using Strategies = std::map<Kind, MatmulStrategy>;
-
-    // A copy of a node and its operands' descriptions, which outlives their graph.
-    struct Sample {
-        ggml_tensor node;
-        ggml_tensor weights;
-        ggml_tensor x;
-    };
 
     static Kind kind_of(const ggml_tensor & node);
-    static std::string describe(const Strategies & strategies, const std::map<Kind, Sample> & ours,
-                                const char * kernel);
-    MatmulStrategy strategy_for(const ggml_tensor & node, Strategies & known) const;
-    Strategies strategies_for_all() const;
+    MatmulStrategy strategy_for(const ggml_tensor & node);
 
     MatmulDispatch & matmul_;
-    bool uses_our_matmul_ = true;
-    std::map<Kind, Sample> ours_; // The kinds that our kernels compute.
-    Strategies strategies_;       // The other kinds.
+    std::set<Kind> ours_;                       // The kinds that our kernels compute.
+    std::map<Kind, MatmulStrategy> strategies_; // The other kinds.
     int32_t threads_ = 1;
     FloatBuffer scratch_; // Holds the padded rows of every matmul that needs them.
 };

@@ -126,13 +126,13 @@ OnDemandBuffer::~OnDemandBuffer() {
 
 size_t OnDemandBuffer::mapped_bytes() const {
     const std::scoped_lock lock(mutex_);
-    return (std::count(pages_.begin(), pages_.end(), PageState::mapped) + (spare_ ? 1 : 0)) * page_bytes_;
+    return std::count(pages_.begin(), pages_.end(), PageState::mapped) * page_bytes_;
 }
 
 // A request that needs the whole pool would otherwise wait for ever, even with no other program on the GPU.
 void OnDemandBuffer::require_room() const {
     const gpu::DeviceGuard device_guard(device_);
-    const size_t needed = reserved_bytes() + page_bytes_ + headroom_bytes - mapped_bytes();
+    const size_t needed = reserved_bytes() + headroom_bytes - mapped_bytes();
     if (const size_t free = gpu::runtime().free_bytes(); needed > free) {
         fail(GGML_PAGED_OUT_OF_MEMORY, "the full KV cache needs ", needed >> 20, " MiB on CUDA device ", device_,
              ", which has ", free >> 20, " free: make the context smaller");
@@ -165,9 +165,7 @@ bool OnDemandBuffer::try_map(const std::vector<Span> & spans) {
     if (gpu::runtime().free_bytes() < missing.size() * page_bytes_ + headroom_bytes) {
         return false;
     }
-    spare_ = spare_ ? spare_ : memory_->create_page(page_bytes_);
-    const bool has_all =
-        spare_ && std::all_of(missing.begin(), missing.end(), [&](size_t page) { return try_map_page(page); });
+    const bool has_all = std::all_of(missing.begin(), missing.end(), [&](size_t page) { return try_map_page(page); });
     gpu::runtime().wait(nullptr);
     return has_all;
 }
@@ -203,36 +201,6 @@ void OnDemandBuffer::unmap_all_but(const std::vector<Span> & spans) {
             pages_[page] = PageState::unmapped;
         }
     }
-    if (kept.empty() && spare_) {
-        memory_->release_page(*spare_);
-        spare_.reset();
-    }
-}
-
-void OnDemandBuffer::add_aliases(const std::vector<Span> & spans) {
-    const std::scoped_lock lock(mutex_);
-    const gpu::DeviceGuard device_guard(device_);
-    spare_ = spare_ ? spare_ : memory_->create_page(page_bytes_);
-    if (!spare_) {
-        fail(GGML_PAGED_OUT_OF_MEMORY, "CUDA device ", device_, " has no memory left for a K-shift");
-    }
-    for (const size_t page : pages_in(spans, PageState::unmapped)) {
-        memory_->map(address_of(page), page_bytes_, *spare_);
-        pages_[page] = PageState::aliased;
-    }
-}
-
-void OnDemandBuffer::remove_aliases() noexcept {
-    try_or_skip([&] {
-        const std::scoped_lock lock(mutex_);
-        const gpu::DeviceGuard device_guard(device_);
-        for (size_t page = 0; page < pages_.size(); ++page) {
-            if (pages_[page] == PageState::aliased) {
-                memory_->unmap(address_of(page), page_bytes_);
-                pages_[page] = PageState::unmapped;
-            }
-        }
-    });
 }
 
 // Calls visit(offset, bytes) for each part of the range that lies in a mapped page, and then waits for the GPU. The

@@ -52,17 +52,12 @@ public:
     // No kernel may be using the pages that this unmaps.
     void unmap_all_but(const std::vector<Span> & spans);
 
-    // Maps one spare page wherever the spans have none, so that a kernel can run over them whole at no cost in memory.
-    // Nothing may be mapped or unmapped until remove_aliases has been called.
-    void add_aliases(const std::vector<Span> & spans);
-    void remove_aliases() noexcept;
-
     void read(const char * from, char * to, size_t bytes) const;
     void write(char * to, const char * from, size_t bytes);
     void fill(char * to, uint8_t value, size_t bytes);
 
 private:
-    enum class PageState : uint8_t { unmapped, mapped, aliased };
+    enum class PageState : uint8_t { unmapped, mapped };
 
     size_t reserved_bytes() const { return pages_.size() * page_bytes_; }
     char * address_of(size_t page) const { return data_ + page * page_bytes_; }
@@ -79,9 +74,6 @@ private:
 
     mutable std::mutex mutex_;
     std::vector<PageState> pages_;
-
-    // This is held while any page is mapped, because memory may be short by the time that add_aliases needs it.
-    std::optional<gpu::VirtualMemory::Page> spare_;
 };
 
 } // namespace ggml_paged

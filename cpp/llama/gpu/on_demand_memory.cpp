@@ -135,20 +135,4 @@ void OnDemandMemory::shrink_to(int32_t cells) {
     }
 }
 
-std::shared_ptr<void> OnDemandMemory::open_whole(const std::vector<ggml_tensor *> & tensors) {
-    std::vector<Rows> opened(tensors.size());
-    std::transform(tensors.begin(), tensors.end(), opened.begin(), rows_in);
-    mapping_.lock();
-    std::shared_ptr<void> closer(this, [](OnDemandMemory * memory) {
-        for (const auto & buffer : memory->buffers_) {
-            buffer->remove_aliases();
-        }
-        memory->mapping_.unlock();
-    });
-    for (const auto & buffer : buffers_) {
-        buffer->add_aliases(spans_of(*buffer, opened, cells_));
-    }
-    return closer;
-}
-
 } // namespace ggml_paged

@@ -33,10 +33,6 @@ public:
     // Gives back the memory of all but the first `cells`. No graph may be computing.
     void shrink_to(int32_t cells);
 
-    // Lets kernels run over the whole of these tensors for as long as the result lives. What they write to cells that
-    // have no memory is lost. They must have ended when the result is destroyed.
-    std::shared_ptr<void> open_whole(const std::vector<ggml_tensor *> & tensors);
-
 private:
     struct Rows {
         const char * data;

@@ -4,6 +4,7 @@
 #include "cpp/common/error.h"
 #include "cpp/llama/gpu/on_demand_buffer.h"
 #include "cpp/llama/graph/inputs.h"
+#include "cpp/llama/graph/mask_check.h"
 #include "cpp/llama/graph/offload.h"
 #include "cpp/llama/graph/plan_input.h"
 #include "cpp/llama/graph/slopes_input.h"
@@ -91,7 +92,7 @@ const char * why_stock(const llm_graph_context & graph, const hooks::Attention &
     const Window & window = tables->attention_window();
     const bool is_chunked = window.type == LLAMA_SWA_TYPE_CHUNKED;
     const std::pair<bool, const char *> obstacles[] = {
-        {paged.keeps_stock_attention(), "GGML_PAGED_KERNEL is stock"},
+        {paged.why_stock_attention() != nullptr, paged.why_stock_attention()},
         {window.slides() && (window.size == 0 || (window.type != LLAMA_SWA_TYPE_STANDARD && !is_chunked)),
          "this kind of window"},
         {!graph.cparams.causal_attn && (is_chunked || !by_version::is_non_causal_everywhere(hparams, by_version::best)),
@@ -140,6 +141,10 @@ ggml_tensor * add_op(const llm_graph_context & graph, const hooks::Attention & a
         fail(GGML_PAGED_UNSUPPORTED, "this ggml-cuda was built without our hooks");
     }
     paged.record_paged(attention.layer, ggml_paged_plan_kernel(input.plan()));
+    if (paged.checks_masks()) {
+        const auto any = [](const MaskCheck &) { return true; };
+        input_for<MaskCheck>(graph, any, paged.context()).add(graph, attention.mask, input);
+    }
 
     // Pin the node to the KV cache's back end, or ggml's scheduler might copy the whole cache to another.
     ggml_backend_sched_set_tensor_backend(graph.sched, node, backend);

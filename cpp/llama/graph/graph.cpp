@@ -62,4 +62,8 @@ bool hooks::needs_no_mask(const CellTables & tables) {
     return tables.needs_no_mask();
 }
 
+bool hooks::needs_no_cell_lists(const CellTables & tables) {
+    return tables.needs_no_mask() || tables.mask_is_checked();
+}
+
 } // namespace ggml_paged

@@ -11,6 +11,8 @@
 #include <llama-cparams.h>
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <tuple>
 #include <utility>
 
@@ -125,6 +127,28 @@ void PlanInput::rank_images(const llama_ubatch & ubatch, int32_t index, size_t f
             query_positions_[i] = order.rank_of({ubatch.pos[i], ubatch.pos[tokens + i], ubatch.pos[2 * tokens + i]});
         }
     }
+}
+
+bool PlanInput::write_mask_row(int32_t query, bool has_alibi, std::vector<float> & row) const {
+    const int64_t position = query_positions_[query];
+    const int64_t chunk_start = params_.chunk > 0 ? position / params_.chunk * params_.chunk : 0;
+    const int64_t begin = std::max(chunk_start, params_.window > 0 ? position - params_.window + 1 : 0);
+    const int64_t end = params_.causal ? position + 1 : INT32_MAX; // Chunked attention is always causal.
+
+    std::fill(row.begin(), row.end(), -INFINITY);
+    const auto own_count = run_counts_.begin() + query_sequences_[query];
+    const auto first_run = runs_.begin() + std::accumulate(run_counts_.begin(), own_count, 0);
+    for (auto run = first_run; run != first_run + *own_count; ++run) {
+        const int64_t run_end = std::min(end, int64_t{run->position} + run->length);
+        for (int64_t key = std::max<int64_t>(begin, run->position); key < run_end; ++key) {
+            const auto cell = static_cast<size_t>(run->slot + key - run->position);
+            if (cell >= row.size()) {
+                return false;
+            }
+            row[cell] = has_alibi ? static_cast<float>(-std::abs(position - key)) : 0;
+        }
+    }
+    return true;
 }
 
 int64_t PlanInput::needed_length() const {

@@ -30,6 +30,12 @@ public:
     // True if a layer with this KV cache and these parameters can share this input.
     bool matches(const CellTables & tables, const ggml_paged_plan_params & other) const;
 
+    int32_t queries() const { return params_.queries; }
+
+    // Writes the row of a dense mask that says what the plan says for one query of the latest batch. `row` has an entry
+    // for each cell. Returns false if the query attends to a cell past its end.
+    bool write_mask_row(int32_t query, bool has_alibi, std::vector<float> & row) const;
+
     bool can_reuse(const llm_graph_params & graph) override;
     void set_input(const llama_ubatch * ubatch) override;
 

@@ -28,11 +28,12 @@ static inline bool ggml_paged_cpu_takes(const struct ggml_compute_params * param
     if (node->op != GGML_OP_MUL_MAT && node->op != GGML_OP_MUL_MAT_ID) {
         return false;
     }
-    struct ggml_paged_cpu_tag tag;
-    memcpy(&tag, (const char *)node->op_params + GGML_PAGED_CPU_TAG_OFFSET, sizeof(tag));
-    if (tag.magic != GGML_PAGED_CPU_MAGIC) {
+    const uint64_t mark = ggml_paged_cpu_mark_of(node);
+    if (memcmp(node->padding, &mark, sizeof(mark)) != 0) {
         return false;
     }
+    struct ggml_paged_cpu_tag tag;
+    memcpy(&tag, (const char *)node->op_params + GGML_PAGED_CPU_TAG_OFFSET, sizeof(tag));
     const struct ggml_paged_cpu_thread thread = {params->ith, params->nth, params, ggml_paged_cpu_wait,
                                                  ggml_paged_cpu_compute};
     tag.run(&thread, node, tag.data);

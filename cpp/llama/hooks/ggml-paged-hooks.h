@@ -15,9 +15,11 @@ struct llama_memory_i;
 struct llama_model;
 struct llama_ubatch;
 struct llm_graph_context;
+struct llm_graph_params;
 class llama_batch_allocr;
 class llama_kv_cache;
 class llama_memory_recurrent;
+class llm_graph_result;
 
 namespace ggml_paged {
 class CellTables;
@@ -82,9 +84,11 @@ void keep_rollback_snapshots(llama_memory_recurrent & memory, llama_batch_allocr
 bool before_seq_add(llama_memory_i * memory, int32_t sequence, int32_t begin, int32_t end, int32_t delta);
 bool before_seq_div(llama_memory_i * memory, int32_t sequence, int32_t begin, int32_t end, int divisor);
 
-// These make the KV ready for llama.cpp to save it, and to shift its keys. The result must last until the shift ends.
+// Makes the KV ready for llama.cpp to save it.
 void before_save(CellTables & tables);
-std::shared_ptr<void> before_shift(llama_context & context, const llama_kv_cache & cache);
+
+// Rotates the keys of the cells that have been shifted, and of no others. Returns false to leave the K-shift to stock.
+bool shift_keys(llama_context & context, llama_kv_cache & cache);
 
 // These are the arguments of llm_graph_context::build_attn_mha that the op needs.
 struct Attention {
@@ -97,6 +101,13 @@ struct Attention {
 // no layer reads the cache's mask, which may then keep one shape, so that its growth rebuilds no graph.
 ggml_tensor * build_attention(const llm_graph_context & graph, const Attention & attention);
 bool needs_no_mask(const CellTables & tables);
+
+// True if the cache's mask must have a column for each cell, and not for each entry of a list of cells.
+bool needs_no_cell_lists(const CellTables & tables);
+
+// For an architecture that we do not know, compares the masks of a graph whose inputs are set with the op's plans. If
+// they differ, builds the graph again with stock attention. Returns false if the batch cannot be computed.
+bool check_masks(llama_context & context, llm_graph_result & graph, const llm_graph_params & params);
 
 // These add each sequence's own adapters to its rows: of `result`, the matmul of `weights` and `x`, or of `rows`, the
 // tokens' embeddings from `table`. `experts` is null unless the matmul is a MUL_MAT_ID.

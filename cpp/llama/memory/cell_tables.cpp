@@ -78,6 +78,7 @@ void CellTables::on_cell_removed(int32_t sequence, int32_t cell) {
     }
     if (length(sequence) == 1) {
         shift_failed_[sequence] = false;
+        unprotected_.erase(sequence);
     }
     pool_.release(cell);
 }
@@ -86,6 +87,7 @@ void CellTables::on_cell_removed(int32_t sequence, int32_t cell) {
 void CellTables::on_cleared() {
     std::fill(cached_runs_.begin(), cached_runs_.end(), CachedRuns());
     std::fill(shift_failed_.begin(), shift_failed_.end(), false);
+    unprotected_.clear();
     content_.discard_queued();
     has_cells_without_memory_ = false;
     pool_.clear();
@@ -125,6 +127,10 @@ bool CellTables::has_expired(int32_t sequence, int32_t position, int32_t last) c
     const auto rollback = rollback_positions_.find(sequence);
     const int32_t kept = rollback != rollback_positions_.end() ? std::min(last, rollback->second) : last;
     return attention_window_.has_expired(position, kept);
+}
+
+bool CellTables::has_whole_window(int32_t sequence) const {
+    return cells_.seq_pos_min(sequence) <= attention_window_.first_needed(cells_.seq_pos_max(sequence) + 1);
 }
 
 void CellTables::move_cells(int32_t sequence, const hooks::Cells & sources, const hooks::Cells & targets) {

@@ -8,6 +8,7 @@
 #include <ggml-paged-hooks.h>
 
 #include <map>
+#include <set>
 #include <vector>
 
 namespace ggml_paged {
@@ -59,6 +60,10 @@ public:
     bool needs_no_mask() const { return needs_no_mask_; }
     void set_needs_no_mask(bool value) { needs_no_mask_ = value; }
 
+    // True if the mask is compared with the op's plan.
+    bool mask_is_checked() const { return mask_is_checked_; }
+    void set_mask_is_checked(bool value) { mask_is_checked_ = value; }
+
     // llama.cpp's hooks call these just before the cells change.
     void on_cell_added(int32_t sequence, int32_t position, int32_t cell);
     void on_cell_removed(int32_t sequence, int32_t cell);
@@ -78,6 +83,15 @@ public:
 
     // Adds the sequence to a cell that has the token's KV. If the cell is empty, it is given the token.
     void add_cell(int32_t sequence, uint32_t cell, const CellToken & token);
+
+    // Adds `delta` to the position of a cell that only one sequence has. Its keys are rotated before the next batch.
+    void shift_cell(uint32_t cell, int32_t delta) { cells_.pos_add(cell, delta); }
+
+    // Returns the sequence's cells whose positions are from `begin` to before `end`, in order.
+    hooks::Cells cells_between(int32_t sequence, int32_t begin, int32_t end) const;
+
+    // True if the sliding window has every key that the sequence's next token attends to.
+    bool has_whole_window(int32_t sequence) const;
 
     // Empties the cells that a Placement chose, which may still contain expired tokens.
     void purge_cells(const hooks::Cells & chosen);
@@ -142,6 +156,7 @@ private:
     std::shared_ptr<OnDemandMemory> on_demand_;
     bool can_share_;
     bool needs_no_mask_ = false;
+    bool mask_is_checked_ = false;
     bool keeps_whole_pool_ = false;
     bool has_cells_without_memory_ = false; // A restore of the whole cache takes cells without asking for them.
     bool restores_in_position_order_ = false;
@@ -151,6 +166,9 @@ private:
 
     // For each sequence that may have drafts in the batch that was placed last, the position that a rollback keeps.
     std::map<int32_t, int32_t> rollback_positions_;
+
+    // The last batch of each of these sequences may have taken the cells of keys that a rollback would need.
+    std::set<int32_t> unprotected_;
 };
 
 } // namespace ggml_paged

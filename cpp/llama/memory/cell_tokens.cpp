@@ -41,6 +41,15 @@ int32_t CellTables::tokens_at(int32_t sequence, int32_t position) const {
         std::distance(entries.lower_bound({position, 0}), entries.lower_bound({position + 1, 0})));
 }
 
+hooks::Cells CellTables::cells_between(int32_t sequence, int32_t begin, int32_t end) const {
+    const auto & entries = cells_.seq_pos_get(sequence);
+    hooks::Cells cells;
+    for (auto entry = entries.lower_bound({begin, 0}); entry != entries.end() && entry->first < end; ++entry) {
+        cells.push_back(entry->second);
+    }
+    return cells;
+}
+
 // The result is shorter if the sequence ends first.
 hooks::Cells CellTables::cells_of(int32_t sequence, int32_t first, int32_t count) const {
     const auto & entries = cells_.seq_pos_get(sequence);

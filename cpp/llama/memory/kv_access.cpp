@@ -2,7 +2,6 @@
 // after memory that comes on demand.
 #include "cpp/common/arithmetic.h"
 #include "cpp/common/error.h"
-#include "cpp/llama/exact/unshifted_keys.h"
 #include "cpp/llama/gpu/on_demand_memory.h"
 #include "cpp/llama/memory/cell_tables.h"
 
@@ -50,23 +49,6 @@ bool CellTables::prepare_for_tokens() {
 
 void hooks::before_save(CellTables & tables) {
     tables.content().flush();
-}
-
-// llama.cpp rotates the whole of each K tensor, the cells without memory included.
-std::shared_ptr<void> hooks::before_shift(llama_context & context, const llama_kv_cache & cache) {
-    const CellTables * tables = ggml_paged_cache_access::cells(cache).paged.get();
-    if (tables == nullptr) {
-        return nullptr;
-    }
-    tables->content().flush();
-    if (tables->on_demand() == nullptr) {
-        return keep_unshifted_keys(context, cache);
-    }
-    std::vector<ggml_tensor *> keys;
-    for (const auto & layer : ggml_paged_cache_access::layers(cache)) {
-        keys.push_back(layer.k);
-    }
-    return {nullptr, [&context, opened = tables->on_demand()->open_whole(keys)](void *) { context.synchronize(); }};
 }
 
 } // namespace ggml_paged

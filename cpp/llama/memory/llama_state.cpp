@@ -31,25 +31,10 @@ int32_t last_position(const llama_memory_recurrent & memory, int32_t sequence) {
     return cell >= 0 ? memory.cells[cell].pos : -1;
 }
 
-// Calls `write` twice: to count its bytes, and to collect them.
-template <typename Write>
-std::string written_by(const Write & write) {
-    SnapshotWriter counter(nullptr);
-    write(counter);
-    std::string bytes(counter.n_bytes(), '\0');
-    SnapshotWriter out(bytes.data());
-    write(out);
-    return bytes;
-}
-
 void copy_state(llama_memory_recurrent & memory, int32_t from, int32_t to) {
     const std::string bytes = written_by([&](SnapshotWriter & out) { memory.state_write(out, from); });
     SnapshotReader in(bytes);
     memory.state_read(in, to);
-}
-
-hooks::Cells all_cells(const CellTables & tables, int32_t sequence) {
-    return tables.cells_of(sequence, 0, tables.length(sequence));
 }
 
 hooks::Cells last_partial_block(const CellTables & full, int32_t sequence, int32_t length) {
@@ -318,28 +303,6 @@ void LlamaState::truncate(int32_t sequence, int32_t length) {
             memory.context->get_memory()->seq_rm(sequence, position_after(sequence, length), -1);
         }
     }
-}
-
-std::string LlamaState::read_windows(int32_t sequence) const {
-    return written_by([&](SnapshotWriter & out) {
-        for (const Memory & memory : memories_) {
-            if (memory.window != nullptr) {
-                save_cells(*memory.window, all_cells(*memory.window, sequence), out);
-            }
-        }
-    });
-}
-
-bool LlamaState::write_windows(int32_t sequence, const std::string & bytes) {
-    SnapshotReader in(bytes);
-    return try_or_skip([&] {
-        for (const Memory & memory : memories_) {
-            if (memory.window != nullptr) {
-                memory.window->remove_cells(sequence, all_cells(*memory.window, sequence));
-                restore_cells(*memory.window, sequence, in);
-            }
-        }
-    });
 }
 
 } // namespace ggml_paged

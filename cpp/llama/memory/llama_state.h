@@ -53,11 +53,6 @@ public:
     bool fork(int32_t parent, int32_t child, int32_t length) override;
     void truncate(int32_t sequence, int32_t length) override;
 
-    // These copy every token that the sequence has in the windows' pools, expired or not. Writing replaces what the
-    // sequence has there, and returns false on failure.
-    std::string read_windows(int32_t sequence) const;
-    bool write_windows(int32_t sequence, const std::string & bytes);
-
     // Names a pool's model and KV types. That is enough for a draft model, whose KV changes no answer.
     std::string id_of(const CellTables & pool) const;
 

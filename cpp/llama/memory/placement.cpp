@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 namespace ggml_paged {
 
@@ -34,10 +35,7 @@ std::vector<hooks::Cells> Placement::place(const llama_ubatch * ubatches, size_t
     for (const llama_ubatch * ubatch = ubatches; ubatch != ubatches + count; ++ubatch) {
         for (uint32_t i = 0; i < ubatch->n_seqs_unq; ++i) {
             const int32_t sequence = ubatch->seq_id_unq[i];
-            if (tables_.shift_failed(sequence)) {
-                LLAMA_LOG_ERROR("ggml-paged: too few cells were free to shift the positions of sequence %d: free "
-                                "some cells and shift them again, or remove the sequence\n",
-                                sequence);
+            if (!can_extend(sequence)) {
                 return {};
             }
             tables_.placed_tails_[sequence] = tables_.tail(sequence);
@@ -58,16 +56,31 @@ std::vector<hooks::Cells> Placement::place(const llama_ubatch * ubatches, size_t
 // The tokens after a sequence's first output may be drafts. If they are rejected the window moves back, so a later
 // micro-batch must not take the cells that only those drafts have pushed out of the window.
 void Placement::find_rollback_positions(const llama_ubatch * ubatches, size_t count) {
-    constexpr int32_t max_drafts = 64; // A longer run of outputs is a prompt that is being scored.
     for (const llama_ubatch * ubatch = ubatches; ubatch != ubatches + count; ++ubatch) {
         for (uint32_t i = 0; i < ubatch->n_tokens; ++i) {
             if (ubatch->output[i] != 0) {
-                int32_t & kept =
-                    tables_.rollback_positions_.emplace(ubatch->seq_id[i][0], ubatch->pos[i]).first->second;
-                kept = std::max(kept, ubatch->pos[i] - max_drafts);
+                tables_.rollback_positions_.emplace(ubatch->seq_id[i][0], ubatch->pos[i]);
             }
         }
     }
+}
+
+// Returns false, and logs the cause, if the sequence's next token would attend to keys that are wrong or missing.
+bool Placement::can_extend(int32_t sequence) {
+    if (tables_.shift_failed(sequence)) {
+        LLAMA_LOG_ERROR("ggml-paged: too few cells were free to shift the positions of sequence %d: free some cells "
+                        "and shift them again, or remove the sequence\n",
+                        sequence);
+        return false;
+    }
+    if (tables_.unprotected_.count(sequence) > 0 && !tables_.has_whole_window(sequence)) {
+        LLAMA_LOG_ERROR("ggml-paged: sequence %d was rolled back to keys that its sliding window's cache had no room "
+                        "to keep: compute it again, and use smaller batches or --swa-full\n",
+                        sequence);
+        return false;
+    }
+    tables_.unprotected_.erase(sequence);
+    return true;
 }
 
 hooks::Cells Placement::place(const llama_ubatch & ubatch) {
@@ -112,8 +125,11 @@ std::optional<int32_t> Placement::allocate_cell(Tail tail, int32_t owners) {
     }
     const std::optional<int32_t> cell = pool_.place(tail, owners);
     if (!cell && !tables_.rollback_positions_.empty()) {
-        // Stock keeps no cell for a rollback, and a batch that fits stock's cache must fit ours.
-        tables_.rollback_positions_.clear();
+        // The outputs may be those of a prompt that is scored, and such a batch fits stock's cache. llama-server never
+        // gets here with drafts, because its planner keeps those steps small enough.
+        for (const auto & [sequence, position] : std::exchange(tables_.rollback_positions_, {})) {
+            tables_.unprotected_.insert(sequence);
+        }
         return allocate_cell(tail, owners);
     }
     for (int32_t owner = 0; cell && owner < owners; ++owner) {

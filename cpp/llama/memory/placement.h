@@ -54,6 +54,7 @@ private:
     };
 
     void find_rollback_positions(const llama_ubatch * ubatches, size_t count);
+    bool can_extend(int32_t sequence);
     hooks::Cells place(const llama_ubatch & ubatch);
     std::optional<int32_t> allocate_cell(Tail tail, int32_t owners);
     bool release_expired_block();

@@ -46,7 +46,7 @@ void save_cells(const CellTables & tables, const hooks::Cells & cells, SnapshotW
 }
 
 // The shared cells are added first, because making room for the others may take the cells of expired tokens.
-void restore_cells(CellTables & tables, int32_t sequence, SnapshotReader & in, const CellTables * full) {
+hooks::Cells restore_cells(CellTables & tables, int32_t sequence, SnapshotReader & in, const CellTables * full) {
     uint32_t count = 0;
     in.read(&count, sizeof(count));
     const char * saved_tokens = in.advance(count * sizeof(CellToken));
@@ -64,11 +64,11 @@ void restore_cells(CellTables & tables, int32_t sequence, SnapshotReader & in, c
         }
     }
     if (unshared.empty()) {
-        return;
+        return {};
     }
 
     tables.prefixes().evict_until_free(1); // Only a full-attention pool has cached blocks, and one is all it needs.
-    const hooks::Cells cells = Placement(tables).place_in_new_blocks(unshared.size());
+    hooks::Cells cells = Placement(tables).place_in_new_blocks(unshared.size());
     if (cells.empty()) {
         fail(GGML_PAGED_POOL_FULL, "too few cells are free for a snapshot");
     }
@@ -81,6 +81,7 @@ void restore_cells(CellTables & tables, int32_t sequence, SnapshotReader & in, c
     for (size_t i = 0; i < cells.size(); ++i) {
         tables.add_cell(sequence, cells[i], unshared[i].second);
     }
+    return cells;
 }
 
 } // namespace ggml_paged

@@ -7,6 +7,7 @@
 #include <llama-io.h>
 
 #include <cstring>
+#include <string>
 #include <string_view>
 
 namespace ggml_paged {
@@ -40,6 +41,17 @@ private:
     char * buffer_;
     size_t written_ = 0;
 };
+
+// Calls `write` twice: to count its bytes, and to collect them.
+template <typename Write>
+std::string written_by(const Write & write) {
+    SnapshotWriter counter(nullptr);
+    write(counter);
+    std::string bytes(counter.n_bytes(), '\0');
+    SnapshotWriter out(bytes.data());
+    write(out);
+    return bytes;
+}
 
 // Every function throws if the snapshot has too few bytes left.
 class SnapshotReader final : public llama_io_read_i {

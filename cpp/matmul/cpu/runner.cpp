@@ -63,7 +63,7 @@ void MatmulRunner::tag(ggml_tensor & node, WeightFormat format) {
     const auto run = [](const ggml_paged_cpu_thread * thread, const ggml_tensor * tagged, void * runner) {
         static_cast<MatmulRunner *>(runner)->compute(*thread, *tagged);
     };
-    write_tag(node, {run, this, GGML_PAGED_CPU_MAGIC});
+    write_tag(node, {run, this});
 }
 
 void MatmulRunner::compute(const ggml_paged_cpu_thread & thread, const ggml_tensor & node) {

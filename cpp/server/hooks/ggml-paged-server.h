@@ -16,6 +16,9 @@ public:
     static bool start(Impl & impl) {
         try {
             impl.paged = default_options().enabled ? std::make_unique<Server>(impl) : nullptr;
+            if (impl.paged) {
+                take_over_signals();
+            }
             return true;
         } catch (const std::exception & error) {
             LOG_ERR("ggml-paged: %s\n", error.what());
@@ -23,14 +26,22 @@ public:
         }
     }
 
+    // A sleeping server has no Server, and has written its store already.
+    static void stop(Impl & impl) {
+        after_main_loop([&] {
+            if (impl.paged) {
+                impl.paged->dispatcher_.shut_down();
+            }
+        });
+    }
+
     explicit Server(Impl & impl)
         : impl_(impl), slots_(impl),
           dispatcher_(slots_, setup_of(impl.params_base, *impl.ctx_tgt, impl.mctx != nullptr,
                                        by_version::has_decision_model(impl, by_version::best))) {}
 
-    void stop() { dispatcher_.shut_down(); }
     void before_step() { dispatcher_.before_step(); }
-    void start_batch() { dispatcher_.scheduler().add_recomputed_tokens(); }
+    void start_batch() { dispatcher_.scheduler().start_batch(); }
     void before_prompt(const server_slot & slot) { dispatcher_.scheduler().before_prompt(slot.id); }
 
     // Returns true if the task has been moved into the dispatcher.
@@ -44,6 +55,18 @@ public:
         task.original = std::make_shared<server_task>(std::move(original));
         dispatcher_.hold(std::move(task));
         return true;
+    }
+
+    // Returns false if the task has failed, and has been answered.
+    bool after_save(const server_slot & slot, const server_task & task) {
+        try {
+            dispatcher_.scheduler().after_save(slot.id, task.slot_action.filepath,
+                                               !impl_.params_base.lora_adapters.empty());
+            return true;
+        } catch (const std::exception & error) {
+            slots_.refuse(task.id, error.what(), false);
+            return false;
+        }
     }
 
     void before_decode() {

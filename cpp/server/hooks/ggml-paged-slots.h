@@ -12,7 +12,8 @@ public:
     // The policy takes over the server's prompt cache, which knows neither salts nor how full the pool is.
     explicit ServerSlots(Impl & impl)
         : impl_(impl), prompt_cache_(std::move(impl.prompt_cache)),
-          fingerprints_(fingerprints_of(impl.params_base.lora_adapters)) {
+          fingerprints_(fingerprints_of(impl.params_base.lora_adapters, *impl.ctx_tgt)),
+          drafters_(impl.spec ? drafters_of(*impl.spec) : nullptr) {
         impl.params_base.cache_idle_slots = false;
     }
 
@@ -23,7 +24,8 @@ public:
     int32_t position_after(int32_t id, int32_t tokens) const override { return at(id).prompt.tokens.pos_next(tokens); }
     Prefix held(int32_t id) const override { return prefix_of(at(id).prompt.tokens); }
     std::string drafter_state(int32_t id) const override { return state_of(impl_.spec.get(), id); }
-    bool speculates() const override { return impl_.spec != nullptr; }
+    Drafters * drafters() const override { return drafters_.get(); }
+    PendingTask divide(PendingTask & task, int32_t answers) override { return divide_task(task, answers); }
     Scope scope(const PendingTask & task) const override { return scope(*task.original); }
     void run(const PendingTask & task) override { by_version::ServerAccess::run(impl_, take_original(task)); }
     std::function<void()> waker() override { return waker_of(impl_.queue_tasks); }
@@ -72,6 +74,20 @@ public:
     SlotTask task(int32_t id) const override {
         return slot_task_of(*at(id).task, scope(*at(id).task), at(id).n_ctx - (at(id).can_split() ? 1 : 0),
                             at(id).alora_invocation_start);
+    }
+
+    // This must agree with the server's own choice, which it makes in pre_decode.
+    ContextShift context_shift(int32_t id) const override {
+        const server_task & task = *at(id).task;
+        const int32_t asked = task.params.n_keep < 0 ? task.n_tokens() : task.params.n_keep;
+        const int32_t kept = std::min(at(id).n_ctx - 4, asked + (impl_.add_bos_token ? 1 : 0));
+        const int32_t rest = at(id).prompt.n_tokens() - kept;
+        return {kept,
+                std::clamp(task.params.n_discard != 0 ? task.params.n_discard : rest / 2, 0, std::max(0, rest - 1))};
+    }
+
+    std::string adapters(int32_t id) const override {
+        return scope_of(at(id).lora.empty() ? impl_.params_base.lora_adapters : at(id).lora, fingerprints_);
     }
 
     int32_t token(int32_t id, int32_t index) const override {
@@ -170,6 +186,7 @@ private:
     Impl & impl_;
     std::unique_ptr<server_prompt_cache> prompt_cache_;
     AdapterFingerprints fingerprints_;
+    std::unique_ptr<Drafters> drafters_;
 };
 
 } // namespace ggml_paged::hooks

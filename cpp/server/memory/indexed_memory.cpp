@@ -8,6 +8,7 @@
 #include <llama.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 namespace ggml_paged {
@@ -21,7 +22,7 @@ using Phase = Slots::Phase;
 // A slot's file carries the server's checkpoints and not our snapshots, so they are still taken if slots can be saved.
 IndexedMemory::IndexedMemory(Slots & slots, const ServerSetup & setup, int32_t block_size)
     : SlotMemory(slots, setup, block_size), slot_cache_(slots, setup, block_size, swap_bytes_),
-      cache_(slot_cache_.coordinator()) {
+      cache_(slot_cache_.coordinator()), refills_(slots.count()) {
     slots.take_over_reuse(setup.saves_slots);
 }
 
@@ -38,12 +39,9 @@ Prefix IndexedMemory::held_prefix(int32_t slot) const {
     return in_scope(slots_.held(slot), states_[slot].scope, states_[slot].origin == Origin::restored);
 }
 
-// llama-server assumes that restored KV was computed with the adapters of the slot's last request, and drops it for a
-// request with other adapters.
-void IndexedMemory::claim(int32_t slot, const Scope & scope) {
-    const bool has_same_adapters = states_[slot].scope.adapters == scope.adapters;
-    SlotMemory::claim(slot, scope);
-    if (has_same_adapters) {
+// KV that has come from a file enters the index only now, so that its owner still finds it if another takes the slot.
+void IndexedMemory::before_launch(int32_t slot) {
+    if (states_[slot].is_from_file && states_[slot].scope.shares) {
         publish_restored(slot);
     }
 }
@@ -85,6 +83,7 @@ void IndexedMemory::sync(int32_t slot) {
 void IndexedMemory::on_start(int32_t slot) {
     const SlotState & state = states_[slot];
     Request & request = *state.request;
+    refills_[slot] = {};
     if (request.is_running()) { // The request has just forked from its parent.
         set_origin(request, state.parent_origin);
         slot_cache_.unshare_tail(slot);
@@ -172,35 +171,87 @@ void IndexedMemory::set_origin(Request & request, Origin origin) {
     }
 }
 
+// While the request waited, other sequences may have taken the cells of keys that --cache-reuse would bring back into
+// the sliding window. The prompt is then computed from its start, which needs no more blocks in this step.
+void IndexedMemory::on_prompt(int32_t slot) {
+    if (states_[slot].tokens_after_shifting > 0 && !cache_.can_resume(slot, 1)) {
+        clear(slot);
+        states_[slot].request->computed = states_[slot].request->cached_tokens = 0;
+    }
+}
+
 void IndexedMemory::on_end(int32_t slot) {
     const SlotState & state = states_[slot];
     const Request & request = *state.request;
+    remember_prefix(slot);
+    refills_[slot] = {};
     if (!state.scope.shares) {
         cache_.purge(request.prefix, slot);
     } else if (request.is_running() && !is_altered(slot) && cache_.has_state()) {
         cache_.take_snapshot(slot, request.prefix);
     }
     // If the client left while its request was preempted, nobody wants what the request had computed.
-    if (!request.is_running() && request.cached_tokens >= 0) {
+    if ((!request.is_running() || !state.swapped.empty()) && request.cached_tokens >= 0) {
         clear(slot);
-        discard(request.prefix, request.cached_tokens);
+        cache_.discard(request.prefix, std::max(request.cached_tokens, tokens_in_use(request.prefix)));
     }
 }
 
-void IndexedMemory::erase(int32_t slot) {
-    const Prefix prefix = held_prefix(slot);
-    SlotMemory::erase(slot);
-    discard(prefix, 0);
+// The slot may lose its tokens, or have them shifted, before it is erased.
+void IndexedMemory::remember_prefix(int32_t slot) {
+    if (saves_slots_ && !is_altered(slot)) {
+        states_[slot].published = states_[slot].request->prefix;
+    }
 }
 
-// Drops the prefix from the index, except for the first `spared` tokens and those that another request has too.
-void IndexedMemory::discard(const Prefix & prefix, int32_t spared) {
-    for (const SlotState & other : states_) {
-        if (other.request != nullptr && &other.request->prefix != &prefix) {
-            spared = std::max(spared, prefix.common_length(other.request->prefix));
+// The same tokens may be in the index twice: as computed KV, and as KV from a file.
+void IndexedMemory::erase(int32_t slot) {
+    const std::array<Prefix, 2> erased = {slots_.held(slot), std::exchange(states_[slot].published, {})};
+    SlotMemory::erase(slot);
+    for (const Prefix & tokens : erased) {
+        for (const bool is_restored : {false, true}) {
+            const Prefix prefix = in_scope(tokens, states_[slot].scope, is_restored);
+            cache_.erase(prefix, tokens_in_use(prefix));
         }
     }
-    cache_.discard(prefix, spared);
+}
+
+// Returns how many of the prefix's first tokens another request has too.
+int32_t IndexedMemory::tokens_in_use(const Prefix & prefix) const {
+    int32_t tokens = 0;
+    for (const SlotState & other : states_) {
+        if (other.request != nullptr && &other.request->prefix != &prefix) {
+            tokens = std::max(tokens, prefix.common_length(other.request->prefix));
+        }
+    }
+    return tokens;
+}
+
+// A context shift moves cells for every sequence that shares them. Swapping the slot out and in again gives it cells of
+// its own, in blocks that the planner has counted. If the shift needs keys that the sliding window has lost, the
+// request runs once more in between, and recomputes them while its own KV is swapped out.
+bool IndexedMemory::prepare_shift(int32_t slot) {
+    SlotState & state = states_[slot];
+    WindowRefill & refill = refills_[slot];
+    if (!state.swapped.empty()) {
+        refill.save(*window_, slot, state.request->computed);
+        return refill.points_to_save().empty();
+    }
+    remember_prefix(slot);
+    const bool was_altered = std::exchange(state.origin, Origin::altered) == Origin::altered;
+    if (window_ != nullptr && !refill.is_planned()) {
+        refill.plan(*window_, slot, slots_.status(slot).kv_tokens, slots_.context_shift(slot), was_altered);
+    }
+    return !was_altered || !state.owns_cells || !refill.points_to_save().empty();
+}
+
+void IndexedMemory::on_shift(int32_t slot) {
+    if (window_ != nullptr) {
+        refills_[slot].restore(*window_, slot, slots_.status(slot).kv_tokens);
+        if (!window_->has_whole_window(slot)) {
+            fail(GGML_PAGED_INTERNAL, "after the context shift, the sliding window lacks keys");
+        }
+    }
 }
 
 void IndexedMemory::evict_until_free(int64_t blocks) {
@@ -269,6 +320,8 @@ void IndexedMemory::start(Request & request, const Start & start) {
     SlotState & state = states_[slot];
     if (state.tokens_after_shifting > 0) {
         request.computed = state.tokens_after_shifting;
+    } else if (std::vector<int32_t> points = refills_[slot].points_to_save(); !points.empty()) {
+        request.snapshot_points = std::move(points); // The request recomputes them from its first token.
     } else {
         take_up_kv(request, start);
     }
@@ -322,6 +375,10 @@ void IndexedMemory::stop(Request & request) {
     SlotState & state = states_[slot];
     const bool decodes = slots_.status(slot).phase == Phase::decode;
     state.tokens_after_shifting = 0;
+    if (!state.swapped.empty()) { // The request was recomputing keys for a context shift.
+        release(slot);
+        return;
+    }
     if (is_altered(slot) || (decodes && !request.prefix.inputs.empty())) {
         // A private request is purged now, because after a shift its tokens no longer match the keys of its published
         // blocks.
@@ -338,15 +395,6 @@ void IndexedMemory::stop(Request & request) {
     if (!decodes) {
         slots_.clear(slot);
     }
-}
-
-std::string IndexedMemory::read_windows(int32_t slot) const {
-    const bool can_shift = llama_memory_can_shift(llama_get_memory(slots_.contexts()[0]));
-    return can_shift && cache_.has_state() ? slot_cache_.state().read_windows(slot) : "";
-}
-
-bool IndexedMemory::write_windows(int32_t slot, const std::string & bytes) {
-    return bytes.empty() || slot_cache_.state().write_windows(slot, bytes);
 }
 
 void IndexedMemory::add_stats(ServerStats & stats) const {

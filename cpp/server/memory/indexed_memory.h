@@ -7,6 +7,7 @@
 
 #include "cpp/server/memory/slot_cache.h"
 #include "cpp/server/memory/slot_memory.h"
+#include "cpp/server/memory/window_refill.h"
 
 namespace ggml_paged {
 
@@ -15,12 +16,14 @@ public:
     IndexedMemory(Slots & slots, const ServerSetup & setup, int32_t block_size);
     ~IndexedMemory() override;
 
-    void claim(int32_t slot, const Scope & scope) override;
+    void before_launch(int32_t slot) override;
     void sync(int32_t slot) override;
     void on_start(int32_t slot) override;
+    void on_prompt(int32_t slot) override;
     void on_end(int32_t slot) override;
     void erase(int32_t slot) override;
-    bool counts_shared_cells_twice() const override { return false; }
+    bool prepare_shift(int32_t slot) override;
+    void on_shift(int32_t slot) override;
     void evict_until_free(int64_t blocks) override;
     void note_token_seconds(double seconds) override { slot_cache_.note_token_seconds(seconds); }
     void save() override;
@@ -35,8 +38,6 @@ public:
 
 private:
     void release(int32_t slot) override { cache_.release(slot); }
-    std::string read_windows(int32_t slot) const override;
-    bool write_windows(int32_t slot, const std::string & bytes) override;
     int32_t keep_common_tokens(const Request & request);
     bool is_altered(int32_t slot) const { return states_[slot].origin == SlotState::Origin::altered; }
     Prefix held_prefix(int32_t slot) const;
@@ -49,10 +50,12 @@ private:
     void set_origin(Request & request, SlotState::Origin origin);
     void publish_restored(int32_t slot);
     void take_up_kv(Request & request, const Start & start);
-    void discard(const Prefix & prefix, int32_t spared);
+    int32_t tokens_in_use(const Prefix & prefix) const;
+    void remember_prefix(int32_t slot);
 
     SlotCache slot_cache_;
     Coordinator & cache_;
+    std::vector<WindowRefill> refills_; // [slot]
     bool has_published_restored_ = false;
 };
 

@@ -48,7 +48,7 @@ const char * why_not_indexed(const Slots & slots, const ServerSetup & setup) {
         (state.is_required() || setup.has_projector)) {
         return "an EAGLE3 draft model stays a token behind, which a snapshot cannot describe";
     }
-    return state.why_windows_may_not_fit(slots.speculates());
+    return state.why_windows_may_not_fit(slots.drafters() != nullptr);
 }
 
 SlotCache::SlotCache(Slots & slots, const ServerSetup & setup, int32_t block_size, int64_t swap_bytes)
@@ -73,7 +73,6 @@ SlotCache::SlotCache(std::unique_ptr<LlamaState> state, const ServerSetup & setu
             static_cast<double>(state->max_size()) / mib, static_cast<double>(budget) / mib);
     }
     if (takes_snapshots) {
-        state_ = state.get();
         index_.set_snapshots(std::move(state), budget);
     }
 }

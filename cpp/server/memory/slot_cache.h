@@ -22,9 +22,6 @@ public:
 
     Coordinator & coordinator() { return coordinator_; }
 
-    // Call this only if the coordinator has a state.
-    LlamaState & state() const { return *state_; }
-
     // The model's own full-attention pool comes first, and then a draft model's. A recurrent model has none.
     const std::vector<CellTables *> & pools() const { return pools_; }
 
@@ -46,7 +43,6 @@ private:
     BlockTables no_pool_; // These tables lend their index to a model that has no pool.
     PrefixCache & index_;
     Coordinator coordinator_;
-    LlamaState * state_ = nullptr; // The index owns it.
 };
 
 } // namespace ggml_paged

@@ -2,6 +2,8 @@
 
 #include "cpp/common/arithmetic.h"
 #include "cpp/common/error.h"
+#include "cpp/llama/memory/cell_tables.h"
+#include "cpp/llama/paged_context.h"
 #include "cpp/llama/pool_size.h"
 
 #include <llama.h>
@@ -36,11 +38,17 @@ int32_t blocks_in(const Slots & slots, int32_t block_size) {
     return static_cast<int32_t>(blocks);
 }
 
+CellTables * window_of(const llama_context & context) {
+    const PagedContext * paged = PagedContext::of(context);
+    CellTables * last = paged != nullptr && paged->has_pools() ? paged->pools().back().get() : nullptr;
+    return last != nullptr && last->attention_window().slides() ? last : nullptr;
+}
+
 } // namespace
 
 SlotMemory::SlotMemory(Slots & slots, const ServerSetup & setup, int32_t block_size)
-    : slots_(slots), states_(slots.count()), swap_bytes_(swap_bytes_for(slots, setup)),
-      blocks_(blocks_in(slots, block_size)), block_size_(block_size), saves_slots_(setup.saves_slots),
+    : slots_(slots), states_(slots.count()), swap_bytes_(swap_bytes_for(slots, setup)), saves_slots_(setup.saves_slots),
+      window_(window_of(*slots.contexts()[0])), blocks_(blocks_in(slots, block_size)), block_size_(block_size),
       exact_(setup.exact) {}
 
 int64_t SlotMemory::blocks_of(int32_t tokens) const {
@@ -48,16 +56,25 @@ int64_t SlotMemory::blocks_of(int32_t tokens) const {
 }
 
 bool SlotMemory::may_reuse(int32_t slot, const Scope & scope) const {
-    return scope.shares && is_reusable(slot) && (states_[slot].is_unclaimed || states_[slot].scope == scope);
+    return scope.shares && is_reusable(slot) && states_[slot].scope == scope;
 }
 
 bool SlotMemory::is_reusable(int32_t slot) const {
     return !exact_ || states_[slot].origin == SlotState::Origin::computed;
 }
 
-void SlotMemory::claim(int32_t slot, const Scope & scope) {
-    states_[slot].scope = {scope.adapters, scope.salt, true};
-    states_[slot].is_unclaimed = false;
+// A rejected draft brings keys back into the window, so no token of its step may need their cells. That holds if the
+// whole step fits beside a full window for each slot. A window's pool as large as the context never runs short.
+int32_t SlotMemory::max_step_tokens() const {
+    const auto decodes = [](const SlotState & state) {
+        return state.request != nullptr && state.request->pending_tokens > 0;
+    };
+    if (window_ == nullptr || slots_.drafters() == nullptr ||
+        window_->cells().size() >= llama_n_ctx(slots_.contexts()[0]) ||
+        std::none_of(states_.begin(), states_.end(), decodes)) {
+        return INT32_MAX;
+    }
+    return window_->pool().cells() - slots_.count() * (static_cast<int32_t>(window_->attention_window().size) - 1);
 }
 
 void SlotMemory::clear(int32_t slot) {
@@ -71,7 +88,6 @@ void SlotMemory::erase(int32_t slot) {
     states_[slot].origin = SlotState::Origin::computed;
     states_[slot].tokens_after_shifting = 0;
     states_[slot].is_from_file = false;
-    states_[slot].is_unclaimed = false;
 }
 
 void SlotMemory::swap_out(int32_t slot) {
@@ -83,8 +99,6 @@ void SlotMemory::swap_out(int32_t slot) {
             bytes_out_ += static_cast<int64_t>(bytes.size());
             state.lost |= llama_state_seq_get_data(context, bytes.data(), bytes.size(), slot) != bytes.size();
         }
-        state.swapped_windows = read_windows(slot);
-        swapped_bytes_ += static_cast<int64_t>(state.swapped_windows.size());
     };
     if (slots_.status(slot).kv_tokens > 0 && !try_or_skip(save)) {
         state.lost = true;
@@ -104,7 +118,6 @@ void SlotMemory::swap_in(int32_t slot) {
         state.lost = llama_state_seq_set_data(contexts[i], bytes.data(), bytes.size(), slot) != bytes.size();
         bytes_in_ += static_cast<int64_t>(bytes.size());
     }
-    state.lost = state.lost || !write_windows(slot, state.swapped_windows);
     drop_swapped(slot);
 }
 
@@ -113,7 +126,6 @@ void SlotMemory::drop_swapped(int32_t slot) {
         swapped_bytes_ -= static_cast<int64_t>(bytes.size());
     }
     states_[slot].swapped.clear();
-    swapped_bytes_ -= static_cast<int64_t>(std::exchange(states_[slot].swapped_windows, {}).size());
 }
 
 template <typename Predicate>

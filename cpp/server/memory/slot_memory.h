@@ -7,6 +7,8 @@
 
 namespace ggml_paged {
 
+class CellTables;
+
 // What the policy records about one slot.
 struct SlotState {
     // Only computed KV is known to equal what its tokens would give again. Restored KV comes from a slot's file, which
@@ -22,11 +24,11 @@ struct SlotState {
     // This is null while the planner does not schedule the task.
     Request * request = nullptr;
     Scope scope;
-    // True if the KV was restored from a file, which does not say whose it was, and no request has taken the slot
-    // since.
-    bool is_unclaimed = false;
     // True from a restore until the first request has cut the KV back to its prompt.
     bool is_from_file = false;
+
+    // This is the last request's prefix as it was published. It is kept only if slots can be erased.
+    Prefix published;
 
     // These are copied from the SlotTask.
     int32_t max_reuse = INT32_MAX;
@@ -41,7 +43,6 @@ struct SlotState {
     Origin origin = Origin::computed;
     // While the KV is swapped out, this holds the saved sequence of each context.
     std::vector<std::vector<uint8_t>> swapped;
-    std::string swapped_windows;
 
     // True if swapping the KV out or in has failed.
     bool lost = false;
@@ -61,8 +62,8 @@ public:
     // saved.
     bool must_clear_on_end(int32_t slot) const { return !states_[slot].scope.shares && !saves_slots_; }
 
-    // Gives KV that was restored from a file to the scope of the first request that takes the slot.
-    virtual void claim(int32_t slot, const Scope & scope);
+    // The SlotScheduler calls this before a request takes the idle slot.
+    virtual void before_launch(int32_t /*slot*/) {}
 
     // Empties a slot that is not running, and keeps its KV for later requests if that is possible.
     virtual void evict_slot(int32_t slot) { clear(slot); }
@@ -88,8 +89,12 @@ public:
     // Empties an idle slot's cells, and leaves no copy. The server still lists the slot's tokens.
     virtual void erase(int32_t slot);
 
-    // True if shared cells count against the pool once for each slot, so that a context shift needs no more blocks.
-    virtual bool counts_shared_cells_twice() const = 0;
+    // The SlotScheduler calls this after each step in which the request runs and its context is due to be shifted. If
+    // the result is true, the request must be stopped and started again first.
+    virtual bool prepare_shift(int32_t slot) = 0;
+
+    // The server has just shifted the slot's context. Throws if the slot then lacks keys that it attends to.
+    virtual void on_shift(int32_t slot) = 0;
 
     // Evicts cached blocks until that many are free.
     virtual void evict_until_free(int64_t /*blocks*/) {}
@@ -102,6 +107,7 @@ public:
     virtual void add_stats(ServerStats & stats) const;
 
     int32_t drafts_of(const Request & request) const override { return slots_.max_drafts(request.sequence); }
+    int32_t max_step_tokens() const override;
     bool evict_kept_request() override;
 
 protected:
@@ -111,17 +117,14 @@ protected:
     // Frees the slot's cells in every context.
     virtual void release(int32_t slot) = 0;
 
-    // llama.cpp saves only the last window of a sliding-window layer, but a context shift can bring earlier tokens back
-    // into the window. These two keep all the tokens that such layers have. The second returns false on failure.
-    virtual std::string read_windows(int32_t /*slot*/) const { return ""; }
-    virtual bool write_windows(int32_t /*slot*/, const std::string & /*bytes*/) { return true; }
-
     // Copies the slot's KV to host memory, and frees its cells. Sets `lost` on failure.
     void swap_out(int32_t slot);
 
     Slots & slots_;
     std::vector<SlotState> states_;
     int64_t swap_bytes_;
+    bool saves_slots_;
+    CellTables * window_; // This is the pool of the model's sliding window, or null.
 
 private:
     template <typename Predicate>
@@ -131,7 +134,6 @@ private:
 
     int32_t blocks_;
     int32_t block_size_;
-    bool saves_slots_;
     bool exact_;
     int64_t swapped_bytes_ = 0;
     int64_t bytes_out_ = 0;

@@ -61,7 +61,7 @@ void StockMemory::sync(int32_t slot) {
         set_count(slot, {blocks_of(last + 1), 0});
     } else if (status.kv_tokens == 0 && status.phase == Slots::Phase::idle) {
         // seq_rm scans every cell, so it is skipped for a slot that is already empty.
-        if (counts_[slot].blocks > 0 || state.is_unclaimed) {
+        if (counts_[slot].blocks > 0 || state.is_from_file) {
             clear(slot);
         }
     } else if (state.swapped.empty()) {
@@ -80,6 +80,20 @@ void StockMemory::sync(int32_t slot) {
 void StockMemory::on_end(int32_t slot) {
     if (!states_[slot].swapped.empty()) {
         clear(slot);
+    }
+}
+
+// Shared cells count against the pool once for each slot, so the shift needs no more blocks.
+bool StockMemory::prepare_shift(int32_t slot) {
+    states_[slot].origin = SlotState::Origin::altered;
+    return false;
+}
+
+void StockMemory::on_shift(int32_t slot) {
+    const llama_pos first = llama_memory_seq_pos_min(llama_get_memory(slots_.contexts()[0]), slot);
+    if (!can_resume(model_, first, slots_.status(slot).kv_tokens)) {
+        fail(GGML_PAGED_UNSUPPORTED, "the context shift brings back keys that the sliding window has lost, and without "
+                                     "the prefix index they cannot be recomputed: raise -c, or lower n_keep");
     }
 }
 

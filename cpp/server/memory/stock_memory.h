@@ -20,7 +20,8 @@ public:
     void sync(int32_t slot) override;
     void on_prompt(int32_t slot) override;
     void on_end(int32_t slot) override;
-    bool counts_shared_cells_twice() const override { return true; }
+    bool prepare_shift(int32_t slot) override;
+    void on_shift(int32_t slot) override;
     void add_stats(ServerStats & stats) const override;
 
     int64_t available_blocks() const override { return blocks() - counted_blocks_; }

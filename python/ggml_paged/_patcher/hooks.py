@@ -18,7 +18,6 @@ OPTIONAL_FOLDERS = {
 }
 
 _CONTEXT = function("llama_context::llama_context")
-_NEEDS_NO_MASK = "v_cells[0].paged && !other && ggml_paged::hooks::needs_no_mask(*v_cells[0].paged)"
 
 
 def _rollback_hook(kind: str, memory: str, sequential: str) -> Hook:
@@ -90,7 +89,20 @@ LIBRARY_HOOKS = (
         "    if (!ggml_paged::hooks::before_seq_div(mem, seq_id, p0, p1, d)) return;",
         within=(function("llama_memory_seq_div"),),
     ),
-    Hook("cell access", "src/llama-kv-cells.h", "    friend class ggml_paged::CellTables;", within=(CELLS,)),
+    Hook(
+        "mask check",
+        "src/llama-context.cpp",
+        "        if (!ggml_paged::hooks::check_masks(*this, *res, gparams)) "
+        "{ ret = GGML_STATUS_FAILED; return nullptr; }",
+        within=(function("llama_context::process_ubatch"),),
+        after=(r"\bres\s*->\s*set_inputs\s*\([^;]*;",),
+    ),
+    Hook(
+        "cell access",
+        "src/llama-kv-cells.h",
+        "    friend class ggml_paged::CellTables; friend struct ggml_paged_cache_access;",
+        within=(CELLS,),
+    ),
     Hook(
         "cell state",
         "src/llama-kv-cells.h",
@@ -161,13 +173,13 @@ LIBRARY_HOOKS = (
     Hook(
         "mask size",
         "src/llama-kv-cache.cpp",
-        f"    if ({_NEEDS_NO_MASK}) return get_size();",
+        "    if (v_cells[0].paged && !other && ggml_paged::hooks::needs_no_mask(*v_cells[0].paged)) return get_size();",
         within=(function("llama_kv_cache::get_n_kv"),),
     ),
     Hook(
         "mask rows",
         "src/llama-kv-cache.cpp",
-        f"    if ({_NEEDS_NO_MASK}) return 0;",
+        "    if (v_cells[0].paged && !other && ggml_paged::hooks::needs_no_cell_lists(*v_cells[0].paged)) return 0;",
         within=(function("llama_kv_cache::get_n_kv_rows"),),
         only_if="llama_kv_cache::get_n_kv_rows",
     ),
@@ -214,9 +226,9 @@ LIBRARY_HOOKS = (
         after=(before(r"return\s+llm\b"),),
     ),
     Hook(
-        "before shift",
+        "K-shift",
         "src/llama-kv-cache.cpp",
-        "        const auto paged_shift = ggml_paged::hooks::before_shift(*lctx, *this);",
+        "        if (ggml_paged::hooks::shift_keys(*lctx, *this)) return true;",
         within=(function("llama_kv_cache::update"),),
         after=(r"\bif\s*\(\s*do_shift\s*\)\s*\{",),
     ),

@@ -5,6 +5,9 @@ from .patterns import FIRST_INCLUDE, SERVER, SERVER_CONTEXT, before, function, r
 from .places import Hook
 
 _COMMON = "tools/server/server-common.h"
+_COMMON_SOURCE = "tools/server/server-common.cpp"
+_MAIN = "tools/server/server.cpp"
+_QUEUE = "tools/server/server-queue.cpp"
 _TASK = "tools/server/server-task.h"
 _TASK_SOURCE = "tools/server/server-task.cpp"
 
@@ -44,9 +47,37 @@ SERVER_HOOKS = (
     Hook(
         "server stop",
         SERVER_CONTEXT,
-        "    if (impl->paged) impl->paged->stop();",
+        "    ggml_paged::hooks::Server<server_context_impl>::stop(*impl);",
         within=(function("server_context::start_loop"),),
         after=(r"\.\s*start_loop\s*\([^;]*;",),
+    ),
+    Hook("signal declarations", _MAIN, '#include "ggml-paged-requests.h"', after=(FIRST_INCLUDE,)),
+    Hook(
+        "signal",
+        _MAIN,
+        "    if (ggml_paged::defer_signal(signal, shutdown_handler)) return;",
+        within=(function("signal_handler", "signal"),),
+    ),
+    Hook("late request declarations", _QUEUE, '#include "ggml-paged-requests.h"', after=(FIRST_INCLUDE,)),
+    Hook(
+        "late requests",
+        _QUEUE,
+        "        ggml_paged::hooks::refuse_if_stopped(result);",
+        within=(function("server_response_reader::next"),),
+        after=(r"\bresult\s*=\s*queue_results\s*\.\s*recv_with_timeout\s*\([^;]*;",),
+    ),
+    Hook(
+        "drafters",
+        "common/speculative.cpp",
+        '#include "ggml-paged-drafters.h"',
+        after=(struct("common_speculative") + r"[\s\S]*?\n\};",),
+    ),
+    Hook(
+        "slot's owner",
+        SERVER_CONTEXT,
+        "                    if (paged && !paged->after_save(*slot, task)) break;",
+        within=_TASKS,
+        after=(r"->\s*is_save\s*=\s*true\s*;",),
     ),
     Hook(
         "queue",
@@ -134,7 +165,8 @@ SERVER_HOOKS = (
         "request fields, read",
         SERVER_CONTEXT,
         "            task.params.paged = ggml_paged::hooks::request_options(data); "
-        "if (res_type == TASK_RESPONSE_TYPE_OAI_CMPL) ggml_paged::hooks::read_echo(data, ctx_server.vocab, task);",
+        "ggml_paged::hooks::enforce_schema(data, task); "
+        "if (res_type == TASK_RESPONSE_TYPE_OAI_CMPL) ggml_paged::hooks::read_echo(data, i, ctx_server.vocab, task);",
         within=(function("server_routes::handle_completions_impl"),),
         after=(r"\btask\.params\s*=[^;]*;",),
     ),
@@ -154,6 +186,20 @@ SERVER_HOOKS = (
         only_if=r"\bdecision\.can_share_prompt\b",
     ),
     Hook(
+        "request fields, restore",
+        SERVER_CONTEXT,
+        "        task.params.paged = ggml_paged::hooks::request_options(request_data);",
+        within=(function("server_routes::handle_slots_restore"),),
+        after=(r"\bserver_task\s+task\b[^;]*;",),
+    ),
+    Hook("schema declarations", _COMMON_SOURCE, '#include "ggml-paged-requests.h"', after=(FIRST_INCLUDE,)),
+    Hook(
+        "chat's schema",
+        _COMMON_SOURCE,
+        "    ggml_paged::hooks::enforce_chat_schema(body);",
+        within=(function("oaicompat_chat_params_parse", "body"),),
+    ),
+    Hook(
         "Retry-After",
         SERVER_CONTEXT,
         "        ggml_paged::hooks::add_retry_after(status, headers);",
@@ -167,6 +213,13 @@ SERVER_HOOKS = (
         "    ggml_paged::hooks::add_echo(*this, res);",
         within=(function("server_task_result_cmpl_final::to_json_oaicompat"),),
         after=(before(r"return\s+res\b"),),
+    ),
+    Hook(
+        "echo in a stream",
+        SERVER_CONTEXT,
+        "        ggml_paged::hooks::add_echo_to_stream(*slot.task, res);",
+        within=(SERVER, function("send_partial_response")),
+        after=(before(r"queue_results\s*\.\s*send\s*\("),),
     ),
     Hook("counter declarations", _COMMON, '#include "cpp/server/metrics.h"', after=(FIRST_INCLUDE,)),
     Hook(

@@ -1,0 +1,2 @@
+// Under -DGGML_PAGED=OFF, llama.cpp's drafters stay as they are.
+#pragma once

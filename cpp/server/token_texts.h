@@ -1,0 +1,19 @@
+// Finds the part of a prompt that each of its tokens stands for. token_texts.cpp is compiled into llama-server.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+struct llama_vocab;
+
+namespace ggml_paged {
+
+// Returns a text for each token. What the tokenizer adds is left out: a first or last special token, and the space that
+// SentencePiece puts before a text. If the tokens were made from `prompt`, the texts add up to exactly that, also where
+// the tokenizer drops or normalises characters.
+std::vector<std::string> token_texts(const llama_vocab & vocabulary, const std::vector<int32_t> & tokens,
+                                     const std::optional<std::string> & prompt);
+
+} // namespace ggml_paged
