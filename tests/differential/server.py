@@ -61,9 +61,9 @@ def _ask(server, kind, tally, request, slot):
         response = server.ask("/completion", body)
         answers = [[answer] for answer in (response if request.n > 1 else [response])]
     assert len(answers) == request.n
-    for parts in answers:
+    for parts in answers:  # An answer that starts later than the first counts what it shares with that as cached.
         timings = parts[-1]["timings"]
-        tally.judge(request, answer_in(parts), timings["cache_n"])
+        tally.judge(request, answer_in(parts), answers[0][-1]["timings"]["cache_n"])
         tally.add(shifts=int(parts[-1]["truncated"]))
         tally.add(drafted=timings.get("draft_n", 0), accepted=timings.get("draft_n_accepted", 0))
 

@@ -41,8 +41,11 @@ def test_without_the_index_too(architectures, tmp_path):
     model = with_a_tokenizer(architectures / "deepseek32-moe.gguf", tmp_path / "model.gguf")
     text = {"logit_bias": []}
     saved(model, tmp_path, "--kv-paged", cache_salt="a", **text)
-    for salt, reused in (("b", 0), ("a", 200)):
-        assert reuse_after_a_restore(model, tmp_path, [{"cache_salt": salt, **text}]) == [reused]
+    with local_server("-m", model, "--kv-paged", "-c", 1024, "-np", 1, "--slot-save-path", tmp_path) as server:
+        for salt, reused in (("b", 0), ("a", 200)):
+            server.ask("/slots/0?action=restore", FILE)
+            assert cached(server, [*TEXT, 1], cache_salt=salt, **text) == reused
+        assert "not through the prefix index" in server.log()
 
 
 @pytest.mark.parametrize(("salt", "reused"), [(None, 0), ("a", 200)])
