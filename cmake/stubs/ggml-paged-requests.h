@@ -14,6 +14,7 @@ constexpr auto enforce_chat_schema = [](auto &) {};
 constexpr auto enforce_schema = [](auto &...) {};
 constexpr auto copy_request_fields = [](auto &...) {};
 constexpr auto apply_request_fields = [](auto &...) {};
+constexpr auto is_secret = [](auto &) { return false; };
 constexpr auto add_retry_after = [](auto &...) {};
 constexpr auto read_echo = [](auto &...) {};
 constexpr auto add_echo_to_stream = [](auto &...) {};

@@ -4,6 +4,7 @@
 #include "cpp/common/host/share.h"
 #include "cpp/common/threads.h"
 #include "cpp/llama/options.h"
+#include "cpp/versions/params.h"
 #include "ggml_paged/llama.h"
 
 #include <log.h>
@@ -87,8 +88,8 @@ std::vector<common_arg> server_options() {
                    })
             .set_env("LLAMA_ARG_KV_TARGET_TBT"),
         common_arg({"--kv-require-salt"},
-                   "with --kv-paged, a request without a cache_salt reuses no KV and leaves none for others; for a "
-                   "proxy that may drop the field (default: disabled)",
+                   "with --kv-paged, requests without a cache_salt are private, and do not share one cache "
+                   "(default: disabled)",
                    [](common_params & params) { params.paged.requires_salt = true; })
             .set_env("LLAMA_ARG_KV_REQUIRE_SALT"),
     };
@@ -220,6 +221,10 @@ void after_parsing(common_params & params) {
     if (default_options().exact && params.n_cache_reuse > 0) {
         throw std::invalid_argument(
             "error: --cache-reuse gives a prompt KV that was computed for another, so it cannot go with --kv-exact");
+    }
+    if (default_options().exact && by_version::samples_drafts(params, by_version::best)) {
+        throw std::invalid_argument("error: under --spec-draft-sampling probabilistic a seed's answer depends on the "
+                                    "load, so it cannot go with --kv-exact");
     }
 
     // A waiting request holds one of the server's HTTP threads, and the 503 needs another. The server starts up to

@@ -110,6 +110,10 @@ void apply_request_fields(const json & request, std::vector<server_task> & tasks
     }
 }
 
+bool is_secret(const server_task & task) {
+    return default_options().enabled && (!task.params.paged.salt.empty() || !task.params.cache_prompt);
+}
+
 void add_retry_after(int status, std::map<std::string, std::string> & headers) {
     if (status == 503 && default_options().enabled) {
         headers["Retry-After"] = "1";

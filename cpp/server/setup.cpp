@@ -3,7 +3,7 @@
 
 #include "cpp/llama/fingerprint.h"
 #include "cpp/llama/options.h"
-#include "cpp/versions/server.h"
+#include "cpp/versions/params.h"
 
 #include <common.h>
 

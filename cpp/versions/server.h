@@ -165,17 +165,6 @@ inline const server_prompt & prompt_of(const server_prompt & entry) {
     return entry; // NOLINT(bugprone-return-const-ref-from-parameter): the server owns it
 }
 
-// Names the rate at which a video is sampled, unless that is the default.
-template <typename Params>
-auto video_settings(const Params & params, Preferred) -> decltype(params.video_fps, std::string()) {
-    return params.video_fps != Params().video_fps ? " video " + std::to_string(params.video_fps) : "";
-}
-
-template <typename Params>
-std::string video_settings(const Params &, Fallback) {
-    return "";
-}
-
 // The server makes this a friend, so it may name the server's private members.
 struct ServerAccess {
     template <typename Impl>

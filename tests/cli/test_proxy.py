@@ -221,12 +221,9 @@ def test_a_resumable_stream_is_found_by_its_id(front):
     ("route", "body", "way_out"),
     [
         ("/lora-adapters", [], "the field lora"),
-        ("/prefix/slots/0?action=erase", {}, "without --replicas"),
-        ("/%73lots/1?action=save", {}, "without --replicas"),
         ("/v1/chat/completions/control", {}, "X-Conversation-Id"),
         ("/v1/streams/lookup", {"conversation_ids": ["a", "b"]}, "one id at a time"),
-        ("/metrics", None, "replica=N, with N from 1 to 3"),
-        ("/slots?replica=4", None, "replica=N, with N from 1 to 3"),
+        ("/slots?replica=4", None, "takes 1 to 3"),
     ],
 )
 def test_a_route_that_needs_one_server_is_refused_with_the_way_out(front, route, body, way_out):
@@ -238,3 +235,15 @@ def test_a_route_that_needs_one_server_is_refused_with_the_way_out(front, route,
 def test_each_replica_reports_its_own_figures(front):
     routes = [f"{route}?replica={number}" for route in ("/metrics", "/slots") for number in (3, 3, 1, 2)]
     assert [front.ask(route)["replica"] for route in routes] == [3, 3, 1, 2] * 2
+    for _ in range(3):
+        with front.open("/metrics") as response:
+            assert (json.load(response)["replica"], response.getheader("X-Replica")) == (1, "1 of 3")
+
+
+def test_a_slots_number_names_one_replica_for_requests_and_actions(front):
+    for slot in range(5):
+        asked = [front.ask("/completion", {"prompt": text(seed), "id_slot": slot}) for seed in range(3)]
+        acted = [front.ask(f"{route}/{slot}?action=save", {}) for route in ("/prefix/slots", "/%73lots")]
+        assert {answer["replica"] for answer in asked + acted} == {slot % 3 + 1}
+    anywhere = [front.ask("/completion", {"prompt": text(seed), "id_slot": -1}) for seed in range(9)]
+    assert {answer["replica"] for answer in anywhere} == {1, 2, 3}

@@ -113,7 +113,7 @@ def one_and_three(chat_model):
     """One server, and three replicas with the same flags. Each also listens on a Unix socket, which is not loopback."""
     folder = chat_model.parent
     flags = ["-m", chat_model, "-c", 1024, "-t", 1, "--kv-exact", "--context-shift", "--props"]
-    flags += ["--lora", write_tiny_lora(folder / "lora.gguf", 1)]
+    flags += ["--lora", write_tiny_lora(folder / "lora.gguf", 1), "--slot-save-path", folder]
     with contextlib.ExitStack() as stack:
         servers = []
         for name, more in (("one", []), ("three $x #'", ["--replicas", 3])):
@@ -163,6 +163,8 @@ def test_behind_replicas_each_route_and_field_gives_what_one_server_gives(one_an
         ("/v1/embeddings", {"input": "a"}),
         ("/v1/chat/completions", {}),
         ("/completion", {"prompt": "a" * 2000}),
+        ("/completion", short | {"prompt": "In a slot. " * 9, "id_slot": 1}),
+        *((f"/slots/1?action={action}", {"filename": "chat"}) for action in ("save", "erase", "restore")),
     ]
 
     def answer(server, route, request):
@@ -178,7 +180,7 @@ def test_behind_replicas_each_route_and_field_gives_what_one_server_gives(one_an
         alone, replicated = (answer(server, route, request) for server in one_and_three)
         assert replicated == alone, (route, str(request)[:200])
         statuses[alone[0]] += 1
-    assert statuses == {200: 59, 400: 7, 404: 1, 501: 2}
+    assert statuses == {200: 63, 400: 7, 404: 1, 501: 2}
 
 
 @pytest.mark.parametrize("over_socket", [False, True])

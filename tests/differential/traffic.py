@@ -80,8 +80,7 @@ class Traffic:
         may_shift = bool(self._kind.context) and len(prompt) + tokens >= self._longest
         n = 1 if may_shift else chance.choices([1, 2, 3], [10, 1, 1])[0]  # The server refuses to shift several answers.
         streams = n == 1 and chance.random() < 0.3
-        # With a draft, the sampler's draws depend on how many drafts a step has room for.
-        is_sampled = n == 1 and not self._kind.drafts and chance.random() < 0.2
+        is_sampled = n == 1 and chance.random() < 0.2
         question = Question(
             SECRET + prompt if is_secret else prompt,
             tokens,

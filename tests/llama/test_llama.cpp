@@ -212,6 +212,15 @@ void after_random_copies_removals_and_restores_a_batch_fits_just_when_it_fits_st
     CHECK(refused > 0 && refused < 300 && pair.paged.stats().op_runs > 0);
 }
 
+void a_shift_leaves_the_positions_of_a_sequence_that_shares_its_cells_and_state() {
+    const Context context(true);
+    context.decode({{1, 10, {0}}, {2, 11, {0}}, {3, 12, {0}}});
+    llama_memory_seq_cp(context.memory(), 0, 1, -1, -1);
+    llama_memory_seq_add(context.memory(), 0, 0, -1, -10);
+    CHECK(context.end_of(0) == 3 && context.end_of(1) == 13);
+    CHECK(largest_difference(context.decode({{4, 3, {0}}}), context.decode({{4, 13, {1}}})) < 0.02F);
+}
+
 // Attention depends only on the distances between positions, so a whole sequence may be moved.
 void a_shift_under_yarn_scales_no_key() {
     llama_context_params params = stock_params();
@@ -240,6 +249,7 @@ int main(int argc, char ** argv) {
         TEST(a_context_may_stop_being_causal),
         TEST(pooled_embeddings_match_stock),
         TEST(one_sequences_context_shift_changes_no_bit_of_anothers_logits),
+        TEST(a_shift_leaves_the_positions_of_a_sequence_that_shares_its_cells_and_state),
         TEST(a_shift_under_yarn_scales_no_key),
         TEST(a_shift_with_too_few_free_cells_changes_nothing_and_can_be_retried),
         TEST(a_prefix_whose_cells_are_shifted_or_cleared_no_longer_hits),

@@ -69,3 +69,8 @@ def test_a_rollback_to_keys_that_the_window_could_not_keep_is_refused(tiny_model
     done = run(BUILD / "bin" / "ggml-paged-test-window", "large", env={"TINY_MODEL": str(tiny_model("gemma3"))})
     assert done.stdout.split() == ["refused", "computed"]
     assert "was rolled back to keys that its sliding window's cache had no room to keep" in done.stderr
+
+
+def test_a_shift_leaves_a_shared_recurrent_state_to_the_other_sequence(tiny_model):
+    name = "a_shift_leaves_the_positions_of_a_sequence_that_shares_its_cells_and_state"
+    run(BUILD / "bin" / "ggml-paged-test-llama", name, env={"TINY_MODEL": str(tiny_model("lfm2"))})

@@ -65,6 +65,11 @@ def test_a_store_knows_whether_the_weights_were_repacked_where_that_changes_the_
     assert from_the_store["timings"]["cache_n"] == (96 if bits_of(repacked) == bits_of(alone) else 0)
 
 
+def test_drafts_that_use_up_random_draws_are_refused(tiny_model):
+    with pytest.raises(ServerError, match="probabilistic a seed's answer depends on the load"):
+        paged_server(tiny_model(), "--kv-exact", "--spec-draft-sampling", "probabilistic").__enter__()
+
+
 def test_kv_is_not_moved_from_one_prompt_to_another(tiny_model):
     with pytest.raises(ServerError, match="cannot go with --kv-exact"):
         paged_server(tiny_model(), "--kv-exact", "--cache-reuse", 16).__enter__()

@@ -58,6 +58,17 @@ def test_a_salt_cannot_be_required_of_stock(tiny_model):
         local_server("-m", tiny_model(), "--kv-require-salt").__enter__()
 
 
+@pytest.mark.parametrize(
+    ("fields", "shows"), [({}, True), ({"cache_salt": "a"}, False), ({"cache_prompt": False}, False)]
+)
+def test_the_list_of_slots_shows_nothing_of_a_salted_or_private_request(chat_model, fields, shows):
+    messages = [*CHAT, {"role": "assistant", "content": "The PIN is 73915"}]
+    with paged_server(chat_model, "-c", 1024, "-np", 1) as server:
+        server.ask("/v1/chat/completions", {"messages": messages, "max_tokens": 1, "seed": 73915} | fields)
+        (slot,) = server.ask("/slots")
+    assert ("73915" in str(slot), "n_prompt_tokens" in slot, slot["is_processing"]) == (shows, shows, False)
+
+
 def assert_no_trace(server):
     metrics = wait_until(server, requests_processing=0)
     assert [metrics[name] for name in ("blocks_used", "blocks_cached", "swap_bytes", "store_bytes")] == [0] * 4

@@ -47,6 +47,9 @@ public:
     void set_on_demand(std::shared_ptr<OnDemandMemory> memory);
     OnDemandMemory * on_demand() const { return on_demand_.get(); }
 
+    // Waits until the context computes nothing.
+    void synchronize() const;
+
     // Gives every block its memory, and keeps it. Throws if there is too little.
     void commit_whole_pool();
 

@@ -1,6 +1,7 @@
 // Copy-on-write for position shifts. seq_add and seq_div change a cell's position for all the sequences that share the
 // cell, so the shifted sequence first gets its own copy of its shared cells.
 #include "cpp/llama/memory/placement.h"
+#include "cpp/llama/memory/recurrent_state.h"
 
 #include <llama-impl.h>
 
@@ -57,6 +58,19 @@ void apply_plan(const CopyPlan & plan, int32_t sequence) {
     tables.move_cells(sequence, plan.sources, plan.targets);
 }
 
+// A hybrid model's recurrent state has one position for all the sequences that share it. Returns false on failure.
+bool unshare_state(llama_memory_i & memory, int32_t sequence, const CellTables & tables) {
+    llama_memory_recurrent * recurrent = recurrent_memory_of(memory);
+    const int32_t cell = recurrent != nullptr && static_cast<uint32_t>(sequence) < recurrent->size
+                             ? recurrent->cells[sequence].tail
+                             : -1;
+    if (cell < 0 || recurrent->cells[cell].seq_id.size() < 2) {
+        return true;
+    }
+    tables.synchronize();
+    return try_or_skip([&] { copy_state(*recurrent, sequence, sequence); });
+}
+
 // Makes the copies in all of the memory's KV caches, or in none. Returns false if any cache has too few free cells.
 bool unshare(llama_memory_i * memory, Shift shift) {
     if (memory == nullptr || shift.sequence < 0 || shift.sequence >= LLAMA_MAX_SEQ) {
@@ -81,6 +95,12 @@ bool unshare(llama_memory_i * memory, Shift shift) {
             "ggml-paged: to shift its positions, sequence %d needs its own copy of %zu shared cells, but %d "
             "are free; nothing was shifted\n",
             shift.sequence, too_full->sources.size(), pool.cells() - pool.used_cells());
+        return false;
+    }
+    if (!plans.empty() && !unshare_state(*memory, shift.sequence, *plans[0].tables)) {
+        LLAMA_LOG_ERROR("ggml-paged: sequence %d got no copy of its shared state; nothing was shifted\n",
+                        shift.sequence);
+        plans[0].tables->set_shift_failed(shift.sequence, true);
         return false;
     }
     for (const CopyPlan & plan : plans) {

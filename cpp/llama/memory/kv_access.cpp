@@ -15,6 +15,10 @@ void CellTables::set_on_demand(std::shared_ptr<OnDemandMemory> memory) {
     pool_.set_backing(on_demand_.get());
 }
 
+void CellTables::synchronize() const {
+    context_.synchronize();
+}
+
 void CellTables::commit_whole_pool() {
     if (on_demand_ &&
         !(on_demand_->try_commit(static_cast<int32_t>(cells_.size())) && pool_.try_commit(pool_.blocks()))) {

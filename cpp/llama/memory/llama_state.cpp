@@ -1,6 +1,7 @@
 #include "cpp/llama/memory/llama_state.h"
 
 #include "cpp/common/hash.h"
+#include "cpp/llama/memory/recurrent_state.h"
 #include "cpp/llama/memory/saved_cells.h"
 #include "cpp/llama/paged_context.h"
 
@@ -29,12 +30,6 @@ bool borrows_cells(const llama_context & context) {
 int32_t last_position(const llama_memory_recurrent & memory, int32_t sequence) {
     const int32_t cell = memory.cells[sequence].tail;
     return cell >= 0 ? memory.cells[cell].pos : -1;
-}
-
-void copy_state(llama_memory_recurrent & memory, int32_t from, int32_t to) {
-    const std::string bytes = written_by([&](SnapshotWriter & out) { memory.state_write(out, from); });
-    SnapshotReader in(bytes);
-    memory.state_read(in, to);
 }
 
 hooks::Cells last_partial_block(const CellTables & full, int32_t sequence, int32_t length) {

@@ -37,6 +37,9 @@ inline void refuse_if_stopped(server_task_result_ptr & result) {
     }
 }
 
+// True if the task has a salt or is private. /slots then shows only whether its slot is busy.
+bool is_secret(const server_task & task);
+
 void add_retry_after(int status, std::map<std::string, std::string> & headers);
 
 } // namespace ggml_paged::hooks

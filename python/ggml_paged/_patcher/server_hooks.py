@@ -16,6 +16,7 @@ _PRE_DECODE = (SERVER, function("pre_decode"))
 _TASKS = (SERVER, function("process_single_task"))
 
 SERVER_HOOKS = (
+    Hook("request declarations", SERVER_CONTEXT, '#include "ggml-paged-requests.h"', after=(FIRST_INCLUDE,)),
     Hook(
         "server declarations",
         SERVER_CONTEXT,
@@ -89,6 +90,13 @@ SERVER_HOOKS = (
     Hook("step", SERVER_CONTEXT, "        if (paged) paged->before_step();", within=(SERVER, function("update_slots"))),
     Hook(
         "slot budget", SERVER_CONTEXT, "    ggml_paged::SlotBudget paged; bool paged_adapters = false;", within=(_SLOT,)
+    ),
+    Hook(
+        "slot's report",
+        SERVER_CONTEXT,
+        "        if (ptask && only_metrics && ggml_paged::hooks::is_secret(*ptask)) return res;",
+        within=(_SLOT, function("to_json")),
+        after=(r"\bptask\s*=[^;]*;",),
     ),
     # This hides the server's function of the same name, so that its other conditions for a batch still hold.
     Hook(

@@ -128,26 +128,30 @@ def _routes_of_one_server(replicas: int) -> str:
         "METH_POST { var(txn.path) -m end /lora-adapters }": (
             "this would change the adapters of only one replica: choose them with the field lora of each request"
         ),
-        "METH_POST { var(txn.path) -m reg /slots/[^/]+$ }": (
-            "each replica has slots of its own, and any replica may hold a copy of a prompt: "
-            "to save, restore or erase a slot, serve without --replicas"
-        ),
         "METH_POST { var(txn.path) -m end /chat/completions/control } !has_stream": (
             "only one replica knows the completion: send the same X-Conversation-Id header with both requests"
         ),
         "looks_up_streams { 'req.body,json_query($.conversation_ids[1])' -m found }": (
             "the streams may be on different replicas: look up one id at a time"
         ),
-        "reports !names_replica": f"each replica has figures of its own: add ?replica=N, with N from 1 to {replicas}",
+        "reports asks_for_replica !names_replica": f"there is no such replica: ?replica= takes 1 to {replicas}",
     }
     lines = [
         "acl reports var(txn.path) -m end /metrics /slots",
+        "acl asks_for_replica url_param(replica) -m found",
         f"acl names_replica url_param(replica) -m str {' '.join(str(i + 1) for i in range(replicas))}",
         *(
             f"http-request return {_error(501, 'not_supported_error', cause)} if !METH_OPTIONS {condition}"
             for condition, cause in refusals.items()
         ),
-        "use_backend only%[url_param(replica)] if reports names_replica",
+        "acl acts_on_slot var(txn.path) -m reg /slots/[0-9]+$",
+        "http-request set-var(txn.slot) var(txn.path),regsub(.*/,) if acts_on_slot",
+        f"http-request set-var(txn.slot) 'req.body,{_field('id_slot')}' if !acts_on_slot !has_stream",
+        f"http-request set-var(txn.only) var(txn.slot),mod({replicas}),add(1) if {{ var(txn.slot) -m reg ^[0-9]+$ }}",
+        "http-request set-var(txn.only) url_param(replica) if reports names_replica",
+        "http-request set-var(txn.only) int(1) if reports !names_replica",
+        f'http-response set-header X-Replica "%[var(txn.only)] of {replicas}" if {{ var(txn.only) -m found }}',
+        "use_backend only%[var(txn.only)] if { var(txn.only) -m found }",
     ]
     return "".join(f"    {line}\n" for line in lines)
 
