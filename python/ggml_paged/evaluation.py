@@ -19,6 +19,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from . import Engine, Error, InvalidArgumentError, Score, UnsupportedError
 from ._engine import scoring
 from ._engine.chat import chat_text
+from ._engine.prompts import CheckedPrompt
 
 _SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
 _SAMPLING |= {"repetition_penalty": "repeat_penalty", "min_new_tokens": "min_tokens"}
@@ -146,11 +147,8 @@ class PagedLM(TemplateLM):  # type: ignore[misc]
         tokens = self.tok_encode(context)[new_tokens - self.max_length :] or [self.prefix_token_id]
         options = {ours: given[theirs] for theirs, ours in _SAMPLING.items() if theirs in given}
         options["temperature"] = options.get("temperature", 1.0) if given["do_sample"] else 0.0
-        return options | {
-            "prompt": tokens,
-            "max_tokens": new_tokens,
-            "stop": [stop for stop in given["until"] if stop],
-        }
+        stops = [stop for stop in given["until"] if stop]
+        return CheckedPrompt(options, prompt=tokens, max_tokens=new_tokens, stop=stops)
 
 
 if __name__ == "__main__":

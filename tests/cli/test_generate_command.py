@@ -85,11 +85,11 @@ def test_a_temperature_samples_and_a_seed_repeats_it(generate, expected):
     ids=lambda value: "",
 )
 def test_a_file_with_no_good_prompt_names_the_cause_and_keeps_the_old_output(generate, out, name, content, cause):
-    out.write_text("earlier results")
+    out.write_text(earlier := '{"index": 0, "text": "a", "tokens": [97], "finish_reason": "stop"}\n')
     status, _, errors = generate(content, "-o", str(out), name=name)
     assert status == 2
     assert cause in errors
-    assert out.read_text() == "earlier results"
+    assert out.read_text() == earlier
     assert {path.name for path in out.parent.iterdir()} == {name, "out"}
 
 

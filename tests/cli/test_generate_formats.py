@@ -93,6 +93,17 @@ def test_each_spelling_gives_the_same_records(read, name):
         ("a.csv", "sep=;\nquestion\nOne\n", (), ["One"]),
         ("a.json", '["One", "Two"]', (), ["One", "Two"]),
         ("a.jsonl", "[1, 2]", (), [[1, 2]]),
+        ("a.csv", "text\nA\n\nprompt\nB\n", (), ["A", "prompt", "B"]),
+        ("a.csv", "sep=;\ntext\nprompt\nB\n", (), ["prompt", "B"]),
+        ("a.csv", "word\napple\n\ncontent\nfig\n", (None, "word"), ["apple", "content", "fig"]),
+        ("a.tsv", 'id\ttext\n1\t"""Long"\n2\the is 6"\n', (), ['"Long', 'he is 6"']),
+        ("a.tsv", 'id\ttext\n1\t"if a:\n\tb()"\n', (), ["if a:\n\tb()"]),
+        ("a.json", '{"name": "set", "prompts": ["a", "b"]}', (), ["a", "b"]),
+        ("a.json", '{"name": "set", "tags": ["a", "b"]}', (None, "tags"), ["a", "b"]),
+        ("a.json", '{"train": [{"question": "a"}]}', (), ["a"]),
+        ("a.jsonl", '{"text": "a"}\n{"Text": "b", "tags": []}', (), ["a", "b"]),
+        ("piped", '{"question": "a", "answer": "7"}', (), ["a"]),
+        ("a.jsonl", '{"prompt": "a", "text": "b", "input": "c"}', (), ["a"]),
     ],
 )
 def test_the_right_text_is_taken_for_the_prompt(read, name, content, options, prompts):
@@ -111,6 +122,13 @@ def test_the_right_text_is_taken_for_the_prompt(read, name, content, options, pr
         ("a.csv", "id,prompt\n1,a\nprompt,id\nb,2\n", "line 3 repeats the header in another order"),
         ("piped", "review,stars\nGood,5\nBad,1\n", "looks like a table with the header 'review,stars'"),
         ("a.txt", lines(RECORDS), "looks like JSON Lines: add --format json or --format text"),
+        ("a.csv", "word\napple\n\ncontent\nfig\n", "line 4 has the cell 'content', but a row above it could be"),
+        ("a.csv", "Input\n\nprompt\nfig\n", "line 3 has the cell 'prompt', but a row above it could be"),
+        ("a.tsv", 'id\ttext\n1\t"Long\n2\tfine\n3\the is 6"\n4\tok\n', "lines 2 to 4 could each be a row"),
+        ("a.tsv", 'text\tid\n"Long\t1\n\nhe is 6"\t2\n', "lines 2 to 4 could each be a row"),
+        ("a.json", '{"name": "set", "tags": ["a", "b"], "text": "hello"}', "in 'text' or in the list 'tags'"),
+        ("a.json", '{"name": "set", "tags": ["a", "b"]}', "its list 'tags' may not be the prompts"),
+        ("a.jsonl", '{"instruction": "a", "input": "b"}', "'input' or 'instruction': choose with --column"),
         ("a.csv", "id,prompt\n", "holds no prompts"),
         ("a.xlsx", b"PK\3\4 and so on", "save it as CSV"),
         ("a.json", '[\n{"prompt": "a"},\n]', "line [23]: not JSON"),
@@ -241,9 +259,10 @@ def test_each_row_is_answered_or_counted(generate, capsys):
         ("in.csv", "text,temperature\na,39.2\nb,36.6\n", ["--temperature", "0"]),
         ("in.tsv", "Max Tokens\tprompt\tseed\tstop\tstop\n1\ta\twheat\t\t\n2\tb\trye\t\t\n", []),
         ("in.jsonl", lines({"note": text, "temperature": 39.2} for text in "ab"), ["--column", "note"]),
+        ("in.jsonl", lines({"text": text, "temperature": 1.5} for text in "ab"), []),
         ("in.jsonl", lines({"prompt": text, "temperature": 39.2} for text in "ab"), ["--option-columns", "none"]),
     ],
-    ids=["csv", "tsv", "data-set", "named-as-data"],
+    ids=["csv", "tsv", "data-set", "text-field", "named-as-data"],
 )
 def test_a_column_named_like_an_option_is_data(generate, engine, capsys, name, content, options):
     assert tokens_of(generate(content, *options, name=name)) == greedy(engine, "a", "b")
@@ -267,7 +286,7 @@ def test_only_the_named_columns_set_options(generate, engine, capsys):
     [
         ({"temperature": 1.5, "ward": "B"}, [], "the records also hold data, such as 'ward'"),
         ({"temperature": 1.5}, ["--temperature", "0"], "it would override --temperature 0.0 in every record"),
-        ({"temperature": 39.2}, [], "it is as high as 39.2"),
+        ({"temperature": 39.2}, [], "39.2 is not from 0 to 2"),
     ],
 )
 def test_a_json_field_that_may_be_data_is_refused_with_both_ways_out(generate, engine, capsys, fields, options, doubt):
@@ -281,6 +300,54 @@ def test_a_json_field_that_may_be_data_is_refused_with_both_ways_out(generate, e
     assert as_data == [greedy(engine, "a")[0][:4]]
     as_option = tokens_of(generate(content, *options, "--option-columns", "max_tokens,temperature", "--seed", "1"))
     assert as_option == [engine.generate("a", 4, fields["temperature"], True, seed=1)[0].tokens] != as_data
+
+
+@pytest.mark.parametrize("value", [8.5, -3])
+@pytest.mark.parametrize("gap", [{}, {"temperature": None}, {"temperature": float("nan")}])
+def test_a_gap_does_not_hide_a_temperature_that_may_be_data(generate, capsys, value, gap):
+    content = lines([{"prompt": "a", **gap}, {"prompt": "b", "temperature": value}])
+    assert generate(content, "--temperature", "0") == (2, [])
+    assert "the field 'temperature' may be data" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*are ignored")
+def test_a_requests_own_fields_are_not_data(generate, engine):
+    request = {"prompt": "a", "temperature": 2, "seed": 3, "metadata": {"a": 1}, "echo": False, "user": "u"}
+    assert tokens_of(generate(lines([request]))) == [engine.generate("a", 5, 2, True, seed=3)[0].tokens]
+
+
+def test_the_engine_refuses_a_prompts_own_temperature_that_may_be_data(engine):
+    rows = [{"prompt": "a", "temperature": 39.2}, {"prompt": "a", "temperature": 2}]
+    with pytest.raises(InvalidArgumentError, match=r"own temperature is 39\.2"):
+        engine.generate(rows, temperature=0)
+    assert [isinstance(outcome, InvalidArgumentError) for outcome in engine.generate_each(rows, 1)] == [True, False]
+
+
+def test_no_schema_is_dropped(generate):
+    own, any_object = {"json_schema": {"const": 1}}, {"response_format": {"type": "json_object"}}
+    outcomes = [
+        (own | any_object, "1"),
+        (any_object, "2"),
+        ({"response_format": {"type": "text"}}, "2"),
+        ({"response_format": {"type": "json_schema", **own}}, "has no schema where one is read"),
+        ({"response_format": {"type": "json_schema"}}, "has no schema where one is read"),
+        ({"response_format": {"schema": {"const": 1}}}, "has no schema where one is read"),
+        (own | {"response_format": {"type": "json_object", "schema": {"const": 3}}}, "give different schemas"),
+        ({"grammar": 'root ::= "a"'}, "cannot also follow --json-schema"),
+        (own | {"grammar": 'root ::= "a"'}, "cannot also follow --json-schema"),
+    ]
+    _, answers = generate(lines({"prompt": "a", **fields} for fields, _ in outcomes), "--json-schema", '{"const": 2}')
+    for answer, (_, right) in zip(answers, outcomes, strict=True):
+        assert answer["text"].strip() == right if right.isdecimal() else right in answer["error"]
+
+
+def test_a_batch_call_that_would_not_be_served_as_asked_is_an_error(read):
+    unserved = {"functions": [{"name": "f"}], "echo": True, "suffix": "end", "tool_choice": "required"}
+    harmless = {"functions": None, "echo": False, "suffix": "", "tool_choice": "auto"}
+    bodies = [harmless, *({name: value} for name, value in unserved.items())]
+    fine, *refused = read("a.jsonl", lines(batch_line("a", "/v1/completions", prompt="q", **body) for body in bodies))
+    assert fine.content == "q"
+    assert [str(record.content).split(" is ")[0] for record in refused] == list(unserved)
 
 
 def test_a_flag_is_the_default_for_the_requests_that_lack_the_field(generate, engine):
@@ -317,6 +384,27 @@ def test_a_taught_reply_is_dropped_and_counted_in_every_format(generate, engine,
 def test_a_record_may_ask_to_keep_its_last_reply(read, field, asks):
     (record,) = read("a.jsonl", lines([{field: ASKED[:2], **asks}]))
     assert (record.content.messages, record.options) == (ASKED[:2], asks)
+
+
+SYSTEM = {"role": "system", "content": "s"}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"system": "s", "messages": ASKED[:1]},
+        {"system": "s", "messages": [SYSTEM, ASKED[0]]},
+        {"system": "s", "messages": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "taught"}]},
+        {"prompt": [SYSTEM, ASKED[0]], "completion": TAUGHT[-1:]},
+        batch_line("a", "/v1/chat/completions", system="s", messages=ASKED[:1]),
+    ],
+)
+def test_each_spelling_of_a_chat_gives_the_same_messages(read, record):
+    assert read("a.jsonl", lines([record]))[0].content.messages == [SYSTEM, ASKED[0]]
+
+
+def test_the_messages_of_one_chat_are_not_taken_for_prompts(read):
+    assert [type(record.content) for record in read("a.json", json.dumps(ASKED))] == [InvalidArgumentError] * 3
 
 
 def test_a_chat_in_any_field_keeps_its_tool_calls(read):

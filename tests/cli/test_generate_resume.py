@@ -169,7 +169,28 @@ def test_generate_does_not_write_over_its_prompts_or_its_model(generate, model, 
     out.write_text(TEXT)
     assert_refused(tmp_path, lambda: generate(None, name="out"), "is the file of prompts")
     shutil.copy(model, out)
-    assert_refused(tmp_path, lambda: generate(TEXT, "-m", out), "is the model")
+    assert_refused(tmp_path, lambda: generate(TEXT, "-m", out), "holds something other than answers")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,text\n1,mine\n",
+        '{"index": 0, "text": "mine"}\n',
+        '{"id": "batch_req_67f0a1", "custom_id": "a", "response": {}, "error": null}\n',
+        '{"index": 0, "text": "a", "tokens": [97], "finish_reason": "stop"}\nmy notes\n',
+    ],
+)
+def test_generate_does_not_write_over_a_users_file(generate, tmp_path, out, content):
+    out.write_text(content)
+    assert_refused(tmp_path, lambda: generate(TEXT), "holds something other than answers")
+
+
+@pytest.mark.parametrize("job", ["checkpoint-1-fields", "checkpoint-2-requests", "checkpoint-2-batch"])
+def test_the_finished_answers_of_an_earlier_version_are_replaced(generate, stored, tmp_path, out, job):
+    stored(job)
+    (tmp_path / "out.unfinished").unlink()
+    assert (generate(TEXT), out.read_text().count("\n")) == ((0, ""), 3)
 
 
 def test_a_device_gets_the_answers_and_no_checkpoint(model):
@@ -220,6 +241,19 @@ def test_a_stored_checkpoint_resumes_and_keeps_its_right_answers(
     resumed = out.read_text()
     assert json.loads((tmp_path / ".out.finished").read_text())["format"] == 3
     assert (generate(None, *options, "--resume", name=name)[0], out.read_text()) == (0, resumed)
+
+
+@pytest.mark.filterwarnings("ignore:.*are ignored")
+@pytest.mark.parametrize(("field", "status"), [({"system": "s"}, 0), ({"echo": True}, 2)])
+def test_an_answer_that_format_2_gave_without_a_field_is_computed_again(generate, stored, tmp_path, out, field, status):
+    path = tmp_path / stored("checkpoint-2-batch")
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    records[1]["body"] |= field
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    old = answers_in(out)
+    found, errors = generate(None, "--resume", name=path.name)
+    assert (found, "1 answers are computed again" in errors) == (status, True)
+    assert [now == then for now, then in zip(answers_in(out), old, strict=False)] == [True, False]
 
 
 def test_a_table_whose_columns_were_options_in_format_2_says_how_to_go_on(generate, stored, tmp_path):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +13,19 @@ from .records import CHAT_URL, Record
 
 Answer = dict[str, Any]
 
+_ANSWER = re.compile(
+    rb'\{"index": \d+, .*"tokens": \[[\d, ]*\], "finish_reason": "|\{"id": "batch_req_\d{1,7}", .*"response": '
+)
+
 
 def starts_of(index: int) -> tuple[bytes, bytes]:
     """Returns how the line for record `index` begins in each format."""
     return b'{"index": %d, ' % index, b'{"id": "batch_req_%d", ' % index
+
+
+def is_answer(line: bytes) -> bool:
+    """True for a line that this version or an earlier one wrote."""
+    return _ANSWER.match(line) is not None
 
 
 def is_failure(line: bytes) -> bool:

@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping
 
+from .._engine.prompts import HIGHEST_USUAL_TEMPERATURE
 from .._errors import InvalidArgumentError
 from .prompt_file import PromptFile
 
 # These options are also everyday words. A field with any other option's name can only mean that option.
 _EVERYDAY_WORDS = ("temperature", "seed", "stop")
 
-# A request to OpenAI's API has these fields, so they do not make a record a data set's.
-_REQUEST_FIELDS = {"model", "n", "stream", "user", "tool_choice", "parallel_tool_calls"}
-
-# Sampling is close to uniform long before this temperature.
-_HIGHEST_TEMPERATURE = 10
+# A request to OpenAI's API or to llama-server has these fields, so they do not make a record a data set's.
+_REQUEST_FIELDS = {
+    *("model", "n", "best_of", "stream", "stream_options", "echo", "suffix", "user", "metadata", "store"),
+    *("service_tier", "reasoning_effort", "tool_choice", "parallel_tool_calls", "functions", "function_call"),
+    *("cache_prompt", "prompt_cache_key", "priority", "lora"),
+}
 
 
 def refuse_doubtful_options(name: str, prompts: PromptFile, flags: Mapping[str, object]) -> None:
@@ -22,12 +24,13 @@ def refuse_doubtful_options(name: str, prompts: PromptFile, flags: Mapping[str, 
     for option in _EVERYDAY_WORDS:
         values = [record.options[option] for record in requests if option in record.options]
         flag = flags.get(option)
+        unusual = [value for value in values if option == "temperature" and not 0 <= value <= HIGHEST_USUAL_TEMPERATURE]
         if values and data_fields:
             doubt = f"the records also hold data, such as {data_fields[0][:40]!r}"
         elif flag is not None and len(values) == len(requests) and any(value != flag for value in values):
             doubt = f"it would override --{option} {flag} in every record"
-        elif option == "temperature" and values and max(values) > _HIGHEST_TEMPERATURE:
-            doubt = f"it is as high as {max(values)}"
+        elif unusual:
+            doubt = f"{unusual[0]} is not from 0 to {HIGHEST_USUAL_TEMPERATURE}"
         else:
             continue
         with_it, without_it = sorted(prompts.option_fields), sorted(prompts.option_fields - {option})

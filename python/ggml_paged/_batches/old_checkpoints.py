@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .chats import Chat, has_role
 from .checkpoint import BatchJob, Checkpoint
-from .records import Content, Record
+from .records import ANY_OBJECT, Content, Record
 
 
 def differences(saved: Checkpoint, job: BatchJob) -> list[str]:
@@ -18,22 +18,27 @@ def differences(saved: Checkpoint, job: BatchJob) -> list[str]:
 
 
 def answers_to_keep(job: BatchJob) -> int:
-    """Returns the index of the first chat that the versions with these formats gave the model wrongly.
+    """Returns the index of the first record that the versions with these formats gave the model wrongly.
 
-    They kept a taught reply outside ShareGPT, could lose a developer's message, and left --system out of a chat.
+    They kept a taught reply outside ShareGPT, could lose a developer's message, left --system out of a chat, and let
+    a grammar or a request for any JSON object beat --json-schema.
     """
 
-    def was_wrong(chat: Chat) -> bool:
+    def was_wrong(record: Record) -> bool:
+        beat_schema = "grammar" in record.options or record.options.get("json_schema") is ANY_OBJECT
+        if record.misread or (beat_schema and job.options["json_schema"] is not None):
+            return True
+        if not isinstance(chat := record.content, Chat):
+            return False
         lacked_system = bool(job.options["system"]) and not has_role(chat, "system")
         return (bool(chat.dropped_replies) and not chat.is_sharegpt) or has_role(chat, "developer") or lacked_system
 
-    contents = enumerate(record.content for record in job.records)
-    return next((i for i, content in contents if isinstance(content, Chat) and was_wrong(content)), len(job.records))
+    return next((index for index, record in enumerate(job.records) if was_wrong(record)), len(job.records))
 
 
 def _digest_of(records: Sequence[Record]) -> str:
     digest = hashlib.sha256()
-    for record in records:
+    for record in (each.misread or each for each in records):
         digest.update(json.dumps(_as_it_was_read(record.content)).encode())
         if record.ids or record.options or record.call:
             digest.update(json.dumps([record.ids, record.options, record.call], default=vars, sort_keys=True).encode())

@@ -7,15 +7,25 @@ import itertools
 import json
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from .._errors import InvalidArgumentError, TooLargeError
 from . import tables
-from .chats import Chat, is_chat
-from .records import OPTION_TYPES, PROMPT_FIELDS, BatchCall, Record, RecordReader, content_of, field_name
+from .chats import Chat
+from .json_layout import other_prompt_field, wrapped_records
+from .records import (
+    OPTION_TYPES,
+    OTHER_PROMPT_NAMES,
+    PROMPT_FIELDS,
+    BatchCall,
+    Record,
+    RecordReader,
+    content_of,
+    field_name,
+)
 
 MAX_FILE_BYTES = 256 << 20
 MAX_PROMPTS = 1_000_000
@@ -25,7 +35,7 @@ _FORMAT_OF_SUFFIX = dict.fromkeys((".jsonl", ".ndjson", ".json"), "json") | dict
     (".csv", ".tsv", ".tab"), "table"
 )
 
-_RECORD = r'(?i)^\s*\{.*"(prompt|messages|conversations|custom_id)"\s*:'
+_RECORD = r'(?i)^\s*\{.*"(' + "|".join([*PROMPT_FIELDS, *OTHER_PROMPT_NAMES, "custom_id"]) + r')"\s*:'
 _RECORD_OF_FORMAT_1 = r'^\s*\{.*"(prompt|messages)"\s*:'
 
 Lines = list[tuple[int, str]]
@@ -110,9 +120,11 @@ def _records(
     starts_as_json = lines[0][1].lstrip()[0] in "[{"
     if form != "table" and not is_named_text:
         if starts_as_json and (items := _items_of_document(text, lines, form == "json", column)) is not None:
+            _choose_field(reader, items)
             return [reader.read(f"item {number}", item) for number, item in enumerate(items[: MAX_PROMPTS + 1], 1)]
         if form == "json" or _are_records(lines, _RECORD) or (column and starts_as_json):
             skipped += _blank_lines(text, lines)
+            _choose_field(reader, _values_of(lines))
             return _json_lines(lines, reader.read)
     if header := tables.find_header(text, column, form == "table"):
         return _table(text, header, reader, skipped)
@@ -130,6 +142,18 @@ def _records(
         )
     skipped += _blank_lines(text, lines)
     return _plain_lines(lines)
+
+
+def _choose_field(reader: RecordReader, values: Iterable[object]) -> None:
+    """Reads records with a field such as "text" as if --column had named it. The first records decide."""
+    if reader.column is None and (field := other_prompt_field(itertools.islice(values, 1000))):
+        reader.column, reader.option_fields = field, reader.option_fields or ()
+
+
+def _values_of(lines: Lines) -> Iterator[object]:
+    for _, line in lines:
+        with suppress(ValueError, RecursionError):
+            yield json.loads(line, strict=False)
 
 
 def _read(name: str) -> tuple[str, Lines]:
@@ -212,15 +236,11 @@ def _items_of_document(text: str, lines: Lines, is_named_json: bool, column: str
     except (ValueError, RecursionError):
         return None
     if isinstance(document, dict):
-        lists = [value for value in document.values() if isinstance(value, list)]
-        has_column = column is not None and any(
-            field_name(key) == field_name(column) and (not isinstance(value, list) or is_chat(value))
-            for key, value in document.items()
-        )
-        is_wrapper = len(lists) == 1 and not has_column and not re.search(_RECORD, json.dumps(dict.fromkeys(document)))
-        return (
-            None if len(lines) == 1 and not (is_wrapper and is_named_json) else lists[0] if is_wrapper else [document]
-        )
+        if len(lines) == 1 and not (is_named_json or column or _are_records(lines, _RECORD)):
+            return None
+        if (items := wrapped_records(document, column)) is not None:
+            return items
+        return None if len(lines) == 1 else [document]
     if document and all(type(item) is int for item in document):
         return None if len(lines) == 1 else [document]
     return document if is_named_json or len(lines) > 1 or any(isinstance(item, dict) for item in document) else None

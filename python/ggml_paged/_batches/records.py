@@ -1,12 +1,13 @@
 """Turns one record of a file, such as a JSON object or a table's row, into a request."""
 
+import dataclasses
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._errors import InvalidArgumentError
-from .chats import Chat, chat_of, sharegpt_messages
+from .chats import Chat, chat_of, is_chat, sharegpt_messages
 
 IDS = ("id", "custom_id")
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
@@ -32,6 +33,20 @@ _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", 
 # A record with one of these fields is a request. A file whose prompts are in any other field is a data set.
 PROMPT_FIELDS = ("prompt", "messages", "conversations")
 
+# A field or column of one of these names holds the prompts only if there is no other candidate.
+OTHER_PROMPT_NAMES = ("prompts", "text", "input", "question", "instruction", "query", "content")
+
+# This very object is the schema of a record that asks for JSON and gives no schema.
+ANY_OBJECT = {"type": "object"}
+
+# These fields of a batch call would change its answer and are not served. Each has its harmless values and a way out.
+_UNSERVED: dict[str, tuple[tuple[object, ...], str]] = {
+    "functions": ((), 'give them as "tools"'),
+    "echo": ((), "take it out, and put the prompt before the answer yourself"),
+    "suffix": ((), "write it into the prompt, with the model's fill-in-the-middle tokens"),
+    "tool_choice": (("auto", "none"), 'take it out, or give the arguments\' schema as "json_schema"'),
+}
+
 
 @dataclass(frozen=True)
 class BatchCall:
@@ -52,6 +67,7 @@ class Record:
     ids: Mapping[str, object] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
     call: BatchCall | None = None
+    misread: "Record | None" = None  # A checkpoint of format 2 has the digest of this wrong reading of the record.
 
 
 def field_name(name: str) -> str:
@@ -97,13 +113,18 @@ class RecordReader:
                 call, fields = _batch_call(fields)
             elif self.column is not None and isinstance(value, dict):
                 fields = _with_prompt_from(self.column, fields)
-            turns = system = None
-            if is_sharegpt := "conversations" in fields and not fields.keys() & {"prompt", "messages"}:
-                turns, system = fields.pop("conversations"), fields.pop("system", None)
-            options = _options_in(self._option_fields_of(fields, call))
+            fields = _with_usual_chat(fields)
+            is_sharegpt = "conversations" in fields and not fields.keys() & {"prompt", "messages"}
+            turns = fields.pop("conversations") if is_sharegpt else None
+            system = fields.pop("system", None) if is_sharegpt or fields.get("messages") is not None else None
+            given = self._option_fields_of(fields, call)
+            options = _options_in(given)
             if is_sharegpt:
-                return Record(place, chat_of(sharegpt_messages(turns, system), options, True), ids, options, call)
-            return Record(place, content_of(fields, options), ids, options, call)
+                record = Record(place, chat_of(sharegpt_messages(turns, system), options, True), ids, options, call)
+            else:
+                record = Record(place, content_of(fields, options), ids, options, call)
+            whole = _with_nothing_dropped(record, fields if call else given, None if is_sharegpt else system)
+            return record if whole == record else dataclasses.replace(whole, misread=record)
         except InvalidArgumentError as error:
             return Record(place, error, ids, call=call)
 
@@ -131,9 +152,35 @@ def _with_prompt_from(column: str, fields: dict[str, Any]) -> dict[str, Any]:
     if field_name(column) not in fields:
         raise InvalidArgumentError(f"it has no field {column!r}, only {', '.join(map(repr, fields))[:200]}")
     value = fields.pop(field_name(column))
-    is_chat = isinstance(value, list) and any(isinstance(turn, dict) for turn in value)
+    has_turns = isinstance(value, list) and any(isinstance(turn, dict) for turn in value)
     others = {name: other for name, other in fields.items() if name not in ("prompt", "messages")}
-    return others | {"conversations" if is_chat else "prompt": value}
+    return others | {"conversations" if has_turns else "prompt": value}
+
+
+def _with_usual_chat(fields: dict[str, Any]) -> dict[str, Any]:
+    """Gives OpenAI's "messages" for a chat in "prompt", as TRL writes it, and for "messages" with ShareGPT's turns."""
+    if is_chat(fields.get("prompt")) and fields.get("messages") is None:
+        fields = fields | {"prompt": None, "messages": fields["prompt"]}
+    turns = fields.get("messages")
+    if isinstance(turns, list) and any(isinstance(t, dict) and "from" in t and "role" not in t for t in turns):
+        return fields | {"messages": sharegpt_messages(turns, None)}
+    return fields
+
+
+def _with_nothing_dropped(record: Record, request: Mapping[str, Any], system: object) -> Record:
+    """Adds the system message and the schema that the record lacks, or makes it an error if it cannot be served."""
+    try:
+        for name, (harmless, way_out) in _UNSERVED.items():
+            if request.get(name) and request[name] not in harmless:
+                raise InvalidArgumentError(f"{name} is {str(request[name])[:40]!r}, which is not served: {way_out}")
+        if schema := _only_schema(request.get("response_format") or {}, request.get("json_schema")):
+            record = dataclasses.replace(record, options={**record.options, "json_schema": schema})
+    except InvalidArgumentError as error:
+        return dataclasses.replace(record, content=error)
+    chat, first = record.content, {"role": "system", "content": system}
+    if system and isinstance(chat, Chat) and is_chat(chat.messages) and chat.messages[0] != first:
+        return dataclasses.replace(record, content=dataclasses.replace(chat, messages=[first, *chat.messages]))
+    return record
 
 
 def _batch_call(line: Mapping[str, Any]) -> tuple[BatchCall, dict[str, Any]]:
@@ -164,17 +211,31 @@ def _options_in(fields: Mapping[str, Any]) -> dict[str, Any]:
     top_count = options.pop("top_logprobs", 0)
     if isinstance(options.get("logprobs"), bool) and options.pop("logprobs"):
         options["logprobs"] = top_count
-    if (schema := _schema_in(options.pop("response_format", {}))) is not None:
-        options["json_schema"] = schema
+    response_format = options.pop("response_format", {})
+    if (kind := response_format.get("type", "text")) not in ("text", "json_object", "json_schema"):
+        raise InvalidArgumentError(
+            f"response_format's type is {str(kind)[:40]!r}: use text, json_object or json_schema"
+        )
+    if kind != "text":
+        options["json_schema"] = _schema_in(response_format) or ANY_OBJECT
     return options
 
 
 def _schema_in(response_format: Mapping[str, Any]) -> object:
-    kind = response_format.get("type", "text")
-    if kind not in ("text", "json_object", "json_schema"):
-        raise InvalidArgumentError(
-            f"response_format's type is {str(kind)[:40]!r}: use text, json_object or json_schema"
-        )
     holder = response_format.get("json_schema")
-    schema = (holder if isinstance(holder, dict) else response_format).get("schema")
-    return None if kind == "text" else schema or {"type": "object"}
+    return (holder if isinstance(holder, dict) else response_format).get("schema")
+
+
+def _only_schema(response_format: Mapping[str, Any], json_schema: object) -> object:
+    """Returns the schema that either field gives. Raises an error if one would be dropped."""
+    kind, schema = response_format.get("type", "text"), _schema_in(response_format)
+    has_more = any(value for name, value in response_format.items() if name != "type")
+    is_in_place = not has_more if kind == "text" else isinstance(schema, dict) or bool(schema)
+    if not is_in_place and (has_more or kind == "json_schema"):
+        raise InvalidArgumentError(
+            "response_format has no schema where one is read: "
+            'write {"type": "json_schema", "json_schema": {"schema": ...}}'
+        )
+    if schema and json_schema and schema != json_schema:
+        raise InvalidArgumentError("json_schema and response_format give different schemas: take one out")
+    return schema or json_schema

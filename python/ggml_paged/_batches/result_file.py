@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .._errors import InvalidArgumentError
-from .answers import Answer, is_failure, starts_of
+from .answers import Answer, is_answer, is_failure, starts_of
 from .checkpoint import Checkpoint, cannot_resume, draft_path, read_checkpoint, unfinished_path, write_checkpoint
 
 _CHECKSUM_DIGITS = 8
@@ -88,6 +88,11 @@ class ResultFile:
                 raise InvalidArgumentError(
                     f"{self.path} holds the answers of an unfinished job: go on with --resume, "
                     "or move or delete it to start again"
+                )
+            elif self._has_old_answers and not _holds_only_answers(self.path):
+                raise InvalidArgumentError(
+                    f"{self.path} holds something other than answers, which would be lost: "
+                    "choose another output, or move or delete it"
                 )
         except BaseException:
             self.close()
@@ -169,6 +174,12 @@ class ResultFile:
                 f"cannot write a checkpoint beside {self.path}: {error.strerror}: "
                 "choose another folder, or leave out -o and redirect standard output"
             ) from None
+
+
+def _holds_only_answers(path: Path) -> bool:
+    with path.open("rb") as file:
+        could_be_json = file.peek(1)[:1] in b"{\r\n"  # A binary file may be one huge line.
+        return could_be_json and all(is_answer(line) for line in file if line.strip())
 
 
 def _locked(path: Path) -> BinaryIO:

@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import dataclasses
 import io
 import itertools
 import json
@@ -12,7 +13,7 @@ from typing import Any
 
 from .._errors import InvalidArgumentError
 from .chats import is_chat
-from .records import IDS, OPTION_TYPES, field_name
+from .records import IDS, OPTION_TYPES, OTHER_PROMPT_NAMES, field_name
 
 SEPARATORS = ",\t;|"
 NO_SEPARATOR = "\x1f"  # A table of one column is read with this, so that a comma stays in its cell.
@@ -20,9 +21,7 @@ NO_SEPARATOR = "\x1f"  # A table of one column is read with this, so that a comm
 # The header is sought among this many rows, within this many characters.
 HEAD_ROWS, HEAD_CHARACTERS = 30, 1 << 20
 
-# A column of one of the other names holds the prompts only if there is no other candidate.
 PROMPT_NAMES = ("prompt", "messages")
-OTHER_PROMPT_NAMES = ("prompts", "text", "input", "question", "instruction", "query", "content")
 
 # Excel's line that names the separator, and Markdown's fence around code, are no rows of the table.
 _FENCE = "```"
@@ -38,7 +37,8 @@ class Header:
     separator: str
     cells: list[str]
     fits_next_rows: bool
-    may_be_data: bool  # A row that has as many cells stands above it, with no empty row between them.
+    rows_above: int  # This leaves out empty rows and marks.
+    may_be_data: bool  # A row above it could be the header.
 
     @property
     def names(self) -> list[str]:
@@ -74,18 +74,20 @@ def _headers(text: str) -> Iterator[Header]:
     """Yields every row near the top that could be a header, under each separator."""
     head = text[:HEAD_CHARACTERS].replace("\0", "")
     for separator in SEPARATORS + NO_SEPARATOR:
-        rows: list[tuple[int, list[str], bool]] = []
-        widest_above = 0
+        rows: list[tuple[int, list[str], int, bool]] = []
+        above = widest_above = 0
         for line, cells in _rows(head, separator, skipinitialspace=True):
             if filled := _filled(cells):
-                rows.append((line, cells, widest_above >= filled))
-            widest_above = max(widest_above, filled) if filled and not _MARK.fullmatch(cells[0]) else 0
+                # An empty row ends a title. In one column, though, any two rows could be a header and its data.
+                rows.append((line, cells, above, widest_above >= filled or (filled == 1 and above > 1)))
+            is_row = filled and not _MARK.fullmatch(cells[0])
+            above, widest_above = (above + 1, max(widest_above, filled)) if is_row else (above, 0)
             if len(rows) == HEAD_ROWS:
                 break
-        for index, (line, cells, may_be_data) in enumerate(rows):
+        for index, (line, cells, rows_above, may_be_data) in enumerate(rows):
             if (len(cells) > 1 or separator == NO_SEPARATOR) and not cells[0].strip().isdecimal():
-                fits = [len(later) == len(cells) for _, later, _ in rows[index + 1 :]]
-                yield Header(index, line, separator, cells, 2 * sum(fits) >= len(fits), may_be_data)
+                fits = [len(later) == len(cells) for _, later, _, _ in rows[index + 1 :]]
+                yield Header(index, line, separator, cells, 2 * sum(fits) >= len(fits), rows_above, may_be_data)
 
 
 def _is_name(cell: str) -> bool:
@@ -106,9 +108,16 @@ def find_header(text: str, column: str | None, is_named_as_a_table: bool) -> Hea
     def order(header: Header) -> tuple[object, ...]:
         if header.has_several_columns:
             return not header.fits_next_rows, False, header.row
-        return False, True, header.names[0] not in PROMPT_NAMES, header.row, header.separator == NO_SEPARATOR
+        is_other_name = header.names[0] not in PROMPT_NAMES
+        return False, True, header.rows_above > 0, is_other_name, header.row, header.separator == NO_SEPARATOR
 
-    return min(found, key=order, default=None)
+    best = min(found, key=order, default=None)
+    if best and not best.has_several_columns and best.rows_above == 0 and best.names[0] not in PROMPT_NAMES:
+        # A first row such as "Input" may as well be a title, if an empty row and "prompt" come next.
+        for header in found:
+            if header.rows_above == 1 and not header.may_be_data and header.names == ["prompt"]:
+                return dataclasses.replace(header, may_be_data=True)
+    return best
 
 
 def _is_surely_a_header(header: Header) -> bool:
@@ -169,6 +178,8 @@ def read_rows(
         if header.has_several_columns and _repeats_header(number, cells, names):
             skipped["repeats of the header"] += 1
             continue
+        if header.separator == "\t":
+            _refuse_merged_rows(number, cells, len(names))
         pairs = itertools.zip_longest(names, cells, fillvalue="")
         fields: dict[str, Any] = {name: cell for name, cell in pairs if name}
         fault = None
@@ -182,6 +193,21 @@ def read_rows(
         if column in ("messages", "conversations"):
             fields[column] = _chat_in(column, fields[column])
         yield number, fields, fault
+
+
+def _refuse_merged_rows(line: int, cells: list[str], width: int) -> None:
+    """Many programs write TSV with no quoting, where a quote that begins a cell must not swallow the rows below it.
+
+    Lines that all begin with a tab are indented text in one cell.
+    """
+    lines = "\t".join(cells).split("\n")
+    rows = [text.split("\t") for text in lines if text.strip()]
+    if all(len(row) == width for row in rows) and any(row[0] for row in rows[1:]):
+        raise InvalidArgumentError(
+            f"lines {line} to {line + len(lines) - 1} could each be a row, but a quote joins them into one: "
+            'quote each cell that begins with a quote, and write a quote in it as "", '
+            "or save the file as CSV or JSON Lines"
+        )
 
 
 def _repeats_header(line: int, cells: list[str], names: list[str]) -> bool:

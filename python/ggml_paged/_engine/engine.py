@@ -23,9 +23,9 @@ from .chat import TEMPLATE_SETTINGS, Messages, chat_tokens
 from .driver import Driver
 from .jobs import Event, Job, Logits, StepDone
 from .options import Options
-from .prompts import each_prompt
+from .prompts import Prompt, Text, each_prompt
 from .results import Completion, EngineStats, Score, Token
-from .submitter import Prompt, Submitter, Text
+from .submitter import Submitter
 
 E = TypeVar("E", bound="Engine")
 OnLogits = Callable[[int, int, NDArray[np.float32]], None]

@@ -1,13 +1,40 @@
-"""Tells a collection of prompts from a table or a mapping, whose iteration would give its names and not its texts."""
+"""Tells a collection of prompts from a table or a mapping, and a prompt's own options from a table's data."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .._errors import InvalidArgumentError
 from .options import Options
-from .submitter import Prompt
+
+Text = str | Sequence[int] | NDArray[np.integer]
+
+# A mapping has the text under "prompt", and options for that prompt alone.
+Prompt = Text | Mapping[str, Any]
+
+# OpenAI's API takes no higher temperature, so a higher value in a record is more likely a measurement.
+HIGHEST_USUAL_TEMPERATURE = 2
 
 _ONE_COLUMN = 'pass one column as a list, such as list(table["text"]), or table["text"].to_pylist() in Arrow'
+
+
+class CheckedPrompt(dict[str, Any]):
+    """A prompt whose fields are known to be options, whatever their values."""
+
+
+def refuse_data_as_options(prompt: Mapping[str, Any]) -> None:
+    """A row of a table, as in DataFrame.to_dict("records"), looks like a prompt with options of its own."""
+    value = prompt.get("temperature")
+    is_high = isinstance(value, numbers.Real) and float(value) > HIGHEST_USUAL_TEMPERATURE
+    if is_high and not isinstance(prompt, CheckedPrompt):
+        raise InvalidArgumentError(
+            f"a prompt's own temperature is {value}, which is above {HIGHEST_USUAL_TEMPERATURE} and may be data: "
+            "take the field out, and to sample at that temperature, pass it as the call's keyword"
+        )
 
 
 def is_table(value: object) -> bool:

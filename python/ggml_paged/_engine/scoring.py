@@ -10,9 +10,9 @@ from .._errors import Error, InvalidArgumentError, with_prompt_index
 from .driver import Driver
 from .jobs import Job, Request
 from .options import Options
-from .prompts import is_table
+from .prompts import Text, is_table
 from .results import Score
-from .submitter import Submitter, Text
+from .submitter import Submitter
 
 _OPTIONS = {"cache_salt", "share", "priority", "lora", "lora_scale"}
 

@@ -6,7 +6,6 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +16,8 @@ from .._errors import Error, InvalidArgumentError, ModelError, TooLargeError, wi
 from .driver import Driver
 from .jobs import Event, Job, Request
 from .options import Options
+from .prompts import Prompt, refuse_data_as_options
 from .results import Token
-
-Text = str | Sequence[int] | NDArray[np.integer]
-
-# A mapping has the text under "prompt", and options for that prompt alone.
-Prompt = Text | Mapping[str, Any]
 
 # Given a prompt's index, returns more fields of its ggml_paged_engine_request.
 ExtraFields = Callable[[int], dict[str, object]]
@@ -114,6 +109,7 @@ class Submitter:
         """Submits `n` requests for the prompt. The later requests are forks of the first, and share its KV."""
         first_sample = index * n
         if isinstance(prompt, Mapping):
+            refuse_data_as_options(prompt)
             own = dict(prompt)
             prompt = own.pop("prompt", None)
             options = options.overridden(own)

@@ -17,9 +17,10 @@ from .._batches.chats import Chat, with_system_message
 from .._batches.checkpoint import BatchJob
 from .._batches.data_fields import refuse_doubtful_options
 from .._batches.prompt_file import FORMATS, MAX_PROMPTS, PromptFile, read_as_format_1, read_prompts
-from .._batches.records import OPTION_TYPES, Record, field_name
+from .._batches.records import ANY_OBJECT, OPTION_TYPES, OTHER_PROMPT_NAMES, Record, field_name
 from .._batches.result_file import ResultFile, ResultStream, is_same_file, open_results
 from .._engine.chat import TEMPLATE_SETTINGS
+from .._engine.prompts import CheckedPrompt
 from .._progress import progress
 from . import options
 from .terminal import printable, say
@@ -43,7 +44,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="one prompt a line, JSON (Lines), an OpenAI batch file, ShareGPT, CSV or TSV; - is standard input",
     )
     parser.add_argument("--format", choices=FORMATS, help="default: by the file's name and content")
-    parser.add_argument("--column", metavar="NAME", help="the column or field that holds the prompts (default: prompt)")
+    parser.add_argument(
+        "--column",
+        metavar="NAME",
+        help="the column or field that holds the prompts (default: prompt or messages, conversations in JSON, "
+        f"or else the only one of {', '.join(OTHER_PROMPT_NAMES)})",
+    )
     parser.add_argument(
         "--option-columns",
         type=_option_names,
@@ -105,7 +111,8 @@ def _option_names(text: str) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    _refuse_to_overwrite(args.output, 0 if args.prompts == "-" else args.prompts, "the file of prompts")
+    if args.output and args.output.is_file() and is_same_file(args.output, 0 if args.prompts == "-" else args.prompts):
+        raise InvalidArgumentError(f"{args.output} is the file of prompts, and would be overwritten: choose another")
     if args.store:  # Unwinding closes the engine, which writes the store.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with closing(open_results(args.output, args.resume)) as results:
@@ -114,7 +121,6 @@ def run(args: argparse.Namespace) -> int:
         prompts = read_as_format_1(args.prompts) if is_format_1 else _read(args)
         _say_what_is_left_out(args.prompts, prompts)
         records, model = prompts.records, resolve_model(args.model)
-        _refuse_to_overwrite(args.output, model, "the model")
         if isinstance(results, ResultFile):
             chosen = {name: getattr(args, name) for name in _JOB_OPTIONS} | {"temperature": args.temperature or 0.0}
             _start(results, BatchJob(model, records, chosen, is_format_1), prompts.data_named_like_options)
@@ -128,11 +134,6 @@ def run(args: argparse.Namespace) -> int:
     if results.errors:
         raise InvalidArgumentError(f"{results.errors:,} of {len(records):,} prompts were refused")
     return 0
-
-
-def _refuse_to_overwrite(output: Path | None, source: Path | str | int, what: str) -> None:
-    if output is not None and output.is_file() and is_same_file(output, source):
-        raise InvalidArgumentError(f"{output} is {what}, and would be overwritten: choose another")
 
 
 def _read(args: argparse.Namespace) -> PromptFile:
@@ -170,7 +171,7 @@ def _start(results: ResultFile, job: BatchJob, data_named_like_options: list[str
         raise checkpoint.cannot_resume(results.path, f"it was begun with other {' and '.join(changed)}", remedy)
     if removed := results.resume(old_checkpoints.answers_to_keep(job) if is_old else len(job.records)):
         place = job.records[results.count].place
-        say(f"{removed:,} answers are computed again, since an earlier version misread the chat at {place}")
+        say(f"{removed:,} answers are computed again, since an earlier version misread {place}")
 
 
 def _complete(model: Path, records: list[Record], results: ResultFile | ResultStream, args: argparse.Namespace) -> None:
@@ -196,6 +197,8 @@ def _prompt_of(engine: Engine, record: Record, args: argparse.Namespace) -> str 
     content = record.content
     if isinstance(content, Error):
         raise content
+    if "grammar" in record.options and args.json_schema is not None:
+        raise InvalidArgumentError("it has a grammar, so it cannot also follow --json-schema: take one of them out")
     if isinstance(content, str) and content and (args.chat or args.system):
         content = Chat([{"role": "user", "content": content}])
     if not isinstance(content, Chat):
@@ -225,11 +228,11 @@ def _outcomes(
                 started.append(error)
                 prompt = []
             own = {name: value for name, value in record.options.items() if name not in TEMPLATE_SETTINGS}
-            if "grammar" not in own:
-                own.setdefault("json_schema", args.json_schema)
+            if args.json_schema is not None and own.get("json_schema", ANY_OBJECT) is ANY_OBJECT:
+                own["json_schema"] = args.json_schema
             seed = own.get("seed", None if args.seed is None else args.seed + index)
             for choice in range(_choices_of(record)):
-                yield own | {"prompt": prompt, "seed": None if seed is None else seed + choice * SEEDS_APART}
+                yield CheckedPrompt(own, prompt=prompt, seed=None if seed is None else seed + choice * SEEDS_APART)
 
     outcomes = engine.generate_each(requests(), args.max_tokens, args.temperature or 0.0, ignore_eos=args.ignore_eos)
     for index, record in enumerate(records[first:], first):
