@@ -43,11 +43,11 @@ set(sources
     server/memory/indexed_memory.cpp
     server/memory/own_prefix.cpp
     server/memory/slot_cache.cpp
+    server/memory/slot_file.cpp
     server/memory/slot_memory.cpp
     server/memory/stock_memory.cpp
     server/memory/window_refill.cpp
     server/metrics.cpp
-    server/slot_file.cpp
     server/slot_scheduler.cpp)
 ggml_paged_resolve_sources(sources hooks)
 target_sources(llama PRIVATE ${sources})
@@ -81,8 +81,8 @@ function(ggml_paged_add_program_sources)
     endif()
     if(TARGET server-context AND server_has_hooks)
         target_sources(server-context PRIVATE
-            ${folder}/echo.cpp ${folder}/request_fields.cpp ${folder}/setup.cpp ${folder}/shutdown.cpp
-            ${folder}/tasks.cpp ${folder}/token_texts.cpp)
+            ${folder}/echo/echo.cpp ${folder}/echo/token_texts.cpp ${folder}/request_fields.cpp ${folder}/setup.cpp
+            ${folder}/shutdown.cpp ${folder}/tasks.cpp)
     endif()
 endfunction()
 

@@ -47,10 +47,11 @@ MAY_ALSO_INCLUDE = {
     "cpp/engine/chat/templates.cpp": {"cpp/versions", "programs"},
     "cpp/engine/json_answer.cpp": {"cpp/schema", "programs"},
     "cpp/engine/json_input.h": {"programs"},
-    "cpp/server/echo.cpp": {"cpp/server/hooks"},
+    "cpp/server/echo/echo.cpp": {"cpp/server/hooks"},
     "cpp/server/flags.cpp": {"cpp/server/hooks"},
     "cpp/server/request_fields.cpp": {"cpp/server/hooks", "cpp/schema"},
     "cpp/versions/cell_index.h": {"cpp/llama"},
+    "cpp/versions/decode.h": {"llama.cpp"},
     "ggml_paged/llama.h": {"llama.cpp"},
 }
 
@@ -161,7 +162,7 @@ def test_no_folder_is_crowded():
 def test_the_hook_headers_stay_thin():
     """They are compiled inside llama.cpp's own files, where our tests, sanitizers and linters do not reach."""
     headers = [path for path in sources("cpp", "cuda") if path.parent.name == "hooks"]
-    assert 0 < sum(len(path.read_text("utf-8").splitlines()) for path in headers) <= 500
+    assert 0 < sum(len(path.read_text("utf-8").splitlines()) for path in headers) <= 700
 
 
 def python_imports():

@@ -19,6 +19,9 @@ constexpr int32_t max_skipped = 32;
 // A request that does not fit holds back those behind it for this many steps.
 constexpr int64_t patience_steps = 32;
 
+// A request that is kept out only by those that have passed it waits this many steps for them, and then preempts them.
+constexpr int64_t drain_steps = 256;
+
 // While every request waits for memory, planning pauses this long, so that the caller's loop does not spin.
 constexpr std::chrono::milliseconds memory_poll_interval{10};
 
@@ -136,7 +139,7 @@ void Planner::preempt_for_priority() {
 
 // A waiting request preempts a running request only if it ranks ahead, cannot be admitted otherwise, and has a higher
 // priority. Among equal priorities the request that has started goes on, unless the waiting one has been overtaken by
-// all that run.
+// all that run, or has waited long for those that passed it.
 bool Planner::first_waiting_should_preempt() const {
     if (waiting_.empty() || running_.empty()) {
         return false;
@@ -145,7 +148,13 @@ bool Planner::first_waiting_should_preempt() const {
     const Request & last = running_.rbegin()->second;
     const bool is_overtaken = first.priority == last.priority && first.rank < running_.begin()->first;
     const bool outranks = first.priority > last.priority && first.rank < last.rank;
-    return (outranks || is_overtaken) && !can_admit(kv_.find_start(first));
+    const bool has_waited = first.id() == blocked_id_ && first.priority == last.priority && first.rank < last.rank &&
+                            steps_ - held_since_ >= drain_steps;
+    if (!outranks && !is_overtaken && !has_waited) {
+        return false;
+    }
+    const Start start = kv_.find_start(first);
+    return !can_admit(start) && (outranks || is_overtaken || fits_without_later_ranks(first, start));
 }
 
 // Grants each decoding request its next token, in order of rank, and then limits what is left for the prompts.
@@ -258,17 +267,29 @@ bool Planner::try_admit(Request & request) {
     }
 }
 
+// True if running requests rank behind the waiting one, and it may fit once they have ended. Blocks that they share
+// are counted more than once.
+bool Planner::fits_without_later_ranks(const Request & waiting, const Start & start) const {
+    int64_t blocks = 0;
+    for (auto entry = running_.upper_bound(waiting.rank); entry != running_.end(); ++entry) {
+        blocks += ceil_div(entry->second.length(), block_size_);
+    }
+    return blocks > 0 && start.blocks + watermark_blocks_ <= spare_blocks() + blocks;
+}
+
 // A request that does not fit holds back those behind it, so that smaller requests cannot starve it. But it may be
-// waiting for a stream that never ends, so after a while they may pass. They stop passing when no running request ranks
-// ahead of it, and then it preempts them if it must.
-bool Planner::lets_others_pass(const Request & blocked) {
+// waiting for a stream that never ends, so after a while they may pass, for as long as they are not what keeps it out.
+bool Planner::lets_others_pass(const Request & blocked, const Start & start) {
     if (std::exchange(has_blocked_, true)) {
         return true;
     }
     if (std::exchange(blocked_id_, blocked.id()) != blocked.id()) {
-        blocked_since_ = steps_;
+        blocked_since_ = held_since_ = steps_;
     }
-    return steps_ - blocked_since_ >= patience_steps && !running_.empty() && running_.begin()->first < blocked.rank;
+    const bool lets_pass = steps_ - blocked_since_ >= patience_steps && !running_.empty() &&
+                           running_.begin()->first < blocked.rank && !fits_without_later_ranks(blocked, start);
+    held_since_ = lets_pass ? steps_ : held_since_;
+    return lets_pass;
 }
 
 // This may evict kept KV, but any preemption has already been done by preempt_for_priority.
@@ -285,7 +306,7 @@ bool Planner::admit_if_it_fits(Request & request) {
         }
     } while (!can_admit(start) && kv_.evict_kept_request());
     if (!can_admit(start)) {
-        admits_ = start.has_sequence && lets_others_pass(request) && ++skipped_ < max_skipped;
+        admits_ = start.has_sequence && lets_others_pass(request, start) && ++skipped_ < max_skipped;
         return false;
     }
     kv_.start(request, start);
@@ -338,12 +359,14 @@ int32_t Planner::next_snapshot(const Request & request) const {
     return next;
 }
 
-// A chunk holds at most one run of images, which comes first and is computed whole, whatever the budget.
+// A chunk holds at most one run of images, which comes first and is computed whole, whatever the budget. The server
+// computes an answer's pending tokens together, so no snapshot falls among them.
 int32_t Planner::next_chunk(const Request & request) const {
     if (!request.can_split) {
         return request.uncomputed();
     }
-    const int32_t limit = std::min({tokens_left_, request.max_chunk, next_snapshot(request) - request.computed});
+    const int32_t until_snapshot = request.is_decoding() ? INT32_MAX : next_snapshot(request) - request.computed;
+    const int32_t limit = std::min({tokens_left_, request.max_chunk, until_snapshot});
     const int32_t images = request.prefix.input_tokens_at(request.computed);
     return std::max(images, std::min(limit, request.prefix.next_input(request.computed + images) - request.computed));
 }

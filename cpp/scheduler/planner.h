@@ -95,7 +95,7 @@ private:
     void let_others_overtake(const Request & leader);
     void find_overtakers(const Request & leader);
     bool try_admit(Request & request);
-    bool lets_others_pass(const Request & blocked);
+    bool lets_others_pass(const Request & blocked, const Start & start);
     bool admit_if_it_fits(Request & request);
     void list_if_prompt(Request & request);
     void grant_or_preempt(Request & request);
@@ -103,6 +103,7 @@ private:
     bool evict_or_preempt();
 
     bool first_waiting_should_preempt() const;
+    bool fits_without_later_ranks(const Request & waiting, const Start & start) const;
     bool should_wait_for_prefix(const Request & request, const Start & start) const;
     bool will_complete_a_block(const Request & request) const;
     bool can_admit(const Start & start) const;
@@ -131,6 +132,7 @@ private:
     // The first waiting request that did not fit in the latest step, and the step since which it has been that request.
     int64_t blocked_id_ = -1;
     int64_t blocked_since_ = 0;
+    int64_t held_since_ = 0; // It has let no request pass since this step.
 
     // These describe the step that was planned last.
     std::vector<Grant> grants_;

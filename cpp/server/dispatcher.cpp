@@ -190,7 +190,8 @@ bool Dispatcher::launch_waiting() {
     for (auto entry = queue_.begin(); entry != queue_.end() && idle > 0;) {
         const PendingTask & next = (entry++)->second;
         const bool fits = idle >= std::min(next.slots_needed, slots_.count());
-        const bool has_waited = scheduler_.arrival(0) - next.options.arrival >= steps_before_dividing;
+        const bool has_waited =
+            scheduler_.arrival(next.options.priority) - next.options.arrival >= steps_before_dividing;
         if ((next.slot && is_busy(*next.slot)) || !(fits || (next.is_divisible && has_waited))) {
             continue;
         }

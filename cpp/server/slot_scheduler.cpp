@@ -4,10 +4,10 @@
 #include "cpp/llama/options.h"
 #include "cpp/llama/paged_context.h"
 #include "cpp/scheduler/planner.h"
-#include "cpp/server/echo.h"
+#include "cpp/server/echo/echo.h"
 #include "cpp/server/memory/indexed_memory.h"
+#include "cpp/server/memory/slot_file.h"
 #include "cpp/server/memory/stock_memory.h"
-#include "cpp/server/slot_file.h"
 
 #include <algorithm>
 

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <functional>
+#include <map>
 
 struct llama_context;
 
@@ -45,6 +46,9 @@ public:
         int32_t kept;
         int32_t dropped;
     };
+
+    // [slot] The last prefix that the slot published, and its scope.
+    using PublishedPrefixes = std::map<int32_t, std::pair<Scope, Prefix>>;
 
     struct PromptCounts {
         int64_t prefilled_tokens;
@@ -157,6 +161,7 @@ public:
 
     // The server keeps these while it sleeps, when the model is unloaded and the policy's objects are destroyed.
     virtual ServerStats & persistent_stats() = 0;
+    virtual PublishedPrefixes & persistent_prefixes() = 0;
 };
 
 } // namespace ggml_paged

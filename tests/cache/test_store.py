@@ -14,7 +14,7 @@ import pytest
 import ggml_paged
 from runtime import Runtime, run_alone
 from storage import Storage
-from support import python
+from support import python, run
 
 PROMPT = list(range(70))
 
@@ -28,10 +28,29 @@ def serve(store, prompt=PROMPT, inputs=None, scope="", **swap):
     return runtime.scheduler.stats().prefill_tokens
 
 
-def serve_in_a_new_process(store, before="", inputs=None, **options):
+def serve_in_a_new_process(store, before="", **options):
     """Runs the code in `before`, and then `serve`, in a new process."""
     imports = f"import resource, signal, sys; sys.path.append({str(Path(__file__).parent)!r}); import test_store"
-    return python(f"{imports}\n{before}\nprint(test_store.serve({str(store)!r}, inputs={inputs!r}))", **options)
+    return python(f"{imports}\n{before}\nprint(test_store.serve({str(store)!r}))", **options)
+
+
+KILL_AT_A_RENAME = """
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+int rename(const char * from, const char * to) {
+    static int calls;
+    return ++calls == FATAL_CALL ? raise(SIGKILL) : renameat(AT_FDCWD, from, AT_FDCWD, to);
+}
+"""
+
+
+def kill_in_mid_write(store, file_number):
+    """Runs `serve` in a process that dies just before it gives that file its name."""
+    library = store.with_suffix(".so")
+    run("cc", "-shared", "-fPIC", f"-DFATAL_CALL={file_number}", "-xc", "-", "-o", library, stdin=KILL_AT_A_RENAME)
+    env = {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}", "PYTHONDONTWRITEBYTECODE": "1"}
+    assert serve_in_a_new_process(store, env=env, check=False).returncode == -signal.SIGKILL
 
 
 def test_a_new_process_computes_only_the_suffix(tmp_path):
@@ -61,16 +80,9 @@ def test_the_store_keeps_to_its_cap_by_evicting_tails_and_leaves_other_files_alo
 
 
 def test_a_save_that_is_cut_short_has_written_the_head_of_the_prefix(tmp_path):
-    """An input makes the third block's file the largest, so a limit on a file's size kills the process there."""
-    inputs = {40: b"an image"}
-    serve(tmp_path / "whole", inputs=inputs)
-    size = min(path.stat().st_size for path in (tmp_path / "whole").iterdir())
-    limit = (
-        f"resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size})); signal.signal(signal.SIGXFSZ, signal.SIG_DFL)"
-    )
-    assert serve_in_a_new_process(tmp_path / "cut", limit, inputs, check=False).returncode == -signal.SIGXFSZ
+    kill_in_mid_write(tmp_path / "store", 3)
     with pytest.warns(ggml_paged.SwapWarning, match="never finished"):
-        assert serve(tmp_path / "cut", inputs=inputs) == 70 - 32
+        assert serve(tmp_path / "store") == 70 - 32
 
 
 def key_in(path):
@@ -186,19 +198,19 @@ LIMIT = "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
 
 
 def test_a_full_disk_ends_in_a_warning_and_leaves_no_file(tmp_path):
-    done = serve_in_a_new_process(tmp_path, LIMIT)
+    done = serve_in_a_new_process(tmp_path, f"{LIMIT}; signal.signal(signal.SIGXFSZ, signal.SIG_DFL)")
     assert "cannot write to the prefix store" in done.stderr
     assert (done.stdout, list(tmp_path.iterdir())) == ("70\n", [])
 
 
 def test_a_kill_in_mid_write_ends_in_a_warning_and_a_recompute(tmp_path):
-    killed = serve_in_a_new_process(tmp_path, f"{LIMIT}; signal.signal(signal.SIGXFSZ, signal.SIG_DFL)", check=False)
-    assert killed.returncode == -signal.SIGXFSZ
-    (unfinished,) = tmp_path.iterdir()
+    store = tmp_path / "store"
+    kill_in_mid_write(store, 1)
+    (unfinished,) = store.iterdir()
     with pytest.warns(ggml_paged.SwapWarning, match="a write that was never finished"):
-        assert serve(tmp_path) == 70
+        assert serve(store) == 70
     assert not unfinished.exists()
-    assert serve(tmp_path) == 6
+    assert serve(store) == 6
 
 
 def test_a_write_that_another_process_is_making_is_left_alone(tmp_path):

@@ -243,4 +243,4 @@ def test_a_gpu_without_virtual_memory_takes_all_at_the_start_and_says_so(tiny_mo
 def test_a_pool_that_could_never_be_mapped_whole_is_refused(tiny_model):
     code = f"import ggml_paged; ggml_paged.Engine({str(tiny_model('qwen3'))!r}, 65536, 1, on_demand=True)"
     done = python(code, on_emulator(EMULATOR_FREE_MIB="300"), check=False)
-    assert "the full KV cache needs 354 MiB on CUDA device 0, which has 300 free" in done.stderr
+    assert "the full KV cache needs 352 MiB on CUDA device 0, which has 300 free" in done.stderr

@@ -45,6 +45,7 @@ KINDS = {
     "window-shift": Kind("gemma3", drafts="draft-simple", model_flags=_WIDE_WINDOW, context=96, in_engine=False),
     "ngrams": Kind("llama", flags=_NGRAMS, drafts="ngram-map-k,ngram-mod", context=96, in_engine=False),
     "hybrid-ngrams": Kind("lfm2", flags=_NGRAMS, drafts="ngram-mod,ngram-cache", in_engine=False),
+    "hybrid-shift": Kind("lfm2", flags=_NGRAMS, drafts="ngram-mod,ngram-cache", context=96, in_engine=False),
 }
 
 

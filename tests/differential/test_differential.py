@@ -52,9 +52,9 @@ def test_the_engine_gives_each_request_the_bits_that_it_gets_alone(name, answers
     check_crowd(run_engine, name, tmp_path, answers, 150 if answers else 50)
 
 
-# Stock's shifts scale keys under YaRN, so it is no oracle for that kind. It cannot shift the hybrids.
+# Stock's shifts scale keys under YaRN, so it is no oracle for that kind.
 @quick_and_long(4)
-@pytest.mark.parametrize("name", ["plain", "window", "window-shift", "ngrams"])
+@pytest.mark.parametrize("name", ["plain", "window", "window-shift", "ngrams", "hybrid-shift"])
 def test_shifted_and_restored_kv_gives_stocks_answers_in_the_default_mode(name, answers, tmp_path):
     counts = check(run_default_mode, name, tmp_path, answers, 200 if answers else 100)
     assert min(counts["shifts"], counts["restores"]) > 0

@@ -255,21 +255,25 @@ void test_ggml_keeps_what_the_kernels_cannot_read() {
 
 // rpc-server makes its nodes in this way, from the fields that a client sends.
 void test_a_node_that_only_has_a_tagged_nodes_op_params_is_left_to_ggml() {
-    const Weights weights(GGML_TYPE_Q8_0, ggml_backend_cpu_buffer_type(), 32, 16);
-    const ggml_context_ptr context = new_context();
-    Floats x(32, 1);
-    ggml_tensor * input = ggml_new_tensor_1d(context.get(), GGML_TYPE_F32, 32);
-    input->data = x.data();
-    int calls = 0;
-    const auto count = [](const ggml_paged_cpu_thread *, const ggml_tensor *, void * to) { ++*static_cast<int *>(to); };
-    ggml_tensor * tagged = ggml_mul_mat(context.get(), weights.tensor, input);
-    write_tag(*tagged, {count, &calls});
-    ggml_tensor * received = ggml_mul_mat(context.get(), weights.tensor, input);
-    std::memcpy(received->op_params, tagged->op_params, sizeof(tagged->op_params));
+    for_each_case([](const Case & c) {
+        const Weights weights = c.weights(1, 16);
+        const ggml_context_ptr context = new_context();
+        Floats x(weights.tensor->ne[0], 0);
+        ggml_tensor * input = ggml_new_tensor_1d(context.get(), GGML_TYPE_F32, weights.tensor->ne[0]);
+        input->data = x.data();
+        int calls = 0;
+        const auto count = [](const ggml_paged_cpu_thread *, const ggml_tensor *, void * to) {
+            ++*static_cast<int *>(to);
+        };
+        ggml_tensor * tagged = ggml_mul_mat(context.get(), weights.tensor, input);
+        write_tag(*tagged, {count, &calls});
+        ggml_tensor * received = ggml_mul_mat(context.get(), weights.tensor, input);
+        std::memcpy(received->op_params, tagged->op_params, sizeof(tagged->op_params));
 
-    CHECK(is_product(weights, 0, x.data(), compute(context.get(), received, nullptr, 1).data()) && calls == 0);
-    compute(context.get(), tagged, nullptr, 1);
-    CHECK(calls == 1);
+        CHECK(compute(context.get(), received, nullptr, 1) == Floats(16, 0) && calls == 0);
+        compute(context.get(), tagged, nullptr, 1);
+        CHECK(calls == 1);
+    });
 }
 
 // Without its `extra`, ggml reads a repacked tensor as a plain one. So it stands for a fork with another layout.

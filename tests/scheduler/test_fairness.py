@@ -51,6 +51,36 @@ def test_a_long_prompt_finishes_under_a_steady_stream_of_short_ones():
     assert long in runtime.results
 
 
+def test_others_pass_a_prompt_that_only_a_stream_keeps_out():
+    runtime = Runtime(128, batch_tokens=2000)
+    runtime.submit(prompt(1, 1200), 800)
+    runtime.step()
+    long, short = runtime.submit(prompt(2, 1200), 1), runtime.submit(prompt(3, 50), 1)
+    for _ in range(34):
+        runtime.step()
+    assert list(runtime.results) == [short]
+    assert long in runtime.finish()
+
+
+@pytest.mark.parametrize(("answer", "preempts"), [(100, False), (600, True)])
+def test_those_that_have_passed_a_prompt_do_not_keep_it_out(answer, preempts):
+    """The long prompt fits beside the stream once the first request has ended."""
+    runtime = Runtime(512, batch_tokens=8000)
+    stream = runtime.submit(prompt(1, 1000), 2000)
+    runtime.submit(prompt(2, 2000), 60)
+    runtime.step()
+    long = runtime.submit(prompt(3, 6000), 1)
+    for step in range(340):
+        if step % 20 == 0:
+            runtime.submit(prompt(4 + step, 800), answer)
+        runtime.step()
+        if long in runtime.results:
+            break
+    assert long in runtime.results
+    assert stream not in runtime.results
+    assert (runtime.scheduler.stats().preemptions > 0) == preempts
+
+
 @pytest.mark.parametrize(("head_start", "share"), [(1, 40), (12, 30)])
 def test_a_higher_priority_takes_the_step_from_a_prompt_under_way_even_once_that_has_aged(head_start, share):
     runtime = Runtime(256, batch_tokens=40, ageing_steps=10)

@@ -130,6 +130,7 @@ public:
     void fail(int32_t, const std::string & message) override { fail_all(message); }
     void fail_all(const std::string & message) override { check_that(false, message.c_str(), __FILE__, __LINE__); }
     ServerStats & persistent_stats() override { return persistent_stats_; }
+    PublishedPrefixes & persistent_prefixes() override { return persistent_prefixes_; }
     PromptCounts prompt_counts() const override { return {}; }
 
     // This server takes no checkpoints and has no prompt cache, like one with --cache-ram 0 on a plain model.
@@ -250,6 +251,7 @@ private:
     std::vector<Slot> slots_;
     std::vector<Token> batch_;
     ServerStats persistent_stats_;
+    PublishedPrefixes persistent_prefixes_;
     int next_id_ = 0;
     int64_t steps_ = 0;
 };

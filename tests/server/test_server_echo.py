@@ -66,6 +66,7 @@ TEXTS = [
     "Two and two?\nAnswer: four",
     " a space first",
     "  two",
+    f"a{' ' * 40}\n\n\t b",
     "a<|endoftext|>b <|endoftext|> c",
     "a\u2581b and more",
 ]

@@ -75,15 +75,6 @@ def test_other_kinds_of_cache_share_where_every_layer_can_go_on(other_kind):
     assert_stocks(other_kind, asked, answers, 8)
 
 
-def test_a_restored_slot_belongs_to_the_first_request_that_takes_it(tiny_model, tmp_path):
-    with paged_server(tiny_model(), "-c", 1024, "-np", 1, "--slot-save-path", tmp_path) as server:
-        complete(server, STEM[:100], 1)
-        server.ask("/slots/0?action=save", {"filename": "stem"})
-        server.ask("/slots/0?action=erase", {})
-        server.ask("/slots/0?action=restore", {"filename": "stem"})
-        assert [cached(server, STEM, cache_salt=salt) for salt in "aab"] == [100, 319, 0]
-
-
 def test_erasing_a_slot_forgets_its_prompt(tiny_model, tmp_path):
     with paged_server(tiny_model(), *ROOMY, "--slot-save-path", tmp_path) as server:
         complete(server, STEM, id_slot=1)

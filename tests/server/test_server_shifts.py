@@ -1,12 +1,13 @@
 """A shift changes no KV but its own request's, and a sliding window has every key that a shift or a rollback needs."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ggml_paged._server import local_server
 from serving import complete, paged_server, prompts
-from tiny_models import with_a_tokenizer
+from tiny_models import with_a_tokenizer, write_tiny_model
 
 YARN = ["--rope-scaling", "yarn", "--rope-scale", 4]
 WIDE_WINDOW = ["--override-kv", "gemma3.attention.sliding_window=int:128"]
@@ -121,3 +122,12 @@ def test_an_ngram_map_outlives_a_shift(tiny_model):
         right = complete(server, prompts(200)[0], 200)["tokens"]
     with paged_server(tiny_model(), *flags, "--spec-type", "ngram-map-k") as server:
         assert complete(server, prompts(200)[0], 200)["tokens"] == right
+
+
+def test_a_hybrid_replays_rejected_drafts_after_a_shift(tmp_path):
+    """The prompt's last snapshot lies among the positions that the answer reaches again."""
+    model = write_tiny_model(tmp_path / "model.gguf", "lfm2", ascii_only=True, letters="abcd")
+    with paged_server(model, "-c", 512, "-np", 1, "--context-shift", "--spec-type", "ngram-cache") as server:
+        for seed in range(30):
+            text = "".join(random.Random(seed).choices("abcd", k=505))
+            assert len(complete(server, text, 50, n_keep=480)["tokens"]) == 50

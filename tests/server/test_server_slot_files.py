@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from ggml_paged._server import local_server
-from serving import cached, complete, paged_server, prompts
+from serving import cached, complete, eventually, paged_server, prompts
 from tiny_models import with_a_tokenizer, write_tiny_lora
 
 TEXT, OTHER = prompts(200, 200)
@@ -74,7 +74,7 @@ def test_a_file_serves_only_the_adapters_that_computed_it(tiny_model, tmp_path):
     assert reuse_after_a_restore(tiny_model(), tmp_path, [default, without], *flags) == [0, 192]
 
 
-@pytest.mark.parametrize("meanwhile", ["nothing", "a shift", "a restore"])
+@pytest.mark.parametrize("meanwhile", ["nothing", "a shift", "a restore", "a sleep"])
 def test_an_erased_prompt_leaves_the_store_and_other_prompts_stay(model, tmp_path, meanwhile):
     if meanwhile == "a shift" and "qwen35" in model.name:
         pytest.skip("llama.cpp cannot shift this model")
@@ -86,11 +86,12 @@ def test_an_erased_prompt_leaves_the_store_and_other_prompts_stay(model, tmp_pat
     others = set(store.iterdir())
     with paged_server(model, *flags) as server:
         complete(server, TEXT, 1, cache_salt="a")
-    with paged_server(model, *flags) as server:
+    with paged_server(model, *flags, "--sleep-idle-seconds", 1 if meanwhile == "a sleep" else -1) as server:
         answer = complete(server, TEXT, 80 if meanwhile == "a shift" else 1, cache_salt="a", id_slot=0)
         assert answer["timings"]["cache_n"] >= 192
         for action in ("save", "restore") if meanwhile == "a restore" else ():
             server.ask(f"/slots/0?action={action}", FILE)
+        eventually(lambda: meanwhile != "a sleep" or server.ask("/props")["is_sleeping"])
         server.ask("/slots/0?action=erase", {})
         assert set(store.iterdir()) == others
         assert cached(server, TEXT, cache_salt="a") == 0 < cached(server, OTHER, cache_salt="a")

@@ -21,7 +21,7 @@ Event::Event() {
 
 void Event::set() const noexcept {
     const int interrupted_error = errno;
-    [[maybe_unused]] const ssize_t written = write(static_cast<int>(handles_[1]), "", 1);
+    [[maybe_unused]] const auto written = write(static_cast<int>(handles_[1]), "", 1);
     errno = interrupted_error;
 }
 

@@ -1,8 +1,8 @@
 #include "cpp/llama/memory/llama_state.h"
 
 #include "cpp/common/hash.h"
-#include "cpp/llama/memory/recurrent_state.h"
 #include "cpp/llama/memory/saved_cells.h"
+#include "cpp/llama/memory/snapshot_io.h"
 #include "cpp/llama/paged_context.h"
 
 #include <llama-context.h>

@@ -5,6 +5,7 @@
 
 #include <ggml-backend.h>
 #include <llama-io.h>
+#include <llama-memory-recurrent.h>
 
 #include <cstring>
 #include <string>
@@ -79,5 +80,13 @@ private:
     std::string_view bytes_;
     size_t read_ = 0;
 };
+
+// Gives `to` a cell of its own with the state of `from`, which may be the same sequence. llama.cpp's seq_cp would share
+// the cell. Throws on failure.
+inline void copy_state(llama_memory_recurrent & memory, int32_t from, int32_t to) {
+    const std::string bytes = written_by([&](SnapshotWriter & out) { memory.state_write(out, from); });
+    SnapshotReader in(bytes);
+    memory.state_read(in, to);
+}
 
 } // namespace ggml_paged

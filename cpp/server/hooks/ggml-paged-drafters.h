@@ -2,9 +2,9 @@
 #pragma once
 
 #include "cpp/server/drafters.h"
+#include "cpp/server/salted_tables.h"
 
 #include <algorithm>
-#include <list>
 #include <utility>
 
 namespace ggml_paged {
@@ -16,86 +16,27 @@ class SaltedNgramMod final : public common_speculative_impl_ngram_mod {
 
 public:
     explicit SaltedNgramMod(const Base & stock)
-        : Base(stock), order_(static_cast<uint16_t>(mod.get_n())), entries_(mod.size()), owners_(n_seq),
-          tables_(n_seq) {
-        salted_.emplace_back("", std::make_shared<common_ngram_mod>(std::exchange(mod, {order_, 1})));
-    }
-
-    void set_owner(llama_seq_id slot, const Scope & scope) {
-        owners_[slot] = scope;
-        tables_[slot] = nullptr;
-    }
-
-    void erase(const std::string & salt) {
-        for (const auto & [its_salt, table] : salted_) {
-            if (its_salt == salt) {
-                table->reset();
-            }
-        }
-    }
+        : Base(stock), tables(n_seq, std::exchange(mod, {static_cast<uint16_t>(mod.get_n()), 1})) {}
 
     void begin(llama_seq_id slot, const llama_tokens & prompt) override {
-        tables_[slot] = table_for(owners_[slot]);
+        tables.open(slot);
         sinfos[slot] = {};
-        with_table_of(slot, [&] { Base::begin(slot, prompt); });
+        tables.lend(slot, mod, [&] { Base::begin(slot, prompt); });
     }
 
     void draft(common_speculative_draft_params_vec & slots) override {
         for (llama_seq_id slot = 0; slot < static_cast<llama_seq_id>(n_seq); ++slot) {
             if (slots[slot].drafting) {
-                with_table_of(slot, [&] { draft_one(slot, slots[slot]); });
+                tables.lend(slot, mod, [&] { draft_one(slot, slots[slot]); });
             }
         }
     }
 
     void accept(llama_seq_id slot, uint16_t accepted, bool is_other) override {
-        with_table_of(slot, [&] { Base::accept(slot, accepted, is_other); });
+        tables.lend(slot, mod, [&] { Base::accept(slot, accepted, is_other); });
     }
 
-private:
-    using Table = std::shared_ptr<common_ngram_mod>;
-
-    // A table takes 16 MiB.
-    static constexpr size_t max_tables = 16;
-
-    // Returns null if all the tables that there may be are in use. The request then gets no drafts from this drafter.
-    Table table_for(const Scope & scope) {
-        const auto is_its = [&](const auto & entry) { return scope.shares && entry.first == scope.salt; };
-        if (const auto own = std::find_if(salted_.begin(), salted_.end(), is_its); own != salted_.end()) {
-            salted_.splice(salted_.end(), salted_, own);
-            return own->second;
-        }
-        const auto is_private = [](const Table & table) { return table.use_count() == 1; };
-        if (salted_.size() + std::count_if(tables_.begin(), tables_.end(), is_private) >= max_tables) {
-            const auto is_idle = [](const auto & entry) { return entry.second.use_count() == 1; };
-            const auto oldest = std::find_if(salted_.begin(), salted_.end(), is_idle);
-            if (oldest == salted_.end()) {
-                return nullptr;
-            }
-            salted_.erase(oldest);
-        }
-        Table table = std::make_shared<common_ngram_mod>(order_, entries_);
-        if (scope.shares) {
-            salted_.emplace_back(scope.salt, table);
-        }
-        return table;
-    }
-
-    template <typename Body>
-    void with_table_of(llama_seq_id slot, const Body & body) {
-        if (const Table & table = tables_[slot]) {
-            std::swap(mod, *table);
-            const auto swap_back = [&](common_ngram_mod * own) { std::swap(mod, *own); };
-            const std::unique_ptr<common_ngram_mod, decltype(swap_back)> guard(table.get(), swap_back);
-            body();
-        }
-    }
-
-    uint16_t order_;
-    size_t entries_;
-    std::list<std::pair<std::string, Table>> salted_; // The least recently used table comes first.
-    std::vector<Scope> owners_;                       // [slot]
-    std::vector<Table> tables_;                       // [slot]
+    SaltedTables<common_ngram_mod> tables;
 };
 
 // The drafters ngram-map-k, ngram-map-k4v and MTP keep state that goes with a slot's KV. ngram-cache keeps all that a
@@ -121,14 +62,14 @@ public:
         if (is_secret_[slot]) {
             clear_ngram_cache(slot);
         }
-        for_each<SaltedNgramMod>([&](auto & drafter) { drafter.set_owner(slot, scope); });
+        for_each<SaltedNgramMod>([&](auto & drafter) { drafter.tables.set_owner(slot, scope); });
     }
 
     void on_end(int32_t slot) override {
         if (is_secret_[slot]) {
             clear_ngram_cache(slot);
         }
-        for_each<SaltedNgramMod>([&](auto & drafter) { drafter.set_owner(slot, {}); });
+        for_each<SaltedNgramMod>([&](auto & drafter) { drafter.tables.set_owner(slot, {}); });
     }
 
     void clear(int32_t slot) override {
@@ -143,7 +84,7 @@ public:
     void erase(int32_t slot, const std::string & salt) override {
         clear(slot);
         clear_ngram_cache(slot);
-        for_each<SaltedNgramMod>([&](auto & drafter) { drafter.erase(salt); });
+        for_each<SaltedNgramMod>([&](auto & drafter) { drafter.tables.erase(salt); });
     }
 
 private:

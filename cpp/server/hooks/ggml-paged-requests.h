@@ -21,7 +21,7 @@ void copy_request_fields(const std::string & original, json & converted);
 // Applies our fields to the tasks of a route that does not go through the server's handler for completions.
 void apply_request_fields(const json & request, std::vector<server_task> & tasks);
 
-// These serve the `echo` of /v1/completions. cpp/server/echo.cpp defines them. `task` is for the request's prompt
+// These serve the `echo` of /v1/completions. cpp/server/echo/echo.cpp defines them. `task` is for the request's prompt
 // number `index`, and `chunk` is the next part of its stream.
 void read_echo(const json & request, size_t index, const llama_vocab * vocabulary, server_task & task);
 void add_echo(const server_task_result_cmpl_final & result, json & response);

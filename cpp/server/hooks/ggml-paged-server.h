@@ -3,7 +3,7 @@
 
 #include "cpp/llama/options.h"
 #include "cpp/server/dispatcher.h"
-#include "cpp/server/echo.h"
+#include "cpp/server/echo/echo.h"
 #include "ggml-paged-requests.h"
 #include "ggml-paged-slots.h"
 

@@ -33,6 +33,7 @@ public:
     void clear(int32_t id) override { by_version::forget(at(id).prompt, by_version::best); }
     void fail_all(const std::string & message) override { impl_.abort_all_slots(message); }
     ServerStats & persistent_stats() override { return impl_.metrics.paged; }
+    PublishedPrefixes & persistent_prefixes() override { return prefixes_; }
 
     std::vector<llama_context *> contexts() const override {
         llama_context * draft = by_version::context(impl_.ctx_dft);
@@ -183,6 +184,7 @@ private:
                         fingerprints_);
     }
 
+    static inline PublishedPrefixes prefixes_;
     Impl & impl_;
     std::unique_ptr<server_prompt_cache> prompt_cache_;
     AdapterFingerprints fingerprints_;

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 #include <utility>
 
 namespace ggml_paged {
@@ -24,10 +25,22 @@ IndexedMemory::IndexedMemory(Slots & slots, const ServerSetup & setup, int32_t b
     : SlotMemory(slots, setup, block_size), slot_cache_(slots, setup, block_size, swap_bytes_),
       cache_(slot_cache_.coordinator()), refills_(slots.count()) {
     slots.take_over_reuse(setup.saves_slots);
+    for (auto & [slot, published] : std::exchange(slots.persistent_prefixes(), {})) {
+        if (slot < slots.count()) {
+            std::tie(states_[slot].scope, states_[slot].published) = std::move(published);
+        }
+    }
 }
 
+// The server may only be going to sleep. A slot that is erased after that must still take its prefix out of the store.
 IndexedMemory::~IndexedMemory() {
-    guard([&] { IndexedMemory::save(); });
+    guard([&] {
+        for (size_t slot = 0; slot < states_.size(); ++slot) {
+            slots_.persistent_prefixes()[static_cast<int32_t>(slot)] = {states_[slot].scope,
+                                                                        std::move(states_[slot].published)};
+        }
+        IndexedMemory::save();
+    });
 }
 
 void IndexedMemory::save() {
@@ -324,6 +337,10 @@ void IndexedMemory::start(Request & request, const Start & start) {
         request.snapshot_points = std::move(points); // The request recomputes them from its first token.
     } else {
         take_up_kv(request, start);
+        if (is_altered(slot)) { // Altered KV is never published.
+            request.snapshot_points.clear();
+            request.snapshots_branches = false;
+        }
     }
     if (state.max_reuse < INT32_MAX) { // The request has invoked an activated LoRA.
         state.origin = Origin::altered;

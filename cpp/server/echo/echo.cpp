@@ -1,9 +1,9 @@
-#include "cpp/server/echo.h"
+#include "cpp/server/echo/echo.h"
 
 #include "cpp/common/logprobs.h"
 #include "cpp/llama/options.h"
+#include "cpp/server/echo/token_texts.h"
 #include "cpp/server/hooks/ggml-paged-requests.h"
-#include "cpp/server/token_texts.h"
 
 #include <limits>
 

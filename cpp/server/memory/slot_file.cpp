@@ -1,4 +1,4 @@
-#include "cpp/server/slot_file.h"
+#include "cpp/server/memory/slot_file.h"
 
 #include "cpp/common/error.h"
 #include "cpp/common/file.h"

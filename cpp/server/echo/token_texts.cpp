@@ -1,4 +1,4 @@
-#include "cpp/server/token_texts.h"
+#include "cpp/server/echo/token_texts.h"
 
 #include <common.h>
 
@@ -23,17 +23,21 @@ bool is_special(const llama_vocab & vocabulary, llama_token token) {
 void align(std::vector<std::string> & texts, std::string_view prompt) {
     constexpr size_t max_skipped_bytes = 16;
     size_t unmatched_bytes = 0;
+    size_t spaces = 0; // What is left of the prompt starts with this much white space.
     std::string * last = &texts.back();
     for (std::string & text : texts) {
         if (text.empty()) {
             continue;
         }
         last = &text;
-        const size_t spaces = std::min(prompt.find_first_not_of(" \t\r\n"), prompt.size());
+        if (spaces == 0) {
+            spaces = std::min(prompt.find_first_not_of(" \t\r\n"), prompt.size());
+        }
         const size_t found = prompt.substr(0, spaces + unmatched_bytes + max_skipped_bytes + text.size()).find(text);
         unmatched_bytes = found == std::string_view::npos ? unmatched_bytes + text.size() : 0;
         text = prompt.substr(0, found == std::string_view::npos ? 0 : found + text.size());
         prompt.remove_prefix(text.size());
+        spaces -= std::min(spaces, text.size());
     }
     *last += prompt;
 }
