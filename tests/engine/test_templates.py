@@ -91,6 +91,10 @@ def test_each_template_gives_the_servers_tokens(template, tmp_path):
                 with pytest.raises(ggml_paged.UnsupportedError, match="cannot show"):
                     engine.chat_prompt(**chat)
                 continue
+            if "Be brief." in str(chat) and "Be brief." not in text:
+                with pytest.raises(ggml_paged.UnsupportedError, match="cannot show"):
+                    engine.chat_prompt(**chat)
+                continue
             ours, right = engine.chat_prompt(**chat), engine.tokenize(text)
             assert without_the_time(ours) == without_the_time(right)
             applied += 1
@@ -137,6 +141,45 @@ def test_what_a_template_would_leave_out_is_refused(tmp_path, left_out):
         assert bytes(engine.chat_prompt(turns("Hi"), tools=[])) == b"Hi"
         with pytest.raises(ggml_paged.UnsupportedError, match=f"cannot show {left_out}"):
             engine.chat_prompt(messages, tools=TOOLS)
+
+
+TURNS_ONLY = "{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content }}{% endfor %}"
+FIRST_SYSTEM = "{% if messages[0].role == 'system' %}{{ messages[0].content }}{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "shown", "roles", "left_out"),
+    [
+        (TURNS_ONLY, "user", "user assistant developer user", "developer's words in message 2"),
+        (FIRST_SYSTEM + TURNS_ONLY, "system user", "system system user", "system's words in message 1"),
+        (FIRST_SYSTEM + TURNS_ONLY, "developer user", "user assistant system user", "system's words in message 2"),
+        ("{{ messages[-1].content }}", "user", "user assistant user", "user's words in message 0"),
+    ],
+)
+def test_a_message_that_a_template_would_leave_out_is_refused(tmp_path, template, shown, roles, left_out):
+    def chat(roles, emptied=-1):
+        return [{"role": role, "content": "" if i == emptied else "a"} for i, role in enumerate(roles.split())]
+
+    with chatty(tmp_path, template) as engine:
+        assert bytes(engine.chat_prompt(chat(shown))) == b"a" * len(shown.split())
+        assert engine.chat_prompt(chat(roles, emptied=int(left_out[-1])))
+        for _ in range(2):
+            with pytest.raises(ggml_paged.UnsupportedError, match=f"cannot show the {left_out}"):
+                engine.chat_prompt(chat(roles))
+
+
+def test_roles_and_tools_cannot_spell_special_tokens(tmp_path):
+    token = "<|endoftext|>"
+    template = "{{ (tools or []) | tojson }}{% for m in messages %}{{ m.role }}{{ m.content }}{{ m.tool_call_id }}"
+    template += "{% for c in m.tool_calls or [] %}{{ c.id }}{{ c.function.name }}{% endfor %}{% endfor %}"
+    function = {"name": token, "description": token, "parameters": {"type": "object", "description": token}}
+    call = CALL | {"id": token, "function": {"name": token, "arguments": "{}"}}
+    messages = [TOOL_USE[0], TOOL_USE[1] | {"tool_calls": [call]}, TOOL_USE[2] | {"tool_call_id": token}]
+    with chatty(tmp_path, template) as engine:
+        tokens = engine.chat_prompt(messages, tools=[{"type": "function", "function": function}])
+        assert "".join(map(chr, tokens)).count(token) == 6
+        with pytest.raises(ggml_paged.InvalidArgumentError, match="could be read as markup"):
+            engine.chat_prompt([{"role": "user" + token, "content": "a"}])
 
 
 def test_chat_passes_tools_and_arguments_to_a_template_with_generation_tags(tmp_path):

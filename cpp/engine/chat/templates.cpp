@@ -13,6 +13,8 @@ namespace ggml_paged {
 namespace {
 
 constexpr int64_t max_chat_bytes = 256 << 20;
+constexpr size_t max_shapes = 256;
+constexpr size_t max_shape_bytes = 1 << 16;
 constexpr const char * refusal = "the model's chat template refuses these messages: ";
 
 common_chat_templates * load(const llama_model & model) {
@@ -56,6 +58,34 @@ void read_continuation(const common_json & fields, common_chat_templates_inputs 
         fail(GGML_PAGED_INVALID_ARGUMENT, "the chat ends with tool calls: add a message with each call's result");
     }
     inputs.add_generation_prompt = !ends_with_reply && flag_in(fields, "add_generation_prompt", true);
+}
+
+// Templates build special tokens around a role, so punctuation in a role could complete one.
+void require_plain_role(const std::string & role) {
+    const auto is_plain = [](unsigned char byte) {
+        return std::isalnum(byte) != 0 || byte >= 0x80 || byte == ' ' || byte == '_' || byte == '-';
+    };
+    if (!std::all_of(role.begin(), role.end(), is_plain)) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "the role '", role,
+             "' could be read as markup: use only letters, digits, spaces, _ and -");
+    }
+}
+
+// Returns all of a chat that decides which of its parts a template shows: the roles and the settings, but no text.
+std::string shape_of(const common_chat_templates_inputs & inputs) {
+    std::string shape = string_format("%zu %d %d", inputs.tools.size(), static_cast<int>(inputs.add_generation_prompt),
+                                      static_cast<int>(inputs.continue_final_message));
+    for (const auto & [name, value] : inputs.chat_template_kwargs) {
+        shape.append("\n").append(name).append("=").append(value);
+    }
+    for (const common_chat_msg & message : inputs.messages) {
+        shape.append("\n").append(message.role).append(":").append(std::to_string(message.tool_calls.size()));
+        shape += message.content.empty() ? '-' : '+';
+        for (const common_chat_msg_content_part & part : message.content_parts) {
+            shape += part.text.empty() ? '-' : '+';
+        }
+    }
+    return shape;
 }
 
 // Many tokenizers also list words and runs of spaces as added tokens. Those are text wherever they stand.
@@ -150,6 +180,15 @@ std::vector<std::string> ChatTemplates::apply_in_pieces(const char * chat) const
 
 size_t ChatTemplates::mark(Inputs & inputs, Markup::Marks marks) const {
     size_t count = 0;
+    // Templates compare names and parse JSON, so those texts get no more markers than they must.
+    const auto mark_name = [&](std::string & name) {
+        count += markup_.mark(name, Markup::Marks::whole_tokens, marker_);
+    };
+    for (common_chat_tool & tool : inputs.tools) {
+        mark_name(tool.name);
+        mark_name(tool.parameters);
+        count += markup_.mark(tool.description, marks, marker_);
+    }
     for (common_chat_msg & message : inputs.messages) {
         // Markup::cut knows all tokens, so it would also cut a reply's thinking tags if their starts were marked.
         const bool is_reply = message.role == "assistant";
@@ -160,10 +199,14 @@ size_t ChatTemplates::mark(Inputs & inputs, Markup::Marks marks) const {
         for (std::string * text : {&message.content, &message.reasoning_content, &message.tool_name}) {
             mark_text(*text);
         }
+        mark_name(message.role);
+        mark_name(message.tool_call_id);
         for (common_chat_msg_content_part & part : message.content_parts) {
             mark_text(part.text);
         }
         for (common_chat_tool_call & call : message.tool_calls) {
+            mark_name(call.name);
+            mark_name(call.id);
             mark_text(call.arguments);
         }
     }
@@ -176,6 +219,9 @@ ChatTemplates::Inputs ChatTemplates::read(const char * chat) const {
     inputs.messages = common_chat_msgs_parse_oaicompat(fields.at("messages"));
     if (inputs.messages.empty()) {
         fail(GGML_PAGED_INVALID_ARGUMENT, "the chat has no messages");
+    }
+    for (const common_chat_msg & message : inputs.messages) {
+        require_plain_role(message.role);
     }
     if (fields.contains("tools")) {
         inputs.tools = common_chat_tools_parse_oaicompat(fields.at("tools"));
@@ -210,38 +256,67 @@ std::string ChatTemplates::render(const Inputs & inputs) const {
     }
 }
 
-// Renders the chat, and throws if the template leaves out its tools, its tool calls or their results. A marker in one
-// of each shows whether it does.
+// Renders the chat, and throws if the template leaves out a part of it. A job's chats have few shapes, and each shape
+// is probed once.
 std::string ChatTemplates::render_whole(const Inputs & inputs) const {
     std::string text = render(inputs);
-    Inputs probe = inputs;
+    std::string shape = shape_of(inputs);
+    if (const std::scoped_lock lock(shapes_mutex_); shown_shapes_.count(shape) > 0) {
+        return text;
+    }
+    require_all_shown(inputs);
+    if (const std::scoped_lock lock(shapes_mutex_); shape.size() <= max_shape_bytes) {
+        if (shown_shapes_.size() == max_shapes) {
+            shown_shapes_.clear();
+        }
+        shown_shapes_.insert(std::move(shape));
+    }
+    return text;
+}
+
+// Renders the chat with a marker in each text of the system, the developer and the user, in the tools, and in the last
+// tool call and tool result. Templates may drop the older calls and results on purpose.
+void ChatTemplates::require_all_shown(Inputs probe) const {
+    const std::string stem = random_marker();
     std::map<std::string, std::string> markers; // This maps what must be shown to its marker.
     const auto new_marker = [&](const std::string & what) {
-        return markers.count(what) == 0 ? markers[what] = random_marker() : "";
+        const auto [entry, is_new] = markers.emplace(what, stem + string_format("%09zu", markers.size()));
+        return is_new ? entry->second : "";
     };
     for (common_chat_tool & tool : probe.tools) {
         new_marker("tools");
         tool.name += markers.at("tools");
         tool.description += markers.at("tools");
     }
-    for (auto message = probe.messages.rbegin(); message != probe.messages.rend(); ++message) {
-        for (size_t i = 0; i < message->tool_calls.size(); ++i) {
-            message->tool_calls[i].name += new_marker(i == 0 ? "tool calls" : "two tool calls in one message");
+    for (size_t index = probe.messages.size(); index-- > 0;) {
+        common_chat_msg & message = probe.messages[index];
+        for (size_t i = 0; i < message.tool_calls.size(); ++i) {
+            message.tool_calls[i].name += new_marker(i == 0 ? "tool calls" : "two tool calls in one message");
         }
-        const std::string & role = message->role;
-        if (role != "system" && role != "developer" && role != "user" && role != "assistant") {
-            std::string & content = message->content_parts.empty() ? message->content : message->content_parts[0].text;
+        const std::string & role = message.role;
+        if (role == "system" || role == "developer" || role == "user") {
+            const std::string what = string_format("the %s's words in message %zu", role.c_str(), index);
+            message.content += message.content.empty() ? "" : new_marker(what);
+            for (size_t i = 0; i < message.content_parts.size(); ++i) {
+                std::string & text = message.content_parts[i].text;
+                text += text.empty() ? "" : new_marker(what + string_format(", part %zu", i));
+            }
+        } else if (role != "assistant") {
+            std::string & content = message.content_parts.empty() ? message.content : message.content_parts[0].text;
             content += new_marker("messages with the role '" + role + "'");
         }
     }
-    const std::string shown = markers.empty() ? "" : render(probe);
+    const std::string text = markers.empty() ? "" : render(probe);
+    std::set<std::string> shown;
+    for (size_t at = text.find(stem); at != std::string::npos; at = text.find(stem, at + 1)) {
+        shown.insert(text.substr(at, markers.begin()->second.size()));
+    }
     for (const auto & [what, marker] : markers) {
-        if (!contains(shown, marker)) {
+        if (shown.count(marker) == 0) {
             fail(GGML_PAGED_UNSUPPORTED, "the model's chat template cannot show ", what,
-                 ": put them in a message's text, or use a model whose template can");
+                 ": put them in the text of a message that it shows, or use a model whose template can");
         }
     }
-    return text;
 }
 
 void silence_templates() {

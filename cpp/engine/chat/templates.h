@@ -4,6 +4,8 @@
 #include "cpp/engine/chat/markup.h"
 
 #include <memory>
+#include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,6 +33,7 @@ private:
     Inputs read(const char * chat) const;
     std::string render(const Inputs & inputs) const;
     std::string render_whole(const Inputs & inputs) const;
+    void require_all_shown(Inputs probe) const;
     size_t mark(Inputs & inputs, Markup::Marks marks) const;
 
     std::unique_ptr<common_chat_templates, void (*)(common_chat_templates *)> templates_;
@@ -38,6 +41,8 @@ private:
     std::string marker_ = random_marker();
     Markup markup_;      // These tokens are plain text in any message but the assistant's.
     Markup turn_markup_; // These tokens, which open and close turns, are plain text in the assistant's too.
+    mutable std::mutex shapes_mutex_;
+    mutable std::set<std::string> shown_shapes_; // The template leaves nothing out of chats of these shapes.
 };
 
 // llama-common has a log of its own, which writes to standard error.
