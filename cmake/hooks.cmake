@@ -73,7 +73,8 @@ function(ggml_paged_add_program_sources)
     if(TARGET llama-common)
         get_filename_component(schema ${folder}/../schema ABSOLUTE)
         target_sources(llama-common PRIVATE
-            ${folder}/flags.cpp ${schema}/check.cpp ${schema}/document.cpp ${schema}/pattern.cpp)
+            ${folder}/flags.cpp ${schema}/check.cpp ${schema}/document.cpp ${schema}/formats.cpp
+            ${schema}/pattern.cpp)
         if(NOT server_has_hooks)
             set_property(SOURCE ${folder}/flags.cpp TARGET_DIRECTORY llama-common
                 APPEND PROPERTY COMPILE_DEFINITIONS GGML_PAGED_NO_SERVER)

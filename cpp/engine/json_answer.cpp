@@ -24,8 +24,7 @@ char ::= (
 std::string grammar_of_schema(const char * schema) {
     return explaining(GGML_PAGED_INVALID_ARGUMENT, "json_schema cannot be followed: ", [&] {
         const common_json parsed = parse_json(schema, max_schema_bytes, "the schema's size in bytes");
-        require_enforceable(parsed);
-        return json_schema_to_grammar(parsed, true) + character_rule;
+        return json_schema_to_grammar(enforceable_schema(parsed), true) + character_rule;
     });
 }
 

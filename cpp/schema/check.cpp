@@ -1,6 +1,7 @@
 #include "cpp/schema/check.h"
 
 #include "cpp/schema/document.h"
+#include "cpp/schema/formats.h"
 #include "cpp/schema/pattern.h"
 
 #include <algorithm>
@@ -16,6 +17,45 @@ namespace ggml_paged {
 namespace {
 
 constexpr int32_t max_schema_depth = 128;
+
+// The rules around an array's items also count towards max_repetitions, and older trees stop one short of it.
+constexpr int32_t max_count = max_repetitions - 10;
+
+// This holds the new values of keywords, for each part of a schema that needs any. A null value removes its keyword.
+using Edits = std::map<const Json *, std::map<std::string, Json>>;
+
+Json edited(const Json & original, const Edits & edits) {
+    if (original.is_array()) {
+        Json copy = Json::array();
+        for (const Json & item : original) {
+            copy.push_back(edited(item, edits));
+        }
+        return copy;
+    }
+    if (!original.is_object()) {
+        return original;
+    }
+    Json copy = Json::object();
+    for (const auto & item : original.items()) {
+        copy[item.key()] = edited(item.value(), edits);
+    }
+    if (const auto found = edits.find(&original); found != edits.end()) {
+        for (const auto & [keyword, value] : found->second) {
+            if (value.is_null()) {
+                copy.erase(keyword);
+            } else {
+                copy[keyword] = value;
+            }
+        }
+    }
+    return copy;
+}
+
+// Returns null unless the schema has a `format` that validators check.
+const StringFormat * format_of(const Json & schema) {
+    const Json * format = member_of(schema, "format");
+    return format != nullptr && format->is_string() ? string_format_named(format->get<std::string>()) : nullptr;
+}
 
 // These keywords describe a value and do not constrain it. So does every keyword that starts with "x-".
 bool is_annotation(const std::string & keyword) {
@@ -57,8 +97,8 @@ std::string rule_name_of(const std::string & words) {
 // One part of a schema, with the keywords that no check has accounted for yet.
 class Subschema {
 public:
-    Subschema(const Json & json, std::string place, std::string rule, int32_t depth = 0)
-        : json(json), place(std::move(place)), rule(std::move(rule)), depth_(depth) {
+    Subschema(const Json & json, std::string place, std::string rule, Edits & edits, int32_t depth = 0)
+        : json(json), place(std::move(place)), rule(std::move(rule)), edits_(edits), depth_(depth) {
         if (!json.is_object() || depth > max_schema_depth) {
             throw std::invalid_argument("the schema at " + this->place +
                                         (json.is_object() ? " is nested too deeply" : " must be an object"));
@@ -71,7 +111,8 @@ public:
     }
 
     Subschema child(const Json & schema, const std::string & steps, const std::string & name) const {
-        return {schema, place + "/" + steps, rule + (rule.empty() || name.empty() ? "" : "-") + name, depth_ + 1};
+        return {schema, place + "/" + steps, rule + (rule.empty() || name.empty() ? "" : "-") + name, edits_,
+                depth_ + 1};
     }
 
     // Returns the keyword's value, or null, and counts the keyword as checked.
@@ -79,6 +120,9 @@ public:
         unchecked.erase(keyword);
         return member_of(json, keyword);
     }
+
+    // The change is only for the converter. Every check still reads the schema as it was given.
+    void rewrite(const std::string & keyword, Json value) const { edits_[&json][keyword] = std::move(value); }
 
     void require(bool holds, const std::string & keyword, const std::string & otherwise) const {
         if (!holds) {
@@ -92,21 +136,26 @@ public:
     std::set<std::string> unchecked;
 
 private:
+    Edits & edits_;
     int32_t depth_;
 };
 
-// Takes a pair such as minItems and maxItems. With no upper limit, the second of the result is infinite.
+// Takes a pair such as minItems and maxItems, and lowers the second to max_count. With no upper limit, the second of
+// the result is infinite.
 std::pair<double, double> take_counts(Subschema & schema, const std::string & noun) {
     const auto count = [&](const std::string & keyword, double otherwise) {
         const Json * value = schema.take(keyword);
-        const bool is_counted = value == nullptr || (value->is_number_integer() && value->get<double>() >= 0 &&
-                                                     value->get<double>() <= max_repetitions);
-        schema.require(is_counted, keyword,
-                       "a grammar counts from 0 to " + std::to_string(max_repetitions) + ": lower it or remove it");
+        schema.require(value == nullptr || (value->is_number_integer() && value->get<double>() >= 0), keyword,
+                       "it must be a whole number, from 0 up");
         return value != nullptr ? value->get<double>() : otherwise;
     };
     const std::pair counts = {count("min" + noun, 0), count("max" + noun, INFINITY)};
     schema.require(counts.first <= counts.second, "min" + noun, "it is above \"max" + noun + "\"");
+    schema.require(counts.first <= max_count, "min" + noun,
+                   "a grammar counts up to " + std::to_string(max_count) + ": lower it");
+    if (counts.second > max_count && !std::isinf(counts.second)) {
+        schema.rewrite("max" + noun, max_count);
+    }
     return counts;
 }
 
@@ -130,41 +179,88 @@ std::optional<int64_t> take_bound(Subschema & schema, const char * inclusive, co
            inwards;
 }
 
-// With one bound alone, the converter allows 190 for a minimum of 1900, and -01 for a maximum of -1.
+// With one bound alone, the converter allows 190 for a minimum of 1900, and -01 for a maximum of -1. Such a bound
+// gets a distant partner.
 void check_integer(Subschema & schema) {
     const std::optional<int64_t> lowest = take_bound(schema, "minimum", "exclusiveMinimum", 1);
     const std::optional<int64_t> highest = take_bound(schema, "maximum", "exclusiveMaximum", -1);
     const char * lower = schema.json.contains("minimum") ? "minimum" : "exclusiveMinimum";
-    const char * upper = schema.json.contains("maximum") ? "maximum" : "exclusiveMaximum";
+    constexpr int64_t distant = 1'000'000'000'000'000'001; // No bound that take_bound returns lies beyond this.
     if (lowest && highest) {
         schema.require(*lowest <= *highest, lower, "no integer lies between the bounds");
     } else if (lowest) {
         const std::string digits = std::to_string(*lowest);
-        schema.require(*lowest < 0 || digits.find('0') >= digits.size() - 1, lower, "add a \"maximum\"");
-    } else if (highest) {
-        schema.require(*highest >= 0, upper, "add a \"minimum\"");
+        if (*lowest >= 0 && digits.find('0') < digits.size() - 1) {
+            schema.rewrite("maximum", distant);
+        }
+    } else if (highest && *highest < 0) {
+        schema.rewrite("minimum", -distant);
     }
 }
 
-bool has_grammar_for_format(const Json & schema) {
-    const Json * format = member_of(schema, "format");
-    const std::string name = format != nullptr && format->is_string() ? format->get<std::string>() : "";
-    return name == "date" || name == "time" || name == "date-time" || name.rfind("uuid", 0) == 0;
+// The converter ignores the bounds of a number, so a narrow range becomes a list of its hundredths. A wide range would
+// need a list too long to sample from, or steps so coarse that they would falsify the model's answer.
+void check_number(Subschema & schema, uint32_t types) {
+    const char * first = nullptr;
+    const auto take = [&](const char * keyword, double otherwise) {
+        const Json * bound = schema.take(keyword);
+        schema.require(bound == nullptr || bound->is_number(), keyword, "it must be a number");
+        first = first == nullptr && bound != nullptr ? keyword : first;
+        return bound != nullptr ? bound->get<double>() : otherwise;
+    };
+    const double from = take("minimum", -HUGE_VAL);
+    const double above = take("exclusiveMinimum", -HUGE_VAL);
+    const double to = take("maximum", HUGE_VAL);
+    const double below = take("exclusiveMaximum", HUGE_VAL);
+    if (first == nullptr) {
+        return;
+    }
+    const double lowest = std::max(from, above);
+    const double highest = std::min(to, below);
+    const bool is_narrow = highest - lowest > 0.099 && highest - lowest < 10.001 && std::abs(lowest) <= 1e9;
+    schema.require(
+        is_narrow, first,
+        "a number needs two bounds from 0.1 to 10 apart: use \"type\": \"integer\" or an \"enum\", or remove it");
+    schema.require((types & ~(json_types::number | json_types::null)) == 0, first,
+                   "give the number an alternative of its own in \"anyOf\"");
+    Json values = Json::array();
+    for (int64_t hundredths = std::llround(lowest * 100); hundredths <= std::llround(highest * 100); ++hundredths) {
+        const double value = static_cast<double>(hundredths) / 100;
+        if (value >= from && value > above && value <= to && value < below) {
+            values.push_back(Json(value));
+            if (hundredths % 100 == 0) {
+                values.push_back(Json(hundredths / 100));
+            }
+        }
+    }
+    if ((types & json_types::null) != 0) {
+        values.push_back(Json());
+    }
+    schema.rewrite("enum", values);
 }
 
 void check_string(Subschema & schema) {
     const Json * pattern = schema.take("pattern");
     const bool has_pattern = pattern != nullptr && pattern->dump() != R"("")";
-    if (has_pattern) {
-        const std::string fault =
-            pattern->is_string() ? fault_of_pattern(pattern->get<std::string>()) : "it is no text";
-        schema.require(fault.empty(), "pattern", fault);
-    }
     const auto [fewest, most] = take_counts(schema, "Length");
-    if (has_pattern || has_grammar_for_format(schema.json)) {
+    if (const StringFormat * format = format_of(schema.json)) {
+        schema.require(!format->pattern.empty(), "format",
+                       "there is no grammar for it: write a \"pattern\" in its place");
+        schema.require(!has_pattern, "format", "it is ignored beside \"pattern\": keep one of them");
+        schema.require(fewest <= format->shortest && most >= format->longest,
+                       fewest > format->shortest ? "minLength" : "maxLength",
+                       "this \"format\" takes " + std::to_string(format->shortest) + " to " +
+                           std::to_string(format->longest) + " characters: allow them all");
+        schema.rewrite("pattern", enforceable_pattern("^" + format->pattern + "$"));
+    } else if (has_pattern) {
+        schema.require(pattern->is_string(), "pattern", "it is no text");
+        try {
+            schema.rewrite("pattern", enforceable_pattern(pattern->get<std::string>()));
+        } catch (const PatternFault & fault) {
+            schema.require(false, "pattern", fault.what());
+        }
         schema.require(fewest == 0 && std::isinf(most), fewest > 0 ? "minLength" : "maxLength",
-                       has_pattern ? "it is ignored beside \"pattern\": put the count in the pattern"
-                                   : "it is ignored beside this \"format\": remove it");
+                       "it is ignored beside \"pattern\": put the count in the pattern");
     }
 }
 
@@ -196,29 +292,27 @@ std::string way_out(const Json & schema, const std::string & keyword) {
     if (overriding != nullptr) {
         return std::string("it is ignored beside \"") + overriding + "\": merge the two, or remove it";
     }
-    return constrained == json_types::number
-               ? "only integers can have bounds: use \"type\": \"integer\" or an \"enum\", or remove it"
-               : "add the \"type\" that it applies to";
+    return "add the \"type\" that it applies to";
 }
 
 class SchemaChecker {
 public:
     explicit SchemaChecker(const Json & root) : root_(root), document_(root) {}
 
-    void run() {
-        Subschema root(root_, "#", "");
+    Json run() {
+        Subschema root(root_, "#", "", edits_);
         root.take("$id"); // Anywhere else, $id would change what references mean.
         check(root);
         for (; !unchecked_targets_.empty(); unchecked_targets_.pop_front()) {
             check(unchecked_targets_.front());
         }
         check_rule_names();
+        return edited(root_, edits_);
     }
 
 private:
     void check(Subschema schema) {
         places_of_rule_[rule_name_of(schema.rule)].insert(schema.place);
-        writes_date_time_ |= schema.json.contains("format") && schema.json.at("format") == "date-time";
         schema.take("type");
         schema.require(declared_types(schema.json) != 0, "type", "it must name JSON's types, such as \"string\"");
         const char * overriding = overriding_keyword(schema.json);
@@ -227,10 +321,15 @@ private:
             check_overriding(schema, overriding);
             schema.require((types & ~declared_types(schema.json)) == 0, "type",
                            std::string("\"") + overriding + "\" allows other types: make them agree");
+            schema.require(format_of(schema.json) == nullptr || (types & json_types::string) == 0, "format",
+                           std::string("it is ignored beside \"") + overriding + "\": move it inside, or remove it");
         } else if (types != json_types::all || schema.json.contains("type")) {
             check_types(schema, types);
         } else {
             schema.take("additionalProperties"); // It is absent or true here.
+            if (format_of(schema.json) != nullptr) {
+                check_string(schema);
+            }
         }
         for (const std::string & keyword : schema.unchecked) {
             const bool is_moot =
@@ -242,6 +341,8 @@ private:
     void check_types(Subschema & schema, uint32_t types) {
         if ((types & json_types::number) == json_types::integer) {
             check_integer(schema);
+        } else if ((types & json_types::number) != 0) {
+            check_number(schema, types);
         }
         if ((types & json_types::string) != 0) {
             check_string(schema);
@@ -296,10 +397,10 @@ private:
         if (const Json * additional = schema.take("additionalProperties");
             additional != nullptr && *additional != false) {
             // The converter's rule for the other names allows broken escapes, and escaped spellings of the listed
-            // names.
-            schema.require(names.empty(), "additionalProperties",
-                           "beside \"properties\" it must be false or absent: list every property");
-            if (*additional != true) {
+            // names. Without the keyword, the converter writes only the listed names.
+            if (!names.empty()) {
+                schema.rewrite("additionalProperties", Json());
+            } else if (*additional != true) {
                 check(schema.child(*additional, "additionalProperties", "additional-value"));
             }
         }
@@ -316,11 +417,7 @@ private:
         const bool displaces =
             rule.empty() || (rule != property.rule && (rule == "integral-part" || rule == "decimal-part"));
         object.require(!displaces, "properties", "llama.cpp reserves the name \"" + name + "\": rename the property");
-        const bool wrote_date_time = writes_date_time_;
         check(property);
-        if (rule == "date-time" && rule != property.rule && !wrote_date_time && !writes_date_time_) {
-            displaced_date_time_.emplace(object);
-        }
     }
 
     void check_overriding(Subschema & schema, const std::string & keyword) {
@@ -352,7 +449,7 @@ private:
         schema.require(target != nullptr, "$ref", "it must point to a part of this schema, as \"#/$defs/Name\" does");
         const auto pointer = reference.get<std::string>();
         if (references_.insert(pointer).second) {
-            unchecked_targets_.emplace_back(*target, pointer, "ref" + rule_name_of(pointer.substr(1)));
+            unchecked_targets_.emplace_back(*target, pointer, "ref" + rule_name_of(pointer.substr(1)), edits_);
         }
     }
 
@@ -412,10 +509,6 @@ private:
                                             ": give it a name that differs in ASCII letters or digits");
             }
         }
-        if (displaced_date_time_) {
-            displaced_date_time_->require(!writes_date_time_, "properties",
-                                          "a property named date_time hides the format date-time: rename the property");
-        }
     }
 
     const Json & root_;
@@ -423,14 +516,13 @@ private:
     std::set<std::string> references_;
     std::deque<Subschema> unchecked_targets_;
     std::map<std::string, std::set<std::string>> places_of_rule_;
-    bool writes_date_time_ = false;
-    std::optional<Subschema> displaced_date_time_;
+    Edits edits_;
 };
 
 } // namespace
 
-void require_enforceable(const Json & schema) {
-    SchemaChecker(schema).run();
+Json enforceable_schema(const Json & schema) {
+    return SchemaChecker(schema).run();
 }
 
 } // namespace ggml_paged

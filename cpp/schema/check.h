@@ -1,12 +1,13 @@
-// Checks that llama.cpp's grammar for a JSON schema allows only JSON that satisfies the schema. Its converter skips
-// whatever it cannot express, so the engine and llama-server both refuse a schema that fails this check.
+// Sees to it that llama.cpp's grammar for a JSON schema allows only JSON that satisfies the schema. Its converter skips
+// whatever it cannot express, so the engine and llama-server both give it a stricter schema, or else refuse.
 #pragma once
 
 #include "cpp/versions/json.h"
 
 namespace ggml_paged {
 
-// Throws std::invalid_argument, with the first keyword that the grammar would not enforce and that keyword's place.
-void require_enforceable(const by_version::Json & schema);
+// Returns the schema for the converter. Throws std::invalid_argument, with the first keyword that cannot be enforced
+// and that keyword's place.
+by_version::Json enforceable_schema(const by_version::Json & schema);
 
 } // namespace ggml_paged

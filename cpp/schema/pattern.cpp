@@ -1,7 +1,8 @@
 #include "cpp/schema/pattern.h"
 
 #include <algorithm>
-#include <stdexcept>
+#include <cctype>
+#include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -11,13 +12,78 @@ namespace {
 
 constexpr int32_t max_group_depth = 100;
 
-struct PatternFault : std::runtime_error {
-    using std::runtime_error::runtime_error;
+constexpr uint32_t last_code_point = 0x10FFFF;
+
+using Ranges = std::vector<std::pair<uint32_t, uint32_t>>; // Each range includes both of its ends.
+
+Ranges joined(Ranges some, const Ranges & others) {
+    some.insert(some.end(), others.begin(), others.end());
+    return some;
+}
+
+Ranges complement(Ranges ranges) {
+    std::sort(ranges.begin(), ranges.end());
+    Ranges gaps;
+    uint32_t next = 0;
+    for (const auto & [first, last] : ranges) {
+        if (first > next) {
+            gaps.emplace_back(next, first - 1);
+        }
+        next = std::max(next, last + 1);
+    }
+    return next > last_code_point ? gaps : joined(gaps, {{next, last_code_point}});
+}
+
+// Validators disagree on what \d, \w and \s match beyond ASCII. All of them match `surely`, and none more than
+// `possibly`.
+struct CharacterClass {
+    Ranges surely;
+    Ranges possibly;
+
+    CharacterClass negated() const { return {complement(possibly), complement(surely)}; }
 };
 
-// The grammar writes a pattern's characters between the quotes as they are, and never escapes one.
-bool needs_json_escape(uint32_t character) {
-    return character < 0x20 || character == '"' || character == '\\';
+CharacterClass shorthand_class(char letter) {
+    if (letter == 's') {
+        const Ranges ascii = {{'\t', '\r'}, {' ', ' '}};
+        return {ascii, joined(ascii, {{0x1C, 0x1F},
+                                      {0x85, 0x85},
+                                      {0xA0, 0xA0},
+                                      {0x1680, 0x1680},
+                                      {0x2000, 0x200A},
+                                      {0x2028, 0x2029},
+                                      {0x202F, 0x202F},
+                                      {0x205F, 0x205F},
+                                      {0x3000, 0x3000},
+                                      {0xFEFF, 0xFEFF}})};
+    }
+    const Ranges ascii = letter == 'd' ? Ranges{{'0', '9'}} : Ranges{{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
+    return {ascii, joined(ascii, {{0x80, last_code_point}})};
+}
+
+std::string spelling_of(uint32_t character) {
+    if (character < 0x80 && std::isalnum(static_cast<int>(character)) != 0) {
+        return {static_cast<char>(character)};
+    }
+    std::string escape = character < 0x80 ? "\\x" : "\\U";
+    for (int shift = character < 0x80 ? 4 : 28; shift >= 0; shift -= 4) {
+        escape += "0123456789ABCDEF"[character >> shift & 15];
+    }
+    return escape;
+}
+
+// The grammar writes a pattern's characters between the quotes as they are, so those that need an escape are left out.
+// A single character becomes a class too, because the converter repeats escaped and non-ASCII literals wrongly.
+std::string class_of(const Ranges & ranges) {
+    std::string text;
+    for (const auto & [first, last] :
+         complement(joined(complement(ranges), {{0, 0x1F}, {'"', '"'}, {'\\', '\\'}, {0xD800, 0xDFFF}}))) {
+        text += spelling_of(first) + (last > first ? "-" + spelling_of(last) : "");
+    }
+    if (text.empty()) {
+        throw PatternFault("a part of it matches only quotes, backslashes or control characters: remove that part");
+    }
+    return text.size() == 1 ? text : "[" + text + "]";
 }
 
 bool is_one_of(char character, std::string_view characters) {
@@ -29,11 +95,12 @@ class PatternReader {
 public:
     explicit PatternReader(std::string_view text) : rest_(text) {}
 
-    void read() {
-        read_alternatives(0);
+    std::string read() {
+        std::string rewritten = read_alternatives(0);
         if (!rest_.empty()) {
             throw PatternFault("its parentheses do not balance");
         }
+        return rewritten;
     }
 
 private:
@@ -45,87 +112,86 @@ private:
 
     bool is_at(std::string_view characters) const { return !rest_.empty() && is_one_of(rest_[0], characters); }
 
-    void read_alternatives(int32_t depth) {
-        bool follows_literal = false;
+    std::string read_alternatives(int32_t depth) {
+        std::string rewritten;
         while (!rest_.empty() && !is_at(")")) {
             if (take("|")) {
-                follows_literal = false;
-            } else if (is_at("([")) {
-                if (take("(")) {
-                    read_group(depth + 1);
-                } else {
-                    read_class();
-                }
-                read_quantifier();
-                follows_literal = false;
-            } else {
-                follows_literal = read_literal(follows_literal);
+                rewritten += '|';
+                continue;
             }
+            rewritten += take("(") ? read_group(depth + 1) : class_of(read_atom());
+            const std::string_view quantifier = rest_;
+            read_quantifier();
+            rewritten += quantifier.substr(0, quantifier.size() - rest_.size());
         }
+        return rewritten;
     }
 
-    void read_group(int32_t depth) {
+    std::string read_group(int32_t depth) {
         if (depth > max_group_depth) {
             throw PatternFault("its groups are nested too deeply");
         }
         if (!take("?:") && is_at("?")) {
             throw PatternFault("a group must start with ( or (?:");
         }
-        read_alternatives(depth);
+        const std::string inside = read_alternatives(depth);
         if (!take(")")) {
             throw PatternFault("its parentheses do not balance");
         }
+        return "(" + inside + ")";
     }
 
-    // Returns false if a quantifier followed the character. The converter would repeat an escape together with the
-    // literal before it, and only the last byte of a character that has several.
-    bool read_literal(bool follows_literal) {
-        if (is_at(".")) {
-            throw PatternFault("a dot also matches quotes and backslashes: write a class such as [^\"\\\\\\x00-\\x1f]");
+    Ranges read_atom() {
+        if (take("[")) {
+            return read_class();
+        }
+        if (take(".")) {
+            return complement({{'\n', '\r'}, {0x2028, 0x2029}});
         }
         if (is_at("^$*+?{}]")) {
             throw PatternFault(std::string("the ") + rest_[0] + " has no place here: remove or escape it");
         }
-        const bool repeats_wrongly = (follows_literal && is_at("\\")) || static_cast<uint8_t>(rest_[0]) >= 0x80;
-        if (needs_json_escape(read_character("^$.[]()|{}*+?-"))) {
-            throw PatternFault("it holds a quote, a backslash or a control character");
+        if (const std::optional<CharacterClass> shorthand = read_shorthand()) {
+            return shorthand->surely;
         }
-        const bool is_repeated = read_quantifier();
-        if (is_repeated && repeats_wrongly) {
-            throw PatternFault("an escaped or non-ASCII character is repeated: put it in parentheses");
-        }
-        return !is_repeated;
+        const uint32_t character = read_character();
+        return {{character, character}};
     }
 
-    void read_class() {
-        take("[");
+    std::optional<CharacterClass> read_shorthand() {
+        for (const auto & [escape, opposite] : {std::pair("\\d", "\\D"), {"\\w", "\\W"}, {"\\s", "\\S"}}) {
+            if (take(escape)) {
+                return shorthand_class(escape[1]);
+            }
+            if (take(opposite)) {
+                return shorthand_class(escape[1]).negated();
+            }
+        }
+        return std::nullopt;
+    }
+
+    Ranges read_class() {
         const bool is_negated = take("^");
-        std::vector<std::pair<uint32_t, uint32_t>> ranges;
+        Ranges ranges;
         do {
             if (rest_.empty() || is_at("]")) {
                 throw PatternFault("a class is empty or has no end");
             }
-            const uint32_t first = read_character("[]-");
+            if (const std::optional<CharacterClass> shorthand = read_shorthand()) {
+                ranges = joined(std::move(ranges), is_negated ? shorthand->possibly : shorthand->surely);
+                continue;
+            }
+            const uint32_t first = read_character();
             const bool is_range = rest_.size() > 1 && rest_[1] != ']' && take("-");
-            ranges.emplace_back(first, is_range ? read_character("[]-") : first);
+            ranges.emplace_back(first, is_range ? read_character() : first);
             if (ranges.back().second < first) {
                 throw PatternFault("a range of characters runs backwards");
             }
         } while (!take("]"));
-
-        for (uint32_t character = 0; character <= '\\'; ++character) {
-            const auto holds = [&](const auto & range) {
-                return range.first <= character && character <= range.second;
-            };
-            if (needs_json_escape(character) && std::any_of(ranges.begin(), ranges.end(), holds) != is_negated) {
-                throw PatternFault("a class matches quotes, backslashes or control characters: leave them out, as "
-                                   "[^\"\\\\\\x00-\\x1f] does");
-            }
-        }
+        return is_negated ? complement(ranges) : ranges;
     }
 
-    // `escapable` lists the punctuation before which the converter accepts a backslash here.
-    uint32_t read_character(std::string_view escapable) {
+    uint32_t read_character() {
         if (take("\\x")) {
             return read_digits(16, 2, 2);
         }
@@ -137,11 +203,9 @@ private:
                 return static_cast<uint8_t>(character);
             }
         }
-        if (take("\\") && !is_at(escapable) && !is_at("\"\\")) {
-            const bool is_class = is_at("dDwWsSpP");
+        if (take("\\") && (!is_ascii_next() || std::isalnum(rest_[0]) != 0)) {
             throw PatternFault("the escape \\" + std::string(rest_.substr(0, is_ascii_next() ? 1 : 0)) +
-                               (is_class ? " is not translated: write a class such as [0-9] or [A-Za-z0-9_]"
-                                         : " is not translated: write the character itself"));
+                               " is not translated: write the character itself, or a class such as [A-Za-z]");
         }
         return read_code_point();
     }
@@ -171,7 +235,7 @@ private:
         return value;
     }
 
-    bool read_quantifier() {
+    void read_quantifier() {
         if (take("{")) {
             const uint32_t fewest = read_digits(10, 1, 9);
             const uint32_t most = take(",") && !is_at("}") ? read_digits(10, 1, 9) : fewest;
@@ -179,12 +243,11 @@ private:
                 throw PatternFault("a count must be {n}, {n,} or {n,m}, up to " + std::to_string(max_repetitions));
             }
         } else if (!take("*") && !take("+") && !take("?")) {
-            return false;
+            return;
         }
         if (is_at("*+?{")) {
             throw PatternFault("one quantifier follows another: remove the second");
         }
-        return true;
     }
 
     std::string_view rest_;
@@ -192,16 +255,11 @@ private:
 
 } // namespace
 
-std::string fault_of_pattern(const std::string & pattern) {
+std::string enforceable_pattern(const std::string & pattern) {
     if (pattern.size() < 2 || pattern.front() != '^' || pattern.back() != '$') {
-        return "it must start with ^ and end with $";
+        throw PatternFault("it must start with ^ and end with $");
     }
-    try {
-        PatternReader(std::string_view(pattern).substr(1, pattern.size() - 2)).read();
-        return "";
-    } catch (const PatternFault & fault) {
-        return fault.what();
-    }
+    return "^" + PatternReader(std::string_view(pattern).substr(1, pattern.size() - 2)).read() + "$";
 }
 
 } // namespace ggml_paged

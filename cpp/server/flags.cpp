@@ -218,6 +218,12 @@ void after_parsing(common_params & params) {
     replace_stock_threads(params);
     fit_context_to_host(params);
 
+    // llama.cpp keeps only the grammar of a schema on its command line, so the schema cannot be checked.
+    if (params.sampling.grammar.type == COMMON_GRAMMAR_TYPE_OUTPUT_FORMAT) {
+        throw std::invalid_argument(
+            "error: answers may break the schema of --json-schema or --json-schema-file, so "
+            "it cannot go with --kv-paged: send it as each request's json_schema, or give --grammar");
+    }
     if (default_options().exact && params.n_cache_reuse > 0) {
         throw std::invalid_argument(
             "error: --cache-reuse gives a prompt KV that was computed for another, so it cannot go with --kv-exact");

@@ -5,6 +5,8 @@
 #include "cpp/scheduler/request.h"
 #include "cpp/schema/check.h"
 
+#include <json-schema-to-grammar.h>
+
 namespace ggml_paged::hooks {
 namespace {
 
@@ -14,19 +16,24 @@ bool has_field(const json & object, const char * name) {
     return object.is_object() && object.contains(name) && !object.at(name).is_null();
 }
 
-// Returns the schema in a `response_format`, wherever llama-server would find it, or null if there is none.
+// Returns the schema in a `response_format`, or null if it has none and needs none.
 const json * schema_in(const json & format) {
-    const json & holder = has_field(format, "json_schema") && json_value(format, "type", std::string()) == "json_schema"
-                              ? format.at("json_schema")
-                              : format;
+    const std::string type = json_value(format, "type", std::string());
+    if (type != "json_schema" && type != "json_object") {
+        throw std::invalid_argument("the type of response_format must be text, json_object or json_schema, not " +
+                                    format.at("type").dump());
+    }
+    const json & holder = type == "json_schema" && has_field(format, "json_schema") ? format.at("json_schema") : format;
+    if (type == "json_schema" && !has_field(holder, "schema")) {
+        throw std::invalid_argument(
+            R"(response_format has no schema: write {"type": "json_schema", "json_schema": {"schema": ...}})");
+    }
     return has_field(holder, "schema") ? &holder.at("schema") : nullptr;
 }
 
-void check_schema(const json * schema, const std::string & field) {
+json enforceable(const json & schema, const std::string & field) {
     try {
-        if (schema != nullptr) {
-            require_enforceable(*schema);
-        }
+        return enforceable_schema(schema);
     } catch (const std::exception & error) {
         throw std::invalid_argument(field + " cannot be followed: " + error.what());
     }
@@ -39,18 +46,36 @@ bool asks_for_json(const json & request) {
 
 } // namespace
 
-// The schemas of tools' parameters are left to llama-server.
+// The schemas of tools' parameters are left to llama-server. The schema ends up in the one form of `response_format`
+// that every version of the server reads, and that the server passes on to enforce_schema.
 void enforce_chat_schema(json & request) {
-    if (!default_options().enabled || !(has_field(request, "json_schema") || asks_for_json(request))) {
+    const bool has_schema = has_field(request, "json_schema");
+    if (!default_options().enabled || !(has_schema || asks_for_json(request))) {
         return;
     }
-    check_schema(has_field(request, "json_schema") ? &request.at("json_schema") : nullptr, "json_schema");
-    check_schema(asks_for_json(request) ? schema_in(request.at("response_format")) : nullptr, "response_format");
-    request.erase("stop");
+    const json * in_format = asks_for_json(request) ? schema_in(request.at("response_format")) : nullptr;
+    if (has_schema && in_format != nullptr && in_format->dump() != request.at("json_schema").dump()) {
+        throw std::invalid_argument("give a schema in json_schema or in response_format, not both");
+    }
+    json format = json::object();
+    format["type"] = "json_object";
+    if (has_schema) {
+        request["json_schema"] = enforceable(request.at("json_schema"), "json_schema");
+        format["schema"] = request.at("json_schema");
+    } else if (in_format != nullptr) {
+        format["schema"] = enforceable(*in_format, "response_format");
+    }
+    request["response_format"] = format;
 }
 
 void enforce_schema(const json & request, server_task & task) {
-    if (!default_options().enabled || request.contains("messages")) {
+    if (!default_options().enabled) {
+        return;
+    }
+    if (request.contains("messages")) {
+        if (asks_for_json(request)) {
+            task.params.antiprompt.clear();
+        }
         return;
     }
     if (asks_for_json(request)) {
@@ -60,7 +85,10 @@ void enforce_schema(const json & request, server_task & task) {
         if (request.contains("grammar")) {
             throw std::invalid_argument("give grammar or json_schema, not both");
         }
-        check_schema(&request.at("json_schema"), "json_schema");
+        const json schema = enforceable(request.at("json_schema"), "json_schema");
+        if (!schema.empty()) { // The server takes an empty schema to mean any object.
+            task.params.sampling.grammar.grammar = json_schema_to_grammar(schema);
+        }
         task.params.antiprompt.clear();
     }
 }
@@ -99,6 +127,12 @@ void copy_request_fields(const std::string & original, json & converted) {
         if (has_field(request, name)) {
             converted[name] = request.at(name);
         }
+    }
+    // Anthropic's API has had both of these names for what is `response_format` in OpenAI's.
+    if (const json config = json_value(request, "output_config", json()); has_field(config, "format")) {
+        converted["response_format"] = config.at("format");
+    } else if (has_field(request, "output_format")) {
+        converted["response_format"] = request.at("output_format");
     }
 }
 

@@ -2,6 +2,7 @@
 
 import datetime
 import enum
+import ipaddress
 import json
 import random
 import re
@@ -31,7 +32,7 @@ def engine(tiny_model):
 def checked_answers(engine, schema, count=8, max_tokens=60, **options):
     """Returns the values of the answers that stopped, each of which satisfies the schema."""
     done = engine.generate("a", max_tokens, 4.0, n=count, seed=0, json_schema=schema, **options)
-    validator = jsonschema.Draft202012Validator(schema)
+    validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER)
     texts = [completion.text for completion in done if completion.finish_reason == "stop"]
     for text in texts:
         assert validator.is_valid(json.loads(text)), (schema, text)
@@ -40,7 +41,8 @@ def checked_answers(engine, schema, count=8, max_tokens=60, **options):
 
 def random_pattern(chance, depth=0):
     atoms = ["a", "b", "-", "é", "\\.", "\\x41", "[a-c]", "[0-9é]", '[^"\\\\\\x00-\\x1f]', "[a\\-z]", "[+-]"]
-    atoms += chance.choices([".", "\\d", "[^a]", '"', "\\\\", "[ -~]", "\\n", "(?=a)", "$"], k=1)
+    atoms += [".", "\\d", "\\w", "\\s", "\\D", "\\W", "\\S", "[^a]", "[ -~]", "[^\\w.]", "[\\d\\s]", "[^\\S]", "\\/"]
+    atoms += chance.choices(['"', "\\\\", "\\n", "(?=a)", "$"], k=1)
     parts = []
     for _ in range(chance.randint(1, 3)):
         is_group = depth < 2 and chance.random() < 0.2
@@ -77,13 +79,16 @@ def random_schema(chance, depth=0):
         return {"type": "object", "required": required} | ({"properties": properties} if properties else {}) | closed
 
     def a_string():
-        pattern = some(pattern=lambda: f"^{random_pattern(chance)}$") | some(0.1, format=lambda: "date-time")
+        pattern = some(pattern=lambda: f"^{random_pattern(chance)}$") | some(
+            0.1, format=lambda: chance.choice(["date", "email"])
+        )
         return {"type": "string"} | pattern | some(0.1 if pattern else 0.5, minLength=count, maxLength=count)
 
     kinds = [
         lambda: {"type": chance.choice(["null", "boolean", "number", ["integer", "null"], ["string", "number"]])},
         lambda: {"type": "integer"} | some(0.3, minimum=bound, maximum=bound, exclusiveMinimum=bound),
         lambda: {"type": "integer"} | some(0.5, minimum=bound, exclusiveMaximum=bound),
+        lambda: {"type": "number"} | some(0.7, exclusiveMinimum=count, minimum=lambda: -0.125, maximum=count),
         a_string,
         a_string,
         lambda: {"enum": chance.sample(values, 2)},
@@ -174,6 +179,17 @@ INTEGER, TEXT = {"type": "integer"}, {"type": "string"}
         {"type": "string", "const": "a", "enum": ["a"]},
         {"type": "integer", "minimum": 0, "maximum": 2**63 - 1},
         {"type": "object", "additionalProperties": True},
+        holding(a=INTEGER) | {"additionalProperties": True},
+        holding(a=TEXT) | {"additionalProperties": INTEGER},
+        holding(date_time={"enum": ["now"]}, then={"format": "date"}),
+        holding(a=INTEGER | {"minimum": 1900}),
+        holding(a=INTEGER | {"exclusiveMaximum": 0}),
+        {"type": "number", "minimum": 0, "maximum": 1},
+        {"type": ["number", "null"], "exclusiveMinimum": -0.1, "exclusiveMaximum": 0.015},
+        {"type": "number", "minimum": 0, "maximum": 10},
+        TEXT | {"maxLength": 5000},
+        {"type": "array", "items": {"type": "null"}, "maxItems": 5000},
+        *({"pattern": p} for p in (r"^\d{5}$", r"^\w+\s\S$", "^.+$", "^[^a]$", r"^a\.?$", "^é*$")),
     ],
     ids=json.dumps,
 )
@@ -181,23 +197,54 @@ def test_a_schema_that_the_grammar_enforces_is_accepted(engine, schema):
     assert checked_answers(engine, schema, 16, logit_bias=BIASES)
 
 
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("date", datetime.date),
+        ("time", datetime.time),
+        ("date-time", pydantic.AwareDatetime),
+        ("ipv4", ipaddress.IPv4Address),
+        ("ipv6", ipaddress.IPv6Address),
+        ("uuid4", pydantic.UUID4),
+        ("email", Annotated[str, pydantic.Field(pattern=r"^[^@]+@[^@]+\.[A-Za-z]+$")]),
+        ("hostname", Annotated[str, pydantic.Field(pattern=r"^[A-Za-z0-9.-]+$")]),
+        ("uri", Annotated[str, pydantic.Field(pattern=r"^[a-z0-9]+://\S+$")]),
+        ("duration", Annotated[str, pydantic.Field(pattern=r"^P(\d+[YMDW])*(T(\d+[HMS])+)?$")]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_string_has_its_format(engine, name, kind):
+    values = checked_answers(engine, TEXT | {"format": name}, 16, 200, logit_bias=BIASES)
+    assert pydantic.TypeAdapter(list[kind]).validate_python(values)
+
+
+@pytest.mark.parametrize(("digits", "rare"), [(b"029", "-02-29"), (b"0134", "-31")])
+def test_a_date_is_in_the_calendar(engine, digits, rare):
+    favoured = dict.fromkeys(digits, 100)
+    done = engine.generate("a", 20, 20.0, n=600, seed=0, json_schema={"format": "date"}, logit_bias=favoured)
+    dates = [datetime.date.fromisoformat(json.loads(completion.text)) for completion in done]
+    assert any(str(date).endswith(rare) for date in dates)
+
+
 REFUSED = [
+    ("format", TEXT | {"format": "regex"}),
+    ("format", TEXT | {"format": "date", "pattern": "^a$"}),
+    ("format", {"format": "date", "anyOf": [TEXT]}),
+    ("minimum", {"type": "number", "minimum": 0, "maximum": 100}),
     ("minimum", {"type": "number", "minimum": 0.25}),
     ("multipleOf", INTEGER | {"multipleOf": 2}),
-    ("minimum", INTEGER | {"minimum": 1900}),
-    ("maximum", INTEGER | {"maximum": -1}),
     ("maximum", INTEGER | {"maximum": 2**64 - 1}),
     ("exclusiveMinimum", INTEGER | {"minimum": 0, "exclusiveMinimum": 5}),
     ("uniqueItems", {"type": "array", "uniqueItems": True}),
     ("minItems", {"minItems": 1}),
     ("minItems", {"prefixItems": [TEXT], "minItems": 2}),
     ("prefixItems", {"prefixItems": [TEXT], "items": INTEGER}),
-    ("maxLength", TEXT | {"maxLength": 2001}),
+    ("minLength", TEXT | {"minLength": 2001}),
     ("maxLength", TEXT | {"maxLength": 2, "pattern": "^a+$"}),
     ("maxLength", TEXT | {"maxLength": 2, "format": "date"}),
-    *(("pattern", {"pattern": p}) for p in ("a", r"^\d$", "^.$", "^[^a]$", r"^a\.?$", "^a+?$", "^é*$", "^a{3000}$")),
+    *(("pattern", {"pattern": p}) for p in ("a", r"^\p{L}$", '^"$', "^a+?$", "^a{3000}$")),
     ("required", {"type": "object", "required": ["a"]}),
-    ("additionalProperties", holding(a=TEXT) | {"additionalProperties": INTEGER}),
+    ("oneOf", {"oneOf": [holding(a=TEXT, b=TEXT), holding(a=TEXT) | {"additionalProperties": True}]}),
     ("oneOf", {"oneOf": [INTEGER, {"type": "number"}]}),
     ("allOf", {"allOf": [TEXT, {"maxLength": 1}]}),
     ("properties", {"anyOf": [holding(a=TEXT)], "properties": {"b": TEXT}}),
@@ -221,7 +268,6 @@ def test_a_refusal_names_the_keyword_and_its_place(engine, keyword, schema):
         holding(a={"$ref": "#/$defs/猫"}, b={"$ref": "#/$defs/犬"}) | {"$defs": {"猫": {"const": 1}, "犬": TEXT}},
         holding(a={"$ref": "#/$defs/A"}, b={"$ref": "#/$defs/A_x"})
         | {"$defs": {"A": holding(x={"const": 1}), "A_x": TEXT}},
-        holding(date_time={"enum": ["now"]}, then={"format": "date-time"}),
         holding(integral_part={"const": "a"}, b=INTEGER),
     ],
 )
@@ -278,3 +324,29 @@ def test_the_server_refuses_the_same_schemas_but_not_those_of_tools(tiny_model):
         assert server.ask("/v1/chat/completions", good)["choices"][0]["message"]["content"] == '"abc"'
         tools = [{"type": "function", "function": {"name": "f", "description": "f", "parameters": bad}}]
         assert server.ask("/v1/chat/completions", chat | {"tools": tools})["usage"]["completion_tokens"] == 4
+
+
+def test_every_route_of_the_server_follows_a_rewritten_schema_past_the_servers_stop_strings(tiny_model):
+    schema = holding(x={"type": "number", "minimum": 0.25, "maximum": 0.75}, y={"pattern": r"^\d\.$"})
+    options = {"max_tokens": 200, "temperature": 0, "logit_bias": [[ord("{"), 100], [ord(" "), -20], [ord("\n"), -20]]}
+    chat = {"messages": [{"role": "user", "content": "a"}], **options}
+    form = {"type": "json_schema", "schema": schema}
+    with paged_server(tiny_model(), "-c", 1024, "-t", 1, "-r", ".") as server:
+        texts = [server.ask("/completion", {"prompt": "a", "json_schema": schema, **options})["content"]]
+        for fields in ({"json_schema": schema}, {"response_format": form}):
+            texts.append(server.ask("/v1/chat/completions", chat | fields)["choices"][0]["message"]["content"])
+        for fields in ({"output_config": {"format": form}}, {"output_format": form}):
+            texts.append(server.ask("/v1/messages", chat | fields)["content"][0]["text"])
+        for text in texts:
+            jsonschema.validate(json.loads(text), schema)
+        for fields, cause in (
+            ({"response_format": {"type": "json_schema", "json_schema": schema}}, "has no schema"),
+            ({"response_format": form, "json_schema": TEXT}, "not both"),
+        ):
+            with pytest.raises(ServerError, match=f"400.*{cause}"):
+                server.ask("/v1/chat/completions", chat | fields)
+
+
+def test_the_server_refuses_a_schema_on_its_command_line(tiny_model):
+    with pytest.raises(ServerError, match="each request's json_schema"), paged_server(tiny_model(), "-j", "{}"):
+        pass
