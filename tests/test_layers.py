@@ -48,7 +48,7 @@ MAY_ALSO_INCLUDE = {
     "cpp/engine/json_answer.cpp": {"cpp/schema", "programs"},
     "cpp/engine/json_input.h": {"programs"},
     "cpp/server/echo/echo.cpp": {"cpp/server/hooks"},
-    "cpp/server/flags.cpp": {"cpp/server/hooks"},
+    "cpp/server/flags.cpp": {"cpp/server/hooks", "cpp/schema"},
     "cpp/server/request_fields.cpp": {"cpp/server/hooks", "cpp/schema"},
     "cpp/versions/cell_index.h": {"cpp/llama"},
     "cpp/versions/decode.h": {"llama.cpp"},

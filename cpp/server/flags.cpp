@@ -4,13 +4,16 @@
 #include "cpp/common/host/share.h"
 #include "cpp/common/threads.h"
 #include "cpp/llama/options.h"
+#include "cpp/schema/check.h"
 #include "cpp/versions/params.h"
 #include "ggml_paged/llama.h"
 
+#include <json-schema-to-grammar.h>
 #include <log.h>
 
 #include <algorithm>
 #include <cstdlib>
+#include <fstream>
 #include <sstream>
 #include <stdexcept>
 
@@ -160,6 +163,36 @@ void fit_context_to_host(common_params & params) {
     margin = std::max(margin, total - std::min(total, usable));
 }
 
+// llama.cpp keeps only the grammar that it has made of a schema, so the schema is read from the command line again.
+void enforce_schema_flag(common_params & params, const std::vector<std::string> & arguments) {
+    if (params.sampling.grammar.type != COMMON_GRAMMAR_TYPE_OUTPUT_FORMAT) {
+        return;
+    }
+    std::string schema;
+    for (size_t i = 1; i + 1 < arguments.size(); ++i) {
+        std::string flag = arguments[i];
+        std::replace(flag.begin(), flag.end(), '_', '-');
+        if (flag == "-j" || flag == "--json-schema") {
+            schema = arguments[++i];
+        } else if (flag == "-jf" || flag == "--json-schema-file") {
+            std::ifstream file(arguments[++i]);
+            schema.assign(std::istreambuf_iterator<char>(file), {});
+        }
+    }
+    if (schema.empty()) {
+        throw std::invalid_argument(
+            "error: with --kv-paged, give the JSON schema on the command line or in a regular file");
+    }
+    try {
+        params.sampling.grammar.grammar = json_schema_to_grammar(enforceable_schema(by_version::Json::parse(schema)));
+    } catch (const std::exception & error) {
+        throw std::invalid_argument(std::string("error: the JSON schema cannot be followed: ") + error.what());
+    }
+    if (!params.interactive) {
+        params.antiprompt.clear();
+    }
+}
+
 } // namespace
 
 std::vector<common_arg> options() {
@@ -205,7 +238,7 @@ std::vector<common_arg> options() {
     return all;
 }
 
-void after_parsing(common_params & params) {
+void after_parsing(common_params & params, int argc, char ** argv) {
     if (!default_options().enabled) {
         if (params.paged.requires_salt) {
             throw std::invalid_argument("error: --kv-require-salt needs --kv-paged, since stock ignores cache_salt");
@@ -217,13 +250,8 @@ void after_parsing(common_params & params) {
     fit_batch_to_sequences(params);
     replace_stock_threads(params);
     fit_context_to_host(params);
+    enforce_schema_flag(params, {argv, argv + argc});
 
-    // llama.cpp keeps only the grammar of a schema on its command line, so the schema cannot be checked.
-    if (params.sampling.grammar.type == COMMON_GRAMMAR_TYPE_OUTPUT_FORMAT) {
-        throw std::invalid_argument(
-            "error: answers may break the schema of --json-schema or --json-schema-file, so "
-            "it cannot go with --kv-paged: send it as each request's json_schema, or give --grammar");
-    }
     if (default_options().exact && params.n_cache_reuse > 0) {
         throw std::invalid_argument(
             "error: --cache-reuse gives a prompt KV that was computed for another, so it cannot go with --kv-exact");

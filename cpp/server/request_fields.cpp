@@ -72,10 +72,11 @@ void enforce_schema(const json & request, server_task & task) {
     if (!default_options().enabled) {
         return;
     }
+    // The grammar may also be that of a schema on the server's command line.
+    if (asks_for_json(request) || task.params.sampling.grammar.type == COMMON_GRAMMAR_TYPE_OUTPUT_FORMAT) {
+        task.params.antiprompt.clear();
+    }
     if (request.contains("messages")) {
-        if (asks_for_json(request)) {
-            task.params.antiprompt.clear();
-        }
         return;
     }
     if (asks_for_json(request)) {

@@ -347,6 +347,14 @@ def test_every_route_of_the_server_follows_a_rewritten_schema_past_the_servers_s
                 server.ask("/v1/chat/completions", chat | fields)
 
 
-def test_the_server_refuses_a_schema_on_its_command_line(tiny_model):
-    with pytest.raises(ServerError, match="each request's json_schema"), paged_server(tiny_model(), "-j", "{}"):
+def test_a_schema_on_the_servers_command_line_is_enforced_or_refused(tiny_model, tmp_path):
+    share = json.dumps({"type": "number", "minimum": 2, "maximum": 3})
+    (tmp_path / "schema.json").write_text(share)
+    for flags in (["-j", share], ["--json_schema_file", tmp_path / "schema.json"]):
+        with paged_server(tiny_model(), "-c", 256, *flags) as server:
+            for seed in range(10):
+                answer = server.ask("/completion", {"prompt": "a", "n_predict": 50, "seed": seed, "stop": ["2", "3"]})
+                assert 2 <= json.loads(answer["content"]) <= 3
+    unique = json.dumps({"type": "array", "uniqueItems": True})
+    with pytest.raises(ServerError, match="uniqueItems"), paged_server(tiny_model(), "-j", unique):
         pass

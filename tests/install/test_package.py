@@ -110,7 +110,7 @@ def test_a_patched_tree_configures_without_python_and_its_libraries_take_in_all_
     in_common, in_server = linked("common", "llama-common"), linked("tools/server", "server-context")
     assert in_common == {
         "cpp/server/flags.cpp",
-        *(f"cpp/schema/{name}.cpp" for name in ("check", "document", "pattern")),
+        *(f"cpp/schema/{name}.cpp" for name in ("check", "document", "formats", "pattern")),
     }
     names = ("echo/echo", "echo/token_texts", "request_fields", "setup", "shutdown", "tasks")
     assert in_server == {f"cpp/server/{name}.cpp" for name in names}

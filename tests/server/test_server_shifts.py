@@ -129,5 +129,5 @@ def test_a_hybrid_replays_rejected_drafts_after_a_shift(tmp_path):
     model = write_tiny_model(tmp_path / "model.gguf", "lfm2", ascii_only=True, letters="abcd")
     with paged_server(model, "-c", 512, "-np", 1, "--context-shift", "--spec-type", "ngram-cache") as server:
         for seed in range(30):
-            text = "".join(random.Random(seed).choices("abcd", k=505))
+            text = "".join(random.Random(str(seed)).choices("abcdefghijklmnopqrstuvwxyz ", k=504)) + "."
             assert len(complete(server, text, 50, n_keep=480)["tokens"]) == 50

@@ -7,8 +7,7 @@
 #include <algorithm>
 #include <utility>
 
-namespace ggml_paged {
-namespace hooks {
+namespace ggml_paged::hooks {
 
 // The drafter ngram-mod, with a table for each salt and for each private request in place of its one table.
 class SaltedNgramMod final : public common_speculative_impl_ngram_mod {
@@ -114,11 +113,9 @@ private:
     std::vector<bool> is_secret_; // [slot] True if the slot's latest request had a salt, or was private.
 };
 
-} // namespace hooks
+} // namespace ggml_paged::hooks
 
 // NOLINTNEXTLINE(misc-definitions-in-headers): one file includes this header
-std::unique_ptr<Drafters> drafters_of(common_speculative & drafters) {
+std::unique_ptr<ggml_paged::Drafters> ggml_paged::drafters_of(common_speculative & drafters) {
     return std::make_unique<hooks::ServerDrafters>(drafters);
 }
-
-} // namespace ggml_paged

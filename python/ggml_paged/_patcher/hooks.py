@@ -257,7 +257,7 @@ LIBRARY_HOOKS = (
     Hook(
         "flag's consequences",
         "common/arg.cpp",
-        "        ggml_paged::hooks::after_parsing(params);",
+        "        ggml_paged::hooks::after_parsing(params, argc, argv);",
         within=(function("common_params_parse"),),
         after=(block("if", r"!\s*common_params_parse_ex\b"),),
     ),
