@@ -57,7 +57,8 @@ def test_the_engine_gives_each_request_the_bits_that_it_gets_alone(name, answers
 @pytest.mark.parametrize("name", ["plain", "window", "window-shift", "ngrams", "hybrid-shift"])
 def test_shifted_and_restored_kv_gives_stocks_answers_in_the_default_mode(name, answers, tmp_path):
     counts = check(run_default_mode, name, tmp_path, answers, 200 if answers else 100)
-    assert min(counts["shifts"], counts["restores"]) > 0
+    assert counts["restores"] > 0
+    assert (counts["shifts"] > 0) == (name != "hybrid-shift")  # A recurrent state rules out n_cache_reuse.
 
 
 @quick_and_long(8)
