@@ -76,7 +76,7 @@ def run_default_mode(files, chance, answers, requests_a_run):
         for run in itertools.count():
             if tally.counts["answers"] >= answers and run >= 1:
                 break
-            setting = random_setting(chance, run)
+            setting = random_setting(chance, run, kind)
             tally.setting = f"run {run}, {' '.join(map(str, setting))}"
             with local_server(*flags, *setting) as server:
                 for clients in (8, 2):

@@ -25,6 +25,7 @@ class Kind:
     in_engine: bool = True
     model_flags: tuple = ()  # The oracle gets these too.
     context: int | None = None  # An answer that reaches this length shifts its context.
+    pools: tuple = (256, 512, 1024)  # These are the values of -c.
 
 
 KINDS = {
@@ -42,7 +43,10 @@ KINDS = {
     "adapters": Kind("llama", adapters=("F16", "F32", "Q8_0"), experts=4),
     "hybrid-adapters": Kind("lfm2", drafts="draft-simple", adapters=("F16", "BF16"), in_engine=False),
     "yarn-shift": Kind("llama", model_flags=_YARN, context=96, in_engine=False),
-    "window-shift": Kind("gemma3", drafts="draft-simple", model_flags=_WIDE_WINDOW, context=96, in_engine=False),
+    # llama.cpp turns context shifts off unless the window's pool is as large as the other.
+    "window-shift": Kind(
+        "gemma3", drafts="draft-simple", model_flags=_WIDE_WINDOW, context=96, pools=(256,), in_engine=False
+    ),
     "ngrams": Kind("llama", flags=_NGRAMS, drafts="ngram-map-k,ngram-mod", context=96, in_engine=False),
     "hybrid-ngrams": Kind("lfm2", flags=_NGRAMS, drafts="ngram-mod,ngram-cache", in_engine=False),
     "hybrid-shift": Kind("lfm2", flags=_NGRAMS, drafts="ngram-mod,ngram-cache", context=96, in_engine=False),

@@ -24,7 +24,7 @@ def _without_times(answer):
 
 def _ask(server, kind, request, other, unrelated):
     text = [*request.question.prompt, *request.right.tokens][: (kind.context or 256) - 8]
-    prompt = [token ^ 64 for token in text] if unrelated else text
+    prompt = [(token ^ 64) % 256 for token in text] if unrelated else text
     server.ask("/completion", {"prompt": prompt, "n_predict": 1} | other)
     if other["id_slot"] == 0:
         for action in ("save", "restore"):

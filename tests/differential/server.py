@@ -79,9 +79,9 @@ def _move_slot(server, tally, source, target, erases):
         tally.add(restores=1)
 
 
-def random_setting(chance, run):
+def random_setting(chance, run, kind):
     """The first runs have the tightest pool, so that the quick form preempts too."""
-    flags = ["-np", SLOTS, "-c", 256 if run < 2 else chance.choice([256, 512, 1024])]
+    flags = ["-np", SLOTS, "-c", 256 if run < 2 else chance.choice(kind.pools)]
     flags += chance.choice([[], ["-b", 64, "-ub", 32], ["-b", 48, "-ub", 19], ["-b", 128, "-ub", 64]])
     if run >= 2:
         flags += chance.choice([[], [], ["--kv-block-size", 4], ["--kv-block-size", 32]])
@@ -119,7 +119,7 @@ def run_server(files, chance, answers, requests_a_run):
             if tally.counts["answers"] >= answers and run >= 2:
                 break
             saves = run % 2 == 1
-            setting = random_setting(chance, run)
+            setting = random_setting(chance, run, kind)
             tally.setting = f"run {run}, {' '.join(map(str, setting))}"
             with local_server(*flags, *setting, *(["--slot-save-path", files.folder] if saves else [])) as server:
                 if not saves:  # With --slot-save-path an idle slot keeps a private request, so that it can be saved.
