@@ -25,7 +25,7 @@ std::atomic<const std::function<void(int)> *> stop_main_loop{nullptr};
 std::atomic<Stage> stage{Stage::serving};
 std::mutex leaving_main_loop; // What `stop_main_loop` refers to may be destroyed once the loop has been left.
 
-void act_on_signal() {
+[[noreturn]] void act_on_signal() {
     signalled.load()->wait();
     for (; stage == Stage::serving; std::this_thread::sleep_for(poll_interval)) {
         if (const std::scoped_lock lock(leaving_main_loop); stage == Stage::serving) {

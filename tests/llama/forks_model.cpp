@@ -16,11 +16,11 @@ std::string llama_model::arch_name() const { // NOLINT(readability-convert-membe
 }
 
 void llama_kv_cache_context::set_input_attn_mask(const llm_attn_mask & mask, const llama_ubatch * batch,
-                                                 bool is_causal) const {
+                                                 bool causal_attn) const {
     using Fill = void (*)(const llama_kv_cache_context *, const llm_attn_mask &, const llama_ubatch *, bool);
     static const auto fill = reinterpret_cast<Fill>(
         dlsym(RTLD_NEXT, "_ZNK22llama_kv_cache_context19set_input_attn_maskERK13llm_attn_maskPK12llama_ubatchb"));
-    fill(this, mask, batch, is_causal);
+    fill(this, mask, batch, causal_attn);
 
     const char * blind_from = std::getenv("BLIND_FROM");
     for (uint32_t i = 0; blind_from != nullptr && mask.raw->buffer != nullptr && i < batch->n_tokens; ++i) {

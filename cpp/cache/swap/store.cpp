@@ -77,7 +77,7 @@ std::optional<FirstBlock> find_first_block(const std::filesystem::path & folder,
     const size_t key_at = sizeof(Header) + model.size();
     const std::string tag = tag_of(model, block_bytes);
     std::optional<FirstBlock> found;
-    for_each_name_in(folder, [&](const std::string & name) {
+    const std::error_code error = for_each_name_in(folder, [&](const std::string & name) {
         if (found || name.compare(0, tag.size(), tag) != 0 || std::filesystem::path(name).extension() != ".kv") {
             return;
         }
@@ -99,7 +99,7 @@ std::optional<FirstBlock> find_first_block(const std::filesystem::path & folder,
             found = {prefix->tokens, file.substr(content_at, block_bytes)};
         }
     });
-    return found;
+    return error ? std::nullopt : found;
 }
 
 Store::Store(std::shared_ptr<StoreFolder> folder, std::string model, size_t block_bytes, Warnings & warnings)

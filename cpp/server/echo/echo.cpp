@@ -162,6 +162,7 @@ void hooks::add_echo(const server_task_result_cmpl_final & result, json & respon
         return;
     }
     std::vector<Echo::Token> generated;
+    generated.reserve(result.probs_output.size());
     for (const completion_token_output & output : result.probs_output) {
         generated.push_back(generated_token(output, echo->top_count.value_or(0)));
     }

@@ -58,7 +58,7 @@ std::optional<Scope> scope_in_slot_file(const std::string & path) {
     if (!file || footer.magic != scope_magic) {
         return std::nullopt;
     }
-    const Scope nobody{"", "", false};
+    Scope nobody{"", "", false};
     if (std::max(footer.adapters_bytes, footer.salt_bytes) > max_field_bytes) {
         return nobody;
     }
