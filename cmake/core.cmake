@@ -62,6 +62,7 @@ set(sources
     cache/prefix/prefix.cpp
     cache/prefix/prefix_cache.cpp
     cache/prefix/prefix_tree.cpp
+    cache/prefix/sequence_snapshots.cpp
     cache/prefix/snapshots.cpp
     cache/swap/store.cpp
     cache/swap/store_folder.cpp
@@ -86,7 +87,6 @@ set(sources
     scheduler/request.cpp
     scheduler/scheduler.cpp
     scheduler/sequences.cpp
-    scheduler/snapshot_points.cpp
     scheduler/token_budget.cpp
     simd/int8/isa.cpp
     simd/isa.cpp)

@@ -28,8 +28,8 @@ set(sources
     llama/memory/kv_blocks.cpp
     llama/memory/lazy_memory.cpp
     llama/memory/llama_state.cpp
+    llama/memory/opaque_state.cpp
     llama/memory/placement.cpp
-    llama/memory/resume.cpp
     llama/memory/rollback_snapshots.cpp
     llama/memory/saved_cells.cpp
     llama/options.cpp
@@ -40,14 +40,12 @@ set(sources
     matmul/strategy.cpp
     server/dispatcher.cpp
     server/idle_timer.cpp
-    server/memory/indexed_memory.cpp
     server/memory/own_prefix.cpp
     server/memory/slot_cache.cpp
     server/memory/slot_file.cpp
-    server/memory/slot_memory.cpp
-    server/memory/stock_memory.cpp
     server/memory/window_refill.cpp
     server/metrics.cpp
+    server/slot_kv.cpp
     server/slot_scheduler.cpp)
 ggml_paged_resolve_sources(sources hooks)
 target_sources(llama PRIVATE ${sources})

@@ -8,6 +8,9 @@ target_link_libraries(ggml-paged-test-llama PRIVATE llama)
 add_executable(ggml-paged-test-server server/test_policy.cpp)
 target_link_libraries(ggml-paged-test-server PRIVATE llama)
 
+add_library(opaque-memory SHARED server/opaque_memory.cpp)
+target_link_libraries(opaque-memory PRIVATE llama)
+
 add_executable(ggml-paged-test-cuda cuda/test_cuda.cpp)
 target_link_libraries(ggml-paged-test-cuda PRIVATE ggml-paged)
 

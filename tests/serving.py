@@ -6,8 +6,12 @@ import time
 
 from ggml_paged import Engine
 from ggml_paged._server import local_server
+from support import BUILD
 
 ASCII = 128
+
+# With these variables, a server keeps whole sequences of any model. See server/opaque_memory.cpp.
+OPAQUE_MEMORY = {"LD_PRELOAD": str(BUILD / "bin" / "libopaque-memory.so")}
 
 
 @contextlib.contextmanager

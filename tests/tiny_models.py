@@ -170,6 +170,7 @@ def write_tiny_model(
     mtp=False,
     longrope=None,
     letters=None,
+    decision_template=None,
 ):
     """Writes a model to `path`, and returns the path.
 
@@ -202,6 +203,9 @@ def write_tiny_model(
         writer.add_expert_used_count(2)
     if chat_template:
         writer.add_chat_template(chat_template)
+    if decision_template:
+        writer.add_string(f"{architecture}.decision.type", "openjev")
+        writer.add_string("tokenizer.chat_template.systemone", decision_template)
     if tokenizer == "sentencepiece":
         _add_sentencepiece(writer)
     elif tokenizer:

@@ -4,6 +4,7 @@
 #include "cpp/common/error.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace ggml_paged {
 namespace {
@@ -61,8 +62,8 @@ private:
 
 } // namespace
 
-Coordinator::Coordinator(PrefixCache & index, std::vector<Tables *> groups)
-    : index_(index), groups_(std::move(groups)), indexes_{&index} {
+Coordinator::Coordinator(PrefixCache & index, std::vector<Tables *> groups, int32_t max_blocks)
+    : index_(index), groups_(std::move(groups)), indexes_{&index}, max_blocks_(max_blocks) {
     for (Tables * group : groups_) {
         if (&group->prefixes() != &index) {
             indexes_.push_back(&group->prefixes());
@@ -71,26 +72,46 @@ Coordinator::Coordinator(PrefixCache & index, std::vector<Tables *> groups)
 }
 
 Coordinator::Coordinator(Tables & tables)
-    : Coordinator(tables.prefixes(), std::vector<Tables *>(tables.can_share() ? 1 : 0, &tables)) {}
+    : Coordinator(tables.prefixes(), std::vector<Tables *>(tables.can_share() ? 1 : 0, &tables),
+                  tables.pool().blocks()) {}
+
+int64_t Coordinator::blocks_of(int32_t tokens) const {
+    return std::min<int64_t>(ceil_div<int64_t>(tokens, block_size()), max_blocks_);
+}
 
 int32_t Coordinator::length(int32_t sequence) const {
-    return groups_.empty() ? state().length(sequence) : groups_[0]->length(sequence);
+    if (!groups_.empty()) {
+        return groups_[0]->length(sequence);
+    }
+    return static_cast<size_t>(sequence) < lengths_.size() ? lengths_[sequence] : 0;
+}
+
+// Sequences that share cells are each counted in full, because a snapshot or a shift would give each its own.
+void Coordinator::set_length(int32_t sequence, int32_t tokens) {
+    if (groups_.empty()) {
+        lengths_.resize(std::max<size_t>(lengths_.size(), sequence + 1));
+        counted_blocks_ += blocks_of(tokens) - blocks_of(std::exchange(lengths_[sequence], tokens));
+    }
 }
 
 int64_t Coordinator::available_blocks() const {
-    int32_t fewest = INT32_MAX;
+    int64_t fewest = max_blocks_ - counted_blocks_;
     for (const Tables * group : groups_) {
-        fewest = std::min(fewest, group->pool().available_blocks());
+        fewest = std::min<int64_t>(fewest, group->pool().available_blocks());
     }
     return fewest;
 }
 
 int64_t Coordinator::blocks_to_append(int32_t sequence, int32_t tokens) const {
-    int64_t most = 0;
+    int64_t most = groups_.empty() ? blocks_of(length(sequence) + tokens) - blocks_of(length(sequence)) : 0;
     for (const Tables * group : groups_) {
         most = std::max(most, group->pool().blocks_to_append(group->tail(sequence), tokens));
     }
     return most;
+}
+
+int64_t Coordinator::most_blocks_held(int32_t tokens, int32_t chunk) const {
+    return slides() ? groups_[0]->most_blocks_held(tokens, chunk) : blocks_of(tokens);
 }
 
 void Coordinator::commit_free_blocks(int64_t blocks) noexcept {
@@ -99,9 +120,9 @@ void Coordinator::commit_free_blocks(int64_t blocks) noexcept {
     }
 }
 
-void Coordinator::regrow() noexcept {
+void Coordinator::undo_shrink() noexcept {
     for (Tables * group : groups_) {
-        group->regrow();
+        group->undo_shrink();
     }
 }
 
@@ -114,6 +135,9 @@ int64_t Coordinator::blocks_without_memory() const {
 }
 
 Hit Coordinator::find(const Prefix & prefix, int32_t max_tokens) const {
+    if (keeps_whole_sequences()) {
+        return find_whole_sequence(prefix, max_tokens);
+    }
     const Locations locations(groups_, prefix, max_tokens / block_size());
     int32_t blocks = locations.blocks();
     while (!locations.can_resume(blocks) || prefix.splits_input(blocks * block_size())) {
@@ -134,11 +158,18 @@ Hit Coordinator::find(const Prefix & prefix, int32_t max_tokens) const {
         hit.needs_snapshot = length > hit.tokens;
         hit.tokens = std::max(hit.tokens, length);
     }
-    hit.blocks =
-        groups_.empty() ? 0 : ceil_div(prefix.length(), block_size()) - locations.in_use(hit.tokens / block_size());
+    hit.blocks = blocks_of(prefix.length()) - (groups_.empty() ? 0 : locations.in_use(hit.tokens / block_size()));
     if (has_state()) {
         consider_holders(prefix, locations.through_last_in_use(), hit);
     }
+    return hit;
+}
+
+// A snapshot needs room for all its tokens until it is cut back.
+Hit Coordinator::find_whole_sequence(const Prefix & prefix, int32_t max_tokens) const {
+    const SequenceSnapshots::Match match = index_.sequence_snapshots()->find(prefix, max_tokens);
+    Hit hit{match.tokens, blocks_of(std::max(prefix.length(), match.length)), std::nullopt};
+    hit.branch_point = has_state() ? std::min(index_.sequence_snapshots()->known_tokens(prefix), max_tokens) : 0;
     return hit;
 }
 
@@ -160,29 +191,33 @@ bool Coordinator::every_group_has(int32_t sequence, int32_t tokens) const {
                        [&](const Tables * group) { return group->length(sequence) >= tokens; });
 }
 
-bool Coordinator::can_resume(int32_t sequence, int32_t tokens) const {
-    return tokens == 0 || (tokens <= length(sequence) && (!has_state() || state().can_resume(sequence, tokens)));
+bool Coordinator::can_resume(int32_t sequence, const Prefix & prefix, int32_t tokens) const {
+    return tokens == 0 || (tokens <= length(sequence) && (!has_state() || state().can_resume(sequence, prefix, tokens)));
 }
 
 void Coordinator::consider_fork(const Prefix & prefix, int32_t sequence, int32_t tokens, Hit & hit) const {
-    if (tokens > hit.tokens && (groups_.empty() || groups_[0]->window() == 0) && can_resume(sequence, tokens)) {
-        hit.tokens = tokens;
-        hit.fork_of = sequence;
-        hit.needs_snapshot = false;
-        hit.blocks = groups_.empty() ? 0 : ceil_div(prefix.length(), block_size()) - tokens / block_size();
+    if (keeps_whole_sequences()) {
+        tokens = index_.sequence_snapshots()->resumable_tokens(prefix, tokens, length(sequence));
+    }
+    if (tokens > hit.tokens && !slides() && (keeps_whole_sequences() || can_resume(sequence, prefix, tokens))) {
+        const int64_t blocks = groups_.empty() ? blocks_of(std::max(prefix.length(), length(sequence)))
+                                               : blocks_of(prefix.length()) - tokens / block_size();
+        hit = {tokens, blocks, sequence, false, hit.branch_point};
+    }
+}
+
+// The sequence's own KV needs no copy, so it wins a tie.
+void Coordinator::consider_continuing(const Prefix & prefix, int32_t sequence, Hit & hit) const {
+    if (const int32_t own = length(sequence); own >= std::max(hit.tokens, 1) && can_resume(sequence, prefix, own)) {
+        const int64_t held = groups_.empty() ? blocks_of(own) : own / block_size();
+        hit = {own, blocks_of(prefix.length()) - held, sequence, false, hit.branch_point};
     }
 }
 
 int32_t Coordinator::resume(int32_t sequence, const Prefix & prefix, const Hit & hit) {
     try {
-        if (hit.fork_of || hit.needs_snapshot) {
-            const bool is_whole =
-                hit.fork_of ? try_fork(*hit.fork_of, sequence, hit.tokens) : try_restore(sequence, prefix, hit.tokens);
-            if (!is_whole) {
-                release(sequence);
-            }
-        } else if (hit.tokens > 0 &&
-                   prefix.splits_input(attach(sequence, prefix, hit.tokens / block_size()) * block_size())) {
+        set_length(sequence, hit.tokens);
+        if (hit.tokens > 0 && !try_resume(sequence, prefix, hit)) {
             release(sequence);
         }
     } catch (...) {
@@ -192,12 +227,29 @@ int32_t Coordinator::resume(int32_t sequence, const Prefix & prefix, const Hit &
     return length(sequence);
 }
 
+bool Coordinator::try_resume(int32_t sequence, const Prefix & prefix, const Hit & hit) {
+    if (SequenceSnapshots * whole = index_.sequence_snapshots()) {
+        const bool is_copied = hit.fork_of ? whole->memory().fork(*hit.fork_of, sequence, length(*hit.fork_of))
+                                           : whole->restore(sequence, whole->find(prefix, hit.tokens));
+        return is_copied &&
+               (can_resume(sequence, prefix, hit.tokens) || try_restore_state(sequence, prefix, hit.tokens)) &&
+               truncate(sequence, prefix, hit.tokens) > 0;
+    }
+    if (hit.fork_of) {
+        return try_fork(*hit.fork_of, sequence, hit.tokens);
+    }
+    if (hit.needs_snapshot) {
+        return try_restore_state(sequence, prefix, hit.tokens);
+    }
+    return !prefix.splits_input(attach(sequence, prefix, hit.tokens / block_size()) * block_size());
+}
+
 // Returns how many blocks the sequence then has in every group.
 int32_t Coordinator::attach(int32_t sequence, const Prefix & prefix, int32_t blocks) {
     for (Tables * group : groups_) {
         blocks = group->prefixes().attach(sequence, prefix, blocks);
     }
-    truncate(sequence, blocks * block_size());
+    truncate_blocks(sequence, blocks * block_size());
     return blocks;
 }
 
@@ -210,7 +262,7 @@ bool Coordinator::try_fork(int32_t parent, int32_t child, int32_t tokens) {
     return !has_state() || (every_group_has(child, tokens) && state().fork(parent, child, tokens));
 }
 
-bool Coordinator::try_restore(int32_t sequence, const Prefix & prefix, int32_t tokens) {
+bool Coordinator::try_restore_state(int32_t sequence, const Prefix & prefix, int32_t tokens) {
     const Snapshots::Content content = index_.snapshots()->fetch(prefix, tokens);
     if (!content || attach(sequence, prefix, tokens / block_size()) < tokens / block_size()) {
         return false;
@@ -232,19 +284,31 @@ void Coordinator::publish(int32_t sequence, const Prefix & prefix, int32_t compu
     }
 }
 
+bool Coordinator::holds_start_of(int32_t sequence, const Prefix & prefix) const {
+    const int32_t tokens = length(sequence);
+    return tokens > 0 && tokens <= prefix.length() && !prefix.splits_input(tokens) &&
+           every_group_has(sequence, tokens) && can_resume(sequence, prefix, tokens);
+}
+
 void Coordinator::take_snapshot(int32_t sequence, const Prefix & prefix) noexcept {
     try_or_skip([&] {
-        const int32_t tokens = snapshots() != nullptr ? length(sequence) : 0;
-        if (tokens > 0 && tokens <= prefix.length() && !prefix.splits_input(tokens) &&
-            every_group_has(sequence, tokens) && can_resume(sequence, tokens)) {
-            publish(sequence, prefix, tokens);
-            index_.snapshots()->take(sequence, prefix, tokens);
+        if (snapshots() != nullptr && holds_start_of(sequence, prefix)) {
+            publish(sequence, prefix, length(sequence));
+            index_.snapshots()->take(sequence, prefix, length(sequence));
+        }
+    });
+}
+
+void Coordinator::take_sequence_snapshot(int32_t sequence, const Prefix & prefix) noexcept {
+    try_or_skip([&] {
+        if (keeps_whole_sequences() && holds_start_of(sequence, prefix)) {
+            index_.sequence_snapshots()->take(sequence, prefix, length(sequence));
         }
     });
 }
 
 // A group that holds no more than `tokens` is spared the truncation, because llama.cpp may search all its cells for it.
-void Coordinator::truncate(int32_t sequence, int32_t tokens) {
+void Coordinator::truncate_blocks(int32_t sequence, int32_t tokens) {
     for (Tables * group : groups_) {
         if (group->length(sequence) > tokens) {
             group->truncate(sequence, tokens);
@@ -252,9 +316,42 @@ void Coordinator::truncate(int32_t sequence, int32_t tokens) {
             group->prefixes().rewind(sequence, tokens / block_size());
         }
     }
-    if (snapshots() != nullptr) {
-        state().truncate(sequence, tokens);
+}
+
+int32_t Coordinator::truncate(int32_t sequence, const Prefix & prefix, int32_t tokens) {
+    if (tokens > 0 && tokens <= length(sequence)) {
+        truncate_blocks(sequence, tokens);
+        set_length(sequence, tokens);
+        if ((snapshots() == nullptr || state().truncate(sequence, prefix, tokens)) && length(sequence) == tokens &&
+            can_resume(sequence, prefix, tokens)) {
+            return tokens;
+        }
     }
+    release(sequence);
+    return 0;
+}
+
+void Coordinator::release(int32_t sequence) {
+    truncate_blocks(sequence, 0);
+    if (length(sequence) > 0) {
+        set_length(sequence, 0);
+    }
+    if (snapshots() != nullptr) {
+        state().release(sequence);
+    }
+}
+
+// Like llama-server's prompt cache, the index takes a sequence of which less than half stays.
+int32_t Coordinator::prepare_to_truncate(int32_t sequence, const Prefix & held, int32_t tokens) {
+    const bool resumes = can_resume(sequence, held, tokens);
+    if (!keeps_whole_sequences()) {
+        return resumes ? tokens : 0;
+    }
+    tokens = resumes ? tokens : index_.sequence_snapshots()->resumable_tokens(held, tokens, length(sequence));
+    if (2 * int64_t{tokens} < length(sequence)) {
+        take_sequence_snapshot(sequence, held);
+    }
+    return resumes || (tokens > 0 && try_restore_state(sequence, held, tokens)) ? tokens : 0;
 }
 
 void Coordinator::discard(const Prefix & prefix, int32_t spared) {

@@ -29,6 +29,15 @@ public:
     // Returns the entries, the least recently used first.
     const std::list<Entry> & entries() const { return entries_; }
 
+    // Returns the first of the most recently used entries that together take at most `bytes`.
+    auto newest_within(int64_t bytes) const {
+        auto entry = entries_.end();
+        while (entry != entries_.begin() && std::prev(entry)->bytes <= bytes) {
+            bytes -= (--entry)->bytes;
+        }
+        return entry;
+    }
+
     // Marks the key's entry as the most recently used and returns it, or returns null if there is none.
     const Entry * use(const Key & key) {
         const auto found = by_key_.find(key);

@@ -130,7 +130,7 @@ void Pool::commit_free_blocks(int64_t blocks) noexcept {
     }
 }
 
-void Pool::regrow() noexcept {
+void Pool::undo_shrink() noexcept {
     if (usable_blocks_ < blocks()) {
         usable_blocks_ =
             backing_->is_short() ? std::min(blocks(), backing_->committed_cells() / block_size_) : blocks();

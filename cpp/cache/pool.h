@@ -67,7 +67,7 @@ public:
     void commit_free_blocks(int64_t blocks) noexcept;
 
     // Undoes a shrink, as far as memory has come back.
-    void regrow() noexcept;
+    void undo_shrink() noexcept;
 
     // Returns how many blocks there are up to the last used or cached block.
     int32_t extent() const;

@@ -53,7 +53,7 @@ public:
 
     // These are the Pool's functions of the same names.
     void commit_free_blocks(int64_t blocks) noexcept { pool_.commit_free_blocks(blocks); }
-    void regrow() noexcept { pool_.regrow(); }
+    void undo_shrink() noexcept { pool_.undo_shrink(); }
 
     // Keeps the sequence's first `length` tokens, and releases the rest.
     void truncate(int32_t sequence, int32_t length);

@@ -6,7 +6,7 @@
 #include "cpp/common/threads.h"
 #include "cpp/engine/errors.h"
 #include "cpp/llama/fingerprint.h"
-#include "cpp/llama/memory/llama_state.h"
+#include "cpp/llama/memory/opaque_state.h"
 #include "cpp/llama/options.h"
 #include "cpp/llama/paged_context.h"
 #include "cpp/llama/pool_size.h"
@@ -133,7 +133,7 @@ Context::Context(const Model & model, const ggml_paged_engine_params & params)
       context_(create_or_shrink_context(model, params, kv_tokens_)),
       batch_(llama_batch_ext_init(context_.get()), llama_batch_ext_free) {
     const PagedContext * paged = PagedContext::of(*context_);
-    const char * why_not_indexed = LlamaState::why_not_indexed(*context_);
+    const char * why_not_indexed = ggml_paged::why_not_indexed(*context_);
     if (paged != nullptr && paged->tables()) {
         tables_ = paged->tables();
     } else {
@@ -149,32 +149,34 @@ Context::Context(const Model & model, const ggml_paged_engine_params & params)
                         " sequences take all of it. Free some memory, or run fewer sequences";
     }
     require_at_least(params.snapshot_bytes, -1, "snapshot_bytes");
-    if (why_not_indexed == nullptr) {
-        set_up_snapshots(params);
-    }
     shares_prefixes_ = params.prefix_cache && why_not_indexed == nullptr;
     if (!shares_prefixes_ && (params.swap_bytes != 0 || params.store_path != nullptr)) {
         fail(GGML_PAGED_UNSUPPORTED, "swapping and the store need the prefix cache, which is off",
              why_not_indexed != nullptr ? std::string(", because ") + why_not_indexed : "");
     }
     set_up_swap(params); // A store may change exact mode's matmuls, which the description names.
+    if (why_not_indexed == nullptr) {
+        set_up_snapshots(params);
+    }
     description_ = paged != nullptr ? paged->describe() : "nothing is paged: the paged path is off";
 }
 
+// Whole sequences take the place of cached blocks, so without swap space they get as much memory as the cache has.
 void Context::set_up_snapshots(const ggml_paged_engine_params & params) {
-    LlamaState::Extra count_tokens;
-    if (stock_tables_ != nullptr) {
-        count_tokens.write = [tables = stock_tables_](int32_t sequence, int32_t length, const std::string &) {
-            tables->append(sequence, length, nullptr, nullptr);
-        };
-    }
-    auto state = std::make_unique<LlamaState>(std::vector{context_.get()}, std::move(count_tokens));
-    if (state->is_required()) {
-        const int64_t one_sequence = 3 * state->max_size();
-        const int64_t room = room_for_swap({context_.get()}) / 2;
+    const std::vector contexts = {context_.get()};
+    const int64_t room = room_for_swap(contexts) / 2;
+    const auto budget_for = [&](const auto & state) {
+        const int64_t one_sequence = 3 * state.max_size();
         const int64_t automatic = std::clamp(room, one_sequence, one_sequence * params.max_sequences);
-        tables_->prefixes().set_snapshots(std::move(state),
-                                          params.snapshot_bytes >= 0 ? params.snapshot_bytes : automatic);
+        return !state.is_required() ? 0 : params.snapshot_bytes >= 0 ? params.snapshot_bytes : automatic;
+    };
+    if (why_opaque(contexts) != nullptr) {
+        keep_whole_sequences(tables_->prefixes(), contexts,
+                             params.swap_bytes > 0 ? params.swap_bytes : std::min(room, memory_bytes(*context_)),
+                             budget_for(OpaqueState(contexts, OpaqueState::Part::state)));
+    } else if (auto state = std::make_unique<LlamaState>(contexts); state->is_required()) {
+        const int64_t budget = budget_for(*state);
+        tables_->prefixes().set_snapshots(std::move(state), budget);
     }
 }
 
@@ -238,7 +240,9 @@ void Context::add(const ggml_paged_chunk & chunk, int32_t outputs) {
         }
     }
     if (stock_tables_ != nullptr) {
-        stock_tables_->append(chunk.sequence, chunk.length, nullptr, nullptr);
+        // The tables have not yet counted any tokens that came from a snapshot.
+        const int32_t uncounted = chunk.position + chunk.length - stock_tables_->length(chunk.sequence);
+        stock_tables_->append(chunk.sequence, uncounted, nullptr, nullptr);
     }
 }
 

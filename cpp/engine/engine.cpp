@@ -4,6 +4,7 @@
 #include "cpp/common/stopwatch.h"
 #include "cpp/engine/drafts.h"
 #include "cpp/llama/fingerprint.h"
+#include "cpp/llama/pool_size.h"
 
 #include <algorithm>
 #include <array>
@@ -158,6 +159,9 @@ void Engine::step() {
     streamed_ = false;
     const Scheduler::Step & step = scheduler_.next_step();
     if (step.empty()) {
+        if (scheduler_.waits_for_memory()) {
+            pause_for_memory();
+        }
         return;
     }
     try {

@@ -11,6 +11,7 @@
 #include <map>
 #include <set>
 #include <string_view>
+#include <thread>
 
 namespace ggml_paged {
 namespace {
@@ -100,6 +101,10 @@ int64_t room_for_swap(const std::vector<llama_context *> & contexts) {
         }
     }
     return std::max<int64_t>(spare_host_bytes(weight_bytes(models)) - pool_bytes, 0) / 2;
+}
+
+void pause_for_memory() {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
 }
 
 } // namespace ggml_paged

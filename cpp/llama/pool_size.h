@@ -17,4 +17,8 @@ GGML_PAGED_API int64_t tokens_that_fit(const llama_model & model, ggml_type type
 // has left once the contexts' pools are full; the other half is for compute buffers, requests and the system.
 GGML_PAGED_API int64_t room_for_swap(const std::vector<llama_context *> & contexts);
 
+// Pauses for a moment. Call it while every request waits for GPU memory that another program has taken, so that the
+// loop of steps does not spin.
+GGML_PAGED_API void pause_for_memory();
+
 } // namespace ggml_paged

@@ -1,4 +1,5 @@
-// The interface between the scheduling policy and the KV cache.
+// What happens to a request's KV in the cache: it is found, started from, published, and left to later requests. The C
+// API, the engine and llama-server all go through this class.
 #pragma once
 
 #include "cpp/cache/coordinator.h"
@@ -14,46 +15,46 @@ struct Start : Hit {
     bool restores = false;    // The KV is copied back whole, so all its blocks must have memory at once.
 };
 
-// The Planner sees the requests' KV only through this interface. SequenceManager implements it for the C API and the
-// engine, and cpp/server for llama-server's slots.
-class KvManager {
+class GGML_PAGED_CLASS_API KvManager {
 public:
-    KvManager() = default;
-    KvManager(const KvManager &) = delete;
-    KvManager & operator=(const KvManager &) = delete;
-    virtual ~KvManager() = default;
+    // No request reuses or publishes any KV unless `shares` is set. A chunk has at most `batch_tokens`.
+    KvManager(Coordinator cache, int32_t batch_tokens, bool shares);
 
-    // Returns the cache whose pools' memory the Planner must commit, or null if the blocks are only counted.
-    virtual Coordinator * cache() { return nullptr; }
+    Coordinator & cache() { return cache_; }
+    const Coordinator & cache() const { return cache_; }
+    bool shares() const { return shares_; }
 
-    // Returns the number of blocks that are free or cached.
-    virtual int64_t available_blocks() const = 0;
+    // Returns the start that reuses the longest prefix in the index, of at most `max_tokens`.
+    Start find(const Request & request, int32_t max_tokens = INT32_MAX) const;
 
-    // Returns how many available blocks a running request needs for `tokens` more tokens.
-    virtual int64_t blocks_for(const Request & request, int32_t tokens) const = 0;
+    // Gives the request's sequence the KV of `start`, or less if a block or a snapshot cannot be had. The sequence must
+    // be empty, unless it is itself `start.fork_of`. What the request computes enters the index only if `publishes`.
+    void start(Request & request, const Start & start, bool publishes = true);
 
-    // Returns how many draft tokens could follow the request's last token in this step.
-    virtual int32_t drafts_of(const Request & request) const = 0;
+    // Starts a request from its first token, with a chunk that ends at each of these points. It publishes nothing.
+    void start_recomputing(Request & request, std::vector<int32_t> points);
 
-    // Returns the most tokens that the next step may have, whatever the blocks allow.
-    virtual int32_t max_step_tokens() const { return INT32_MAX; }
+    // Records that the request's sequence holds `computed` tokens, none of which may still be rolled back. Publishes the
+    // blocks that they complete, and takes any snapshot that is due.
+    void advance(Request & request, int32_t computed) noexcept;
 
-    virtual Start find_start(const Request & request) const = 0;
+    // Releases a running request's sequence. With `keeps_kv`, the request can later resume from what the index still has.
+    void stop(Request & request, bool keeps_kv = true);
 
-    // Gives the request the KV that find_start found, and sets its `sequence` and `computed`. `computed` is less than
-    // `start.tokens` if a block cannot be swapped in.
-    virtual void start(Request & request, const Start & start) = 0;
+    // Call it as a request ends. It leaves a snapshot for a chat's next turn, or removes all that a private request has
+    // left in the index. A running request's sequence stays as it is.
+    void finish(const Request & request);
 
-    // Releases the blocks of a running request that goes back to waiting, as on preemption.
-    virtual void stop(Request & request) = 0;
+    // Releases a sequence that holds the first tokens of `prefix`, and leaves its KV to later requests.
+    void evict(int32_t sequence, const Prefix & prefix);
 
-    // Evicts the KV that was kept for one request that is not running: a finished request with `keep`, or in
-    // llama-server an idle or waiting slot. Returns false if no such KV is left.
-    virtual bool evict_kept_request() = 0;
+private:
+    void choose_snapshot_points(Request & request, int32_t branch_point) const;
+    void take_snapshot(const Request & request);
+
+    Coordinator cache_;
+    int32_t batch_tokens_;
+    bool shares_;
 };
-
-// Returns the start that reuses the longest prefix in the index, of at most `max_tokens`.
-GGML_PAGED_API Start start_from_index(const Coordinator & cache, const Request & request,
-                                      int32_t max_tokens = INT32_MAX);
 
 } // namespace ggml_paged

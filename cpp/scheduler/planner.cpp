@@ -4,8 +4,6 @@
 #include "cpp/common/arithmetic.h"
 
 #include <algorithm>
-#include <chrono>
-#include <thread>
 #include <tuple>
 
 namespace ggml_paged {
@@ -22,13 +20,10 @@ constexpr int64_t patience_steps = 32;
 // A request that is kept out only by those that have passed it waits this many steps for them, and then preempts them.
 constexpr int64_t drain_steps = 256;
 
-// While every request waits for memory, planning pauses this long, so that the caller's loop does not spin.
-constexpr std::chrono::milliseconds memory_poll_interval{10};
-
 } // namespace
 
-Planner::Planner(KvManager & kv, int32_t blocks, int32_t block_size, const ggml_paged_scheduler_params & params)
-    : kv_(kv), block_size_(block_size), batch_tokens_(params.batch_tokens), ageing_steps_(params.ageing_steps),
+Planner::Planner(Coordinator & cache, SequenceOwner & sequences, const ggml_paged_scheduler_params & params)
+    : cache_(cache), sequences_(sequences), block_size_(cache.block_size()), batch_tokens_(params.batch_tokens), ageing_steps_(params.ageing_steps),
       budget_(params.batch_tokens, params.target_tbt) {
     require_at_least(params.batch_tokens, 1, "batch_tokens");
     require_at_least(params.ageing_steps, 1, "ageing_steps");
@@ -36,52 +31,40 @@ Planner::Planner(KvManager & kv, int32_t blocks, int32_t block_size, const ggml_
     if (!(params.watermark >= 0 && params.watermark <= 1)) {
         fail(GGML_PAGED_INVALID_ARGUMENT, "watermark is ", params.watermark, " but must be from 0 to 1");
     }
-    watermark_blocks_ = static_cast<int32_t>(params.watermark * static_cast<float>(blocks));
+    watermark_blocks_ = static_cast<int32_t>(params.watermark * static_cast<float>(cache.max_blocks()));
     grants_.reserve(params.max_sequences);
     prompts_.reserve(params.max_sequences);
     prefilling_.reserve(params.max_sequences);
     overtakers_.reserve(params.max_sequences + max_skipped);
 }
 
-Request & Planner::add(Request request) {
+Request & Planner::add(Request request, bool is_running) {
     const Rank rank = request.rank;
+    request.plan.is_running_ = is_running;
     Queue & queue = queue_of(request);
     return queue.emplace(rank, std::move(request)).first->second;
 }
 
-Planner::Queue::node_type Planner::remove(const Request & request) {
-    return queue_of(request).extract(request.rank);
-}
-
-int64_t Planner::blocks_without_memory() const {
-    const Coordinator * cache = kv_.cache();
-    return cache != nullptr ? cache->blocks_without_memory() : 0;
-}
-
-void Planner::commit_free_blocks(int64_t blocks) {
-    if (Coordinator * cache = kv_.cache()) {
-        cache->commit_free_blocks(blocks);
-    }
+Planner::Queue::node_type Planner::remove(Request & request) {
+    Queue::node_type node = queue_of(request).extract(request.rank);
+    request.plan = {};
+    return node;
 }
 
 // If the step's blocks cannot get their memory, the pool shrinks, and the step is planned again for the smaller pool.
-const std::vector<Planner::Grant> & Planner::plan() {
-    if (Coordinator * cache = kv_.cache()) {
-        cache->regrow();
-    }
+const std::vector<Planner::Grant> & Planner::plan(int32_t max_tokens) {
+    max_tokens_ = std::min(batch_tokens_, max_tokens);
+    cache_.undo_shrink();
     int64_t lacking = 0;
     do {
-        lacking = blocks_without_memory();
+        lacking = cache_.blocks_without_memory();
         plan_once();
         // The step is empty if the only running request was preempted, or if an admitted one could not be swapped in.
         if (grants_.empty() && !waiting_.empty()) {
             plan_once();
         }
-        commit_free_blocks(promised_blocks_);
-    } while (blocks_without_memory() > lacking);
-    if (lacking > 0 && grants_.empty() && !waiting_.empty()) {
-        std::this_thread::sleep_for(memory_poll_interval);
-    }
+        cache_.commit_free_blocks(promised_blocks_);
+    } while (cache_.blocks_without_memory() > lacking);
     const auto by_rank = [](const Grant & a, const Grant & b) { return a.request->rank < b.request->rank; };
     if (!std::is_sorted(grants_.begin(), grants_.end(), by_rank)) {
         std::sort(grants_.begin(), grants_.end(), by_rank);
@@ -106,18 +89,18 @@ void Planner::begin_step() {
     skipped_ = 0;
     has_blocked_ = false;
     is_prefilling_ = false;
-    tokens_left_ = std::min(batch_tokens_, kv_.max_step_tokens());
+    tokens_left_ = max_tokens_;
     promised_blocks_ = 0;
     reserved_blocks_ = 0;
     for (auto & [rank, request] : running_) {
-        request.has_grant = false;
+        request.plan.has_grant_ = false;
         list_if_prompt(request);
     }
 }
 
 // True if the request is in prefill, and has a block yet to complete that other requests could then reuse.
 bool Planner::will_complete_a_block(const Request & request) const {
-    return request.computed < request.prompt_length && request.computed / block_size_ < request.length() / block_size_;
+    return request.computed() < request.prompt_length && request.computed() / block_size_ < request.length() / block_size_;
 }
 
 void Planner::list_if_prompt(Request & request) {
@@ -126,7 +109,7 @@ void Planner::list_if_prompt(Request & request) {
         if (will_complete_a_block(request)) {
             prefilling_.push_back(&request);
         }
-        reserved_blocks_ += kv_.blocks_for(request, request.uncomputed());
+        reserved_blocks_ += sequences_.blocks_for(request, request.uncomputed());
     }
 }
 
@@ -153,14 +136,14 @@ bool Planner::first_waiting_should_preempt() const {
     if (!outranks && !is_overtaken && !has_waited) {
         return false;
     }
-    const Start start = kv_.find_start(first);
+    const Start start = sequences_.find_start(first);
     return !can_admit(start) && (outranks || is_overtaken || fits_without_later_ranks(first, start));
 }
 
 // Grants each decoding request its next token, in order of rank, and then limits what is left for the prompts.
 void Planner::continue_decoding() {
     const int32_t step_tokens = tokens_left_;
-    bool is_paced = false;
+    bool has_token_budget = false;
     for (auto entry = running_.begin(); entry != running_.end() && tokens_left_ > 0; ++entry) {
         Request & request = entry->second;
         if (request.is_decoding()) {
@@ -168,12 +151,12 @@ void Planner::continue_decoding() {
             if (!request.is_running()) { // The request ranked last, and was itself preempted.
                 break;
             }
-            is_paced |= request.is_paced;
+            has_token_budget |= request.has_token_budget;
         }
     }
-    if (is_paced) {
+    if (has_token_budget) {
         const int32_t decode_tokens = step_tokens - tokens_left_;
-        tokens_left_ = std::min(step_tokens, budget_.beside(decode_tokens)) - decode_tokens;
+        tokens_left_ = std::min(step_tokens, budget_.step_tokens(decode_tokens)) - decode_tokens;
     }
 }
 
@@ -192,7 +175,7 @@ void Planner::continue_prompts() {
 
 // Returns the prompt that ranks first among those without a grant, or null. A waiting prompt is admitted for that.
 Request * Planner::next_prompt() {
-    const auto is_settled = [](const Request * request) { return request->has_grant || !request->is_running(); };
+    const auto is_settled = [](const Request * request) { return request->plan.has_grant_ || !request->is_running(); };
     while (next_prompt_ < prompts_.size() && is_settled(prompts_[next_prompt_])) {
         ++next_prompt_;
     }
@@ -239,13 +222,13 @@ void Planner::find_overtakers(const Request & leader) {
         }
     };
     for (Request * request : prompts_) {
-        if (request->is_running() && !request->has_grant && leader.rank < request->rank) {
+        if (request->is_running() && !request->plan.has_grant_ && leader.rank < request->rank) {
             consider(*request, request->uncomputed());
         }
     }
     auto entry = waiting_.upper_bound(leader.rank);
     for (int32_t seen = 0; admits_ && entry != waiting_.end() && seen < max_skipped; ++entry, ++seen) {
-        const Start start = kv_.find_start(entry->second);
+        const Start start = sequences_.find_start(entry->second);
         consider(entry->second, entry->second.length() - start.tokens);
         if (!start.has_sequence) { // At most a kept request's sequence could be had.
             break;
@@ -296,21 +279,21 @@ bool Planner::lets_others_pass(const Request & blocked, const Start & start) {
 bool Planner::admit_if_it_fits(Request & request) {
     Start start;
     do {
-        start = kv_.find_start(request);
+        start = sequences_.find_start(request);
         if (start.waits || should_wait_for_prefix(request, start)) {
             admits_ = ++skipped_ < max_skipped;
             return false;
         }
         if (start.restores) {
-            commit_free_blocks(promised_blocks_ + start.blocks);
+            cache_.commit_free_blocks(promised_blocks_ + start.blocks);
         }
-    } while (!can_admit(start) && kv_.evict_kept_request());
+    } while (!can_admit(start) && sequences_.evict_kept_request());
     if (!can_admit(start)) {
         admits_ = start.has_sequence && lets_others_pass(request, start) && ++skipped_ < max_skipped;
         return false;
     }
-    kv_.start(request, start);
-    move(request, Request::State::running);
+    sequences_.start(request, start);
+    move(request, true);
 
     // If a block could not be swapped in, the blocks after it must be recomputed too, which can_admit did not count.
     if (!next_chunk_fits(request)) {
@@ -330,7 +313,7 @@ int32_t Planner::shared_tokens(const Request & waiting, const Request & running)
 // True if a running request is about to compute more of this request's blocks, so that waiting saves the work.
 bool Planner::should_wait_for_prefix(const Request & request, const Start & start) const {
     const auto computes_more = [&](const Request * other) {
-        return shared_tokens(request, *other) > std::max(start.tokens, other->computed);
+        return shared_tokens(request, *other) > std::max(start.tokens, other->computed());
     };
     return start.shares && std::any_of(prefilling_.begin(), prefilling_.end(), computes_more);
 }
@@ -344,14 +327,14 @@ bool Planner::can_admit(const Start & start) const {
 
 // Returns the next point at which the request takes a snapshot, or INT32_MAX if it takes no more.
 int32_t Planner::next_snapshot(const Request & request) const {
-    const std::vector<int32_t> & points = request.snapshot_points;
-    const auto planned = std::upper_bound(points.begin(), points.end(), request.computed);
+    const std::vector<int32_t> & points = request.kv.snapshot_points();
+    const auto planned = std::upper_bound(points.begin(), points.end(), request.computed());
     int32_t next = planned != points.end() ? *planned : INT32_MAX;
-    if (request.snapshots_branches && request.computed < request.prompt_length) {
+    if (request.kv.snapshots_branches() && request.computed() < request.prompt_length) {
         auto entry = waiting_.begin();
         for (int32_t seen = 0; entry != waiting_.end() && seen < max_skipped; ++entry, ++seen) {
             const int32_t branch = shared_tokens(entry->second, request);
-            if (branch > request.computed && branch <= request.prompt_length && !request.prefix.splits_input(branch)) {
+            if (branch > request.computed() && branch <= request.prompt_length && !request.prefix.splits_input(branch)) {
                 next = std::min(next, branch);
             }
         }
@@ -365,21 +348,21 @@ int32_t Planner::next_chunk(const Request & request) const {
     if (!request.can_split) {
         return request.uncomputed();
     }
-    const int32_t until_snapshot = request.is_decoding() ? INT32_MAX : next_snapshot(request) - request.computed;
+    const int32_t until_snapshot = request.is_decoding() ? INT32_MAX : next_snapshot(request) - request.computed();
     const int32_t limit = std::min({tokens_left_, request.max_chunk, until_snapshot});
-    const int32_t images = request.prefix.input_tokens_at(request.computed);
-    return std::max(images, std::min(limit, request.prefix.next_input(request.computed + images) - request.computed));
+    const int32_t images = request.prefix.input_tokens_at(request.computed());
+    return std::max(images, std::min(limit, request.prefix.next_input(request.computed() + images) - request.computed()));
 }
 
 bool Planner::next_chunk_fits(const Request & request) const {
-    return kv_.blocks_for(request, next_chunk(request)) <= spare_blocks();
+    return sequences_.blocks_for(request, next_chunk(request)) <= spare_blocks();
 }
 
 // If the request's next chunk does not fit, requests are preempted from the back of the queue until it does, or until
 // the request itself is preempted.
 void Planner::grant_or_preempt(Request & request) {
     while (request.is_running() && !next_chunk_fits(request)) {
-        if (!kv_.evict_kept_request()) {
+        if (!sequences_.evict_kept_request()) {
             revoke(running_.rbegin()->second);
             preempt_last();
             admits_ = false;
@@ -393,11 +376,11 @@ void Planner::grant_or_preempt(Request & request) {
 // Adds the request's next chunk to the step, and sets aside its tokens and blocks.
 void Planner::grant(Request & request) {
     const int32_t tokens = next_chunk(request);
-    request.next_snapshot = next_snapshot(request);
+    request.plan.next_snapshot_ = next_snapshot(request);
     const int32_t drafts = drafts_that_fit(request);
-    const int64_t blocks = kv_.blocks_for(request, tokens + drafts);
+    const int64_t blocks = sequences_.blocks_for(request, tokens + drafts);
     grants_.push_back({&request, tokens, drafts, blocks, request.is_decoding()});
-    request.has_grant = true;
+    request.plan.has_grant_ = true;
     is_prefilling_ |= will_complete_a_block(request);
     promised_blocks_ += blocks;
     tokens_left_ -= tokens + drafts;
@@ -407,7 +390,7 @@ void Planner::grant(Request & request) {
 }
 
 void Planner::revoke(Request & request) {
-    if (std::exchange(request.has_grant, false)) {
+    if (std::exchange(request.plan.has_grant_, false)) {
         const auto is_its = [&](const Grant & grant) { return grant.request == &request; };
         const auto grant = std::find_if(grants_.rbegin(), grants_.rend(), is_its).base() - 1;
         promised_blocks_ -= grant->blocks;
@@ -428,19 +411,19 @@ void Planner::count_step(double seconds) {
 // Draft tokens must never cause a preemption, so they leave the prompts' blocks, and one token and one block for each
 // running request that has no grant yet.
 int32_t Planner::drafts_that_fit(const Request & request) const {
-    const int32_t wanted = request.uncomputed() == 1 ? kv_.drafts_of(request) : 0;
+    const int32_t wanted = request.uncomputed() == 1 ? sequences_.drafts_of(request) : 0;
     const auto others = static_cast<int32_t>(running_.size() - grants_.size() - 1);
     int32_t drafts = std::clamp(tokens_left_ - 1 - others, 0, wanted);
-    while (drafts > 0 && kv_.blocks_for(request, 1 + drafts) >
-                             std::max(kv_.blocks_for(request, 1), spare_blocks() - reserved_blocks_ - others)) {
+    while (drafts > 0 && sequences_.blocks_for(request, 1 + drafts) >
+                             std::max(sequences_.blocks_for(request, 1), spare_blocks() - reserved_blocks_ - others)) {
         --drafts;
     }
     return drafts;
 }
 
 void Planner::preempt_until_available(int64_t blocks) {
-    commit_free_blocks(blocks);
-    while (kv_.available_blocks() < blocks) {
+    cache_.commit_free_blocks(blocks);
+    while (cache_.available_blocks() < blocks) {
         if (!evict_or_preempt()) {
             return;
         }
@@ -450,7 +433,7 @@ void Planner::preempt_until_available(int64_t blocks) {
 // Takes the KV of one request: a kept request if there is one, else the running request that ranks last. Returns false
 // if there is neither.
 bool Planner::evict_or_preempt() {
-    if (kv_.evict_kept_request()) {
+    if (sequences_.evict_kept_request()) {
         return true;
     }
     if (running_.empty()) {
@@ -468,16 +451,14 @@ void Planner::preempt_last() {
 }
 
 void Planner::requeue(Request & request) {
-    kv_.stop(request);
-    request.computed = 0;
-    request.has_grant = false;
-    move(request, Request::State::waiting);
+    sequences_.stop(request);
+    move(request, false);
 }
 
 // The request keeps its address, and the move allocates nothing.
-void Planner::move(Request & request, Request::State state) {
+void Planner::move(Request & request, bool is_running) {
     Queue::node_type node = remove(request);
-    request.state = state;
+    request.plan.is_running_ = is_running;
     queue_of(request).insert(std::move(node));
 }
 

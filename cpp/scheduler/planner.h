@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpp/common/export.h"
-#include "cpp/scheduler/kv_manager.h"
+#include "cpp/scheduler/sequence_owner.h"
 #include "cpp/scheduler/token_budget.h"
 
 #include <map>
@@ -24,35 +24,34 @@ public:
     // A grant is one request's share of a step's token budget.
     struct Grant {
         Request * request;
-        int32_t tokens; // known tokens, from `request->computed` on
+        int32_t tokens; // known tokens, from `request->computed()` on
         int32_t drafts; // draft tokens that follow them
         int64_t blocks;
         bool is_decode;
     };
 
-    // `kv` must outlive the planner. Throws if `params` is invalid.
-    Planner(KvManager & kv, int32_t blocks, int32_t block_size, const ggml_paged_scheduler_params & params);
+    // `cache` and `sequences` must outlive the planner. Throws if `params` is invalid.
+    Planner(Coordinator & cache, SequenceOwner & sequences, const ggml_paged_scheduler_params & params);
 
     TokenBudget & budget() { return budget_; }
 
     // Returns Rank::arrival for a request that arrives now.
     int64_t arrival(int32_t priority) const { return steps_ - int64_t{priority} * ageing_steps_; }
 
-    // Adds the request to the waiting or the running queue, according to its state.
-    Request & add(Request request);
+    // Queues the request. It `is_running` if its sequence has been given KV without the planner.
+    Request & add(Request request, bool is_running = false);
 
     // Takes the request out of its queue. The caller must release the request's KV.
-    Queue::node_type remove(const Request & request);
+    Queue::node_type remove(Request & request);
 
-    // Plans the next step, and returns its grants in order of rank. The caller must then evict cached blocks until
-    // promised_blocks() blocks are free.
-    const std::vector<Grant> & plan();
+    // Plans a step of at most `max_tokens`, and returns its grants in order of rank. The caller must then evict cached
+    // blocks until promised_blocks() blocks are free.
+    const std::vector<Grant> & plan(int32_t max_tokens = INT32_MAX);
     const std::vector<Grant> & grants() const { return grants_; }
     int64_t promised_blocks() const { return promised_blocks_; }
 
-    // True if a pool has shrunk, because another program took the memory. The step may then be empty though requests
-    // wait.
-    bool lacks_memory() const { return blocks_without_memory() > 0; }
+    // True if the planned step is empty though requests wait, because another program has taken the pool's memory.
+    bool waits_for_memory() const { return grants_.empty() && !waiting_.empty() && cache_.blocks_without_memory() > 0; }
 
     bool is_prefilling() const { return is_prefilling_; }
 
@@ -84,8 +83,6 @@ private:
         int32_t uncomputed;
     };
 
-    int64_t blocks_without_memory() const;
-    void commit_free_blocks(int64_t blocks);
     void plan_once();
     void begin_step();
     void preempt_for_priority();
@@ -112,12 +109,13 @@ private:
     int32_t next_chunk(const Request & request) const;
     bool next_chunk_fits(const Request & request) const;
     int32_t drafts_that_fit(const Request & request) const;
-    int64_t spare_blocks() const { return kv_.available_blocks() - promised_blocks_; }
+    int64_t spare_blocks() const { return cache_.available_blocks() - promised_blocks_; }
 
-    void move(Request & request, Request::State state);
+    void move(Request & request, bool is_running);
     Queue & queue_of(const Request & request) { return request.is_running() ? running_ : waiting_; }
 
-    KvManager & kv_;
+    Coordinator & cache_;
+    SequenceOwner & sequences_;
     int32_t block_size_;
     int32_t batch_tokens_;
     int32_t ageing_steps_;
@@ -145,6 +143,7 @@ private:
     int32_t skipped_ = 0;
     bool has_blocked_ = false; // A waiting request did not fit.
     bool is_prefilling_ = false;
+    int32_t max_tokens_ = 0;
     int32_t tokens_left_ = 0;
     int64_t promised_blocks_ = 0;
     int64_t reserved_blocks_ = 0; // The running prompts will need these blocks, besides those that they were promised.

@@ -23,9 +23,45 @@ constexpr int32_t max_priority = 1000;
 // Returns a random scope that no other request has, in this process or in a later one that opens the same store.
 GGML_PAGED_API std::string private_scope();
 
-struct Request {
-    enum class State : uint8_t { waiting, running, finished };
+// How far a request's KV has come. Only the KvManager changes it.
+class KvProgress {
+public:
+    // The cache has the KV of this many of the request's tokens.
+    int32_t computed() const { return computed_; }
 
+    // A chunk ends at each of these points, so that a snapshot can be taken there.
+    const std::vector<int32_t> & snapshot_points() const { return snapshot_points_; }
+
+    // True if a chunk also ends where a waiting request's prompt branches off.
+    bool snapshots_branches() const { return snapshots_branches_; }
+
+private:
+    friend class KvManager;
+
+    int32_t computed_ = 0;
+    bool is_published_ = false; // The request's blocks and snapshots enter the index.
+    bool snapshots_branches_ = false;
+    std::vector<int32_t> snapshot_points_;
+};
+
+// A request's part in the plan. Only the Planner changes it.
+class PlanStatus {
+public:
+    bool is_running() const { return is_running_; }
+
+    // This is the first snapshot point that the request's latest chunk could reach.
+    int32_t next_snapshot() const { return next_snapshot_; }
+
+private:
+    friend class Planner;
+
+    bool is_running_ = false;
+    bool has_grant_ = false; // The request is in the step that was planned last.
+    int32_t next_snapshot_ = 0;
+};
+
+// Apart from `kv` and `plan`, a request's fields belong to the scheduler that made it.
+struct Request {
     Request() = default;
 
     // Copies the C API's struct, and throws if it is invalid.
@@ -33,10 +69,11 @@ struct Request {
 
     int64_t id() const { return rank.id; }
     int32_t length() const { return prefix.length(); }
-    int32_t uncomputed() const { return length() - computed; }
+    int32_t computed() const { return kv.computed(); }
+    int32_t uncomputed() const { return length() - computed(); }
     int32_t generated() const { return length() - prompt_length; }
     int32_t reusable() const { return std::min(max_reuse, length() - 1); } // The last token must give logits.
-    bool is_running() const { return state == State::running; }
+    bool is_running() const { return plan.is_running(); }
     bool is_decoding() const { return uncomputed() <= pending_tokens; }
     bool is_done() const { return generated() == max_tokens || stopped(); }
 
@@ -53,8 +90,8 @@ struct Request {
     bool share = true;         // If false, only this request can reuse its cached blocks, after a preemption.
     bool stops_at_max = false; // Scheduler::stop_after has set max_tokens, so reaching it counts as a stop.
 
-    // While a paced request decodes, the target for the time between tokens limits each step's prefill.
-    bool is_paced = true;
+    // While a request with a token budget decodes, the target for the time between tokens limits each step's prefill.
+    bool has_token_budget = true;
 
     // These serve a prompt whose tokens need logits: a reused token has none, and a batch has room for only so many.
     int32_t max_reuse = INT32_MAX;
@@ -66,20 +103,15 @@ struct Request {
     // Where the first and the last message of the user start, if the prompt is a chat.
     std::vector<int32_t> message_starts;
 
-    // A chunk ends at each of these points, so that a snapshot can be taken there. See snapshot_points.h.
-    std::vector<int32_t> snapshot_points;
-    bool snapshots_branches = false; // A chunk also ends where a waiting request's prompt branches off.
-    int32_t next_snapshot = 0;       // The planner sets this to the first point that a step's chunk may reach.
-
     Rank rank{};
-    State state = State::waiting;
-    int32_t sequence = 0;             // valid while the request runs
-    int32_t computed = 0;             // tokens whose KV is in the cache
-    int32_t pending_tokens = 0;       // the last tokens, which were sampled or drafted and have never been computed
-    bool has_grant = false;           // in the step that was planned last
-    int32_t cached_tokens = -1;       // tokens reused when the request first ran; -1 until then
-    std::vector<int32_t> draft_chunk; // the last token and the draft tokens after it, until the next token is sampled
-    double last_token_time = 0;       // seconds; the time of submission until the first token
+    int32_t sequence = 0;             // The request has this sequence while it runs.
+    int32_t pending_tokens = 0;       // This many last tokens were sampled or drafted, and have never been computed.
+    int32_t cached_tokens = -1;       // The request reused this many tokens when it first ran. It is -1 until then.
+    std::vector<int32_t> draft_chunk; // This has the last token and its drafts, until the next token is sampled.
+    double last_token_time = 0;       // Until the first token, this is the time of submission, in seconds.
+
+    KvProgress kv;
+    PlanStatus plan;
 };
 
 } // namespace ggml_paged

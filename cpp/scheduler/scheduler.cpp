@@ -6,15 +6,10 @@
 #include <algorithm>
 
 namespace ggml_paged {
-namespace {
-
-using State = Request::State;
-
-} // namespace
 
 Scheduler::Scheduler(std::shared_ptr<Tables> tables, const ggml_paged_scheduler_params & params)
-    : tables_(std::move(tables)), sequences_(*tables_, by_id_, params),
-      planner_(sequences_, tables_->pool().blocks(), tables_->pool().block_size(), params),
+    : tables_(std::move(tables)), kv_(Coordinator(*tables_), params.batch_tokens, params.prefix_cache),
+      sequences_(*tables_, kv_, by_id_), planner_(kv_.cache(), sequences_, params),
       batch_tokens_(params.batch_tokens) {
     if (tables_->pool().used_cells() > 0) {
         fail(GGML_PAGED_EXISTS, "a scheduler needs an empty cache, but this one holds ", tables_->pool().used_cells(),
@@ -25,12 +20,8 @@ Scheduler::Scheduler(std::shared_ptr<Tables> tables, const ggml_paged_scheduler_
 }
 
 Scheduler::~Scheduler() {
-    for (const auto & [rank, request] : planner_.running()) {
-        purge_if_private(request);
-        tables_->release(request.sequence);
-    }
-    for (const auto & [rank, request] : planner_.waiting()) {
-        purge_if_private(request);
+    for (const auto & [id, request] : by_id_) {
+        sequences_.abort(*request);
     }
 }
 
@@ -47,7 +38,7 @@ int64_t Scheduler::submit(const ggml_paged_request & given, Extras extras) {
     request.prefix.tokens.reserve(needed + 1); // Reserve now, so that a commit cannot fail half way.
     request.rank = {planner_.arrival(request.priority), next_id_};
     request.last_token_time = now_in_seconds();
-    request.is_paced = extras.is_paced;
+    request.has_token_budget = extras.has_token_budget;
     request.max_reuse = extras.max_reuse;
 
     const auto entry = by_id_.emplace(next_id_, nullptr).first;
@@ -67,12 +58,9 @@ void Scheduler::abort(int64_t id) {
         return;
     }
     Request & request = find(id);
-    purge_if_private(request);
-    if (request.is_running()) {
-        sequences_.drop(request);
-    }
+    sequences_.abort(request);
     by_id_.erase(id);
-    if (request.state == State::finished) {
+    if (request.is_done()) {
         finished_.extract(request.rank);
     } else {
         planner_.remove(request);
@@ -83,7 +71,8 @@ void Scheduler::set_draft(int64_t id, const int32_t * tokens, int32_t count) {
     require_step(false, "set a draft");
     require_array(tokens, count, "the draft");
     Request & request = find(id);
-    if (sequences_.can_roll_back() && request.state != State::finished) {
+    // Rejected drafts are rolled back, which a sequence's state does not allow.
+    if (tables_->can_share() && !kv_.cache().has_state() && !request.is_done()) {
         std::vector<int32_t> draft_chunk = {request.prefix.tokens.back()};
         draft_chunk.insert(draft_chunk.end(), tokens,
                            tokens + std::min(count, request.max_tokens - request.generated() - 1));
@@ -105,7 +94,7 @@ const Scheduler::Step & Scheduler::next_step() {
         add_chunk(grant);
     }
     tables_->prefixes().evict_until_free(planner_.promised_blocks());
-    if (step_.empty() && !planner_.waiting().empty() && !planner_.lacks_memory()) {
+    if (step_.empty() && !planner_.waiting().empty() && !planner_.waits_for_memory()) {
         fail(GGML_PAGED_POOL_FULL, "request ", planner_.waiting().begin()->first.id, " cannot run, because sequences ",
              "that the scheduler did not start hold ", tables_->pool().used_blocks(), " blocks: release them");
     }
@@ -116,12 +105,12 @@ const Scheduler::Step & Scheduler::next_step() {
 void Scheduler::add_chunk(const Planner::Grant & grant) {
     Request & request = *grant.request;
     if (request.cached_tokens < 0) {
-        request.cached_tokens = request.computed;
+        request.cached_tokens = request.computed();
         stats_.prompt_tokens += request.prompt_length;
-        stats_.cached_tokens += request.computed;
+        stats_.cached_tokens += request.computed();
     }
-    const int32_t * tokens = grant.drafts > 0 ? request.draft_chunk.data() : &request.prefix.tokens[request.computed];
-    step_.push_back({request.id(), request.sequence, request.computed, tokens, grant.tokens + grant.drafts,
+    const int32_t * tokens = grant.drafts > 0 ? request.draft_chunk.data() : &request.prefix.tokens[request.computed()];
+    step_.push_back({request.id(), request.sequence, request.computed(), tokens, grant.tokens + grant.drafts,
                      grant.tokens == request.uncomputed(), grant.drafts});
 }
 
@@ -153,17 +142,17 @@ void Scheduler::commit(const int32_t * sampled, int32_t count) {
 void Scheduler::advance(Request & request, const ggml_paged_chunk & chunk, const int32_t * sampled, double now) {
     const int32_t known = chunk.length - chunk.drafts;
     const bool is_decode = chunk.samples && request.generated() > 0;
-    request.computed += known;
-    request.max_reuse = std::max(request.max_reuse, request.computed); // These tokens have given their logits.
+    int32_t computed = chunk.position + known;
+    request.max_reuse = std::max(request.max_reuse, computed); // These tokens have given their logits.
     stats_.prefill_tokens += known - (is_decode ? 1 : 0);
     if (chunk.samples) {
         record_latency(request, now);
-        accept_tokens(request, chunk.drafts, sampled);
+        computed += accept_tokens(request, chunk.drafts, sampled);
     }
-    if (request.computed < chunk.position + chunk.length) {
-        tables_->truncate(request.sequence, request.computed);
+    if (computed < chunk.position + chunk.length) {
+        tables_->truncate(request.sequence, computed);
     }
-    sequences_.publish(request, chunk.position);
+    kv_.advance(request, computed);
     tables_->slide(request.sequence);
     if (chunk.samples && request.is_done()) {
         finish(request);
@@ -182,32 +171,24 @@ void Scheduler::record_latency(Request & request, double now) {
 }
 
 // Appends the first sampled token. Each later sampled token is valid only if all the drafts before it were right.
-void Scheduler::accept_tokens(Request & request, int32_t drafts, const int32_t * sampled) {
-    const int32_t before = request.generated();
+// Returns the number of those drafts.
+int32_t Scheduler::accept_tokens(Request & request, int32_t drafts, const int32_t * sampled) {
     request.prefix.tokens.push_back(sampled[0]);
     request.pending_tokens = 1;
-    for (int32_t i = 1; i <= drafts && sampled[i - 1] == request.draft_chunk[i] && !request.is_done(); ++i) {
-        request.prefix.tokens.push_back(sampled[i]);
-        ++request.computed;
-        ++stats_.accepted_tokens;
+    int32_t accepted = 0;
+    while (accepted < drafts && sampled[accepted] == request.draft_chunk[accepted + 1] && !request.is_done()) {
+        request.prefix.tokens.push_back(sampled[++accepted]);
     }
     stats_.drafted_tokens += drafts;
-    stats_.generated_tokens += request.generated() - before;
+    stats_.accepted_tokens += accepted;
+    stats_.generated_tokens += 1 + accepted;
     request.draft_chunk.clear();
-}
-
-void Scheduler::purge_if_private(const Request & request) {
-    if (!request.share) {
-        tables_->prefixes().purge(request.prefix,
-                                  request.is_running() ? std::optional(request.sequence) : std::nullopt);
-    }
+    return accepted;
 }
 
 void Scheduler::finish(Request & request) {
-    purge_if_private(request);
-    sequences_.keep_or_release(request);
+    sequences_.finish(request);
     Planner::Queue::node_type node = planner_.remove(request);
-    request.state = State::finished;
     node.key().arrival = request.rank.arrival = planner_.steps();
     finished_.insert(std::move(node));
 }
@@ -248,7 +229,7 @@ Request & Scheduler::find(int64_t id) {
 
 const Request * Scheduler::unfinished(int64_t id) const {
     const auto found = by_id_.find(id);
-    return found != by_id_.end() && found->second->state != State::finished ? found->second : nullptr;
+    return found != by_id_.end() && !found->second->is_done() ? found->second : nullptr;
 }
 
 std::optional<ggml_paged_result> Scheduler::take_result() {

@@ -19,7 +19,7 @@ public:
 
     // The settings of a request that only the engine has. Request describes them.
     struct Extras {
-        bool is_paced;
+        bool has_token_budget;
         int32_t max_reuse;
     };
 
@@ -44,6 +44,7 @@ public:
     const Request * unfinished(int64_t id) const;
 
     bool is_idle() const { return planner_.waiting().empty() && planner_.running().empty(); }
+    bool waits_for_memory() const { return planner_.waits_for_memory(); }
     bool has_result() const { return !finished_.empty(); }
     std::optional<ggml_paged_result> take_result();
     ggml_paged_scheduler_stats stats() const;
@@ -54,14 +55,14 @@ private:
     void check_commit(const int32_t * sampled, int32_t count) const;
     void advance(Request & request, const ggml_paged_chunk & chunk, const int32_t * sampled, double now);
     void record_latency(Request & request, double now);
-    void accept_tokens(Request & request, int32_t drafts, const int32_t * sampled);
-    void purge_if_private(const Request & request);
+    int32_t accept_tokens(Request & request, int32_t drafts, const int32_t * sampled);
     void finish(Request & request);
     void require_step(bool open, const char * action) const;
 
     std::shared_ptr<Tables> tables_;
     RequestsById by_id_; // waiting, running and finished
-    SequenceManager sequences_;
+    KvManager kv_;
+    Sequences sequences_;
     Planner planner_;
     int32_t batch_tokens_;
 

@@ -37,7 +37,7 @@ TokenBudget::TokenBudget(int32_t batch_tokens, double target_tbt)
     }
 }
 
-int32_t TokenBudget::beside(int32_t decode_tokens) const {
+int32_t TokenBudget::step_tokens(int32_t decode_tokens) const {
     if (target_tbt_ == 0 || decode_tokens == 0) {
         return batch_tokens_;
     }

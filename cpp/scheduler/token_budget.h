@@ -14,7 +14,7 @@ public:
     TokenBudget(int32_t batch_tokens, double target_tbt);
 
     // Returns the most tokens for a step in which `decode_tokens` are for decoding requests. Those count against it.
-    int32_t beside(int32_t decode_tokens) const;
+    int32_t step_tokens(int32_t decode_tokens) const;
 
     void record_step(int32_t decode_tokens, int32_t prefill_tokens, double seconds);
 

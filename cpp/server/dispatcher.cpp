@@ -21,9 +21,9 @@ std::string message_of(const std::exception & error) {
 } // namespace
 
 Dispatcher::Dispatcher(Slots & slots, const ServerSetup & setup)
-    : slots_(slots), setup_(setup), scheduler_(slots, setup), before_sleep_(slots.persistent_stats()) {
+    : slots_(slots), setup_(setup), scheduler_(slots, setup_), before_sleep_(*setup.stats) {
     if (scheduler_.has_memory_on_demand()) {
-        idle_timer_ = std::make_unique<IdleTimer>(idle_before_release, slots.waker());
+        idle_timer_ = std::make_unique<IdleTimer>(idle_before_release, setup.wake);
     }
     record_stats();
 }
@@ -34,7 +34,9 @@ void Dispatcher::fail_all_on_error(const Body & body) {
     try {
         body();
     } catch (const std::exception & error) {
-        slots_.fail_all(message_of(error));
+        for (int32_t slot = 0; slot < setup_.slots; ++slot) {
+            slots_.fail(slot, message_of(error));
+        }
     }
 }
 
@@ -77,7 +79,7 @@ void Dispatcher::hold(PendingTask task) {
     task.request = *arriving_request_;
     task.options.arrival = scheduler_.arrival(task.options.priority);
     task.options.received = now_in_seconds();
-    task.allows_sharing = !setup_.options.requires_salt || !task.options.salt.empty();
+    task.allows_sharing = scheduler_.shares() && (!setup_.options.requires_salt || !task.options.salt.empty());
     task.allows_cache_reuse = !setup_.exact; // It would give a prompt KV that was computed at other positions.
     enqueue(std::move(task));
 }
@@ -90,7 +92,7 @@ void Dispatcher::before_step() {
             scheduler_.update();
         }
         scheduler_.plan();
-        if (idle_timer_ && idle_timer_->has_expired(idle_slots() == slots_.count())) {
+        if (idle_timer_ && idle_timer_->has_expired(idle_slots() == setup_.slots)) {
             scheduler_.release_memory();
         }
         record_stats();
@@ -105,7 +107,7 @@ void Dispatcher::shut_down() {
     for (const auto & [rank, task] : queue_) {
         refuse(task.id);
     }
-    for (int32_t slot = 0; slot < slots_.count(); ++slot) {
+    for (int32_t slot = 0; slot < setup_.slots; ++slot) {
         if (is_busy(slot)) {
             refuse(slots_.status(slot).task);
         }
@@ -115,7 +117,7 @@ void Dispatcher::shut_down() {
 
 int32_t Dispatcher::idle_slots() const {
     int32_t idle = 0;
-    for (int32_t slot = 0; slot < slots_.count(); ++slot) {
+    for (int32_t slot = 0; slot < setup_.slots; ++slot) {
         idle += is_busy(slot) ? 0 : 1;
     }
     return idle;
@@ -165,7 +167,7 @@ void Dispatcher::prepare_for(const PendingTask & task) {
 
 void Dispatcher::prepare_slot_for(const PendingTask & action, int32_t slot) {
     if (action.kind == PendingTask::Kind::restore_slot) {
-        scheduler_.before_restore(slot, action.file, action.options.salt);
+        scheduler_.before_restore(slot, action.file, slots_.scope(action));
     } else if (action.kind == PendingTask::Kind::save_slot) {
         scheduler_.before_save(slot);
     } else {
@@ -189,7 +191,7 @@ bool Dispatcher::launch_waiting() {
     int32_t idle = queue_.empty() ? 0 : idle_slots();
     for (auto entry = queue_.begin(); entry != queue_.end() && idle > 0;) {
         const PendingTask & next = (entry++)->second;
-        const bool fits = idle >= std::min(next.slots_needed, slots_.count());
+        const bool fits = idle >= std::min(next.slots_needed, setup_.slots);
         const bool has_waited =
             scheduler_.arrival(next.options.priority) - next.options.arrival >= steps_before_dividing;
         if ((next.slot && is_busy(*next.slot)) || !(fits || (next.is_divisible && has_waited))) {
@@ -228,7 +230,7 @@ int32_t Dispatcher::choose_slot(const PendingTask & task, const Scope & scope) c
     const float threshold = setup_.slot_similarity;
     int32_t best = -1;
     std::tuple<int32_t, bool, int64_t> best_score;
-    for (int32_t slot = 0; slot < slots_.count(); ++slot) {
+    for (int32_t slot = 0; slot < setup_.slots; ++slot) {
         const Slots::Status status = slots_.status(slot);
         if (status.phase != Slots::Phase::idle) {
             continue;
@@ -248,7 +250,7 @@ int32_t Dispatcher::choose_slot(const PendingTask & task, const Scope & scope) c
 void Dispatcher::record_stats() {
     if (setup_.reports_metrics) {
         latest_step_ = scheduler_.stats();
-        slots_.persistent_stats() = with_totals(latest_step_);
+        *setup_.stats = with_totals(latest_step_);
     }
 }
 

@@ -2,6 +2,7 @@
 #include "cpp/server/setup.h"
 
 #include "cpp/llama/fingerprint.h"
+#include "cpp/llama/memory/llama_state.h"
 #include "cpp/llama/options.h"
 #include "cpp/versions/params.h"
 
@@ -59,18 +60,20 @@ std::string model_id(const common_params & params, llama_context & context, bool
 
 } // namespace
 
-ServerSetup setup_of(const common_params & params, llama_context & context, bool has_projector, bool makes_decisions) {
+ServerSetup setup_of(const common_params & params, const std::vector<llama_context *> & contexts, Drafters * drafters,
+                     bool has_projector) {
     ServerSetup setup;
     setup.options = params.paged;
     setup.cache_ram_mib = params.cache_ram_mib;
     setup.slot_similarity = params.slot_prompt_similarity;
     setup.saves_slots = !params.slot_save_path.empty();
     setup.reports_metrics = params.endpoint_metrics;
-    setup.swa_full = params.swa_full;
     setup.exact = default_options().exact;
     setup.has_projector = has_projector;
-    setup.makes_decisions = makes_decisions;
-    setup.model_id = params.paged.store.empty() ? "" : model_id(params, context, setup.exact);
+    setup.contexts = contexts;
+    setup.drafters = drafters;
+    setup.why_opaque = why_opaque(contexts, drafters != nullptr, has_projector);
+    setup.model_id = params.paged.store.empty() ? "" : model_id(params, *contexts[0], setup.exact);
     return setup;
 }
 

@@ -1,12 +1,18 @@
-// What the server's policy needs to know of llama-server's configuration.
+// What the server's policy needs to know of llama-server, and that stays the same while the model is loaded.
 #pragma once
 
-#include "cpp/server/options.h"
+#include "cpp/server/drafts/drafters.h"
+#include "cpp/server/metrics.h"
 
 struct common_params;
-struct llama_context;
 
 namespace ggml_paged {
+
+// Says whose KV a slot holds, or held last.
+struct SlotOwner {
+    Scope scope;
+    Prefix published; // This is the last request's prefix as it was published. It is kept only if slots can be erased.
+};
 
 struct ServerSetup {
     ServerOptions options;
@@ -14,15 +20,30 @@ struct ServerSetup {
     float slot_similarity = 0;    // --slot-prompt-similarity
     bool saves_slots = false;     // --slot-save-path
     bool reports_metrics = false; // --metrics
-    bool swa_full = false;        // --swa-full
     bool exact = false;           // --kv-exact
     bool has_projector = false;   // --mmproj
-    bool makes_decisions = false; // The model serves /v1/systemone.
+
+    int32_t slots = 0;
+    int32_t slot_tokens = 0;               // This is the size of each slot's context.
+    std::vector<llama_context *> contexts; // The model's context comes first, and then any draft model's.
+    Drafters * drafters = nullptr;         // This is null unless the server drafts tokens.
+
+    // If this is set, it says why the index must keep whole sequences, and cannot keep blocks.
+    const char * why_opaque = nullptr;
 
     // The key that binds the store's files to this model. It is empty if there is no store.
     std::string model_id;
+
+    // Makes an idle server take a step. Any thread may call it, even after the policy's objects are gone.
+    std::function<void()> wake;
+
+    // The server keeps these while it sleeps, when the model is unloaded and the policy's objects are destroyed.
+    ServerStats * stats = nullptr;
+    std::vector<SlotOwner> * owners = nullptr; // [slot]
 };
 
-ServerSetup setup_of(const common_params & params, llama_context & context, bool has_projector, bool makes_decisions);
+// Fills in all but the fields for the slots, `wake`, `stats` and `owners`.
+ServerSetup setup_of(const common_params & params, const std::vector<llama_context *> & contexts, Drafters * drafters,
+                     bool has_projector);
 
 } // namespace ggml_paged

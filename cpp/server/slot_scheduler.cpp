@@ -1,13 +1,14 @@
 #include "cpp/server/slot_scheduler.h"
 
+#include "cpp/common/error.h"
 #include "cpp/common/stopwatch.h"
+#include "cpp/llama/memory/cell_tables.h"
 #include "cpp/llama/options.h"
 #include "cpp/llama/paged_context.h"
-#include "cpp/scheduler/planner.h"
+#include "cpp/llama/pool_size.h"
 #include "cpp/server/echo/echo.h"
-#include "cpp/server/memory/indexed_memory.h"
 #include "cpp/server/memory/slot_file.h"
-#include "cpp/server/memory/stock_memory.h"
+#include "cpp/server/slot_kv.h"
 
 #include <algorithm>
 
@@ -16,16 +17,9 @@ namespace {
 
 using Phase = Slots::Phase;
 
-std::unique_ptr<SlotMemory> memory_for(Slots & slots, const ServerSetup & setup) {
-    if (const char * reason = why_not_indexed(slots, setup)) {
-        return std::make_unique<StockMemory>(slots, setup, default_options().block_size, reason);
-    }
-    return std::make_unique<IndexedMemory>(slots, setup, default_options().block_size);
-}
-
-std::optional<int64_t> on_demand_bytes(const Slots & slots) {
+std::optional<int64_t> on_demand_bytes(const ServerSetup & setup) {
     std::optional<int64_t> total;
-    for (const llama_context * context : slots.contexts()) {
+    for (const llama_context * context : setup.contexts) {
         const PagedContext * paged = PagedContext::of(*context);
         if (const std::optional<int64_t> bytes = paged != nullptr ? paged->on_demand_bytes() : std::nullopt) {
             total = total.value_or(0) + *bytes;
@@ -36,33 +30,119 @@ std::optional<int64_t> on_demand_bytes(const Slots & slots) {
 
 } // namespace
 
-Prefix in_scope(Prefix prefix, const Scope & scope, bool is_restored) {
-    const std::string name = scope.adapters + (scope.salt.empty() ? "" : "/" + scope.salt);
-    prefix.scope = !scope.shares ? private_scope() : is_restored ? "restored " + name : name;
-    prefix.storable = scope.shares && !is_restored;
-    return prefix;
-}
+struct SlotScheduler::Slot {
+    int32_t id;
+    SlotKv kv;
+    int task = -1;
+    bool is_unplanned = false;   // This is true from a task's launch until the planner has its request.
+    Request * request = nullptr; // This is null while the planner does not schedule the task.
+
+    // The slot copies the prompt of this task, whose KV is in this state.
+    int parent = -1;
+    SlotKv::State parents_state = SlotKv::State::empty;
+};
 
 SlotScheduler::SlotScheduler(Slots & slots, const ServerSetup & setup)
-    : slots_(slots), context_(*slots.contexts()[0]), memory_(memory_for(slots, setup)), is_unplanned_(slots.count()),
-      rotation_(slots.count()), latencies_(slots.count()) {
+    : server_(slots), setup_(setup), context_(*setup.contexts[0]), cache_(std::make_unique<SlotCache>(setup)),
+      rotation_(setup.slots), latencies_(setup.slots) {
     ggml_paged_scheduler_params params;
     ggml_paged_scheduler_defaults(&params, sizeof(params));
     params.batch_tokens = static_cast<int32_t>(llama_n_batch(&context_));
-    params.max_sequences = slots.count();
+    params.max_sequences = setup.slots;
     params.watermark = setup.options.watermark;
     const int32_t target_ms = setup.options.target_tbt_ms;
     params.target_tbt = target_ms < 0 ? double{GGML_PAGED_TARGET_TBT_AUTO} : target_ms / 1000.0;
-    planner_ = std::make_unique<Planner>(*memory_, memory_->blocks(), memory_->block_size(), params);
+    planner_ = std::make_unique<Planner>(cache_->kv().cache(), static_cast<SequenceOwner &>(*this), params);
     if (const PagedContext * paged = PagedContext::of(context_); paged != nullptr && paged->runs_on_one_gpu()) {
         planner_->budget().use_micro_batches(static_cast<int32_t>(llama_n_ubatch(&context_)));
     }
+    setup.owners->resize(setup.slots);
+    slots_.reserve(setup.slots);
+    for (int32_t id = 0; id < setup.slots; ++id) {
+        slots_.push_back({id, SlotKv(id, slots, *cache_, *planner_)});
+    }
 }
 
-SlotScheduler::~SlotScheduler() = default;
+// The server may only be going to sleep.
+SlotScheduler::~SlotScheduler() {
+    guard([&] { write_store(); });
+}
+
+bool SlotScheduler::shares() const {
+    return cache_->kv().shares();
+}
 
 int64_t SlotScheduler::arrival(int32_t priority) const {
     return planner_->arrival(priority);
+}
+
+Start SlotScheduler::find_start(const Request & request) const {
+    return slots_[request.sequence].kv.find_start(request);
+}
+
+void SlotScheduler::start(Request & request, const Start & start) {
+    Slot & slot = slots_[request.sequence];
+    slot.kv.start(request, start);
+    for (Slot & child : slots_) {
+        if (child.parent == slot.task) {
+            child.parents_state = slot.kv.state();
+        }
+    }
+}
+
+void SlotScheduler::stop(Request & request) {
+    slots_[request.sequence].kv.stop(request);
+}
+
+int64_t SlotScheduler::blocks_for(const Request & request, int32_t tokens) const {
+    return slots_[request.sequence].kv.blocks_for(request, tokens);
+}
+
+template <typename Predicate>
+SlotScheduler::Slot * SlotScheduler::least_recently_used(const Predicate & qualifies) {
+    Slot * oldest = nullptr;
+    int64_t oldest_use = INT64_MAX;
+    for (Slot & slot : slots_) {
+        const Slots::Status status = server_.status(slot.id);
+        if (status.kv_tokens > 0 && status.last_used < oldest_use && qualifies(slot, status.phase)) {
+            oldest = &slot;
+            oldest_use = status.last_used;
+        }
+    }
+    return oldest;
+}
+
+int64_t SlotScheduler::swapped_bytes() const {
+    int64_t bytes = 0;
+    for (const Slot & slot : slots_) {
+        bytes += slot.kv.swapped_bytes();
+    }
+    return bytes;
+}
+
+// Idle slots go before slots whose request is waiting to reuse what they hold. If an idle slot's KV then overflows the
+// swap space, the least recently used of the idle slots there are cleared.
+bool SlotScheduler::evict_kept_request() {
+    const auto has_blocks = [&](const Slot & slot) {
+        return slot.kv.state() != SlotKv::State::swapped && slot.kv.state() != SlotKv::State::lost;
+    };
+    const auto is_idle = [&](const Slot & slot, Phase) { return slot.task < 0 && has_blocks(slot); };
+    const auto is_waiting = [&](const Slot & slot, Phase phase) {
+        return phase == Phase::started && slot.request != nullptr && !slot.request->is_running() && has_blocks(slot);
+    };
+    const auto is_idle_in_swap = [&](const Slot & slot, Phase) {
+        return slot.task < 0 && !has_blocks(slot) && &slot != slot_to_save_;
+    };
+    Slot * slot = least_recently_used(is_idle);
+    slot = slot != nullptr ? slot : least_recently_used(is_waiting);
+    if (slot == nullptr) {
+        return false;
+    }
+    slot->kv.give_up_blocks();
+    while (swapped_bytes() > cache_->swap_bytes() && (slot = least_recently_used(is_idle_in_swap)) != nullptr) {
+        slot->kv.clear();
+    }
+    return true;
 }
 
 void SlotScheduler::update() {
@@ -71,90 +151,102 @@ void SlotScheduler::update() {
         const double seconds = now_in_seconds() - *start;
         planner_->count_step(seconds);
         if (const int32_t tokens = std::exchange(prefill_tokens_, 0)) {
-            memory_->note_token_seconds(seconds / tokens);
+            cache_->note_token_seconds(seconds / tokens);
         }
     }
-    for (int32_t slot = 0; slot < slots_.count(); ++slot) {
+    for (Slot & slot : slots_) {
         update(slot);
     }
 }
 
-void SlotScheduler::update(int32_t slot) {
-    SlotState & state = memory_->state(slot);
-    if (std::exchange(state.lost, false)) {
-        slots_.fail(slot, "the request was preempted, and its KV could not be kept in host memory");
-        memory_->clear(slot);
+void SlotScheduler::update(Slot & slot) {
+    if (slot.kv.state() == SlotKv::State::lost) {
+        server_.fail(slot.id, "the request was preempted, and its KV could not be kept in host memory");
+        slot.kv.clear();
     }
-    Slots::Status status = slots_.status(slot);
-    if (state.task >= 0 && state.task != status.task) {
+    Slots::Status status = server_.status(slot.id);
+    if (slot.task >= 0 && slot.task != status.task) {
         end(slot, status);
     }
-    if (status.task >= 0 && state.task < 0) {
-        begin(slot, status);
-        status = slots_.status(slot);
+    if (status.task >= 0 && slot.task < 0) {
+        begin(slot, status.task);
+        status = server_.status(slot.id);
     }
-    if (is_unplanned_[slot] && status.phase != Phase::awaits_parent) {
+    if (slot.is_unplanned && status.phase != Phase::awaits_parent) {
         add_request(slot, status);
     }
-    if (state.request != nullptr && state.request->is_running()) {
-        append_new_tokens(*state.request, status);
+    const bool is_running = slot.request != nullptr && slot.request->is_running();
+    if (is_running) {
+        append_new_tokens(*slot.request, status);
     }
-    memory_->sync(slot);
-    if (status.will_shift && state.request != nullptr && state.request->is_running() && memory_->prepare_shift(slot)) {
-        planner_->requeue(*state.request);
+    slot.kv.sync(slot.request);
+    if (is_running && status.will_shift && slot.kv.prepare_shift(*slot.request)) {
+        planner_->requeue(*slot.request);
     }
 }
 
-void SlotScheduler::begin(int32_t slot, const Slots::Status & status) {
-    SlotState & state = memory_->state(slot);
-    const SlotTask task = slots_.task(slot);
-    if (status.kv_tokens == 0 || status.phase > Phase::started) {
-        memory_->clear(slot); // The server has dropped the old tokens as it launched the task.
-    } else if (status.phase == Phase::awaits_parent || !may_reuse(slot, task.scope)) {
-        memory_->evict_slot(slot);
-    }
-    state.task = status.task;
-    state.parent = task.parent;
-    state.scope = task.scope;
-    state.published = {};
-    if (Drafters * drafters = slots_.drafters()) {
-        if (slots_.status(slot).kv_tokens == 0) {
-            drafters->clear(slot);
+void SlotScheduler::begin(Slot & slot, int task_id) {
+    const SlotTask task = server_.task(slot.id);
+    slot.kv.on_launch(task.scope);
+    slot.task = task_id;
+    slot.parent = task.parent;
+    slot.is_unplanned = true;
+    if (setup_.drafters != nullptr) {
+        if (server_.status(slot.id).kv_tokens == 0) {
+            setup_.drafters->clear(slot.id);
         }
-        drafters->on_start(slot, task.scope);
+        setup_.drafters->on_start(slot.id, task.scope);
     }
-    is_unplanned_[slot] = true;
-    slots_.apply_adapters(slot);
-    rotation_.on_launch(slot);
-    latencies_.on_launch(slot, task.options.received, task.parent >= 0);
+    server_.apply_adapters(slot.id);
+    rotation_.on_launch(slot.id);
+    latencies_.on_launch(slot.id, task.options.received, task.parent >= 0);
 }
 
 // An answer that has forked from its parent's prompt holds blocks already, so it starts as running.
-void SlotScheduler::add_request(int32_t slot, const Slots::Status & status) {
-    is_unplanned_[slot] = false;
-    SlotTask task = slots_.task(slot);
+void SlotScheduler::add_request(Slot & slot, const Slots::Status & status) {
+    slot.is_unplanned = false;
+    SlotTask task = server_.task(slot.id);
     if (task.prompt.tokens.empty()) {
         return;
     }
-    SlotState & state = memory_->state(slot);
-    state.max_reuse = task.max_reuse;
-    state.min_shifted_run = task.min_shifted_run;
-    state.owns_cells = false;
     Request request;
-    request.prefix = in_scope(std::move(task.prompt), state.scope, false);
-    request.message_starts = std::move(task.message_starts);
-    request.can_split = slots_.can_split(slot);
-    request.max_chunk = scores_prompt(task.options) ? spare_outputs : INT32_MAX;
+    request.prefix = std::move(task.prompt);
     request.prompt_length = request.length();
+    request.share = task.scope.shares;
+    request.message_starts = std::move(task.message_starts);
+    request.can_split = task.can_split;
+    request.max_reuse = task.max_reuse;
+    request.max_chunk = scores_prompt(task.options) ? spare_outputs : INT32_MAX;
     request.priority = task.options.priority;
     request.rank = {task.options.arrival, status.task};
-    request.sequence = slot;
-    if (status.phase == Phase::decode) {
-        request.state = Request::State::running;
-        request.cached_tokens = request.prompt_length;
+    request.sequence = slot.id;
+    if (slot.parent >= 0 && status.kv_tokens > 0) {
+        slot.kv.on_fork(slot.parents_state);
+    } else {
+        offer_idle_slots(slot, request.prefix);
     }
-    state.request = &planner_->add(std::move(request));
-    memory_->on_start(slot);
+    request.prefix = slot.kv.on_request(request, task);
+    slot.request = &planner_->add(std::move(request), status.phase == Phase::decode);
+    if (slot.request->is_running()) {
+        slot.kv.start(*slot.request, {{cache_->kv().cache().length(slot.id), 0, slot.id}});
+    }
+}
+
+// An index of whole sequences lacks the KV that is still in idle slots. It gets any that the prompt has more use for
+// than for its own slot's.
+void SlotScheduler::offer_idle_slots(const Slot & slot, const Prefix & prompt) {
+    const Coordinator & cache = cache_->kv().cache();
+    if (!cache.keeps_whole_sequences()) {
+        return;
+    }
+    int32_t best = slot.kv.common_tokens(prompt);
+    for (Slot & other : slots_) {
+        const int32_t common = other.task < 0 && other.kv.may_reuse(slot.kv.scope()) ? other.kv.common_tokens(prompt) : 0;
+        if (common >= best + cache.block_size() && SequenceSnapshots::is_worth_restoring(common, cache.length(other.id))) {
+            other.kv.take_sequence_snapshot();
+            best = common;
+        }
+    }
 }
 
 // The tokens that were not computed at the last update are read again, because they may have stood for drafts.
@@ -168,63 +260,71 @@ void SlotScheduler::append_new_tokens(Request & request, const Slots::Status & s
         return;
     }
     request.pending_tokens = status.pending_tokens;
-    const int32_t settled = std::max(request.computed, request.prompt_length);
+    const int32_t settled = std::max(request.computed(), request.prompt_length);
     if (status.phase == Phase::decode || length >= settled) {
         tokens.resize(std::min({request.length(), settled, length}));
     }
     while (request.length() < length) {
-        tokens.push_back(slots_.token(request.sequence, request.length()));
+        tokens.push_back(server_.token(request.sequence, request.length()));
     }
 }
 
-void SlotScheduler::end(int32_t slot, const Slots::Status & status) {
-    SlotState & state = memory_->state(slot);
-    if (state.request != nullptr) {
-        if (state.request->is_running()) {
-            append_new_tokens(*state.request, status);
-            memory_->sync(slot);
-        }
-        memory_->on_end(slot);
-        planner_->remove(*std::exchange(state.request, nullptr));
+void SlotScheduler::end(Slot & slot, const Slots::Status & status) {
+    if (slot.request != nullptr && slot.request->is_running()) {
+        append_new_tokens(*slot.request, status);
+        slot.kv.sync(slot.request);
     }
-    if (status.task < 0 && memory_->must_clear_on_end(slot)) {
-        memory_->clear(slot);
+    slot.kv.on_end(slot.request);
+    if (slot.request != nullptr) {
+        planner_->remove(*std::exchange(slot.request, nullptr));
     }
-    if (Drafters * drafters = slots_.drafters()) {
-        drafters->on_end(slot);
+    if (setup_.drafters != nullptr) {
+        setup_.drafters->on_end(slot.id);
     }
-    state.task = -1;
-    is_unplanned_[slot] = false;
-    memory_->sync(slot);
+    slot.task = slot.parent = -1;
+    slot.is_unplanned = false;
+    slot.kv.sync(nullptr);
 }
 
 bool SlotScheduler::may_reuse(int32_t slot, const Scope & scope) const {
-    return memory_->may_reuse(slot, scope);
+    return slots_[slot].kv.may_reuse(scope);
 }
 
 void SlotScheduler::before_launch(int32_t slot, const Scope & scope) {
-    memory_->before_launch(slot);
-    if (!may_reuse(slot, scope)) {
-        memory_->evict_slot(slot);
-    }
+    slots_[slot].kv.before_launch(scope);
 }
 
+// A rejected draft brings keys back into the window, so no token of its step may need their cells. That holds if the
+// whole step fits beside a full window for each slot. A window's pool as large as the context never runs short.
+int32_t SlotScheduler::max_step_tokens() const {
+    const CellTables * window = cache_->window();
+    const auto decodes = [](const Slot & slot) { return slot.request != nullptr && slot.request->pending_tokens > 0; };
+    if (window == nullptr || setup_.drafters == nullptr || window->cells().size() >= llama_n_ctx(&context_) ||
+        std::none_of(slots_.begin(), slots_.end(), decodes)) {
+        return INT32_MAX;
+    }
+    return window->pool().cells() - setup_.slots * (static_cast<int32_t>(window->attention_window().size) - 1);
+}
+
+// A speech or realtime task takes blocks without a plan, and the pool never evicts while it places tokens. So no block
+// stays cached while one runs.
 void SlotScheduler::plan() {
     recomputes_.clear();
     shifting_.clear();
     bool needs_whole_pool = false;
-    for (int32_t slot = 0; slot < slots_.count(); ++slot) {
-        SlotBudget budget;
-        budget.waits = memory_->state(slot).request != nullptr || is_unplanned_[slot];
-        slots_.set_budget(slot, budget);
-        needs_whole_pool |= !budget.waits && decodes_by_itself(slot);
+    for (const Slot & slot : slots_) {
+        const bool is_ours = slot.request != nullptr || slot.is_unplanned;
+        server_.set_budget(slot.id, {is_ours});
+        needs_whole_pool |= !is_ours && slot.task >= 0 && server_.status(slot.id).phase > Phase::started;
     }
-    const bool has_step = !planner_->plan().empty();
+    const bool has_step = !planner_->plan(max_step_tokens()).empty();
     if (has_step) {
         limit_outputs();
         keep_one_batch();
+    } else if (planner_->waits_for_memory()) {
+        pause_for_memory();
     }
-    memory_->evict_until_free(needs_whole_pool ? memory_->blocks() : planner_->promised_blocks());
+    cache_->evict_until_free(needs_whole_pool ? cache_->kv().cache().max_blocks() : planner_->promised_blocks());
     if (!has_step) {
         return;
     }
@@ -232,7 +332,7 @@ void SlotScheduler::plan() {
     const double now = now_in_seconds();
     step_start_ = now;
     for (const Planner::Grant & grant : planner_->grants()) {
-        if (!memory_->state(grant.request->sequence).lost) {
+        if (slots_[grant.request->sequence].kv.state() != SlotKv::State::lost) {
             grant_budget(*grant.request, grant.tokens, grant.drafts);
             latencies_.on_step(grant.request->sequence, now);
             prefill_tokens_ += planner_->is_prefilling() ? grant.tokens : 0;
@@ -261,10 +361,10 @@ void SlotScheduler::limit_outputs() {
 void SlotScheduler::keep_one_batch() {
     const std::vector<Planner::Grant> & grants = planner_->grants();
     const int32_t leader = rotation_.next_leader(grants);
-    slots_.apply_adapters(leader);
+    server_.apply_adapters(leader);
     for (size_t i = grants.size(); i-- > 0;) {
         const int32_t slot = grants[i].request->sequence;
-        if (slot == leader || slots_.can_batch_together(leader, slot)) {
+        if (slot == leader || server_.can_batch_together(leader, slot)) {
             rotation_.on_step(slot);
         } else {
             planner_->revoke(*grants[i].request);
@@ -272,59 +372,54 @@ void SlotScheduler::keep_one_batch() {
     }
 }
 
-// A speech or realtime task takes blocks without a plan, and the pool never evicts while it places tokens.
-bool SlotScheduler::decodes_by_itself(int32_t slot) const {
-    return memory_->state(slot).task >= 0 && slots_.status(slot).phase > Phase::started;
-}
-
 // An answer that recomputes tokens goes on only in the next step, because the server drafts and takes its checkpoint
 // for a rollback before the batch is computed. The server does not count a prompt's images against its budget.
 void SlotScheduler::grant_budget(Request & request, int32_t tokens, int32_t drafts) {
     const int32_t slot = request.sequence;
-    const Slots::Status status = slots_.status(slot);
-    const int32_t text_tokens = tokens - request.prefix.input_tokens_at(request.computed);
+    const Slots::Status status = server_.status(slot);
+    const int32_t text_tokens = tokens - request.prefix.input_tokens_at(request.computed());
     SlotBudget budget{false, request.can_split ? text_tokens : INT32_MAX, drafts};
     if (status.phase == Phase::decode) {
-        if (const int32_t behind = std::min(status.kv_tokens - request.computed, tokens); behind > 0) {
-            recomputes_.push_back({slot, request.computed, behind});
+        if (const int32_t behind = std::min(status.kv_tokens - request.computed(), tokens); behind > 0) {
+            recomputes_.push_back({slot, request.computed(), behind});
             recomputed_tokens_ += behind;
         }
-        budget.waits = tokens < request.uncomputed() || request.computed < status.kv_tokens;
+        budget.waits = tokens < request.uncomputed() || request.computed() < status.kv_tokens;
         if (status.will_shift && !budget.waits) {
             shifting_.push_back(slot);
         }
     }
-    slots_.set_budget(slot, budget);
+    server_.set_budget(slot, budget);
 }
 
 // A slot is idle if the server has refused to shift it.
-void SlotScheduler::after_shift(int32_t slot) {
-    if (slots_.status(slot).phase != Phase::decode) {
+void SlotScheduler::after_shift(Slot & slot) {
+    if (server_.status(slot.id).phase != Phase::decode) {
         return;
     }
-    if (Drafters * drafters = slots_.drafters()) {
-        drafters->on_shift(slot, slots_.held(slot).tokens);
+    if (setup_.drafters != nullptr) {
+        setup_.drafters->on_shift(slot.id, server_.held(slot.id).tokens);
     }
     try {
-        memory_->on_shift(slot);
+        slot.kv.on_shift(*slot.request);
     } catch (const std::exception & error) {
-        slots_.fail(slot, error.what());
-        memory_->clear(slot);
+        server_.fail(slot.id, error.what());
+        slot.kv.clear();
     }
 }
 
 void SlotScheduler::start_batch() {
     for (const int32_t slot : shifting_) {
-        after_shift(slot);
+        after_shift(slots_[slot]);
     }
     for (const Recompute & recompute : recomputes_) {
-        slots_.add_to_batch(recompute.slot, recompute.first, recompute.count);
+        server_.add_to_batch(recompute.slot, recompute.first, recompute.count);
     }
 }
 
 void SlotScheduler::before_prompt(int32_t slot) {
-    if (memory_->state(slot).request != nullptr) {
-        memory_->on_prompt(slot);
+    if (Request * request = slots_[slot].request) {
+        slots_[slot].kv.before_prompt(*request);
     }
 }
 
@@ -333,80 +428,87 @@ void SlotScheduler::on_token(int32_t slot) {
 }
 
 void SlotScheduler::before_save(int32_t slot) {
-    SlotState & state = memory_->state(slot);
-    if (state.swapped.empty()) {
-        return;
-    }
-    state.task = INT32_MAX; // The slot poses as busy, so that making room for its KV does not evict that KV.
-    planner_->preempt_until_available(memory_->blocks_of(slots_.status(slot).kv_tokens));
-    state.task = -1;
-    memory_->swap_in(slot);
-    if (std::exchange(state.lost, false)) {
-        memory_->clear(slot);
-    } else {
-        memory_->sync(slot);
+    SlotKv & kv = slots_[slot].kv;
+    if (kv.state() == SlotKv::State::swapped) {
+        slot_to_save_ = &slots_[slot];
+        planner_->preempt_until_available(cache_->kv().cache().blocks_of(server_.status(slot).kv_tokens));
+        slot_to_save_ = nullptr;
+        kv.swap_in();
+        update(slots_[slot]);
     }
 }
 
 // A file for everyone stays as stock wrote it, unless it might later be taken for one of some adapter.
 void SlotScheduler::after_save(int32_t slot, const std::string & file, bool has_adapters) {
-    if (const Scope & scope = memory_->state(slot).scope; has_adapters || !(scope == Scope())) {
+    if (const Scope & scope = slots_[slot].kv.scope(); has_adapters || !(scope == Scope())) {
         add_scope_to_slot_file(file, scope);
     }
 }
 
-// A private request's file goes to its salt, and to nobody if it had none. For a file that names no scope, the adapters
-// are those that llama-server assumes.
-void SlotScheduler::before_restore(int32_t slot, const std::string & file, const std::string & salt) {
-    const int64_t blocks = memory_->blocks_of(tokens_in_slot_file(file, slots_.context_size(slot)));
-    memory_->evict_slot(slot);
+// A private request's file goes to its salt, and to nobody if it had none.
+void SlotScheduler::before_restore(int32_t slot, const std::string & file, const Scope & owner) {
+    const int64_t blocks = cache_->kv().cache().blocks_of(tokens_in_slot_file(file, setup_.slot_tokens));
+    slots_[slot].kv.evict();
     planner_->preempt_until_available(blocks);
-    memory_->evict_until_free(blocks);
-    SlotState & state = memory_->state(slot);
-    state.origin = SlotState::Origin::restored;
-    state.is_from_file = true;
-    state.published = {};
-    state.scope = scope_in_slot_file(file).value_or(Scope{slots_.adapters(slot), salt, true});
-    state.scope.shares |= !state.scope.salt.empty();
-    if (Drafters * drafters = slots_.drafters()) {
-        drafters->clear(slot);
+    cache_->evict_until_free(blocks);
+    Scope scope = scope_in_slot_file(file).value_or(owner);
+    scope.shares |= !scope.salt.empty();
+    slots_[slot].kv.before_restore(scope);
+    if (setup_.drafters != nullptr) {
+        setup_.drafters->clear(slot);
     }
 }
 
 void SlotScheduler::before_erase(int32_t slot) {
-    if (Drafters * drafters = slots_.drafters()) {
-        drafters->erase(slot, memory_->state(slot).scope.salt);
+    if (setup_.drafters != nullptr) {
+        setup_.drafters->erase(slot, slots_[slot].kv.scope().salt);
     }
-    memory_->erase(slot);
+    slots_[slot].kv.erase();
 }
 
 bool SlotScheduler::has_memory_on_demand() const {
-    return memory_->cache() != nullptr && on_demand_bytes(slots_).has_value();
+    return !cache_->pools().empty() && on_demand_bytes(setup_).has_value();
 }
 
 void SlotScheduler::release_memory() {
-    while (memory_->evict_kept_request()) {
+    while (evict_kept_request()) {
     }
-    memory_->evict_until_free(memory_->blocks());
-    for (const llama_context * context : slots_.contexts()) {
+    cache_->evict_until_free(cache_->kv().cache().max_blocks());
+    for (const llama_context * context : setup_.contexts) {
         PagedContext::of(*context)->release_free_memory();
     }
 }
 
 void SlotScheduler::save_store() {
     update();
-    memory_->save();
+    write_store();
+}
+
+void SlotScheduler::write_store() {
+    if (!setup_.options.store.empty()) {
+        for (Slot & slot : slots_) {
+            slot.kv.take_sequence_snapshot();
+        }
+        cache_->save();
+    }
 }
 
 ServerStats SlotScheduler::stats() const {
     ServerStats stats;
-    memory_->add_stats(stats);
+    std::vector<int32_t> running;
+    for (const Slot & slot : slots_) {
+        if (slot.request != nullptr ? slot.request->is_running() : slot.task >= 0) {
+            running.push_back(slot.id);
+        }
+    }
+    stats.swap_bytes = swapped_bytes();
+    cache_->add_stats(stats, running);
     stats.running = static_cast<int64_t>(planner_->running().size());
     stats.peak_running = peak_running_;
     stats.waiting = static_cast<int64_t>(planner_->waiting().size());
     stats.preemptions = planner_->preemptions();
     stats.recomputed_tokens = recomputed_tokens_;
-    stats.on_demand_bytes = on_demand_bytes(slots_).value_or(0);
+    stats.on_demand_bytes = on_demand_bytes(setup_).value_or(0);
     stats.latencies = latencies_.histograms();
     if (const PagedContext * paged = PagedContext::of(context_)) {
         stats.op_runs = paged->stats().op_runs;

@@ -3,7 +3,6 @@
 // `waits` set, and that slot keeps its sampler and its client.
 #pragma once
 
-#include "cpp/cache/prefix/prefix.h"
 #include "cpp/common/export.h"
 #include "cpp/server/batch_rotation.h"
 #include "cpp/server/latency_recorder.h"
@@ -14,19 +13,16 @@
 
 namespace ggml_paged {
 
-class SlotMemory;
+class SlotCache;
 
-// Returns the prefix in the part of the index that belongs to `scope`. A private request gets a part of its own,
-// and KV that was restored from a file is kept apart from computed KV. Neither of those reaches the store.
-Prefix in_scope(Prefix prefix, const Scope & scope, bool is_restored);
-
-class GGML_PAGED_CLASS_API SlotScheduler {
+class GGML_PAGED_CLASS_API SlotScheduler final : private SequenceOwner {
 public:
-    // Throws on a bad setup.
+    // The arguments must outlive this object. Throws on a bad setup.
     SlotScheduler(Slots & slots, const ServerSetup & setup);
-    SlotScheduler(const SlotScheduler &) = delete;
-    SlotScheduler & operator=(const SlotScheduler &) = delete;
-    GGML_PAGED_API ~SlotScheduler();
+    GGML_PAGED_API ~SlotScheduler() override;
+
+    // False if no request can reuse another's KV, so that all are private.
+    bool shares() const;
 
     // Returns the arrival time for the Rank of a request that arrives now.
     int64_t arrival(int32_t priority) const;
@@ -53,10 +49,10 @@ public:
     // Call it for each token that the server samples for the slot.
     GGML_PAGED_API void on_token(int32_t slot);
 
-    // These prepare an idle slot for an action of the /slots route. The first two may preempt requests. `salt` is the
-    // owner of a file that names none.
+    // These prepare an idle slot for an action of the /slots route. The first two may preempt requests. `owner` is the
+    // scope of a file that names none.
     void before_save(int32_t slot);
-    void before_restore(int32_t slot, const std::string & file, const std::string & salt);
+    void before_restore(int32_t slot, const std::string & file, const Scope & owner);
     void before_erase(int32_t slot);
 
     // Records whose KV the slot's file holds. `has_adapters` says that the server has loaded any. Throws on failure.
@@ -80,22 +76,38 @@ private:
         int32_t count;
     };
 
-    void update(int32_t slot);
-    void begin(int32_t slot, const Slots::Status & status);
-    void add_request(int32_t slot, const Slots::Status & status);
+    struct Slot;
+
+    Start find_start(const Request & request) const override;
+    void start(Request & request, const Start & start) override;
+    void stop(Request & request) override;
+    bool evict_kept_request() override;
+    int64_t blocks_for(const Request & request, int32_t tokens) const override;
+    int32_t drafts_of(const Request & request) const override { return server_.max_drafts(request.sequence); }
+
+    template <typename Predicate>
+    Slot * least_recently_used(const Predicate & qualifies);
+    int64_t swapped_bytes() const;
+    void update(Slot & slot);
+    void begin(Slot & slot, int task_id);
+    void add_request(Slot & slot, const Slots::Status & status);
+    void offer_idle_slots(const Slot & slot, const Prefix & prompt);
     void append_new_tokens(Request & request, const Slots::Status & status);
-    void end(int32_t slot, const Slots::Status & status);
-    void after_shift(int32_t slot);
-    bool decodes_by_itself(int32_t slot) const;
+    void end(Slot & slot, const Slots::Status & status);
+    int32_t max_step_tokens() const;
+    void write_store();
+    void after_shift(Slot & slot);
     void limit_outputs();
     void keep_one_batch();
     void grant_budget(Request & request, int32_t tokens, int32_t drafts);
 
-    Slots & slots_;
+    Slots & server_;
+    const ServerSetup & setup_;
     llama_context & context_;
-    std::unique_ptr<SlotMemory> memory_;
+    std::unique_ptr<SlotCache> cache_;
     std::unique_ptr<Planner> planner_;
-    std::vector<bool> is_unplanned_; // [slot] True from a task's launch until the planner has its request.
+    std::vector<Slot> slots_;
+    const Slot * slot_to_save_ = nullptr; // This slot's swapped KV must stay while room is made for it.
     std::vector<Recompute> recomputes_;
     std::vector<int32_t> shifting_; // The server will shift these slots' contexts in the planned step.
     int64_t peak_running_ = 0;

@@ -8,7 +8,6 @@
 
 #include <server-queue.h>
 #include <server-task.h>
-#include <speculative.h>
 
 namespace ggml_paged {
 namespace {
@@ -153,6 +152,7 @@ Prefix prefix_of(const server_tokens & tokens) {
         const mtmd_input_chunk * chunk = tokens.find_chunk(position).get();
         prefix.tokens.resize(position + mtmd_input_chunk_get_n_tokens(chunk), LLAMA_TOKEN_NULL);
         prefix.inputs.push_back(input_of(chunk, position));
+        prefix.positions_after_inputs.push_back(prefix.position_after(position) + mtmd_input_chunk_get_n_pos(chunk));
         prefix.input_ends.push_back(prefix.length());
     }
     return prefix;
@@ -169,31 +169,22 @@ void set_held_tokens(server_tokens & held, const server_tokens & prompt, int32_t
     }
 }
 
-// The server applies an activated LoRA from the token before its invocation.
-SlotTask slot_task_of(const server_task & task, Scope scope, int32_t max_tokens, int32_t adapter_start) {
-    SlotTask result{task.n_tokens() <= max_tokens ? prefix_of(task.tokens) : Prefix(), std::move(scope),
-                    task.params.paged, task.id_parent};
+// This must agree with the server's own pre_decode. It refuses a prompt that is too long, and applies an aLoRA from the
+// token before its invocation.
+SlotTask slot_task_of(const server_task & task, Scope scope, const SlotFacts & slot) {
+    const bool fits = task.n_tokens() <= slot.context_size - (slot.can_split ? 1 : 0);
+    SlotTask result{fits ? prefix_of(task.tokens) : Prefix(), std::move(scope), task.params.paged, task.id_parent};
     result.message_starts = by_version::message_starts_in(task.params, by_version::best);
-    result.max_reuse = adapter_start >= 0 ? std::max(0, adapter_start - 1) : INT32_MAX;
-    result.min_shifted_run = task.tokens.has_mtmd || adapter_start >= 0 ? 0 : task.params.n_cache_reuse;
+    result.activates_adapter = slot.adapter_start >= 0;
+    result.max_reuse = std::min({result.activates_adapter ? std::max(0, slot.adapter_start - 1) : INT32_MAX,
+                                 by_version::first_decision_output(task, by_version::best),
+                                 by_version::shared_tokens(task, by_version::best)});
+    result.min_shifted_run = task.tokens.has_mtmd || result.activates_adapter ? 0 : task.params.n_cache_reuse;
+    const int32_t asked_to_keep = task.params.n_keep < 0 ? task.n_tokens() : task.params.n_keep;
+    result.kept_tokens = std::min(slot.context_size - 4, asked_to_keep + (slot.adds_bos ? 1 : 0));
+    result.dropped_tokens = task.params.n_discard;
+    result.can_split = task.need_sampling();
     return result;
-}
-
-std::string state_of(common_speculative * drafter, int32_t slot) {
-    std::vector<uint8_t> bytes;
-    common_speculative_get_state(drafter, slot, bytes);
-    return {bytes.begin(), bytes.end()};
-}
-
-std::vector<CachedPrompt> cached_prompts_in(const server_prompt_cache * cache, const server_task & task) {
-    std::vector<CachedPrompt> entries;
-    if (cache != nullptr) {
-        for (const auto & entry : cache->states) {
-            const server_prompt & prompt = by_version::prompt_of(entry);
-            entries.push_back({static_cast<int32_t>(prompt.tokens.get_common_prefix(task.tokens)), prompt.n_tokens()});
-        }
-    }
-    return entries;
 }
 
 } // namespace ggml_paged

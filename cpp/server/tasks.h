@@ -14,7 +14,6 @@ struct common_adapter_lora_info;
 struct common_speculative;
 struct llama_adapter_lora;
 struct llama_context;
-struct server_prompt_cache;
 struct server_queue;
 struct server_task;
 struct server_tokens;
@@ -75,17 +74,24 @@ struct SlotTask {
     // Where the first and the last message of the user start, if the prompt is a chat.
     std::vector<int32_t> message_starts = {};
 
-    // A task that invokes an activated LoRA may reuse only the tokens before the adapter applies.
+    // An activated LoRA (aLoRA) applies only from some token on, so the KV from there on does not follow from the
+    // tokens and the scope.
+    bool activates_adapter = false;
+
+    // The task may reuse no KV that an aLoRA changes, none whose outputs a decision reads, and none past the prefix that
+    // a decision's questions share.
     int32_t max_reuse = INT32_MAX;
 
     // This is the task's --cache-reuse, or 0 where the server ignores that.
     int32_t min_shifted_run = 0;
-};
 
-// An entry of the server's own prompt cache (--cache-ram), compared with a task's prompt.
-struct CachedPrompt {
-    int32_t common_tokens = 0;
-    int32_t tokens = 0;
+    // A context shift keeps the first `kept_tokens`, and drops the next `dropped_tokens`, or half of the rest if that
+    // is 0.
+    int32_t kept_tokens = 0;
+    int32_t dropped_tokens = 0;
+
+    // True if the prompt may be prefilled in chunks of any size.
+    bool can_split = true;
 };
 
 // The rest of this file is compiled into llama-server, where its types are known.
@@ -122,14 +128,14 @@ Prefix prefix_of(const server_tokens & tokens);
 // Makes `held` the first `count` tokens of `prompt`, which must not end inside an image.
 void set_held_tokens(server_tokens & held, const server_tokens & prompt, int32_t count);
 
-// The server refuses a prompt of more than `max_tokens`. `adapter_start` is the position at which the task invokes an
-// activated LoRA (aLoRA), or -1.
-SlotTask slot_task_of(const server_task & task, Scope scope, int32_t max_tokens, int32_t adapter_start);
+// What a task's SlotTask depends on, besides the task itself.
+struct SlotFacts {
+    int32_t context_size;
+    bool can_split;
+    bool adds_bos;
+    int32_t adapter_start; // The task invokes an aLoRA at this position, or this is -1.
+};
 
-// Returns what the drafter keeps for a slot. `drafter` may be null.
-std::string state_of(common_speculative * drafter, int32_t slot);
-
-// `cache` is null if the server has none.
-std::vector<CachedPrompt> cached_prompts_in(const server_prompt_cache * cache, const server_task & task);
+SlotTask slot_task_of(const server_task & task, Scope scope, const SlotFacts & slot);
 
 } // namespace ggml_paged

@@ -6,7 +6,7 @@
 #include <server-task.h>
 #include <speculative.h>
 
-// Newer trees define server_prompt_cache here.
+// Newer trees define server_prompt here.
 #if __has_include(<server-slot-sched.h>)
 #include <server-slot-sched.h>
 #endif
@@ -29,26 +29,26 @@ inline llama_context * context(const llama_context_ptr & held) {
     return held.get();
 }
 
-template <typename Slot>
-auto load(Slot & slot, server_prompt_cache & cache) -> decltype(slot.prompt_load(cache, slot.task->tokens)) {
-    return slot.prompt_load(cache, slot.task->tokens);
+// Returns the first token whose output a decision reads, or INT32_MAX.
+template <typename Task>
+auto first_decision_output(const Task & task, Preferred) -> decltype(task.decision.pos_first()) {
+    return task.decision.pos_first() >= 0 ? task.decision.pos_first() : INT32_MAX;
 }
 
-template <typename Slot>
-auto load(Slot & slot, server_prompt_cache & cache) -> decltype(slot.prompt_load(cache, slot.task->tokens, slot.lora)) {
-    const bool loaded = slot.prompt_load(cache, slot.task->tokens, slot.lora);
-    slot.prompt.lora = slot.lora;
-    return loaded;
+template <typename Task>
+int32_t first_decision_output(const Task &, Fallback) {
+    return INT32_MAX;
 }
 
-template <typename Impl>
-auto has_decision_model(const Impl & impl, Preferred) -> decltype(impl.decision.type, true) {
-    return impl.decision.type != decltype(impl.decision.type)();
+// Returns the length of the prefix that a decision's other questions copy from this task, or INT32_MAX.
+template <typename Task>
+auto shared_tokens(const Task & task, Preferred) -> decltype(task.n_tokens_shared) {
+    return task.n_tokens_shared > 0 ? task.n_tokens_shared : INT32_MAX;
 }
 
-template <typename Impl>
-bool has_decision_model(const Impl &, Fallback) {
-    return false;
+template <typename Task>
+int32_t shared_tokens(const Task &, Fallback) {
+    return INT32_MAX;
 }
 
 template <typename Slot>
@@ -141,28 +141,6 @@ template <typename Prompt>
 void forget(Prompt & prompt, Fallback) {
     prompt.tokens.clear();
     prompt.checkpoints.clear();
-}
-
-// Drops the slot's tokens, checkpoints and KV, even if the slot has a task.
-template <typename Slot>
-auto clear_with_kv(Slot & slot) -> decltype(slot.prompt_clear()) {
-    slot.prompt_clear();
-}
-
-template <typename Slot>
-auto clear_with_kv(Slot & slot) -> decltype(slot.prompt_clear(true)) {
-    slot.prompt_clear(true);
-    slot.prompt.checkpoints.clear();
-}
-
-// Returns the prompt of an entry of the server's prompt cache.
-template <typename Entry>
-auto prompt_of(const Entry & entry) -> const decltype(entry.prompt) & {
-    return entry.prompt;
-}
-
-inline const server_prompt & prompt_of(const server_prompt & entry) {
-    return entry; // NOLINT(bugprone-return-const-ref-from-parameter): the server owns it
 }
 
 // The server makes this a friend, so it may name the server's private members.

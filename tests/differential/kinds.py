@@ -1,6 +1,6 @@
 """The kinds of model, and how the server and the engine are set up for each."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tiny_models import write_full_lora, write_tiny_model
 
@@ -26,6 +26,7 @@ class Kind:
     model_flags: tuple = ()  # The oracle gets these too.
     context: int | None = None  # An answer that reaches this length shifts its context.
     pools: tuple = (256, 512, 1024)  # These are the values of -c.
+    is_opaque: bool = False  # The index keeps whole sequences, as for a cache of its own kind.
 
 
 KINDS = {
@@ -50,6 +51,9 @@ KINDS = {
     "ngrams": Kind("llama", flags=_NGRAMS, drafts="ngram-map-k,ngram-mod", context=96, in_engine=False),
     "hybrid-ngrams": Kind("lfm2", flags=_NGRAMS, drafts="ngram-mod,ngram-cache", in_engine=False),
     "hybrid-shift": Kind("lfm2", flags=_NGRAMS, drafts="ngram-mod,ngram-cache", context=96, in_engine=False),
+}
+KINDS |= {
+    f"opaque-{name}": replace(KINDS[name], is_opaque=True, in_engine=False) for name in ("ngrams", "mtp", "window-shift")
 }
 
 

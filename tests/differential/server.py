@@ -136,6 +136,7 @@ def run_server(files, chance, answers, requests_a_run):
                     ]
                     metrics = play(server, actions, clients)
                 tally.add(preemptions=int(metrics["preemptions_total"]), op_runs=int(metrics["op_runs_total"]))
+                assert ("through whole sequences" in server.log()) == kind.is_opaque
             assert server.process.returncode == 0
             assert_no_secret_in(store)
     return tally

@@ -2,6 +2,7 @@
 
 import os
 import random
+from unittest import mock
 
 import pytest
 
@@ -10,6 +11,7 @@ from differential.engine import run_engine
 from differential.kinds import KINDS, Files
 from differential.salts import run_salts
 from differential.server import run_server
+from serving import OPAQUE_MEMORY
 
 SEED = os.environ.get("DIFFERENTIAL_SEED", "0")
 SERVER_ANSWERS = int(os.environ.get("DIFFERENTIAL_ANSWERS", "4000"))  # This is for each kind in the long form.
@@ -20,7 +22,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*is from another model")
 
 
 def check(run, name, folder, answers, requests_a_run):
-    tally = run(Files(KINDS[name], folder), random.Random(f"{name} {SEED}"), answers, requests_a_run)
+    with mock.patch.dict(os.environ, OPAQUE_MEMORY if KINDS[name].is_opaque else {}):
+        tally = run(Files(KINDS[name], folder), random.Random(f"{name} {SEED}"), answers, requests_a_run)
     counts = tally.counts
     print(f"{name}: {len(tally.wrong)} wrong;", ", ".join(f"{count} {key}" for key, count in sorted(counts.items())))
     assert not tally.wrong, "\n".join(tally.wrong[:5])
@@ -54,7 +57,7 @@ def test_the_engine_gives_each_request_the_bits_that_it_gets_alone(name, answers
 
 # Stock's shifts scale keys under YaRN, so it is no oracle for that kind.
 @quick_and_long(4)
-@pytest.mark.parametrize("name", ["plain", "window", "window-shift", "ngrams", "hybrid-shift"])
+@pytest.mark.parametrize("name", ["plain", "window", "window-shift", "ngrams", "hybrid-shift", "opaque-ngrams"])
 def test_shifted_and_restored_kv_gives_stocks_answers_in_the_default_mode(name, answers, tmp_path):
     counts = check(run_default_mode, name, tmp_path, answers, 200 if answers else 100)
     assert counts["restores"] > 0

@@ -43,10 +43,10 @@ def test_a_wrong_table_entry_fails_each_architecture_that_runs_the_op(comparison
 
 
 def error_of_reuse(model):
-    """Returns how far a swapped prefix and a fork move a logit, or the reason why the model cannot share prefixes."""
+    """Returns how far a swapped prefix and a fork move a logit, or the reason why the model cannot generate."""
     try:
         engine = Engine(model, 1024, 4, threads=1, swap_bytes=1 << 30, swap_always=True)
-    except (ggml_paged.UnsupportedError, ggml_paged.ModelError) as error:
+    except ggml_paged.ModelError as error:
         return str(error)
     with engine:
         prompt, rows = np.random.default_rng(0).integers(engine.info.vocabulary_size, size=55), []
@@ -55,7 +55,7 @@ def error_of_reuse(model):
         engine.trim(evict=True)
         done = engine.generate([prompt], 4, ignore_eos=True, n=2, share=True, **options)
         stats = engine.stats()
-        assert [c.cached_tokens for c in done] in ([[51, 51], [51, 54]] if stats.snapshots else [[48, 54]]), model.name
+        assert [c.cached_tokens for c in done] in ([[51, 51], [51, 54]] if stats.snapshots else [[48, 54], [54, 54]]), model.name
         assert (len(rows), stats.swapped_in_bytes > 0) == (3, stats.swapped_out_bytes > 0), model.name
         engine.check()
         return np.abs(np.array(rows[1:]) - rows[0]).max()
@@ -115,10 +115,11 @@ def test_llama_cpps_context_test_passes_under_the_flag_wherever_it_passes_withou
     shutil.rmtree(models)
 
 
-def test_nine_in_ten_architectures_swap_and_fork_through_the_index_and_no_logit_moves(comparisons, reuse):
+def test_each_architecture_with_a_cache_swaps_and_forks_through_the_index_and_no_logit_moves(comparisons, reuse):
     errors = {name: found for name, found in reuse.items() if not isinstance(found, str)}
     assert {name: error for name, error in errors.items() if not error <= comparisons[name]["tolerance"]} == {}
-    assert len(errors) >= 0.9 * len(comparisons)
+    assert all("keeps no cache" in reuse[name] for name in reuse.keys() - errors.keys())
+    assert len(errors) >= len(comparisons) - 4
 
 
 def test_the_engine_finishes_with_each_architecture_that_generates(architectures, comparisons):

@@ -32,7 +32,7 @@ Steps run(TokenBudget & budget, const Machine & machine, int32_t decoding, int c
     std::mt19937 random(1);
     Steps steps;
     for (int i = 0; i < count; ++i) {
-        const int32_t prefill = budget.beside(decoding) - decoding;
+        const int32_t prefill = budget.step_tokens(decoding) - decoding;
         CHECK(prefill >= 0 && prefill + decoding <= batch);
         const double factor = 1 + machine.noise * std::uniform_real_distribution<>(-1, 1)(random);
         const double seconds = factor * (machine.fixed + decoding * machine.per_decode + prefill * machine.per_prefill);

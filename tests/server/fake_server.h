@@ -42,8 +42,13 @@ public:
     ~FakeServer() override { dispatcher.reset(); }
 
     // As llama-server does after a sleep, this makes a new dispatcher.
-    void wake(const ServerSetup & setup) {
+    void wake(ServerSetup setup) {
         dispatcher.reset();
+        setup.slots = count();
+        setup.slot_tokens = static_cast<int32_t>(llama_n_ctx(context.get()));
+        setup.contexts = {context.get()};
+        setup.stats = &stats_;
+        setup.owners = &owners_;
         dispatcher = std::make_unique<Dispatcher>(*this, setup);
     }
 
@@ -105,40 +110,19 @@ public:
         }
     }
 
-    int32_t count() const override { return static_cast<int32_t>(slots_.size()); }
-    std::vector<llama_context *> contexts() const override { return {context.get()}; }
-    int32_t context_size(int32_t) const override { return static_cast<int32_t>(llama_n_ctx(context.get())); }
+    int32_t count() const { return static_cast<int32_t>(slots_.size()); }
     Scope scope(const PendingTask & task) const override { return {"", task.options.salt, true}; }
     int32_t common_prefix(int32_t id, const PendingTask & task) const override { return common(id, jobs.at(task.id)); }
-    int32_t reusable_prefix(int32_t id) const override { return common(id, jobs.at(slots_[id].task)); }
     Prefix held(int32_t id) const override { return {slots_[id].tokens, "", {}}; }
-    Drafters * drafters() const override { return nullptr; }
-    ContextShift context_shift(int32_t) const override { return {}; }
-    std::string adapters(int32_t) const override { return ""; }
-    void take_over_reuse(bool) override {}
     void apply_adapters(int32_t) override {}
-    std::string drafter_state(int32_t) const override { return ""; }
-    void set_drafter_state(int32_t, const std::string &) override {}
-    int32_t position_after(int32_t, int32_t tokens) const override { return tokens; }
     int32_t max_drafts(int32_t) const override { return 0; }
-    bool can_split(int32_t) const override { return true; }
     bool can_batch_together(int32_t id, int32_t other) const override {
         return jobs.at(slots_[id].task).kind == jobs.at(slots_[other].task).kind;
     }
     void set_budget(int32_t id, const SlotBudget & budget) override { slots_[id].budget = budget; }
-    void clear(int32_t id) override { slots_[id].tokens.clear(); }
-    void fail(int32_t, const std::string & message) override { fail_all(message); }
-    void fail_all(const std::string & message) override { check_that(false, message.c_str(), __FILE__, __LINE__); }
-    ServerStats & persistent_stats() override { return persistent_stats_; }
-    PublishedPrefixes & persistent_prefixes() override { return persistent_prefixes_; }
+    void fail(int32_t, const std::string & message) override { check_that(false, message.c_str(), __FILE__, __LINE__); }
     PromptCounts prompt_counts() const override { return {}; }
-
-    // This server takes no checkpoints and has no prompt cache, like one with --cache-ram 0 on a plain model.
     std::vector<Checkpoint> checkpoints(int32_t) const override { return {}; }
-    void drop_checkpoints(int32_t, const std::function<bool(const Checkpoint &)> &) override {}
-    std::vector<CachedPrompt> cached_prompts(int32_t) const override { return {}; }
-    void save_to_prompt_cache(int32_t) override {}
-    void load_from_prompt_cache(int32_t) override { fail_all("there is no prompt cache"); }
 
     // Only a job's first answer is computed here, so the rest becomes a copy of the job.
     PendingTask divide(PendingTask & task, int32_t answers) override {
@@ -150,17 +134,13 @@ public:
         return rest;
     }
 
-    std::function<void()> waker() override {
-        return [] {};
-    }
-
     void refuse(int task, const std::string &, bool is_temporary) override {
         jobs[task].error_status = is_temporary ? 503 : 500;
     }
 
     Status status(int32_t id) const override {
         const Slot & slot = slots_[id];
-        return {slot.phase, slot.task, length(id), slot.phase == Phase::decode ? 1 : 0, false, slot.last_used};
+        return {slot.phase, slot.task, length(id), length(id), slot.phase == Phase::decode ? 1 : 0, false, slot.last_used};
     }
 
     SlotTask task(int32_t id) const override {
@@ -179,7 +159,10 @@ public:
     }
 
     void set_kv_tokens(int32_t id, int32_t count) override {
-        slots_[id].tokens.assign(job_in(id).prompt.begin(), job_in(id).prompt.begin() + count);
+        slots_[id].tokens.resize(count);
+        if (count > 0) {
+            std::copy_n(job_in(id).prompt.begin(), count, slots_[id].tokens.begin());
+        }
     }
 
 private:
@@ -250,8 +233,8 @@ private:
 
     std::vector<Slot> slots_;
     std::vector<Token> batch_;
-    ServerStats persistent_stats_;
-    PublishedPrefixes persistent_prefixes_;
+    ServerStats stats_;
+    std::vector<SlotOwner> owners_;
     int next_id_ = 0;
     int64_t steps_ = 0;
 };

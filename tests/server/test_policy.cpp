@@ -9,13 +9,14 @@ namespace {
 
 using Ids = std::vector<int>;
 
-// test_policy.py runs every test with the prefix index, and with the reuse that a decision model gets.
+// test_policy.py runs every test with an index of blocks, and with one of whole sequences.
 ServerSetup setup() {
     ServerSetup setup;
     setup.slot_similarity = 0.1F;
     setup.reports_metrics = true;
     setup.options.target_tbt_ms = 0;
-    setup.makes_decisions = getenv("STOCK_REUSE") != nullptr;
+    setup.cache_ram_mib = 64;
+    setup.why_opaque = getenv("WHY_OPAQUE");
     return setup;
 }
 
@@ -184,7 +185,7 @@ void the_index_shares_a_prompt_that_a_busy_slot_holds() {
     server.step();
     server.submit(job(1, 40, 3));
     server.run_until_idle();
-    CHECK(server.jobs[1].slot == 1 && server.jobs[1].cached_tokens == (setup().makes_decisions ? 0 : 32));
+    CHECK(server.jobs[1].slot == 1 && server.jobs[1].cached_tokens == (setup().why_opaque != nullptr ? 0 : 32));
     check_against_stock(server.jobs[1]);
 }
 

@@ -37,7 +37,7 @@ def test_a_restored_slot_serves_its_salt_alone_even_if_others_come_first(model, 
     assert stat.S_IMODE((tmp_path / "chat").stat().st_mode) == 0o600
 
 
-def test_without_the_index_too(architectures, tmp_path):
+def test_with_a_cache_of_its_own_kind_too(architectures, tmp_path):
     model = with_a_tokenizer(architectures / "deepseek32-moe.gguf", tmp_path / "model.gguf")
     text = {"logit_bias": []}
     saved(model, tmp_path, "--kv-paged", cache_salt="a", **text)
@@ -45,7 +45,7 @@ def test_without_the_index_too(architectures, tmp_path):
         for salt, reused in (("b", 0), ("a", 200)):
             server.ask("/slots/0?action=restore", FILE)
             assert cached(server, [*TEXT, 1], cache_salt=salt, **text) == reused
-        assert "not through the prefix index" in server.log()
+        assert "through whole sequences" in server.log()
 
 
 @pytest.mark.parametrize(("salt", "reused"), [(None, 0), ("a", 200)])

@@ -6,7 +6,7 @@ import pytest
 
 from ggml_paged._server import ServerError, local_server
 from serving import assert_stocks, cached, complete, paged_server, prompts
-from tiny_models import with_a_tokenizer, write_tiny_lora
+from tiny_models import with_a_tokenizer, write_tiny_lora, write_tiny_model
 
 STEM, OTHER = prompts(200, 200)
 INVOCATION = [200, 201]
@@ -89,19 +89,34 @@ def test_a_recurrent_model_shares_through_snapshots_alone(served, tmp_path):
     assert_stocks(model, [*asked, asked[0]], answers, 8)
 
 
-def test_a_cache_of_its_own_kind_keeps_stocks_reuse_within_a_salt_and_pauses_by_copy(served, tmp_path):
-    model, asked = served("deepseek32-moe"), prompts(30, 50, 17, 41, seed=1)
-    flags = ["-m", model, "--kv-paged", "-c", 256, "-np", 4]
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_a_decisions_questions_share_their_state_within_a_salt_and_get_stocks_answers(tmp_path, architecture):
+    template = "{{ state }} {{ instructions }} {% for option in options %}{{ option.key }} {% endfor %}Answer:"
+    model = write_tiny_model(tmp_path / "model.gguf", architecture, decision_template=template)
+    questions = {word: {"type": "noul", "instructions": f"Is it {word}?"} for word in ("late", "angry", "urgent")}
+    body = {"state": "I was charged twice for my order last week, and nobody has replied. " * 2, "questions": questions}
+
+    def decide(server, **fields):
+        """Returns the probabilities, and the number of tokens that were computed for them."""
+        before = server.metrics()["prompt_tokens_total"]
+        answers = server.ask("/v1/systemone", body | fields)["answers"]
+        return [answers[word]["noul"] for word in questions], server.metrics()["prompt_tokens_total"] - before
+
+    flags = ["-c", 1024, "-np", 3, "--metrics"]
+    with local_server("-m", model, "-kvu", *flags) as stock:
+        stocks, stocks_tokens = decide(stock)
+    with paged_server(model, *flags) as server:
+        results = [decide(server, cache_salt=salt) for salt in "aba"]
+    assert all(ours == pytest.approx(stocks, abs=0.01) for ours, _ in results)
+    first, other_salt, again = (tokens for _, tokens in results)
+    assert first == other_salt == stocks_tokens >= again + 128 * (architecture == "llama")
+
+
+def test_without_causal_attention_no_prompt_is_reused_and_a_store_is_refused(tiny_model, tmp_path):
+    flags = ["-m", tiny_model(), "--kv-paged", "-c", 256, "--attention", "non-causal", "--embeddings", "--pooling", "mean"]
     with local_server(*flags) as server:
-        assert "reused as in stock, and not through the prefix index, because this architecture" in server.log()
-        answers = complete(server, asked, 70)
-        metrics = server.metrics()
-        assert [cached(server, STEM[:90], cache_salt=salt) for salt in "aab"] == [0, 89, 0]
-        assert [cached(server, STEM[:90], cache_prompt=shares) for shares in (False, True)] == [0, 0]
-        complete(server, OTHER, 50)
-        assert cached(server, STEM[:90]) == 89  # This comes from the prompt cache.
-    assert metrics["swapped_in_bytes_total"] == metrics["swapped_out_bytes_total"] > 0 == metrics["swap_bytes"]
-    assert_stocks(model, asked, answers, 70)
+        assert [cached(server, STEM[:length]) for length in (60, 90)] == [0, 0]
+        assert "no prompt is reused, because without causal attention" in server.log()
     with (
         pytest.raises(ServerError, match="--kv-store needs the prefix index"),
         local_server(*flags, "--kv-store", tmp_path),

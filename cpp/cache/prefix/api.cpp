@@ -25,7 +25,6 @@ public:
         }
     }
 
-    int32_t length(int32_t sequence) const override { return tables_.length(sequence); }
     size_t size(int32_t /*sequence*/) const override { return params_.snapshot_bytes; }
     bool read(int32_t sequence, char * to) const override { return params_.read(params_.user, sequence, to); }
 
@@ -38,9 +37,8 @@ public:
         return params_.write(params_.user, sequence, snapshot.data());
     }
 
-    bool fork(int32_t parent, int32_t child, int32_t length) override {
-        std::string snapshot(params_.snapshot_bytes, '\0');
-        return read(parent, snapshot.data()) && write(child, length, snapshot);
+    bool can_resume(int32_t sequence, const Prefix & /*prefix*/, int32_t length) const override {
+        return length == tables_.length(sequence);
     }
 
 private:

@@ -21,13 +21,15 @@ void add_field(std::string & key, const void * data, size_t bytes) {
     key.append(bytes > 0 ? static_cast<const char *>(data) : "", bytes);
 }
 
-// Takes a field off the start of the key. The result is cut short if the key is.
-std::string_view take_field(std::string_view & key) {
+// Takes a field off the start of the key, and stores it in `elements`. The field is cut short if the key is.
+template <typename Elements>
+void take_field(std::string_view & key, Elements & elements) {
     uint32_t size = 0;
     key.remove_prefix(key.copy(reinterpret_cast<char *>(&size), sizeof(size)));
     const std::string_view field = key.substr(0, size);
     key.remove_prefix(field.size());
-    return field;
+    elements.resize(field.size() / sizeof(elements[0]));
+    field.copy(reinterpret_cast<char *>(elements.data()), elements.size() * sizeof(elements[0]));
 }
 
 } // namespace
@@ -51,10 +53,9 @@ Prefix Prefix::from(const ggml_paged_prefix & given) {
 std::optional<Prefix> Prefix::of_first_key(std::string_view key) {
     std::string_view rest = key;
     Prefix prefix;
-    prefix.scope = take_field(rest);
-    const std::string_view tokens = take_field(rest);
-    prefix.tokens.resize(tokens.size() / sizeof(int32_t));
-    tokens.copy(reinterpret_cast<char *>(prefix.tokens.data()), prefix.tokens.size() * sizeof(int32_t));
+    take_field(rest, prefix.scope);
+    take_field(rest, prefix.tokens);
+    take_field(rest, prefix.inputs);
     return prefix.key_of(0, prefix.length()) == key ? std::optional(prefix) : std::nullopt;
 }
 
@@ -84,6 +85,11 @@ int32_t Prefix::input_tokens_at(int32_t position) const {
 int32_t Prefix::next_input(int32_t position) const {
     const auto next = std::lower_bound(inputs.begin(), inputs.end(), position, comes_before);
     return input_ends.empty() || next == inputs.end() ? length() : next->position;
+}
+
+int32_t Prefix::position_after(int32_t length) const {
+    const auto before = std::upper_bound(input_ends.begin(), input_ends.end(), length) - input_ends.begin();
+    return before > 0 ? positions_after_inputs[before - 1] + length - input_ends[before - 1] : length;
 }
 
 int32_t Prefix::common_length(const Prefix & other) const {

@@ -25,10 +25,13 @@ struct GGML_PAGED_CLASS_API Prefix {
     // If each input must be computed whole, as llama-server's images must, this has the position after each input.
     std::vector<int32_t> input_ends = {};
 
+    // The model's position for the token after each such input. Under M-RoPE it is less than the input's end.
+    std::vector<int32_t> positions_after_inputs = {};
+
     // Copies the C API's struct, and throws if it is invalid.
     static Prefix from(const ggml_paged_prefix & given);
 
-    // Undoes key_of for a prefix's first tokens. Returns nothing if `key` is no such key, or has inputs.
+    // Undoes key_of for a prefix's first tokens. Returns nothing if `key` is no such key.
     static std::optional<Prefix> of_first_key(std::string_view key);
 
     int32_t length() const { return static_cast<int32_t>(tokens.size()); }
@@ -52,6 +55,9 @@ struct GGML_PAGED_CLASS_API Prefix {
 
     // Returns the position of the first such input that starts at or after `position`, or the prefix's length.
     int32_t next_input(int32_t position) const;
+
+    // Returns the model's position for the token that follows the first `length` tokens.
+    int32_t position_after(int32_t length) const;
 
     // Returns the number of leading tokens whose KV is the same in both prefixes.
     int32_t common_length(const Prefix & other) const;

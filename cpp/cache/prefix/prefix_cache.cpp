@@ -33,6 +33,10 @@ void PrefixCache::set_snapshots(std::unique_ptr<SequenceState> state, int64_t ma
     snapshots_ = state ? std::make_unique<Snapshots>(*this, std::move(state), max_bytes) : nullptr;
 }
 
+void PrefixCache::set_sequence_snapshots(std::unique_ptr<SequenceState> memory, int64_t max_bytes, int32_t max_length) {
+    sequence_snapshots_ = std::make_unique<SequenceSnapshots>(*this, std::move(memory), max_bytes, max_length);
+}
+
 int32_t PrefixCache::block_size() const {
     return tables_.pool().block_size();
 }
@@ -40,6 +44,9 @@ int32_t PrefixCache::block_size() const {
 void PrefixCache::add_to(ggml_paged_cache_stats & stats) const {
     if (swap_) {
         swap_->add_to(stats);
+    }
+    if (sequence_snapshots_) {
+        sequence_snapshots_->add_to(stats);
     }
     stats.swap_failures = warnings_.count();
     stats.snapshots = snapshots_ ? snapshots_->count() : 0;
@@ -204,6 +211,9 @@ void PrefixCache::discard(const Prefix & prefix, int32_t spared) {
     if (snapshots_) {
         snapshots_->discard(prefix, spared);
     }
+    if (sequence_snapshots_) {
+        sequence_snapshots_->discard(prefix, spared, false);
+    }
     const Pool & pool = tables_.pool();
     const int32_t first = spared / pool.block_size();
     std::vector<int32_t> cached;
@@ -230,6 +240,9 @@ void PrefixCache::discard(const Prefix & prefix, int32_t spared) {
 
 void PrefixCache::erase(const Prefix & prefix, int32_t spared) {
     discard(prefix, spared);
+    if (sequence_snapshots_) {
+        sequence_snapshots_->discard(prefix, spared, true);
+    }
     Store * store = swap_ && prefix.storable ? swap_->store() : nullptr;
     uint64_t hash = 0;
     for (int32_t first = 0; store != nullptr && first <= prefix.length(); first += block_size()) {
@@ -331,6 +344,9 @@ void PrefixCache::evict(Node & node) noexcept {
 }
 
 void PrefixCache::save(int64_t max_bytes) const {
+    if (sequence_snapshots_) {
+        sequence_snapshots_->save(max_bytes);
+    }
     std::vector<const Node *> in_pool;
     std::remove_copy(by_block_.begin(), by_block_.end(), std::back_inserter(in_pool), nullptr);
     swap_->save(std::move(in_pool), max_bytes);

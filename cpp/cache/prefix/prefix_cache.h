@@ -3,6 +3,7 @@
 
 #include "cpp/cache/prefix/prefix.h"
 #include "cpp/cache/prefix/prefix_tree.h"
+#include "cpp/cache/prefix/sequence_snapshots.h"
 #include "cpp/cache/prefix/snapshots.h"
 #include "cpp/cache/swap/swap.h"
 #include "cpp/common/export.h"
@@ -33,6 +34,10 @@ public:
     // Replaces the snapshots with an empty set for this state. A null `state` turns snapshots off.
     void set_snapshots(std::unique_ptr<SequenceState> state, int64_t max_bytes);
     Snapshots * snapshots() const { return snapshots_.get(); }
+
+    // Makes the index keep whole sequences in place of blocks. Call set_snapshots, and any set_swap, first.
+    void set_sequence_snapshots(std::unique_ptr<SequenceState> memory, int64_t max_bytes, int32_t max_length);
+    SequenceSnapshots * sequence_snapshots() const { return sequence_snapshots_.get(); }
 
     int32_t block_size() const;
     PrefixTree & tree() { return tree_; }
@@ -80,7 +85,7 @@ public:
     // Evicts cached blocks in LRU order, until `blocks` blocks are free or no block is cached.
     void evict_until_free(int64_t blocks) noexcept;
 
-    // Writes the known blocks that are storable to the store, which must exist, up to `max_bytes` of files.
+    // Writes the storable blocks or whole sequences to the store, which must exist, up to `max_bytes` of files.
     void save(int64_t max_bytes) const;
 
 private:
@@ -103,6 +108,7 @@ private:
     Warnings warnings_;
     std::unique_ptr<Swap> swap_;
     std::unique_ptr<Snapshots> snapshots_;
+    std::unique_ptr<SequenceSnapshots> sequence_snapshots_;
 };
 
 } // namespace ggml_paged

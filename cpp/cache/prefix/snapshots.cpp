@@ -146,14 +146,10 @@ void Snapshots::discard(const Prefix & prefix, int32_t spared) {
 }
 
 int64_t Snapshots::save() {
-    const int64_t limit = store()->folder()->max_bytes() / 2;
     int64_t saved = 0;
-    auto entry = held_.entries().end();
-    while (entry != held_.entries().begin() && saved + std::prev(entry)->bytes <= limit) {
-        saved += (--entry)->bytes;
-    }
-    for (; entry != held_.entries().end(); ++entry) {
+    for (auto entry = held_.newest_within(store()->folder()->max_bytes() / 2); entry != held_.entries().end(); ++entry) {
         write_to_store(entry->key, entry->value);
+        saved += entry->bytes;
     }
     return saved;
 }

@@ -90,7 +90,7 @@ std::optional<FirstBlock> find_first_block(const std::filesystem::path & folder,
         const std::string_view key = std::string_view(start).substr(key_at, header.key_bytes);
         const std::optional<Prefix> prefix =
             key.size() == header.key_bytes ? first_block_in(key, header) : std::nullopt;
-        if (!prefix || !accepts(prefix->scope)) {
+        if (!prefix || !prefix->inputs.empty() || !accepts(prefix->scope)) {
             return;
         }
         const size_t content_at = key_at + key.size();
@@ -132,6 +132,25 @@ std::optional<std::string> Store::read_block(const Node & node) {
 
 bool Store::has_snapshot_starting_with(const std::string & start) const {
     return folder_->has_name_starting_with(model_tag_ + "-" + start);
+}
+
+std::map<std::string, std::string> Store::snapshot_keys(const std::string & start) const {
+    const std::string tag = model_tag_ + "-";
+    const size_t key_at = sizeof(Header) + model_.size();
+    std::map<std::string, std::string> keys;
+    for (const auto & file : folder_->files()) {
+        if (file.key.rfind(tag + start, 0) != 0) {
+            continue;
+        }
+        const std::filesystem::path path = folder_->path() / file.key;
+        Header header{};
+        read_file(path, sizeof(header)).value_or("").copy(reinterpret_cast<char *>(&header), sizeof(header));
+        const size_t key_bytes = std::min<uint64_t>(header.key_bytes, file.bytes);
+        if (const std::string bytes = read_file(path, key_at + key_bytes).value_or(""); bytes.size() > key_at) {
+            keys[path.stem().string().substr(tag.size())] = bytes.substr(key_at);
+        }
+    }
+    return keys;
 }
 
 void Store::write_snapshot(const std::string & name, const std::string & key, const std::string & content) {

@@ -60,6 +60,9 @@ public:
     std::optional<std::string> read_snapshot(const std::string & name, const std::string & key);
     void remove_snapshot(const std::string & name) { folder_->remove(snapshot_file(name)); }
 
+    // Returns the name and the key of each snapshot whose name has this start. No checksum is verified.
+    std::map<std::string, std::string> snapshot_keys(const std::string & start) const;
+
 private:
     struct File {
         uint32_t version;

@@ -24,6 +24,7 @@ public:
     // True if opening the folder removed a file that a killed process had begun to write.
     bool had_unfinished_write() const { return had_unfinished_write_; }
 
+    const auto & files() const { return files_.entries(); }
     bool has(const std::string & name) const { return files_.has(name); }
     bool has_name_starting_with(const std::string & start) const { return files_.has_key_starting_with(start); }
 

@@ -42,7 +42,7 @@ bool CellTables::prepare_for_tokens() {
         LLAMA_LOG_ERROR("ggml-paged: %s\n", ggml_paged_last_error());
         return false;
     }
-    pool_.regrow();
+    pool_.undo_shrink();
     const int32_t occupied = ceil_div(static_cast<int32_t>(cells_.used_max_p1()), pool_.block_size());
     if (has_cells_without_memory_ || !pool_.try_commit(std::min(occupied, pool_.blocks()))) {
         LLAMA_LOG_ERROR("ggml-paged: the GPU had too little memory for the state that was restored: clear the cache\n");

@@ -51,24 +51,54 @@ hooks::Cells unexpired_cells(const CellTables & window, int32_t sequence) {
 
 } // namespace
 
-const char * LlamaState::why_not_indexed(const llama_context & context) {
-    const PagedContext * paged = PagedContext::of(context);
-    if (paged == nullptr) {
+const char * why_not_indexed(const llama_context & context) {
+    if (PagedContext::of(context) == nullptr) {
         return "the paged path is off";
     }
     if (context.get_memory() == nullptr) {
         return "this model keeps no cache";
     }
-    if (!is_causal(context)) {
-        return "without causal attention, a token's KV depends on the tokens after it";
-    }
-    const bool is_described =
-        paged->has_pools() || borrows_cells(context) ||
-        (caches_of(*context.get_memory()).empty() && recurrent_memory_of(*context.get_memory()) != nullptr);
-    return is_described ? nullptr : paged->why_no_pool().c_str();
+    return is_causal(context) ? nullptr : "without causal attention, a token's KV depends on the tokens after it";
 }
 
-LlamaState::LlamaState(const std::vector<llama_context *> & contexts, Extra extra) : extra_(std::move(extra)) {
+const char * why_opaque(const std::vector<llama_context *> & contexts) {
+    for (const llama_context * context : contexts) {
+        if (const char * reason = why_not_indexed(*context)) {
+            return reason;
+        }
+        const PagedContext & paged = *PagedContext::of(*context);
+        llama_memory_i & memory = *context->get_memory();
+        const bool is_recurrent = caches_of(memory).empty() && recurrent_memory_of(memory) != nullptr;
+        if (!paged.has_pools() && !borrows_cells(*context) && !is_recurrent) {
+            return paged.why_no_pool().c_str();
+        }
+    }
+    return nullptr;
+}
+
+const char * why_opaque(const std::vector<llama_context *> & contexts, bool has_drafts, bool has_projector) {
+    if (const char * reason = why_opaque(contexts)) {
+        return reason;
+    }
+    const LlamaState state(contexts);
+    if (contexts.back()->get_model().arch_name() == "eagle3" && (state.is_required() || has_projector)) {
+        return "an EAGLE3 draft model stays a token behind the model's blocks";
+    }
+    return state.why_windows_may_not_fit(has_drafts);
+}
+
+std::string draft_model_id(const llama_context & context, const std::string & kv_types) {
+    const llama_model & model = context.get_model();
+    std::string text = model.desc() + " " + std::to_string(model.n_elements());
+    for (const auto & [key, value] : std::map(model.gguf_kv.begin(), model.gguf_kv.end())) {
+        text.append(" ").append(key).append("=").append(value);
+    }
+    text += kv_types;
+    return "draft " + std::to_string(hash_bytes(0, text.data(), text.size()));
+}
+
+LlamaState::LlamaState(const std::vector<llama_context *> & contexts, DrafterState drafter)
+    : drafter_(std::move(drafter)) {
     for (llama_context * context : contexts) {
         Memory memory{context, nullptr, nullptr, recurrent_memory_of(*context->get_memory())};
         for (const std::shared_ptr<CellTables> & pool : PagedContext::of(*context)->pools()) {
@@ -110,7 +140,7 @@ int64_t LlamaState::max_size() const {
             }
         }
     }
-    return static_cast<int64_t>(bytes + (extra_.read ? extra_.read(0).size() : 0));
+    return static_cast<int64_t>(bytes + drafter_.read(0).size());
 }
 
 const char * LlamaState::why_windows_may_not_fit(bool copies_state) const {
@@ -152,15 +182,11 @@ std::string LlamaState::id_of(const CellTables & pool) const {
 }
 
 std::string LlamaState::id_of(const Memory & memory) {
-    const llama_model & model = memory.context->get_model();
-    std::string text = model.desc() + " " + std::to_string(model.n_elements());
-    for (const auto & [key, value] : std::map(model.gguf_kv.begin(), model.gguf_kv.end())) {
-        text.append(" ").append(key).append("=").append(value);
-    }
+    std::string kv_types;
     for (const CellTables * pool : {memory.full, memory.window}) {
-        text += pool != nullptr ? pool->content().types() : "";
+        kv_types += pool != nullptr ? pool->content().types() : "";
     }
-    return "draft " + std::to_string(hash_bytes(0, text.data(), text.size()));
+    return draft_model_id(*memory.context, kv_types);
 }
 
 int32_t LlamaState::length(int32_t sequence) const {
@@ -185,10 +211,7 @@ void LlamaState::save(int32_t sequence, SnapshotWriter & out) const {
             memory.recurrent->state_write(out, sequence); // This leaves out any drafts that were rejected.
         }
     }
-    const std::string extra = extra_.read ? extra_.read(sequence) : "";
-    const uint64_t extra_size = extra.size();
-    out.write(&extra_size, sizeof(extra_size));
-    out.write(extra.data(), extra.size());
+    out.write_field(drafter_.read(sequence));
 }
 
 size_t LlamaState::size(int32_t sequence) const {
@@ -216,14 +239,11 @@ bool LlamaState::write(int32_t sequence, int32_t length, const std::string & sna
                 memory.recurrent->state_read(in, sequence);
             }
         }
-        uint64_t extra_size = 0;
-        in.read(&extra_size, sizeof(extra_size));
-        if (this->length(sequence) != length || extra_size != in.rest().size()) {
+        const std::string_view drafter_state = in.read_field();
+        if (this->length(sequence) != length || !in.is_at_end()) {
             fail(GGML_PAGED_INTERNAL, "the snapshot is of another length or layout");
         }
-        if (extra_.write) {
-            extra_.write(sequence, length, std::string(in.rest()));
-        }
+        drafter_.write(sequence, std::string(drafter_state));
     };
     return try_or_skip(restore);
 }
@@ -248,7 +268,7 @@ bool LlamaState::has_window_for(const CellTables & window, int32_t sequence, int
 }
 
 // A draft model that has nothing of the sequence only drafts worse, and so does not count.
-bool LlamaState::can_resume(int32_t sequence, int32_t length) const {
+bool LlamaState::can_resume(int32_t sequence, const Prefix & /*prefix*/, int32_t length) const {
     const int32_t position = position_after(sequence, length);
     return std::all_of(memories_.begin(), memories_.end(), [&](const Memory & memory) {
         const bool is_draft = &memory != memories_.data();
@@ -281,21 +301,25 @@ bool LlamaState::fork(int32_t parent, int32_t child, int32_t length) {
                 memory.recurrent->seq_cp(parent, child, -1, -1);
             }
         }
-        if (extra_.write) {
-            extra_.write(child, length, extra_.read ? extra_.read(parent) : "");
-        }
+        drafter_.write(child, drafter_.read(parent));
     });
 }
 
-// A context that has a full-attention pool is cut back with its blocks, unless it has state and no block.
-void LlamaState::truncate(int32_t sequence, int32_t length) {
+// A context that has a full-attention pool is cut back with its blocks.
+bool LlamaState::truncate(int32_t sequence, const Prefix & prefix, int32_t length) {
     for (const Memory & memory : memories_) {
-        const bool has_window = memory.window != nullptr && memory.window->length(sequence) > 0;
-        const bool has_recurrent = memory.recurrent != nullptr && last_position(*memory.recurrent, sequence) >= 0;
-        if (length == 0 && (has_window || has_recurrent)) {
+        if (memory.full == nullptr && memory.window != nullptr && memory.window->length(sequence) > 0) {
+            memory.context->get_memory()->seq_rm(sequence, prefix.position_after(length), -1);
+        }
+    }
+    return this->length(sequence) == length;
+}
+
+void LlamaState::release(int32_t sequence) {
+    for (const Memory & memory : memories_) {
+        if ((memory.window != nullptr && memory.window->length(sequence) > 0) ||
+            (memory.recurrent != nullptr && last_position(*memory.recurrent, sequence) >= 0)) {
             memory.context->get_memory()->seq_rm(sequence, -1, -1);
-        } else if (has_window && memory.full == nullptr) {
-            memory.context->get_memory()->seq_rm(sequence, position_after(sequence, length), -1);
         }
     }
 }

@@ -16,21 +16,32 @@ namespace ggml_paged {
 class CellTables;
 class SnapshotWriter;
 
+// A drafter such as MTP keeps a few bytes for each sequence besides its context's memory, and snapshots keep them too.
+struct DrafterState {
+    std::function<std::string(int32_t sequence)> read = [](int32_t) { return std::string(); };
+    std::function<void(int32_t sequence, const std::string & bytes)> write = [](int32_t, const std::string &) {};
+};
+
+// Returns why none of the context's KV can be reused, or null if it can go through the prefix index.
+GGML_PAGED_API const char * why_not_indexed(const llama_context & context);
+
+// Returns why LlamaState cannot describe the memory of a model's context and any draft model's, or null if it can.
+// OpaqueState serves the others.
+GGML_PAGED_API const char * why_opaque(const std::vector<llama_context *> & contexts);
+
+// Returns the same for llama-server, whose drafts and images bring further reasons.
+GGML_PAGED_API const char * why_opaque(const std::vector<llama_context *> & contexts, bool has_drafts,
+                                       bool has_projector);
+
+// Names a draft model by its metadata, and by `kv_types`. That is enough, because its KV changes no answer.
+std::string draft_model_id(const llama_context & context, const std::string & kv_types);
+
 // Each context has up to three kinds of memory. Its full-attention pool is a group of blocks. Its sliding window and
 // its recurrent state go into snapshots, together with the pool's last block if that is partly full.
 class GGML_PAGED_CLASS_API LlamaState final : public SequenceState {
 public:
-    // The owner of the contexts may keep something of its own with each snapshot.
-    struct Extra {
-        std::function<std::string(int32_t sequence)> read;
-        std::function<void(int32_t sequence, int32_t length, const std::string & bytes)> write;
-    };
-
-    // Returns why the context's memory cannot go through the prefix index, or null if it can.
-    static const char * why_not_indexed(const llama_context & context);
-
-    // `contexts` has the model's context, and then any draft model's. why_not_indexed must be null for each.
-    explicit LlamaState(const std::vector<llama_context *> & contexts, Extra extra = {});
+    // `contexts` has the model's context, and then any draft model's. why_opaque must be null for them.
+    explicit LlamaState(const std::vector<llama_context *> & contexts, DrafterState drafter = {});
 
     // Returns the full-attention pools, with the model's own first. The list is empty if the model has no such pool.
     std::vector<CellTables *> pools() const;
@@ -45,15 +56,15 @@ public:
 
     bool is_required() const override;
     std::string id() const override;
-    int32_t length(int32_t sequence) const override;
     size_t size(int32_t sequence) const override;
     bool read(int32_t sequence, char * to) const override;
     bool write(int32_t sequence, int32_t length, const std::string & snapshot) override;
-    bool can_resume(int32_t sequence, int32_t length) const override;
+    bool can_resume(int32_t sequence, const Prefix & prefix, int32_t length) const override;
     bool fork(int32_t parent, int32_t child, int32_t length) override;
-    void truncate(int32_t sequence, int32_t length) override;
+    bool truncate(int32_t sequence, const Prefix & prefix, int32_t length) override;
+    void release(int32_t sequence) override;
 
-    // Names a pool's model and KV types. That is enough for a draft model, whose KV changes no answer.
+    // Returns the draft_model_id of a pool's context.
     std::string id_of(const CellTables & pool) const;
 
 private:
@@ -66,12 +77,13 @@ private:
     };
 
     static std::string id_of(const Memory & memory);
+    int32_t length(int32_t sequence) const;
     void save(int32_t sequence, SnapshotWriter & out) const;
     int32_t position_after(int32_t sequence, int32_t length) const;
     bool has_window_for(const CellTables & window, int32_t sequence, int32_t position) const;
 
     std::vector<Memory> memories_;
-    Extra extra_;
+    DrafterState drafter_;
 };
 
 } // namespace ggml_paged

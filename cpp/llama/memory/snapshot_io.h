@@ -36,6 +36,18 @@ public:
         }
     }
 
+    // A field is its length in 8 bytes, and then its bytes.
+    char * advance_field(uint64_t size) {
+        write(&size, sizeof(size));
+        return advance(size);
+    }
+
+    void write_field(std::string_view bytes) {
+        if (char * to = advance_field(bytes.size())) {
+            bytes.copy(to, bytes.size());
+        }
+    }
+
     size_t n_bytes() override { return written_; }
 
 private:
@@ -73,8 +85,14 @@ public:
         ggml_backend_tensor_set(tensor, advance(size), offset, size);
     }
 
+    std::string_view read_field() {
+        uint64_t size = 0;
+        read(&size, sizeof(size));
+        return {advance(size), size};
+    }
+
     size_t n_bytes() override { return read_; }
-    std::string_view rest() const { return bytes_.substr(read_); }
+    bool is_at_end() const { return read_ == bytes_.size(); }
 
 private:
     std::string_view bytes_;

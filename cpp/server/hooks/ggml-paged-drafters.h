@@ -1,8 +1,8 @@
 // Implements Drafters. The drafters' types are private to common/speculative.cpp, so this is compiled there.
 #pragma once
 
-#include "cpp/server/drafters.h"
-#include "cpp/server/salted_tables.h"
+#include "cpp/server/drafts/drafters.h"
+#include "cpp/server/drafts/salted_tables.h"
 
 #include <algorithm>
 #include <utility>
@@ -75,6 +75,16 @@ public:
         restart_ngram_maps(slot, {});
         for_each<common_speculative_impl_draft_mtp>(
             [&](auto & drafter) { std::fill(drafter.pending_h[slot].begin(), drafter.pending_h[slot].end(), 0.0F); });
+    }
+
+    std::string state(int32_t slot) const override {
+        std::vector<uint8_t> bytes;
+        common_speculative_get_state(&drafters_, slot, bytes);
+        return {bytes.begin(), bytes.end()};
+    }
+
+    void set_state(int32_t slot, const std::string & bytes) override {
+        common_speculative_set_state(&drafters_, slot, {bytes.begin(), bytes.end()});
     }
 
     // An n-gram map holds places in the slot's tokens, and aborts the process if there are fewer than before.

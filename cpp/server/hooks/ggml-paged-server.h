@@ -35,10 +35,7 @@ public:
         });
     }
 
-    explicit Server(Impl & impl)
-        : impl_(impl), slots_(impl),
-          dispatcher_(slots_, setup_of(impl.params_base, *impl.ctx_tgt, impl.mctx != nullptr,
-                                       by_version::has_decision_model(impl, by_version::best))) {}
+    explicit Server(Impl & impl) : impl_(impl), slots_(impl), dispatcher_(slots_, slots_.setup()) {}
 
     void before_step() { dispatcher_.before_step(); }
     void start_batch() { dispatcher_.scheduler().start_batch(); }

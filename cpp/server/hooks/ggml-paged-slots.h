@@ -1,6 +1,7 @@
 // Implements Slots for llama-server. The server's types are private to server-context.cpp, so this is compiled there.
 #pragma once
 
+#include "cpp/server/setup.h"
 #include "cpp/server/slots.h"
 #include "cpp/versions/server.h"
 
@@ -9,40 +10,45 @@ namespace ggml_paged::hooks {
 template <typename Impl>
 class ServerSlots final : public Slots {
 public:
-    // The policy takes over the server's prompt cache, which knows neither salts nor how full the pool is.
+    // The index takes the place of the server's prompt cache, and snapshots that of its checkpoints. A slot's file
+    // carries checkpoints, so the server still takes them if slots can be saved, but it never loads one by itself.
     explicit ServerSlots(Impl & impl)
-        : impl_(impl), prompt_cache_(std::move(impl.prompt_cache)),
-          fingerprints_(fingerprints_of(impl.params_base.lora_adapters, *impl.ctx_tgt)),
+        : impl_(impl), fingerprints_(fingerprints_of(impl.params_base.lora_adapters, *impl.ctx_tgt)),
           drafters_(impl.spec ? drafters_of(*impl.spec) : nullptr) {
+        impl.prompt_cache.reset();
         impl.params_base.cache_idle_slots = false;
+        by_version::ServerAccess::window_of_reuse(impl, by_version::best) = 0;
+        if (impl.params_base.slot_save_path.empty()) {
+            impl.params_base.n_ctx_checkpoints = 0;
+        }
     }
 
-    int32_t count() const override { return static_cast<int32_t>(impl_.slots.size()); }
-    int32_t context_size(int32_t id) const override { return at(id).n_ctx; }
-    bool can_split(int32_t id) const override { return at(id).task->need_sampling(); }
-    bool can_batch_together(int32_t id, int32_t other) const override { return at(id).can_batch_with(at(other)); }
-    int32_t position_after(int32_t id, int32_t tokens) const override { return at(id).prompt.tokens.pos_next(tokens); }
-    Prefix held(int32_t id) const override { return prefix_of(at(id).prompt.tokens); }
-    std::string drafter_state(int32_t id) const override { return state_of(impl_.spec.get(), id); }
-    Drafters * drafters() const override { return drafters_.get(); }
-    PendingTask divide(PendingTask & task, int32_t answers) override { return divide_task(task, answers); }
-    Scope scope(const PendingTask & task) const override { return scope(*task.original); }
-    void run(const PendingTask & task) override { by_version::ServerAccess::run(impl_, take_original(task)); }
-    std::function<void()> waker() override { return waker_of(impl_.queue_tasks); }
-    void set_budget(int32_t id, const SlotBudget & budget) override { at(id).paged = budget; }
-    void clear(int32_t id) override { by_version::forget(at(id).prompt, by_version::best); }
-    void fail_all(const std::string & message) override { impl_.abort_all_slots(message); }
-    ServerStats & persistent_stats() override { return impl_.metrics.paged; }
-    PublishedPrefixes & persistent_prefixes() override { return prefixes_; }
-
-    std::vector<llama_context *> contexts() const override {
+    ServerSetup setup() const {
+        static std::vector<SlotOwner> owners;
         llama_context * draft = by_version::context(impl_.ctx_dft);
-        return draft != nullptr ? std::vector{impl_.ctx_tgt, draft} : std::vector{impl_.ctx_tgt};
+        const auto contexts = draft != nullptr ? std::vector{impl_.ctx_tgt, draft} : std::vector{impl_.ctx_tgt};
+        ServerSetup setup = setup_of(impl_.params_base, contexts, drafters_.get(), impl_.mctx != nullptr);
+        setup.slots = static_cast<int32_t>(impl_.slots.size());
+        setup.slot_tokens = at(0).n_ctx;
+        setup.wake = waker_of(impl_.queue_tasks);
+        setup.stats = &impl_.metrics.paged;
+        setup.owners = &owners;
+        return setup;
     }
 
-    void take_over_reuse(bool keeps_checkpoints) override {
-        by_version::ServerAccess::window_of_reuse(impl_, by_version::best) = 0;
-        impl_.params_base.n_ctx_checkpoints = keeps_checkpoints ? impl_.params_base.n_ctx_checkpoints : 0;
+    bool can_batch_together(int32_t id, int32_t other) const override { return at(id).can_batch_with(at(other)); }
+    Prefix held(int32_t id) const override { return prefix_of(at(id).prompt.tokens); }
+    PendingTask divide(PendingTask & task, int32_t answers) override { return divide_task(task, answers); }
+    void run(const PendingTask & task) override { by_version::ServerAccess::run(impl_, take_original(task)); }
+    void set_budget(int32_t id, const SlotBudget & budget) override { at(id).paged = budget; }
+
+    // The server takes a restored slot to have the adapters of the slot's last task, or else its own.
+    Scope scope(const PendingTask & task) const override {
+        if (!task.is_slot_action()) {
+            return scope(*task.original);
+        }
+        const Adapters & last = at(task.slot.value_or(0)).lora;
+        return {scope_of(last.empty() ? impl_.params_base.lora_adapters : last, fingerprints_), task.options.salt};
     }
 
     void apply_adapters(int32_t id) override {
@@ -67,41 +73,20 @@ public:
                                                       : Phase::prefill,
                 slot.is_processing() ? slot.task->id : -1,
                 slot.prompt.n_tokens(),
+                slot.prompt.tokens.pos_next(),
                 decodes ? 1 + static_cast<int32_t>(slot.spec_draft.size()) : 0,
                 decodes && slot.prompt.n_tokens() + 1 >= slot.n_ctx,
                 slot.t_last_used};
     }
 
     SlotTask task(int32_t id) const override {
-        return slot_task_of(*at(id).task, scope(*at(id).task), at(id).n_ctx - (at(id).can_split() ? 1 : 0),
-                            at(id).alora_invocation_start);
-    }
-
-    // This must agree with the server's own choice, which it makes in pre_decode.
-    ContextShift context_shift(int32_t id) const override {
-        const server_task & task = *at(id).task;
-        const int32_t asked = task.params.n_keep < 0 ? task.n_tokens() : task.params.n_keep;
-        const int32_t kept = std::min(at(id).n_ctx - 4, asked + (impl_.add_bos_token ? 1 : 0));
-        const int32_t rest = at(id).prompt.n_tokens() - kept;
-        return {kept,
-                std::clamp(task.params.n_discard != 0 ? task.params.n_discard : rest / 2, 0, std::max(0, rest - 1))};
-    }
-
-    std::string adapters(int32_t id) const override {
-        return scope_of(at(id).lora.empty() ? impl_.params_base.lora_adapters : at(id).lora, fingerprints_);
+        const server_slot & slot = at(id);
+        return slot_task_of(*slot.task, scope(*slot.task),
+                            {slot.n_ctx, slot.can_split(), impl_.add_bos_token, slot.alora_invocation_start});
     }
 
     int32_t token(int32_t id, int32_t index) const override {
         return index < at(id).prompt.n_tokens() ? at(id).prompt.tokens[index] : at(id).sampled;
-    }
-
-    int32_t reusable_prefix(int32_t id) const override {
-        const auto common = static_cast<int32_t>(at(id).prompt.tokens.get_common_prefix(at(id).task->tokens));
-        return at(id).alora_invocation_start > 0 ? std::min(common, at(id).alora_invocation_start - 1) : common;
-    }
-
-    void set_drafter_state(int32_t id, const std::string & bytes) override {
-        common_speculative_set_state(impl_.spec.get(), id, {bytes.begin(), bytes.end()});
     }
 
     int32_t max_drafts(int32_t id) const override {
@@ -120,9 +105,14 @@ public:
     }
 
     void set_kv_tokens(int32_t id, int32_t count) override {
-        const int32_t kept = std::min(count, reusable_prefix(id));
-        drop_checkpoints(id, [&](const Checkpoint & checkpoint) { return checkpoint.tokens > kept; });
-        set_held_tokens(at(id).prompt.tokens, at(id).task->tokens, count);
+        auto & prompt = at(id).prompt;
+        if (count == 0) {
+            by_version::forget(prompt, by_version::best);
+            return;
+        }
+        const int64_t kept = std::min<int64_t>(count, prompt.tokens.get_common_prefix(at(id).task->tokens));
+        prompt.checkpoints.remove_if([&](const auto & held) { return by_version::checkpoint(held).n_tokens > kept; });
+        set_held_tokens(prompt.tokens, at(id).task->tokens, count);
     }
 
     void fail(int32_t id, const std::string & message) override {
@@ -134,31 +124,13 @@ public:
 
     std::vector<Checkpoint> checkpoints(int32_t id) const override {
         std::vector<Checkpoint> all;
-        for (const auto & held : at(id).prompt.checkpoints) {
-            all.push_back(checkpoint_of(held));
+        for (const auto & stored : at(id).prompt.checkpoints) {
+            const common_prompt_checkpoint & held = by_version::checkpoint(stored);
+            all.push_back({held.pos_min,
+                           held.n_tokens,
+                           {{{held.data_tgt.data(), held.data_tgt.size()}, {held.data_dft.data(), held.data_dft.size()}}}});
         }
         return all;
-    }
-
-    void drop_checkpoints(int32_t id, const std::function<bool(const Checkpoint &)> & should_drop) override {
-        at(id).prompt.checkpoints.remove_if([&](const auto & held) { return should_drop(checkpoint_of(held)); });
-    }
-
-    std::vector<CachedPrompt> cached_prompts(int32_t id) const override {
-        return cached_prompts_in(prompt_cache_.get(), *at(id).task);
-    }
-
-    void save_to_prompt_cache(int32_t id) override {
-        if (prompt_cache_ && at(id).prompt_save(*prompt_cache_)) {
-            prompt_cache_->update();
-        }
-    }
-
-    void load_from_prompt_cache(int32_t id) override {
-        by_version::clear_with_kv(at(id));
-        if (!by_version::load(at(id), *prompt_cache_)) {
-            by_version::clear_with_kv(at(id));
-        }
     }
 
     PromptCounts prompt_counts() const override {
@@ -169,24 +141,13 @@ public:
 private:
     server_slot & at(int32_t id) const { return impl_.slots[id]; }
 
-    template <typename Held>
-    static Checkpoint checkpoint_of(const Held & stored) {
-        const common_prompt_checkpoint & held = by_version::checkpoint(stored);
-        return {held.pos_min,
-                held.pos_max,
-                held.n_tokens,
-                {{{held.data_tgt.data(), held.data_tgt.size()}, {held.data_dft.data(), held.data_dft.size()}}}};
-    }
-
     Scope scope(const server_task & task) const {
         const auto & scales = task.params.lora;
         return scope_of(task, scales.empty() ? impl_.params_base.lora_adapters : impl_.construct_lora_list(scales),
                         fingerprints_);
     }
 
-    static inline PublishedPrefixes prefixes_;
     Impl & impl_;
-    std::unique_ptr<server_prompt_cache> prompt_cache_;
     AdapterFingerprints fingerprints_;
     std::unique_ptr<Drafters> drafters_;
 };

@@ -1,22 +1,20 @@
 #include "cpp/server/memory/own_prefix.h"
 
-#include "cpp/llama/memory/resume.h"
+#include "cpp/llama/memory/opaque_state.h"
 
 #include <algorithm>
 
 namespace ggml_paged {
-namespace {
 
-// Loads the checkpoint that lets decoding resume after the most of the first `tokens`. Returns that number, or 0.
-int32_t load_best_checkpoint(const Slots & slots, int32_t slot, int32_t tokens) {
-    const std::vector<llama_context *> contexts = slots.contexts();
+int32_t load_best_checkpoint(const std::vector<llama_context *> & contexts, const Slots & slots, int32_t slot,
+                             const Prefix & prompt, int32_t tokens) {
     const std::vector<Slots::Checkpoint> checkpoints = slots.checkpoints(slot);
     const Slots::Checkpoint * best = nullptr;
     int32_t best_length = 0;
     for (const Slots::Checkpoint & checkpoint : checkpoints) {
         const auto length = static_cast<int32_t>(std::min<int64_t>(tokens, checkpoint.tokens));
         if (length > best_length &&
-            can_resume(*llama_get_model(contexts[0]), checkpoint.min_position, slots.position_after(slot, length))) {
+            can_resume(*llama_get_model(contexts[0]), checkpoint.min_position, prompt.position_after(length))) {
             best = &checkpoint;
             best_length = length;
         }
@@ -32,26 +30,8 @@ int32_t load_best_checkpoint(const Slots & slots, int32_t slot, int32_t tokens) 
     return best_length;
 }
 
-} // namespace
-
-int32_t cut_back(Coordinator & cache, Slots & slots, int32_t slot, int32_t tokens, bool loads_checkpoint) {
-    if (!cache.can_resume(slot, tokens)) {
-        tokens = loads_checkpoint ? load_best_checkpoint(slots, slot, tokens) : 0;
-    }
-    if (tokens > 0) {
-        cache.truncate(slot, tokens);
-    }
-    if (tokens == 0 || cache.length(slot) != tokens || !cache.can_resume(slot, tokens)) {
-        cache.release(slot);
-        tokens = 0;
-    }
-    slots.set_kv_tokens(slot, tokens);
-    return tokens;
-}
-
-int32_t tokens_after_shifting(const Slots & slots, int32_t slot, const Prefix & prompt, int32_t common,
+int32_t tokens_after_shifting(const std::vector<int32_t> & held, const Prefix & prompt, int32_t common,
                               int32_t min_run) {
-    const std::vector<int32_t> held = slots.held(slot).tokens;
     auto wanted = prompt.tokens.begin() + common;
     for (auto from = held.begin() + common; from != held.end() && wanted != prompt.tokens.end();) {
         const auto [held_end, wanted_end] = std::mismatch(from, held.end(), wanted, prompt.tokens.end());

@@ -1,48 +1,72 @@
-// Sets up the prefix index for llama-server: its groups, its snapshots, its swap space and its store.
+// Sets up the cache that all of llama-server's slots have in common: its groups, its snapshots, its swap space and its
+// store.
 #pragma once
 
 #include "cpp/cache/block_tables.h"
-#include "cpp/cache/coordinator.h"
-#include "cpp/llama/memory/llama_state.h"
+#include "cpp/llama/memory/opaque_state.h"
+#include "cpp/scheduler/kv_manager.h"
 #include "cpp/server/setup.h"
 #include "cpp/server/slots.h"
 
 namespace ggml_paged {
 
-// Returns why the server's memory cannot go through the prefix index, or null if it can.
-const char * why_not_indexed(const Slots & slots, const ServerSetup & setup);
-
 class SlotCache {
 public:
-    // `swap_bytes` of host memory are divided between evicted blocks and snapshots. Throws on a bad setup.
-    SlotCache(Slots & slots, const ServerSetup & setup, int32_t block_size, int64_t swap_bytes);
+    // `setup` must outlive this object. Throws on a bad setup.
+    explicit SlotCache(const ServerSetup & setup);
     SlotCache(const SlotCache &) = delete;
     SlotCache & operator=(const SlotCache &) = delete;
     ~SlotCache();
 
-    Coordinator & coordinator() { return coordinator_; }
+    const ServerSetup & setup() const { return setup_; }
+    KvManager & kv() { return *kv_; }
+    const KvManager & kv() const { return *kv_; }
+    int64_t swap_bytes() const { return swap_bytes_; }
 
-    // The model's own full-attention pool comes first, and then a draft model's. A recurrent model has none.
+    // The model's own full-attention pool comes first, and then a draft model's. The list is empty if the index keeps
+    // no blocks.
     const std::vector<CellTables *> & pools() const { return pools_; }
+
+    // Returns the pool of the model's sliding window, or null.
+    CellTables * window() const { return window_; }
+
+    // Returns how many of the slot's tokens have their KV in the model's memory.
+    int32_t measure(int32_t slot, const Slots::Status & status) const;
+
+    // These copy all of a slot's KV to host memory and back. They fail by returning nothing, and false.
+    std::optional<std::string> copy_out(int32_t slot);
+    bool copy_in(int32_t slot, const std::string & bytes);
 
     // Does CellTables::unshare_tail in every pool.
     void unshare_tail(int32_t slot);
 
+    // Records how long a token takes to prefill, to weigh recomputing KV against reading it.
     void note_token_seconds(double seconds);
-    void log_warnings() const;
 
-    // Adds the figures of the pool's blocks, given the slots whose requests are running, and those of the tiers below.
+    // These do what the Coordinator's functions do, and log its warnings.
+    void evict_until_free(int64_t blocks);
+    void save();
+
+    // Adds the figures of the pool's blocks, given the slots that are running, and those of the tiers below.
     void add_stats(ServerStats & stats, const std::vector<int32_t> & running) const;
 
 private:
-    SlotCache(std::unique_ptr<LlamaState> state, const ServerSetup & setup, int32_t block_size, int64_t swap_bytes,
-              const Slots & slots);
-    void set_up_swap(const LlamaState & state, const ServerSetup & setup, int64_t host_bytes);
+    void set_up_blocks();
+    void set_up_whole_sequences();
+    int64_t snapshot_budget(int64_t snapshot_bytes, int64_t share_of_swap) const;
+    int64_t set_up_swap(int64_t snapshot_budget, const LlamaState * state);
+    void log_warnings() const;
 
+    const ServerSetup & setup_;
+    int64_t swap_bytes_;
+    CellTables * window_;
+    OpaqueState whole_sequence_;
     std::vector<CellTables *> pools_;
     BlockTables no_pool_; // These tables lend their index to a model that has no pool.
-    PrefixCache & index_;
-    Coordinator coordinator_;
+    PrefixCache * index_;
+    std::unique_ptr<KvManager> kv_;
+    int64_t bytes_out_ = 0;
+    int64_t bytes_in_ = 0;
 };
 
 } // namespace ggml_paged

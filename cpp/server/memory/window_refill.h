@@ -3,11 +3,19 @@
 // snapshot. So their KV is kept in host memory, recomputed first if need be, and put back after the shift.
 #pragma once
 
-#include "cpp/server/slots.h"
+#include <cstdint>
+#include <string>
+#include <vector>
 
 namespace ggml_paged {
 
 class CellTables;
+
+// A context shift keeps a slot's first tokens, drops the next ones, and moves the rest up.
+struct ContextShift {
+    int32_t kept;
+    int32_t dropped;
+};
 
 // Serves one request.
 class WindowRefill {
@@ -17,7 +25,7 @@ public:
     // Finds the tokens that the slot's next shift brings back, and saves those that `window` still has. `length` is the
     // slot's. If the slot `was_shifted` before, only its kept tokens still have the KV that recomputing gives, so any
     // others are recomputed even if they are there: the answer must not depend on whether they were.
-    void plan(const CellTables & window, int32_t slot, int32_t length, Slots::ContextShift shift, bool was_shifted);
+    void plan(const CellTables & window, int32_t slot, int32_t length, ContextShift shift, bool was_shifted);
 
     // Returns the lengths at which a recompute of the slot's tokens must call `save`. The list is empty if none is due.
     std::vector<int32_t> points_to_save() const;

@@ -21,6 +21,10 @@ public:
     // The slot's KV is gone, or is about to be replaced. This drops what the drafters keep beside that KV.
     virtual void clear(int32_t slot) = 0;
 
+    // A drafter such as MTP keeps a few bytes for each slot, besides its context's memory.
+    virtual std::string state(int32_t slot) const = 0;
+    virtual void set_state(int32_t slot, const std::string & bytes) = 0;
+
     // A context shift has left the slot with these tokens.
     virtual void on_shift(int32_t slot, const std::vector<int32_t> & tokens) = 0;
 
