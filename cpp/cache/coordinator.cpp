@@ -192,7 +192,8 @@ bool Coordinator::every_group_has(int32_t sequence, int32_t tokens) const {
 }
 
 bool Coordinator::can_resume(int32_t sequence, const Prefix & prefix, int32_t tokens) const {
-    return tokens == 0 || (tokens <= length(sequence) && (!has_state() || state().can_resume(sequence, prefix, tokens)));
+    return tokens == 0 ||
+           (tokens <= length(sequence) && (!has_state() || state().can_resume(sequence, prefix, tokens)));
 }
 
 void Coordinator::consider_fork(const Prefix & prefix, int32_t sequence, int32_t tokens, Hit & hit) const {

@@ -48,6 +48,13 @@ public:
         return &*found->second;
     }
 
+    // Makes the key's entry the next to be evicted, if there is one.
+    void demote(const Key & key) {
+        if (const auto found = by_key_.find(key); found != by_key_.end()) {
+            entries_.splice(entries_.begin(), entries_, found->second);
+        }
+    }
+
     void add(Entry entry) {
         remove(entry.key);
         std::list<Entry> added;

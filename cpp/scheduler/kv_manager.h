@@ -34,11 +34,12 @@ public:
     // Starts a request from its first token, with a chunk that ends at each of these points. It publishes nothing.
     void start_recomputing(Request & request, std::vector<int32_t> points);
 
-    // Records that the request's sequence holds `computed` tokens, none of which may still be rolled back. Publishes the
-    // blocks that they complete, and takes any snapshot that is due.
+    // Records that the request's sequence holds `computed` tokens, none of which may still be rolled back. Publishes
+    // the blocks that they complete, and takes any snapshot that is due.
     void advance(Request & request, int32_t computed) noexcept;
 
-    // Releases a running request's sequence. With `keeps_kv`, the request can later resume from what the index still has.
+    // Releases a running request's sequence. With `keeps_kv`, the request can later resume from what the index still
+    // has.
     void stop(Request & request, bool keeps_kv = true);
 
     // Call it as a request ends. It leaves a snapshot for a chat's next turn, or removes all that a private request has

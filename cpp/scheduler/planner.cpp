@@ -23,8 +23,8 @@ constexpr int64_t drain_steps = 256;
 } // namespace
 
 Planner::Planner(Coordinator & cache, SequenceOwner & sequences, const ggml_paged_scheduler_params & params)
-    : cache_(cache), sequences_(sequences), block_size_(cache.block_size()), batch_tokens_(params.batch_tokens), ageing_steps_(params.ageing_steps),
-      budget_(params.batch_tokens, params.target_tbt) {
+    : cache_(cache), sequences_(sequences), block_size_(cache.block_size()), batch_tokens_(params.batch_tokens),
+      ageing_steps_(params.ageing_steps), budget_(params.batch_tokens, params.target_tbt) {
     require_at_least(params.batch_tokens, 1, "batch_tokens");
     require_at_least(params.ageing_steps, 1, "ageing_steps");
     require_range(params.max_sequences, 1, max_running, "max_sequences");
@@ -100,7 +100,8 @@ void Planner::begin_step() {
 
 // True if the request is in prefill, and has a block yet to complete that other requests could then reuse.
 bool Planner::will_complete_a_block(const Request & request) const {
-    return request.computed() < request.prompt_length && request.computed() / block_size_ < request.length() / block_size_;
+    return request.computed() < request.prompt_length &&
+           request.computed() / block_size_ < request.length() / block_size_;
 }
 
 void Planner::list_if_prompt(Request & request) {
@@ -334,7 +335,8 @@ int32_t Planner::next_snapshot(const Request & request) const {
         auto entry = waiting_.begin();
         for (int32_t seen = 0; entry != waiting_.end() && seen < max_skipped; ++entry, ++seen) {
             const int32_t branch = shared_tokens(entry->second, request);
-            if (branch > request.computed() && branch <= request.prompt_length && !request.prefix.splits_input(branch)) {
+            if (branch > request.computed() && branch <= request.prompt_length &&
+                !request.prefix.splits_input(branch)) {
                 next = std::min(next, branch);
             }
         }
@@ -351,7 +353,8 @@ int32_t Planner::next_chunk(const Request & request) const {
     const int32_t until_snapshot = request.is_decoding() ? INT32_MAX : next_snapshot(request) - request.computed();
     const int32_t limit = std::min({tokens_left_, request.max_chunk, until_snapshot});
     const int32_t images = request.prefix.input_tokens_at(request.computed());
-    return std::max(images, std::min(limit, request.prefix.next_input(request.computed() + images) - request.computed()));
+    return std::max(images,
+                    std::min(limit, request.prefix.next_input(request.computed() + images) - request.computed()));
 }
 
 bool Planner::next_chunk_fits(const Request & request) const {

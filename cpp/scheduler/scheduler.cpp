@@ -9,8 +9,7 @@ namespace ggml_paged {
 
 Scheduler::Scheduler(std::shared_ptr<Tables> tables, const ggml_paged_scheduler_params & params)
     : tables_(std::move(tables)), kv_(Coordinator(*tables_), params.batch_tokens, params.prefix_cache),
-      sequences_(*tables_, kv_, by_id_), planner_(kv_.cache(), sequences_, params),
-      batch_tokens_(params.batch_tokens) {
+      sequences_(*tables_, kv_, by_id_), planner_(kv_.cache(), sequences_, params), batch_tokens_(params.batch_tokens) {
     if (tables_->pool().used_cells() > 0) {
         fail(GGML_PAGED_EXISTS, "a scheduler needs an empty cache, but this one holds ", tables_->pool().used_cells(),
              " tokens");

@@ -92,8 +92,8 @@ public:
     // Makes sure that the index has the KV, where the index keeps whole sequences. Blocks are published already.
     void take_sequence_snapshot();
 
-    // These empty the slot. `evict` leaves the KV to the index, and `clear` takes no trouble to. `erase` removes it from
-    // the index and the store too, and leaves it to the server to forget the slot's tokens.
+    // These empty the slot. `evict` leaves the KV to the index, and `clear` takes no trouble to. `erase` removes it
+    // from the index and the store too, and leaves it to the server to forget the slot's tokens.
     void evict();
     void clear();
     void erase();

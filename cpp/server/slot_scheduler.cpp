@@ -241,8 +241,10 @@ void SlotScheduler::offer_idle_slots(const Slot & slot, const Prefix & prompt) {
     }
     int32_t best = slot.kv.common_tokens(prompt);
     for (Slot & other : slots_) {
-        const int32_t common = other.task < 0 && other.kv.may_reuse(slot.kv.scope()) ? other.kv.common_tokens(prompt) : 0;
-        if (common >= best + cache.block_size() && SequenceSnapshots::is_worth_restoring(common, cache.length(other.id))) {
+        const int32_t common =
+            other.task < 0 && other.kv.may_reuse(slot.kv.scope()) ? other.kv.common_tokens(prompt) : 0;
+        if (common >= best + cache.block_size() &&
+            SequenceSnapshots::is_worth_restoring(common, cache.length(other.id))) {
             other.kv.take_sequence_snapshot();
             best = common;
         }

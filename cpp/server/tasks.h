@@ -78,8 +78,8 @@ struct SlotTask {
     // tokens and the scope.
     bool activates_adapter = false;
 
-    // The task may reuse no KV that an aLoRA changes, none whose outputs a decision reads, and none past the prefix that
-    // a decision's questions share.
+    // The task may reuse no KV that an aLoRA changes, none whose outputs a decision reads, and none past the prefix
+    // that a decision's questions share.
     int32_t max_reuse = INT32_MAX;
 
     // This is the task's --cache-reuse, or 0 where the server ignores that.

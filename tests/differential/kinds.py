@@ -53,7 +53,8 @@ KINDS = {
     "hybrid-shift": Kind("lfm2", flags=_NGRAMS, drafts="ngram-mod,ngram-cache", context=96, in_engine=False),
 }
 KINDS |= {
-    f"opaque-{name}": replace(KINDS[name], is_opaque=True, in_engine=False) for name in ("ngrams", "mtp", "window-shift")
+    f"opaque-{name}": replace(KINDS[name], is_opaque=True, in_engine=False)
+    for name in ("ngrams", "mtp", "window-shift")
 }
 
 

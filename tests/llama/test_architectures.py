@@ -55,7 +55,9 @@ def error_of_reuse(model):
         engine.trim(evict=True)
         done = engine.generate([prompt], 4, ignore_eos=True, n=2, share=True, **options)
         stats = engine.stats()
-        assert [c.cached_tokens for c in done] in ([[51, 51], [51, 54]] if stats.snapshots else [[48, 54], [54, 54]]), model.name
+        assert [c.cached_tokens for c in done] in ([[51, 51], [51, 54]] if stats.snapshots else [[48, 54], [54, 54]]), (
+            model.name
+        )
         assert (len(rows), stats.swapped_in_bytes > 0) == (3, stats.swapped_out_bytes > 0), model.name
         engine.check()
         return np.abs(np.array(rows[1:]) - rows[0]).max()

@@ -140,7 +140,8 @@ public:
 
     Status status(int32_t id) const override {
         const Slot & slot = slots_[id];
-        return {slot.phase, slot.task, length(id), length(id), slot.phase == Phase::decode ? 1 : 0, false, slot.last_used};
+        return {slot.phase, slot.task,     length(id), length(id), slot.phase == Phase::decode ? 1 : 0,
+                false,      slot.last_used};
     }
 
     SlotTask task(int32_t id) const override {

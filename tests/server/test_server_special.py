@@ -113,7 +113,18 @@ def test_a_decisions_questions_share_their_state_within_a_salt_and_get_stocks_an
 
 
 def test_without_causal_attention_no_prompt_is_reused_and_a_store_is_refused(tiny_model, tmp_path):
-    flags = ["-m", tiny_model(), "--kv-paged", "-c", 256, "--attention", "non-causal", "--embeddings", "--pooling", "mean"]
+    flags = [
+        "-m",
+        tiny_model(),
+        "--kv-paged",
+        "-c",
+        256,
+        "--override-kv",
+        "llama.attention.causal=bool:false",
+        "--embeddings",
+        "--pooling",
+        "mean",
+    ]
     with local_server(*flags) as server:
         assert [cached(server, STEM[:length]) for length in (60, 90)] == [0, 0]
         assert "no prompt is reused, because without causal attention" in server.log()

@@ -92,12 +92,12 @@ def test_a_prompt_finds_what_another_idle_slot_holds(cuttable):
 
 def test_the_snapshots_stay_within_the_swap_space(cuttable):
     with local_server("-m", cuttable, "--kv-paged", "-c", 256, "-np", 1, "--kv-swap", 1) as server:
-        asked = prompts(*[200] * 12, seed=2)
+        asked = prompts(*[60] * 12, seed=2)
         for prompt in asked:
             complete(server, prompt, 1)
         metrics = server.metrics()
         assert 0 < metrics["swap_bytes"] <= 1 << 20 < metrics["swapped_out_bytes_total"]
-        assert [cached(server, asked[-2]), cached(server, asked[0])] == [199, 0]
+        assert [cached(server, asked[-2]), cached(server, asked[0])] == [59, 0]
 
 
 def test_an_erased_slot_leaves_host_memory_and_the_store(model, tmp_path):

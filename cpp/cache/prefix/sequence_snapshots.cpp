@@ -153,6 +153,9 @@ bool SequenceSnapshots::restore(int32_t sequence, const Match & match) {
         return false;
     }
     bytes_in_ += static_cast<int64_t>(content->size());
+    if (2 * int64_t{match.tokens} >= match.length) { // The sequence now has most of it, and will leave a snapshot too.
+        in_host_.demote(match.name);
+    }
     return true;
 }
 

@@ -147,7 +147,8 @@ void Snapshots::discard(const Prefix & prefix, int32_t spared) {
 
 int64_t Snapshots::save() {
     int64_t saved = 0;
-    for (auto entry = held_.newest_within(store()->folder()->max_bytes() / 2); entry != held_.entries().end(); ++entry) {
+    for (auto entry = held_.newest_within(store()->folder()->max_bytes() / 2); entry != held_.entries().end();
+         ++entry) {
         write_to_store(entry->key, entry->value);
         saved += entry->bytes;
     }

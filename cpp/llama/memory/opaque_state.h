@@ -43,6 +43,7 @@ private:
 // Makes the index keep whole sequences of these contexts, in `sequence_bytes` of host memory, and their state in
 // `state_bytes`. Set the index's swap first, if it has a store.
 GGML_PAGED_API void keep_whole_sequences(PrefixCache & index, const std::vector<llama_context *> & contexts,
-                                         int64_t sequence_bytes, int64_t state_bytes, const DrafterState & drafter = {});
+                                         int64_t sequence_bytes, int64_t state_bytes,
+                                         const DrafterState & drafter = {});
 
 } // namespace ggml_paged

@@ -126,9 +126,10 @@ public:
         std::vector<Checkpoint> all;
         for (const auto & stored : at(id).prompt.checkpoints) {
             const common_prompt_checkpoint & held = by_version::checkpoint(stored);
-            all.push_back({held.pos_min,
-                           held.n_tokens,
-                           {{{held.data_tgt.data(), held.data_tgt.size()}, {held.data_dft.data(), held.data_dft.size()}}}});
+            all.push_back(
+                {held.pos_min,
+                 held.n_tokens,
+                 {{{held.data_tgt.data(), held.data_tgt.size()}, {held.data_dft.data(), held.data_dft.size()}}}});
         }
         return all;
     }

@@ -14,8 +14,7 @@ void WindowRefill::Range::save_if_whole(const CellTables & window, int32_t slot)
     }
 }
 
-void WindowRefill::plan(const CellTables & window, int32_t slot, int32_t length, ContextShift shift,
-                        bool was_shifted) {
+void WindowRefill::plan(const CellTables & window, int32_t slot, int32_t length, ContextShift shift, bool was_shifted) {
     length_after_ = length - shift.dropped;
     const int32_t first_held = window.attention_window().first_needed(length);
     const int32_t first_needed = window.attention_window().first_needed(length_after_);
