@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(ggml-paged VERSION 0.1.0 LANGUAGES C CXX)
+project(ggml-paged VERSION 0.3.0 LANGUAGES C CXX) # The Python package and the patcher read the version here.
 
 # `ggml-paged patch` leaves a manifest in the copy that it makes.
 if(EXISTS ${PROJECT_SOURCE_DIR}/manifest.json)

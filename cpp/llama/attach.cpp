@@ -1,6 +1,7 @@
 // The hooks that run while a llama_context is created. They adjust its parameters, give each KV cache a pool, and log
 // what is paged.
 #include "cpp/common/arithmetic.h"
+#include "cpp/common/version.h"
 #include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/gpu/on_demand_memory.h"
 #include "cpp/llama/memory/cell_tables.h"
@@ -156,7 +157,7 @@ void hooks::report(const llama_model & model, const PagedContext & paged) {
         }
     }
     if (!by_version::is_only_measured(model)) {
-        LLAMA_LOG_WARN("ggml-paged: %s\n", paged.describe().c_str());
+        LLAMA_LOG_WARN("ggml-paged: %s; version %s\n", paged.describe().c_str(), version());
         if (current_options().on_demand && !paged.on_demand_bytes()) {
             LLAMA_LOG_WARN("ggml-paged: no GPU memory comes on demand: that needs causal full-attention layers, with "
                            "their cache on a CUDA GPU that has virtual memory management\n");

@@ -1,6 +1,7 @@
 // This file reads HTTP requests, so it is compiled into llama-server and not into libllama.
 #include "cpp/server/hooks/ggml-paged-requests.h"
 
+#include "cpp/common/version.h"
 #include "cpp/llama/options.h"
 #include "cpp/scheduler/request.h"
 #include "cpp/schema/check.h"
@@ -152,6 +153,12 @@ bool is_secret(const server_task & task) {
 void add_retry_after(int status, std::map<std::string, std::string> & headers) {
     if (status == 503 && default_options().enabled) {
         headers["Retry-After"] = "1";
+    }
+}
+
+void add_props(json & props) {
+    if (default_options().enabled) {
+        props["ggml_paged"] = version();
     }
 }
 

@@ -67,7 +67,8 @@ def reuse(architectures, comparisons):
 
 
 def row_of(name, comparison, reuse):
-    description, indexed = comparison["description"], "no" if isinstance(reuse, str) else "yes"
+    description = comparison["description"].partition("; version")[0]
+    indexed = "no" if isinstance(reuse, str) else "yes"
     if not (layers := re.search(r"paged attention in (\d+ of \d+)", description)):
         return f"| {name} | {indexed} | no | none | {description.removeprefix('nothing is paged: ')} |\n"
     assert ((comparison["op_runs"] > 0), indexed) == (not layers[1].startswith("0 "), "yes"), reuse

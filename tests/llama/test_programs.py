@@ -5,6 +5,7 @@ from pydoc_data.topics import topics
 
 import pytest
 
+from ggml_paged import __version__
 from support import llama, with_a_wrong_block
 
 REAL_TEXT = "\n".join(topics.values())[:60_000]  # Python's language reference
@@ -12,7 +13,7 @@ STOCK_F32 = ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]
 
 
 def report_lines(done):
-    return re.findall(r"ggml-paged: (.*)", done.stderr)
+    return re.findall(rf"ggml-paged: (.*); version {__version__}", done.stderr)
 
 
 @pytest.mark.parametrize(

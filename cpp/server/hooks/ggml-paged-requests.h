@@ -42,4 +42,7 @@ bool is_secret(const server_task & task);
 
 void add_retry_after(int status, std::map<std::string, std::string> & headers);
 
+// Adds our version to the answer of GET /props.
+void add_props(json & props);
+
 } // namespace ggml_paged::hooks

@@ -214,6 +214,14 @@ SERVER_HOOKS = (
         within=(struct("server_res_generator"), function("error")),
         after=(r"\bstatus\s*=[^;]*;",),
     ),
+    Hook(
+        "version",
+        SERVER_CONTEXT,
+        "    ggml_paged::hooks::add_props(props);",
+        within=(function("get_res_props"),),
+        after=(r"\bjson\s+props\s*=[^;]*;",),
+        instead=versions.VERSION,
+    ),
     Hook("echo declarations", _TASK_SOURCE, '#include "ggml-paged-requests.h"', after=(FIRST_INCLUDE,)),
     Hook(
         "echo",

@@ -108,6 +108,11 @@ def _our_files(project: Path) -> dict[str, bytes]:
     }
 
 
+def _version_of(project: Path) -> str:
+    (version,) = re.findall(r"project\(ggml-paged VERSION ([\d.]+)", (project / "CMakeLists.txt").read_text("utf-8"))
+    return str(version)
+
+
 def _digest(content: bytes) -> str:
     """Hashes a file with its line endings normalised, since git may convert them."""
     return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()
@@ -129,7 +134,12 @@ def patched_files(tree: Path, project: Path, server: bool = True) -> dict[str, b
     if missing:
         raise PatchError(f"{'; '.join(missing)}. {way_out(only_server=libraries_fit)}")
     ours = _our_files(project)
-    manifest = {"format": MANIFEST_FORMAT, "hooked": list(hooked), "added": {n: _digest(c) for n, c in ours.items()}}
+    manifest = {
+        "format": MANIFEST_FORMAT,
+        "version": _version_of(project),
+        "hooked": list(hooked),
+        "added": {name: _digest(content) for name, content in ours.items()},
+    }
     return ours | {MANIFEST: f"{json.dumps(manifest, indent=1)}\n".encode()} | hooked
 
 

@@ -48,6 +48,17 @@ QUEUE = (
     ),
 )
 
+# In these trees, the route /props builds its answer itself.
+VERSION = (
+    Hook(
+        "version",
+        SERVER_CONTEXT,
+        "        ggml_paged::hooks::add_props(props);",
+        within=(route("get_props"),),
+        after=(r"\bjson\s+props\s*=[^;]*;",),
+    ),
+)
+
 # This server keeps and prints its metrics in server-context.cpp, and does not count cached tokens.
 COUNTERS = (
     Hook(
