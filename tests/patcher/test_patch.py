@@ -247,13 +247,14 @@ def test_staging_leaves_the_original_and_takes_a_patched_one_too(tree, tmp_path)
 
 def test_staging_again_rewrites_only_what_changed(tree, tmp_path):
     copy = tmp_path / "copy"
-    (tree / "old.cpp").write_text("old")
+    (tree / "old").mkdir()
+    (tree / "old/old.cpp").write_text("old")
     stage(tree, copy, ROOT)
     times = [(copy / name).stat().st_mtime_ns for name in FILES]
-    (tree / "old.cpp").rename(tree / "new.cpp")
+    (tree / "old/old.cpp").rename(tree / "new.cpp")
     stage(tree, copy, ROOT)
     assert [(copy / name).stat().st_mtime_ns for name in FILES] == times
-    assert files(copy).keys() & {"old.cpp", "new.cpp"} == {"new.cpp"}
+    assert contents(copy).keys() & {"old", "old/old.cpp", "new.cpp"} == {"new.cpp"}
 
 
 def test_a_checkouts_models_and_build_folders_are_not_copied(tree):

@@ -25,15 +25,19 @@ def lines_of(content: bytes | None) -> list[bytes]:
     return re.findall(rb"[^\n]*\n|[^\n]+", content or b"")
 
 
+def remove(tree: Path, name: str | Path) -> None:
+    """Removes a file of the tree, and the folders that this leaves empty."""
+    (tree / name).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # Removal stops at the first folder that is not empty.
+        for folder in Path(name).parents[:-1]:
+            (tree / folder).rmdir()
+
+
 def _put(tree: Path, name: str, content: bytes | None) -> None:
-    path = tree / name
     if content is None:
-        path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # Removal stops at the first folder that is not empty.
-            for folder in Path(name).parents[:-1]:
-                (tree / folder).rmdir()
+        remove(tree, name)
         return
-    path = path.resolve()
+    path = (tree / name).resolve()
     unfinished = path.with_name(path.name + _UNFINISHED)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -57,7 +61,7 @@ def write(tree: Path, changes: Changes) -> None:
         for name in reversed(begun):
             if before[name] is None:
                 with contextlib.suppress(NotADirectoryError):
-                    _put(tree, name, None)
+                    remove(tree, name)
             elif content_of(tree / name) != before[name]:
                 _put(tree, name, before[name])
         if isinstance(error, OSError):

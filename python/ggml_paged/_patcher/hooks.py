@@ -1,7 +1,7 @@
 """The lines that llama.cpp's own files gain. docs/forks.md says what each is for."""
 
 from . import versions
-from .patterns import CELLS, FIRST_INCLUDE, before, block, function
+from .patterns import CELLS, FIRST_INCLUDE, Pattern, before, block, code, function, struct
 from .places import Hook
 from .server_hooks import SERVER_HOOKS
 
@@ -10,7 +10,7 @@ GGML_CUDA = "ggml/src/ggml-cuda/ggml-cuda.cu"
 GGML_CPU = "ggml/src/ggml-cpu/ggml-cpu.c"
 SERVER_FOLDER = "tools/server"
 
-# A fork may lack these folders, and then goes without what each would carry.
+# A fork may lack these folders. Each maps to the features that such a fork does not get.
 OPTIONAL_FOLDERS = {
     "ggml/src/ggml-cpu": "our CPU matmul and exact mode",
     "ggml/src/ggml-cuda": "the op on CUDA",
@@ -26,7 +26,7 @@ def _rollback_hook(kind: str, memory: str, sequential: str) -> Hook:
         f"src/llama-memory-{kind}.cpp",
         f"        ggml_paged::hooks::keep_rollback_snapshots({memory}, balloc, ubatches, n_ubatch, {sequential});",
         within=(function(f"llama_memory_{kind.replace('-', '_')}::init_batch"),),
-        after=(block("if", r"balloc\.get_n_used\b"),),
+        after=(block("if (balloc.get_n_used"),),
         only_if=r"\bn_rs_seq\b",
     )
 
@@ -37,45 +37,45 @@ def _adapter_hook(kind: str, builder: str, statement: str) -> Hook:
         "src/llama-graph.cpp",
         f"    {statement}",
         within=(function(f"llm_graph_context::{builder}"),),
-        after=(before(r"for\s*\([^()]*:\s*\*\s*loras\s*\)"),),
+        after=(before(code("for (... : *loras)")),),
     )
 
 
 LIBRARY_HOOKS = (
-    Hook("build", "CMakeLists.txt", f"add_subdirectory({FOLDER})", after=(r"add_subdirectory\s*\(\s*src\s*\)",)),
+    Hook("build", "CMakeLists.txt", f"add_subdirectory({FOLDER})", after=(code("add_subdirectory(src)"),)),
     Hook("declarations", "src/llama-cparams.h", '#include "ggml-paged-hooks.h"', after=(FIRST_INCLUDE,)),
     Hook(
         "sequence limit",
         "src/llama-cparams.h",
         '#include "ggml-paged-sequences.h"',
-        after=(r"#\s*define\s+LLAMA_MAX_SEQ\b.*",),
+        after=(Pattern(r"#\s*define\s+LLAMA_MAX_SEQ\b.*", "#define LLAMA_MAX_SEQ"),),
     ),
     Hook(
         "context state",
         "src/llama-cparams.h",
         "    std::shared_ptr<ggml_paged::PagedContext> paged;",
-        within=(r"\bstruct\s+llama_cparams\s*\{",),
+        within=(struct("llama_cparams"),),
     ),
     Hook(
         "context parameters",
         "src/llama-context.cpp",
         "    ggml_paged::hooks::adjust_params(*model, params);",
         within=(function("llama_init_from_model"),),
-        after=(block("if", r"!\s*model\b"),),
+        after=(block("if (!model"),),
     ),
     Hook(
         "attach",
         "src/llama-context.cpp",
         "        cparams.paged = ggml_paged::hooks::attach(*this);",
         within=(_CONTEXT,),
-        after=(r"\bcreate_memory\s*\([^;]*;",),
+        after=(code("create_memory(...);"),),
     ),
     Hook(
         "report",
         "src/llama-context.cpp",
         "        if (cparams.paged) ggml_paged::hooks::report(model, *cparams.paged);",
         within=(_CONTEXT,),
-        after=(r"\bsched_reserve\s*\(\s*\)\s*;",),
+        after=(code("sched_reserve();"),),
     ),
     Hook(
         "before seq_add",
@@ -95,7 +95,7 @@ LIBRARY_HOOKS = (
         "        if (!ggml_paged::hooks::check_masks(*this, *res, gparams)) "
         "{ ret = GGML_STATUS_FAILED; return nullptr; }",
         within=(function("llama_context::process_ubatch"),),
-        after=(r"\bres\s*->\s*set_inputs\s*\([^;]*;",),
+        after=(code("res->set_inputs(...);"),),
     ),
     Hook(
         "cell access",
@@ -108,7 +108,7 @@ LIBRARY_HOOKS = (
         "src/llama-kv-cells.h",
         "    std::shared_ptr<ggml_paged::CellTables> paged;",
         within=(CELLS,),
-        after=(r"\bpublic\s*:",),
+        after=(code("public:"),),
     ),
     Hook(
         "cells clear",
@@ -134,14 +134,14 @@ LIBRARY_HOOKS = (
         "cache access",
         "src/llama-kv-cache.h",
         "    friend struct ggml_paged_cache_access;",
-        within=(r"\bclass\s+llama_kv_cache\s*:[^{;]*\{",),
+        within=(struct("llama_kv_cache"),),
     ),
     Hook(
         "KV memory",
         "src/llama-kv-cache.cpp",
         "        buft = ggml_paged::hooks::kv_buffer_type(buft);",
         within=(function("llama_kv_cache::llama_kv_cache"),),
-        after=(block("if", r"offload\b"),),
+        after=(block("if (offload"),),
     ),
     Hook(
         "placement",
@@ -193,20 +193,20 @@ LIBRARY_HOOKS = (
     _rollback_hook("hybrid", "*mem_recr", "mem_attn->get_n_stream() > 1"),
     _rollback_hook("hybrid-iswa", "*mem_recr", "mem_attn->get_base()->get_n_stream() > 1"),
     _rollback_hook("hybrid-idx", "*get_mem_recr()", "get_mem_attn()->get_n_stream() > 1"),
-    # These skip two loops over all pairs of sequences, which do nothing unless a token belongs to several.
+    # These hooks skip two loops over all pairs of sequences, which matter only if a token is in several sequences.
     Hook(
         "coupled sequences, checked",
         "src/llama-batch.cpp",
         "        if (has_cpl) /* else none is coupled */",
         within=(function("llama_batch_allocr::init"),),
-        after=(before(r"for\s*\(\s*uint32_t\s+s0\b"),),
+        after=(before(code("for (uint32_t s0")),),
     ),
     Hook(
         "coupled sequences, cleared",
         "src/llama-batch.cpp",
         "    if (has_cpl) /* else they are clear */",
         within=(function("llama_batch_allocr::clear"),),
-        after=(before(r"for\s*\([^()]*:\s*seq_cpl\s*\)"),),
+        after=(before(code("for (... : seq_cpl)")),),
     ),
     Hook(
         "attention",
@@ -223,14 +223,14 @@ LIBRARY_HOOKS = (
         "src/llama-model.cpp",
         "    ggml_paged::hooks::finish_graph(*llm);",
         within=(function("llama_model::build_graph"),),
-        after=(before(r"return\s+llm\b"),),
+        after=(before(code("return llm")),),
     ),
     Hook(
         "K-shift",
         "src/llama-kv-cache.cpp",
         "        if (ggml_paged::hooks::shift_keys(*lctx, *this)) return true;",
         within=(function("llama_kv_cache::update"),),
-        after=(r"\bif\s*\(\s*do_shift\s*\)\s*\{",),
+        after=(code("if (do_shift) {"),),
     ),
     Hook("CPU declarations", GGML_CPU, '#include "ggml-paged-cpu-hooks.h"', after=(FIRST_INCLUDE,)),
     Hook(
@@ -244,7 +244,7 @@ LIBRARY_HOOKS = (
         "options",
         "common/common.h",
         "    ggml_paged::ServerOptions paged;",
-        within=(r"\bstruct\s+common_params\s*\{",),
+        within=(struct("common_params"),),
     ),
     Hook("flag declarations", "common/arg.cpp", '#include "ggml-paged-args.h"', after=(FIRST_INCLUDE,)),
     Hook(
@@ -252,14 +252,14 @@ LIBRARY_HOOKS = (
         "common/arg.cpp",
         "    for (const auto & option : ggml_paged::hooks::options()) add_opt(option);",
         within=(function("common_params_parser_init"),),
-        after=(r'"--kv-unified"', before(r"add_opt\s*\(")),
+        after=(code('"--kv-unified"'), before(code("add_opt("))),
     ),
     Hook(
         "flag's consequences",
         "common/arg.cpp",
         "        ggml_paged::hooks::after_parsing(params, argc, argv);",
         within=(function("common_params_parse"),),
-        after=(block("if", r"!\s*common_params_parse_ex\b"),),
+        after=(block("if (!common_params_parse_ex"),),
     ),
     Hook("CUDA declarations", GGML_CUDA, '#include "ggml-paged-cuda-hooks.h"', after=(FIRST_INCLUDE,)),
     Hook(
@@ -274,8 +274,8 @@ LIBRARY_HOOKS = (
         GGML_CUDA,
         "    if (ggml_paged::hooks::is_cuda_attention(op)) return true;",
         within=(function("ggml_backend_cuda_device_supports_op"),),
-        # This place follows the check that the sources are on this device.
-        after=(before(r"switch\s*\(\s*op->op\s*\)"),),
+        # The hook must come after ggml's check that the op's inputs are on this device.
+        after=(before(code("switch (op->op)")),),
     ),
 )
 

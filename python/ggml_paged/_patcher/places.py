@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from .patterns import text_of
+
 _COMMENT = r"//[^\n]*|/\*.*?\*/"
 _LITERAL = r"""R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
 _COMMENT_OR_LITERAL = re.compile(f"{_COMMENT}|{_LITERAL}", re.DOTALL)
@@ -22,7 +24,7 @@ class Hook:
     after: these patterns are then sought in that body, each from the end of the previous match. The code goes after the
         line where the last match ends.
     only_if: a file in which this pattern matches nothing does not need the hook.
-    instead: the hooks for a tree that lacks this one's place, but has all of theirs.
+    instead: hooks for older trees. If this hook has no place and each of them has one, they are added in its stead.
     """
 
     name: str
@@ -38,17 +40,13 @@ def _blank(found: re.Match[str]) -> str:
     return re.sub(r"[^\n]", " ", found[0])
 
 
-def _readable(pattern: str) -> str:
-    """Returns roughly the code that a pattern matches."""
-    text = re.sub(r"^\(\?=\\n\[ \\t\]\*(.*)\)$", r"\1", pattern)
-    text = re.sub(r"\[\^.*?\][*+]|\\w\+|\.\*", "...", text)
-    return re.sub(r"\\s\*|\\b|\\", "", text.replace(r"\s+", " "))
-
-
 class Source:
-    """A file's text with its comments blanked out, so that no pattern can match inside a comment."""
+    """A file's text, and the hooks to add to it. No pattern matches inside a comment."""
 
     def __init__(self, name: str, text: str) -> None:
+        self._text = text
+        self._additions: list[tuple[int, str]] = []
+        self._mark = "# ggml-paged" if name.endswith("CMakeLists.txt") else "// ggml-paged"
         if name.endswith("CMakeLists.txt"):
             self._code = self._structure = _CMAKE_COMMENT.sub(_blank, text)
         else:
@@ -68,20 +66,30 @@ class Source:
         for pattern in hook.within:
             heads = list(re.compile(pattern).finditer(self._structure, start, end))
             if len(heads) != 1:
-                name = re.split(r"\s*[({=]|:\.", _readable(pattern))[0]
-                raise missing(f"{len(heads) or 'no'} definitions match `{name}`")
+                raise missing(f"{len(heads) or 'no'} definitions match `{text_of(pattern)}`")
             start = heads[0].end()
             end = self._end_of_body(start)
         for pattern in hook.after:
             found = re.compile(pattern).search(self._code, start, end)
             if found is None:
-                raise missing(f"nothing there matches `{_readable(pattern)}`")
+                raise missing(f"nothing there matches `{text_of(pattern)}`")
             start = found.end()
         line_end = self._code.find("\n", start)
         if line_end < 0 or self._code[start:line_end].strip():
             line = self._code.count("\n", 0, start) + 1
             raise missing(f"it goes in the middle of line {line}, which must be broken there")
         return line_end + 1
+
+    def add(self, place: int, code: str) -> None:
+        self._additions.append((place, code))
+
+    def with_hooks(self) -> str:
+        """Returns the text with each hook on a line of its own, which ends in the comment that marks it as ours."""
+        text = self._text
+        for place, code in sorted(self._additions, reverse=True):
+            line_end = "\r\n" if text.endswith("\r\n", 0, place) else "\n"
+            text = f"{text[:place]}{code} {self._mark}{line_end}{text[place:]}"
+        return text
 
     def _end_of_body(self, start: int) -> int:
         depth = 1

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from .changes import remove
 from .hooks import FOLDER
 from .tree import patched_files
 
@@ -35,4 +36,4 @@ def stage(tree: Path, copy: Path, project: Path, server: bool = True) -> None:
             target.write_bytes(content)
         stale.discard(target)
     for path in stale:
-        path.unlink()
+        remove(copy, path.relative_to(copy))

@@ -75,7 +75,7 @@ def _configure(copy: Path, build: Path) -> str | None:
 
 
 def compilations(tree: Path, build: Path) -> list[Compilation]:
-    """Returns how `build` compiles the hooked files, and those of ours that depend on the tree."""
+    """Returns the compile commands of the hooked files, and of our files that include the tree's headers."""
     hooked, found = {hook.file for hook in HOOKS}, {}
     for entry in json.loads((build / "compile_commands.json").read_bytes()):
         path = Path(entry["file"])
@@ -92,7 +92,7 @@ def _not_checked(reason: str) -> PatchError:
 
 
 def _require_hooked_sources(copy: Path, files: list[Compilation]) -> None:
-    """A check that leaves out a hooked file of the CPU build, or all of our files, says nothing about them."""
+    """Raises PatchError if the tree's build leaves out a hooked C or C++ file, or all of our files."""
     hooked = json.loads((copy / MANIFEST).read_bytes())["hooked"]
     left_out = sorted({name for name in hooked if name.endswith((".c", ".cpp"))} - {one.name for one in files})
     if not any(one.is_ours for one in files):
@@ -103,7 +103,7 @@ def _require_hooked_sources(copy: Path, files: list[Compilation]) -> None:
 
 
 def _check_copy(copy: Path, build: Path) -> str:
-    """A failure counts against the patch only if the copy does not fail alike with the patch reverted."""
+    """Configures and syntax-checks the copy. The patch is blamed only for failures that reverting it cures."""
     if error := _configure(copy, build):
         write(copy, to_revert(copy))
         if stocks_error := _configure(copy, build):

@@ -40,16 +40,8 @@ def _without_hooks(content: bytes) -> bytes:
     return b"".join(line for line in lines_of(content) if not _MARKED.search(line))
 
 
-def _with_hooks(name: str, text: str, places: list[tuple[int, str]]) -> bytes:
-    mark = "# ggml-paged" if name.endswith("CMakeLists.txt") else "// ggml-paged"
-    for place, code in sorted(places, reverse=True):
-        line_end = "\r\n" if text.endswith("\r\n", 0, place) else "\n"
-        text = f"{text[:place]}{code} {mark}{line_end}{text[place:]}"
-    return text.encode(errors="surrogateescape")
-
-
 def _placed(hook: Hook, sources: dict[str, Source]) -> list[tuple[Hook, int]]:
-    """Returns the hook, or those that stand in for it, each with its place. An error names the hook itself."""
+    """Returns the hook with its place, or else its variants for older trees with theirs. An error names the hook."""
     try:
         return [(hook, sources[hook.file].place_of(hook))]
     except PatchError:
@@ -80,10 +72,11 @@ def _hooked_files(tree: Path, hooks: tuple[Hook, ...], missing: list[str]) -> di
     That corrects the hooks of an older release, and hooks that a merge has moved. A message is added to `missing` for
     each hook that has no place.
     """
-    contents = {name: content_of(tree / name) for name in sorted({hook.file for hook in hooks})}
-    texts = {n: _without_hooks(c).decode(errors="surrogateescape") for n, c in contents.items() if c is not None}
-    sources = {name: Source(name, text) for name, text in texts.items()}
-    places: dict[str, list[tuple[int, str]]] = {name: [] for name in texts}
+    sources = {
+        name: Source(name, _without_hooks(content).decode(errors="surrogateescape"))
+        for name in sorted({hook.file for hook in hooks})
+        if (content := content_of(tree / name)) is not None
+    }
     for hook in hooks:
         if hook.file not in sources:
             folder = PurePosixPath(hook.file).parent
@@ -92,10 +85,10 @@ def _hooked_files(tree: Path, hooks: tuple[Hook, ...], missing: list[str]) -> di
         elif sources[hook.file].needs(hook):
             try:
                 for chosen, place in _placed(hook, sources):
-                    places[chosen.file].append((place, chosen.code))
+                    sources[chosen.file].add(place, chosen.code)
             except PatchError as error:
                 missing.append(str(error))
-    return {name: _with_hooks(name, text, places[name]) for name, text in texts.items()}
+    return {name: source.with_hooks().encode(errors="surrogateescape") for name, source in sources.items()}
 
 
 def _our_files(project: Path) -> dict[str, bytes]:

@@ -1,6 +1,6 @@
-"""The hooks that an older tree gets instead of one whose place it lacks."""
+"""Variants of hooks, for older trees that have no place for the usual hook."""
 
-from .patterns import CELLS, SERVER, SERVER_CONTEXT, before, function, route, struct
+from .patterns import CELLS, SERVER, SERVER_CONTEXT, before, code, function, route, struct
 from .places import Hook
 
 _CELLS_FILE = "src/llama-kv-cells.h"
@@ -13,20 +13,21 @@ def _at_call(name: str, caller: str, call: str, sequence: str) -> Hook:
         _CELLS_FILE,
         f"        if (paged) paged_index.{action}(*paged, {sequence}, pos[i], i);",
         within=(CELLS, function(caller, "i")),
-        after=(before(rf"{call}\s*\("),),
+        after=(before(code(f"{call}(")),),
     )
 
 
-# Where seq_pos_inc and seq_pos_dec are not told the cell, their callers are hooked, and we keep the index of the cells.
+# In these trees seq_pos_inc and seq_pos_dec are not told the cell. So their callers get the hooks, and we keep our own
+# index of each sequence's cells.
 CELL_GAINS = (
-    Hook("index declarations", _CELLS_FILE, '#include "cpp/versions/cell_index.h"', after=(before(r"struct\s+\w+"),)),
+    Hook("index declarations", _CELLS_FILE, '#include "cpp/versions/cell_index.h"', after=(before(code("struct")),)),
     Hook(
         "cell index",
         _CELLS_FILE,
         "    ggml_paged::by_version::CellIndex paged_index; "
         "const auto & seq_pos_get(llama_seq_id s) const { return paged_index.of(s); }",
         within=(CELLS,),
-        after=(r"\bpublic\s*:",),
+        after=(code("public:"),),
     ),
     Hook("index cleared", _CELLS_FILE, "        paged_index.clear();", within=(CELLS, function("reset"))),
     _at_call("cell gains", "seq_add", "seq_pos_inc", "seq_id"),
@@ -38,28 +39,28 @@ CELL_LOSES = (
     _at_call("cell loses", "seq_pos_rm", "seq_pos_dec", "s"),
 )
 
-# This server never takes a task in the middle of a step.
+# In these trees the server never takes a task in the middle of a step.
 QUEUE = (
     Hook(
         "queue",
         SERVER_CONTEXT,
         "        if (paged && paged->takes(task, false)) return;",
-        within=(SERVER, r"\bvoid\s+" + function("process_single_task")),
+        within=(SERVER, function("void process_single_task")),
     ),
 )
 
-# In these trees, the route /props builds its answer itself.
+# In these trees the route /props builds its answer itself.
 VERSION = (
     Hook(
         "version",
         SERVER_CONTEXT,
         "        ggml_paged::hooks::add_props(props);",
         within=(route("get_props"),),
-        after=(r"\bjson\s+props\s*=[^;]*;",),
+        after=(code("json props = ...;"),),
     ),
 )
 
-# This server keeps and prints its metrics in server-context.cpp, and does not count cached tokens.
+# In these trees the server keeps and prints its metrics in server-context.cpp, and does not count cached tokens.
 COUNTERS = (
     Hook(
         "counters",
@@ -80,6 +81,6 @@ METRICS_PRINTED = (
         SERVER_CONTEXT,
         "        prometheus << res_task->paged;",
         within=(route("get_metrics"),),
-        after=(before(r"res->data\s*=\s*prometheus\b"),),
+        after=(before(code("res->data = prometheus")),),
     ),
 )
