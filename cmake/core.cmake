@@ -91,9 +91,12 @@ set(sources
     simd/int8/isa.cpp
     simd/isa.cpp)
 ggml_paged_resolve_sources(sources core)
-# Only version.cpp is told the version, so that a new version recompiles nothing else.
-set_property(SOURCE cpp/common/version.cpp PROPERTY COMPILE_DEFINITIONS GGML_PAGED_VERSION="${PROJECT_VERSION}")
-add_library(ggml-paged-core OBJECT ${sources} cpp/common/version.cpp)
+# The version has a source file of its own, so that raising it recompiles nothing else.
+file(CONFIGURE OUTPUT version.cpp CONTENT [[
+#include "cpp/common/version.h"
+const char * ggml_paged::version() { return "@PROJECT_VERSION@"; }
+]])
+add_library(ggml-paged-core OBJECT ${sources} ${CMAKE_CURRENT_BINARY_DIR}/version.cpp)
 target_include_directories(ggml-paged-core PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(ggml-paged-core PRIVATE ${ggml_libraries})
 set(core_objects $<TARGET_OBJECTS:ggml-paged-core>)

@@ -14,6 +14,7 @@ BUILD_FILE = """cmake_minimum_required(VERSION 3.21)
 project(fork CXX)
 add_subdirectory(src)
 """
+OUR_PROJECT = "project(ggml-paged VERSION 1.0.0 LANGUAGES CXX)\n"
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def project(tree, tmp_path):
     (tree / "include/llama.h").write_text("struct needed {};\n")
     folder = tmp_path / "project"
     (folder / "cpp/llama").mkdir(parents=True)
-    (folder / "CMakeLists.txt").write_text("add_library(${name} cpp/llama/ours.cpp)\n")
+    (folder / "CMakeLists.txt").write_text(OUR_PROJECT + "add_library(${name} cpp/llama/ours.cpp)\n")
     (folder / "cpp/llama/ours.cpp").write_text('#include "../../../include/llama.h"\nneeded value;\n')
     return folder
 

@@ -41,8 +41,6 @@ inline void refuse_if_stopped(server_task_result_ptr & result) {
 bool is_secret(const server_task & task);
 
 void add_retry_after(int status, std::map<std::string, std::string> & headers);
-
-// Adds our version to the answer of GET /props.
-void add_props(json & props);
+void add_props(json & props); // Adds our version to the answer of GET /props.
 
 } // namespace ggml_paged::hooks
