@@ -77,8 +77,7 @@ wheel: install
 	rm -f dist/ggml_paged-*.whl
 	$(VENV)/bin/pip wheel --quiet --no-deps --no-build-isolation --config-settings=build-dir=build --wheel-dir=dist .
 
-# For a machine with a GPU; see docs/cuda.md. It builds in build-cuda. EMULATOR=1, or TWIN=1, rehearses it with no GPU.
-EMULATOR ?= $(TWIN)
+# For a machine with a GPU; see docs/cuda.md. It builds in build-cuda. EMULATOR=1 rehearses it with no GPU.
 cuda-check: $(if $(EMULATOR),install $(VENV)/.dev)
 	PYTHONPATH="tools:$$PYTHONPATH" $(if $(EMULATOR),$(VENV)/bin/python,PATH="$(OWN_PATH)" $(PYTHON)) -m cuda_check $(STAGES) $(if $(EMULATOR),--emulator) \
 	    --llama-cpp="$(abspath $(LLAMA_CPP_DIR))" --cmake-args="$(CMAKE_ARGS)" \
@@ -107,9 +106,9 @@ format: $(VENV)/.dev
 clean:
 	rm -rf build build-cuda cuda-kit dist $(VENV)
 
-$(VENV)/.build:
+$(VENV)/.build: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet "pip>=23.1" "scikit-build-core>=0.11" cmake ninja
+	$(VENV)/bin/pip install --quiet "pip>=23.1" "scikit-build-core>=0.12" cmake ninja
 	touch $@
 
 $(VENV)/.dev: requirements-dev.txt $(VENV)/.build

@@ -21,7 +21,6 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make cuda-check", description=__doc__)
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=" ".join(STAGES))
     parser.add_argument("--emulator", action="store_true", help="rehearse on the CUDA emulator, with tiny inputs")
-    parser.add_argument("--twin", action="store_true", dest="emulator", help=argparse.SUPPRESS)  # the released name
     parser.add_argument("--build-dir", type=Path, default=ROOT / "build-cuda")
     parser.add_argument(
         "--llama-cpp", default="", help="a source tree; default: the tree in cuda-kit, or else download llama.cpp"
@@ -38,7 +37,7 @@ def _arguments() -> argparse.Namespace:
 
 
 def _is_settled(name: str, report: Report) -> bool:
-    """A build is tried until it passes, because the later stages need it."""
+    """True if the stage need not run again. A failed build does run again, because the later stages need it."""
     status = report.status_of(name)
     return status == "passed" or (status == "FAILED" and not name.startswith("build"))
 

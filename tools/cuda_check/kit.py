@@ -14,7 +14,7 @@ from .workspace import KIT, ROOT
 ARCHIVE = KIT / "llama.cpp.tar.xz"
 WHEELS = KIT / "wheels"
 
-# The kit and the checkout together must fit this.
+# The kit and the checkout together must fit in this many MiB.
 MAX_MIB = 64
 
 
@@ -23,7 +23,7 @@ def requirements() -> list[str]:
     listed = (
         (ROOT / "pyproject.toml").read_text(encoding="utf-8").partition("\ndependencies = [")[2].partition("\n]")[0]
     )
-    return [*re.findall(r'"([^"]+)"', listed), "pytest>=8", "scikit-build-core>=0.11"]
+    return [*re.findall(r'"([^"]+)"', listed), "pytest>=8", "scikit-build-core>=0.12"]
 
 
 def _mib(paths: Iterable[Path]) -> float:

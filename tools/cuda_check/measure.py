@@ -29,7 +29,7 @@ def _f16_shape(emulator: bool) -> Shape:
 
 
 def _f16_model(folder: Path, emulator: bool) -> Path:
-    """Quantised weights would amplify rounding until a bug could hide in it."""
+    """Returns a model in f16, since quantised weights would amplify rounding errors enough to hide a bug."""
     return write_model(folder / "f16.gguf", _f16_shape(emulator), "F16")
 
 

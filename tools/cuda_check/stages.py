@@ -1,4 +1,4 @@
-"""The stages, the most telling first. Each returns its part of the report, or raises StageError."""
+"""The stages, with the most important first. Each returns its part of the report, or raises StageError."""
 
 from collections.abc import Callable
 from functools import partial

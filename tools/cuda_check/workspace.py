@@ -25,7 +25,7 @@ class OutOfTimeError(StageError):
 
 
 def _end_group(process: "subprocess.Popen[str]") -> None:
-    """Ninja answers SIGTERM by ending its compilers, and by keeping what they have finished."""
+    """Stops a process group. SIGTERM comes first, so that Ninja keeps the objects that it has finished."""
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGTERM)
 
