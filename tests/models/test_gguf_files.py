@@ -84,14 +84,16 @@ def test_a_split_model_that_is_partly_cached_is_completed(hub):
     assert (resolve_model("someone/m-GGUF:Q8_0").parents[1] / PARTS[1]).is_file()
 
 
-@pytest.mark.parametrize("place", ["llama/other_m_m-Q5_K_M.gguf", "llama/models--other--m/snapshots/1/m-Q5_K_M.gguf"])
-def test_llama_cpps_cache_serves_without_a_network(tmp_path, place):
-    path = touch(tmp_path / place)
+@pytest.mark.parametrize("cache", ["hub", "llama"])
+def test_either_cache_serves_without_a_network(tmp_path, cache):
+    path = touch(tmp_path / cache / "models--other--m/snapshots/1/m-Q5_K_M.gguf")
+    (tmp_path / cache / "a stray file").touch()
     assert [resolve_model(name) for name in ("other/m:Q5_K_M", "other/m/m-Q5_K_M.gguf")] == [path, path]
 
 
-def test_a_converted_model_keeps_its_name_beside_a_cached_file(tmp_path):
-    touch(tmp_path / "llama/other_m_m-Q4_K_M.gguf")
+def test_a_converted_model_is_found_without_a_search_of_the_caches(tmp_path, monkeypatch):
+    touch(tmp_path / "llama/models--other--m/snapshots/1/m-Q4_K_M.gguf")
+    monkeypatch.setattr(huggingface_hub, "scan_cache_dir", lambda _: pytest.fail("a cache was searched"))
     converted = touch(tmp_path / "ours/models-v2/other--m-Q4_K_M.gguf")
     assert resolve_model("other/m:Q4_K_M") == converted
 

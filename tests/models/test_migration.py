@@ -33,7 +33,7 @@ WITH_BOS = {"post_processor": around([(BOS, "<|bos|>")])}
 
 
 def convert_as_first_release(folder, target, weights=None):
-    """Writes what the first converter wrote for a checkpoint with a byte-level tokenizer and plain RoPE."""
+    """Writes what versions before 0.3.0 wrote for a checkpoint with a byte-level tokenizer and plain RoPE."""
     target.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_name(folder.name)

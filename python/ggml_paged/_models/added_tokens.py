@@ -85,7 +85,7 @@ def read_added_tokens(folder: Path, settings: Json, pipeline: Json, tokenizer: T
 
     for token in added.values():
         _require_plain(token, tokenizer)
-        # In a tokenizer.json this prefix is a normalizer's, which would put it before the token's text too.
+        # In a tokenizer.json, a normalizer adds the leading space, and would also add it to a normalized token.
         if token.is_normalized and pipeline and tokenizer.prefix is Prefix.EVERY:
             raise ModelError(f"its added token {token.text!r} is normalized, which a GGUF file cannot record")
     _require_one_reading(list(added.values()))
@@ -93,7 +93,7 @@ def read_added_tokens(folder: Path, settings: Json, pipeline: Json, tokenizer: T
 
 
 def _require_plain(token: AddedToken, tokenizer: Tokenizer) -> None:
-    """llama.cpp seeks an added token in the text as it was given, and prints it as it is written."""
+    """Refuses an added token with encoded characters, since llama.cpp matches and prints added tokens literally."""
     if tokenizer.is_byte_level:
         is_encoded = not token.text.isascii() and BYTE_ALPHABET.issuperset(token.text)
     else:
@@ -103,9 +103,10 @@ def _require_plain(token: AddedToken, tokenizer: Tokenizer) -> None:
 
 
 def _require_one_reading(tokens: list[AddedToken]) -> None:
-    """Where two tokens overlap in a text, llama.cpp takes the longer one.
+    """Refuses added tokens that can overlap in a text, if llama.cpp and transformers would then match different ones.
 
-    transformers takes the one that is not normalized, or else the one that starts first, or else the longer one.
+    llama.cpp takes the longer token. transformers takes the one that is not normalized, or else the one that starts
+    first, or else the longer one.
     """
     starting_with = defaultdict(list)
     for token in tokens:

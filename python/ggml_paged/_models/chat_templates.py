@@ -28,7 +28,10 @@ def read_chat_templates(folder: Path, settings: Json) -> dict[str, str]:
 
 
 def require_known_tokens(templates: dict[str, str], named: Collection[str]) -> None:
-    """A template sees each of the `named` special tokens in transformers, and always just BOS and EOS in llama.cpp."""
+    """Refuses a template that uses a special token which only one of transformers and llama.cpp would define for it.
+
+    transformers defines the `named` tokens, and llama.cpp always defines just bos_token and eos_token.
+    """
     for name in sorted(set(named) ^ {"bos_token", "eos_token"}):
         use, definition = rf"(?<![\w.]){re.escape(name)}\b", rf"\bset\s+{re.escape(name)}\s*="
         if any(re.search(use, text) and not re.search(definition, text) for text in templates.values()):

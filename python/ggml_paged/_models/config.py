@@ -1,4 +1,4 @@
-"""Reads a checkpoint's config.json as transformers does, and refuses what llama.cpp's Llama would compute otherwise.
+"""Reads a checkpoint's config.json as transformers does, and refuses settings that llama.cpp's Llama cannot follow.
 
 In the converter's modules, ModelError gives the reason why a checkpoint is not supported, and ValueError says how it
 is damaged. `convert` adds the model's name and the way out to both.
@@ -84,7 +84,7 @@ def read_config(folder: Path) -> Json:
 
 
 def _read_rope(config: Json) -> Json:
-    """transformers has kept these settings under several names, and this is the order in which it prefers them."""
+    """Returns RoPE's settings. transformers has several names for them, and this follows its order of preference."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = {
         "rope_type": given.get("type", "default"),

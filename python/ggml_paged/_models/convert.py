@@ -38,7 +38,7 @@ _FILE_TYPES = {
 
 
 def changes_tokens(title: str) -> bool:
-    """llama.cpp strips the spaces around special tokens if a model's general.name is like that of these models."""
+    """True if llama.cpp would strip the spaces around special tokens in a model whose general.name is `title`."""
     return re.search("phi-?3|modern-bert", title, re.IGNORECASE) is not None
 
 

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import platformdirs
-
 from .._errors import ModelError
 from .gguf_header import read_header
 
@@ -15,7 +13,8 @@ DEFAULT_TYPES = ("Q4_K_M", "Q8_0")
 
 # llama.cpp's converter names drafts and projectors in this way.
 _SIDECAR_NAME = r"mmproj|(^|/)(mtp|eagle3|dflash|dspark)-[^/]*$"
-# These words mark a file that goes beside a model. Whole models have them too, as in "Qwen3.5-9B-MTP-Q4_K_M.gguf".
+# These words suggest a sidecar: a file that is loaded beside a model, such as a draft or an adapter. Whole models can
+# have them too, as in "Qwen3.5-9B-MTP-Q4_K_M.gguf".
 _SIDECAR_WORD = (
     r"(?<![a-z])(mtp|nextn|eagle|dflash|dspark|medusa|imatrix|lora|adapter|vocab|vocoder|draft)(?:er|s)?(?![a-z])"
 )
@@ -23,20 +22,20 @@ _SIDECAR_ARCHITECTURE = r"clip|eagle\d*|dflash|dspark|.*-assistant|controlvector
 
 
 def parts_of(name: str) -> list[str]:
-    """Returns the names of all parts of a split model, given that of any part. Any other name stands alone."""
+    """Returns the names of all parts of a split model, given any part's name. For another file, returns [name]."""
     found = re.search(_PART, name)
     count = int(found[2]) if found else 0
     return [re.sub(_PART, f"-{part:05}-of-{count:05}", name) for part in range(1, count + 1)] or [name]
 
 
 def first_part_of(path: Path) -> Path:
-    """llama.cpp opens a split model by its first part. A lone file that only has such a name stays as it is."""
+    """Returns the first part of a split model, by which llama.cpp opens it, or `path` if there is no such file."""
     first = path.with_name(parts_of(path.name)[0])
     return first if first.is_file() else path
 
 
 def _sidecar_words(name: str, repository: str) -> set[str]:
-    """A word that is part of the repository's own name says nothing about one of its files."""
+    """Returns the words in a file's name that suggest a draft or an adapter, except those in the repository's name."""
     own = re.findall(_SIDECAR_WORD, repository.partition("/")[2].lower())
     return set(re.findall(_SIDECAR_WORD, name.lower())) - set(own)
 
@@ -49,7 +48,7 @@ def _candidates(names: Iterable[str], repository: str, weight_type: str | None) 
         if name.endswith(".gguf")
         and name == parts_of(name)[0]
         and not re.search(_SIDECAR_NAME, name, re.IGNORECASE)
-        # A draft may be a small whole model, so only its name tells.
+        # A draft model can be an ordinary small model, so only its name shows that it is a draft.
         and "draft" not in _sidecar_words(name, repository)
     )
     models = [name for name in models if not _sidecar_words(name, repository)] or models
@@ -63,7 +62,7 @@ def _candidates(names: Iterable[str], repository: str, weight_type: str | None) 
 
 
 def _is_model(path: Path, name: str, repository: str) -> bool:
-    """Judges a file by its content. A damaged file with a model's name passes, so that llama.cpp says what is wrong."""
+    """True if the file's content is a model's. A damaged file is judged by its name, for llama.cpp to report."""
     headers = [header for part in parts_of(path.name) if (header := read_header(path.with_name(part)))]
     if len(headers) < len(parts_of(path.name)):
         return not _sidecar_words(name, repository)
@@ -71,36 +70,35 @@ def _is_model(path: Path, name: str, repository: str) -> bool:
     return (
         metadata.get("general.type", "model") == "model"
         and not re.fullmatch(_SIDECAR_ARCHITECTURE, str(metadata.get("general.architecture")))
-        # A draft that reads its target's hidden states says which.
+        # These keys belong to a draft model that reads the hidden states of its target model.
         and not any(key.endswith((".target_layers", ".target_hidden_size")) for key in metadata)
         # An MTP head has its model's architecture, but none of its first layers.
         and any("blk.0." in tensor for header in headers for tensor in header.tensors)
     )
 
 
-def _cached_folders(repository: str) -> Iterator[tuple[Path, str]]:
-    """Yields each folder that may hold the repository's files, with the start that their names have there.
+def _cached_revisions(repository: str) -> Iterator[dict[str, Path]]:
+    """Yields the files of each cached revision of the repository by name, with the newest revision first.
 
-    llama.cpp keeps downloads in Hugging Face's layout. Older versions kept them in one folder, under longer names.
+    llama.cpp downloads into Hugging Face's cache, or into one of the same layout at $LLAMA_CACHE.
     """
-    from huggingface_hub import constants
+    from huggingface_hub import constants, scan_cache_dir
 
-    llama_cache = Path(os.environ.get("LLAMA_CACHE") or platformdirs.user_cache_dir("llama.cpp"))
-    for cache in (llama_cache, Path(constants.HF_HUB_CACHE)):
-        snapshots = (cache / f"models--{repository.replace('/', '--')}" / "snapshots").glob("*")
-        yield from ((folder, "") for folder in sorted(snapshots, key=lambda path: -path.stat().st_mtime))
-    yield llama_cache, f"{repository.replace('/', '_')}_"
+    for cache in filter(os.path.isdir, (os.environ.get("LLAMA_CACHE", ""), constants.HF_HUB_CACHE)):
+        found = [
+            repo for repo in scan_cache_dir(cache).repos if (repo.repo_type, repo.repo_id) == ("model", repository)
+        ]
+        for revision in sorted((r for repo in found for r in repo.revisions), key=lambda r: -r.last_modified):
+            yield {f.file_path.relative_to(revision.snapshot_path).as_posix(): f.file_path for f in revision.files}
 
 
 def find_cached(repository: str, weight_type: str | None, file: str | None = None) -> Path | None:
-    """Returns a model of which a cache holds all parts: `file` if that is given, and otherwise one of the type."""
-    for folder, start in _cached_folders(repository):
-        paths = folder.glob(f"{start}*.gguf") if start else folder.rglob("*.gguf")
-        names = {path.relative_to(folder).as_posix().removeprefix(start) for path in paths if path.is_file()}
-        whole = {name for name in names if names.issuperset(parts_of(name))}
+    """Returns the cached `file`, or with no `file` a cached model of `weight_type`. All its parts must be cached."""
+    for paths in _cached_revisions(repository):
+        whole = {name for name in paths if paths.keys() >= set(parts_of(name))}
         for name in whole & {parts_of(file)[0]} if file else _candidates(whole, repository, weight_type):
-            if file or _is_model(folder / f"{start}{name}", name, repository):
-                return folder / f"{start}{name}"
+            if file or _is_model(paths[name], name, repository):
+                return paths[name]
     return None
 
 
@@ -112,7 +110,7 @@ def download(repository: str, file: str) -> Path:
 
 
 def download_by_type(repository: str, weight_type: str | None) -> Path | None:
-    """Returns None if the repository has no GGUF file at all."""
+    """Downloads the repository's model of this type. Returns None if the repository has no GGUF file at all."""
     from huggingface_hub import list_repo_files
 
     names = [name for name in list_repo_files(repository) if name.endswith(".gguf")]

@@ -1,4 +1,4 @@
-"""Decides whether a file that the first converter left in models-v1 is the model that today's converter would write.
+"""Decides whether a model in models-v1, from a version before 0.3.0, matches what today's converter would write.
 
 Such a file is kept as it is, because it needs no download, and because stored prefixes are bound to its bytes.
 """
@@ -19,13 +19,13 @@ from .convert import changes_tokens, convert, explaining
 from .gguf_header import Header, read_header
 from .weights import gguf_names, indexed_files, open_tensors, tensor_shapes
 
-# These are the digests of the conversions that the tests check against their repositories. They need no other proof.
+# The tests compare these conversions with their repositories, so a file with such a digest is kept with no download.
 KNOWN_RIGHT = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "aecd44d293aafe16cd6b9543bfceb1868bec01c20129bd0eb7d34f591d248a55",
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": "ff1b833dcc0ccb35420428eb77cbade8c847e5b93139ea355e6889bb44e0171c",
 }
 
-# These keys change no token of a prompt, no logit and no answer.
+# These keys affect neither tokenization nor logits, so files may differ in them.
 _IDLE_KEYS = {
     *(f"tokenizer.ggml.{name}_token_id" for name in ("unknown", "padding", "seperator", "mask", "cls")),
     "tokenizer.ggml.add_sep_token",
@@ -100,7 +100,7 @@ def is_right(old: Path, folder: Path, name: str, has_weights: bool) -> bool:
         config = read_config(folder)
         names = gguf_names(config)
         shapes = {names[key]: shape for key, shape in tensor_shapes(config).items()}
-        # The first converter read the files of this pattern, whatever the index said.
+        # The old converter read the files of this pattern, whatever the index said.
         if not all(fnmatch(file, "model*.safetensors") for file in indexed_files(folder)):
             return False
         if has_weights:
@@ -109,7 +109,7 @@ def is_right(old: Path, folder: Path, name: str, has_weights: bool) -> bool:
         convert(folder, path := Path(scratch, "metadata.gguf"), name, None)
         new = read_header(path)
         assert new is not None
-        # The first converter also kept a copy of a tied embedding.
+        # The old converter also kept a copy of a tied embedding.
         copies = {"output.weight"} & header.tensors.keys() - shapes.keys()
         return (
             _meaning(header) == _meaning(new)
@@ -123,6 +123,6 @@ def is_right(old: Path, folder: Path, name: str, has_weights: bool) -> bool:
 
 
 def _has_overflowed(path: Path, header: Header) -> bool:
-    """The first converter wrote infinity for a weight that is too large for F16."""
+    """True if a weight is infinite, which is what the old converter wrote for a value too large for F16."""
     halves = [name for name, tensor in header.tensors.items() if tensor.ggml_type == gguf.GGMLQuantizationType.F16]
     return not all(np.isfinite(_bytes(path, header, name).view(np.float16)).all() for name in halves)

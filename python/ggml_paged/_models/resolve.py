@@ -98,23 +98,23 @@ def _downloaded_file(repository: str, file: str) -> Path:
 
 
 def _from_repository(name: str, weight_type: str | None) -> Path:
-    """A repository that can be converted is converted, whatever GGUF files it also has.
+    """Converts the repository's checkpoint if it can, and otherwise takes one of the repository's GGUF files.
 
-    A name that ends in GGUF says that it has nothing else, so its cached files are taken without asking the network.
+    A repository whose name ends in GGUF is taken to have no checkpoint, so its cached files need no network.
     """
-    cached = gguf_files.find_cached(name, weight_type)
-    if cached and name.upper().endswith("GGUF"):
+    has_only_gguf = name.upper().endswith("GGUF")
+    if has_only_gguf and (cached := gguf_files.find_cached(name, weight_type)):
         return cached
     try:
         return _converted_repository(name, _convertible(name, weight_type))
     except ModelError as conversion_error:
-        if cached:
+        if not has_only_gguf and (cached := gguf_files.find_cached(name, weight_type)):
             return cached
         try:
             with _downloading(name):
                 downloaded = gguf_files.download_by_type(name, weight_type)
         except ModelError as download_error:
-            is_unreachable = download_error.__cause__ is not None and not name.upper().endswith("GGUF")
+            is_unreachable = download_error.__cause__ is not None and not has_only_gguf
             raise (conversion_error if is_unreachable else download_error) from None
         if downloaded is None:
             raise
@@ -159,7 +159,7 @@ def _converted_repository(name: str, weight_type: str) -> Path:
         if not old.is_file():
             raise
         raise ModelError(
-            f"{error}. An earlier release converted it into {old}, which could give wrong tokens, and so is used "
+            f"{error}. A version before 0.3.0 converted it into {old}, which could give wrong tokens, and so is used "
             "only once it has been checked against the repository's files"
         ) from error
     return target
@@ -194,7 +194,7 @@ def _first_version(target: Path) -> Path:
 
 
 def _keep(old: Path, target: Path) -> Path:
-    """Records with a link that `old` is right. Where no link can be made, `old` is checked each time."""
+    """Links `target` to an older conversion that has passed its check, so that the check runs only once."""
     with suppress(OSError):
         target.parent.mkdir(exist_ok=True)
         target.symlink_to(os.path.relpath(old, target.parent))
@@ -202,7 +202,7 @@ def _keep(old: Path, target: Path) -> Path:
 
 
 def _followed(target: Path) -> Path:
-    """Returns the path that `_keep` returned, if `target` is its link."""
+    """Returns the older conversion that `target` links to, or `target` itself if it is no link."""
     return Path(os.path.normpath(target.parent / target.readlink())) if target.is_symlink() else target
 
 

@@ -65,8 +65,8 @@ class Tokenizer:
     scores: list[float] = field(default_factory=list)
     prefix: Prefix = Prefix.NEVER
     is_byte_level: bool = False
-    # These hold the special tokens that the files need not declare: all of them, and those with a name such as
-    # "bos_token".
+    # The tokenizer has these special tokens even if its JSON files do not declare them. `named_tokens` maps a name
+    # such as "bos_token" to the token's text.
     control_tokens: list[str] = field(default_factory=list)
     named_tokens: dict[str, str] = field(default_factory=dict)
 
@@ -77,7 +77,7 @@ def class_of(config: Json, settings: Json) -> str | None:
 
 
 def read_tokenizer(folder: Path, config: Json, settings: Json, pipeline: Json) -> Tokenizer:
-    """`settings` is tokenizer_config.json. `pipeline` is tokenizer.json, which comes before tokenizer.model."""
+    """`settings` is tokenizer_config.json, and `pipeline` is tokenizer.json. Without that, tokenizer.model is read."""
     kind = class_of(config, settings)
     known = (*_GENERIC_CLASSES, "LlamaTokenizer", "GPT2Tokenizer")
     unsupported = ("auto_map", "split_special_tokens", "fix_mistral_regex", "fast_tokenizer_files", "sp_model_kwargs")
@@ -109,7 +109,7 @@ def flatten(step: Json | None) -> list[Json]:
 
 
 def _describe(step: Json) -> str:
-    """Returns a short name for a step with settings that llama.cpp has, and for any other step its settings."""
+    """Returns a short name for a step that llama.cpp can follow. Any other step is described by its settings."""
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
             return "ByteLevel words" if step.get("use_regex", True) else "ByteLevel"
@@ -152,7 +152,7 @@ def _byte_level(pipeline: Json, tokens: list[str], kind: str | None, settings: J
     name = _BYTE_LEVEL_NAMES.get((_steps(pipeline, "pre_tokenizer"), bool(model.get("ignore_merges"))))
     if name is None or _steps(pipeline, "normalizer"):
         raise _unknown_steps(pipeline)
-    # SmolLM's vocabulary lacks some control characters and lead bytes, which both sides then leave out.
+    # SmolLM's vocabulary lacks some control characters and lead bytes, which both tokenizers then skip.
     absent = {byte for byte, text in bytes_to_unicode().items() if text not in model["vocab"]}
     rare = {*range(9), 11, 12, *range(14, 32), 0xC0, 0xC1, *range(0xF1, 0x100)}
     decoders = [step["type"] for step in flatten(pipeline.get("decoder"))]
@@ -175,7 +175,7 @@ def _prefix(own: Prefix, config: Json, settings: Json) -> Prefix:
     """Returns the prefix that transformers gives, where `own` is that of tokenizer.json or tokenizer.model."""
     kind, wanted = class_of(config, settings), settings.get("add_prefix_space")
     prefix = own
-    # For a Llama, this class sets the file's steps aside and follows tokenizer_config.json. For a Mistral it does not.
+    # For a Llama, but not for a Mistral, LlamaTokenizer ignores `own` and follows tokenizer_config.json.
     if kind == "LlamaTokenizer" and config["model_type"] == "llama":
         prefix = Prefix.NEVER if wanted is False else Prefix.UNSPACED if settings.get("legacy") else Prefix.FIRST
     never = prefix is Prefix.NEVER
@@ -193,7 +193,7 @@ def _prefix(own: Prefix, config: Json, settings: Json) -> Prefix:
 
 
 def _decodes_spaces_and_bytes(decoder: Json | None) -> bool:
-    """A decoder may also drop the space that was put before the text."""
+    """True if the decoder restores spaces and bytes as llama.cpp does. It may also strip the text's leading space."""
     match flatten(decoder):
         case [{"pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}, *rest]:
             return all(
@@ -220,7 +220,8 @@ def _metaspace(folder: Path, pipeline: Json, tokens: list[str], config: Json, se
     if prefix is not Prefix.EVERY:
         return Tokenizer(_METASPACE_NAME, tokens, merges, prefix=prefix, named_tokens=named)
 
-    # Only llama.cpp's SentencePiece has this prefix. It merges by the scores from which these merges were made.
+    # Only llama.cpp's SentencePiece tokenizer can put a space before every piece. It needs scores in place of merges,
+    # so they are taken from tokenizer.model, after a check that they give the same merges.
     original = _sentencepiece_model(folder).pieces
     scores = {piece.piece: piece.score for piece in original if piece.type == piece.NORMAL}
     splits = {(t[:i], t[i:]) for t in scores for i in range(1, len(t)) if t[:i] in scores and t[i:] in scores}

@@ -24,7 +24,7 @@ FILL_TEXTS = frozenset(
     <|code_prefix|> <|code_suffix|> <|code_middle|> <|plamo:fim_prefix|> <|plamo:fim_suffix|> <|plamo:fim_middle|>
     <|plamo:file_separator|> <\uff5cfim▁begin\uff5c> <\uff5cfim▁hole\uff5c> <\uff5cfim▁end\uff5c>""".split()  # noqa: SIM905
 )
-# These bring in the rules of another family of models, which change what is printed and what ends a generation.
+# These tokens make llama.cpp apply another model family's rules for what is printed and what ends a generation.
 FOREIGN_TEXTS = frozenset(
     "<|channel|> <|message|> <|start|> <|constrain|> <|call|> <|calls|> <|tool_response>".split()  # noqa: SIM905
 )
@@ -57,7 +57,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: Json) -> None:
 
     templates = read_chat_templates(folder, settings)
     require_known_tokens(templates, added.named)
-    # llama.cpp has a use for no other template of a Llama.
+    # llama.cpp reads only these two templates.
     used = [{"name": name, "template": templates[name]} for name in ("default", "tool_use") if name in templates]
     writer.add_chat_template(used)
 

@@ -36,7 +36,7 @@ def weight_patterns(folder: Path) -> list[str]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """As in transformers, a single file comes before the index. Shards with no index are known by their names."""
+    """Returns the single file if it exists, as transformers does, or else the shards: by the index, or by name."""
     if (folder / _SINGLE_FILE).is_file():
         return [folder / _SINGLE_FILE]
     names = indexed_files(folder) or sorted(
@@ -77,7 +77,7 @@ def gguf_names(config: Json) -> dict[str, str]:
 
 
 def open_tensors(folder: Path, config: Json) -> dict[str, Any]:
-    """Returns the open file of each tensor, once the files are seen to hold just the tensors that the model needs."""
+    """Returns the open file of each tensor. Raises an error unless the files hold exactly the model's tensors."""
     files: dict[str, Any] = {}
     for path in _weight_files(folder):
         try:
@@ -109,7 +109,7 @@ def open_tensors(folder: Path, config: Json) -> dict[str, Any]:
 
 
 def _pair_rotated_rows(weight: NDArray[np.float32], head_size: int) -> NDArray[np.float32]:
-    """transformers rotates row i of a head with row i + half; llama.cpp's Llama rotates neighbours."""
+    """Reorders Q's or K's rows for RoPE: transformers pairs row i with row i + half, and llama.cpp with row i + 1."""
     return weight.reshape(-1, 2, head_size // 2, *weight.shape[1:]).swapaxes(1, 2).reshape(weight.shape)
 
 
