@@ -54,8 +54,8 @@ struct ggml_paged_engine_params {
     // snapshots for each of max_sequences, within a quarter of the memory that the weights and the pool leave.
     int64_t snapshot_bytes;
 
-    // As in ggml_paged_scheduler_params, but the default is GGML_PAGED_TARGET_TBT_AUTO, which here holds only while a
-    // request with `stream` decodes.
+    // The target for the time between tokens, as in ggml_paged_scheduler_params. The default here is
+    // GGML_PAGED_TARGET_TBT_AUTO, which limits prefill only while a request with `stream` decodes.
     double target_tbt;
 
     // Maps a GPU's KV memory as it is needed, as LLAMA_KV_ON_DEMAND=1 also does; see docs/cuda.md. Default false.
@@ -71,9 +71,9 @@ struct ggml_paged_engine_request {
     uint32_t seed;      // UINT32_MAX, the default: a random one
     bool ignore_eos;    // go on past the end of text
 
-    // The next two fields serve to compare two paths position by position.
+    // With the next two fields, a test can compare two engines' logits position by position (teacher forcing).
     bool keep_logits;              // keep the logits of every position; see ggml_paged_engine_get_logits
-    const int32_t * forced_tokens; // [max_tokens] or NULL, copied: taken in place of the sampled ones
+    const int32_t * forced_tokens; // [max_tokens] or NULL, copied: these replace the sampled tokens
 
     // These configure llama.cpp's samplers. By default each sampler does nothing.
     int32_t top_k;
@@ -115,17 +115,18 @@ struct ggml_paged_engine_request {
 
     const int32_t * stop_tokens; // [stop_token_count], copied: these end the text, even with ignore_eos
     int32_t stop_token_count;
-    int32_t
-        min_tokens; // until this many are generated, no token that ends the text is sampled and no stop string counts
+
+    // Until this many tokens are generated, no stop token is sampled and no stop string ends the text.
+    int32_t min_tokens;
 
     const int32_t * bias_tokens; // [bias_count], copied: each token's logit gets its bias added, before any sampler
     const float * biases;
     int32_t bias_count;
 
-    // Reports the prompt's tokens from index `first_scored` on, each with its logprob and `prompt_logprobs` top tokens.
-    // A cached token has no logits, so only the KV before those tokens is reused. The defaults are -1, for none, and 1.
-    int32_t prompt_logprobs;
-    int32_t first_scored;
+    // These score the prompt: each of its tokens from index `first_scored` on is reported with its logprob and
+    // `prompt_logprobs` top tokens. A cached token has no logits, so only the KV before the scored tokens is reused.
+    int32_t prompt_logprobs; // default -1: the prompt is not scored
+    int32_t first_scored;    // default 1
 };
 
 struct ggml_paged_token {
@@ -171,7 +172,7 @@ struct ggml_paged_engine_info {
     // preempted request is then computed whole, and drafts are ignored.
     bool shares_prefixes;
     double planning_seconds;  // time spent so far on choosing cells and planning attention
-    int64_t max_prompt_bytes; // max_length times the longest token's bytes: no longer prompt can fit
+    int64_t max_prompt_bytes; // a text with more bytes than this has more than max_length tokens
     int32_t start_token;      // BOS, or -1
     int32_t end_token;        // EOS, or -1
 };
@@ -186,6 +187,11 @@ GGML_PAGED_API void ggml_paged_engine_set_quiet(bool quiet);
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_create(const struct ggml_paged_engine_params * params,
                                                                struct ggml_paged_engine ** engine);
 GGML_PAGED_API void ggml_paged_engine_free(struct ggml_paged_engine * engine);
+
+// Gives the size of the pool that an engine with these parameters would choose, without loading the model's weights.
+// `*fits` is false if that engine would warn that memory is short.
+GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_measure(const struct ggml_paged_engine_params * params,
+                                                                int32_t * kv_tokens, bool * fits);
 
 // Converts UTF-8 to tokens, and adds the special tokens that the model puts around a text. Special tokens written out
 // in `text` are recognised. `*tokens` is valid until the next call of this function.
@@ -208,9 +214,8 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_apply_template(struct gg
                                                                        const char * chat, const char ** text,
                                                                        size_t * bytes);
 
-// Returns the tokens of the text that ggml_paged_engine_apply_template gives, except that a special token which a
-// message spells stays text. Use this for a chat's prompt. `*tokens` is valid until the next call of this function or
-// of ggml_paged_engine_tokenize.
+// Applies the chat template and tokenizes the result. A special token that is written in a message, such as <|im_end|>,
+// is tokenized as plain text. `*tokens` is valid until the next call of this function or of ggml_paged_engine_tokenize.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_tokenize_chat(struct ggml_paged_engine * engine,
                                                                       const char * chat, const int32_t ** tokens,
                                                                       int32_t * count);

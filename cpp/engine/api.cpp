@@ -61,6 +61,18 @@ ggml_paged_status ggml_paged_engine_create(const ggml_paged_engine_params * para
     });
 }
 
+ggml_paged_status ggml_paged_engine_measure(const ggml_paged_engine_params * params, int32_t * kv_tokens, bool * fits) {
+    return guard([&] {
+        required(kv_tokens, "kv_tokens");
+        required(fits, "fits");
+        const ggml_paged_engine_params given = read_params(params, ggml_paged_engine_defaults);
+        const Model model(given.model_path, given.gpu_layers, Model::Weights::only_measured);
+        std::string warning;
+        *kv_tokens = measure_kv_tokens(model, given, warning);
+        *fits = warning.empty();
+    });
+}
+
 void ggml_paged_engine_free(ggml_paged_engine * engine) {
     delete engine;
 }
@@ -112,8 +124,8 @@ ggml_paged_status ggml_paged_engine_tokenize_chat(ggml_paged_engine * engine, co
         for (const std::string & piece : pieces) {
             bytes += static_cast<int64_t>(piece.size());
         }
-        if (const ggml_paged_engine_info info = engine->info(); info.has_tokenizer && bytes > info.max_prompt_bytes) {
-            fail(GGML_PAGED_TOO_LARGE, "a chat of ", bytes, " bytes cannot fit the ", info.max_length,
+        if (model.has_tokenizer() && bytes > engine->max_prompt_bytes()) {
+            fail(GGML_PAGED_TOO_LARGE, "a chat of ", bytes, " bytes cannot fit the ", engine->max_length(),
                  " tokens that the pool and the model's context allow: shorten it");
         }
         engine->tokens = model.tokenize_pieces(pieces);

@@ -23,8 +23,8 @@ constexpr int32_t min_auto_kv_tokens = 4096; // llama.cpp does not shrink a cont
 constexpr int32_t fallback_kv_tokens = 8192;
 constexpr int32_t max_batch_tokens = 1 << 16;
 
-// Stands in for the pool when there is no full-attention pool. The blocks serve only to let the scheduler count the
-// cells in use.
+// The block tables of a context that has no full-attention pool. llama.cpp places the tokens itself, and the scheduler
+// uses these blocks only to count the cells in use.
 class StockTables : public BlockTables {
 public:
     StockTables(llama_context * context, int32_t cells, int32_t block_size)
@@ -126,12 +126,27 @@ llama_context_ptr create_or_shrink_context(const Model & model, const ggml_paged
     return create_context(model, params, kv_tokens);
 }
 
+// Recurrent state is not part of the pool, so it can exhaust the memory even if the pool fits.
+void warn_if_no_memory_is_left(llama_context & context, const ggml_paged_engine_params & params,
+                               std::string & warning) {
+    if (params.paged && params.kv_tokens == -1 && warning.empty() && room_for_swap({&context}) == 0) {
+        warning = "memory is short: the weights and the state of " + std::to_string(params.max_sequences) +
+                  " sequences take all of it. Free some memory, or run fewer sequences";
+    }
+}
+
 } // namespace
+
+int32_t measure_kv_tokens(const Model & model, const ggml_paged_engine_params & params, std::string & warning) {
+    int32_t kv_tokens = kv_tokens_for(model, params, warning);
+    warn_if_no_memory_is_left(*create_or_shrink_context(model, params, kv_tokens), params, warning);
+    return kv_tokens;
+}
 
 Context::Context(const Model & model, const ggml_paged_engine_params & params)
     : batch_tokens_(batch_tokens_for(params)), kv_tokens_(kv_tokens_for(model, params, size_warning_)),
       context_(create_or_shrink_context(model, params, kv_tokens_)),
-      batch_(llama_batch_ext_init(context_.get()), llama_batch_ext_free) {
+      batch_(llama_batch_ext_init(context_.get()), llama_batch_ext_free), sequence_adapters_(params.max_sequences) {
     const PagedContext * paged = PagedContext::of(*context_);
     const char * why_not_indexed = LlamaState::why_not_indexed(*context_);
     if (paged != nullptr && paged->tables()) {
@@ -144,10 +159,7 @@ Context::Context(const Model & model, const ggml_paged_engine_params & params)
         stock_tables_ = stock_tables.get();
         tables_ = stock_tables;
     }
-    if (params.paged && params.kv_tokens == -1 && size_warning_.empty() && room_for_swap({context_.get()}) == 0) {
-        size_warning_ = "memory is short: the weights and the state of " + std::to_string(params.max_sequences) +
-                        " sequences take all of it. Free some memory, or run fewer sequences";
-    }
+    warn_if_no_memory_is_left(*context_, params, size_warning_);
     require_at_least(params.snapshot_bytes, -1, "snapshot_bytes");
     if (why_not_indexed == nullptr) {
         set_up_snapshots(params);
@@ -157,7 +169,7 @@ Context::Context(const Model & model, const ggml_paged_engine_params & params)
         fail(GGML_PAGED_UNSUPPORTED, "swapping and the store need the prefix cache, which is off",
              why_not_indexed != nullptr ? std::string(", because ") + why_not_indexed : "");
     }
-    set_up_swap(params); // A store may change exact mode's matmuls, which the description names.
+    set_up_swap(params);
     description_ = paged != nullptr ? paged->describe() : "nothing is paged: the paged path is off";
 }
 
@@ -210,15 +222,20 @@ void Context::set_for_context(const Adapter & adapter) {
 }
 
 bool Context::try_set_adapter(int32_t sequence, const Adapter & adapter) {
+    SequenceAdapter & present = sequence_adapters_.at(sequence);
+    if (present.adapter.key() == adapter.key()) {
+        return present.is_per_sequence;
+    }
     std::vector<ScaledAdapter> adapters;
     if (adapter.lora != nullptr) {
         adapters.push_back({adapter.lora->weights.get(), adapter.scale});
-        // llama.cpp makes room for a newly loaded adapter when the context's adapters change.
+        // llama.cpp enlarges its graph for a new adapter's nodes only when the adapter is set for the whole context.
         if (reserved_for_.insert(adapter.lora).second) {
             set_for_context(adapter);
         }
     }
-    return try_set_sequence_adapters(*context_, sequence, std::move(adapters));
+    present = {adapter, try_set_sequence_adapters(*context_, sequence, std::move(adapters))};
+    return present.is_per_sequence;
 }
 
 void Context::start_batch(const Adapter & adapter) {

@@ -10,6 +10,10 @@
 
 namespace ggml_paged {
 
+// Returns the size of the pool that a Context would have, and sets `warning` if it would warn that memory is short.
+// `model` need not have its weights.
+int32_t measure_kv_tokens(const Model & model, const ggml_paged_engine_params & params, std::string & warning);
+
 // Owns a llama.cpp context, paged or stock, and the tables through which the scheduler sees the context's KV cache.
 class Context {
 public:
@@ -25,6 +29,7 @@ public:
     bool runs_on_one_gpu() const;
 
     // Gives the sequence an adapter of its own. Returns false if the adapter can only be set for a whole batch.
+    // Repeating the call with the sequence's present adapter costs nothing.
     bool try_set_adapter(int32_t sequence, const Adapter & adapter);
 
     // Starts an empty batch, all of whose tokens will run under this adapter.
@@ -57,6 +62,11 @@ public:
     void describe(ggml_paged_engine_info & info) const;
 
 private:
+    struct SequenceAdapter {
+        Adapter adapter;
+        bool is_per_sequence = true; // The result of try_set_adapter.
+    };
+
     void set_up_snapshots(const ggml_paged_engine_params & params);
     void set_up_swap(const ggml_paged_engine_params & params);
     void set_for_context(const Adapter & adapter);
@@ -71,6 +81,7 @@ private:
     std::shared_ptr<Tables> tables_;
     BlockTables * stock_tables_ = nullptr; // Points to `tables_` if the context has no pool to schedule by.
     std::set<const Lora *> reserved_for_;  // The graph has room for the nodes of these adapters.
+    std::vector<SequenceAdapter> sequence_adapters_;
     bool shares_prefixes_ = false;
     std::string description_;
 };

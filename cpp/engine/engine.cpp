@@ -68,16 +68,20 @@ Engine::Engine(const ggml_paged_engine_params & params)
     }
 }
 
-ggml_paged_engine_info Engine::info() const {
-    ggml_paged_engine_info info{};
-    context_.describe(info);
-    info.vocabulary_size = model_.vocabulary_size();
+int32_t Engine::max_length() const {
     int32_t kv_tokens = INT32_MAX;
     for (const LengthLimit & limit : length_limits(model_, context_)) {
         kv_tokens = std::min(kv_tokens, limit.tokens);
     }
-    info.max_length = kv_tokens + 1; // The last token is never computed, and so needs no KV.
-    info.max_prompt_bytes = int64_t{info.max_length} * model_.longest_token_bytes();
+    return kv_tokens + 1; // The last token is never computed, and so needs no KV.
+}
+
+ggml_paged_engine_info Engine::info() const {
+    ggml_paged_engine_info info{};
+    context_.describe(info);
+    info.vocabulary_size = model_.vocabulary_size();
+    info.max_length = max_length();
+    info.max_prompt_bytes = max_prompt_bytes();
     info.has_tokenizer = model_.has_tokenizer();
     info.chat_template = llama_model_chat_template(&model_.get(), nullptr);
     info.end_tokens = model_.end_tokens().data();
@@ -186,8 +190,8 @@ void Engine::step() {
     }
 }
 
-// A step is one batch, and one more for each adapter that can only be set for a whole batch. Within a batch the chunks
-// go in order of sequence id, because a cache that is not unified computes only neighbouring sequences together.
+// Computes the step as one batch, plus a batch for each adapter that cannot be set for single sequences. A batch's
+// chunks are sorted by sequence id, because a cache that is not unified computes only neighbouring sequences together.
 void Engine::compute(const Scheduler::Step & step) {
     batch_adapters_.clear();
     for (const ggml_paged_chunk & chunk : step) {

@@ -19,6 +19,8 @@ public:
     const Tables & tables() const { return *context_.tables(); }
     const Scheduler & scheduler() const { return scheduler_; }
     ggml_paged_engine_info info() const;
+    int32_t max_length() const;
+    int64_t max_prompt_bytes() const { return int64_t{max_length()} * model_.longest_token_bytes(); }
 
     int64_t submit(const ggml_paged_engine_request & request);
     void abort(int64_t id);

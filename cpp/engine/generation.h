@@ -30,7 +30,7 @@ public:
     // Returns the first position whose logits are still needed to score the prompt, or INT32_MAX.
     int32_t first_unscored() const { return next_scored_ < prompt_length_ ? next_scored_ - 1 : INT32_MAX; }
 
-    // Reports the prompt's token that follows position first_unscored(), whose logits these are.
+    // Takes the logits of position first_unscored(), and reports the logprob of the prompt's next token.
     void score_next(const Request & request, const float * logits, std::deque<TokenReport> & reports);
 
     struct Choice {

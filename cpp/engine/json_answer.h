@@ -1,4 +1,4 @@
-// What makes an answer satisfy a JSON schema: the schema's grammar, and a check of the bytes that grammars miss.
+// Makes an answer satisfy a JSON schema, with a grammar for the schema and a check that the text is valid UTF-8.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@ namespace ggml_paged {
 // Returns a GBNF grammar. Throws if the schema is not valid, or if the grammar would not enforce all of it.
 std::string grammar_of_schema(const char * schema);
 
-// Follows a text as it grows. llama.cpp's grammars also accept bytes that are not UTF-8, and count them as characters.
+// Checks that a growing text is valid UTF-8. llama.cpp's grammars accept invalid bytes, and count them as characters.
 class Utf8Check {
 public:
     // Returns false if `piece` cannot continue a valid text, after which this object is of no use.

@@ -1,4 +1,4 @@
-// Reads the JSON that callers give the engine for llama-common, and explains llama-common's errors.
+// Parses the callers' chats and schemas for llama-common, and turns llama-common's exceptions into our errors.
 #pragma once
 
 #include "cpp/common/arguments.h"
@@ -29,7 +29,7 @@ inline common_json parse_json(const std::string & text, int64_t max_bytes, const
     return common_json::parse(text);
 }
 
-// Runs `body`, and gives any error of llama-common this status and this start of a message.
+// Runs `body`. An exception from llama-common becomes an Error with `status`, whose message starts with `what`.
 template <typename Body>
 auto explaining(ggml_paged_status status, const char * what, const Body & body) {
     try {

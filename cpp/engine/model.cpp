@@ -12,7 +12,7 @@ namespace {
 
 constexpr size_t max_text_bytes = size_t{64} << 20;
 
-llama_model_ptr load(const char * path, int32_t gpu_layers) {
+llama_model_ptr load(const char * path, int32_t gpu_layers, Model::Weights weights) {
     require_at_least(gpu_layers, -1, "gpu_layers");
     required(path, "model_path");
     std::error_code ignored;
@@ -21,7 +21,12 @@ llama_model_ptr load(const char * path, int32_t gpu_layers) {
              std::filesystem::exists(path, ignored) ? "it is not a file" : "there is no such file");
     }
     llama_model_params params = llama_model_default_params();
-    params.check_tensors = true;
+    if (weights == Model::Weights::loaded) {
+        params.check_tensors = true;
+    } else {
+        params.no_alloc = true;
+        params.load_mode = LLAMA_LOAD_MODE_NONE;
+    }
     params.n_gpu_layers = gpu_layers;
 
     const LlamaErrors errors(LlamaErrors::Aborts::become_exceptions);
@@ -44,8 +49,8 @@ llama_model_ptr load(const char * path, int32_t gpu_layers) {
 
 } // namespace
 
-Model::Model(const char * path, int32_t gpu_layers)
-    : model_(load(path, gpu_layers)), vocabulary_(llama_model_get_vocab(model_.get())) {
+Model::Model(const char * path, int32_t gpu_layers, Weights weights)
+    : model_(load(path, gpu_layers, weights)), vocabulary_(llama_model_get_vocab(model_.get())) {
     for (int32_t token = 0; token < vocabulary_size(); ++token) {
         if (llama_vocab_is_eog(vocabulary_, token)) {
             end_tokens_.push_back(token);
@@ -100,8 +105,8 @@ std::vector<int32_t> Model::tokenize_pieces(const std::vector<std::string> & pie
     return tokens;
 }
 
-// SentencePiece puts a space before every text. So `text` is tokenized after a lead that takes the space, and the
-// lead's tokens are dropped. A lead that merges with the text, or that the vocabulary lacks, is of no use.
+// Tokenizes `text` without the space that SentencePiece puts before every text. A character is put in front to take
+// that space, and its tokens are dropped. Another is tried if it merges with `text`, or is not in the vocabulary.
 std::vector<int32_t> Model::tokenize_continuation(const std::string & text) const {
     for (const std::string lead : {"\n", "0", "a", "."}) {
         std::vector<int32_t> alone;

@@ -29,7 +29,10 @@ struct Adapter {
 // Loads and owns a decoder-only model. The constructor throws if the file is missing or damaged.
 class Model {
 public:
-    Model(const char * path, int32_t gpu_layers);
+    // Under `only_measured` no weight is read or allocated, as in llama.cpp's --fit, so the model cannot run.
+    enum class Weights : bool { loaded, only_measured };
+
+    Model(const char * path, int32_t gpu_layers, Weights weights = Weights::loaded);
 
     llama_model & get() const { return *model_; }
     int32_t vocabulary_size() const { return llama_vocab_n_tokens(vocabulary_); }

@@ -14,8 +14,8 @@ constexpr float min_temperature = 1e-5F;
 
 constexpr int64_t max_grammar_bytes = 1 << 20;
 
-// Biases stay finite, so that a softmax exists whichever tokens they rule out. An avoided token lies far below them
-// all.
+// Biases are clamped, so that the softmax is defined even if they rule out every token. A token that `min_tokens`
+// forbids gets a logit far below any biased logit.
 constexpr float max_bias = 1e6F;
 constexpr float avoided_logit = -1e20F;
 
@@ -173,7 +173,8 @@ bool Sampler::grammar_allows(int32_t token) {
     return candidate.logit != -INFINITY && keeps_json_valid(token);
 }
 
-// A grammar reads a control token as its name, though the token adds nothing to the text, and stops reading at a NUL.
+// False for the tokens that a grammar accepts but that would break the JSON: a control token, whose name the grammar
+// reads though it adds no text; a token with a NUL, at which the grammar stops reading; and invalid UTF-8.
 bool Sampler::keeps_json_valid(int32_t token) const {
     if (!json_text_ || llama_vocab_is_eog(llama_model_get_vocab(&model_.get()), token)) {
         return true;

@@ -29,7 +29,7 @@ private:
     int32_t vocabulary_size_;
     llama_sampler_ptr chain_; // Null means greedy sampling on the logits as they are.
     llama_sampler_ptr grammar_;
-    std::optional<Utf8Check> json_text_; // This follows the answer under a JSON schema.
+    std::optional<Utf8Check> json_text_; // Under a JSON schema, this has seen the answer so far.
     std::vector<llama_logit_bias> biases_;
 };
 

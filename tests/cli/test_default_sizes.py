@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
+from ggml_paged import Engine, ModelError
 from ggml_paged._paths import native_path
 from ggml_paged._server import Client, free_ports, running
+from ggml_paged.cli import serve
 from support import BUILD, cli, llama, python, with_the_whole_log
 from tiny_models import write_tiny_model
 
@@ -88,8 +90,24 @@ def test_the_default_pool_counts_mapped_weights_once_and_others_once_for_each_re
     assert default_pool(mapped, two)[0] == tokens_in(32 * MIB - mapped.stat().st_size / 2)
     tokens, log = default_pool(tmp_path / "q4.gguf", env)
     size, is_repacked = (tmp_path / "q4.gguf").stat().st_size, "CPU_REPACK" in log
-    assert tokens == tokens_in(32 * MIB - (0 if is_repacked else size))  # A real host would already lack those.
+    assert tokens == tokens_in(32 * MIB - (0 if is_repacked else size))  # Repacked weights are already allocated.
     assert default_pool(tmp_path / "q4.gguf", two)[0] == tokens_in(32 * MIB - (size if is_repacked else size / 2))
+
+
+@pytest.mark.parametrize("weights", ["F16", "Q4_0"])
+def test_serve_measures_the_pool_that_an_engine_would_choose_and_reads_no_weight(tmp_path, monkeypatch, weights):
+    model = write_tiny_model(tmp_path / "F16.gguf", "llama", wide=True, experts=16)
+    if weights != "F16":
+        llama("llama-quantize", "--pure", model, model := tmp_path / f"{weights}.gguf", weights)
+    monkeypatch.setenv("GGML_PAGED_MEMORY", "64")
+    monkeypatch.setenv("GGML_PAGED_REPLICAS", "2")
+    tokens = default_pool(model, {})[0]
+    with model.open("r+b") as file:  # An engine refuses these NaNs.
+        file.seek(-4096, os.SEEK_END)
+        file.write(b"\xff" * 4096)
+    assert serve.with_defaults(model, ["-np", "64"], 2)[-4:-2] == ["-c", str(tokens)]
+    with pytest.raises(ModelError):
+        Engine(model)
 
 
 def test_when_memory_is_short_an_engine_warns_and_replicas_are_refused(tiny_model, tmp_path):

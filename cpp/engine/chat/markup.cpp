@@ -78,7 +78,7 @@ std::vector<std::string> Markup::cut(const std::string & rendered, const std::st
     return pieces;
 }
 
-// Only the first digit is a 9, so that digits beside a marker cannot shift where the marker is found.
+// Only the marker's first digit is a 9, so a search cannot match it early when the text before it ends in digits.
 std::string random_marker() {
     std::random_device random;
     std::string marker = "9";

@@ -16,13 +16,13 @@ namespace ggml_paged {
 
 class Markup {
 public:
-    // A template may join texts or delete words, and so spell a token that no text spelled alone. `possible_starts`
-    // marks every character that some token starts with, for that case.
+    // `whole_tokens` marks the special tokens that a text contains. A template can also form a token by joining texts
+    // or deleting words, so `possible_starts` marks every character with which some special token starts.
     enum class Marks : bool { whole_tokens, possible_starts };
 
     void add(const std::string & token);
 
-    // Returns the number of markers that it put in. Throws if the text spells a token of one character.
+    // Returns the number of markers that it put in. Throws if the text holds a special token of one character.
     size_t mark(std::string & text, Marks marks, const std::string & marker) const;
 
     // Removes the markers, and cuts the text at each marker that lay within a token.

@@ -71,7 +71,7 @@ void require_plain_role(const std::string & role) {
     }
 }
 
-// Returns all of a chat that decides which of its parts a template shows: the roles and the settings, but no text.
+// Returns a chat's shape: its roles and settings without its text. The shape decides which parts a template shows.
 std::string shape_of(const common_chat_templates_inputs & inputs) {
     std::string shape = string_format("%zu %d %d", inputs.tools.size(), static_cast<int>(inputs.add_generation_prompt),
                                       static_cast<int>(inputs.continue_final_message));
@@ -88,7 +88,7 @@ std::string shape_of(const common_chat_templates_inputs & inputs) {
     return shape;
 }
 
-// Many tokenizers also list words and runs of spaces as added tokens. Those are text wherever they stand.
+// False for ordinary words, runs of spaces and single characters, which many tokenizers also list as added tokens.
 bool looks_like_markup(const std::string & token) {
     const auto is_plain = [](unsigned char byte) { return std::isalnum(byte) != 0 || std::isspace(byte) != 0; };
     const auto starts_character = [](unsigned char byte) { return (byte & 0xC0) != 0x80; };
@@ -113,8 +113,8 @@ ChatTemplates::ChatTemplates(const llama_model & model)
     }
 }
 
-// Every control token is markup, and so is each added token that the template writes. A template may build a token from
-// a role's name, so sample chats show its tokens as well as its source does.
+// Collects the markup tokens: every control token, and each added token that the template writes. A template may build
+// a token from a role's name, so the tokens are sought both in its source and in some rendered sample chats.
 void ChatTemplates::find_markup(const llama_model & model) {
     std::string turns;
     std::string thinking_tags;
@@ -157,8 +157,8 @@ std::string ChatTemplates::apply(const char * chat) const {
     return explaining(GGML_PAGED_INVALID_ARGUMENT, refusal, [&] { return render_whole(read(chat)); });
 }
 
-// The second rendering counts only if it makes more cuts. So a chat that spells no special token gets llama-server's
-// text, whatever its template does with the markers.
+// Renders the chat with its special tokens marked, and again with every possible start of one marked. The second result
+// is used only if it finds more tokens, so that markers cannot change the text of a chat that has no special token.
 std::vector<std::string> ChatTemplates::apply_in_pieces(const char * chat) const {
     return explaining(GGML_PAGED_INVALID_ARGUMENT, refusal, [&] {
         const Inputs inputs = read(chat);
@@ -180,7 +180,7 @@ std::vector<std::string> ChatTemplates::apply_in_pieces(const char * chat) const
 
 size_t ChatTemplates::mark(Inputs & inputs, Markup::Marks marks) const {
     size_t count = 0;
-    // Templates compare names and parse JSON, so those texts get no more markers than they must.
+    // A marker can break a template that compares names or parses JSON, so only whole tokens are marked in those.
     const auto mark_name = [&](std::string & name) {
         count += markup_.mark(name, Markup::Marks::whole_tokens, marker_);
     };
@@ -190,7 +190,7 @@ size_t ChatTemplates::mark(Inputs & inputs, Markup::Marks marks) const {
         count += markup_.mark(tool.description, marks, marker_);
     }
     for (common_chat_msg & message : inputs.messages) {
-        // Markup::cut knows all tokens, so it would also cut a reply's thinking tags if their starts were marked.
+        // In an assistant's message only whole turn tokens are marked, so that its thinking tags stay special tokens.
         const bool is_reply = message.role == "assistant";
         const auto mark_text = [&](std::string & text) {
             count += is_reply ? turn_markup_.mark(text, Markup::Marks::whole_tokens, marker_)
@@ -256,8 +256,8 @@ std::string ChatTemplates::render(const Inputs & inputs) const {
     }
 }
 
-// Renders the chat, and throws if the template leaves out a part of it. A job's chats have few shapes, and each shape
-// is probed once.
+// Renders the chat, and throws if the template leaves out a part of it. That check renders the chat again, so it
+// runs only once for each shape of chat.
 std::string ChatTemplates::render_whole(const Inputs & inputs) const {
     std::string text = render(inputs);
     std::string shape = shape_of(inputs);
@@ -274,8 +274,8 @@ std::string ChatTemplates::render_whole(const Inputs & inputs) const {
     return text;
 }
 
-// Renders the chat with a marker in each text of the system, the developer and the user, in the tools, and in the last
-// tool call and tool result. Templates may drop the older calls and results on purpose.
+// Throws if the template drops a system, developer or user message, the tools, or the last tool call or tool result.
+// Each gets a marker, which must appear in the rendered text. Templates may drop older calls and results on purpose.
 void ChatTemplates::require_all_shown(Inputs probe) const {
     const std::string stem = random_marker();
     std::map<std::string, std::string> markers; // This maps what must be shown to its marker.

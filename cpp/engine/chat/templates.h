@@ -15,7 +15,7 @@ struct llama_model;
 
 namespace ggml_paged {
 
-// In both of its methods, `chat` is as in ggml_paged_engine_apply_template.
+// Renders chats with a model's templates. A `chat` is the JSON that ggml_paged_engine_apply_template takes.
 class ChatTemplates {
 public:
     // Throws if the model has no template, or one that cannot be parsed.
@@ -23,7 +23,8 @@ public:
 
     std::string apply(const char * chat) const;
 
-    // Returns the prompt's text, cut within each special token that a message spells. See Model::tokenize_pieces.
+    // Returns the prompt's text in pieces, with a cut inside each special token that is written in a message.
+    // Model::tokenize_pieces then tokenizes such a token as plain text.
     std::vector<std::string> apply_in_pieces(const char * chat) const;
 
 private:
@@ -42,10 +43,10 @@ private:
     Markup markup_;      // These tokens are plain text in any message but the assistant's.
     Markup turn_markup_; // These tokens, which open and close turns, are plain text in the assistant's too.
     mutable std::mutex shapes_mutex_;
-    mutable std::set<std::string> shown_shapes_; // The template leaves nothing out of chats of these shapes.
+    mutable std::set<std::string> shown_shapes_; // Chats of these shapes have passed require_all_shown.
 };
 
-// llama-common has a log of its own, which writes to standard error.
+// Turns off llama-common's log, which is separate from llama.cpp's and writes to standard error.
 void silence_templates();
 
 } // namespace ggml_paged

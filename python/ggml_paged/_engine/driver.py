@@ -4,15 +4,17 @@ A worker thread steps the engine while there is work, and posts each job's event
 waits for a queue or a lock, so Ctrl-C reaches it at once and never interrupts a step.
 """
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .._bindings.native import Handle, Struct, ffi, int32_array, pointer_to, text_of, to_dataclass
+from .._bindings.native import Handle, Struct, call, ffi, int32_array, lib, pointer_to, text_of, to_dataclass
 from .._bindings.scheduler import Result, take_results
 from .._errors import Error, InvalidArgumentError, NotFoundError, with_prompt_index
 from .jobs import Job, Logits, Request, StepDone
@@ -20,6 +22,19 @@ from .results import EngineInfo, Token
 
 # The worker stays in C for this long, without the GIL, before it looks for new callers.
 SLICE_SECONDS = 0.02
+
+
+def _set_log_level() -> None:
+    lib.ggml_paged_engine_set_quiet(os.environ.get("GGML_PAGED_VERBOSE", "0") in ("", "0"))
+
+
+def measure_pool(model: Path, **params: object) -> tuple[int, bool]:
+    """Returns the `kv_tokens` that an engine would choose, and whether it fits the memory. No weight is loaded."""
+    _set_log_level()
+    tokens, fits = ffi.new("int32_t *"), ffi.new("bool *")
+    struct = Struct("engine_params", model_path=os.fsencode(model), **params)
+    call("engine_measure", struct.pointer, tokens, fits)
+    return tokens[0], fits[0]
 
 
 class Driver(Handle):
@@ -32,6 +47,7 @@ class Driver(Handle):
         self._job_of: dict[int, Job] = {}
         self._callers: set[object] = set()
         self._worker: threading.Thread | None = None
+        _set_log_level()
         super().__init__("engine", params.pointer)
         info = self._struct("get_info", "engine_info")
         self.info = to_dataclass(
@@ -76,7 +92,7 @@ class Driver(Handle):
     def start(self, job: Job, submit: Callable[[], None]) -> None:
         """Calls `submit` to fill `job.requests`, and passes the job to the worker.
 
-        Whatever happens, the caller must `cancel` the job in the end.
+        The caller must `cancel` the job afterwards, also if this call or the job fails.
         """
         with self._locked():
             if job.cancelled:
@@ -121,7 +137,7 @@ class Driver(Handle):
 
     @contextmanager
     def _between_calls(self) -> Iterator[None]:
-        """Takes the lock. Locks are not fair, so a caller registers first, and the worker gives way between steps."""
+        """Takes the engine's lock. The worker would always win it back, so it pauses while `_callers` is not empty."""
         caller = object()
         try:
             self._callers.add(caller)

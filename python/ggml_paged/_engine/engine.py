@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._bindings.cache import CacheStats
-from .._bindings.native import Struct, int32_array, lib, pointer_to, to_dataclass
+from .._bindings.native import Struct, int32_array, pointer_to, to_dataclass
 from .._bindings.prefix import emit_warnings
 from .._errors import Error, InvalidArgumentError, TooLargeError, UnsupportedError
 from .._models.resolve import resolve_model
@@ -32,7 +32,7 @@ OnLogits = Callable[[int, int, NDArray[np.float32]], None]
 
 MAX_BEAMS = 1024
 
-# `generate_each` reads this many prompts at a time. No more can run at once, so the engine never lacks work.
+# `generate_each` reads this many prompts at a time. That is the limit of `max_sequences`, so batches stay full.
 READ_AHEAD = 1024
 
 
@@ -62,7 +62,7 @@ class Engine:
     snapshot_bytes: the most host memory for snapshots of sliding-window and recurrent state. By default there is room
         for three for each of `max_sequences`, within a quarter of the memory that the weights and the pool leave.
     target_tbt: a target for the time between tokens, in seconds, which limits the prefill in a step while requests
-        decode; 0 sets none. By default a target is derived from the steps' times, and holds only for streams.
+        decode; 0 sets none. The default is derived from measured step times, and applies only to streams.
     on_demand: takes a CUDA GPU's memory for the pool as it is needed. Requests wait while another program has it.
     """
 
@@ -113,7 +113,6 @@ class Engine:
             target_tbt=target_tbt,
             on_demand=bool(on_demand),
         )
-        lib.ggml_paged_engine_set_quiet(os.environ.get("GGML_PAGED_VERBOSE", "0") in ("", "0"))
         self._driver = Driver(params)
         self._submitter = Submitter(self._driver)
         self.info = self._driver.info
@@ -205,7 +204,7 @@ class Engine:
         try:
             while True:
                 if len(pending) <= READ_AHEAD and (more := list(itertools.islice(unread, READ_AHEAD))):
-                    with self._driver._locked():  # Submit them all between two steps, so that every run batches alike.
+                    with self._driver._locked():  # No step runs meanwhile, so the batches are repeatable.
                         for index, prompt in more:
                             start(index, prompt)
                 if not pending:
@@ -284,12 +283,12 @@ class Engine:
         """Returns the tokens of `messages` in the model's own chat template, up to where the reply begins.
 
         The tokens are those that llama-server makes for the fields of the same names, except that a special token
-        which a message spells stays text. A last message of the assistant is the start of the reply.
+        written in a message is tokenized as plain text. If the last message is the assistant's, the reply continues it.
 
-        tools: the functions that the model may call, in OpenAI's format. A template that cannot show them refuses.
+        tools: the functions that the model may call, in OpenAI's format. The template must be able to show them.
         chat_template_kwargs: more variables for the template, such as {"enable_thinking": False}.
         add_generation_prompt: False leaves out the start of the reply.
-        continue_final_message: True requires a last message of the assistant, which is continued in any case.
+        continue_final_message: True makes it an error if the last message is not the assistant's.
         """
         values = (tools, chat_template_kwargs, add_generation_prompt, continue_final_message)
         settings = {name: value for name, value in zip(TEMPLATE_SETTINGS, values, strict=True) if value is not None}

@@ -2,16 +2,17 @@
 
 import argparse
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import Engine, Error, SwapWarning, TooLargeError, resolve_model
+from .. import Error, TooLargeError, resolve_model
 from .._bindings.native import call, ffi
+from .._engine.driver import measure_pool
 from .._server import LOOPBACK, server_command
 from . import options
 from .proxy import find_haproxy
 from .replicas import serve_replicas
+from .terminal import say
 
 SLOTS = 32
 MAX_POOL_TOKENS = 1 << 18
@@ -63,9 +64,9 @@ def _other_weight_bytes(flags: Sequence[str]) -> int:
 
 
 def _share_the_host(flags: Sequence[str], replicas: int) -> None:
-    """Sets the variables from which the library chooses its threads and sizes, here and in each server.
+    """Sets the variables from which this process and each server choose their default threads and sizes.
 
-    The memory is measured once, so that a replica's sizes do not depend on what the others have taken by its start.
+    The memory is measured once, before any replica has taken some, so that all replicas get the same sizes.
     """
     memory = ffi.new("int64_t *")
     call("host_memory", memory)
@@ -75,29 +76,22 @@ def _share_the_host(flags: Sequence[str], replicas: int) -> None:
 
 
 def _pool_tokens(model: Path, flags: Sequence[str], slots: int, replicas: int) -> int | None:
-    """Returns the pool size that `Engine` would choose, or None for a model that only llama-server may run."""
+    """Returns the pool size that `Engine` would choose, or None for a model that `Engine` cannot run."""
     layers = _given(flags, "N_GPU_LAYERS", "-ngl", "--gpu-layers", "--n-gpu-layers") or ""
     types = {_given(flags, f"CACHE_TYPE_{x.upper()}", f"-ct{x}", f"--cache-type-{x}") for x in "kv"}
-    with warnings.catch_warnings():
-        if replicas > 1:
-            warnings.filterwarnings("error", "memory is short", SwapWarning)
-        try:
-            with Engine(
-                model,
-                max_sequences=slots,
-                kv_type="f32" if "f32" in types else "f16",
-                gpu_layers=int(layers) if layers.isdecimal() else None,
-            ) as engine:
-                stats = engine.stats()
-        except Error:
-            return None
-        except SwapWarning:
-            raise TooLargeError(
-                f"{replicas} replicas do not fit in {int(os.environ['GGML_PAGED_MEMORY']):,} MiB of host memory or on "
-                f"the GPU, each with its weights, {slots} slots and 4,096 tokens of KV: start fewer, or lower -np or -c"
-            ) from None
-    tokens = stats.total_blocks * stats.block_size // (1 if _draft(flags) is None else 2)
-    return min(tokens, MAX_POOL_TOKENS)
+    kv_type, gpu_layers = "f32" if "f32" in types else "f16", int(layers) if layers.isdecimal() else None
+    try:
+        tokens, fits = measure_pool(model, max_sequences=slots, kv_type=kv_type, gpu_layers=gpu_layers)
+    except Error:
+        return None
+    if replicas > 1 and not fits:
+        raise TooLargeError(
+            f"{replicas} replicas do not fit in {int(os.environ['GGML_PAGED_MEMORY']):,} MiB of host memory or on "
+            f"the GPU, each with its weights, {slots} slots and 4,096 tokens of KV: start fewer, or lower -np or -c"
+        )
+    if not fits:
+        say(f"memory is short: the weights, {slots} slots and {tokens:,} tokens of KV may not fit. Lower -np or -c")
+    return min(tokens if _draft(flags) is None else tokens // 2, MAX_POOL_TOKENS)
 
 
 def with_defaults(model: Path, flags: Sequence[str], replicas: int) -> list[str]:
