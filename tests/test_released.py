@@ -1,16 +1,20 @@
-"""What earlier releases promised: their interface, and the files that they stored. Add to released/; change nothing."""
+"""What the releases promised: their examples run, and what they stored opens. Add to released/, and change nothing.
+
+install/ runs the examples, patcher/test_patch.py opens the patched trees, and cli/test_generate_resume.py the jobs.
+"""
 
 import hashlib
+import re
 import shutil
 
 import pytest
 
-from ggml_paged import Engine, Snapshots
+from doc_examples import RELEASED, pages_in, programs
+from ggml_paged import Engine, Snapshots, __version__
 from ggml_paged._server import local_server
-from released import interface
 from serving import assert_stocks, complete
 from storage import Storage
-from support import ROOT
+from support import ROOT, cli
 
 PROMPT = list(range(40, 74))
 TINY_MODEL_SHA256 = "1872abf63de14d3f4a290afeb23c89109d4a29e155cf03eac096e7c61bea7fd5"
@@ -18,17 +22,39 @@ TINY_MODEL_SHA256 = "1872abf63de14d3f4a290afeb23c89109d4a29e155cf03eac096e7c61be
 pytestmark = pytest.mark.filterwarnings("error::ggml_paged.SwapWarning")
 
 
-def test_nothing_public_has_gone_or_changed():
-    assert interface.pinned() - interface.facts() == set()
+def versions_in(path):
+    return [tuple(map(int, found)) for found in re.findall(r"^## (\d+)\.(\d+)\.(\d+)$", path.read_text(), re.MULTILINE)]
 
 
-def test_everything_public_is_pinned():
-    assert interface.facts() - interface.pinned() == set(), "run tests/released/interface.py"
+def test_the_version_is_the_changelogs_highest_and_each_earlier_one_has_its_examples_and_its_tree():
+    newest, *earlier = versions = versions_in(ROOT / "CHANGELOG.md")
+    assert (".".join(map(str, newest)), versions) == (__version__, sorted(set(versions), reverse=True))
+    assert set(earlier) <= set(versions_in(RELEASED / "examples.md"))
+    assert [version for version in earlier if not (RELEASED / "tree-{}.{}.{}".format(*version)).is_dir()] == []
+
+
+def test_the_command_the_log_and_props_give_the_version(tiny_model):
+    assert cli("--version").stdout == f"{__version__}\n"
+    with local_server("-m", tiny_model(), "-c", 256, "--kv-paged") as server:
+        assert server.ask("/props")["ggml_paged"] == __version__
+        assert re.search(f"ggml-paged: 16 blocks .*; version {__version__}$", server.log(), re.MULTILINE)
+    with local_server("-m", tiny_model(), "-c", 256) as server:
+        assert "ggml_paged" not in server.ask("/props")
+
+
+def test_each_released_program_is_either_still_an_example_or_kept_here():
+    record = {RELEASED / "examples.md": (RELEASED / "examples.md").read_text()}
+    released = dict(re.findall(r"^- ([0-9a-f]{12}) (\S+)$", *record.values(), re.MULTILINE))
+    shown, kept = programs(pages_in(ROOT), ROOT / "examples"), programs(record, RELEASED)
+    assert len(released) > 10
+    lost = [name for digest, name in released.items() if digest not in shown | kept]
+    assert lost == [], "these examples have changed: keep their released form, as released/examples.md says"
+    assert [name for digest, name in kept.items() if digest in shown or digest not in released] == []
 
 
 @pytest.fixture
 def store(tmp_path):
-    folder = shutil.copytree(ROOT / "tests" / "released" / "prefixes-1", tmp_path / "store")
+    folder = shutil.copytree(RELEASED / "prefixes-1", tmp_path / "store")
     for path in (folder, *folder.iterdir()):
         path.chmod(0o700)
     return lambda name: folder / name
@@ -65,7 +91,7 @@ def test_the_server_opens_it_too(store, model):
 
 def test_kv_that_a_shift_may_have_scaled_is_computed_again(tmp_path, model):
     """The server that wrote these blocks ran under YaRN, and another request's shifts scaled their keys."""
-    folder = shutil.copytree(ROOT / "tests" / "released" / "prefixes-2" / "yarn", tmp_path / "store")
+    folder = shutil.copytree(RELEASED / "prefixes-2" / "yarn", tmp_path / "store")
     folder.chmod(0o700)
     flags = ["-m", model, "-c", 256, "--kv-paged", "--kv-store", folder, "--rope-scaling", "yarn", "--rope-scale", 4]
     for reused in (0, 16):
@@ -74,7 +100,7 @@ def test_kv_that_a_shift_may_have_scaled_is_computed_again(tmp_path, model):
 
 
 def test_a_caches_store_of_format_2_opens_with_its_snapshot(tmp_path):
-    folder = shutil.copytree(ROOT / "tests" / "released" / "prefixes-2" / "cache", tmp_path / "store")
+    folder = shutil.copytree(RELEASED / "prefixes-2" / "cache", tmp_path / "store")
     folder.chmod(0o700)
     restored = []
     snapshots = Snapshots(5, lambda _: b"other", lambda _, content: restored.append(content))
@@ -85,7 +111,7 @@ def test_a_caches_store_of_format_2_opens_with_its_snapshot(tmp_path):
 
 @pytest.mark.parametrize("architecture", ["gemma3", "qwen35"])
 def test_an_engines_snapshots_of_format_2_open(tmp_path, tiny_model, architecture):
-    folder = shutil.copytree(ROOT / "tests" / "released" / "prefixes-2" / "llama", tmp_path / "store")
+    folder = shutil.copytree(RELEASED / "prefixes-2" / "llama", tmp_path / "store")
     folder.chmod(0o700)
     with Engine(tiny_model(architecture), 256, store=folder) as engine:
         (completion,) = engine.generate([PROMPT[:19]], 8, ignore_eos=True)

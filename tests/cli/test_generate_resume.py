@@ -223,6 +223,7 @@ def answers_in(path):
         ("checkpoint-2-batch", [], 2, []),
         ("checkpoint-2-table", ["--option-columns", "max_tokens", "--system", "s"], 2, []),
         ("checkpoint-2-taught", [], 1, []),
+        ("checkpoint-3", [], 2, []),
     ],
 )
 def test_a_stored_checkpoint_resumes_and_keeps_its_right_answers(

@@ -1,4 +1,7 @@
-"""Runs the docs' examples on a tiny model. test_package.py, test_wheel.py and tests/forks run those that build."""
+"""Runs the examples of today's docs and of each release's on a tiny model.
+
+test_package.py, test_wheel.py and tests/forks run the examples that build something.
+"""
 
 import json
 import re
@@ -10,6 +13,7 @@ import numpy as np
 import pytest
 
 import ggml_paged
+from doc_examples import RELEASED, benchmarks, blocks, commands, pages_in
 from ggml_paged import Engine
 from ggml_paged._models.resolve import DEFAULT_MODEL
 from ggml_paged._patcher.tree import to_patch
@@ -21,33 +25,13 @@ from serving import complete
 from support import ROOT, copy_stock_tree, run
 from tiny_models import write_tiny_lora, write_tiny_model
 
-PAGES = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-
-
-def blocks(language):
-    return {
-        f"{page.name}-{i}": code
-        for page, text in PAGES.items()
-        for i, code in enumerate(re.findall(rf"```{language}\n(.*?)```", text, flags=re.DOTALL))
-    }
-
-
-SNIPPETS = blocks("python")
-LINES = {name: [line.partition("  #")[0].strip() for line in code.splitlines()] for name, code in blocks("sh").items()}
+DOCS = pages_in(ROOT)
+PAGES = DOCS | {RELEASED / "examples.md": (RELEASED / "examples.md").read_text(encoding="utf-8")}
+SNIPPETS = blocks(PAGES, "python")
 # The commands that start a server go into SERVERS instead, and tests/forks patches llama-cpp-python.
-SCRIPT_LINE = re.compile("printf|ggml-paged (?!serve|patch llama_cpp_python)")
-SCRIPTS = {
-    name: commands for name, lines in LINES.items() if (commands := [line for line in lines if SCRIPT_LINE.match(line)])
-}
+SCRIPTS = [text for text in commands(PAGES) if re.match("printf|ggml-paged (?!serve|patch llama_cpp_python)", text)]
 # --replicas is left to tests/cli/test_serve.py. --host is left out, because tests listen only on loopback.
-SERVERS = sorted(
-    {
-        line
-        for lines in LINES.values()
-        for line in lines
-        if re.match("ggml-paged serve|llama-server", line) and not re.search("--replicas|--host", line)
-    }
-)
+SERVERS = [text for text in commands(PAGES) if re.match("(ggml-paged serve|llama-server)(?!.*--(replicas|host))", text)]
 
 
 def with_model(text, model):
@@ -191,25 +175,21 @@ def test_each_snippet_gives_the_right_output(name, tiny_model, capsys):
     check(capsys.readouterr().out, variables, tiny_model())
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_each_script_gives_the_right_output(name, tmp_path):
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.splitlines()[-1])
+def test_each_script_gives_the_right_output(script, tmp_path):
     model = write_tiny_model(
         tmp_path / "tiny.gguf", "llama", chat_template="{% for m in messages %}{{ m.content }}{% endfor %}"
     )
-    checks = [check_for(line, COMMAND_CHECKS) for line in SCRIPTS[name] if line.startswith("ggml-paged")]
-    assert checks, f"{name} runs no ggml-paged command whose result could be checked"
-    script = re.sub(r"path/to/\S*llama.cpp", "fork", with_model("\n".join(SCRIPTS[name]), model))
+    check = check_for(script, COMMAND_CHECKS)
+    script = re.sub(r"path/to/\S*llama.cpp", "fork", with_model(script, model))
     if "fork" in script:
         copy_stock_tree(tmp_path / "fork")
     script = re.sub("^ggml-paged", f"{sys.executable} -m ggml_paged", script, flags=re.MULTILINE)
-    printed = run("sh", "-e", stdin=script, cwd=tmp_path).stdout
-    for check in checks:
-        check(printed, tmp_path, model)
+    check(run("sh", "-e", stdin=script, cwd=tmp_path).stdout, tmp_path, model)
 
 
 def test_each_check_still_has_an_example():
-    commands = [line for lines in SCRIPTS.values() for line in lines]
-    for checks, examples in ((SNIPPET_CHECKS, SNIPPETS.values()), (COMMAND_CHECKS, commands)):
+    for checks, examples in ((SNIPPET_CHECKS, SNIPPETS.values()), (COMMAND_CHECKS, SCRIPTS)):
         assert [phrase for phrase in checks if not any(phrase in example for example in examples)] == []
     assert {line.split()[0] for line in SERVERS} == {"ggml-paged", "llama-server"}
 
@@ -227,10 +207,9 @@ def test_the_servers_answer(line, tiny_model, tmp_path):
 
 
 def test_each_benchmark_command_and_each_other_server_is_understood():
-    named = [command for text in PAGES.values() for command in re.findall(r"`ggml-paged (bench [^`]*)`", text)]
-    named += [line[11:] for lines in LINES.values() for line in lines if line.startswith("ggml-paged serve")]
+    named = benchmarks(PAGES) + [text for text in commands(PAGES) if text.startswith("ggml-paged serve")]
     assert len(named) > 8
-    for command, *words in map(shlex.split, named):
+    for _, command, *words in map(shlex.split, named):
         assert _parser().parse_args([command, *(serve.split(words)[0] if command == "serve" else words)]).run
 
 

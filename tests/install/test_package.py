@@ -1,4 +1,4 @@
-"""The ways to link the library, each with the programs in examples/."""
+"""The ways to link the library, each with the programs in examples/ or those of an earlier release."""
 
 import os
 import re
@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from doc_examples import RELEASED
 from ggml_paged import Engine
 from ggml_paged._paths import native_path
 from support import ATTENTION_EXAMPLE_OUTPUT, BUILD, ROOT, cli, run
@@ -60,17 +61,21 @@ def compile_with_pkg_config(example, output, *query):
         pytest.skip("needs pkg-config")
     flags = run("pkg-config", "--cflags", "--libs", *query, env={"PKG_CONFIG_PATH": str(LIB / "pkgconfig")}).stdout
     flags = flags.replace("-lggml-paged ", "-l:libggml-paged.a ") if "--static" in query else flags
-    run("cc", "-std=c99", "-Wall", "-Wextra", "-Werror", ROOT / "examples" / example, "-o", output, *shlex.split(flags))
+    run("cc", "-std=c99", "-Wall", "-Wextra", "-Werror", example, "-o", output, *shlex.split(flags))
     return output
 
 
 @pytest.mark.parametrize("flags", [[], ["--static"]], ids=["shared", "static"])
 def test_pkg_config_links_the_op(tmp_path, flags):
-    assert_attends(compile_with_pkg_config("attention.c", tmp_path / "a", *flags, "ggml-paged"), shared=not flags)
+    program = compile_with_pkg_config(ROOT / "examples/attention.c", tmp_path / "a", *flags, "ggml-paged")
+    assert_attends(program, shared=not flags)
 
 
-def test_pkg_config_links_libllama(tmp_path, tiny_model):
-    program = compile_with_pkg_config("batching.c", tmp_path / "a", "ggml-paged-llama")
+@pytest.mark.parametrize(
+    "example", [ROOT / "examples/batching.c", *sorted(RELEASED.glob("*.c"))], ids=lambda path: path.name
+)
+def test_pkg_config_links_libllama(tmp_path, tiny_model, example):
+    program = compile_with_pkg_config(example, tmp_path / "a", "ggml-paged-llama")
     done = run(program, tiny_model(), "hello")
     assert_prints_pythons_answers(done.stdout, tiny_model(), ["hello"])
     assert "paged attention in 3 of 3 layers" in done.stderr

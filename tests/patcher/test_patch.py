@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from doc_examples import RELEASED
+from ggml_paged import __version__
 from ggml_paged._patcher import changes
 from ggml_paged._patcher.hooks import FOLDER, HOOKS, OPTIONAL_FOLDERS
 from ggml_paged._patcher.places import PatchError
@@ -47,6 +49,7 @@ def test_the_command_makes_the_tree_that_the_project_builds_on(tree):
     cli("patch", tree)
     assert files(tree) == {name: (BUILD / "llama.cpp" / name).read_bytes() for name in files(tree)}
     assert not [name for name in files(tree) if name.endswith(".py")]
+    assert json.loads((tree / MANIFEST).read_text())["version"] == __version__
 
 
 def test_a_clone_patches_alike_with_the_standard_library_alone(tree):
@@ -159,6 +162,27 @@ def test_a_newer_release_replaces_and_removes_the_sources_of_an_older(tree, tmp_
     assert (tree / FOLDER / "cpp/cache/gone.h").exists()
     patch(tree)
     assert contents(tree) == right
+
+
+def patch_as_released(tree, release):
+    """A release's folder has the hooks that it added, and its manifest cut down to the few sources that are kept."""
+    shutil.copytree(release / FOLDER, tree / FOLDER)
+    for hook in (release / "hooks.txt").read_bytes().splitlines(keepends=True):
+        name, number, line = hook.split(b":", 2)
+        lines = changes.lines_of((tree / name.decode()).read_bytes())
+        lines.insert(int(number) - 1, line)
+        (tree / name.decode()).write_bytes(b"".join(lines))
+
+
+@pytest.mark.parametrize("flags", [[], ["--revert"]], ids=str)
+@pytest.mark.parametrize("release", sorted(RELEASED.glob("tree-*")), ids=lambda path: path.name)
+def test_a_tree_that_a_release_patched_ends_up_as_a_stock_tree_would(tree, tmp_path, release, flags):
+    stock = shutil.copytree(tree, tmp_path / "stock")
+    patch_as_released(tree, release)
+    assert b" // ggml-paged\n" in (tree / "src/llama-graph.cpp").read_bytes()
+    for each in (tree, stock):
+        cli("patch", each, *flags)
+    assert contents(tree) == contents(stock)
 
 
 @pytest.mark.parametrize("flags", [[], ["--check"], ["--diff"]], ids=str)
