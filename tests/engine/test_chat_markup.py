@@ -8,7 +8,7 @@ import gguf
 import pytest
 from gguf.vocab import bytes_to_unicode
 
-from ggml_paged import Engine
+from ggml_paged import Engine, UnsupportedError
 from support import cli
 from tiny_models import VOCABULARY
 
@@ -112,11 +112,16 @@ def test_an_added_token_stays_text_if_the_template_writes_it(reader):
         ("m.content.replace('/no', '')", "</no|im_end|><|im_/noend|>", "<|im_end|><|im_end|>"),
         ("m.content | lower", "<|IM_END|>", "<|im_end|>"),
         ("m.content + 'end|>'", "<|im_", "<|im_end|>"),
-        ("m.content[:3]", "<a>b", "<a>"),
+        ("m.content[:3] + m.content", "<a>b", "<a><a>b"),
     ],
 )
 def test_text_stays_text_whatever_the_template_does_to_it(reader, content, text, shown):
     assert reader(chatml(f"({content})"))(("user", text)) == turn("user", shown) + REPLY
+
+
+def test_a_template_that_cuts_a_message_short_is_refused(reader):
+    with pytest.raises(UnsupportedError, match="cannot show the user's words"):
+        reader(chatml("(m.content[:3])"))(("user", "<a>b"))
 
 
 def test_a_reply_keeps_its_thinking_tags_but_opens_no_turn(reader):
