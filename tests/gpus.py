@@ -132,11 +132,7 @@ def launches_in(log, threads):
 @contextlib.contextmanager
 def emulated_server(*flags, devices="0", **variables):
     """Runs llama-server on emulated GPUs. Afterwards, the server's `final_log` has the emulator's report."""
-    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
-        for name, value in on_emulator(devices, EMULATOR_REPORT="1", **variables).items():
-            patch.setenv(name, str(value))
-        server = stack.enter_context(local_server("-t", 1, *flags))
-        patch.undo()
+    with local_server("-t", 1, *flags, variables=on_emulator(devices, EMULATOR_REPORT="1", **variables)) as server:
         server.timeout_seconds = 600
         try:
             yield server

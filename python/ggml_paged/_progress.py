@@ -9,7 +9,7 @@ LOG_INTERVAL_SECONDS = 10
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int) -> Iterator[Callable[[float], None]]:
     """Yields a function, which the caller calls with how much of `total` is done."""
     if sys.stderr.isatty():
         from rich.console import Console
@@ -25,10 +25,10 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
         yield _at_most_every(LOG_INTERVAL_SECONDS, lambda done: print(f"{label}: {done / total:.0%}", file=sys.stderr))
 
 
-def _at_most_every(seconds: float, show: Callable[[int], None]) -> Callable[[int], None]:
+def _at_most_every(seconds: float, show: Callable[[float], None]) -> Callable[[float], None]:
     shown = time.monotonic()
 
-    def update(done: int) -> None:
+    def update(done: float) -> None:
         nonlocal shown
         if time.monotonic() - shown >= seconds:
             shown = time.monotonic()

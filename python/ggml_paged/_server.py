@@ -9,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -138,12 +138,18 @@ class LocalServer(Client):
 
 
 @contextlib.contextmanager
-def local_server(*flags: object, program: Path | None = None) -> Iterator[LocalServer]:
-    """Runs our llama-server, or `program`, on a free port. It gets no LLAMA_* variable, so only `flags` count."""
+def local_server(
+    *flags: object, program: Path | None = None, variables: Mapping[str, object] | None = None
+) -> Iterator[LocalServer]:
+    """Runs our llama-server, or `program`, on a free port, with `variables` added to its environment.
+
+    The server inherits no LLAMA_* variable, so that the user's own settings cannot change a measurement.
+    """
     (port,) = free_ports(1)
     flags = (*flags, "--metrics", "--host", LOOPBACK, "--port", port)
     command = server_command(flags) if program is None else [str(word) for word in (program.absolute(), *flags)]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    environment |= {name: str(value) for name, value in (variables or {}).items()}
     with tempfile.NamedTemporaryFile() as log, running(command, log, environment) as process:
         server = LocalServer(port, process, Path(log.name))
         if not server.wait_for(process):

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ggml_paged._bench import arrivals
+from ggml_paged._bench import arrivals, interleaved
 from ggml_paged._bench import attention as bench_attention
 from ggml_paged._bench import decode as bench_decode
 from ggml_paged._bench import matmul as bench_matmul
@@ -99,6 +99,12 @@ def test_matmul_compares_each_cell_with_ggml_and_the_roofline(monkeypatch, capsy
     assert cells[1]["kernel"] != "ggml" or not TAKES_ALL_MATMULS
     assert main(options) == 0
     assert "geometric mean" in capsys.readouterr().out
+
+
+def test_the_progress_of_finalists_ends_at_the_whole():
+    shown = []
+    assert "".join(interleaved("abcd", 2, lambda: {"a", "c"}, shown.append)) == "abcdca"
+    assert shown == [0.25, 0.5, 0.75, 1, 1.5, 2]
 
 
 def test_decode_times_rivals_and_goes_on_with_the_finalists(tiny_model, monkeypatch, capsys):

@@ -1,5 +1,7 @@
 """Tests that the engine's prefix hits, swapping, forks and drafts save work and leave the answers unchanged."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
@@ -53,6 +55,31 @@ with ggml_paged.Engine({str(tiny_model())!r}, store={str(store)!r}) as engine:
     with Engine(tiny_model(), store=store) as engine:
         (done,) = engine.generate([prompt])
         assert (f"{done.tokens}\n", done.cached_tokens, engine.stats().prefill_tokens) == (expected, 96, 4)
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda engine, prompt: engine.generate([prompt]),
+        lambda engine, prompt: list(engine.stream(prompt)),
+        lambda engine, prompt: asyncio.run(ask_in_a_task(engine, prompt)),
+    ],
+    ids=["generate", "stream", "agenerate"],
+)
+def test_a_warning_points_at_the_callers_line(tiny_model, tmp_path, ask):
+    prompt = random_tokens(20)
+    with Engine(tiny_model(), 256, store=tmp_path / "store") as engine:
+        engine.generate([prompt], 1)
+    with Engine(tiny_model(), 256, store=tmp_path / "store", swap_always=True) as engine:
+        (stored,) = (tmp_path / "store").iterdir()
+        stored.write_bytes(stored.read_bytes()[:-1])
+        with pytest.warns(ggml_paged.SwapWarning) as warned:
+            ask(engine, prompt)
+    assert {warning.filename for warning in warned} == {__file__}
+
+
+async def ask_in_a_task(engine, prompt):
+    await engine.agenerate([prompt])
 
 
 def test_a_salt_an_adapter_and_its_scale_each_keep_prefixes_apart(tiny_model, tmp_path):

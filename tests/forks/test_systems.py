@@ -58,7 +58,7 @@ def windows_programs():
 
 @pytest.fixture(scope="module")
 def under_wine(tmp_path_factory):
-    """Wine's folder links to the root of the file system. Inside the checkout, building the sdist would follow that."""
+    """Gives a function that wraps a program to run in Wine. Wine's folder links to /, so it is outside the checkout."""
     settings = f"WINEPREFIX='{tmp_path_factory.mktemp('wine')}' WINEDEBUG=-all LC_ALL=C.UTF-8"
     return lambda program: script(program.with_suffix(".sh"), f"exec env {settings} wine '{program}'")
 

@@ -30,11 +30,9 @@ def gpu_layers(request):
 def serve(gpu_layers):
     @contextlib.contextmanager
     def on_vulkan(model, *flags):
-        with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
-            for name, value in ON_VULKAN.items():
-                patch.setenv(name, value)
-            server = stack.enter_context(local_server("-m", model, "--kv-paged", "-ngl", gpu_layers, "-t", 1, *flags))
-            patch.undo()
+        with local_server(
+            "-m", model, "--kv-paged", "-ngl", gpu_layers, "-t", 1, *flags, variables=ON_VULKAN
+        ) as server:
             assert "no kernel for this device: Vulkan0 is not a CUDA device" in server.log()
             yield server
 

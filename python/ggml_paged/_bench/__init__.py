@@ -28,16 +28,22 @@ def thread_flags(threads: int | None) -> list[object]:
 
 
 def interleaved(
-    sides: Sequence[str], round_count: int, finalists: Callable[[], set[str]] | None = None
+    sides: Sequence[str],
+    round_count: int,
+    finalists: Callable[[], set[str]] | None = None,
+    show: Callable[[float], None] = lambda _: None,
 ) -> Iterator[str]:
     """Yields the order in which to run the sides. Every round starts with a different side.
 
     If `finalists` is given, it is called after the first round, and only the sides that it returns go on.
+    `show` is called after each run, with the number of rounds that are done.
     """
     for start in range(round_count):
         if start == 1 and finalists is not None:
             sides = list(filter(finalists().__contains__, sides))
-        yield from (sides[(start + i) % len(sides)] for i in range(len(sides)))
+        for i in range(len(sides)):
+            yield sides[(start + i) % len(sides)]
+            show(start + (i + 1) / len(sides))
 
 
 def _json_lines(output: str) -> list[Figures]:
@@ -65,6 +71,6 @@ def run_program(program: str, arguments: Sequence[object], line_count: int) -> t
 
 
 def ratios(above: Sequence[float], below: Sequence[float]) -> Figures:
-    """Returns the median and range of the ratios within rounds, where a slow spell affects both sides alike."""
+    """Returns the median and range of each round's ratio. A busy machine slows both sides of one round alike."""
     each = [a / b for a, b in zip(above, below, strict=True)]
     return {"ratio": statistics.median(each), "lowest_ratio": min(each), "highest_ratio": max(each)}

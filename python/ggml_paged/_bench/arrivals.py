@@ -20,8 +20,8 @@ from .serve import OPENVINO, PAGED, Prompts, vocabulary_of
 REQUESTS = 40
 RATES = 4  # Each side is tried at this many rates in a round.
 
-# A rate is sustained if this share of the requests stay within these multiples of the times that stock takes for the
-# request alone.
+# A rate is sustained if SHARE of the requests keep their limits. A request's limits are its TTFT and its time between
+# tokens when stock runs it alone, multiplied by these factors.
 SHARE, FIRST_TOKEN_FACTOR, LATER_TOKEN_FACTOR = 0.9, 5, 25
 
 POOL, SLOTS = 8192, 32
@@ -113,7 +113,7 @@ def _medians_by_rate(trials: Sequence[Figures]) -> list[Figures]:
 
 
 def time_arrivals(model: Path, round_count: int, threads: int | None, *, finalists: bool = False) -> list[Figures]:
-    """Returns a result for each side, with the paged side first. That one also has the ratio to stock's best setting.
+    """Returns a result for each side, with the paged side first. Its result also has the ratio to stock's best setting.
 
     With `finalists`, only the paged side and stock's best setting go on after the first round.
     """
@@ -126,11 +126,10 @@ def time_arrivals(model: Path, round_count: int, threads: int | None, *, finalis
         stock = [side for side in SERVERS if side != PAGED and len(rates[side]) == len(rates[PAGED])]
         return max(stock, key=lambda side: statistics.median(rates[side]))
 
-    with progress("Timing arrivals", round_count * len(sides)) as show:
+    with progress("Timing arrivals", round_count) as show:
         go_on = (lambda: {PAGED, best_stock()}) if finalists else None
-        for finished, side in enumerate(interleaved(sides, round_count, go_on), 1):
+        for side in interleaved(sides, round_count, go_on, show):
             rates[side].append(search(workload.serial_rate, functools.partial(workload.try_rate, side, trials[side])))
-            show(finished)
 
     results = [
         {

@@ -107,7 +107,7 @@ def _against_stock(timer: _Timer) -> Figures:
 
 
 def _against_the_roofline(timer: _Timer, torch: TorchTimer | None) -> Figures:
-    """Compares the op with the roofline and PyTorch. Bandwidth is taken at the number of streams that read fastest."""
+    """Compares the op with the roofline and PyTorch. The roofline takes the highest read bandwidth measured."""
     by_streams = zip(*(times["bytes_per_second"] for times in timer.rounds), strict=True)
     reads, peaks = max(by_streams, key=statistics.median), timer.each("flops_per_second")
     least = [

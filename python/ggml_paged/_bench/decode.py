@@ -44,7 +44,10 @@ class DecodeRow:
         return [str(word) for pair in sizes.items() for word in pair] + list(self.flags)
 
     def stock_modes(self) -> dict[str, list[str]]:
-        """A quantised V needs flash attention. With one sequence, a split cache is the same as a unified one."""
+        """Returns the flags of stock's modes that can run this row and differ on it.
+
+        A quantised V needs flash attention. With one sequence, a split cache is the same as a unified one.
+        """
         modes = [mode for mode in STOCK_MODES if mode.flash or "-ctv" not in self.flags]
         return {str(mode): mode.flags for mode in modes if not mode.unified or max(self.sequences) > 1}
 
@@ -121,7 +124,7 @@ def time_decode(
 ) -> list[Figures]:
     """Times the paged path beside exact mode, stock's modes and `rivals`, which are command lines.
 
-    With `finalists`, a stock mode or a rival goes on after the first round only if it won a phase among its kind.
+    With `finalists`, only the stock modes and the rivals that were fastest in prefill or decode run after round one.
     """
     common = [str(word) for word in ("-m", model, *row.arguments(), *thread_flags(threads))]
     ours = {mode: flags for mode, flags in OUR_MODES.items() if exact or mode != "exact"}
@@ -132,8 +135,8 @@ def time_decode(
     def go_on() -> set[str]:
         return {*ours, *_winners(list(stock_modes), rounds), *_winners(rivals, rounds)}
 
-    with progress(f"Timing {name}", round_count * len(rounds)) as show:
-        for finished, side in enumerate(interleaved(list(rounds), round_count, go_on if finalists else None), 1):
+    with progress(f"Timing {name}", round_count) as show:
+        for side in interleaved(list(rounds), round_count, go_on if finalists else None, show):
             if side in modes:
                 arguments = [*common, "--output-format", "jsonl", *modes[side]]
                 lines, log = run_program("llama-batched-bench", arguments, len(row.sequences))
@@ -142,7 +145,6 @@ def time_decode(
             if side == ("exact" if exact else "paged"):
                 description = _description_in(log)
             rounds[side].append(lines)
-            show(finished)
 
     results = []
     for i, sequences in enumerate(row.sequences):

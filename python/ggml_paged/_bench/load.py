@@ -71,7 +71,7 @@ def send(server: Client, requests: Sequence[Request], clients: int) -> list[Answ
 
 
 def send_at(server: Client, requests: Sequence[Request], gaps: Sequence[float]) -> list[Answer]:
-    """Sends each request its gap, in seconds, after the one before. A gap ends early once the server is idle."""
+    """Sends request i `gaps[i]` seconds after the previous request, or sooner if the server has become idle."""
     answers: list[Future[Answer]] = []
     due = time.perf_counter()
     with ThreadPoolExecutor(len(requests)) as pool:

@@ -148,7 +148,7 @@ def _time_server(row: ServeRow, flags: Sequence[object]) -> tuple[list[Request],
         if not metrics["op_runs_total"]:
             raise Error(NO_PAGED_LAYER)
         figures["preemptions"] = metrics["preemptions_total"]
-        # A client cannot tell a preempted request from a slow one, so the server's own peak is an upper bound.
+        # A client counts a preempted request as running, so its figure is capped at the server's own peak.
         figures["peak_concurrency"] = min(figures.get("peak_concurrency", 0), metrics["requests_running_peak"])
     if len(same := [a.tokens for r, a in zip(requests, answers, strict=True) if r == requests[0]]) > 1:
         figures["different_texts"] = len(set(map(tuple, same)))
@@ -202,8 +202,8 @@ def time_serve(
     with tempfile.TemporaryDirectory() as folder:
         sides = _sides(row, model, threads, Path(folder))
         rounds: dict[str, list[Figures]] = {side: [] for side in sides}
-        with progress(f"Timing {name}", round_count * len(sides)) as show:
-            for finished, side in enumerate(interleaved(list(sides), round_count, go_on if finalists else None), 1):
+        with progress(f"Timing {name}", round_count) as show:
+            for side in interleaved(list(sides), round_count, go_on if finalists else None, show):
                 try:
                     requests, figures = _time_server(row, sides[side])
                 except ServerError:
@@ -215,7 +215,6 @@ def time_serve(
                 if side == PAGED and genai.is_installed() and is_plain:
                     answers = genai.send(model, requests, row.pool, row.slots, row.clients, threads)
                     rounds.setdefault(OPENVINO, []).append(summary(requests, answers))
-                show(finished)
 
     results = {side: {"row": name, "side": side, "clients": row.clients, **_medians(r)} for side, r in rounds.items()}
     if results[PAGED]["completed"] == len(requests) and (best := _best_stock(rounds)):

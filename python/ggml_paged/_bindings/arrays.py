@@ -1,4 +1,4 @@
-"""Describes arrays on the host and on a GPU in one way. All but numpy's are shared through DLPack."""
+"""Finds the address and layout of numpy's arrays, and through DLPack those of torch's and CuPy's."""
 
 import ctypes
 import math
@@ -13,7 +13,8 @@ from .._errors import InvalidArgumentError
 _CUDA_KINDS = (2, 13)
 _DTYPE_NAMES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 10: "float8_e4m3fn"}
 
-# The op runs on CUDA's default stream. Given its number, torch or CuPy makes it wait for their own stream.
+# The op runs on CUDA's default stream. When torch or CuPy is given this number for it in __dlpack__, they make that
+# stream wait for their own pending work.
 _DEFAULT_STREAM = 1
 
 

@@ -1,6 +1,7 @@
 """The paged attention op on numpy's and torch's arrays, and on CuPy's on a GPU."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import count, takewhile
 from types import TracebackType
@@ -105,8 +106,79 @@ class _Operands:
             raise InvalidArgumentError(f"k is {keys.shape} and v is {values.shape}, but only their dims may differ")
 
     def describe(self) -> str:
-        """Says all that a plan depends on."""
+        """Returns the shapes and the device, which must be the same for every layer that uses one plan."""
         return f"q {self.q.shape} and a pool of {self.k.array.shape[:3]} with v_dim {self.v.dim} on {self.q.place}"
+
+
+def _plan(
+    operands: _Operands, block_tables: ArrayLike, kv_lens: ArrayLike, q_lens: ArrayLike | None, **options: Any
+) -> Handle | None:
+    """Returns the C plan, or None for a batch with no queries. `options` are fields of ggml_paged_plan_params."""
+    rows, heads, _ = operands.q.shape
+    blocks, block_size, kv_heads, _ = operands.k.array.shape
+    tables = int32_array(on_host(block_tables), "block_tables", 2)
+    kv_counts = int32_array(on_host(kv_lens), "kv_lens")
+    q_counts = np.ones_like(kv_counts) if q_lens is None else int32_array(on_host(q_lens), "q_lens")
+    if not len(tables) == len(kv_counts) == len(q_counts):
+        raise InvalidArgumentError(
+            f"block_tables has {len(tables)} sequences, kv_lens {len(kv_counts)} and q_lens {len(q_counts)}"
+        )
+    if q_counts.sum() != rows:
+        raise InvalidArgumentError(f"q has {rows} queries but the sequences have {q_counts.sum()}: check q_lens")
+    for name in ("window", "chunk"):
+        if (limit := options[name]) is not None and limit < 1:
+            raise InvalidArgumentError(f"{name} is {limit} but must be at least 1, or None for no limit")
+    if rows == 0:
+        return None
+    shape = Struct(
+        "plan_params",
+        queries=rows,
+        slots=blocks * block_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        k_dim=operands.k.dim,
+        v_dim=operands.v.dim,
+        cuda_device=operands.q.device,
+        **options,
+    )
+    plan = Handle("plan", shape.pointer)
+    batch = (pointer_to(tables), tables.shape[1], block_size, pointer_to(kv_counts), pointer_to(q_counts))
+    try:
+        plan._call("set_tables", len(tables), *batch)
+    except BaseException:
+        plan.close()
+        raise
+    return plan
+
+
+def _compute(
+    plan: Handle | None,
+    operands: _Operands,
+    scale: float | None,
+    softcap: float | None,
+    alibi_slopes: ArrayLike | None,
+    sinks: ArrayLike | None,
+) -> Any:
+    rows, heads, _ = operands.q.shape
+    result = empty_like(operands.q_array, (rows, heads, operands.v.dim))
+    if plan is None:
+        return result
+    output = strided(result, "the result")
+    arrays = Struct(
+        "arrays",
+        q=ffi.cast("float *", operands.q.address),
+        **operands.k.fields("k"),
+        **operands.v.fields("v"),
+        alibi_slopes=_per_head("alibi_slopes", alibi_slopes, heads),
+        sinks=_per_head("sinks", sinks, heads),
+        scale=scale,
+        softcap=softcap,
+    )
+    with plan._locked() as pointer:
+        call("attention_compute", pointer, arrays.pointer, ffi.cast("float *", output.address))
+        if operands.q.device is not None:
+            call("cuda_wait", operands.q.device, ffi.NULL)
+    return result
 
 
 class AttentionPlan:
@@ -134,46 +206,18 @@ class AttentionPlan:
     ) -> None:
         operands = _Operands(q, k, v, kv_type)
         self._kv_type, self._planned_for = kv_type, operands.describe()
-        rows, heads, _ = operands.q.shape
-        blocks, block_size, kv_heads, _ = operands.k.array.shape
-        tables = int32_array(on_host(block_tables), "block_tables", 2)
-        kv_counts = int32_array(on_host(kv_lens), "kv_lens")
-        q_counts = np.ones_like(kv_counts) if q_lens is None else int32_array(on_host(q_lens), "q_lens")
-        if not len(tables) == len(kv_counts) == len(q_counts):
-            raise InvalidArgumentError(
-                f"block_tables has {len(tables)} sequences, kv_lens {len(kv_counts)} and q_lens {len(q_counts)}"
-            )
-        if q_counts.sum() != rows:
-            raise InvalidArgumentError(f"q has {rows} queries but the sequences have {q_counts.sum()}: check q_lens")
-        for name, limit in {"window": window, "chunk": chunk}.items():
-            if limit is not None and limit < 1:
-                raise InvalidArgumentError(f"{name} is {limit} but must be at least 1, or None for no limit")
-        self._plan: Handle | None = None  # A batch with no queries needs none.
-        if rows == 0:
-            return
-        shape = Struct(
-            "plan_params",
-            queries=rows,
-            slots=blocks * block_size,
-            heads=heads,
-            kv_heads=kv_heads,
-            k_dim=operands.k.dim,
-            v_dim=operands.v.dim,
+        self._plan = _plan(
+            operands,
+            block_tables,
+            kv_lens,
+            q_lens,
+            causal=bool(causal),
             window=window,
             chunk=chunk,
             threads=threads,
-            causal=bool(causal),
             kernel=kernel,
             exact=bool(exact),
-            cuda_device=operands.q.device,
         )
-        self._plan = Handle("plan", shape.pointer)
-        batch = (pointer_to(tables), tables.shape[1], block_size, pointer_to(kv_counts), pointer_to(q_counts))
-        try:
-            self._plan._call("set_tables", len(tables), *batch)
-        except BaseException:
-            self.close()
-            raise
 
     def run(
         self,
@@ -190,26 +234,7 @@ class AttentionPlan:
         operands = _Operands(q, k, v, self._kv_type)
         if operands.describe() != self._planned_for:
             raise InvalidArgumentError(f"the plan is for {self._planned_for}, not for {operands.describe()}")
-        rows, heads, _ = operands.q.shape
-        result = empty_like(operands.q_array, (rows, heads, operands.v.dim))
-        if self._plan is None:
-            return result
-        output = strided(result, "the result")
-        arrays = Struct(
-            "arrays",
-            q=ffi.cast("float *", operands.q.address),
-            **operands.k.fields("k"),
-            **operands.v.fields("v"),
-            alibi_slopes=_per_head("alibi_slopes", alibi_slopes, heads),
-            sinks=_per_head("sinks", sinks, heads),
-            scale=scale,
-            softcap=softcap,
-        )
-        with self._plan._locked() as pointer:
-            call("attention_compute", pointer, arrays.pointer, ffi.cast("float *", output.address))
-            if operands.q.device is not None:
-                call("cuda_wait", operands.q.device, ffi.NULL)
-        return result
+        return _compute(self._plan, operands, scale, softcap, alibi_slopes, sinks)
 
     def close(self) -> None:
         """Frees the plan now, without waiting for garbage collection."""
@@ -265,20 +290,18 @@ def attention(
     q, k and v may all be torch's or CuPy's arrays on one GPU. The result is then the same kind of array as q, and is
     complete when the call returns. For torch's CPU tensors it is a numpy array, which `torch.from_numpy` shares.
     """
-    q = as_float32(q)
-    with AttentionPlan(
-        q,
-        k,
-        v,
+    operands = _Operands(q, k, v, kv_type)
+    plan = _plan(
+        operands,
         block_tables,
         kv_lens,
         q_lens,
-        kv_type=kv_type,
-        causal=causal,
+        causal=bool(causal),
         window=window,
         chunk=chunk,
         threads=threads,
         kernel=kernel,
-        exact=exact,
-    ) as plan:
-        return plan.run(q, k, v, scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks)
+        exact=bool(exact),
+    )
+    with plan or nullcontext():
+        return _compute(plan, operands, scale, softcap, alibi_slopes, sinks)

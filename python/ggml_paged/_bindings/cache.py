@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,8 +57,8 @@ class CacheStats:
     host_bytes: int
     store_bytes: int
     swap_failures: int
-    snapshots: int = field(default=0, kw_only=True)
-    snapshot_bytes: int = field(default=0, kw_only=True)
+    snapshots: int
+    snapshot_bytes: int
 
     @property
     def waste(self) -> float:

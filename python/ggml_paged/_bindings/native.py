@@ -40,7 +40,7 @@ def _has_another_ggml() -> bool:
 
 
 def _load(path: Path) -> Any:
-    """Opens a library. llama-cpp-python makes its ggml's symbols global, and our libraries must prefer their own."""
+    """Opens a library, and binds it to our ggml even if llama-cpp-python has made another ggml's symbols global."""
     return ffi.dlopen(str(path), os.RTLD_NOW | (getattr(os, "RTLD_DEEPBIND", 0) if _has_another_ggml() else 0))
 
 

@@ -1,9 +1,12 @@
-"""The key of a cached prefix beyond its tokens, the swap tiers to which a pool evicts blocks, and snapshots."""
+"""The settings of the prefix cache: a prefix's scope and inputs, swapping, snapshots, and their warnings."""
 
 import hashlib
+import inspect
+import itertools
 import os
+import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,13 +110,24 @@ class Snapshots:
         return Struct("snapshot_params", snapshot_bytes=self.snapshot_bytes, host_bytes=self.host_bytes, **callbacks)
 
 
-def emit_warnings(owner: Handle) -> None:
-    """Issues a SwapWarning for each warning that a cache or an engine has queued."""
-    text = ffi.new("char **")
-    while True:
-        with owner._locked():
+def take_warnings(owner: Handle) -> list[str]:
+    """Removes and returns the warnings that a cache or an engine has queued."""
+    messages, text = list[str](), ffi.new("char **")
+    with owner._locked():
+        while True:
             owner._call("take_warning", text)
             if not text[0]:
-                return
-            message = text_of(text[0])
-        warnings.warn(message, SwapWarning, stacklevel=3)
+                return messages
+            messages.append(text_of(text[0]))
+
+
+def warn(messages: Iterable[str]) -> None:
+    """Issues each message as a SwapWarning, attributed to the user's line that called into this package."""
+    for message in messages:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        ours = itertools.takewhile(lambda module: module.partition(".")[0] in ("ggml_paged", "contextlib"), modules)
+        warnings.warn(message, SwapWarning, stacklevel=1 + len(list(ours)))
+
+
+def emit_warnings(owner: Handle) -> None:
+    warn(take_warnings(owner))

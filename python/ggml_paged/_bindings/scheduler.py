@@ -27,7 +27,7 @@ class Chunk:
     position: int
     tokens: list[int]
     samples: bool
-    drafts: int = 0
+    drafts: int
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class ScoredCompletion(Completion):
     """
 
     logprobs: list[Token]
-    prompt_logprobs: list[Token] | None = None
+    prompt_logprobs: list[Token] | None
 
 
 @dataclass(frozen=True)
@@ -109,5 +109,5 @@ class EngineInfo:
     shares_prefixes: bool
     end_tokens: tuple[int, ...]
     max_prompt_bytes: int
-    start_token: int | None = None
-    end_token: int | None = None
+    start_token: int | None
+    end_token: int | None

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._bindings.native import Struct, int32_array, to_c
-from .._bindings.prefix import emit_warnings
+from .._bindings.prefix import emit_warnings, take_warnings, warn
 from .._errors import Error, InvalidArgumentError, ModelError, TooLargeError, with_prompt_index
 from .driver import Driver
 from .jobs import Event, Job, Request
@@ -34,7 +34,7 @@ class Submitter:
         self._threads_in_callbacks: set[int] = set()
 
     def refuse_call_from_callback(self) -> None:
-        """The worker waits while a callback runs, so a job that the callback started would never finish."""
+        """Raises an error inside a callback. The worker waits for the callback, so a new job would never finish."""
         if threading.get_ident() in self._threads_in_callbacks:
             raise Error("generate cannot be called from its own callbacks")
 
@@ -90,7 +90,7 @@ class Submitter:
         finally:
             self._driver.cancel(job)
         with suppress(Error):
-            await asyncio.to_thread(emit_warnings, self._driver)
+            warn(await asyncio.to_thread(take_warnings, self._driver))
 
     def _submit(
         self, job: Job, prompts: list[Prompt], options: Options, n: int, fields: ExtraFields | None = None
@@ -157,5 +157,5 @@ class Submitter:
 
 
 def _has_more_bytes_than(text: str, limit: int) -> bool:
-    """A character takes 1 to 4 bytes of UTF-8, so a short text need not be encoded, and a long text only in part."""
+    """True if the text has over `limit` bytes of UTF-8. It encodes as little as it can: a character is 1 to 4 bytes."""
     return 4 * len(text) > limit and len(text[: limit + 1].encode(errors="replace")) > limit
