@@ -22,8 +22,8 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_cuda_device_of(struct ggml_back
 // In a ggml graph, the kernels read the batch from a tensor, so that one captured CUDA graph serves batch after batch.
 // Make that tensor an i32 vector and an input of the graph, and pass it to every layer as `cuda_tables`.
 
-// Gives the number of elements that the plan's current batch needs in that tensor. Allocate some more, because a longer
-// tensor means a new graph.
+// Gives the number of elements that the plan's current batch needs in that tensor. Leave room for later batches to
+// grow, because replacing the tensor means building a new graph.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_cuda_tables_length(const struct ggml_paged_plan * plan,
                                                                     int64_t * length);
 

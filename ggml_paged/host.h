@@ -1,4 +1,4 @@
-// What the host offers this process.
+// Reports how much host memory this process may use.
 #ifndef GGML_PAGED_HOST_H
 #define GGML_PAGED_HOST_H
 

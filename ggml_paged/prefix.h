@@ -63,8 +63,8 @@ struct ggml_paged_swap_params {
     int64_t store_bytes;     // the limit for the store, up to 16 TiB; default 8 GiB
     const char * model_id;   // labels stored blocks; must differ whenever the weights or the KV type do
 
-    // By default, under a scheduler, which times its steps, a tier is used only while swapping is faster than
-    // recomputing. True makes the cache always swap.
+    // A scheduler measures how long swapping and recomputing take, and by default swaps only to a tier that is the
+    // faster of the two. True makes the cache always swap.
     bool always;
 };
 

@@ -124,13 +124,13 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_scheduler_abort(struct ggml_pag
 GGML_PAGED_API enum ggml_paged_status ggml_paged_scheduler_set_draft(struct ggml_paged_scheduler * scheduler,
                                                                      int64_t id, const int32_t * tokens, int32_t count);
 
-// Ends the request as a stop token would, once it has generated `tokens` tokens, which must be more than so far.
+// Ends the request as a stop token would, once it has generated `tokens` tokens. It must have fewer now.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_scheduler_stop_after(struct ggml_paged_scheduler * scheduler,
                                                                       int64_t id, int32_t tokens);
 
-// Opens a step, which takes the decoding requests first and then prompts. Its chunks are in order of rank. `*chunks` is
-// 0 if no request is left, and then no step is open. The blocks that the chunks need are free: the call evicts cached
-// blocks to free them, and if that is not enough it preempts the requests that rank last.
+// Opens a step, which gives its token budget first to the decoding requests and then to prompts. The chunks are in
+// order of rank (priority, then arrival). `*chunks` is 0 if no request is left, and then no step is open. To free the
+// blocks that the chunks need, the call evicts cached blocks, and then preempts the requests that rank last.
 GGML_PAGED_API enum ggml_paged_status ggml_paged_scheduler_next_step(struct ggml_paged_scheduler * scheduler,
                                                                      int32_t * chunks);
 

@@ -51,8 +51,8 @@ void write_struct(const T & value, T * out, size_t size, const char * name) {
     std::memcpy(&required(out, name), &value, std::min(size, sizeof(T)));
 }
 
-// Implements a call that may have nothing to return. `get` returns an optional and may consume what it returns, so the
-// outputs and `size` are checked before it runs: otherwise the value would be lost.
+// Implements a call that takes a value from a queue, if there is one. `get` removes the value and returns it as an
+// optional. The output arguments are checked first, so that a call with bad arguments loses no value.
 template <typename T, typename Get>
 void write_if_found(const Get & get, T * out, size_t size, bool * found, const char * name) {
     required(out, name);
@@ -73,7 +73,8 @@ void write_defaults(T defaults, T * out, size_t size) {
     }
 }
 
-// Returns the caller's struct, with defaults for the fields that it is too old to have. NULL gives the defaults.
+// Returns a copy of the caller's struct. If the caller was compiled against a shorter struct, the fields that it lacks
+// get their defaults. NULL gives all the defaults.
 template <typename T>
 T read_params(const T * given, void (*set_defaults)(T *, size_t)) {
     T params;

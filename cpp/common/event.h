@@ -1,4 +1,4 @@
-// A wake-up call that a signal handler can give.
+// An event that a thread waits for, and that a signal handler can safely set.
 #pragma once
 
 #include "ggml_paged/common.h"

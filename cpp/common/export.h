@@ -1,6 +1,6 @@
-// GGML_PAGED_CLASS_API exports a class to our own libraries and tests. On Windows, where only a patched tree is built,
-// what llama-server needs is exported one function at a time: MSVC would compile even the copy operators of an exported
-// class.
+// GGML_PAGED_CLASS_API exports a class to our own libraries and tests. It does nothing on Windows, because MSVC would
+// instantiate an exported class's copy operators even if they cannot compile. Only a patched tree is built there, and
+// the functions that llama-server needs are exported one by one.
 #pragma once
 
 #ifdef _WIN32

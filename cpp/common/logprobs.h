@@ -12,7 +12,7 @@ namespace ggml_paged {
 
 struct Logprobs {
     float chosen = 0;
-    std::vector<int32_t> top_tokens; // The likeliest comes first, and of equals the one with the lower id.
+    std::vector<int32_t> top_tokens; // The likeliest token comes first. Ties go to the lower id.
     std::vector<float> top;
 };
 

@@ -34,7 +34,7 @@ std::vector<int32_t> allowed_cpus() {
     return cpus;
 }
 
-// The file holds a list such as "0-3,8".
+// True if the file, which holds a list such as "0-3,8", includes the CPU.
 bool is_listed(int32_t cpu, const std::string & path) {
     std::ifstream list(path);
     for (int32_t first = 0; list >> first; list.ignore()) {
@@ -62,7 +62,7 @@ int64_t physical_cores(const std::vector<int32_t> & cpus, const std::string & ro
     return static_cast<int64_t>(performance.empty() ? efficiency.size() : performance.size());
 }
 
-// Without a limit, the quota is "max" in version 2 and -1 in version 1.
+// Returns a cgroup's CPU quota, rounded down. No limit is written as "max" in cgroup v2, and as -1 in v1.
 int64_t whole_cpus_in_quota(const std::string & folder) {
     int64_t quota = 0;
     int64_t period = 0;

@@ -22,7 +22,7 @@ namespace {
 
 constexpr int32_t max_queue = 16384;
 
-// A server that has no hooks would accept the server's flags and ignore them, so it is not offered any.
+// Under `patch --no-server` the server's flags are left out, because the server would accept and ignore them.
 #ifdef GGML_PAGED_NO_SERVER
 constexpr bool server_has_hooks = false;
 #else
@@ -112,8 +112,8 @@ void fit_batch_to_sequences(common_params & params) {
     }
 }
 
-// llama.cpp counts the machine's cores, whatever the process's affinity and quota are. Its count is the lower one on
-// systems whose topology we do not read.
+// Returns the lower of llama.cpp's count of cores and ours. llama.cpp ignores the process's affinity and CPU quota, and
+// we can tell cores from hyperthreads only on Linux.
 int32_t default_threads() {
     return std::min(common_cpu_get_num_math(), resolve_threads(0));
 }
@@ -128,7 +128,8 @@ void choose_threads(common_params & params) {
     }
 }
 
-// If only a variable turned the paged path on, llama.cpp's default can be recognised only by its value.
+// Applies our default number of threads when a variable, and no flag, has turned paging on. llama.cpp has filled in its
+// own default by then, so any number that equals that default is replaced.
 void replace_stock_threads(common_params & params) {
     const int32_t stock = common_cpu_get_num_math();
     if (flag_chose_threads || std::getenv("LLAMA_ARG_THREADS") != nullptr || params.cpuparams.n_threads != stock) {
@@ -163,7 +164,8 @@ void fit_context_to_host(common_params & params) {
     margin = std::max(margin, total - std::min(total, usable));
 }
 
-// llama.cpp keeps only the grammar that it has made of a schema, so the schema is read from the command line again.
+// Replaces the grammar of --json-schema with one that enforces the whole schema. llama.cpp keeps only its grammar, so
+// the schema is read from the command line again.
 void enforce_schema_flag(common_params & params, const std::vector<std::string> & arguments) {
     if (params.sampling.grammar.type != COMMON_GRAMMAR_TYPE_OUTPUT_FORMAT) {
         return;

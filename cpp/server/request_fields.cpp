@@ -47,8 +47,8 @@ bool asks_for_json(const json & request) {
 
 } // namespace
 
-// The schemas of tools' parameters are left to llama-server. The schema ends up in the one form of `response_format`
-// that every version of the server reads, and that the server passes on to enforce_schema.
+// Rewrites the request's schema into the one form of `response_format` that every version of llama-server reads and
+// passes on to enforce_schema. The schemas of tools' parameters are left to llama-server.
 void enforce_chat_schema(json & request) {
     const bool has_schema = has_field(request, "json_schema");
     if (!default_options().enabled || !(has_schema || asks_for_json(request))) {

@@ -1,4 +1,4 @@
-"""The prompts that `demo` and `verify` run, and what `verify` asks alike of the engine and of a server."""
+"""The prompts that `demo` and `verify` run, and the rules that `verify` applies to both the engine and a server."""
 
 import re
 from pathlib import Path

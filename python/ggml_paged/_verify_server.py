@@ -24,7 +24,7 @@ OTHER_MODES = (("-kvu", "-fa", "on"), ("-no-kvu", "-fa", "on"), (*REFERENCE_MODE
 @dataclass(frozen=True)
 class Position:
     token: int
-    logprobs: dict[int, float]  # of the most likely tokens, by token
+    logprobs: dict[int, float]  # This maps each of the most likely tokens to its log-probability.
 
 
 Answer = list[Position]
@@ -74,7 +74,10 @@ class ServerReport:
 
 
 def _difference(reference: Position, other: Position) -> float:
-    """A token that `other` does not list is no more likely there than the last token that it lists."""
+    """Returns the largest difference between the log-probabilities of the reference's top tokens and `other`'s.
+
+    For a token that `other` does not list, its lowest listed log-probability gives a lower bound on the difference.
+    """
     last = min(other.logprobs.values())
     gaps = [
         abs(logprob - other.logprobs[token]) if token in other.logprobs else logprob - last

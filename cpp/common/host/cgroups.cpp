@@ -6,7 +6,8 @@
 namespace ggml_paged {
 namespace {
 
-// A container may mount only its own part of a hierarchy, while /proc/self/cgroup gives paths from the top.
+// Returns a cgroup's path relative to its mount. /proc/self/cgroup gives paths from the top of the hierarchy, but a
+// container may mount only its own subtree.
 std::string path_below_mount(const std::string & group, const std::string & mount, const std::string & root) {
     std::ifstream mounts(root + "/proc/self/mountinfo");
     for (std::string line; std::getline(mounts, line);) {

@@ -1,4 +1,4 @@
-// A file is locked by holding it open and sharing it with nobody. Files take their rights from their private folder.
+// On Windows a file is locked by opening it with no sharing, and inherits its access rights from its private folder.
 #include "cpp/common/file.h"
 
 #include "cpp/common/windows/api.h"

@@ -1,4 +1,4 @@
-"""Makes the line of output for a record: ours, or that of OpenAI's batch API for a line of a batch file."""
+"""Makes the line of output for a record. A call in an OpenAI batch file is answered in that API's format."""
 
 import dataclasses
 import itertools
@@ -24,12 +24,12 @@ def starts_of(index: int) -> tuple[bytes, bytes]:
 
 
 def is_answer(line: bytes) -> bool:
-    """True for a line that this version or an earlier one wrote."""
+    """True for a line of output that any version of `ggml-paged generate` wrote."""
     return _ANSWER.match(line) is not None
 
 
 def is_failure(line: bytes) -> bool:
-    """A quote inside a JSON string is escaped, so no generated text can hold these bytes."""
+    """True for the line of a failed record. No generated text can match, since JSON escapes the quotes in a string."""
     return b'"finish_reason": "error"' in line or b'"response": null' in line
 
 

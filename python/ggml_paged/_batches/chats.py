@@ -1,4 +1,4 @@
-"""Reads the chat of a record, in OpenAI's format or ShareGPT's, and drops the reply that a data set teaches."""
+"""Reads the chat of a record, in OpenAI's format or ShareGPT's, and drops the reference reply that ends it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from .._errors import InvalidArgumentError
 
 _ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
 
-# Any other field of a data set's turn is data about it, such as its language.
+# These fields of a turn are passed to the chat template. Others, such as a turn's language, are dropped.
 _MESSAGE_FIELDS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
 
 
@@ -39,7 +39,7 @@ def chat_of(messages: Any, options: Mapping[str, Any], is_sharegpt: bool = False
 
 
 def sharegpt_messages(turns: object, system: object) -> list[dict[str, Any]]:
-    """Returns the turns in OpenAI's format, which they may have already."""
+    """Converts turns to OpenAI's format. Each may be in ShareGPT's format or in OpenAI's."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise InvalidArgumentError('a conversation must be a list such as [{"from": "human", "value": "Hello"}]')
     messages = [{"role": "system", "content": system}] if system else []
@@ -59,7 +59,7 @@ def has_role(chat: Chat, *roles: str) -> bool:
 
 
 def with_system_message(chat: Chat, system: str | None) -> Any:
-    """Returns the messages, after `system` unless the chat has a system message of its own."""
+    """Returns the chat's messages, with `system` in front unless the chat has a system message of its own."""
     if chat.dropped_replies and not chat.messages:
         raise InvalidArgumentError("its chat has only the assistant's reply: add a user's message before it")
     if not system or not chat.messages or not isinstance(chat.messages, list) or has_role(chat, "system", "developer"):

@@ -1,4 +1,4 @@
-"""Says which job wrote a file of answers, so that no other job can resume it.
+"""A checkpoint records which job wrote a file of answers, so that no other job can resume the file.
 
 The checkpoint of OUT is OUT.unfinished until the last answer is written, and .OUT.finished from then on.
 """
@@ -30,12 +30,12 @@ def finished_path(output: Path) -> Path:
 
 
 def draft_path(output: Path) -> Path:
-    """A checkpoint is written here and then renamed, so that a crash never leaves a part of it."""
+    """Returns where a checkpoint is written before it is renamed, so that a crash leaves no partial checkpoint."""
     return output.with_name(f".{output.name}.draft")
 
 
 def read_checkpoint(output: Path) -> Checkpoint:
-    """Raises an error if the output has no checkpoint that can be read."""
+    """Returns the output's checkpoint. Raises an error if it is missing, damaged or of a later format."""
     path = next((path for path in (unfinished_path(output), finished_path(output)) if path.exists()), None)
     if path is None:
         raise cannot_resume(output, "it has no checkpoint, so its answers may be those of other prompts")
@@ -69,7 +69,7 @@ class BatchJob:
     """Everything that a job's answers depend on.
 
     options: the command line's options, by name.
-    is_read_as_format_1: the job was begun with a checkpoint of format 1, whose reading of the prompts it keeps.
+    is_read_as_format_1: version 0.1.0 began the job, so its prompts are still read by that version's rules.
     """
 
     model: Path
@@ -78,7 +78,10 @@ class BatchJob:
     is_read_as_format_1: bool = False
 
     def checkpoint(self) -> Checkpoint:
-        """Reads the whole model. Text is kept as a digest, since the checkpoint may be less private than the output."""
+        """Returns the job's checkpoint, which takes reading the whole model.
+
+        Texts are stored only as digests, because others may be able to read the checkpoint but not the output.
+        """
         options = {
             name: _digest(value) if name in ("system", "json_schema") and value is not None else value
             for name, value in self.options.items()

@@ -9,7 +9,7 @@ from .prompt_file import PromptFile
 # These options are also everyday words. A field with any other option's name can only mean that option.
 _EVERYDAY_WORDS = ("temperature", "seed", "stop")
 
-# A request to OpenAI's API or to llama-server has these fields, so they do not make a record a data set's.
+# A request to OpenAI's API or to llama-server may have these fields, so they are no sign that a record holds data.
 _REQUEST_FIELDS = {
     *("model", "n", "best_of", "stream", "stream_options", "echo", "suffix", "user", "metadata", "store"),
     *("service_tier", "reasoning_effort", "tool_choice", "parallel_tool_calls", "functions", "function_call"),
@@ -18,7 +18,10 @@ _REQUEST_FIELDS = {
 
 
 def refuse_doubtful_options(name: str, prompts: PromptFile, flags: Mapping[str, object]) -> None:
-    """Raises an error that asks for --option-columns. `flags` has None for a flag that is not given."""
+    """Raises an error that asks for --option-columns, if a field such as "temperature" may be data.
+
+    flags: the command line's value for each such option, or None if it was not given.
+    """
     requests = [r for r in prompts.records if r.call is None and not isinstance(r.content, Exception)]
     data_fields = sorted(prompts.ignored_fields - _REQUEST_FIELDS)
     for option in _EVERYDAY_WORDS:

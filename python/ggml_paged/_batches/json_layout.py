@@ -9,7 +9,7 @@ from .records import OTHER_PROMPT_NAMES, PROMPT_FIELDS, field_name
 
 _REQUEST_FIELDS = {*PROMPT_FIELDS, "custom_id"}
 
-# A list under one of these keys is the file's prompts, even if its items are no objects.
+# A list under one of these keys is the file's prompts, even if its items are not objects.
 _LIST_KEYS = {*OTHER_PROMPT_NAMES, "texts", "inputs", "questions", "instructions", "queries"}
 _LIST_KEYS |= {"data", "records", "rows", "items", "examples", "requests"}
 
@@ -36,7 +36,7 @@ def wrapped_records(document: Mapping[str, Any], column: str | None) -> list[obj
 
 
 def other_prompt_field(values: Iterable[object]) -> str | None:
-    """Returns the field that holds the prompts of a data set, or None if the records are requests or have no such."""
+    """Returns the field that holds the prompts of a data set, or None if the records are requests or have none."""
     records = [value for value in values if isinstance(value, dict)]
     names = {field_name(name) for record in records for name in record}
     # The messages of one chat each have a "content", but they are not prompts.

@@ -1,4 +1,4 @@
-"""Compares a job with a checkpoint of format 1 or 2. Once the job is resumed, its checkpoint has the present format."""
+"""Reads the checkpoints of versions 0.1.0 (format 1) and 0.2.0 (format 2). Resuming rewrites them in today's format."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from .records import ANY_OBJECT, Content, Record
 
 
 def differences(saved: Checkpoint, job: BatchJob) -> list[str]:
-    """Names what has changed, as far as these formats tell. They know a model by the name of its file."""
+    """Names what has changed since `saved`. These formats identify a model only by the name of its file."""
     now = {name: job.options[name] for name in ("max_tokens", "temperature", "seed", "ignore_eos")}
     now |= {name: job.options[name] or None for name in ("chat", "system", "json_schema")}
     now |= {"model": job.model.name, "prompts": _digest_of(job.records)}
@@ -18,10 +18,10 @@ def differences(saved: Checkpoint, job: BatchJob) -> list[str]:
 
 
 def answers_to_keep(job: BatchJob) -> int:
-    """Returns the index of the first record that the versions with these formats gave the model wrongly.
+    """Returns the index of the first record that those versions misread, from which on the answers are computed again.
 
-    They kept a taught reply outside ShareGPT, could lose a developer's message, left --system out of a chat, and let
-    a grammar or a request for any JSON object beat --json-schema.
+    They kept a chat's reference reply in formats other than ShareGPT, could lose a developer's message, left --system
+    out of a chat, and let a grammar or a request for any JSON object override --json-schema.
     """
 
     def was_wrong(record: Record) -> bool:

@@ -46,7 +46,7 @@ T = TypeVar("T")
 class PromptFile:
     """A file's records, and what else it holds.
 
-    skipped: how many lines or rows of each kind are no record, such as "empty rows".
+    skipped: how many lines or rows were skipped, by kind, such as "empty rows".
     option_fields: the fields that were taken as options.
     ignored_fields: the fields that are neither prompts, ids nor options.
     """
@@ -93,7 +93,7 @@ def read_prompts(
 
 
 def read_as_format_1(name: str) -> PromptFile:
-    """Reads the file as for a checkpoint of format 1: with no tables, no ids and no options of a record's own."""
+    """Reads the file as version 0.1.0 did, to resume its jobs: with no tables, ids or per-record options."""
 
     def read(place: str, value: object) -> Record:
         return Record(place, content_of(value if isinstance(value, dict) else {"prompt": value}, {}))
@@ -145,7 +145,7 @@ def _records(
 
 
 def _choose_field(reader: RecordReader, values: Iterable[object]) -> None:
-    """Reads records with a field such as "text" as if --column had named it. The first records decide."""
+    """Takes a field such as "text" for the prompts, as if --column had named it. The first 1,000 records decide."""
     if reader.column is None and (field := other_prompt_field(itertools.islice(values, 1000))):
         reader.column, reader.option_fields = field, reader.option_fields or ()
 
@@ -225,7 +225,8 @@ def _json_lines(lines: Lines, read: Callable[[str, object], Record]) -> list[Rec
 def _items_of_document(text: str, lines: Lines, is_named_json: bool, column: str | None) -> list[object] | None:
     """Returns the records of a file that is one JSON document, or None if it is not.
 
-    A lone line of token ids or of an object is JSON Lines. In a file of any other name, so is a lone list of strings.
+    A file of one line counts as JSON Lines if that line is an object or a list of token ids. So does a list of strings,
+    unless the file's name or --format says that it is JSON.
     """
     try:
         document = json.loads(text, strict=False)

@@ -13,7 +13,7 @@ IDS = ("id", "custom_id")
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
 MAX_CHOICES = 128
 
-# These are the options that a record may set, with their types in JSON. None of them names a file.
+# These are the options that a record may set, with their types in JSON. A record must not be able to name a file.
 _NUMBER = (int, float)
 OPTION_TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("max_tokens", "min_tokens", "seed", "top_k", "prompt_logprobs", "top_logprobs"), (int,)),
@@ -36,10 +36,11 @@ PROMPT_FIELDS = ("prompt", "messages", "conversations")
 # A field or column of one of these names holds the prompts only if there is no other candidate.
 OTHER_PROMPT_NAMES = ("prompts", "text", "input", "question", "instruction", "query", "content")
 
-# This very object is the schema of a record that asks for JSON and gives no schema.
+# This is the schema of a record that asks for JSON and gives no schema. Callers test for it with `is`.
 ANY_OBJECT = {"type": "object"}
 
-# These fields of a batch call would change its answer and are not served. Each has its harmless values and a way out.
+# These fields of a batch call are not supported, and ignoring them would change the answer. Each maps to the values
+# that can safely be ignored, and to the advice that the error gives.
 _UNSERVED: dict[str, tuple[tuple[object, ...], str]] = {
     "functions": ((), 'give them as "tools"'),
     "echo": ((), "take it out, and put the prompt before the answer yourself"),
@@ -67,7 +68,8 @@ class Record:
     ids: Mapping[str, object] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
     call: BatchCall | None = None
-    misread: "Record | None" = None  # A checkpoint of format 2 has the digest of this wrong reading of the record.
+    # If version 0.2.0 read the record wrongly, this is what it read. Its checkpoints hold the digest of that.
+    misread: "Record | None" = None
 
 
 def field_name(name: str) -> str:
@@ -129,7 +131,7 @@ class RecordReader:
             return Record(place, error, ids, call=call)
 
     def _is_batch_call(self, fields: Mapping[str, Any]) -> bool:
-        """A data set may have the fields "url" and "body" too, but its body is text."""
+        """True for a line of an OpenAI batch file. A data set may also have "url" and "body", but its body is text."""
         if "body" not in fields or not fields.keys() & {"url", "custom_id"} or fields.keys() & {"prompt", "messages"}:
             return False
         return self.column is None or isinstance(fields["body"], dict)
@@ -143,7 +145,7 @@ class RecordReader:
 
 
 def _by_usual_name(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Of two spellings of one name, the usual one wins."""
+    """Renames the fields with `field_name`. If two get the same name, the field that already had that name wins."""
     usual = {name: value for name, value in fields.items() if field_name(name) == name}
     return {field_name(name): value for name, value in fields.items()} | usual
 
@@ -158,7 +160,7 @@ def _with_prompt_from(column: str, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_usual_chat(fields: dict[str, Any]) -> dict[str, Any]:
-    """Gives OpenAI's "messages" for a chat in "prompt", as TRL writes it, and for "messages" with ShareGPT's turns."""
+    """Moves a chat from "prompt", where TRL writes it, to "messages", and converts ShareGPT's turns in "messages"."""
     if is_chat(fields.get("prompt")) and fields.get("messages") is None:
         fields = fields | {"prompt": None, "messages": fields["prompt"]}
     turns = fields.get("messages")
@@ -168,7 +170,7 @@ def _with_usual_chat(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_nothing_dropped(record: Record, request: Mapping[str, Any], system: object) -> Record:
-    """Adds the system message and the schema that the record lacks, or makes it an error if it cannot be served."""
+    """Adds the request's system message and schema to the record. An unsupported field makes the record an error."""
     try:
         for name, (harmless, way_out) in _UNSERVED.items():
             if request.get(name) and request[name] not in harmless:
@@ -203,7 +205,9 @@ def _options_in(fields: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in fields.items() if value is not None}
     for name, value in options.items():
         types = OPTION_TYPES[name]
-        if int in types and isinstance(value, float) and value.is_integer():  # pandas writes 3.0 beside a null.
+        if (
+            int in types and isinstance(value, float) and value.is_integer()
+        ):  # pandas writes 3 as 3.0 if a column has nulls.
             options[name] = int(value)
         elif type(value) not in types:
             wanted = _TYPE_NAMES.get(float if float in types else types[0], "a string")
@@ -227,7 +231,7 @@ def _schema_in(response_format: Mapping[str, Any]) -> object:
 
 
 def _only_schema(response_format: Mapping[str, Any], json_schema: object) -> object:
-    """Returns the schema that either field gives. Raises an error if one would be dropped."""
+    """Returns the schema that either field gives. Raises an error if they differ, or if a schema is misplaced."""
     kind, schema = response_format.get("type", "text"), _schema_in(response_format)
     has_more = any(value for name, value in response_format.items() if name != "type")
     is_in_place = not has_more if kind == "text" else isinstance(schema, dict) or bool(schema)

@@ -1,4 +1,4 @@
-"""Writes answers as JSON Lines, in such a way that a run which is cut short can be resumed, and no run loses them."""
+"""Writes answers as JSON Lines. An interrupted run can be resumed, and no run overwrites an unfinished job."""
 
 import fcntl
 import json
@@ -26,7 +26,7 @@ def open_results(path: Path | None, resume: bool) -> "ResultFile | ResultStream"
 
 
 def is_same_file(path: Path, other: Path | str | int) -> bool:
-    """`other` is a path or a file descriptor."""
+    """True if `path` is the same file as `other`, which is a path or a file descriptor."""
     try:
         return os.path.samestat(path.stat(), os.stat(other))  # noqa: PTH116 - pathlib takes no descriptor
     except OSError:
@@ -103,7 +103,7 @@ class ResultFile:
         return self._has_begun
 
     def describe(self, checkpoint: Checkpoint) -> None:
-        """Says which job the answers are of. Call this before `resume` and `add`."""
+        """Sets the checkpoint that identifies the job. Call this before `resume` and `add`."""
         self._checkpoint = checkpoint
 
     def resume(self, most: int) -> int:
@@ -127,7 +127,7 @@ class ResultFile:
         return lines - self.count
 
     def add(self, answer: Answer, has_failed: bool) -> None:
-        """An earlier run's file is not overwritten until some prompt succeeds."""
+        """Appends an answer. Failures wait in memory until a prompt succeeds, if they would replace older answers."""
         self._unwritten.append(line := _line_of(answer).encode())
         self._count(line, has_failed)
         if not self._has_begun:
@@ -139,7 +139,7 @@ class ResultFile:
         self._file.flush()
 
     def close(self) -> None:
-        """Brings the checkpoint up to date, unless the file has been moved and its name may be another job's."""
+        """Updates the checkpoint, unless the file was moved: another job may then be using its old name."""
         with self._file:
             if not is_same_file(self.path, self._file.fileno()):
                 return

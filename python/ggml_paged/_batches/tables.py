@@ -23,7 +23,7 @@ HEAD_ROWS, HEAD_CHARACTERS = 30, 1 << 20
 
 PROMPT_NAMES = ("prompt", "messages")
 
-# Excel's line that names the separator, and Markdown's fence around code, are no rows of the table.
+# Excel's line that names the separator, and Markdown's fence around code, are not rows of the table.
 _FENCE = "```"
 _MARK = re.compile(rf"sep=.?|{_FENCE}\w*")
 
@@ -32,12 +32,12 @@ _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0
 
 @dataclass(frozen=True)
 class Header:
-    row: int  # This counts the rows that are not empty.
+    row: int  # The header's index among the rows that are not empty.
     line: int
     separator: str
     cells: list[str]
     fits_next_rows: bool
-    rows_above: int  # This leaves out empty rows and marks.
+    rows_above: int  # Empty rows, and rows that match _MARK, are not counted.
     may_be_data: bool  # A row above it could be the header.
 
     @property
@@ -78,7 +78,8 @@ def _headers(text: str) -> Iterator[Header]:
         above = widest_above = 0
         for line, cells in _rows(head, separator, skipinitialspace=True):
             if filled := _filled(cells):
-                # An empty row ends a title. In one column, though, any two rows could be a header and its data.
+                # This row may be data if a row at least as wide stands above it, with no empty row between. A row of
+                # one cell may be data after any two rows, since those could be a header and its first record.
                 rows.append((line, cells, above, widest_above >= filled or (filled == 1 and above > 1)))
             is_row = filled and not _MARK.fullmatch(cells[0])
             above, widest_above = (above + 1, max(widest_above, filled)) if is_row else (above, 0)
@@ -128,7 +129,7 @@ def _is_surely_a_header(header: Header) -> bool:
 
 
 def looks_like_a_table(text: str) -> bool:
-    """Prose has a space after each comma, and a table that a program wrote has none."""
+    """True if the first row is a header of short names. Unlike prose, it must have no space after its commas."""
     first_rows = (header for header in _headers(text) if header.row == 0 and header.has_several_columns)
     return any(h.fits_next_rows and all(map(_is_name, h.cells)) and not _is_padded(text, h) for h in first_rows)
 
@@ -196,9 +197,10 @@ def read_rows(
 
 
 def _refuse_merged_rows(line: int, cells: list[str], width: int) -> None:
-    """Many programs write TSV with no quoting, where a quote that begins a cell must not swallow the rows below it.
+    """Raises an error if a quoted cell spans lines that each look like a whole row.
 
-    Lines that all begin with a tab are indented text in one cell.
+    Many programs write TSV with no quoting, so a quote at the start of a cell may be plain text. Lines that all begin
+    with a tab are allowed, as indented text in one cell.
     """
     lines = "\t".join(cells).split("\n")
     rows = [text.split("\t") for text in lines if text.strip()]
@@ -221,13 +223,13 @@ def _repeats_header(line: int, cells: list[str], names: list[str]) -> bool:
 
 
 def _chat_in(column: str, cell: str) -> object:
-    """A column named "conversations" may also hold transcripts, which stay text."""
+    """Parses the chat in a cell. A column named "conversations" may also hold plain transcripts, which stay text."""
     value = _value_of(column, cell)
     return value if is_chat(value) or column == "messages" else cell
 
 
 def _value_of(name: str, cell: str) -> object:
-    """A cell that is not of its option's type stays text, which the record's reader then refuses by name."""
+    """Parses a cell as the option `name`. A cell of the wrong type stays text, for `RecordReader` to refuse."""
     types, text = OPTION_TYPES.get(name, (list,)), cell.strip()
     if not (cell if str in types else text):
         return None

@@ -22,7 +22,7 @@ class Hypothesis:
 
     tokens: list[int]
     logprob: float
-    parent: int | None  # This request holds the KV of all but the last token.
+    parent: int | None  # The id of the request that holds the KV of all but the last token.
 
 
 # Computes each hypothesis, and returns the id of its request and the logprobs of its likeliest next tokens.
@@ -32,7 +32,7 @@ Expand = Callable[[list[Hypothesis]], list[tuple[int, dict[int, float]]]]
 def search(
     expand: Expand, width: int, max_tokens: int, end_tokens: Collection[int], length_penalty: float
 ) -> list[Hypothesis]:
-    """Returns the hypotheses with the best first. A hypothesis that ends keeps its place, so fewer go on."""
+    """Returns the hypotheses with the best first. Each hypothesis that ends narrows the beam by one."""
     live, ended = [Hypothesis([], 0.0, None)], list[Hypothesis]()
     while live and len(live[0].tokens) < max_tokens:
         longer = [

@@ -39,5 +39,5 @@ def chat_text(driver: Driver, messages: Messages, settings: Mapping[str, object]
 
 
 def chat_tokens(driver: Driver, messages: Messages, settings: Mapping[str, object]) -> list[int]:
-    """Returns the prompt's tokens. Unlike in `chat_text`, the messages' text cannot pass for special tokens."""
+    """Returns the prompt's tokens. A special token that is written in a message is tokenized as plain text."""
     return driver.tokenize_chat(_as_request(driver, messages, settings))

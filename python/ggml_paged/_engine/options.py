@@ -80,7 +80,7 @@ def as_json(value: object, name: str) -> str:
 
 
 def _bias_fields(biases: Mapping[int, float]) -> dict[str, object]:
-    """JSON's keys are strings, so a token's id may be one."""
+    """Returns the request's fields for `logit_bias`. A token's id may be a string, as the keys of JSON are."""
     try:
         tokens = [int(token) if isinstance(token, str) else token for token in biases]
         values = np.array([float(bias) for bias in biases.values()], np.float32)

@@ -1,4 +1,4 @@
-"""Tells a collection of prompts from a table or a mapping, and a prompt's own options from a table's data."""
+"""Checks the prompts of a call, and refuses a table whose columns would be mistaken for prompts or options."""
 
 import dataclasses
 import numbers
@@ -27,7 +27,7 @@ class CheckedPrompt(dict[str, Any]):
 
 
 def refuse_data_as_options(prompt: Mapping[str, Any]) -> None:
-    """A row of a table, as in DataFrame.to_dict("records"), looks like a prompt with options of its own."""
+    """Refuses a prompt whose "temperature" is likely a table's column, as from DataFrame.to_dict("records")."""
     value = prompt.get("temperature")
     is_high = isinstance(value, numbers.Real) and float(value) > HIGHEST_USUAL_TEMPERATURE
     if is_high and not isinstance(prompt, CheckedPrompt):
@@ -40,7 +40,7 @@ def refuse_data_as_options(prompt: Mapping[str, Any]) -> None:
 def is_table(value: object) -> bool:
     """True for a table of pandas, polars, Arrow and the like.
 
-    The class is asked and not the value, because each label of a pandas Series is also an attribute of it.
+    This looks at the class, because a pandas Series with the label "columns" has that attribute too.
     """
     return hasattr(type(value), "columns")
 

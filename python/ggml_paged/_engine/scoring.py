@@ -21,7 +21,7 @@ POLL_SECONDS = 0.2
 
 
 def _tokens_of(pair: tuple[Text, Text], driver: Driver, submitter: Submitter) -> tuple[list[int], list[int]]:
-    """Two strings are tokenized as one text, so a token that spans their border counts for the continuation."""
+    """Tokenizes a pair. Two strings are joined first, and a token across the join belongs to the continuation."""
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise InvalidArgumentError("score takes a list of (context, continuation) pairs")
     before, after = pair
@@ -54,7 +54,9 @@ def score(
     options: Mapping[str, Any],
     on_score: Callable[[int, Score], None] = lambda *_: None,
 ) -> list[Score]:
-    """A continuation's last token needs no KV, so it is forced as the one generated token and is not in the prompt.
+    """Returns a score for each pair.
+
+    A continuation's last token needs no KV. So it is left out of the prompt, and forced as the one generated token.
 
     on_score: is called with each pair's index and score soon after the pair is done, even if the call then fails.
     """

@@ -177,9 +177,9 @@ def verify(
             with mode.engine(model, ample_tokens, sequences, threads, gpu_layers) as engine:
                 _generate(engine, reference, f"Stock, {mode}", among_stock, forced=True)
         if reorders_sums:
-            # Our matmuls add in another order than stock's, so a few keys and values round to the other f16
-            # neighbour. The modes above share one matmul and miss that effect, so this run measures f16's rounding.
-            # Its smaller batches also show how much a GPU's matmuls depend on the size of the batch.
+            # Our matmuls add in another order than stock's, so some keys and values round to a different f16. The
+            # modes above all use one matmul and cannot show that, so a run with f32 KV measures the effect of rounding.
+            # It takes smaller batches, to include how much a GPU's matmuls vary with the size of the batch.
             at_once = 1 if exact else max(1, sequences // 4)
             kv_tokens = kv_tokens_for(at_once, max(lengths) + new_tokens)
             with REFERENCE_MODE.engine(model, kv_tokens, at_once, threads, gpu_layers, kv_type="f32") as engine:

@@ -27,7 +27,7 @@ from .terminal import printable, say
 
 MAX_ERRORS_SHOWN = 20
 
-# The seeds of a record's choices are this far apart, so that none is the seed of another record.
+# Record i has the seed `seed + i`. The seeds of its `n` choices are this far apart, so that no two records share one.
 SEEDS_APART = MAX_PROMPTS
 
 # These options change the answers, so --resume needs the same values.
@@ -113,7 +113,7 @@ def _option_names(text: str) -> list[str]:
 def run(args: argparse.Namespace) -> int:
     if args.output and args.output.is_file() and is_same_file(args.output, 0 if args.prompts == "-" else args.prompts):
         raise InvalidArgumentError(f"{args.output} is the file of prompts, and would be overwritten: choose another")
-    if args.store:  # Unwinding closes the engine, which writes the store.
+    if args.store:  # SIGTERM must exit by an exception, so that the engine is closed and writes the store.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with closing(open_results(args.output, args.resume)) as results:
         saved = (results.saved if isinstance(results, ResultFile) else None) or {}
@@ -158,7 +158,7 @@ def _say_what_is_left_out(name: str, prompts: PromptFile) -> None:
 
 
 def _start(results: ResultFile, job: BatchJob, data_named_like_options: list[str]) -> None:
-    """Gives the file its job, and resumes the answers that it holds if they are that job's."""
+    """Sets the output's checkpoint. Under --resume, keeps the answers so far, or refuses if they are another job's."""
     results.describe(now := job.checkpoint())
     if (saved := results.saved) is None:
         return
@@ -220,7 +220,7 @@ def _outcomes(
     started: collections.deque[str | list[int] | Error] = collections.deque()
 
     def requests() -> Iterator[dict[str, Any]]:
-        """A bad record goes in as an empty prompt, so that each record has an outcome. No seed depends on `first`."""
+        """Yields the requests. A bad record becomes an empty prompt, so that every record has an outcome."""
         for index, record in enumerate(records[first:], first):
             try:
                 started.append(prompt := _prompt_of(engine, record, args))
@@ -242,4 +242,4 @@ def _outcomes(
             yield index, [], prompt
         else:
             yield index, prompt, next((choice for choice in choices if isinstance(choice, Error)), completions)
-    next(outcomes, None)  # The iterator gives the engine's warnings as it ends.
+    next(outcomes, None)  # Exhausting the iterator makes it issue the engine's warnings.

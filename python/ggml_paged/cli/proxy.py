@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from .._errors import UnsupportedError
 
 BUFFER_BYTES = 1 << 20  # HAProxy sees this much of a request before it chooses a replica.
-OPENING_BYTES = 1 << 18  # This much of a prompt may tell one chat from another.
-CHATS_KEPT_TOGETHER = 8  # After this many chats with one prefix, computing the prefix on other replicas pays.
-RUNNING_PER_PREFIX = 2  # A new chat stays with its prefix only if no more requests than this then run on it.
-RUNNING_PER_CHAT = 4  # More requests than this at once are not one chat, however alike they start.
+OPENING_BYTES = 1 << 18  # At most this much of a prompt is hashed to identify its chat.
+CHATS_KEPT_TOGETHER = 8  # Further chats with the same prefix are spread over the replicas.
+RUNNING_PER_PREFIX = 2  # A new chat goes to its prefix's replica only if at most this many requests then share it.
+RUNNING_PER_CHAT = 4  # More concurrent requests than this with one opening are taken for different chats.
 
 # These PCRE patterns read JSON, because HAProxy's json_query cannot return an array or a string with most \u escapes.
 # They accept a body that is cut short and never backtrack. \x22 and \x5c are the quote and the backslash, which
@@ -40,7 +40,7 @@ def _field(names: str) -> str:
 _IS_ANSWER = rf"{_up_to_value('role')}\x22assistant|{_up_to_value('type')}\x22(?:function_call|reasoning)"
 _OPENING_OF_MESSAGES = _keep(rf"({_STRING}|\[(?:(?!{_IS_ANSWER})\s*+(?1)\s*+,?)*+)")
 
-# In a bare prompt, the chat template marks the first answer. Without such a mark, the prompt's start has to do.
+# In a bare prompt, the chat template marks the first answer. Without such a mark, the first bytes are the opening.
 _ANSWER_MARK = r"(?i:(?:>|\|)(?:assistant|model)\b|\[/INST\])"
 _OPENING_OF_TEXT = _keep(rf"(.*?{_ANSWER_MARK}|.{{256}}|.{{0,64}})")
 
@@ -191,8 +191,8 @@ def _affinity(replicas: int, requires_salt: bool) -> str:
         for i in range(replicas)
     )
     return f"""
-    # A private request leaves no trace in the tables. Nor does a request whose salt may lie past the buffer: unless
-    # its chat is already known, its hash chooses the replica.
+    # A private request is not recorded in the stick tables. Nor is a request that overflows the buffer, where its salt
+    # may be unseen: unless its chat is already known, the chat's hash chooses its replica.
     acl is_cut req.body_len ge {BUFFER_BYTES * 9 // 10}
     acl is_private 'req.body,{_field("cache_prompt")}' -m str false
     acl is_known var(txn.chat),table_server_id(replicas) gt 0
@@ -213,7 +213,7 @@ def _affinity(replicas: int, requires_salt: bool) -> str:
 
 
 def configuration(listeners: Sequence[int], addresses: Sequence[str], requires_salt: bool) -> str:
-    """Returns HAProxy's configuration. It holds no text of the user's, since HAProxy inherits its listening sockets.
+    """Returns HAProxy's configuration. HAProxy inherits bound sockets, so no user input needs quoting here.
 
     listeners: the file descriptors of bound sockets.
     addresses: the replicas, each as HOST:PORT.

@@ -84,7 +84,7 @@ def _bound(host: str, port: int, is_alone: bool) -> Iterator[socket.socket]:
                 family, _, _, _, address = found[0]
                 listener = stack.enter_context(socket.socket(family))
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                if family == socket.AF_INET6:  # Beside other addresses, :: must leave IPv4 to them.
+                if family == socket.AF_INET6:  # :: takes IPv4 too only if it is the only address.
                     listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, not is_alone)
                 listener.bind((address[0], port, *address[2:]))
         except (OSError, OverflowError, UnicodeError) as error:
@@ -101,7 +101,7 @@ def _url(listener: socket.socket) -> str:
 
 def serve_replicas(count: int, flags: Sequence[str], hosts: str, port: int, requires_salt: bool) -> None:
     """Serves until a signal ends it. Raises ServerError if a replica does not start, or if the proxy ends."""
-    # The handler raises no exception, so that no signal can come between a child's start and its end.
+    # The handler only records the signal. An exception could strike just after a child starts, and leave it running.
     signals: list[int] = []
     with contextlib.ExitStack() as stack:
         for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -112,7 +112,7 @@ def serve_replicas(count: int, flags: Sequence[str], hosts: str, port: int, requ
         descriptors = [listener.fileno() for listener in listeners]
         file = stack.enter_context(tempfile.NamedTemporaryFile("w", prefix="ggml-paged-", suffix=".cfg"))
 
-        # The proxy ends last, so that it passes on the replicas' answers to the requests that they refuse as they end.
+        # The proxy is stopped last, so that clients still get the 503 that a stopping replica sends them.
         proxies: list[subprocess.Popen[bytes]] = []
         replicas: list[_Replica] = []
         stack.callback(stop, proxies)
