@@ -1,6 +1,7 @@
 // This file reads HTTP requests, so it is compiled into llama-server and not into libllama.
 #include "cpp/server/hooks/ggml-paged-requests.h"
 
+#include "cpp/common/version.h"
 #include "cpp/llama/options.h"
 #include "cpp/scheduler/request.h"
 #include "cpp/schema/check.h"
@@ -46,8 +47,8 @@ bool asks_for_json(const json & request) {
 
 } // namespace
 
-// The schemas of tools' parameters are left to llama-server. The schema ends up in the one form of `response_format`
-// that every version of the server reads, and that the server passes on to enforce_schema.
+// Rewrites the request's schema into the one form of `response_format` that every version of llama-server reads and
+// passes on to enforce_schema. The schemas of tools' parameters are left to llama-server.
 void enforce_chat_schema(json & request) {
     const bool has_schema = has_field(request, "json_schema");
     if (!default_options().enabled || !(has_schema || asks_for_json(request))) {
@@ -152,6 +153,12 @@ bool is_secret(const server_task & task) {
 void add_retry_after(int status, std::map<std::string, std::string> & headers) {
     if (status == 503 && default_options().enabled) {
         headers["Retry-After"] = "1";
+    }
+}
+
+void add_props(json & props) {
+    if (default_options().enabled) {
+        props["ggml_paged"] = version();
     }
 }
 
