@@ -1,7 +1,7 @@
 # Builds the core (the attention op, the matmul kernel, the cache and the scheduler) as objects that a library takes in
 # with ggml_paged_add_core_to. The core needs ggml, but not llama.cpp.
 
-# The settings from here on apply only to our code.
+# The compiler settings below apply only to our targets, and not to llama.cpp's.
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_EXTENSIONS OFF)

@@ -9,7 +9,7 @@ function(ggml_paged_add_hook_headers llama_folder server_folder cuda_folder)
             APPEND PROPERTY INCLUDE_DIRECTORIES ${llama_folder})
     endif()
 
-    # All three of these back ends compile ggml-cuda.cu.
+    # The CUDA, HIP and MUSA back ends all compile ggml-cuda.cu.
     foreach(backend ggml-cuda ggml-hip ggml-musa)
         if(TARGET ${backend})
             set_property(SOURCE ${GGML_PAGED_LLAMA_TREE}/ggml/src/ggml-cuda/ggml-cuda.cu TARGET_DIRECTORY ${backend}

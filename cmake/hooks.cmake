@@ -59,7 +59,7 @@ include(${CMAKE_CURRENT_LIST_DIR}/hook-headers.cmake)
 ggml_paged_add_hook_headers(
     ${PROJECT_SOURCE_DIR}/cpp/llama/hooks ${PROJECT_SOURCE_DIR}/cpp/server/hooks ${PROJECT_SOURCE_DIR}/cuda/hooks)
 
-# These files translate the types of llama.cpp's programs, so they join the libraries that define those types.
+# Adds the files that use the types of llama.cpp's programs to the libraries that define those types.
 function(ggml_paged_add_program_sources)
     # Under `ggml-paged patch --no-server`, the manifest lists no file of the server.
     set(manifest ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../manifest.json)
@@ -87,8 +87,8 @@ function(ggml_paged_add_program_sources)
     endif()
 endfunction()
 
-# A patched tree adds our folder before those libraries, so there the call is deferred to the end of llama.cpp's
-# top-level CMakeLists.txt.
+# A patched tree adds our folder before it defines those libraries, so there the call is deferred to the end of
+# llama.cpp's top-level CMakeLists.txt.
 if(EXISTS ${PROJECT_SOURCE_DIR}/manifest.json)
     get_directory_property(parent PARENT_DIRECTORY)
     cmake_language(DEFER DIRECTORY ${parent} CALL ggml_paged_add_program_sources)

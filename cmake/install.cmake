@@ -59,7 +59,7 @@ foreach(target ggml-paged-engine ${GGML_PAGED_LLAMA_TOOLS})
     ggml_paged_collect_libraries(${target} libraries)
 endforeach()
 
-# Some of llama.cpp's header lists are relative to their own folders, and would be sought in ours.
+# Some of llama.cpp's header lists are relative to their own folders, so install() would look for the files in ours.
 set_target_properties(${libraries} PROPERTIES PUBLIC_HEADER "" PRIVATE_HEADER "")
 
 # A process loads only one library of each name, so our libllama would stand in for another package's, such as
@@ -83,6 +83,6 @@ if(GGML_PAGED_TOOLS)
 endif()
 configure_file(cmake/ggml-paged-llama.pc.in ggml-paged-llama.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/ggml-paged-llama.pc DESTINATION lib/pkgconfig)
-install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/ggml-paged DESTINATION share) # `ggml-paged patch` copies these.
+install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/ggml-paged DESTINATION share) # `ggml-paged patch` copies these sources.
 install(FILES ${GGML_PAGED_LLAMA_TREE}/LICENSE DESTINATION licenses/llama.cpp)
 install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/licenses/ DESTINATION licenses/llama.cpp OPTIONAL)

@@ -52,7 +52,7 @@ if(failed)
     message(FATAL_ERROR "Cannot patch llama.cpp: ${log}")
 endif()
 
-# The copy has no repository. Left to ask git, ggml and llama.cpp would take our commit for theirs and rebuild with each.
+# The copy has no repository, so git would report our commit as llama.cpp's, and each of our commits would rebuild it.
 set(GIT_EXE false)
 set(GIT_EXECUTABLE false)
 
@@ -66,7 +66,7 @@ if(GGML_PAGED_AVX2)
     endforeach()
 endif()
 
-set(LLAMA_BUILD_COMMON ON) # The engine takes its chat templates and JSON schemas from there.
+set(LLAMA_BUILD_COMMON ON) # The engine uses llama-common's chat templates and JSON schemas.
 set(LLAMA_BUILD_TOOLS ${GGML_PAGED_TOOLS})
 set(LLAMA_BUILD_SERVER ${GGML_PAGED_TOOLS})
 option(LLAMA_OPENSSL "llama: use openssl to support HTTPS" OFF)

@@ -1,8 +1,8 @@
-# The build inside a patched llama.cpp. Our code becomes part of llama.cpp's own libraries, so whatever builds, installs
-# or packages them needs no change.
+# Builds ggml-paged inside a patched llama.cpp. Our code becomes part of llama.cpp's own libraries, so whatever builds,
+# installs or packages them needs no change.
 
 if(DEFINED GGML_PAGED_LLAMA_TREE)
-    return() # This is ggml-paged's own build, which compiles its checkout and keeps libggml-paged apart.
+    return() # ggml-paged's own build compiles its checkout instead, and keeps libggml-paged a separate library.
 endif()
 get_filename_component(GGML_PAGED_LLAMA_TREE ${PROJECT_SOURCE_DIR} DIRECTORY)
 

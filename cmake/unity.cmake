@@ -1,6 +1,6 @@
-# Turns the list named `list`, of paths within cpp, into the files to compile. `part` names the list.
+# Replaces the paths within cpp in the variable `list` by the files to compile. `part` goes into generated files' names.
 #
-# In a patched tree that is a unity build, with one file for each folder of cpp, because most of a file's time goes to its
+# A patched tree gets a unity build, with one file for each folder of cpp, because most of the compiler's time goes to
 # headers. CMake's UNITY_BUILD would not do: it is a property of the target, and some of the targets are llama.cpp's.
 function(ggml_paged_resolve_sources list part)
     set(names ${${list}})

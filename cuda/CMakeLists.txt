@@ -4,7 +4,7 @@ cmake_minimum_required(VERSION 3.21)
 project(ggml-paged-cuda LANGUAGES CXX)
 find_package(CUDAToolkit REQUIRED)
 
-# The kernels must run wherever ggml-cuda does. Without it, the default is the list of llama.cpp 1.0.0.
+# The kernels must run wherever ggml-cuda does. Without ggml-cuda, the default is llama.cpp 1.0.0's list.
 if(TARGET ggml-cuda)
     get_target_property(CMAKE_CUDA_ARCHITECTURES ggml-cuda CUDA_ARCHITECTURES)
 elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
@@ -24,7 +24,7 @@ enable_language(CUDA)
 
 add_library(ggml-paged-cuda OBJECT runtime.cu)
 
-# Hopper's wgmma instructions need sm_90a, whose code runs on no later GPU.
+# sm_90 is built as sm_90a, which Hopper's wgmma needs. sm_90a runs on no later GPU, so any PTX for sm_90 is kept.
 set(architectures ${CMAKE_CUDA_ARCHITECTURES})
 if(architectures STREQUAL "native" AND CMAKE_CUDA_ARCHITECTURES_NATIVE MATCHES "^[0-9]")
     set(architectures ${CMAKE_CUDA_ARCHITECTURES_NATIVE})

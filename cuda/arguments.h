@@ -1,4 +1,4 @@
-// The arguments of each kernel launch, as plain data that the host and the GPU share.
+// Defines the arguments of each kernel launch, as plain data that the host and the GPU share.
 #pragma once
 
 #include <cstddef>
@@ -30,13 +30,13 @@ constexpr int32_t task_rows(int32_t dim) {
     return dim <= 128 ? 128 : 64;
 }
 
-// The kernels use so few registers that an SM (streaming multiprocessor) can hold this many thread blocks at once.
+// The kernels' registers are limited so that an SM (streaming multiprocessor) can hold this many thread blocks at once.
 constexpr int32_t blocks_per_sm = 2;
 
 // The launch grid depends on the plan's shape and on the GPU, and never on the batch. The kernels are persistent: the
 // host spreads the tasks over a fixed number of queues, and a thread block works through one queue for one KV head.
 //
-// If a KV head has more query heads than a task has rows, they are divided into slices with a thread block each.
+// If a KV head has more query heads than a task has rows, those heads are divided into slices, one per thread block.
 struct Grid {
     int32_t queries;
     int32_t heads;
@@ -52,14 +52,14 @@ constexpr int32_t attention_blocks(const Grid & grid) {
     return grid.queues * grid.kv_heads * grid.slices;
 }
 
-// The running maximum and denominator of one row's online softmax. Scores are in base 2.
+// Holds the running maximum and denominator of one row's online softmax. Scores are in base 2.
 struct alignas(8) SoftmaxStats {
     float max;
     float sum; // of 2^(score - max)
 };
 
-// The parameter of the attention and merge kernels. It repeats fields of the CPU's `Operands`
-// (cpp/attention/operands.h) on purpose. cuda/ must not depend on cpp/attention, and the GPU reads more KV types, calls
+// The attention and merge kernels take this struct. It repeats fields of the CPU's `Operands`
+// (cpp/attention/operands.h) on purpose: cuda/ must not depend on cpp/attention, and the GPU reads more KV types, calls
 // no host converter, and keeps sizes in 32 bits to save registers.
 struct Arguments {
     Grid grid;
@@ -81,7 +81,7 @@ struct Arguments {
 // Describes one layer's K or V to the kernel that copies and swaps whole KV blocks.
 struct PoolTensor {
     char * data;
-    char * host; // The tensor's blocks in host memory, which is pinned so that the GPU can address it.
+    char * host; // The swapped blocks lie here, in host memory that is pinned so that the GPU can address it.
     size_t cell_bytes;
 };
 

@@ -21,7 +21,7 @@ constexpr bool compiles_tensor_kernel = true;
 constexpr bool compiles_tensor_kernel = false;
 #endif
 
-// Returns the architecture of the PTX, such as 86. The driver may have compiled that for a later GPU.
+// Returns the architecture that this code was compiled for, such as 86. The GPU that runs it may be a later one.
 GGML_PAGED_DEVICE constexpr int compiled_architecture() {
 #ifdef __CUDA_ARCH__
     return __CUDA_ARCH__ / 10;
@@ -78,8 +78,8 @@ GGML_PAGED_DEVICE int thread_index() {
     return threadIdx.x;
 }
 
-// Returns `value`, but hides it from the optimiser. The compiler then cannot compute what depends on it any earlier,
-// and hold the results in registers.
+// Returns `value`, but hides it from the optimiser. That keeps the compiler from computing whatever depends on the
+// value early, and holding those results in registers.
 GGML_PAGED_DEVICE int opaque(int value) {
     asm volatile("" : "+r"(value));
     return value;
@@ -126,8 +126,8 @@ GGML_PAGED_DEVICE unsigned shared_address(const void * pointer) {
     return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy from global to shared memory. Both addresses are aligned to `Bytes`. If `present` is false, the copy
-// writes zeros and reads nothing.
+// Starts a copy from global to shared memory. Both addresses must be aligned to `Bytes`. If `present` is false, the
+// copy writes zeros and reads nothing.
 template <int Bytes>
 GGML_PAGED_DEVICE void copy_async(void * to, const void * from, bool present) {
     const int size = present ? Bytes : 0;
@@ -171,8 +171,8 @@ GGML_PAGED_DEVICE void load_matrices(uint32_t (&to)[4], const void * row) {
     }
 }
 
-// One warp's MMA (matrix multiply-accumulate) on the tensor cores: C [16 x 8] += A [16 x 16] B [16 x 8], in f16 or bf16
-// with f32 sums. With i = lane / 4 and j = 2 (lane % 4), a lane holds these fragments:
+// Runs one warp's MMA (matrix multiply-accumulate) on the tensor cores: C [16 x 8] += A [16 x 16] B [16 x 8], in f16 or
+// bf16 with f32 sums. With i = lane / 4 and j = 2 (lane % 4), a lane holds these fragments:
 //   a  A[i][j..], A[i + 8][j..], A[i][j + 8..], A[i + 8][j + 8..]   two columns in each word
 //   b  B[j..][i], B[j + 8..][i]                                     two rows in each word
 //   c  C[i][j], C[i][j + 1], C[i + 8][j], C[i + 8][j + 1]
@@ -216,8 +216,8 @@ GGML_PAGED_DEVICE void fence_panels() {
     GGML_PAGED_HOPPER("fence.proxy.async.shared::cta;" :: : "memory");
 }
 
-// Stops the compiler from moving any use of a register across this point. It does not know that a running wgmma still
-// uses that register.
+// Stops the compiler from moving any use of a register across this point, because the compiler does not know that a
+// running wgmma still uses that register.
 GGML_PAGED_DEVICE void pin(float & value) {
     asm volatile("" : "+f"(value)::"memory");
 }
@@ -262,8 +262,8 @@ GGML_PAGED_DEVICE uint64_t describe_operand(const void * panels, int offset) {
     GGML_PAGED_TILE(use, c[0]), GGML_PAGED_TILE(use, c[1]), GGML_PAGED_TILE(use, c[2]), GGML_PAGED_TILE(use, c[3]),    \
         GGML_PAGED_TILE(use, c[4]), GGML_PAGED_TILE(use, c[5]), GGML_PAGED_TILE(use, c[6]), GGML_PAGED_TILE(use, c[7])
 
-// Starts C [64 x 64] = A [64 x 16] B [16 x 64], plus the old C if `Accumulates`. Warp w holds the 16 rows from row 16
-// w, as eight tiles in the layout of mma's C. A's rows and B's columns are rows of a panel.
+// Starts C [64 x 64] = A [64 x 16] B [16 x 64], plus the old C if `Accumulates`. Each warp in turn holds 16 rows of C,
+// as eight tiles in the layout of mma's C. A's rows and B's columns are rows of a panel.
 template <bool Bf16, bool Accumulates>
 GGML_PAGED_DEVICE void wgmma_from_shared(float (*c)[4], uint64_t a, uint64_t b) {
     if constexpr (Bf16 && Accumulates) {
@@ -330,7 +330,7 @@ GGML_PAGED_DEVICE float from_bf16(uint16_t bits) {
     return __uint_as_float(static_cast<uint32_t>(bits) << 16);
 }
 
-// This function and the next are accurate to about 2 units in the last place.
+// power_of_2 and reciprocal are accurate to about 2 units in the last place.
 GGML_PAGED_DEVICE float power_of_2(float exponent) {
     float power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));

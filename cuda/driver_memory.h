@@ -1,5 +1,5 @@
-// Implements VirtualMemory with the driver's calls, for runtime.cu. They are fetched at run time, so that the library
-// loads on a machine with no driver.
+// Implements VirtualMemory for runtime.cu. The driver's functions are looked up at run time, so that the library loads
+// on a machine with no driver.
 #pragma once
 
 #include "cpp/common/error.h"

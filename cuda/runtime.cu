@@ -69,7 +69,7 @@ AttentionKernel attention_kernel(Kernel kernel, const Arguments & a, KernelFeatu
     return dim <= 128 ? tensor_kernel<128>(a, features) : tensor_kernel<256>(a, features);
 }
 
-// The kernel's limit on shared memory is raised to a constant, because host threads that launch at once share it.
+// The limit is raised to a constant and not to this launch's need, because host threads that launch at once share it.
 void allow_shared_memory(const AttentionKernel & kernel) {
     constexpr size_t default_limit = 48 << 10;
     if (kernel.shared_bytes > default_limit) {
@@ -112,7 +112,7 @@ public:
         return {properties.name, properties.multiProcessorCount, kernel_features().runs_tensor_kernel};
     }
 
-    // No type takes more shared memory than f16 or q8_0, but which pairing of the two takes the most varies.
+    // f16 and q8_0 take the most shared memory, but which pairing of the two is largest varies, so all four are tried.
     int32_t occupancy(Kernel kernel, int32_t k_dim, int32_t v_dim) const override {
         int fewest = INT32_MAX;
         for (const Type k_type : {Type::f16, Type::q8_0}) {

@@ -1,5 +1,5 @@
-// Everything that the rest of the library asks of CUDA. This header names no CUDA type, so a build without CUDA can
-// include it.
+// Declares everything that the rest of the library asks of CUDA. This header names no CUDA type, so a build without
+// CUDA can include it.
 #pragma once
 
 #include "cuda/arguments.h"
@@ -14,10 +14,10 @@ enum class Kernel : uint8_t { tensor, plain };
 struct DeviceInfo {
     std::string name;
     int32_t multiprocessors;
-    bool runs_tensor_kernel; // The GPU is sm_80 or later, and so is the code that this build has for it.
+    bool runs_tensor_kernel; // Both the GPU and the code that this build has for it are sm_80 or later.
 };
 
-// CUDA's virtual memory management, on the thread's current device. A failure throws.
+// Wraps CUDA's virtual memory management, on the thread's current device. A method that fails throws.
 class VirtualMemory {
 public:
     using Page = uint64_t; // a handle of physical memory
@@ -30,7 +30,7 @@ public:
     virtual std::optional<Page> create_page(size_t bytes) const = 0;
     virtual void release_page(Page page) const noexcept = 0;
 
-    // One page may be mapped at several addresses. No kernel may be using an address that is unmapped.
+    // A page may be mapped at several addresses. Call `unmap` only when no kernel is using the address.
     virtual void map(char * address, size_t bytes, Page page) const = 0;
     virtual void unmap(char * address, size_t bytes) const noexcept = 0;
 
@@ -38,7 +38,7 @@ protected:
     ~VirtualMemory() = default;
 };
 
-// A failure throws. A call that names no device works on the thread's current device. `stream` is a cudaStream_t.
+// A method that fails throws. One that names no device uses the thread's current device. `stream` is a cudaStream_t.
 class Runtime {
 public:
     virtual int32_t device_count() const = 0;

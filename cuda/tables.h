@@ -1,5 +1,5 @@
-// A planned batch as the kernels read it: one array of 32-bit words. A field whose name ends in `_at` is an index into
-// that array.
+// Defines a planned batch as the kernels read it: one array of 32-bit words. A field whose name ends in `_at` is an
+// index into that array.
 //
 // A replayed CUDA graph runs no host code, so everything that changes from batch to batch is here, and none of it is in
 // a launch's arguments. The array starts with a Header, followed by the first Task of each queue.
@@ -47,8 +47,8 @@ struct TaskQuery {
 constexpr int32_t page_keys = 16;
 
 // Says where a key lies. A page whose cells and positions are consecutive is stored as its first Key. Any other page
-// has a negative `cell`, and its keys are listed one by one at index `~cell`. So a hole in the cache costs table space,
-// but moves no key to another tile.
+// has a negative `cell`, and its keys are listed one by one at index `~cell`. So scattered cells take more table space,
+// but the keys are summed in the same order.
 struct Key {
     int32_t cell;
     int32_t position;

@@ -44,7 +44,7 @@ int main(void) {
         ggml_set_f32_1d(v, i, (float)block);
     }
 
-    // For each batch, only this part is repeated.
+    // Each later batch repeats only these steps: set the block tables, and compute the graph.
     const int32_t tables[SEQUENCES][MAX_BLOCKS] = {{5, 2, 7}, {5, 0}};
     const int32_t lengths[SEQUENCES] = {40, 20};
     require(ggml_paged_plan_set_tables(plan, SEQUENCES, tables[0], MAX_BLOCKS, BLOCK_SIZE, lengths, NULL) ==

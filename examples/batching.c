@@ -12,10 +12,10 @@
 enum { SEQUENCES = 2, MAX_PROMPT = 256, NEW_TOKENS = 16 };
 
 struct sequence {
-    int prompt; // the prompt's index, or -1 if the sequence is free
+    int prompt; // This is the prompt's index, or -1 if the sequence is free.
     llama_token tokens[MAX_PROMPT + NEW_TOKENS];
     int prompt_length, length, computed;
-    int row; // the batch row of the sequence's last token
+    int row; // The sequence's last token is in this row of the batch.
 };
 
 static void require(bool holds, const char * otherwise) {
@@ -96,7 +96,7 @@ int main(int argc, char ** argv) {
             sequence->tokens[sequence->length++] = token;
             if (llama_vocab_is_eog(vocab, token) || sequence->length == sequence->prompt_length + NEW_TOKENS) {
                 print(sequence, vocab);
-                llama_memory_seq_rm(llama_get_memory(context), id, -1, -1); // This frees the blocks at once.
+                llama_memory_seq_rm(llama_get_memory(context), id, -1, -1); // Removing the sequence frees its blocks.
                 sequence->prompt = -1;
                 ++finished;
             }

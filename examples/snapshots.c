@@ -16,7 +16,7 @@ struct runtime {
     uint32_t state[SEQUENCES];
 };
 
-// A snapshot is all that a sequence's whole blocks do not hold.
+// A snapshot holds what a sequence's whole blocks do not: the recurrent state, and the KV of a partly full last block.
 struct snapshot {
     uint32_t state;
     int32_t last_block[BLOCK_SIZE];

@@ -1,4 +1,4 @@
-// The memory behind a pool's cells, where that is committed on demand and may run out.
+// Lets a pool ask for the memory behind its cells, where that memory is committed on demand and may run out.
 #pragma once
 
 #include <cstdint>
@@ -13,11 +13,11 @@ public:
     Backing & operator=(const Backing &) = delete;
     virtual ~Backing() = default;
 
-    // Gives memory to the first `cells`. Returns false if there is too little.
+    // Commits memory for the pool's first `cells` cells. Returns false if too little memory is free.
     virtual bool try_commit(int32_t cells) noexcept = 0;
     virtual int32_t committed_cells() const noexcept = 0;
 
-    // True from a failed try_commit until those cells have memory after all.
+    // Returns true while fewer cells have memory than the latest failed try_commit asked for.
     virtual bool is_short() const noexcept = 0;
 };
 

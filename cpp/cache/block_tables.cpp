@@ -109,8 +109,8 @@ void BlockTables::slide(int32_t sequence) noexcept {
     }
 }
 
-// Returns how many blocks `slide` would free. A sequence that holds any cell of a block holds the first cell, so that
-// cell's references count the block's holders.
+// Returns how many blocks `slide` would free. A sequence that holds any cell of a block holds its first cell, so the
+// reference count of that cell is the number of sequences that hold the block.
 int32_t BlockTables::freed_by_sliding(int32_t sequence) const {
     int32_t freed = 0;
     if (window() > 0 && length(sequence) > 0) {

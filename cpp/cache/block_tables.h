@@ -1,4 +1,4 @@
-// Block tables as in vLLM's PagedAttention: a list of blocks for each sequence.
+// Keeps a block table for each sequence, as vLLM's PagedAttention does.
 #pragma once
 
 #include "cpp/cache/tables.h"
@@ -39,7 +39,7 @@ private:
     struct Table {
         std::vector<int32_t> blocks;
         int32_t length = 0;
-        int32_t last_cell = 0;  // This is stored because every step asks for it.
+        int32_t last_cell = 0;  // The last token's cell is stored because every step asks for it.
         int32_t first_held = 0; // Earlier blocks have left the sliding window, and their entries are -1.
     };
 

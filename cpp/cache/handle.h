@@ -1,4 +1,4 @@
-// The struct behind the C API's cache handle, and the checks that the API's functions share.
+// Defines the struct behind the C API's cache handle, and the checks that the API's functions share.
 #pragma once
 
 #include "cpp/cache/block_tables.h"
@@ -7,11 +7,11 @@
 #include <memory>
 
 struct ggml_paged_cache {
-    // The tables are shared, so that a scheduler may outlive the handle.
+    // The pointer is shared so that a scheduler may outlive the handle.
     std::shared_ptr<ggml_paged::BlockTables> tables;
 
-    // For each of a scheduler's sequences, this counts the tokens that the caller has yet to append in the open step.
-    // The pointer is expired while the cache has no scheduler.
+    // For each of a scheduler's sequences, the vector counts the tokens that the caller has yet to append in the
+    // current step. The pointer is expired while the cache has no scheduler.
     std::weak_ptr<std::vector<int32_t>> scheduled_tokens;
 };
 

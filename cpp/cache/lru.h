@@ -1,4 +1,4 @@
-// A map that keeps its entries in least recently used (LRU) order.
+// Defines a map that keeps its entries in least recently used (LRU) order.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,7 @@ public:
     int64_t bytes() const { return bytes_; }
     bool has(const Key & key) const { return by_key_.count(key) > 0; }
 
-    // This is for keys that are strings.
+    // `Key` must be a string for this method.
     bool has_key_starting_with(const Key & start) const {
         const auto next = by_key_.lower_bound(start);
         return next != by_key_.end() && next->first.compare(0, start.size(), start) == 0;

@@ -1,5 +1,5 @@
-// The hooks that run while a llama_context is created. They adjust its parameters, give each KV cache a pool, and log
-// what is paged.
+// Implements the hooks that run while a llama_context is created. They adjust its parameters, give each KV cache a
+// pool, and log what is paged.
 #include "cpp/common/arithmetic.h"
 #include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/gpu/on_demand_memory.h"
@@ -84,7 +84,7 @@ std::shared_ptr<CellTables> add_pool(llama_context & context, const llama_kv_cac
     return cells.paged;
 }
 
-// Only a pool that a scheduler budgets can shrink without failing a request. Two batches' worth are mapped ahead.
+// Memory comes on demand only to a pool that the scheduler budgets, since any other would fail requests if it shrank.
 void claim_on_demand(const llama_context & context, const llama_kv_cache & cache, OnDemandMemory::Buffers & buffers) {
     CellTables & tables = *Access::cells(cache).paged;
     if (tables.can_share() && !Access::transposes_v(cache)) {
@@ -109,7 +109,7 @@ void hooks::adjust_params(const llama_model & model, llama_context_params & para
         params.n_outputs_max = std::min(params.n_outputs_max + spare_outputs, params.n_batch);
     }
     if (needs_split_cache(model)) {
-        params.kv_unified = false; // --kv-paged turned this on before the model was known.
+        params.kv_unified = false; // --kv-paged asked for a unified cache before the model was known.
         return;
     }
     params.kv_unified = true;

@@ -20,7 +20,7 @@ std::atomic<Flag> on_demand_flag{Flag::unset};
 std::atomic<int32_t> block_size_flag{default_block_size};
 
 // llama_context_params cannot gain fields without breaking programs that declare the struct themselves, as ctypes users
-// do. So the options travel beside it, on the thread that creates the context.
+// do. So init_context passes the options to the hooks in this thread-local variable.
 thread_local const Options * options_in_force = nullptr;
 
 // A command-line flag overrides its environment variable. The variable takes the same words as the boolean options of

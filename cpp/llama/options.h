@@ -1,5 +1,5 @@
-// The options that decide whether a new llama_context is paged, and how. They come from the flags and the environment,
-// or from the caller of init_context.
+// Declares the options that decide whether a new llama_context is paged, and how. They come from the flags and the
+// environment, or from the caller of init_context.
 #pragma once
 
 #include "ggml_paged/common.h"
@@ -9,12 +9,12 @@
 namespace ggml_paged {
 
 // A paged context has room for this many more outputs in a batch than its program asks for. llama-server asks for about
-// one for each slot, and aborts on more, but scoring a prompt needs one for each token.
+// one output for each slot, and aborts on more, but scoring a prompt needs an output for each token.
 constexpr int32_t spare_outputs = 32;
 
 struct Options {
     bool enabled;
-    bool exact;     // This is true only if `enabled` is.
+    bool exact;     // Exact mode requires `enabled`.
     bool on_demand; // GPU memory is mapped as the pool fills.
     int32_t block_size;
 
@@ -26,7 +26,7 @@ struct Options {
 // Returns the options that the flags and the environment give.
 GGML_PAGED_API Options default_options();
 
-// These implement --kv-paged, --kv-exact, --kv-on-demand and --kv-block-size for the whole process.
+// These functions implement --kv-paged, --kv-exact, --kv-on-demand and --kv-block-size for the whole process.
 void enable_by_default(bool enabled);
 void set_exact_by_default(bool exact);
 void set_on_demand_by_default(bool on_demand);

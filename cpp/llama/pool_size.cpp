@@ -15,7 +15,7 @@
 namespace ggml_paged {
 namespace {
 
-// Returns null for the host, to which a GPU's pinned buffers also belong.
+// Returns the buffer type's device, or null for host memory, which includes a GPU's pinned buffers.
 ggml_backend_dev_t device_of(ggml_backend_buffer_type_t type) {
     ggml_backend_dev_t device = ggml_backend_buft_get_device(type);
     const bool is_host = device == nullptr || ggml_backend_buft_is_host(type) ||
@@ -24,8 +24,8 @@ ggml_backend_dev_t device_of(ggml_backend_buffer_type_t type) {
 }
 
 struct WeightBytes {
-    int64_t mapped = 0;                              // Replicas share these pages.
-    std::map<ggml_backend_dev_t, int64_t> allocated; // Each replica has a copy of these.
+    int64_t mapped = 0;                              // Replicas share the weights that are memory-mapped.
+    std::map<ggml_backend_dev_t, int64_t> allocated; // Each replica has its own copy of the other weights.
 };
 
 WeightBytes weight_bytes(const std::set<const llama_model *> & models) {
@@ -87,7 +87,7 @@ int64_t tokens_that_fit(const llama_model & model, ggml_type type, int32_t batch
     return static_cast<int64_t>(std::max(tokens, 0.0));
 }
 
-// A pool is committed only as it fills, so the available memory still includes it.
+// A pool's memory is committed only as it fills, so it still counts as available and must be subtracted.
 int64_t room_for_swap(const std::vector<llama_context *> & contexts) {
     std::set<const llama_model *> models;
     int64_t pool_bytes = 0;

@@ -9,8 +9,8 @@
 
 namespace ggml_paged {
 
-// Returns how many tokens of KV fit both in half of the host memory that the weights leave to this replica, and in its
-// share of each GPU's free memory less some headroom.
+// Returns how many tokens of KV fit this replica. They may take half of the host memory that the weights leave to it,
+// and its share of each GPU's free memory, less some headroom.
 GGML_PAGED_API int64_t tokens_that_fit(const llama_model & model, ggml_type type, int32_t batch_tokens);
 
 // Returns the host memory that swap space and snapshots may take together by default. That is half of what this replica

@@ -18,10 +18,10 @@ namespace {
 
 constexpr int32_t max_schema_depth = 128;
 
-// The rules around an array's items also count towards max_repetitions, and older trees stop one short of it.
+// Lengths stay below max_repetitions, as the rules around an array's items count too and older trees allow one fewer.
 constexpr int32_t max_count = max_repetitions - 10;
 
-// This holds the new values of keywords, for each part of a schema that needs any. A null value removes its keyword.
+// Maps each subschema that must change to the new values of its keywords. A null value removes its keyword.
 using Edits = std::map<const Json *, std::map<std::string, Json>>;
 
 Json edited(const Json & original, const Edits & edits) {
@@ -82,7 +82,7 @@ uint32_t constrained_types(const std::string & keyword) {
     return json_types::all;
 }
 
-// The converter names a rule after its schema's place, with one hyphen for each run of other characters.
+// Returns a rule's name as the converter spells it: each run of characters outside [A-Za-z0-9-] becomes one hyphen.
 std::string rule_name_of(const std::string & words) {
     std::string name;
     bool is_in_run = false;
@@ -94,7 +94,7 @@ std::string rule_name_of(const std::string & words) {
     return name;
 }
 
-// One part of a schema, with the keywords that no check has accounted for yet.
+// Holds one part of a schema, and the keywords in it that have not been checked yet.
 class Subschema {
 public:
     Subschema(const Json & json, std::string place, std::string rule, Edits & edits, int32_t depth = 0)
@@ -121,7 +121,7 @@ public:
         return member_of(json, keyword);
     }
 
-    // The change is only for the converter. Every check still reads the schema as it was given.
+    // Changes a keyword in the schema that the converter will get. The checks still read the schema as it was given.
     void rewrite(const std::string & keyword, Json value) const { edits_[&json][keyword] = std::move(value); }
 
     void require(bool holds, const std::string & keyword, const std::string & otherwise) const {
@@ -131,8 +131,8 @@ public:
     }
 
     const Json & json;
-    std::string place; // This is a JSON pointer, such as #/properties/age.
-    std::string rule;  // This is the converter's name for the schema, before rule_name_of.
+    std::string place; // The place is a JSON pointer, such as #/properties/age.
+    std::string rule;  // The converter names this subschema's grammar rule rule_name_of(rule).
     std::set<std::string> unchecked;
 
 private:
@@ -140,8 +140,8 @@ private:
     int32_t depth_;
 };
 
-// Takes a pair such as minItems and maxItems, and lowers the second to max_count. With no upper limit, the second of
-// the result is infinite.
+// Checks and returns a pair of limits such as minItems and maxItems, and rewrites a maximum above max_count to that. A
+// missing maximum is returned as infinity.
 std::pair<double, double> take_counts(Subschema & schema, const std::string & noun) {
     const auto count = [&](const std::string & keyword, double otherwise) {
         const Json * value = schema.take(keyword);
@@ -159,7 +159,7 @@ std::pair<double, double> take_counts(Subschema & schema, const std::string & no
     return counts;
 }
 
-// Returns the last integer that the bound allows. `inwards` is 1 for a lower bound, and -1 for an upper one.
+// Checks a bound, and returns the outermost integer that it allows. `inwards` is 1 for a minimum and -1 for a maximum.
 std::optional<int64_t> take_bound(Subschema & schema, const char * inclusive, const char * exclusive, int inwards) {
     const bool is_exclusive = !schema.json.contains(inclusive);
     const char * keyword = is_exclusive ? exclusive : inclusive;
@@ -167,7 +167,7 @@ std::optional<int64_t> take_bound(Subschema & schema, const char * inclusive, co
                    std::string("it is ignored beside \"") + inclusive + "\": keep one of them");
     const Json * bound = schema.take(keyword);
     if (bound == nullptr || (!is_exclusive && bound->dump() == std::to_string(inwards > 0 ? INT64_MIN : INT64_MAX))) {
-        return std::nullopt; // The converter takes the limits of int64_t as no bound, and writes fewer digits anyway.
+        return std::nullopt; // The converter takes int64_t's limits as no bound, and its integers never reach them.
     }
     schema.require(bound->is_number() && std::abs(bound->get<double>()) <= 1e18, keyword,
                    "it must be a number from -1e18 to 1e18");
@@ -179,8 +179,8 @@ std::optional<int64_t> take_bound(Subschema & schema, const char * inclusive, co
            inwards;
 }
 
-// With one bound alone, the converter allows 190 for a minimum of 1900, and -01 for a maximum of -1. Such a bound
-// gets a distant partner.
+// Given only one bound, the converter allows 190 for a minimum of 1900, and -01 for a maximum of -1. It is right with
+// two bounds, so such a schema gets a second bound that is very far away.
 void check_integer(Subschema & schema) {
     const std::optional<int64_t> lowest = take_bound(schema, "minimum", "exclusiveMinimum", 1);
     const std::optional<int64_t> highest = take_bound(schema, "maximum", "exclusiveMaximum", -1);
@@ -198,8 +198,8 @@ void check_integer(Subschema & schema) {
     }
 }
 
-// The converter ignores the bounds of a number, so a narrow range becomes a list of its hundredths. A wide range would
-// need a list too long to sample from, or steps so coarse that they would falsify the model's answer.
+// The converter ignores the bounds of a number, so a narrow range becomes an enum in steps of 0.01. A wide range is
+// refused: it would need an enum too long to sample from, or steps so coarse that they would falsify the answer.
 void check_number(Subschema & schema, uint32_t types) {
     const char * first = nullptr;
     const auto take = [&](const char * keyword, double otherwise) {
@@ -264,7 +264,7 @@ void check_string(Subschema & schema) {
     }
 }
 
-// The converter reads the first of these keywords that a schema has, and nothing beside it.
+// The converter reads the first of these keywords that a schema has, and ignores the schema's other keywords.
 constexpr std::array overriding_keywords = {"$ref", "oneOf", "anyOf", "const", "enum", "allOf"};
 
 bool is_overriding(const std::string & keyword) {
@@ -280,7 +280,7 @@ const char * overriding_keyword(const Json & schema) {
     return nullptr;
 }
 
-// Returns what to do about a keyword that no check has taken.
+// Returns the error message's advice for a keyword that cannot be enforced.
 std::string way_out(const Json & schema, const std::string & keyword) {
     const uint32_t constrained = constrained_types(keyword);
     const char * overriding = overriding_keyword(schema);
@@ -301,7 +301,7 @@ public:
 
     Json run() {
         Subschema root(root_, "#", "", edits_);
-        root.take("$id"); // Anywhere else, $id would change what references mean.
+        root.take("$id"); // Only the root may have an $id: elsewhere it would change what references mean.
         check(root);
         for (; !unchecked_targets_.empty(); unchecked_targets_.pop_front()) {
             check(unchecked_targets_.front());
@@ -326,7 +326,7 @@ private:
         } else if (types != json_types::all || schema.json.contains("type")) {
             check_types(schema, types);
         } else {
-            schema.take("additionalProperties"); // It is absent or true here.
+            schema.take("additionalProperties"); // The keyword is absent or true here, so it constrains nothing.
             if (format_of(schema.json) != nullptr) {
                 check_string(schema);
             }
@@ -372,7 +372,7 @@ private:
             schema.require(keyword == "items", keyword, "it must be a list of schemas");
             check(schema.child(*items, keyword, "item"));
         }
-        schema.take("additionalItems"); // It applies only past a tuple's end, where the grammar writes nothing.
+        schema.take("additionalItems"); // The keyword applies only past a tuple's end, where the grammar ends too.
         if (const Json * unique = member_of(schema.json, "uniqueItems"); unique != nullptr && *unique == false) {
             schema.take("uniqueItems");
         }
@@ -396,8 +396,8 @@ private:
         }
         if (const Json * additional = schema.take("additionalProperties");
             additional != nullptr && *additional != false) {
-            // The converter's rule for the other names allows broken escapes, and escaped spellings of the listed
-            // names. Without the keyword, the converter writes only the listed names.
+            // The converter's rule for unlisted property names allows broken escapes, and escaped spellings of the
+            // listed names. Without the keyword, the grammar allows only the listed names.
             if (!names.empty()) {
                 schema.rewrite("additionalProperties", Json());
             } else if (*additional != true) {
@@ -410,7 +410,7 @@ private:
         }
     }
 
-    // A property of the root gives its own name to its rule, which must not displace a rule of the converter's.
+    // The grammar rule for a property of the root is named after the property, and must not replace a built-in rule.
     void check_property(const Subschema & object, const std::string & name, const Json & schema) {
         Subschema property = object.child(schema, "properties/" + name, name);
         const std::string rule = rule_name_of(property.rule);
@@ -467,7 +467,7 @@ private:
         }
     }
 
-    // The converter keeps the values of one enum, or else writes an object with the properties of all the parts.
+    // For allOf, the converter keeps the values of one enum, or else writes an object with all the parts' properties.
     void check_merge(const Subschema & schema, const Json & parts) {
         const Json * type = member_of(schema.json, "type");
         schema.require(type == nullptr || *type == "object" || *type == "string", "allOf",
@@ -496,7 +496,7 @@ private:
         }
     }
 
-    // The converter takes any rule that already has a reference's name for the rule of that reference.
+    // The converter finds a $ref's grammar rule by name, so no other subschema may have a rule of the same name.
     void check_rule_names() {
         for (const std::string & pointer : references_) {
             const std::set<std::string> & places = places_of_rule_["ref" + rule_name_of(pointer.substr(1))];

@@ -1,5 +1,5 @@
-// Sees to it that llama.cpp's grammar for a JSON schema allows only JSON that satisfies the schema. Its converter skips
-// whatever it cannot express, so the engine and llama-server both give it a stricter schema, or else refuse.
+// Makes llama.cpp's grammar for a JSON schema allow only JSON that satisfies the schema. llama.cpp's schema-to-grammar
+// converter skips what it cannot express, so the engine and the server give it a stricter schema, or refuse the schema.
 #pragma once
 
 #include "cpp/versions/json.h"

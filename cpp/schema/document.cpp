@@ -9,7 +9,7 @@
 namespace ggml_paged {
 namespace {
 
-// Comparing the alternatives of a `oneOf` in pairs takes quadratic time.
+// The work is limited because comparing the alternatives of a `oneOf` in pairs takes quadratic time.
 constexpr size_t max_steps = 4'000'000;
 
 uint32_t types_named(const Json & name) {
@@ -56,7 +56,7 @@ bool share_a_type(uint32_t some, uint32_t others) {
     return (some & others) != 0 || ((some & json_types::number) != 0 && (others & json_types::number) != 0);
 }
 
-// Objects may be equal with their keys in another order, so only plain values are compared.
+// Arrays and objects count as possibly equal, because equal objects may have their keys in different orders.
 bool may_be_equal(const Json & value, const Json & other) {
     if (value.is_array() || value.is_object()) {
         return type_of_value(value) == type_of_value(other);
@@ -103,7 +103,7 @@ std::vector<const Json *> listed_values(const Json & schema) {
     return values;
 }
 
-// The converter does not decode a pointer's escapes, so a pointer that has one points to nothing.
+// The converter does not decode a JSON pointer's escapes, so a pointer with an escape gives null.
 const Json * SchemaDocument::target_of(const Json & reference) const {
     const std::string pointer = reference.is_string() ? reference.get<std::string>() : "";
     if (pointer.rfind("#/", 0) != 0 || pointer.back() == '/' || pointer.find_first_of("~%") != std::string::npos) {

@@ -1,4 +1,4 @@
-// What llama.cpp's grammar writes for the parts of a JSON schema, and whether another part could accept that too.
+// Works out which values llama.cpp's grammar allows for a part of a JSON schema, and whether another part accepts any.
 #pragma once
 
 #include "cpp/versions/json.h"
@@ -11,7 +11,7 @@ namespace ggml_paged {
 
 using by_version::Json;
 
-// These are the bits of a set of JSON types.
+// A set of JSON types is a mask of these bits.
 namespace json_types {
 constexpr uint32_t null = 1, boolean = 2, integer = 4, fraction = 8, string = 16, array = 32, object = 64;
 constexpr uint32_t number = integer | fraction;
@@ -37,7 +37,7 @@ public:
     // Returns the types of the values that the grammar writes for `schema`.
     uint32_t written_types(const Json & schema);
 
-    // False only if no value that the grammar writes for `written` satisfies `other`.
+    // Returns false only if no value that the grammar allows for `written` satisfies `other`.
     bool may_satisfy(const Json & written, const Json & other, bool compares_properties = true);
 
 private:

@@ -20,7 +20,7 @@ std::map<std::string, StringFormat> all_formats() {
     const std::string days = "(" + count + "Y(" + months + ")?|" + months + "|" + count + "D)";
     const std::string duration = "P(" + days + "(" + hours + ")?|" + hours + "|" + count + "W)";
 
-    // A host's name has at most 253 characters, so a name of many labels gets shorter ones.
+    // A host name has at most 253 characters, so the labels are shorter in a name that has many.
     const std::string label = "[A-Za-z0-9](-?[A-Za-z0-9]){0,30}";
     const std::string short_label = "[A-Za-z0-9](-?[A-Za-z0-9]){0,19}";
     const std::string host =

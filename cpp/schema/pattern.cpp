@@ -34,8 +34,8 @@ Ranges complement(Ranges ranges) {
     return next > last_code_point ? gaps : joined(gaps, {{next, last_code_point}});
 }
 
-// Validators disagree on what \d, \w and \s match beyond ASCII. All of them match `surely`, and none more than
-// `possibly`.
+// Validators disagree on what \d, \w and \s match beyond ASCII. Every validator matches the characters in `surely`, and
+// none matches a character outside `possibly`.
 struct CharacterClass {
     Ranges surely;
     Ranges possibly;
@@ -72,8 +72,8 @@ std::string spelling_of(uint32_t character) {
     return escape;
 }
 
-// The grammar writes a pattern's characters between the quotes as they are, so those that need an escape are left out.
-// A single character becomes a class too, because the converter repeats escaped and non-ASCII literals wrongly.
+// Returns the ranges as a character class. Characters that JSON must escape are left out, since the grammar writes them
+// unescaped. A lone symbol gets brackets too, because the converter repeats escaped and non-ASCII literals wrongly.
 std::string class_of(const Ranges & ranges) {
     std::string text;
     for (const auto & [first, last] :
@@ -90,7 +90,7 @@ bool is_one_of(char character, std::string_view characters) {
     return characters.find(character) != std::string_view::npos;
 }
 
-// Reads what lies between a pattern's anchors, and throws a PatternFault at the first construct that is not known good.
+// Rewrites the text between a pattern's anchors. Throws a PatternFault at any construct that may be translated wrongly.
 class PatternReader {
 public:
     explicit PatternReader(std::string_view text) : rest_(text) {}

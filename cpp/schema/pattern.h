@@ -7,7 +7,7 @@
 
 namespace ggml_paged {
 
-// llama.cpp's grammar parser takes a higher limit on repetitions as no limit at all.
+// llama.cpp's grammar parser treats a repetition count above this one as unlimited.
 constexpr int32_t max_repetitions = 2000;
 
 struct PatternFault : std::runtime_error {

@@ -14,7 +14,7 @@ public:
     // A new request waits behind those that were left out before it came.
     void on_launch(int32_t slot) { last_steps_[slot] = step_ - 1; }
 
-    // Begins a step, and returns the slot that the others must be able to batch with. `grants` must not be empty.
+    // Begins a step, and returns the slot with which all others in the step must batch. `grants` must not be empty.
     int32_t next_leader(const std::vector<Planner::Grant> & grants) {
         const auto [longest_ago, latest] = std::minmax_element(
             grants.begin(), grants.end(), [&](const auto & a, const auto & b) { return last_step(a) < last_step(b); });
@@ -24,7 +24,7 @@ public:
         return (turn_goes_on ? latest : longest_ago)->request->sequence;
     }
 
-    // Call it for each slot that is in the step.
+    // Call this method for each slot that runs in the step.
     void on_step(int32_t slot) { last_steps_[slot] = step_; }
 
 private:

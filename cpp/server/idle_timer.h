@@ -25,7 +25,7 @@ public:
     bool has_expired(bool is_idle);
 
 private:
-    std::shared_ptr<Countdown> shared_; // The thread shares it.
+    std::shared_ptr<Countdown> shared_; // The timer's thread shares this state, because it may outlive the timer.
     std::thread thread_;
 };
 

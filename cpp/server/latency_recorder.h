@@ -1,4 +1,4 @@
-// Follows each slot's request, to fill the histograms of /metrics.
+// Times each slot's request for the latency histograms of /metrics.
 #pragma once
 
 #include "cpp/server/metrics.h"
@@ -8,7 +8,7 @@
 
 namespace ggml_paged {
 
-// All times are those of now_in_seconds().
+// All times come from now_in_seconds().
 class LatencyRecorder {
 public:
     explicit LatencyRecorder(int32_t slots) : requests_(slots) {}

@@ -84,7 +84,7 @@ std::string as_metrics(const ServerStats & s) {
     add("swapped_out_bytes_total", s.swapped_out_bytes, "KV copied out of the pool");
     add("swapped_in_bytes_total", s.swapped_in_bytes, "KV copied back");
     add("op_runs_total", s.op_runs, "Runs of the paged attention op");
-    text.precision(12); // A sum must still show one more request after days.
+    text.precision(12); // With fewer digits, a sum over days would not show one more request.
     print_histogram(text, "time_to_first_token_seconds", s.latencies.first_token,
                     "From a request's arrival to its first token");
     print_histogram(text, "inter_token_latency_seconds", s.latencies.between_tokens, "Between two tokens of an answer");

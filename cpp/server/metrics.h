@@ -1,4 +1,4 @@
-// The lines that llama-server's /metrics gains.
+// Declares the metrics that we add to llama-server's /metrics.
 #pragma once
 
 #include "ggml_paged/common.h"
@@ -14,7 +14,7 @@ struct Histogram {
 
     void observe(double seconds);
 
-    std::array<int64_t, upper_bounds.size() + 1> counts{}; // These are not cumulative. The last has no upper bound.
+    std::array<int64_t, upper_bounds.size() + 1> counts{}; // Counts are not cumulative. The last bucket is +Inf.
     double sum = 0;
 };
 
@@ -50,7 +50,7 @@ struct ServerStats {
     Latencies latencies;
 };
 
-// Adds the counters from before the server last slept.
+// Adds to `stats` the counters from before the server last slept, so that they never go down.
 GGML_PAGED_API void add_earlier(ServerStats & stats, const ServerStats & earlier);
 
 // Returns Prometheus's text format, or nothing for a server without the flag, which has no blocks.

@@ -1,4 +1,4 @@
-// The n-gram tables of a drafter: one for each salt, and one for each private request.
+// Keeps a drafter's n-gram tables apart: each salt and each private request has its own.
 #pragma once
 
 #include "cpp/server/tasks.h"
@@ -13,7 +13,7 @@ namespace ggml_paged {
 template <typename Table>
 class SaltedTables {
 public:
-    // `first` becomes the table of the requests without a salt, and gives the others their size.
+    // `first` becomes the table for requests without a salt. Every other table gets the same size.
     SaltedTables(size_t slots, Table first)
         : order_(static_cast<uint16_t>(first.get_n())), entries_(first.size()), owners_(slots), tables_(slots) {
         salted_.emplace_back("", std::make_shared<Table>(std::move(first)));
@@ -24,10 +24,10 @@ public:
         tables_[slot] = nullptr;
     }
 
-    // Gives the slot its owner's table, or none if all the tables that there may be are in use.
+    // Gives the slot the table of its salt or private request. The slot gets none if max_tables tables are in use.
     void open(int32_t slot) { tables_[slot] = table_for(owners_[slot]); }
 
-    // If the slot has a table, this runs `body` with that table in the place of `drafters_table`.
+    // Runs `body` with the slot's table swapped into `drafters_table`. Does nothing if the slot has no table.
     template <typename Body>
     void lend(int32_t slot, Table & drafters_table, const Body & body) {
         if (Table * table = tables_[slot].get()) {
@@ -49,7 +49,7 @@ public:
 private:
     using Shared = std::shared_ptr<Table>;
 
-    // A table takes 16 MiB.
+    // The number of tables is limited because each takes 16 MiB.
     static constexpr size_t max_tables = 16;
 
     Shared table_for(const Scope & scope) {

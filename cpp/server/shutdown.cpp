@@ -23,7 +23,7 @@ constexpr std::chrono::seconds grace{5};
 std::atomic<const Event *> signalled{nullptr};
 std::atomic<const std::function<void(int)> *> stop_main_loop{nullptr};
 std::atomic<Stage> stage{Stage::serving};
-std::mutex leaving_main_loop; // What `stop_main_loop` refers to may be destroyed once the loop has been left.
+std::mutex leaving_main_loop; // This lock keeps the main loop's stop function alive while it is called.
 
 [[noreturn]] void act_on_signal() {
     signalled.load()->wait();

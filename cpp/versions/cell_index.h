@@ -1,4 +1,4 @@
-// Gives llama_kv_cells the index behind seq_pos_get, in a tree that only counts the cells at each position.
+// Adds llama_kv_cells::seq_pos_get's index to older trees, which count a sequence's cells but cannot list them.
 #pragma once
 
 #include <ggml-paged-hooks.h>
@@ -7,7 +7,7 @@
 
 namespace ggml_paged::by_version {
 
-// It is filled only for a paged cache, and allocates nothing until then: stock copies its cells for every batch.
+// The index is filled only for a paged cache, and is otherwise empty, because stock copies its cells for every batch.
 class CellIndex {
 public:
     using Entries = std::set<std::pair<int32_t, uint32_t>>;

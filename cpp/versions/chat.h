@@ -1,4 +1,4 @@
-// What differs between versions of llama-common's chat templates.
+// Hides the differences between versions of llama-common's chat templates.
 #pragma once
 
 #include <string>

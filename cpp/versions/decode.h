@@ -1,4 +1,4 @@
-// Newer trees deprecate the only way to decode that older trees have.
+// Wraps llama_decode, which newer trees deprecate although older trees have no other way to decode.
 #pragma once
 
 #include <llama.h>

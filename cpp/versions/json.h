@@ -1,4 +1,4 @@
-// The type of JSON values in llama.cpp's programs. Newer trees wrap nlohmann's type in a class of their own.
+// Names the type of JSON values in llama.cpp's programs. Newer trees wrap nlohmann's type in a class of their own.
 #pragma once
 
 #if __has_include(<json.h>)

@@ -1,4 +1,4 @@
-// What differs between versions of libllama.
+// Hides the differences between versions of libllama.
 #pragma once
 
 #include "cpp/versions/choice.h"
@@ -22,7 +22,7 @@ auto is_only_measured(const Model & model) -> decltype(model.hparams.no_alloc) {
     return model.hparams.no_alloc;
 }
 
-// True if turning causal attention off does so in every layer, and leaves the sliding window as it is.
+// True if turning causal attention off applies to every layer, and leaves the sliding window as it is.
 template <typename Hparams>
 auto is_non_causal_everywhere(const Hparams & hparams, Preferred) -> decltype(hparams.non_causal_type, true) {
     return hparams.non_causal_type == decltype(hparams.non_causal_type)::LLAMA_NON_CAUSAL_TYPE_ALL;
@@ -74,8 +74,8 @@ auto set_token_id(Extra & extra, int32_t id, Preferred) -> decltype(extra.tok, v
 template <typename Extra>
 void set_token_id(Extra &, int32_t, Fallback) {}
 
-// Splits off a micro-batch in which each sequence keeps its last `tail` tokens together. A tree that cannot do that
-// never puts sequences with rollback snapshots into one micro-batch.
+// Splits off a micro-batch in which each sequence keeps its last `tail` tokens together. An older tree cannot do that,
+// and takes one sequence at a time, as it always does for sequences with rollback snapshots.
 template <typename Batch>
 auto split_equal(Batch & batch, uint32_t max_tokens, bool sequential, uint32_t tail)
     -> decltype(batch.split_equal(max_tokens, sequential, tail)) {
@@ -99,14 +99,14 @@ bool is_embedding(const Ubatch &, uint32_t, Fallback) {
     return false;
 }
 
-// Older trees apply NVFP4's scale after the adapters, and so refuse an adapter for such weights. They see only the
-// adapters of the whole context.
+// Older trees refuse an adapter for NVFP4 weights, because they apply its scale after the adapters. That check sees
+// only the whole context's adapters, so such weights must not get adapters for single sequences.
 inline bool may_refuse_adapters(ggml_type type) {
     return ggml_type_name(type) == std::string_view("nvfp4");
 }
 
-// True for the types in which upstream llama.cpp can keep KV. A fork may attend over a type of its own in a way of its
-// own: TurboQuant rotates the output back inside the function that the op replaces.
+// True for the types in which upstream llama.cpp can keep KV. A fork's own type may need more than the op does:
+// TurboQuant, for example, rotates the output back inside the function that the op replaces.
 inline bool is_upstream_type(ggml_type type) {
     constexpr std::string_view names[] = {"f32",    "f16",    "bf16",  "f8_e4m3", "q8_0",  "q5_0", "q5_1", "q4_0",
                                           "q4_1",   "q2_0",   "q1_0",  "q6_K",    "q5_K",  "q4_K", "q3_K", "q2_K",

@@ -1,4 +1,4 @@
-// What differs between versions of llama.cpp's common_params.
+// Hides the differences between versions of llama.cpp's common_params.
 #pragma once
 
 #include "cpp/versions/choice.h"
@@ -7,7 +7,7 @@
 
 namespace ggml_paged::by_version {
 
-// Names the rate at which a video is sampled, unless that is the default.
+// Returns the video frame rate as a part of the store's key, or an empty string for the default rate.
 template <typename Params>
 auto video_settings(const Params & params, Preferred) -> decltype(params.video_fps, std::string()) {
     return params.video_fps != Params().video_fps ? " video " + std::to_string(params.video_fps) : "";

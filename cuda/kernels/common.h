@@ -1,4 +1,4 @@
-// Helpers that the kernels share: warp reductions, reading the tables, and deciding where a finished row goes.
+// Holds the helpers that the kernels share: warp reductions, reading the tables, and storing a finished row.
 #pragma once
 
 #include "cuda/arguments.h"
@@ -78,8 +78,8 @@ GGML_PAGED_DEVICE int block_queue(const Grid & grid) {
     return block_index() / grid.kv_heads / grid.slices;
 }
 
-// Under PDL, the end of a kernel must imply that the earlier kernels have ended too, even if it had no work and so
-// never waited for them.
+// Under programmatic dependent launch, the next kernel waits only for this one. So this kernel must wait for the
+// earlier kernels before it ends, even if it had no work.
 GGML_PAGED_DEVICE void keep_order_of_kernels() {
     if (block_index() == 0) {
         wait_for_earlier_kernels();
@@ -171,7 +171,7 @@ struct Output {
 };
 
 // Returns where a finished row goes: to the result, or to a softmax state for the merge kernel. Of the threads that
-// share the row, one must pass true for `leader`.
+// share the row, exactly one must pass true for `leader`, and that thread stores `stats`.
 GGML_PAGED_DEVICE Output finish_row(const Arguments & a, const Row & row, SoftmaxStats stats, bool leader) {
     if (row.state == no_state) {
         const size_t index = static_cast<size_t>(row.query) * a.grid.heads + row.head;

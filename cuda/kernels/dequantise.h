@@ -29,8 +29,8 @@ public:
         Chunk values;
         GGML_PAGED_UNROLL
         for (int i = 0; i < 4; ++i) {
-            // A level becomes f16 with no conversion, by being written into the low mantissa bits of a constant. In the
-            // f16 1024 those bits count ones, and in 64 they count sixteenths.
+            // A quantised integer becomes f16 with no conversion, by being written into the low mantissa bits of a
+            // constant. In the f16 value 1024 the lowest bit is worth 1, and in 64 it is worth 1/16.
             if constexpr (Stored == Type::q8_0) {
                 const uint32_t levels = spread(block + 2 + within * chunk_values + 2 * i, 0x80808080);
                 values.at[i] = unbias_and_scale(levels, 0x64806480, scale); // 1024 + 128
@@ -44,7 +44,7 @@ public:
     }
 
 private:
-    // Returns the byte at `at` and the next byte as two f16 values, each with the high byte of the f16 1024.
+    // Returns the bytes at `at` and `at + 1`, XORed with `flipped_bits`, as two f16 values of the form 1024 + byte.
     GGML_PAGED_DEVICE uint32_t spread(int at, uint32_t flipped_bits) const {
         return pick_bytes(words_[at / 4] ^ flipped_bits, 0x64, at % 4 == 0 ? 0x4140 : 0x4342);
     }

@@ -13,8 +13,8 @@ constexpr int quant_block_bytes(Type type) {
     switch (type) {
         case Type::q8_0: return 34;
         case Type::q4_1: return 20; // An f16 offset follows the scale.
-        case Type::q5_0: return 22; // The 32 fifth bits precede the nibbles.
-        case Type::q5_1: return 24; // The block has the offset and the fifth bits.
+        case Type::q5_0: return 22; // The fifth bits of the 32 values precede the nibbles.
+        case Type::q5_1: return 24; // The block has both q4_1's offset and q5_0's fifth bits.
         default: return 18;
     }
 }
@@ -54,7 +54,7 @@ GGML_PAGED_DEVICE float element(const char * head, int d) {
     } else if constexpr (Stored == Type::bf16) {
         return from_bf16((&load<uint16_t>(head))[d]);
     } else if constexpr (Stored == Type::f8_e4m3) {
-        // An e4m3 exponent and mantissa fit into an f16, whose bias is 8 more, hence the 256. Seven set bits mean NaN.
+        // The e4m3 bits are read as an f16, whose exponent bias is 8 more, hence the factor 256. 0x7f means NaN.
         const int bits = load<uint8_t>(head + d);
         return (bits & 0x7f) == 0x7f ? NAN : 256 * from_f16((bits & 0x80) << 8 | (bits & 0x7f) << 7);
     } else {

@@ -1,4 +1,4 @@
-// Kernels that only move bytes: copy-on-write and swap of KV blocks, and the benchmark's read of memory.
+// Holds the kernels that only move bytes: copy-on-write and swap of KV blocks, and the benchmark's read of memory.
 #pragma once
 
 #include "cuda/kernels/common.h"

@@ -1,5 +1,5 @@
-// The second kernel of split-K and of cascade attention. It merges the softmax states that a query's tasks left, and
-// writes the query's result. A query that saw no key gets zeros.
+// Implements the second kernel of split-K and of cascade attention. It merges the softmax states that a query's tasks
+// left, and writes the query's result. A query that saw no key gets zeros.
 //
 // A lane takes one piece, which is a few dimensions of one head. Where a few queries have many states, as in one long
 // sequence, several lanes divide the states of a piece, so that the merge takes only one round of loads.
@@ -9,7 +9,7 @@
 
 namespace ggml_paged::gpu::merge {
 
-// A lane has the loads of this many states in flight together.
+// A lane loads this many softmax states at once, so that their latencies overlap.
 constexpr int states_at_once = 4;
 constexpr int max_piece_lanes = 16;
 
@@ -79,8 +79,8 @@ GGML_PAGED_DEVICE void merge_all(const Arguments & a) {
     const unsigned warp = block_index() * block_warps + warp_index();
     const int lane_in_piece = static_cast<int>(lane_index() / warp_pieces);
 
-    // A warp's place is kept as two numbers, the Merge and the warp's index within it, because a single index could
-    // pass 2^32.
+    // The loop counts the Merge record and the warp within that record separately, because a single index could
+    // overflow 32 bits.
     unsigned warp_in_row = warp % row_warps;
     for (int index = warp / row_warps; index < header.merges;) {
         const Merge merge = (&load<Merge>(a.tables + header.merges_at))[index];

@@ -1,5 +1,5 @@
-// A cp.async pipeline that brings K and V into shared memory ahead of their use, as tiles of 16-bit values. The warps
-// that work on the same keys share one pipeline.
+// Implements a cp.async pipeline that brings K and V into shared memory ahead of their use, as tiles of 16-bit values.
+// The warps that work on the same keys share one pipeline.
 #pragma once
 
 #include "cuda/kernels/dequantise.h"
@@ -42,8 +42,8 @@ public:
         return task_.key_begin + T::kv_warp(thread_) * T::keys + tile * key_step;
     }
 
-    // Call keys and values alternately, tile after tile. Each call ends the use of the buffer that the other returned,
-    // and starts to refill that buffer.
+    // Call `keys` and `values` alternately, tile after tile. Each call starts to refill the buffer that the previous
+    // call returned, so that buffer must no longer be in use.
     GGML_PAGED_DEVICE const char * keys(int tile) const {
         await();
         request(a_.v, tile + T::stages - 1, cells_[T::stages - 1], v_buffer(tile + T::stages - 1));
@@ -132,8 +132,8 @@ private:
         }
     }
 
-    // Copies quantised rows as they are stored, with no padding between them. A missing key is filled with zeros, which
-    // is a row of scale 0.
+    // Copies quantised rows as they are stored, with no padding between them. A key past the task's end is filled with
+    // zeros, which gives its blocks a scale of 0.
     template <int Bytes>
     GGML_PAGED_DEVICE void copy_quantised(const KvRows & kv, int own_cell, char * buffer) const {
         constexpr int max_bytes = T::dim / quant_block_values * quant_block_bytes(Type::q8_0);
@@ -192,8 +192,8 @@ private:
     Thread thread_;
     int kv_head_;
     char * memory_;
-    // At first these are the cells of own_key in the first tiles. Later, the last entry is the cell in the latest tile
-    // of K that was requested, and `next_page_` is the page in the tile after it.
+    // For `start`, cells_[i] is this lane's cell in tile i. After that only the last entry is used, for the tile whose
+    // K was requested last. `next_page_` is this lane's page in the tile after that one.
     int cells_[T::stages];
     int next_page_;
 };

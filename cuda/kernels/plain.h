@@ -1,4 +1,4 @@
-// The attention kernel for ordinary CUDA cores. It takes any GPU, head size and KV type, and computes in f32.
+// Implements the attention kernel for ordinary CUDA cores. It takes any GPU, head size and KV type, and works in f32.
 //
 // The thread block converts 32 keys by 128 dimensions at a time into shared memory. Each warp owns up to four rows. For
 // the scores a lane takes one key, and for the values it takes four dimensions. A task with more rows takes several
@@ -16,7 +16,7 @@ constexpr int tile_vectors = warp_lanes;
 constexpr int tile_dims = 4 * tile_vectors;
 constexpr int warp_rows = 4;
 
-// Shared memory starts with this struct. After it come each row's q and its sums of values.
+// Shared memory starts with this struct, which is followed by each row's q and its sums of values.
 struct Shared {
     Float4 tile[tile_keys][tile_vectors + 1]; // The extra column avoids bank conflicts.
     Float4 weights[block_warps][tile_keys];   // the softmax weights of each warp's four rows

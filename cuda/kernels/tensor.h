@@ -1,5 +1,5 @@
-// The tensor-core attention kernel, for both decode and prefill. It takes heads of up to 256 in f16, bf16, q8_0 or
-// q4_0, on sm_80 and later.
+// Implements the tensor-core attention kernel, for both decode and prefill. It takes head sizes up to 256 in f16, bf16,
+// q8_0 or q4_0, on sm_80 and later.
 //
 // q and the softmax weights are rounded to 16 bits for the MMAs: to bf16 against a bf16 K or V, and otherwise to f16.
 // Sums are f32.
@@ -16,7 +16,7 @@ GGML_PAGED_DEVICE Row * shared_rows() {
     return reinterpret_cast<Row *>(shared_memory());
 }
 
-// Each warp loads a quarter of the task's rows, and each of its first lanes looks up one of those rows.
+// Returns the row that this lane looks up. Each warp takes a quarter of the task's rows, one row for each lane.
 template <typename T>
 GGML_PAGED_DEVICE Row find_own_row(const Arguments & a, const Task & task, Thread thread) {
     constexpr int warp_rows = T::rows / block_warps;
@@ -221,8 +221,8 @@ void attend(const Arguments a) {
                 run_with_mma<Dim, TaskKind::decode>(a, task);
             }
             barrier<block_warps>();
-            // At head size 256 no register is free to hold `next_at`, so it is loaded again. At the other sizes no
-            // register is free for that second load.
+            // Each form avoids a register spill. Head size 256 has no register to hold `next_at` during the task, so it
+            // loads the field again. The other sizes have no register for that second load.
             at = Dim == 256 ? shuffle(load<Task>(a.tables + at).next_at, 0) : task.next_at;
         }
         keep_order_of_kernels();

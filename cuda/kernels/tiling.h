@@ -1,11 +1,11 @@
-// How the tensor-core kernel divides a task among the warps of a thread block, and lays out its shared memory.
+// Defines how the tensor-core kernel divides a task among the warps of a thread block, and lays out its shared memory.
 #pragma once
 
 #include "cuda/kernels/elements.h"
 
 namespace ggml_paged::gpu::tensor {
 
-// These are the sizes of one mma.
+// One mma instruction (device.h) has these sizes.
 constexpr int mma_rows = 16;
 constexpr int mma_columns = 8;
 constexpr int mma_depth = 16;
@@ -14,7 +14,7 @@ constexpr int mma_depth = 16;
 constexpr int chunk_values = 8;
 constexpr int chunk_bytes = 16;
 
-// A row of a panel has this many values, which is also the number of rows and of columns in a wgmma's result.
+// A row of a wgmma panel (device.h) has this many values. A wgmma's result has as many rows and as many columns.
 constexpr int panel_values = 64;
 constexpr int panel_chunks = panel_values / chunk_values;
 constexpr int panel_pitch = 2 * panel_values;
@@ -23,8 +23,8 @@ constexpr int panel_pitch = 2 * panel_values;
 // fit an SM of an A100.
 constexpr int max_shared_bytes = 99 << 10;
 
-// An SM of sm_86, sm_89 or sm_120 has 100 KiB, of which CUDA keeps 1 KiB for each block. Compact tiles fit two blocks
-// into that. At head size 256 no tile is small enough, because q alone takes 33 KiB.
+// An SM of sm_86, sm_89 or sm_120 has only 100 KiB of shared memory, of which CUDA keeps 1 KiB for each thread block.
+// Compact tiles let two blocks fit. At head size 256 no tile is small enough, because q alone takes 33 KiB.
 constexpr bool has_small_sms(int architecture) {
     return architecture == 86 || architecture == 89 || architecture / 10 == 12;
 }
@@ -33,8 +33,8 @@ constexpr bool has_compact_tiles(int dim) {
     return dim <= 128;
 }
 
-// This is the limit where the kernel may use wgmma. At head size 128 a block then takes 99 KiB, so two fit an SM of an
-// H100.
+// This larger limit applies where the kernel may use wgmma. At head size 128 a thread block then takes 99 KiB, so two
+// fit an SM of an H100.
 constexpr int max_wgmma_shared_bytes = 116 << 10;
 
 enum class TaskKind : uint8_t {
@@ -43,7 +43,7 @@ enum class TaskKind : uint8_t {
     decode,
     // Each warp has rows of its own, and all the warps work on the same tile of keys.
     prefill,
-    // This is prefill on Hopper, where the four warps multiply as one warp group.
+    // The task is divided as in `prefill`, but on Hopper, where the four warps multiply as one warp group.
     prefill_wgmma,
 };
 
@@ -52,14 +52,14 @@ struct Thread {
     int lane;
 };
 
-// Call this once for each task, or the compiler keeps the addresses of both kinds of task in registers throughout. The
-// shuffle shows the compiler that a branch on the warp's index does not diverge.
+// Call this anew for each task, or the compiler keeps the shared-memory addresses of both decode and prefill in
+// registers throughout. The shuffle shows the compiler that a branch on the warp's index does not diverge.
 GGML_PAGED_DEVICE Thread this_thread() {
     const unsigned index = opaque(thread_index());
     return {shuffle(static_cast<int>(index / warp_lanes), 0), static_cast<int>(index % warp_lanes)};
 }
 
-// The tile sizes and shared memory offsets for one kind of task. Smaller heads are padded with zeros to `Dim`.
+// Holds the tile sizes and shared memory offsets for one kind of task. Smaller heads are padded with zeros to `Dim`.
 template <int Dim, TaskKind Kind, bool Compact = false>
 struct Tiling {
     static constexpr int dim = Dim;
@@ -70,13 +70,13 @@ struct Tiling {
     static constexpr int rows = is_prefill ? task_rows(Dim) : mma_rows;
     static constexpr int warp_row_tiles = rows / q_warps / mma_rows;
 
-    // With mma, 64 keys' scores at head size 128 would spill registers on sm_103.
+    // Larger heads get fewer keys without wgmma, because at size 128 the scores of 64 keys spill registers on sm_103.
     static constexpr int prefill_keys = Dim == 64 || uses_wgmma ? 64 : (Compact ? 16 : 32);
     static constexpr int keys = is_prefill ? prefill_keys : (Dim == 64 ? 32 : 16); // in a tile
     static constexpr int warp_keys = keys / q_warps; // keys of a tile that each warp loads
 
-    // A stage of the pipeline is a K buffer and a V buffer. All buffers but the one in use are being filled. In a
-    // decode task at head size 128 that is 12 KiB a warp, or 4 if compact, where about 2 hide the memory's latency.
+    // A stage is a K buffer and a V buffer. All buffers but the one in use are being filled. A decode warp at head size
+    // 128 thus has 12 KiB of loads in flight, or 4 KiB if compact; about 2 KiB hide the memory's latency.
     static constexpr int stages = Kind == TaskKind::prefill || Dim == 256 || Compact ? 1 : 2;
 
     // A row of 16-bit values takes this many bytes. The extra chunk avoids bank conflicts in load_matrices.

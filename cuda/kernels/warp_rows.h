@@ -1,7 +1,7 @@
-// One warp's rows on the tensor cores: their scores for a tile of keys, and the state of their online softmax.
+// Holds one warp's rows on the tensor cores: their scores for a tile of keys, and the state of their online softmax.
 //
-// Everything stays in the fragment layout of mma's C. In each tile of 16 rows, a lane has the rows `lane / 4` and `lane
-// / 4 + 8`. In every 8 columns, it has the two from `2 * (lane % 4)`.
+// Everything stays in the fragment layout of mma's C (device.h). With i = lane / 4 and j = 2 (lane % 4), a lane has the
+// rows i and i + 8 of every 16 rows, and the columns j and j + 1 of every 8 columns.
 #pragma once
 
 #include "cuda/kernels/tiling.h"
@@ -46,7 +46,7 @@ public:
         }
     }
 
-    // `cap` is in base 2.
+    // Applies the soft cap to the scores. `cap` must be scaled to base 2, as the scores are.
     GGML_PAGED_DEVICE void soft_cap(float cap) {
         const float to_exponent = 2 * to_base_2 * reciprocal(cap);
         for_each_score([&](int, int, float & score) {
@@ -92,7 +92,7 @@ public:
         for (int r = 0; r < lane_rows; ++r) {
             rises |= max[r] > stats_[r].max;
         }
-        // Deep into a sequence, most tiles hold no new maximum.
+        // Deep into a sequence most tiles hold no new maximum, so the rescaling is usually skipped.
         if (any_lane(rises)) {
             GGML_PAGED_UNROLL
             for (int r = 0; r < lane_rows; ++r) {
@@ -117,7 +117,7 @@ public:
 private:
     static constexpr int key_tiles = T::keys / mma_columns;
 
-    // This many rows lie between the starts of a warp's consecutive tiles of rows.
+    // A warp's consecutive tiles of rows start this many rows apart.
     static constexpr int row_step = T::q_warps * mma_rows;
 
     using RoundedWeights = uint32_t[T::warp_row_tiles][4];
@@ -231,8 +231,8 @@ private:
         }
     }
 
-    // Calls visit(r, column, score) for each of the lane's scores. The score's key in the tile is `column +
-    // first_column()`.
+    // Calls visit(r, column, score) for each of the lane's scores. Adding first_column() to `column` gives the index of
+    // the score's key in the tile.
     template <typename Visit>
     GGML_PAGED_DEVICE void for_each_score(const Visit & visit) {
         GGML_PAGED_UNROLL

@@ -17,7 +17,7 @@
 namespace ggml_paged::gpu {
 namespace {
 
-// Caches the answer, because asking CUDA takes a millisecond and llama.cpp makes a plan with each graph.
+// Caches each GPU's description, because asking CUDA takes a millisecond and llama.cpp makes a plan with each graph.
 DeviceInfo describe(int32_t device) {
     static std::mutex mutex;
     static std::map<int32_t, DeviceInfo> known;
@@ -29,8 +29,8 @@ DeviceInfo describe(int32_t device) {
     return known.at(device);
 }
 
-// Returns how many thread blocks the GPU runs at once. A further block would wait for one of those to end, and so
-// double the time. Each block needs softmax states, so an SM gets no more than it takes to hide the memory's latency.
+// Returns how many thread blocks to launch: at most what the GPU runs at once, since a second wave would double the
+// time. Each block needs memory for softmax states, so an SM gets only enough blocks to hide the memory's latency.
 int32_t resident_blocks(int32_t device, Kernel kernel, const Shape & shape) {
     constexpr int32_t max_blocks_per_sm = 4;
     static std::mutex mutex;

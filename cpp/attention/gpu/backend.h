@@ -1,4 +1,4 @@
-// The attention back end for NVIDIA GPUs, and the example to follow for another device. `set` turns a batch into tables
+// Implements attention on NVIDIA GPUs, and is the example to follow for another device. `set` turns a batch into tables
 // (tables.h), `add_node` makes a node that ggml-cuda launches (node.cpp), and cuda/ holds the kernels.
 #pragma once
 
@@ -18,8 +18,8 @@ public:
     const char * kernel_name() const override;
     void set(const Batch & batch) override;
 
-    // Returns a view. The node's own tensor holds the result and then the softmax states, so that the graph's
-    // allocator gives every layer the same memory for them.
+    // Returns a view of the result. The node's own tensor also holds the softmax states, so that the graph's allocator
+    // gives every layer the same memory for them.
     ggml_tensor * add_node(ggml_context * ctx, const Node & node) override;
 
     // Outside a graph, the back end allocates device memory of its own for the tables and the softmax states.
@@ -34,8 +34,8 @@ public:
 
     const Grid & grid() const { return grid_; }
 
-    // Launches `kernel`, or the plain kernel if the tensor-core one turns out not to fit: in a graph, the kernel is
-    // chosen before the tensors have addresses. The caller provides the tables and the memory for the states.
+    // Launches `kernel`. A graph chooses it before the tensors have addresses, so the plain kernel runs instead if
+    // those do not suit the tensor-core kernel. The caller provides the tables and the memory for the softmax states.
     void launch(Kernel kernel, Arguments arguments, void * stream) const;
 
 private:
@@ -48,16 +48,16 @@ private:
 
     int32_t device_;
     DeviceInfo info_;
-    std::optional<Kernel> required_kernel_; // the kernel that the plan's parameters name
+    std::optional<Kernel> required_kernel_; // The plan's parameters may name a kernel.
     bool prefers_plain_;
     Kernel latest_kernel_;
     Grid grid_;
 
     Sequences sequences_;
-    Sequences next_sequences_; // A new batch is read into this first, so that a refused batch leaves the old one.
+    Sequences next_sequences_; // `set` reads a batch into this first, so that a refused batch changes nothing.
     std::vector<int32_t> tables_;
 
-    // Only `compute` uses these.
+    // Only `compute`, which runs outside a graph, uses the fields below.
     Memory uploaded_tables_;
     Memory states_;
     Memory uploaded_per_head_;

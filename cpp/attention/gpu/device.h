@@ -1,4 +1,4 @@
-// Access to CUDA's runtime, with owners for the current device and for device memory.
+// Gives access to CUDA's runtime, and wraps the current device and device memory in RAII classes.
 #pragma once
 
 #include "cpp/common/export.h"

@@ -10,7 +10,7 @@
 namespace ggml_paged::gpu {
 namespace {
 
-// ggml's names for the types, in the order of `Type`. Types are matched by name because a fork may lack an enumerator.
+// Lists ggml's names for the types, in the order of `Type`. Names are compared because a fork may lack an enumerator.
 constexpr std::array<std::string_view, 10> type_names = {"f32",  "f16",  "bf16", "q8_0",   "q4_0",
                                                          "q4_1", "q5_0", "q5_1", "iq4_nl", "f8_e4m3"};
 

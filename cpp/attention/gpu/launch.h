@@ -7,7 +7,7 @@
 
 namespace ggml_paged::gpu {
 
-// The tensor-core kernel takes head sizes up to this.
+// This is the largest head size that the tensor-core kernel takes.
 constexpr int32_t max_tensor_dim = 256;
 
 // Throws for a type that no kernel reads. `name` is the tensor's name in the error message.

@@ -7,7 +7,7 @@
 
 namespace ggml_paged::gpu {
 
-// Owns the kernel's list of tensors and the pinned host memory, but not the KV. It checks no move.
+// Owns the kernel's list of tensors and the pinned host memory, but not the KV. The caller must validate the moves.
 class GGML_PAGED_CLASS_API Mover {
 public:
     // The tensors' `host` must be null. A move's blocks have `block_size` cells.

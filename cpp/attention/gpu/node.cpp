@@ -23,9 +23,9 @@ size_t padded_result_bytes(const Shape & shape) {
     return round_up<size_t>(sizeof(float) * shape.v_dim * shape.heads * shape.queries, 128);
 }
 
-// ggml-cuda calls this through the node's CudaTag. A captured CUDA graph is replayed for as long as the node's bytes
-// stay the same, so the launch must depend on nothing else. The choice of kernel is in those bytes as this function's
-// address, and the grid follows from the shapes and the GPU.
+// ggml-cuda calls this function through the node's CudaTag. It replays a captured CUDA graph for as long as the node's
+// bytes stay the same, so the launch must depend on nothing else. The kernel is therefore a template argument, which
+// makes it part of the function pointer in those bytes. The grid follows from the shapes and the GPU.
 template <Kernel Chosen>
 bool launch_node(const ggml_tensor * tensor, void * stream) {
     const ggml_paged_status status = guard([&] {

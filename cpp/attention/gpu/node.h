@@ -1,4 +1,4 @@
-// The attention op as a ggml node that ggml-cuda launches.
+// Makes the attention op a ggml node that ggml-cuda launches.
 #pragma once
 
 #include "cpp/attention/gpu/backend.h"

@@ -1,4 +1,4 @@
-// Copy-on-write and swap for a KV cache in GPU memory. This is the C API's ggml_paged_cuda_pool.
+// Implements the C API's ggml_paged_cuda_pool: copy-on-write and swap for a KV cache in GPU memory.
 #pragma once
 
 #include "cpp/attention/gpu/mover.h"

@@ -12,7 +12,7 @@
 namespace ggml_paged::gpu {
 namespace {
 
-// The batch has a decode task that is split and merged, and a prefill task that needs a mask.
+// The test batch has a decode task that is split and merged, and a prefill task that needs a mask.
 constexpr int32_t heads = 2;
 constexpr int32_t decode_keys = 200;
 constexpr int32_t prefill_keys = 70;
@@ -20,7 +20,7 @@ constexpr int32_t prefill_queries = 60;
 constexpr int32_t queries = 1 + prefill_queries;
 constexpr int32_t cells = decode_keys + prefill_keys;
 
-// The values are under 1. Rounding to bf16 moves a result by under 0.01, and a wrong key or column by some tenths.
+// V's values are under 1. Rounding to bf16 moves a result by under 0.01, but a wrong key or column by some tenths.
 constexpr float tolerance = 0.03F;
 
 class TestBatch {

@@ -1,4 +1,4 @@
-// A check of the tensor-core kernel against the plain kernel, which runs before its first use on each GPU.
+// Checks the tensor-core kernel against the plain kernel before its first use on each GPU.
 #pragma once
 
 #include "cuda/arguments.h"
@@ -6,8 +6,8 @@
 namespace ggml_paged::gpu {
 
 // Returns true if the two kernels agree on a small batch with these types and head sizes, and logs a mismatch. The
-// first call for each combination runs both kernels and waits, so it must not come from a node's launch, which a CUDA
-// graph may be capturing.
+// first call for each combination runs both kernels and waits for them. So do not call this function while launching a
+// node, because a CUDA graph may be capturing the launch.
 bool tensor_kernel_passes_self_check(int32_t device, const KvRows & k, const KvRows & v);
 
 } // namespace ggml_paged::gpu

@@ -12,7 +12,7 @@
 namespace ggml_paged::gpu {
 namespace {
 
-// Splits fall on multiples of this many keys, which a thread block takes in whole steps.
+// Split-K cuts off multiples of this many keys, because the kernels load 16, 32 or 64 keys at a time.
 constexpr int32_t split_alignment = 64;
 
 int32_t rows_of_task(const Shape & shape) {
@@ -64,7 +64,7 @@ struct Tile {
 
 // Spreads the tiles over the grid's queues, and splits a tile where that evens out the load.
 //
-// The unit of cost is one key. A task of few rows is bound by memory and a full task by the tensor cores, and both take
+// Cost is counted in keys. A task of few rows is bound by memory and a full task by the tensor cores, and both take
 // about the same time for a key. Only the overhead of loading q and writing the result grows with the rows.
 class LoadBalancer {
 public:
@@ -75,8 +75,8 @@ public:
         int32_t key_end;
     };
 
-    // Lays the tiles end to end and divides the line into equal shares, so there are fewer split points than queues. It
-    // also sets each tile's number of splits.
+    // Lays the tiles end to end and cuts them into equal shares, one for each queue, so there are fewer cuts than
+    // queues. It also sets each tile's number of splits.
     LoadBalancer(const Grid & grid, std::vector<Tile> & tiles) : grid_(grid), queues_(grid.queues) {
         for (const Tile & tile : tiles) {
             cost_left_ += tile.task.key_end - tile.task.key_begin + overhead(tile);
@@ -129,11 +129,10 @@ private:
     const Grid & grid_;
     std::vector<std::vector<Split>> queues_;
     int32_t queue_ = 0;
-    int64_t budget_ = 0; // the cost that the current queue can still take
+    int64_t budget_ = 0; // The current queue can still take this much cost.
     int64_t cost_left_ = 0;
 };
 
-// Writes the tables for one batch.
 class TableWriter {
 public:
     TableWriter(const Shape & shape, const Grid & grid, const Sequences & sequences)
@@ -155,7 +154,7 @@ public:
     }
 
 private:
-    // Adds a segment's tiles. Only keys that some query sees get pages, which matters under a sliding window.
+    // Adds a segment's tiles. Pages are written only for keys that some query sees, so a sliding window needs few.
     void add_segment(const Segment & segment) {
         std::vector<TaskQuery> queries;
         int32_t begin = segment.key_end;
@@ -280,8 +279,8 @@ Grid grid_for(const Shape & shape, int32_t resident_blocks) {
     grid.slice_heads = ceil_div(shape.group, grid.slices);
     grid.queues = std::max(1, resident_blocks / (grid.kv_heads * grid.slices));
 
-    // Each split point gives a tile's queries one more softmax state. A query that has any extra state also needs a
-    // state for its first task.
+    // Each cut between two queues gives one tile's queries an extra softmax state. A query that has any extra state
+    // also needs a state for its first task.
     const int32_t extra =
         cascade_states(shape) + (grid.queues - 1) * std::min(shape.queries, tile_queries(shape, grid));
     grid.states = extra + std::min(extra, shape.queries);

@@ -7,11 +7,11 @@
 
 namespace ggml_paged::gpu {
 
-// Returns the launch grid for a shape, on a GPU that runs that many thread blocks at once.
+// Returns the launch grid for a shape, on a GPU that runs `resident_blocks` thread blocks at once.
 Grid grid_for(const Shape & shape, int32_t resident_blocks);
 
-// Returns the batch in the format of cuda/tables.h. Splits depend only on key numbers, so where the KV blocks lie
-// changes no bit of the result.
+// Returns the batch in the format of cuda/tables.h. Splits depend only on the keys' order in their sequence, so where
+// the KV blocks lie changes no bit of the result.
 std::vector<int32_t> write_tables(const Shape & shape, const Grid & grid, const Sequences & sequences);
 
 } // namespace ggml_paged::gpu

@@ -14,7 +14,7 @@ namespace {
 
 constexpr char magic[] = "GGMLPAGE";
 
-// The formats differ only in a block's key. Format 1, which is still read, has the keys of all the blocks up to it.
+// Formats 1 and 2 differ only in a block's key. In format 1, which is still read, it includes all earlier blocks' keys.
 constexpr uint32_t format_version = 2;
 
 // In a file, the header is followed by the model's id, the key, the content, and a checksum of all of those.
@@ -69,8 +69,8 @@ std::string hexadecimal(uint64_t hash) {
     return digits;
 }
 
-// A folder that cannot be read holds nothing. Opening the store reports why. A file is read whole only if its start
-// shows a first block, and a first block with a very long scope is passed over.
+// An unreadable folder counts as empty here, because opening the store reports that error. To save reading, only the
+// start of each file is read at first, so a block whose key exceeds max_key_bytes is not found.
 std::optional<FirstBlock> find_first_block(const std::filesystem::path & folder, const std::string & model,
                                            size_t block_bytes, bool (*accepts)(std::string_view scope)) {
     constexpr size_t max_key_bytes = 4096;
@@ -180,7 +180,7 @@ void Store::reject(const std::string & file_name, const char * fault) {
     warnings_.add("cannot use " + (folder_->path() / file_name).string() + ": " + fault);
 }
 
-// A file with another key belongs to another prefix of the same hash. It is removed, to make way for this prefix.
+// Returns the file's content if it has this key. Otherwise two prefixes have the same hash, and the file is removed.
 std::optional<std::string> Store::content_if(const std::string & file_name, File & file, const std::string & key) {
     if (file.key != key) {
         folder_->remove(file_name);

@@ -1,4 +1,4 @@
-// The prefix store: one model's KV blocks and snapshots in a folder on disk, for this process and later ones.
+// Keeps one model's KV blocks and snapshots in a folder on disk (the prefix store), for this process and later ones.
 // docs/prefix-cache.md gives the format.
 #pragma once
 
@@ -17,14 +17,14 @@ inline std::string store_model(const std::string & model_id, int32_t block_size)
     return model_id + ", blocks of " + std::to_string(block_size);
 }
 
-// The tokens of a prefix's first block, and their KV.
+// Holds the tokens of a prefix's first block, and their KV.
 struct FirstBlock {
     std::vector<int32_t> tokens;
     std::string content;
 };
 
-// Returns any first block of this model in the folder that has no inputs and whose scope `accepts` takes, if there is
-// one.
+// Returns the first block of any of this model's stored prefixes for whose scope `accepts` returns true, or nothing.
+// Blocks that have inputs other than tokens, such as images, are skipped.
 GGML_PAGED_API std::optional<FirstBlock> find_first_block(const std::filesystem::path & folder,
                                                           const std::string & model, size_t block_bytes,
                                                           bool (*accepts)(std::string_view scope));
@@ -32,12 +32,12 @@ GGML_PAGED_API std::optional<FirstBlock> find_first_block(const std::filesystem:
 // Returns a hash as it appears in a file's name.
 std::string hexadecimal(uint64_t hash);
 
-// A file that cannot be written leaves a warning. A file that cannot be trusted leaves a warning and is removed.
+// A failed write adds a warning. Reading a file that is damaged or another model's adds a warning and removes the file.
 class Store {
 public:
     using Node = PrefixTree::Node;
 
-    // The stores of a model and of its draft model may have the same folder.
+    // The stores of a model and of its draft model may share a folder.
     Store(std::shared_ptr<StoreFolder> folder, std::string model, size_t block_bytes, Warnings & warnings);
 
     const std::shared_ptr<StoreFolder> & folder() const { return folder_; }

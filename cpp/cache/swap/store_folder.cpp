@@ -108,7 +108,7 @@ void StoreFolder::write(const std::string & name, const std::string & bytes) {
     files_.add({name, {}, size});
 }
 
-// One byte more than the file had is asked for, so that a file that has grown does not pass for whole.
+// The read asks for one byte more than the recorded size, so that a file that has since grown fails the store's checks.
 std::optional<std::string> StoreFolder::read(const std::string & name) {
     const auto * entry = files_.use(name);
     std::optional<std::string> bytes = entry != nullptr ? read_file(path_ / name, entry->bytes + 1) : std::nullopt;

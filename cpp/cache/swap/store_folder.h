@@ -1,4 +1,4 @@
-// The folder of a prefix store: a set of files that keeps to a size by evicting in LRU order.
+// Manages the folder of a prefix store, and keeps its files within a size by evicting them in LRU order.
 #pragma once
 
 #include "cpp/cache/lru.h"
@@ -10,11 +10,11 @@
 
 namespace ggml_paged {
 
-// Any file may go missing, so processes may share the folder. A process counts towards `max_bytes` only the files that
-// it found at the start and those that it wrote.
+// Processes may share the folder, because every method tolerates a missing file. A process counts towards `max_bytes`
+// only the files that it found at the start and those that it wrote.
 class StoreFolder {
 public:
-    // Throws if the folder cannot be made, or is not private.
+    // Throws if the folder cannot be made, belongs to another user, or can be written to by others.
     StoreFolder(const std::filesystem::path & path, int64_t max_bytes);
 
     const std::filesystem::path & path() const { return path_; }

@@ -59,8 +59,8 @@ void Swap::note_token_seconds(double seconds) {
     block_seconds_ = block_seconds_ == 0 ? measured : block_seconds_ + (measured - block_seconds_) / 4;
 }
 
-// Swapping in takes about as long as swapping out, hence the factor of 2. The estimate for a tier that is skipped
-// decays, so that the tier is tried again in time.
+// Swapping in takes about as long as swapping out, hence the factor of 2. A tier that is skipped gets no new timings,
+// so its estimate is lowered a little each time, until the tier is tried again.
 bool Swap::is_faster_than_recompute(double & tier_seconds) const {
     if (params_.always || block_seconds_ == 0 || 2 * tier_seconds < block_seconds_) {
         return true;
@@ -143,7 +143,7 @@ void Swap::write_to_store(const Node & node, const std::string & content) {
 }
 
 // A block is of no use without the blocks before it. So the head of each prefix is written first, in case the process
-// is killed or the store fills, and is then marked as the most recently used, so that it is evicted last.
+// is killed or the store fills. Heads are then marked as the most recently used, so that they are evicted last.
 void Swap::save(std::vector<const Node *> nodes, int64_t max_bytes) {
     for (const auto & entry : host_.entries()) {
         if (entry.value.node->block < 0) {
@@ -158,7 +158,7 @@ void Swap::save(std::vector<const Node *> nodes, int64_t max_bytes) {
     for (int64_t bytes_left = max_bytes; saved < nodes.size(); ++saved) {
         const Node & node = *nodes[saved];
         bytes_left -= store_->block_file_bytes(node);
-        if (bytes_left < 0 && saved > 0) { // The first block is always tried, so that too small a store warns.
+        if (bytes_left < 0 && saved > 0) { // Always try one block, so that a store that is too small gives a warning.
             break;
         }
         if (store_->touch_block(node.hash)) {

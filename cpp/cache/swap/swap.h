@@ -1,4 +1,4 @@
-// The tiers below the pool: host memory and the store on disk.
+// Swaps KV blocks between the pool and two tiers below it: host memory and the store on disk.
 #pragma once
 
 #include "cpp/cache/prefix/prefix_tree.h"
@@ -12,13 +12,13 @@
 namespace ggml_paged {
 
 // A block that the pool evicts is swapped out to host memory, and a block that host memory evicts goes to the store.
-// A failure here fails no call: it costs a recompute and leaves a warning.
+// A failed copy is not an error: it adds a warning, and the block is computed again.
 class GGML_PAGED_CLASS_API Swap {
 public:
     using Node = PrefixTree::Node;
 
-    // A block in host memory keeps a reference to its node in `tree`. That and `warnings` must outlive this object.
-    // The store's folder is opened unless `folder` is given.
+    // `tree` and `warnings` must outlive this object, because each block in host memory holds a reference to its node.
+    // If `folder` is null, the constructor opens the store's folder itself.
     Swap(const ggml_paged_swap_params & params, std::shared_ptr<StoreFolder> folder, int32_t block_size,
          PrefixTree & tree, Warnings & warnings);
     Swap(const Swap &) = delete;
@@ -50,7 +50,7 @@ public:
     // Their files take at most `max_bytes`.
     void save(std::vector<const Node *> nodes, int64_t max_bytes);
 
-    // Records how long prefill takes for one token. A tier is skipped while swapping out and in again takes longer.
+    // Records prefill's time for one token. A tier is skipped while swapping out and in is slower than recomputing.
     void note_token_seconds(double seconds);
 
     // From now on, blocks are swapped out to host memory even when recomputing them would be faster.
@@ -79,10 +79,10 @@ private:
     Warnings & warnings_;
     bool always_uses_host_ = false;
     Lru<uint64_t, HostBlock> host_;
-    std::unique_ptr<Store> store_; // null without a store
+    std::unique_ptr<Store> store_; // The pointer is null if there is no store.
 
-    // These estimate the time to compute one block, to copy it to host memory, and to copy it to disk. Each is 0 until
-    // it has been measured.
+    // These fields estimate the time to compute one block, to copy it to host memory, and to copy it to disk. Each is 0
+    // until it has been measured.
     double block_seconds_ = 0;
     double copy_seconds_ = 0;
     double disk_seconds_ = 0;

@@ -1,4 +1,4 @@
-// Failures of swapping, of the store and of snapshots. They fail no call: each costs a recompute and leaves a warning.
+// Collects the failures of swapping, the store and snapshots. Each is only a warning, because KV can be computed again.
 #pragma once
 
 #include <cstdint>

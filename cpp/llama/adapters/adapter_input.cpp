@@ -69,7 +69,7 @@ ggml_tensor * AdapterInput::add_to_embeddings(const llm_graph_context & graph, g
     return matmul != nullptr ? matmul->add_to_embeddings(graph.ctx0, rows, rows->src[1]) : rows;
 }
 
-// Returns null if no adapter of the graph changes the weights. `segments` is null if their rows cannot be traced.
+// Returns null if no adapter in the graph changes `weights`. A null `segments` means that rows do not map to tokens.
 LoraMatmul * AdapterInput::matmul_for(ggml_tensor & weights, const Segments * segments) {
     if (segments == nullptr) {
         sequences_.exclude(weights.name);
@@ -97,12 +97,12 @@ LoraMatmul * AdapterInput::matmul_for(ggml_tensor & weights, const Segments * se
 
 // Returns the segments of a tensor that has a row for each token `i` for which has_row(i) is true.
 //
-// A sequence's adapters keep their order, which decides the rounding. Apart from that the segments are sorted by
-// adapter, so that its matrices are read from memory once.
+// A sequence's adapters keep their order, because it decides the rounding. Apart from that the segments are sorted by
+// adapter, so that each adapter's matrices are read from memory once.
 template <typename HasRow>
 AdapterInput::Segments AdapterInput::segments_of(const llama_ubatch & ubatch, const HasRow & has_row) const {
     std::map<std::pair<size_t, int32_t>, Segments>
-        groups; // The key is the place in a sequence's list, and the adapter.
+        groups; // The key is (index in a sequence's list, adapter).
     int64_t row = 0;
     for (uint32_t i = 0; i < ubatch.n_tokens; ++i) {
         if (!has_row(i)) {

@@ -1,4 +1,4 @@
-// The graph input that says which of a micro-batch's rows take which adapters.
+// Defines the graph input that says which of a micro-batch's rows take which adapters.
 #pragma once
 
 #include "cpp/llama/adapters/sequence_adapters.h"
@@ -16,7 +16,7 @@ class AdapterInput : public llm_graph_input_i {
 public:
     AdapterInput(SequenceAdapters & sequences, const llama_ubatch & ubatch);
 
-    // These are the bodies of hooks::add_adapters and hooks::adapt_embeddings.
+    // These two methods implement hooks::add_adapters and hooks::adapt_embeddings.
     ggml_tensor * add_to(const llm_graph_context & graph, ggml_tensor & weights, ggml_tensor * x, ggml_tensor * experts,
                          ggml_tensor * result);
     ggml_tensor * add_to_embeddings(const llm_graph_context & graph, ggml_tensor & table, ggml_tensor * rows);
@@ -34,12 +34,12 @@ private:
     Segments segments_of(const llama_ubatch & ubatch, const HasRow & has_row) const;
 
     SequenceAdapters & sequences_;
-    std::vector<llama_adapter_lora *> adapters_; // This is sorted.
+    std::vector<llama_adapter_lora *> adapters_; // The adapters are sorted by address.
     std::deque<LoraMatmul> matmuls_;
 
     Segments tokens_;
     Segments outputs_;     // The last layer computes only the tokens that have an output.
-    Segments text_tokens_; // The table of embeddings is read only for the tokens that are not embeddings already.
+    Segments text_tokens_; // Only text tokens read the table of embeddings; an image brings its own embeddings.
 };
 
 } // namespace ggml_paged

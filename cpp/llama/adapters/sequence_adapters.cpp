@@ -12,7 +12,7 @@
 namespace ggml_paged {
 namespace {
 
-// Even with no layer offloaded, a GPU takes the matmuls of large batches. Exact mode pins them to the CPU.
+// Even with no layer offloaded, a GPU takes the matmuls of large batches, unless exact mode keeps them on the CPU.
 bool may_use_a_gpu(const llama_context & context) {
     for (int i = 0; i < ggml_backend_sched_get_n_backends(context.get_sched()); ++i) {
         ggml_backend_dev_t device = ggml_backend_get_device(ggml_backend_sched_get_backend(context.get_sched(), i));

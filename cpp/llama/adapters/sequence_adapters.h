@@ -26,7 +26,7 @@ struct ScaledAdapter {
 GGML_PAGED_API bool try_set_sequence_adapters(llama_context & context, int32_t sequence,
                                               std::vector<ScaledAdapter> adapters);
 
-// The part of a PagedContext that holds the sequences' adapters.
+// Holds the adapters of each sequence of a PagedContext.
 class SequenceAdapters {
 public:
     const std::vector<ScaledAdapter> & of(int32_t sequence) const;
@@ -34,8 +34,8 @@ public:
 
     bool can_apply(const llama_context & context, const llama_adapter_lora & adapter);
 
-    // Records that a graph uses these weights on rows which cannot be traced to sequences. llama.cpp builds graphs of
-    // several shapes as it creates the context, so such weights are known before the first batch.
+    // Refuses adapters for these weights, because a graph applies them to rows that do not map to tokens. llama.cpp
+    // builds graphs of several shapes as it creates the context, so such weights are known before the first batch.
     void exclude(const char * weights);
 
 private:

@@ -129,7 +129,7 @@ size_t OnDemandBuffer::mapped_bytes() const {
     return std::count(pages_.begin(), pages_.end(), PageState::mapped) * page_bytes_;
 }
 
-// A request that needs the whole pool would otherwise wait for ever, even with no other program on the GPU.
+// Without this check, a request that needs the whole pool could wait for ever, even with no other program on the GPU.
 void OnDemandBuffer::require_room() const {
     const gpu::DeviceGuard device_guard(device_);
     const size_t needed = reserved_bytes() + headroom_bytes - mapped_bytes();
@@ -139,7 +139,7 @@ void OnDemandBuffer::require_room() const {
     }
 }
 
-// Returns the pages in that state, each once.
+// Returns the pages that overlap `spans` and are in `state`, sorted and without repeats.
 std::vector<size_t> OnDemandBuffer::pages_in(const std::vector<Span> & spans, PageState state) const {
     std::vector<size_t> found;
     for (const Span & span : spans) {

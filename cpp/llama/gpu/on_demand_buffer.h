@@ -1,4 +1,4 @@
-// A ggml buffer on a CUDA GPU that reserves addresses, and has memory only behind the pages that are mapped.
+// Defines a ggml buffer on a CUDA GPU that reserves addresses, and has memory only behind the pages that are mapped.
 #pragma once
 
 #include "cpp/attention/gpu/device.h"
@@ -14,15 +14,15 @@ namespace ggml_paged {
 // Returns the CUDA device whose own memory this buffer type allocates, or -1 if there is none.
 int32_t cuda_device_of(ggml_backend_buffer_type_t type);
 
-// Returns a type that allocates OnDemandBuffers in place of `stock`'s buffers, or `stock` if its device cannot. The
-// buffers say that their type is `stock`, so ggml-cuda computes on them.
+// Returns a buffer type that allocates OnDemandBuffers, or `stock` itself unless its device is a CUDA GPU with virtual
+// memory. The buffers report `stock` as their type, so that ggml-cuda computes on them.
 ggml_backend_buffer_type_t on_demand_buffer_type(ggml_backend_buffer_type_t stock);
 
-// Undoes on_demand_buffer_type. Only the empty buffers of a context that is being measured need this.
+// Undoes on_demand_buffer_type, whose type shows only on the empty buffers of a context that is just being measured.
 ggml_backend_buffer_type_t stock_buffer_type(ggml_backend_buffer_type_t type);
 
-// Through ggml, a page that is not mapped reads as zeros and ignores writes. A kernel that touches it faults. A page
-// is zeroed as it is mapped, because stock attention reads unused cells. Any thread may call any function.
+// To ggml's tensor reads and writes, an unmapped page is zeros and ignores writes, but a kernel that touches it faults.
+// A page is zeroed as it is mapped, because stock attention reads unused cells. All methods are thread-safe.
 class OnDemandBuffer {
 public:
     struct Span {
@@ -49,7 +49,7 @@ public:
     bool try_map(const std::vector<Span> & spans);
     void map_all();
 
-    // No kernel may be using the pages that this unmaps.
+    // Unmaps every page outside `spans`. No kernel may be using those pages.
     void unmap_all_but(const std::vector<Span> & spans);
 
     void read(const char * from, char * to, size_t bytes) const;

@@ -9,7 +9,7 @@
 namespace ggml_paged {
 namespace {
 
-// Stock attention reads the cells in use, rounded up to a multiple of this. So memory comes in such steps.
+// Memory grows by this many cells, because stock attention reads the cells in use rounded up to such a multiple.
 constexpr int32_t growth_cells = 256;
 
 // ggml-cuda's matmul may read this many values past the last row of a quantised tensor.
@@ -64,7 +64,7 @@ std::vector<OnDemandBuffer::Span> OnDemandMemory::spans_of(const OnDemandBuffer 
     return spans;
 }
 
-// Maps one more step. `mapping_` must be held.
+// Maps the next growth_cells cells. The caller must hold `mapping_`.
 bool OnDemandMemory::try_grow() noexcept {
     const int32_t cells = std::min(committed_ + growth_cells, cells_);
     const auto maps = [&](const auto & buffer) { return buffer->try_map(spans_of(*buffer, tensors_, cells)); };

@@ -1,4 +1,4 @@
-// GPU memory on demand for a pool, as in vAttention (Prabhu et al., 2024).
+// Maps a pool's GPU memory on demand, as vAttention does (Prabhu et al., 2024).
 #pragma once
 
 #include "cpp/cache/backing.h"
@@ -10,13 +10,13 @@
 
 namespace ggml_paged {
 
-// Maps the pages behind the first cells of every tensor, on every GPU. A thread of its own maps ahead of what has been
-// asked for, so that a step seldom waits, and keeps trying after a failure. All calls must come from one other thread.
+// Maps the pages behind the first cells of every tensor, on every GPU. A background thread maps ahead of what has been
+// asked for, so that a step seldom waits, and retries after a failure. Call all methods from one thread.
 class OnDemandMemory final : public Backing {
 public:
     using Buffers = std::vector<std::shared_ptr<OnDemandBuffer>>;
 
-    // Takes those of `buffers` that hold any of `tensors`, which have a row for each cell. Returns null if none does.
+    // Takes from `buffers` those that hold any of `tensors`, which have a row for each cell. Returns null if none does.
     static std::shared_ptr<OnDemandMemory> claim(Buffers & buffers, const std::vector<ggml_tensor *> & tensors,
                                                  int32_t cells_ahead);
 
@@ -52,10 +52,10 @@ private:
     int32_t cells_ahead_;
     int32_t refused_ = 0; // The latest try_commit that failed asked for this many cells.
 
-    std::mutex mapping_; // This is held while pages are mapped or unmapped.
+    std::mutex mapping_; // This lock is held while pages are mapped or unmapped.
     std::atomic<int32_t> committed_{0};
 
-    std::mutex wishes_; // This guards changes to the next two fields.
+    std::mutex wishes_; // This lock guards changes to `wanted_` and `stops_`.
     std::atomic<int32_t> wanted_{0};
     bool stops_ = false;
     std::condition_variable wishes_changed_;

@@ -6,7 +6,7 @@
 namespace ggml_paged {
 namespace {
 
-// A launch that moves this much over PCIe takes a millisecond, which is a hundred times the cost of the launch.
+// Moving this many bytes over PCIe takes about a millisecond, a hundred times the overhead of the launch.
 constexpr size_t staging_bytes = 32 << 20;
 
 int32_t staging_blocks(const std::vector<GpuTransfers::Tensor> & tensors, int32_t blocks, int32_t block_size) {
@@ -37,8 +37,8 @@ void GpuTransfers::pin_staging() {
     }
 }
 
-// The moves of a launch run in any order, so no block may be written in a launch that also reads or writes it for an
-// earlier call.
+// The moves of one launch run in any order. So the queue is launched first if any of its moves reads or writes a block
+// that is about to be written.
 void GpuTransfers::prepare_to_write(const std::vector<Range> & ranges) {
     for (const Range & range : ranges) {
         const int32_t block = range.to_block / block_size_;
@@ -96,7 +96,7 @@ void GpuTransfers::read(const std::vector<Range> & ranges, size_t count, char * 
     }
 }
 
-// Fills the pinned memory with the blocks of the ranges, and then with the upcoming blocks.
+// Copies the ranges' blocks to the pinned memory, and then as many of the blocks named by `will_read` as still fit.
 void GpuTransfers::fetch(const Range * first, const Range * last) {
     fetched_.clear();
     std::unordered_map<int32_t, int32_t> fetched;
@@ -122,7 +122,7 @@ void GpuTransfers::fetch(const Range * first, const Range * last) {
     fetched_ = std::move(fetched);
 }
 
-// ggml gives out no stream of its own, so the moves run on the default stream, and must end before a graph starts.
+// ggml does not expose its stream, so the moves run on the default stream, and must end before a graph starts.
 void GpuTransfers::launch_queued() {
     if (targets_.empty()) {
         return;

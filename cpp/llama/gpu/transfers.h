@@ -9,12 +9,12 @@
 
 namespace ggml_paged {
 
-// Copies and writes are queued until `flush`, and reads fetch the blocks that `will_read` has named as well. The result
-// is as if every call took effect at once, provided that `flush` precedes any other use of the tensors. No graph may be
-// computing during a call. If a call throws, what was queued stays queued.
+// Copies and writes are queued until `flush`, and a read also prefetches the blocks that `will_read` has named. The
+// result is as if every call took effect at once, provided that `flush` precedes any other use of the tensors. No graph
+// may be computing during a call. If a call throws, what was queued stays queued.
 class GpuTransfers {
 public:
-    // A range counts cells, and lies within one block of the pool.
+    // A Range's `from_block` and `to_block` are cell numbers here, and its cells lie within one block of the pool.
     using Range = gpu::Moves::Move;
 
     // In the caller's buffer for `count` cells, a tensor's part starts after `count * offset` bytes.
@@ -32,7 +32,7 @@ public:
 
     void flush();
 
-    // Forgets what is queued.
+    // Drops the queued copies and writes, and the prefetched blocks.
     void discard() noexcept;
 
 private:
@@ -51,7 +51,7 @@ private:
     std::vector<Range> writes_;
     int32_t staged_for_writes_ = 0;
     std::unordered_set<int32_t> sources_; // The queued moves read these blocks.
-    std::unordered_set<int32_t> targets_; // They write these.
+    std::unordered_set<int32_t> targets_; // The queued moves write these blocks.
 
     std::deque<int32_t> upcoming_;
     std::unordered_map<int32_t, int32_t> fetched_; // [block]: its first cell in the pinned memory

@@ -112,7 +112,7 @@ void CellTables::purge_cells(const hooks::Cells & chosen) {
 }
 
 // Removes the cell from each sequence whose window it has left. The sequence's earlier cells go too, because
-// llama.cpp's callers take seq_pos_min for the start of an unbroken range.
+// llama.cpp's callers assume that a sequence has every position from seq_pos_min on.
 void CellTables::remove_expired(uint32_t cell) {
     for (int32_t owner = 0; owner < LLAMA_MAX_SEQ && !cells_.is_empty(cell); ++owner) {
         if (cells_.seq_has(cell, owner) && has_expired(owner, cells_.pos_get(cell), cells_.seq_pos_max(owner))) {
@@ -212,12 +212,12 @@ void CellTables::runs(int32_t sequence, std::vector<ggml_paged_run> & out) const
     out.insert(out.end(), current.begin(), current.end());
 }
 
-// This goes through the context's whole memory, which may have sliding-window or recurrent layers besides these cells.
+// The tokens are removed from the context's whole memory, which may also have sliding-window or recurrent layers.
 void CellTables::drop_after(int32_t sequence, int32_t length) {
     context_.get_memory()->seq_rm(sequence, length > 0 ? position_after(sequence, length) : -1, -1);
 }
 
-// Without M-RoPE, a token's position must be its number, so a sequence with a gap has no whole block after the gap.
+// Without M-RoPE a token's position must equal its index, so a sequence with a gap has no whole block after the gap.
 int32_t CellTables::whole_block(int32_t sequence, int32_t index) const {
     const int32_t block_size = pool_.block_size();
     const hooks::Cells cells = cells_of(sequence, index * block_size, block_size);
@@ -233,7 +233,7 @@ int32_t CellTables::whole_block(int32_t sequence, int32_t index) const {
     return static_cast<int32_t>(cells[0]) / block_size;
 }
 
-// llama.cpp sees the cells of a cached block as empty, so their tokens are set again.
+// llama.cpp sees the cells of a cached block as empty, so each cell's position and token id are written again.
 void CellTables::attach(int32_t sequence, int32_t block, const int32_t * tokens) {
     for (int32_t i = 0; i < pool_.block_size(); ++i) {
         const int32_t cell = block * pool_.block_size() + i;

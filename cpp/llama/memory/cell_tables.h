@@ -15,7 +15,7 @@ namespace ggml_paged {
 
 class OnDemandMemory;
 
-// What llama.cpp records about the token in a cell. A row and a column are used only under M-RoPE.
+// Holds what llama.cpp records about the token in a cell. The row and the column are used only under M-RoPE.
 struct CellToken {
     int32_t position;
     int32_t row;
@@ -32,7 +32,7 @@ struct CellToken {
 // seq_keep and a restore all keep the pool's reference counts right, with no hook of their own.
 class CellTables : public Tables {
 public:
-    // `cells` belongs to `context`, and owns this object. `can_share` says that the prefix cache may share its blocks.
+    // `cells` belongs to `context`, and owns this object. `can_share` lets the prefix cache share this pool's blocks.
     CellTables(llama_context & context, llama_kv_cells & cells, int32_t blocks, KvBlocks content,
                Window attention_window, bool can_share);
 
@@ -43,27 +43,27 @@ public:
     // when it needs them.
     const Window & attention_window() const { return attention_window_; }
 
-    // The pool's memory on its GPUs comes on demand if it has this.
+    // Makes the pool map its GPU memory on demand through `memory`, unless that is null.
     void set_on_demand(std::shared_ptr<OnDemandMemory> memory);
     OnDemandMemory * on_demand() const { return on_demand_.get(); }
 
-    // Waits until the context computes nothing.
+    // Waits until the context has finished computing its graphs.
     void synchronize() const;
 
-    // Gives every block its memory, and keeps it. Throws if there is too little.
+    // Commits memory for every block, and never gives it back. Throws if the GPU has too little.
     void commit_whole_pool();
 
     // Gives the memory of free blocks back to the operating system, or to the GPU.
     void release_free_memory();
 
-    // Call this before cells are chosen for a batch or a restore. If it returns false, it has logged why none can be.
+    // Call this before choosing cells for a batch or a restore. Logs why and returns false if the KV is unusable.
     bool prepare_for_tokens();
 
-    // True if the latest graph reads no mask, and the next is not expected to.
+    // True if llama.cpp need not fill the attention mask: the latest graph reads none, and the next is not expected to.
     bool needs_no_mask() const { return needs_no_mask_; }
     void set_needs_no_mask(bool value) { needs_no_mask_ = value; }
 
-    // True if the mask is compared with the op's plan.
+    // True if llama.cpp's attention mask is compared with the op's plan, as it is for an unknown architecture.
     bool mask_is_checked() const { return mask_is_checked_; }
     void set_mask_is_checked(bool value) { mask_is_checked_ = value; }
 
@@ -84,7 +84,7 @@ public:
     // Returns the position of the token that follows the sequence's first `length` tokens.
     int32_t position_after(int32_t sequence, int32_t length) const;
 
-    // Adds the sequence to a cell that has the token's KV. If the cell is empty, it is given the token.
+    // Adds the sequence to a cell that already holds the token's KV. An empty cell also gets its position and id.
     void add_cell(int32_t sequence, uint32_t cell, const CellToken & token);
 
     // Adds `delta` to the position of a cell that only one sequence has. Its keys are rotated before the next batch.
@@ -142,7 +142,7 @@ private:
     const std::vector<ggml_paged_run> & current_runs(int32_t sequence) const;
     void remove_expired(uint32_t cell);
 
-    // True if `position` has left the window of a sequence that ends at `last`, also if its drafts are rolled back.
+    // True if `position` has left the window of a sequence that ends at `last`, even if its drafts are rolled back.
     bool has_expired(int32_t sequence, int32_t position, int32_t last) const;
 
     // Caches a sequence's runs, so that a decode step does not walk all its cells. Appending a token, or removing one
@@ -161,16 +161,16 @@ private:
     bool needs_no_mask_ = false;
     bool mask_is_checked_ = false;
     bool keeps_whole_pool_ = false;
-    bool has_cells_without_memory_ = false; // A restore of the whole cache takes cells without asking for them.
+    bool has_cells_without_memory_ = false; // Restoring the whole cache can fill cells that the GPU cannot map.
     bool restores_in_position_order_ = false;
     mutable std::vector<CachedRuns> cached_runs_; // [sequence]
     std::vector<Tail> placed_tails_;              // [sequence], during a Placement
     std::vector<bool> shift_failed_;              // [sequence]
 
-    // For each sequence that may have drafts in the batch that was placed last, the position that a rollback keeps.
+    // Maps each sequence that may have drafts in the latest batch to the last position that a rollback would keep.
     std::map<int32_t, int32_t> rollback_positions_;
 
-    // The last batch of each of these sequences may have taken the cells of keys that a rollback would need.
+    // The latest batch of each of these sequences may have overwritten keys that a rollback would need.
     std::set<int32_t> unprotected_;
 };
 

@@ -1,5 +1,5 @@
-// The functions of CellTables that map between a sequence's tokens, their positions and their cells. Under M-RoPE a
-// token's number is not its position: an image's tokens share one position, and are ordered by row and column.
+// Implements the methods of CellTables that map between a sequence's tokens, positions and cells. Under M-RoPE a
+// token's index is not its position: an image's tokens share one position, and are ordered by row and column.
 #include "cpp/llama/memory/cell_tables.h"
 
 #include "cpp/versions/library.h"
@@ -57,7 +57,7 @@ hooks::Cells CellTables::cells_of(int32_t sequence, int32_t first, int32_t count
     if (count <= 0) {
         return {};
     }
-    // The first token is sought from the end, where nearly all calls ask, and run by run.
+    // Nearly all calls ask for tokens near the sequence's end, so the search goes backwards through its runs.
     int32_t after = length(sequence) - first;
     auto run = current_runs(sequence).rbegin();
     for (; run->length < after; ++run) {
@@ -65,7 +65,7 @@ hooks::Cells CellTables::cells_of(int32_t sequence, int32_t first, int32_t count
     }
     const auto start = entries.find({run->position + run->length - after, run->slot + run->length - after});
 
-    // llama.cpp sorts the tokens of one position by cell, so whole positions are taken and sorted again.
+    // llama.cpp sorts an image's tokens by cell, so all the tokens of a position are taken and sorted by coordinates.
     auto entry = entries.lower_bound({start->first, 0});
     const auto skipped = static_cast<size_t>(std::distance(entry, start));
     hooks::Cells cells;

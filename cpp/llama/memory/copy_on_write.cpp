@@ -1,5 +1,5 @@
-// Copy-on-write for position shifts. seq_add and seq_div change a cell's position for all the sequences that share the
-// cell, so the shifted sequence first gets its own copy of its shared cells.
+// Implements copy-on-write for position shifts. seq_add and seq_div change a cell's position for all the sequences that
+// share the cell, so the shifted sequence first gets its own copy of its shared cells.
 #include "cpp/llama/memory/placement.h"
 #include "cpp/llama/memory/snapshot_io.h"
 
@@ -58,7 +58,7 @@ void apply_plan(const CopyPlan & plan, int32_t sequence) {
     tables.move_cells(sequence, plan.sources, plan.targets);
 }
 
-// A hybrid model's recurrent state has one position for all the sequences that share it. Returns false on failure.
+// Copies a hybrid's recurrent state if it is shared, since a shift would move it for all. Returns false on failure.
 bool unshare_state(llama_memory_i & memory, int32_t sequence, const CellTables & tables) {
     llama_memory_recurrent * recurrent = recurrent_memory_of(memory);
     const int32_t cell = recurrent != nullptr && static_cast<uint32_t>(sequence) < recurrent->size

@@ -2,7 +2,7 @@
 //
 // Stock rotates every key in the cache, most of them by an angle of zero, and applies RoPE's attention factor again as
 // it does. That would scale or round the keys of other sequences and of cached blocks, and touch the memory of the
-// whole pool. So llama.cpp's own graph is built here for each run of shifted cells, without that factor.
+// whole pool. So llama.cpp's K-shift graph is built here for each run of shifted cells, without that factor.
 #include "cpp/llama/memory/cell_tables.h"
 #include "cpp/llama/paged_context.h"
 
@@ -54,7 +54,7 @@ private:
     std::vector<ggml_tensor *> keys_; // [layer]
 };
 
-// The keys were scaled when they were computed. Under YaRN, ggml multiplies the node's factor by one of its own.
+// Keeps a RoPE node from scaling keys a second time. Under YaRN that means cancelling a factor that ggml applies.
 void remove_attention_factor(ggml_tensor & rope) {
     struct {
         float frequency_scale, extrapolation, attention_factor;
@@ -65,7 +65,7 @@ void remove_attention_factor(ggml_tensor & rope) {
     std::memcpy(&rope.op_params[first_param], &params, sizeof(params));
 }
 
-// Rotates all the keys that the cache shows. Returns false if the back end fails.
+// Runs llama.cpp's K-shift on all the keys of `cache`, which may be narrowed. Returns false if the back end fails.
 bool rotate(llama_context & context, const llama_kv_cache & cache) {
     ggml_backend_sched_reset(context.get_sched());
     llm_graph_result * result = context.get_gf_res_reserve();
@@ -109,8 +109,8 @@ bool rotate_runs(llama_context & context, llama_kv_cache & cache) {
 
 } // namespace
 
-// llama.cpp's graph for a cache that is split by sequence must span all the parts, so it cannot be narrowed. Such a
-// cache shares no cell and caches no block.
+// A cache that is split by sequence is rotated whole, because llama.cpp's graph must span all its streams. That harms
+// no shared KV, since such a cache shares no cell and caches no block.
 bool hooks::shift_keys(llama_context & context, llama_kv_cache & cache) {
     if (PagedContext::of(context) == nullptr || !cache.get_can_shift() ||
         context.get_model().hparams.rope_type == LLAMA_ROPE_TYPE_NONE) {

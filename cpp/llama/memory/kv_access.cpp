@@ -1,5 +1,5 @@
-// Gets a pool's memory ready before llama.cpp reads or writes it: makes the copies that are queued for a GPU, and looks
-// after memory that comes on demand.
+// Gets a pool's memory ready before llama.cpp reads or writes it: runs the copies that are queued for a GPU, and maps
+// or unmaps the memory that comes on demand.
 #include "cpp/common/arithmetic.h"
 #include "cpp/common/error.h"
 #include "cpp/llama/gpu/on_demand_memory.h"
@@ -36,7 +36,7 @@ void CellTables::release_free_memory() {
     }
 }
 
-// A restored cell may belong to no sequence, so the pool does not know of it. Stock attention still reads it.
+// Stock attention also reads restored cells that no sequence holds, so memory is committed up to the last cell in use.
 bool CellTables::prepare_for_tokens() {
     if (guard([&] { content_.flush(); }) != GGML_PAGED_OK) {
         LLAMA_LOG_ERROR("ggml-paged: %s\n", ggml_paged_last_error());

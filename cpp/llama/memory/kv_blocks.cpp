@@ -12,7 +12,7 @@
 namespace ggml_paged {
 namespace {
 
-// Cuts the copies wherever either side crosses into another block.
+// Splits the copies so that neither the source nor the target of any range crosses a block boundary.
 std::vector<GpuTransfers::Range> within_blocks(const std::vector<KvBlocks::Copy> & copies, int32_t block_size) {
     std::vector<GpuTransfers::Range> ranges;
     for (KvBlocks::Copy left : copies) {
@@ -34,7 +34,7 @@ KvBlocks::KvBlocks(std::vector<ggml_tensor *> tensors, const std::vector<ggml_te
     std::map<ggml_backend_buffer_t, int32_t> devices;
     std::map<int32_t, std::vector<GpuTransfers::Tensor>> by_device;
     for (ggml_tensor * tensor : tensors_) {
-        if (devices.count(tensor->buffer) == 0) { // A context that is only measured has no data.
+        if (devices.count(tensor->buffer) == 0) { // A context that is only being measured has tensors without data.
             devices[tensor->buffer] =
                 tensor->data != nullptr ? cuda_device_of(ggml_backend_buffer_get_type(tensor->buffer)) : -1;
         }

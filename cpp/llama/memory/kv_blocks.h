@@ -30,7 +30,7 @@ public:
     // Adds a copy of one cell to the list, by extending the last entry if possible.
     static void add_copy(std::vector<Copy> & copies, int32_t from, int32_t to);
 
-    // Under M-RoPE, these are a token's position, row and column.
+    // Under M-RoPE, a token's coordinates are its position, row and column.
     using Coordinates = std::array<int32_t, 3>;
 
     // Each of `tensors` has a row for each cell. Each of `transposed` has a column for each cell, as V does without
@@ -38,7 +38,7 @@ public:
     KvBlocks(std::vector<ggml_tensor *> tensors, const std::vector<ggml_tensor *> & transposed, int32_t block_size,
              size_t coordinate_cells = 0);
 
-    // Returns the content of a pool without layers. It lets a model that has only state use the store.
+    // Returns an instance with no layers, which lets a model that has only recurrent state use the store.
     static const KvBlocks & none();
 
     int32_t block_size() const { return static_cast<int32_t>(block_size_); }
@@ -48,16 +48,16 @@ public:
     // Returns the names of the tensors' types.
     std::string types() const;
 
-    // A token's coordinates do not follow from its place in a prefix, so they are part of a block's content. llama.cpp
-    // forgets them when no sequence has the cell.
+    // Under M-RoPE a token's coordinates do not follow from its index, and llama.cpp forgets them when no sequence has
+    // the cell. So they are kept here, as part of a block's content.
     bool has_coordinates() const { return !coordinates_.empty(); }
     Coordinates & coordinates(int32_t cell) const { return coordinates_[cell]; }
 
-    // No cell may be both read and written.
+    // Copies KV within the pool. No cell may be both a source and a target.
     void copy(const std::vector<Copy> & copies) const;
 
-    // These copy KV between the pool and a buffer for `count` cells, which has each tensor's part in turn. A Copy's
-    // `to` is an index in the buffer when reading, and its `from` is one when writing.
+    // read_cells and write_cells copy KV between the pool and a buffer for `count` cells, which has each tensor's part
+    // in turn. A Copy's `to` is an index in the buffer when reading, and its `from` is such an index when writing.
     size_t cell_bytes() const { return cell_bytes_; }
     void read_cells(const std::vector<Copy> & copies, size_t count, char * to) const;
     void write_cells(const std::vector<Copy> & copies, size_t count, const char * from) const;
@@ -67,10 +67,10 @@ public:
     void read(int32_t block, void * to) const;
     void write(int32_t block, const void * from) const;
 
-    // Says that these blocks will be read next, and will not change before the next `flush`.
+    // Lets a GPU prefetch these blocks, which will be read next and must not change before the next `flush`.
     void will_read(const std::vector<int32_t> & blocks) const;
 
-    // These make the queued copies and writes, or forget them. If `flush` throws, they stay queued.
+    // `flush` runs the queued copies and writes, which stay queued if it throws. `discard_queued` drops them.
     void flush() const;
     void discard_queued() const noexcept;
 
@@ -92,10 +92,10 @@ private:
 
     std::vector<ggml_tensor *> tensors_;
     std::vector<std::shared_ptr<GpuTransfers>> gpus_;
-    std::vector<Plane> planes_; // These go through ggml, because no element of `gpus_` has them.
+    std::vector<Plane> planes_; // The tensors that are not on a CUDA GPU are copied through ggml, by planes.
     size_t cell_bytes_ = 0;
     size_t block_size_;
-    mutable std::vector<Coordinates> coordinates_; // [cell]; like the tensors' data, it may change in a const call
+    mutable std::vector<Coordinates> coordinates_; // [cell]; mutable, since a const method also writes the tensors
 };
 
 } // namespace ggml_paged

@@ -1,4 +1,4 @@
-// Host memory for the KV cache that costs nothing until it is written.
+// Provides host memory for the KV cache that is committed only when it is written.
 #pragma once
 
 #include <ggml-backend.h>

@@ -125,8 +125,8 @@ std::optional<int32_t> Placement::allocate_cell(Tail tail, int32_t owners) {
     }
     const std::optional<int32_t> cell = pool_.place(tail, owners);
     if (!cell && !tables_.rollback_positions_.empty()) {
-        // The outputs may be those of a prompt that is scored, and such a batch fits stock's cache. llama-server never
-        // gets here with drafts, because its planner keeps those steps small enough.
+        // Give up the keys kept for a rollback, since the outputs may only score a prompt, and that fits stock's cache.
+        // llama-server never gets here with drafts, because its planner keeps those steps small enough.
         for (const auto & [sequence, position] : std::exchange(tables_.rollback_positions_, {})) {
             tables_.unprotected_.insert(sequence);
         }
@@ -139,8 +139,8 @@ std::optional<int32_t> Placement::allocate_cell(Tail tail, int32_t owners) {
     return cell;
 }
 
-// Releases the expired tokens in the oldest block of one sequence: of the sequences that have expired tokens, the one
-// that spans the most positions. Returns false if no token has expired.
+// Of the sequences that have expired tokens, takes the one that spans the most positions, and releases the expired
+// tokens in its oldest block. Returns false if no token has expired.
 bool Placement::release_expired_block() {
     const auto has_expired_token = [&](int32_t sequence, const WindowTokens & tokens) {
         return tables_.has_expired(sequence, tokens.oldest().first, tokens.last);
@@ -173,8 +173,8 @@ std::vector<hooks::Cells> hooks::place_batch(CellTables & tables, const std::vec
     return Placement(tables).place(ubatches.data(), ubatches.size());
 }
 
-// A saved state lists its tokens in cell order, so only ascending cells give the same bytes when the sequence is saved
-// again.
+// The cells are sorted because a saved state lists its tokens in cell order, and saving a restored sequence again must
+// give the same bytes.
 hooks::Cells hooks::place_restored(CellTables & tables, const llama_ubatch & ubatch) {
     if (!tables.prepare_for_tokens()) {
         return {};

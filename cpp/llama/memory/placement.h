@@ -33,14 +33,14 @@ public:
 private:
     using Entry = std::pair<int32_t, uint32_t>; // (position, cell)
 
-    // The tokens that a sequence has in a sliding window's cache, oldest first: those already in cells, and then those
-    // that this dry run has placed. Tokens that the dry run has released are left out.
+    // Lists the tokens that a sequence has in a sliding window's cache, oldest first: those already in cells, and then
+    // those that this dry run has placed. Tokens that the dry run has released are left out.
     struct WindowTokens {
         std::set<Entry>::const_iterator existing;
         std::set<Entry>::const_iterator existing_end;
         std::vector<Entry> placed;
         size_t dropped_of_placed = 0;
-        int32_t last = -1; // The sequence's highest position.
+        int32_t last = -1; // This is the sequence's highest position.
 
         const Entry & oldest() const { return existing != existing_end ? *existing : placed[dropped_of_placed]; }
 

@@ -29,7 +29,7 @@ size_t harmless_count(llama_memory_recurrent & memory, const std::vector<llama_u
             break;
         }
         for (uint32_t first = 0; ubatch.n_seq_tokens > 1 && first < ubatch.n_tokens; first += ubatch.n_seq_tokens) {
-            if (ubatch.output[first + ubatch.n_seq_tokens - 2]) { // A prompt has logits for its last token alone.
+            if (ubatch.output[first + ubatch.n_seq_tokens - 2]) { // Two outputs mean drafts: a prompt has only one.
                 drafted_cells[ubatch.seq_id[first][0]] = memory.cells[ubatch.seq_id[first][0]].tail;
             }
         }
@@ -41,8 +41,8 @@ size_t harmless_count(llama_memory_recurrent & memory, const std::vector<llama_u
 
 } // namespace
 
-// From the first harmful micro-batch on, the batch is split by sequence, because a micro-batch of one sequence moves no
-// other sequence's state.
+// From the first micro-batch that would move a state with drafts, the batch is split by sequence, because a micro-batch
+// of one sequence moves no other sequence's state.
 void hooks::keep_rollback_snapshots(llama_memory_recurrent & memory, llama_batch_allocr & batch,
                                     std::vector<llama_ubatch> & ubatches, uint32_t max_tokens, bool sequential) {
     const auto has_several_sequences = [](const llama_ubatch & ubatch) { return ubatch.n_seqs > 1; };

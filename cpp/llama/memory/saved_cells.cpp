@@ -5,7 +5,7 @@
 namespace ggml_paged {
 namespace {
 
-// Returns a cell of the window in which a sequence with the same prefix has this token.
+// Returns the window's cell for this token in another sequence that shares the token's full-attention cell, if any.
 std::optional<uint32_t> find_shared(const CellTables & window, const CellTables & full, int32_t sequence,
                                     const CellToken & token) {
     const auto & own = full.cells().seq_pos_get(sequence);
@@ -67,7 +67,7 @@ hooks::Cells restore_cells(CellTables & tables, int32_t sequence, SnapshotReader
         return {};
     }
 
-    tables.prefixes().evict_until_free(1); // Only a full-attention pool has cached blocks, and one is all it needs.
+    tables.prefixes().evict_until_free(1); // A last block needs one free block. A window's pool has none to evict.
     hooks::Cells cells = Placement(tables).place_in_new_blocks(unshared.size());
     if (cells.empty()) {
         fail(GGML_PAGED_POOL_FULL, "too few cells are free for a snapshot");

@@ -12,12 +12,12 @@ size_t saved_size(const CellTables & tables, size_t count);
 // Writes the number of the cells, then the position and token of each, and then their KV.
 void save_cells(const CellTables & tables, const hooks::Cells & cells, SnapshotWriter & out);
 
-// Adds the saved cells to the sequence, and returns those that it does not share. Throws if they do not fit, and may
-// then have added some.
+// Adds the saved cells to the sequence, and returns the cells that were copied and not shared. Throws if they do not
+// fit, and may then have added some.
 //
-// `full` is for a window: it is the full-attention pool, in which the sequence has its blocks already. Sequences that
-// share a token's cell there have the same KV for it in the window too, so if one of them still has the token in its
-// window, that cell is shared and not copied. A window's pool therefore never needs more cells than `full` has in use.
+// When restoring a sliding window, pass the full-attention pool as `full`; the sequence must have its blocks there.
+// Sequences that share a token's cell in `full` have the same KV for it in the window too, so the window's cell is
+// shared if any of them still has it. A window's pool therefore never needs more cells than `full` has in use.
 hooks::Cells restore_cells(CellTables & tables, int32_t sequence, SnapshotReader & in,
                            const CellTables * full = nullptr);
 

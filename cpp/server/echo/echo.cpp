@@ -10,10 +10,10 @@
 namespace ggml_paged {
 namespace {
 
-// The top tokens are kept for every token of the prompt, so their number is limited.
+// `logprobs` is limited because that many top tokens are kept for every token of the prompt.
 constexpr int32_t max_echo_logprobs = 100;
 
-// JSON holds only whole characters. OpenAI writes any other token as its bytes.
+// JSON holds only valid UTF-8, so any other token is spelt as its bytes, as OpenAI's API does.
 std::string name_of_token(const std::string & text) {
     if (is_valid_utf8(text)) {
         return text;
@@ -25,7 +25,7 @@ std::string name_of_token(const std::string & text) {
     return name;
 }
 
-// JSON has no infinity.
+// Clamps a log-probability, because JSON has no infinity.
 double finite(float logprob) {
     return std::max(logprob, std::numeric_limits<float>::lowest());
 }
@@ -42,7 +42,7 @@ int64_t characters_in(const std::string & text) {
     return std::count_if(text.begin(), text.end(), [](char c) { return (c & 0xc0) != 0x80; });
 }
 
-// `characters` is the offset of the first token.
+// Adds OpenAI's four lists to `logprobs`. `characters` is the first token's offset in the text.
 void add_openai_logprobs(const std::vector<Echo::Token> & tokens, int64_t characters, json & logprobs) {
     json texts = json::array();
     json values = json::array();
@@ -67,8 +67,8 @@ void add_openai_logprobs(const std::vector<Echo::Token> & tokens, int64_t charac
     logprobs["text_offset"] = offsets;
 }
 
-// Writes a choice of an answer, or of a stream's chunk, that follows `sent` characters. If none were sent, the prompt
-// comes first. With max_tokens 0 the server still samples a token, which OpenAI does not. Returns the characters sent.
+// Fills in one choice of a response or of a stream's chunk, and returns how many characters have then been sent. The
+// prompt comes first if `sent` is empty. The token that the server samples under max_tokens 0 is dropped, as in OpenAI.
 int64_t write_choice(const task_params & params, std::optional<int64_t> sent,
                      const std::vector<Echo::Token> & generated, json & choice) {
     const Echo & echo = *params.paged.echo;
@@ -90,7 +90,7 @@ int64_t write_choice(const task_params & params, std::optional<int64_t> sent,
     return sent.value_or(0) + characters_in(text);
 }
 
-// A chunk whose JSON has been made already.
+// Replaces a stream's chunk, so that the server sends the JSON to which the echo has been added.
 class EchoedChunk final : public server_task_result_cmpl_partial {
 public:
     EchoedChunk(const server_task_result_cmpl_partial & chunk, json response)
@@ -154,8 +154,8 @@ void hooks::read_echo(const json & request, size_t index, const llama_vocab * vo
     params.paged.echo = echo;
 }
 
-// Stock has no probability for a token that ends within a character. If that is the only token it still gets an entry,
-// because clients find the prompt's last token by counting from the end.
+// Stock gives no probability for a token that ends within a character. If that is the answer's only token, it still
+// gets an entry, because clients find the prompt's last token by counting from the end.
 void hooks::add_echo(const server_task_result_cmpl_final & result, json & response) {
     const Echo * echo = result.generation_params.paged.echo.get();
     if (echo == nullptr || echo->streamed[result.index % echo->streamed.size()]) {

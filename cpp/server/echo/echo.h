@@ -1,5 +1,5 @@
-// The `echo` of /v1/completions, which returns the prompt and, with `logprobs`, the log-probabilities of its tokens.
-// echo.cpp is compiled into llama-server.
+// Implements the `echo` of /v1/completions, which returns the prompt and, with `logprobs`, the log-probabilities of its
+// tokens. echo.cpp is compiled into llama-server.
 #pragma once
 
 #include "cpp/server/options.h"
@@ -14,12 +14,12 @@ struct llama_context;
 
 namespace ggml_paged {
 
-// A request's thread makes this, the server's main thread fills in the scores, and the request's thread reads them once
-// it has the result.
+// A request's HTTP thread creates an Echo, the server's main thread fills in the scores, and the HTTP thread reads them
+// once it has the result.
 struct Echo {
     struct Token {
         std::string text;
-        std::optional<float> logprob; // The first token has none.
+        std::optional<float> logprob; // The prompt's first token has no log-probability.
         std::vector<std::pair<std::string, float>> top;
     };
 
@@ -27,10 +27,9 @@ struct Echo {
     void score(size_t index, int32_t token, llama_context & context, int32_t row);
 
     std::vector<Token> prompt;
-    std::optional<int32_t> top_count; // This is empty if the request wants no log-probabilities.
+    std::optional<int32_t> top_count; // The count is empty if the request wants no log-probabilities.
 
-    // For each answer of a stream, this counts the characters that have been sent, or is empty until the prompt has
-    // been.
+    // Counts the characters sent for each answer of a stream. A count is empty until the prompt has been sent.
     std::vector<std::optional<int64_t>> streamed;
 };
 

@@ -12,14 +12,14 @@ bool adds_a_space(const llama_vocab & vocabulary) {
     return !tokens.empty() && common_token_to_piece(&vocabulary, tokens[0]).substr(0, 1) == " ";
 }
 
-// The tokenizer cuts a text at such tokens, and treats each part as a text of its own.
+// The tokenizer splits a text at special tokens, and may put a space before each part.
 bool is_special(const llama_vocab & vocabulary, llama_token token) {
     constexpr int special = LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_USER_DEFINED | LLAMA_TOKEN_ATTR_UNKNOWN;
     return (llama_vocab_get_attr(&vocabulary, token) & special) != 0;
 }
 
-// Replaces each text by its part of the prompt. Characters that the tokenizer dropped go to the token after them. A
-// token whose text it has changed gets none, so that its characters go to the next token that is found.
+// Replaces each token's text by its part of the prompt. Characters that the tokenizer dropped go to the next token. A
+// token that the tokenizer normalised gets an empty text, and its characters go to the next token that is found.
 void align(std::vector<std::string> & texts, std::string_view prompt) {
     constexpr size_t max_skipped_bytes = 16;
     size_t unmatched_bytes = 0;

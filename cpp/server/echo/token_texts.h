@@ -10,9 +10,9 @@ struct llama_vocab;
 
 namespace ggml_paged {
 
-// Returns a text for each token. What the tokenizer adds is left out: a first or last special token, and the space that
-// SentencePiece puts before a text. If the tokens were made from `prompt`, the texts add up to exactly that, also where
-// the tokenizer drops or normalises characters.
+// Returns a text for each token, without what the tokenizer adds: a first or last special token, and the space that
+// SentencePiece puts before a text. If `prompt` is given, the texts concatenate to exactly that prompt, even where the
+// tokenizer drops or normalises characters.
 std::vector<std::string> token_texts(const llama_vocab & vocabulary, const std::vector<int32_t> & tokens,
                                      const std::optional<std::string> & prompt);
 
