@@ -101,8 +101,7 @@ LoraMatmul * AdapterInput::matmul_for(ggml_tensor & weights, const Segments * se
 // adapter, so that each adapter's matrices are read from memory once.
 template <typename HasRow>
 AdapterInput::Segments AdapterInput::segments_of(const llama_ubatch & ubatch, const HasRow & has_row) const {
-    std::map<std::pair<size_t, int32_t>, Segments>
-        groups; // The key is (index in a sequence's list, adapter).
+    std::map<std::pair<size_t, int32_t>, Segments> groups; // The key is (index in a sequence's list, adapter).
     int64_t row = 0;
     for (uint32_t i = 0; i < ubatch.n_tokens; ++i) {
         if (!has_row(i)) {
