@@ -1,6 +1,7 @@
 #include "cpp/llama/pool_size.h"
 
 #include "cpp/common/host/share.h"
+#include "cpp/versions/library.h"
 
 #include <llama-context.h>
 #include <llama-cparams.h>
@@ -27,17 +28,21 @@ ggml_backend_dev_t device_of(ggml_backend_buffer_type_t type) {
 struct WeightBytes {
     int64_t mapped = 0;                              // Replicas share the weights that are memory-mapped.
     std::map<ggml_backend_dev_t, int64_t> allocated; // Each replica has its own copy of the other weights.
+    bool are_loaded = true;                          // False if the model is only measured, and takes no memory yet.
 };
 
 WeightBytes weight_bytes(const std::set<const llama_model *> & models) {
     WeightBytes bytes;
     for (const llama_model * model : models) {
+        bytes.are_loaded = !by_version::is_only_measured(*model);
         for (const auto & [name, tensor] : model->tensors_by_name) {
             if (tensor->buffer == nullptr) {
                 continue;
             }
             const auto size = static_cast<int64_t>(ggml_nbytes(tensor));
-            if (std::string_view(ggml_backend_buffer_name(tensor->buffer)) == "CPU_Mapped") {
+            // A model that is only measured maps nothing. Loading it would map the weights in plain host buffers.
+            if (bytes.are_loaded ? std::string_view(ggml_backend_buffer_name(tensor->buffer)) == "CPU_Mapped"
+                                 : ggml_backend_buffer_is_host(tensor->buffer)) {
                 bytes.mapped += size;
             } else {
                 bytes.allocated[device_of(ggml_backend_buffer_get_type(tensor->buffer))] += size;
@@ -51,7 +56,7 @@ WeightBytes weight_bytes(const std::set<const llama_model *> & models) {
 // available memory, though evicting them would ruin the speed.
 int64_t spare_host_bytes(WeightBytes weights) {
     const int64_t own = weights.allocated[nullptr];
-    return (host_memory_bytes(own) - weights.mapped) / replica_count() - own;
+    return (host_memory_bytes(weights.are_loaded ? own : 0) - weights.mapped) / replica_count() - own;
 }
 
 double spare_device_bytes(WeightBytes weights, ggml_backend_dev_t device) {
@@ -60,7 +65,8 @@ double spare_device_bytes(WeightBytes weights, ggml_backend_dev_t device) {
     size_t total = 0;
     ggml_backend_dev_memory(device, &free, &total);
     const auto own = static_cast<double>(weights.allocated[device]);
-    return (0.9 * static_cast<double>(free) + own) / replica_count() - own - headroom;
+    const double free_once_loaded = static_cast<double>(free) - (weights.are_loaded ? 0 : own);
+    return (0.9 * free_once_loaded + own) / replica_count() - own - headroom;
 }
 
 } // namespace

@@ -1,7 +1,7 @@
 """The lines that llama-server's files gain. docs/forks.md says what each is for."""
 
 from . import versions
-from .patterns import FIRST_INCLUDE, SERVER, SERVER_CONTEXT, before, function, route, struct
+from .patterns import FIRST_INCLUDE, SERVER, SERVER_CONTEXT, Pattern, before, code, function, route, struct
 from .places import Hook
 
 _COMMON = "tools/server/server-common.h"
@@ -21,7 +21,7 @@ SERVER_HOOKS = (
         "server declarations",
         SERVER_CONTEXT,
         '#include "ggml-paged-server.h"',
-        after=(before(r"struct\s+server_context_impl\s*\{"),),
+        after=(before(code("struct server_context_impl {")),),
     ),
     Hook(
         "server access",
@@ -42,7 +42,7 @@ SERVER_HOOKS = (
         SERVER_CONTEXT,
         "        if (!ggml_paged::hooks::Server<server_context_impl>::start(*this)) return false;",
         within=(SERVER, function("load_model")),
-        after=(r"\bparams\s*=\s*params_base\s*;",),
+        after=(code("params = params_base;"),),
     ),
     Hook("server end", SERVER_CONTEXT, "        paged.reset();", within=(SERVER, function("destroy"))),
     Hook(
@@ -50,7 +50,7 @@ SERVER_HOOKS = (
         SERVER_CONTEXT,
         "    ggml_paged::hooks::Server<server_context_impl>::stop(*impl);",
         within=(function("server_context::start_loop"),),
-        after=(r"\.\s*start_loop\s*\([^;]*;",),
+        after=(code(".start_loop(...);"),),
     ),
     Hook("signal declarations", _MAIN, '#include "ggml-paged-requests.h"', after=(FIRST_INCLUDE,)),
     Hook(
@@ -65,20 +65,20 @@ SERVER_HOOKS = (
         _QUEUE,
         "        ggml_paged::hooks::refuse_if_stopped(result);",
         within=(function("server_response_reader::next"),),
-        after=(r"\bresult\s*=\s*queue_results\s*\.\s*recv_with_timeout\s*\([^;]*;",),
+        after=(code("result = queue_results.recv_with_timeout(...);"),),
     ),
     Hook(
         "drafters",
         "common/speculative.cpp",
         '#include "ggml-paged-drafters.h"',
-        after=(struct("common_speculative") + r"[\s\S]*?\n\};",),
+        after=(struct("common_speculative"), Pattern(r"\n\};", "};")),
     ),
     Hook(
         "slot's owner",
         SERVER_CONTEXT,
         "                    if (paged && !paged->after_save(*slot, task)) break;",
         within=_TASKS,
-        after=(r"->\s*is_save\s*=\s*true\s*;",),
+        after=(code("->is_save = true;"),),
     ),
     Hook(
         "queue",
@@ -96,7 +96,7 @@ SERVER_HOOKS = (
         SERVER_CONTEXT,
         "        if (ptask && only_metrics && ggml_paged::hooks::is_secret(*ptask)) return res;",
         within=(_SLOT, function("to_json")),
-        after=(r"\bptask\s*=[^;]*;",),
+        after=(code("ptask = ...;"),),
     ),
     # This hides the server's function of the same name, so that its other conditions for a batch still hold.
     Hook(
@@ -111,49 +111,49 @@ SERVER_HOOKS = (
         SERVER_CONTEXT,
         "            if (!slot_batched->paged_adapters) /* else each sequence has its own */",
         within=(SERVER,),
-        after=(before(r"common_set_adapter_lora\s*\("),),
+        after=(before(code("common_set_adapter_lora(")),),
     ),
     Hook(
         "waiting slot",
         SERVER_CONTEXT,
         "                if (slot.paged.waits && slot.state != SLOT_STATE_DONE_PROMPT) continue;",
-        within=(SERVER, r"\biterate\s*\(\s*std::vector<\s*server_slot\s*>[^{};]*\{"),
-        after=(before(r"try\b"),),
+        within=(SERVER, code("iterate(std::vector<server_slot> ... {")),
+        after=(before(code("try")),),
     ),
     Hook(
         "draft limit",
         SERVER_CONTEXT,
         "        n_draft_max = std::min(n_draft_max, paged.drafts);",
         within=(_SLOT, function("get_n_draft_max")),
-        after=(r"\bint\s+n_draft_max\s*=[^;]*;",),
+        after=(code("int n_draft_max = ...;"),),
     ),
     Hook(
         "recomputed tokens",
         SERVER_CONTEXT,
         "        if (paged) paged->start_batch();",
         within=_PRE_DECODE,
-        after=(r"\bbatch\.clear\s*\(\s*\)\s*;",),
+        after=(code("batch.clear();"),),
     ),
     Hook(
         "prompt start",
         SERVER_CONTEXT,
         "                        if (paged) paged->before_prompt(slot);",
         within=_PRE_DECODE,
-        after=(r"\bif\s*\(\s*slot\.state\s*==\s*SLOT_STATE_STARTED\s*\)\s*\{",),
+        after=(code("if (slot.state == SLOT_STATE_STARTED) {"),),
     ),
     Hook(
         "prompt limit",
         SERVER_CONTEXT,
         "                        if (batch.size() - n_tokens_prev >= slot.paged.prompt_tokens) break;",
         within=_PRE_DECODE,
-        after=(r"\bwhile\s*\([^{};]*\bbatch\.size\s*\(\s*\)\s*<\s*n_batch\s*\)\s*\{",),
+        after=(code("while (... batch.size() < n_batch) {"),),
     ),
     Hook(
         "prompt's logits",
         SERVER_CONTEXT,
         "            if (paged) paged->before_decode();",
         within=(SERVER, function("update_slots")),
-        after=(r"\bpre_decode\s*\(\s*\)\s*;",),
+        after=(code("pre_decode();"),),
     ),
     Hook(
         "prompt's scores",
@@ -166,7 +166,7 @@ SERVER_HOOKS = (
         SERVER_CONTEXT,
         "        if (paged) paged->on_token(slot, incomplete);",
         within=(SERVER, function("process_token")),
-        after=(r"\bbool\s+incomplete\s*=[^;]*;",),
+        after=(code("bool incomplete = ...;"),),
     ),
     Hook("request fields", _TASK, "    ggml_paged::RequestOptions paged;", within=(struct("task_params"),)),
     Hook(
@@ -176,21 +176,21 @@ SERVER_HOOKS = (
         "ggml_paged::hooks::enforce_schema(data, task); "
         "if (res_type == TASK_RESPONSE_TYPE_OAI_CMPL) ggml_paged::hooks::read_echo(data, i, ctx_server.vocab, task);",
         within=(function("server_routes::handle_completions_impl"),),
-        after=(r"\btask\.params\s*=[^;]*;",),
+        after=(code("task.params = ...;"),),
     ),
     Hook(
         "request fields, messages",
         SERVER_CONTEXT,
         "        ggml_paged::hooks::copy_request_fields(req.body, body);",
         within=(route("post_anthropic_messages"),),
-        after=(r"\bjson\s+body\s*=[^;]*;",),
+        after=(code("json body = ...;"),),
     ),
     Hook(
         "request fields, decisions",
         SERVER_CONTEXT,
         "            ggml_paged::hooks::apply_request_fields(body, tasks);",
         within=(route("post_systemone"),),
-        after=(before(r"if\s*\(\s*decision\.can_share_prompt\b"),),
+        after=(before(code("if (decision.can_share_prompt")),),
         only_if=r"\bdecision\.can_share_prompt\b",
     ),
     Hook(
@@ -198,7 +198,7 @@ SERVER_HOOKS = (
         SERVER_CONTEXT,
         "        task.params.paged = ggml_paged::hooks::request_options(request_data);",
         within=(function("server_routes::handle_slots_restore"),),
-        after=(r"\bserver_task\s+task\b[^;]*;",),
+        after=(code("server_task task ...;"),),
     ),
     Hook("schema declarations", _COMMON_SOURCE, '#include "ggml-paged-requests.h"', after=(FIRST_INCLUDE,)),
     Hook(
@@ -212,14 +212,14 @@ SERVER_HOOKS = (
         SERVER_CONTEXT,
         "        ggml_paged::hooks::add_retry_after(status, headers);",
         within=(struct("server_res_generator"), function("error")),
-        after=(r"\bstatus\s*=[^;]*;",),
+        after=(code("status = ...;"),),
     ),
     Hook(
         "version",
         SERVER_CONTEXT,
         "    ggml_paged::hooks::add_props(props);",
         within=(function("get_res_props"),),
-        after=(r"\bjson\s+props\s*=[^;]*;",),
+        after=(code("json props = ...;"),),
         instead=versions.VERSION,
     ),
     Hook("echo declarations", _TASK_SOURCE, '#include "ggml-paged-requests.h"', after=(FIRST_INCLUDE,)),
@@ -228,14 +228,14 @@ SERVER_HOOKS = (
         _TASK_SOURCE,
         "    ggml_paged::hooks::add_echo(*this, res);",
         within=(function("server_task_result_cmpl_final::to_json_oaicompat"),),
-        after=(before(r"return\s+res\b"),),
+        after=(before(code("return res")),),
     ),
     Hook(
         "echo in a stream",
         SERVER_CONTEXT,
         "        ggml_paged::hooks::add_echo_to_stream(*slot.task, res);",
         within=(SERVER, function("send_partial_response")),
-        after=(before(r"queue_results\s*\.\s*send\s*\("),),
+        after=(before(code("queue_results.send(")),),
     ),
     Hook("counter declarations", _COMMON, '#include "cpp/server/metrics.h"', after=(FIRST_INCLUDE,)),
     Hook(
@@ -251,14 +251,14 @@ SERVER_HOOKS = (
         SERVER_CONTEXT,
         "                    if (paged) paged->report(*res);",
         within=_TASKS,
-        after=(r"->\s*n_tasks_deferred\s*=[^;]*;",),
+        after=(code("->n_tasks_deferred = ...;"),),
     ),
     Hook(
         "metrics, printed",
         _TASK_SOURCE,
         "    prometheus << (paged.empty() ? ggml_paged::as_metrics(metrics.paged) : paged);",
         within=(function("server_task_result_metrics::to_metrics"),),
-        after=(before(r"return\s+prometheus\b"),),
+        after=(before(code("return prometheus")),),
         instead=versions.METRICS_PRINTED,
     ),
 )
