@@ -342,14 +342,13 @@ void Coordinator::release(int32_t sequence) {
     }
 }
 
-// Like llama-server's prompt cache, the index takes a sequence of which less than half stays.
 int32_t Coordinator::prepare_to_truncate(int32_t sequence, const Prefix & held, int32_t tokens) {
     const bool resumes = can_resume(sequence, held, tokens);
     if (!keeps_whole_sequences()) {
         return resumes ? tokens : 0;
     }
     tokens = resumes ? tokens : index_.sequence_snapshots()->resumable_tokens(held, tokens, length(sequence));
-    if (2 * int64_t{tokens} < length(sequence)) {
+    if (SequenceSnapshots::is_mostly_lost(tokens, length(sequence))) {
         take_sequence_snapshot(sequence, held);
     }
     return resumes || (tokens > 0 && try_restore_state(sequence, held, tokens)) ? tokens : 0;

@@ -27,7 +27,8 @@ Start KvManager::find(const Request & request, int32_t max_tokens) const {
     Start start;
     if (shares_) {
         start = {cache_.find(request.prefix, std::min(max_tokens, request.reusable()))};
-        start.shares = !cache_.keeps_whole_sequences() && (!cache_.has_state() || cache_.snapshots()->max_bytes() > 0);
+        start.can_follow =
+            !cache_.keeps_whole_sequences() && (!cache_.has_state() || cache_.snapshots()->max_bytes() > 0);
     }
     if (!shares_ || cache_.slides()) {
         start.blocks = cache_.most_blocks_held(request.length(), batch_tokens_);
@@ -69,7 +70,7 @@ void KvManager::choose_snapshot_points(Request & request, int32_t branch_point) 
     if (cache_.has_state()) {
         add(request.prompt_length - near_end, 1);
         add(request.prompt_length - far_from_end, min_gain);
-        add(branch_point, min_gain);
+        add(branch_point, min_gain); // An earlier prompt has parted from this one there.
         for (const int32_t message_start : request.message_starts) {
             add(message_start, min_gain);
         }

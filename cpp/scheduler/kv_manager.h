@@ -1,5 +1,9 @@
 // What happens to a request's KV in the cache: it is found, started from, published, and left to later requests. The C
 // API, the engine and llama-server all go through this class.
+//
+// The prefix index keeps KV in three forms. Whole blocks are published as they are computed, and stay in the pool until
+// their room is needed. A sliding window or a recurrent state ("state") is copied into a snapshot at chosen points. A
+// cache that cannot be divided into blocks is copied whole, as a sequence snapshot, when it is evicted.
 #pragma once
 
 #include "cpp/cache/coordinator.h"
@@ -9,7 +13,7 @@ namespace ggml_paged {
 
 // A start describes how a waiting request would be admitted now: what KV it could reuse, and what it would need.
 struct Start : Hit {
-    bool shares = false;      // The request could reuse blocks that a running request computes.
+    bool can_follow = false;  // The request could reuse blocks that a running request has yet to compute.
     bool waits = false;       // The request should wait, because another is about to compute more of its tokens.
     bool has_sequence = true; // A sequence id is free for the request.
     bool restores = false;    // The KV is copied back whole, so all its blocks must have memory at once.
@@ -31,7 +35,8 @@ public:
     // be empty, unless it is itself `start.fork_of`. What the request computes enters the index only if `publishes`.
     void start(Request & request, const Start & start, bool publishes = true);
 
-    // Starts a request from its first token, with a chunk that ends at each of these points. It publishes nothing.
+    // Starts a request from its first token, so that the caller can copy keys at each of these points, where a chunk
+    // will end. The request publishes nothing.
     void start_recomputing(Request & request, std::vector<int32_t> points);
 
     // Records that the request's sequence holds `computed` tokens, none of which may still be rolled back. Publishes

@@ -316,7 +316,7 @@ bool Planner::should_wait_for_prefix(const Request & request, const Start & star
     const auto computes_more = [&](const Request * other) {
         return shared_tokens(request, *other) > std::max(start.tokens, other->computed());
     };
-    return start.shares && std::any_of(prefilling_.begin(), prefilling_.end(), computes_more);
+    return start.can_follow && std::any_of(prefilling_.begin(), prefilling_.end(), computes_more);
 }
 
 // The whole prompt must fit, even though a step may compute only a chunk of it, because preempting a prefill half way
@@ -365,11 +365,7 @@ bool Planner::next_chunk_fits(const Request & request) const {
 // the request itself is preempted.
 void Planner::grant_or_preempt(Request & request) {
     while (request.is_running() && !next_chunk_fits(request)) {
-        if (!sequences_.evict_kept_request()) {
-            revoke(running_.rbegin()->second);
-            preempt_last();
-            admits_ = false;
-        }
+        evict_or_preempt();
     }
     if (request.is_running()) {
         grant(request);
@@ -449,8 +445,10 @@ bool Planner::evict_or_preempt() {
 // A preempted request keeps its tokens and its rank. When it is admitted again, it reuses whatever is still cached or
 // swapped out of its KV, and recomputes the rest.
 void Planner::preempt_last() {
+    revoke(running_.rbegin()->second);
     requeue(running_.rbegin()->second);
     ++preemptions_;
+    admits_ = false;
 }
 
 void Planner::requeue(Request & request) {

@@ -61,7 +61,7 @@ public:
     // Reports that the planned step has been computed. Its requests may have ended since.
     void count_step(double seconds);
 
-    // Preempts the running request that ranks last. There must be a running request.
+    // Preempts the running request that ranks last, which must exist. No request is admitted in the rest of the step.
     void preempt_last();
 
     // Releases a running request's KV and sends the request back to the waiting queue, without counting a preemption.

@@ -60,7 +60,8 @@ private:
     int32_t next_snapshot_ = 0;
 };
 
-// Apart from `kv` and `plan`, a request's fields belong to the scheduler that made it.
+// The request's SequenceOwner sets `sequence`. Apart from that, `kv` and `plan`, the fields belong to the scheduler
+// that made the request.
 struct Request {
     Request() = default;
 

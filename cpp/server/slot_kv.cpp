@@ -27,7 +27,7 @@ bool SlotKv::is_reusable() const {
 }
 
 bool SlotKv::is_publishable() const {
-    return (state_ == State::computed || state_ == State::restored) && owner_.scope.shares && is_reusable();
+    return follows_from_tokens() && owner_.scope.shares && is_reusable();
 }
 
 bool SlotKv::may_reuse(const Scope & scope) const {
@@ -69,13 +69,23 @@ int32_t SlotKv::tokens_in_use(const Prefix & prefix) const {
     return tokens;
 }
 
-void SlotKv::measure() {
-    cache().set_length(slot_, shared_.measure(slot_, slots_.status(slot_)));
+// Returns how many of the slot's tokens have their KV in the model's memory. Without a pool, llama.cpp tells only the
+// last position. Under M-RoPE an image has fewer positions than tokens, and that last position says nothing of its end.
+int32_t SlotKv::measure(const Slots::Status & status) const {
+    if (!shared_.pools().empty()) {
+        return cache().length(slot_);
+    }
+    if (status.phase == Slots::Phase::idle && status.kv_tokens == 0) {
+        return 0;
+    }
+    const int32_t next = llama_memory_seq_pos_max(llama_get_memory(shared_.setup().contexts[0]), slot_) + 1;
+    const bool ends_with_image = status.kv_tokens > 0 && slots_.token(slot_, status.kv_tokens - 1) == LLAMA_TOKEN_NULL;
+    return next == status.next_position || (next > 0 && ends_with_image) ? status.kv_tokens : next;
 }
 
 // 1. A task takes the slot.
 
-// KV that has come from a file enters the index only now, so that its owner still finds it if another takes the slot.
+// KV from a file is published before a task takes the slot, so that its owner finds it even if that task evicts it.
 void SlotKv::before_launch(const Scope & scope) {
     if (is_from_file_) {
         publish_restored();
@@ -92,7 +102,6 @@ void SlotKv::publish_restored() {
         if (cache().has_state()) {
             cache().take_snapshot(slot_, prefix);
         }
-        cache().take_sequence_snapshot(slot_, prefix);
     }
 }
 
@@ -110,13 +119,14 @@ void SlotKv::on_launch(const Scope & scope) {
 
 // Computed KV that was swapped out is dropped: the index already has all of it that is worth reusing.
 Prefix SlotKv::on_request(const Request & request, const SlotTask & task) {
-    follows_from_tokens_ = shared_.kv().shares() && !task.activates_adapter;
-    owns_cells_ = false;
+    counts_as_shifted_ = task.activates_adapter || !shared_.kv().shares();
     reused_tokens_ = -1;
     shift_ = {task.kept_tokens, task.dropped_tokens};
-    refill_ = {};
-    measure();
+    if (!task.reuses_kv && slots_.status(slot_).phase == Slots::Phase::started) {
+        clear(); // The server will not use even the prefix that a decision's question has copied from the first.
+    }
     const Slots::Status status = slots_.status(slot_);
+    cache().set_length(slot_, measure(status));
     if (status.phase != Slots::Phase::decode && !try_keep_for_shifting(request, task.min_shifted_run)) {
         const bool is_swapped = state_ == State::swapped;
         const int32_t own = is_swapped ? reusable_tokens(request) : keep_common_tokens(request);
@@ -130,7 +140,7 @@ Prefix SlotKv::on_request(const Request & request, const SlotTask & task) {
 }
 
 // Leaves the KV whole if --cache-reuse would then reuse more than the index can. That needs every layer to have all of
-// the slot's tokens. Only a pool copies the cells that a shift would move for another sequence too.
+// the slot's tokens. A pool copies shared cells before it shifts them, but any other cache would shift them for all.
 bool SlotKv::try_keep_for_shifting(const Request & request, int32_t min_run) {
     if (min_run <= 0 || !owner_.scope.shares || cache().length(slot_) < 2 ||
         !cache().can_resume(slot_, request.prefix, 1) ||
@@ -144,12 +154,19 @@ bool SlotKv::try_keep_for_shifting(const Request & request, int32_t min_run) {
         (cache().keeps_whole_sequences() && shifts_shared_cells(request))) {
         return false;
     }
+    snapshot_if_mostly_lost(common);
     state_ = State::shifted;
     tokens_after_shifting_ = reused;
     return true;
 }
 
-// True if another slot has cells of this slot that --cache-reuse may shift, or if its request may take them first.
+void SlotKv::snapshot_if_mostly_lost(int32_t kept_tokens) {
+    if (SequenceSnapshots::is_mostly_lost(kept_tokens, cache().length(slot_))) {
+        take_sequence_snapshot();
+    }
+}
+
+// True if --cache-reuse may shift cells that another slot has too, or that another slot's request may soon reuse.
 bool SlotKv::shifts_shared_cells(const Request & request) const {
     const int32_t common = common_tokens(request.prefix);
     for (const CellTables * tables : shared_.pools()) {
@@ -162,18 +179,20 @@ bool SlotKv::shifts_shared_cells(const Request & request) const {
     return tokens_in_use(held_prefix()) > common;
 }
 
-// Cuts the KV back to the prompt, and returns how many tokens are left. A checkpoint gives a slot a window of its own.
-// So one is loaded only for KV that has just come from a file, whose blocks no other slot shares yet.
+// Cuts the KV back to the prompt, and returns how many tokens are left. A sliding window or a recurrent state may have
+// moved past that point. For KV from a file, one of the file's checkpoints then brings it back. Other KV may share
+// its window with other slots, and the window's pool may have no room for the copy that a checkpoint would make.
 int32_t SlotKv::keep_common_tokens(const Request & request) {
     int32_t tokens = reusable_tokens(request);
-    const bool resumes = cache().can_resume(slot_, request.prefix, tokens);
-    if (std::exchange(is_from_file_, false) && !resumes) {
+    if (!cache().can_resume(slot_, request.prefix, tokens) && is_from_file_) {
+        snapshot_if_mostly_lost(tokens);
         tokens = load_best_checkpoint(shared_.setup().contexts, slots_, slot_, request.prefix, tokens);
     } else if (is_publishable()) {
         tokens = cache().prepare_to_truncate(slot_, held_prefix(), tokens);
-    } else if (!resumes) {
+    } else if (!cache().can_resume(slot_, request.prefix, tokens)) {
         tokens = 0;
     }
+    is_from_file_ = false;
     tokens = cache().truncate(slot_, request.prefix, tokens);
     slots_.set_kv_tokens(slot_, tokens);
     return tokens;
@@ -210,7 +229,7 @@ Start SlotKv::find_start(const Request & request) const {
         start.restores = true;
         start.waits = state_ == State::lost;
     } else if (tokens_after_shifting_ > 0) {
-        start = {{tokens_after_shifting_, blocks_for(request, 0), slot_}};
+        start = continuing(tokens_after_shifting_, blocks_for(request, 0));
     } else {
         start = shared_.kv().find(request, status.phase == Slots::Phase::decode ? status.kv_tokens : INT32_MAX);
         cache().consider_continuing(request.prefix, slot_, start);
@@ -218,9 +237,11 @@ Start SlotKv::find_start(const Request & request) const {
     return start;
 }
 
+// The request goes on from swapped KV, from the slot's own KV, or else from the index. Later tokens must fill blocks
+// that can be published, so a last block that is shared and partly full is copied first (unshare_tail).
 void SlotKv::start(Request & request, Start start) {
     if (std::vector<int32_t> points = refill_.points_to_save(); !points.empty()) {
-        shared_.kv().start_recomputing(request, std::move(points));
+        shared_.kv().start_recomputing(request, std::move(points)); // See prepare_shift.
         return;
     }
     const Slots::Phase phase = slots_.status(slot_).phase;
@@ -233,7 +254,7 @@ void SlotKv::start(Request & request, Start start) {
             keep_common_tokens(request);
             shared_.unshare_tail(slot_);
         }
-        start = {{cache().length(slot_), 0, slot_}};
+        start = continuing(cache().length(slot_));
     } else if (start.fork_of != slot_ && state_ == State::shifted) {
         clear();
     } else if (start.fork_of != slot_) {
@@ -242,9 +263,9 @@ void SlotKv::start(Request & request, Start start) {
         shared_.unshare_tail(slot_);
     }
     if (state_ != State::lost) {
-        state_ = follows_from_tokens_ ? origin() : State::shifted;
+        state_ = counts_as_shifted_ ? State::shifted : origin();
     }
-    shared_.kv().start(request, start, state_ == State::computed || state_ == State::restored);
+    shared_.kv().start(request, start, follows_from_tokens());
     if (phase != Slots::Phase::decode && tokens_after_shifting_ == 0) {
         slots_.set_kv_tokens(slot_, request.computed());
     }
@@ -253,8 +274,8 @@ void SlotKv::start(Request & request, Start start) {
 
 // --cache-reuse first copies the cells that are shared, so it may need a block for every block of the prompt.
 //
-// A shifted sequence may have gaps in its blocks. If it is the only sequence and has no published block, it never needs
-// more than the available blocks, because the pool fills the gaps once no cached block is left.
+// A shift leaves gaps in a sequence's blocks. The pool fills such gaps once no block is published, so a shifted
+// sequence that has the pool to itself always fits, even if it seems to need more blocks than are available.
 int64_t SlotKv::blocks_for(const Request & request, int32_t tokens) const {
     if (state_ != State::shifted) {
         return cache().blocks_to_append(slot_, tokens);
@@ -273,8 +294,8 @@ int64_t SlotKv::blocks_for(const Request & request, int32_t tokens) const {
     return takes_any_cell ? std::min(blocks, cache().available_blocks()) : blocks;
 }
 
-// While the request waited, other sequences may have taken the cells of keys that --cache-reuse would bring back into
-// the sliding window. The prompt is then computed from its start, which needs no more blocks in this step.
+// --cache-reuse needs all of the slot's keys in the sliding window, but other sequences may have taken those cells
+// while the request waited. The prompt is then computed from its start, within the blocks that the step has for it.
 void SlotKv::before_prompt(Request & request) {
     if (tokens_after_shifting_ > 0 && !cache().can_resume(slot_, request.prefix, 1)) {
         clear();
@@ -291,11 +312,13 @@ void SlotKv::sync(Request * request) {
         tokens_after_shifting_ = 0;
     }
     if (request != nullptr && request->is_running() && tokens_after_shifting_ == 0) {
-        shared_.kv().advance(*request, shared_.measure(slot_, status));
+        shared_.kv().advance(*request, measure(status));
     } else if (request == nullptr && state_ != State::swapped) {
-        const int32_t length = shared_.measure(slot_, status);
-        cache().set_length(slot_, length);
-        if (status.phase <= Slots::Phase::started && (status.kv_tokens == 0 || status.kv_tokens != length)) {
+        const bool was_empty = state_ == State::empty && cache().length(slot_) == 0;
+        cache().set_length(slot_, measure(status));
+        // The server has dropped the tokens, or a failed batch has left it with tokens whose KV is missing.
+        if (status.phase <= Slots::Phase::started &&
+            (status.kv_tokens == 0 ? !was_empty : status.kv_tokens != cache().length(slot_))) {
             clear();
         }
     }
@@ -303,21 +326,15 @@ void SlotKv::sync(Request * request) {
 
 // 5. The request is preempted, or its context is shifted.
 
-// The server computes an image only as part of a prompt, so an answer about an image cannot be recomputed. A private
-// request is purged before it is swapped out, because after a shift its tokens no longer find its published blocks.
+// The server computes an image only as part of a prompt, so an answer about an image cannot be recomputed.
 void SlotKv::stop(Request & request) {
     const bool decodes = slots_.status(slot_).phase == Slots::Phase::decode;
-    const bool is_indexed = state_ == State::computed || state_ == State::restored;
-    const bool swaps = state_ == State::shifted || (is_indexed && decodes && !request.prefix.inputs.empty());
     tokens_after_shifting_ = 0;
-    if (swaps && !owner_.scope.shares) {
-        cache().purge(request.prefix, slot_);
-    }
-    if (swaps) {
+    if (state_ == State::shifted || (follows_from_tokens() && decodes && !request.prefix.inputs.empty())) {
         swap_out();
     }
-    shared_.kv().stop(request, is_indexed && !swaps);
-    if (is_indexed && !decodes) {
+    shared_.kv().stop(request, follows_from_tokens());
+    if (follows_from_tokens() && !decodes) {
         slots_.set_kv_tokens(slot_, 0);
     }
 }
@@ -334,13 +351,13 @@ void SlotKv::swap_out() {
 void SlotKv::swap_in() {
     shared_.evict_until_free(cache().blocks_of(slots_.status(slot_).kv_tokens));
     state_ = shared_.copy_in(slot_, std::exchange(swapped_, {})) ? state_before_swap_ : State::lost;
-    measure();
+    cache().set_length(slot_, measure(slots_.status(slot_)));
 }
 
 // A context shift moves cells for every sequence that shares them. Swapping the slot out and in again gives it cells of
 // its own, in blocks that the planner has counted. If the shift needs keys that the sliding window has lost, the
 // request runs once more in between, and recomputes them while its own KV is swapped out.
-bool SlotKv::prepare_shift(const Request & request) {
+bool SlotKv::prepare_shift(Request & request) {
     CellTables * window = shared_.window();
     if (state_ == State::swapped) {
         refill_.save(*window, slot_, request.computed());
@@ -348,6 +365,14 @@ bool SlotKv::prepare_shift(const Request & request) {
     }
     remember_prefix(request);
     const bool was_shifted = std::exchange(state_, State::shifted) == State::shifted;
+    if (!was_shifted && !owner_.scope.shares) {
+        cache().purge(request.prefix, slot_); // After the shift, its tokens would not find what it has published.
+    }
+    // Without blocks, only the answers of one request share cells, and they have the same first tokens.
+    if (cache().keeps_whole_sequences() && window == nullptr && tokens_in_use(request.prefix) <= shift_.kept) {
+        shared_.kv().start(request, continuing(request.computed()), false);
+        return false;
+    }
     if (window != nullptr && !refill_.is_planned()) {
         const int32_t length = slots_.status(slot_).kv_tokens;
         const int32_t rest = length - shift_.kept;
@@ -389,7 +414,7 @@ void SlotKv::on_end(const Request * request) {
     }
 }
 
-// The slot may lose its tokens, or have them shifted, before it is erased.
+// Erasing needs the tokens that were published, which the slot no longer has once it is evicted or shifted.
 void SlotKv::remember_prefix(const Request & request) {
     if (shared_.setup().saves_slots && origin() != State::shifted) {
         owner_.published = request.prefix;
@@ -407,12 +432,15 @@ void SlotKv::give_up_blocks() {
     }
 }
 
-void SlotKv::take_sequence_snapshot() {
-    if (cache().keeps_whole_sequences() && is_publishable()) {
+bool SlotKv::take_sequence_snapshot() {
+    const bool takes = cache().keeps_whole_sequences() && is_publishable();
+    if (takes) {
         cache().take_sequence_snapshot(slot_, held_prefix());
     }
+    return takes;
 }
 
+// Published blocks need no copy: they stay cached in the pool until their room is needed.
 void SlotKv::evict() {
     take_sequence_snapshot();
     clear();

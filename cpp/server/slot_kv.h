@@ -1,5 +1,5 @@
-// The KV of one of llama-server's slots, from a request's arrival until the KV is evicted. This class alone changes it
-// between the server's batches. What it shares with other slots, it leaves to the KvManager.
+// The KV of one of llama-server's slots, from a request's arrival until the KV is evicted. Only this class decides what
+// becomes of it between the server's batches. The KvManager does for it all that involves the prefix index.
 //
 // 1. A task takes the slot. KV of another scope is evicted (before_launch, on_launch).
 // 2. The task becomes a request. The slot's KV is cut back to what the prompt has in common with it (on_request).
@@ -14,12 +14,13 @@
 #include "cpp/scheduler/planner.h"
 #include "cpp/server/memory/slot_cache.h"
 #include "cpp/server/memory/window_refill.h"
+#include "cpp/server/slots.h"
 
 namespace ggml_paged {
 
 class SlotKv {
 public:
-    // While the slot has a request, `computed`, `restored` and `shifted` also hold for all that it goes on to compute.
+    // All that a request computes on top of the slot's KV is in the same state as that KV.
     enum class State : uint8_t {
         empty,
 
@@ -58,11 +59,15 @@ public:
     // The server has just given the slot a copy of its parent's KV, which is in this state.
     void on_fork(State parents_state) { state_ = parents_state; }
 
-    // Prepares the KV for a new request, whose prefix has no scope yet. Returns that prefix in its part of the index.
+    // Prepares the KV for a new request, whose prefix has no scope yet. Returns that prefix with the scope under which
+    // the request searches the index and publishes.
     Prefix on_request(const Request & request, const SlotTask & task);
 
     // Returns how many of the slot's tokens are the start of `prompt`, whatever its scope.
     int32_t common_tokens(const Prefix & prompt) const;
+
+    // The server has forked this running request from its parent's prompt, so the planner does not start it.
+    void start_forked(Request & request) { start(request, continuing(cache().length(slot_))); }
 
     // These serve the functions of SequenceOwner.
     Start find_start(const Request & request) const;
@@ -78,7 +83,7 @@ public:
 
     // Call it after each step in which the request runs and its context is due to be shifted. If the result is true,
     // the request must be stopped and started again first.
-    bool prepare_shift(const Request & request);
+    bool prepare_shift(Request & request);
 
     // The server has just shifted the slot's context. Throws if the slot then lacks keys that it attends to.
     void on_shift(const Request & request);
@@ -89,11 +94,12 @@ public:
     // Frees the blocks of a slot that is idle, or whose request has yet to start.
     void give_up_blocks();
 
-    // Makes sure that the index has the KV, where the index keeps whole sequences. Blocks are published already.
-    void take_sequence_snapshot();
+    // If the index keeps whole sequences in place of blocks, this gives it a copy of the KV, and returns true. It does
+    // not if the KV may not be published.
+    bool take_sequence_snapshot();
 
-    // These empty the slot. `evict` leaves the KV to the index, and `clear` takes no trouble to. `erase` removes it
-    // from the index and the store too, and leaves it to the server to forget the slot's tokens.
+    // These empty the slot. `evict` first makes sure that the index has the KV, and `clear` does not. `erase` removes
+    // the KV from the index and the store too, and leaves it to the server to forget the slot's tokens.
     void evict();
     void clear();
     void erase();
@@ -107,6 +113,7 @@ public:
 private:
     Coordinator & cache() const { return shared_.kv().cache(); }
     State origin() const;
+    bool follows_from_tokens() const { return state_ == State::computed || state_ == State::restored; }
     bool is_reusable() const;
     bool is_publishable() const;
     Prefix in_scope(Prefix prefix, State origin) const;
@@ -114,9 +121,11 @@ private:
     int32_t reusable_tokens(const Request & request) const;
     int32_t indexed_tokens(const Request & request, State origin) const;
     int32_t tokens_in_use(const Prefix & prefix) const;
-    void measure();
+    int32_t measure(const Slots::Status & status) const;
+    Start continuing(int32_t tokens, int64_t blocks = 0) const { return {{tokens, blocks, slot_}}; }
     void publish_restored();
     bool try_keep_for_shifting(const Request & request, int32_t min_run);
+    void snapshot_if_mostly_lost(int32_t kept_tokens);
     bool shifts_shared_cells(const Request & request) const;
     int32_t keep_common_tokens(const Request & request);
     State better_origin(const Request & request, int32_t own, int32_t held) const;
@@ -128,7 +137,7 @@ private:
     Slots & slots_;
     SlotCache & shared_;
     const Planner & planner_;
-    SlotOwner & owner_;
+    SlotOwner & owner_; // This outlasts a sleep, so that a slot can still be erased from the store after one.
 
     State state_ = State::empty;
     State state_before_swap_ = State::empty;
@@ -141,11 +150,11 @@ private:
     int32_t tokens_after_shifting_ = 0;
 
     // These belong to the latest request.
-    bool follows_from_tokens_ = true; // If false, all that the request computes counts as shifted.
-    bool owns_cells_ = false;         // The KV has been swapped in since the request began to decode.
-    int32_t reused_tokens_ = -1;      // The request first started after this many tokens. It is -1 until then.
-    ContextShift shift_{};            // This has SlotTask's `kept_tokens` and `dropped_tokens`.
-    WindowRefill refill_;
+    bool counts_as_shifted_ = false; // An activated LoRA or non-causal attention applies.
+    bool owns_cells_ = false;        // No other slot shares a cell with this one, so a context shift is safe.
+    int32_t reused_tokens_ = -1;     // The request first started after this many tokens. It is -1 until then.
+    ContextShift shift_{};           // This has SlotTask's `kept_tokens` and `dropped_tokens`.
+    WindowRefill refill_; // This keeps the keys that the next context shift brings back into a sliding window.
 };
 
 } // namespace ggml_paged

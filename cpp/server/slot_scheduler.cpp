@@ -228,7 +228,7 @@ void SlotScheduler::add_request(Slot & slot, const Slots::Status & status) {
     request.prefix = slot.kv.on_request(request, task);
     slot.request = &planner_->add(std::move(request), status.phase == Phase::decode);
     if (slot.request->is_running()) {
-        slot.kv.start(*slot.request, {{cache_->kv().cache().length(slot.id), 0, slot.id}});
+        slot.kv.start_forked(*slot.request);
     }
 }
 
@@ -244,8 +244,8 @@ void SlotScheduler::offer_idle_slots(const Slot & slot, const Prefix & prompt) {
         const int32_t common =
             other.task < 0 && other.kv.may_reuse(slot.kv.scope()) ? other.kv.common_tokens(prompt) : 0;
         if (common >= best + cache.block_size() &&
-            SequenceSnapshots::is_worth_restoring(common, cache.length(other.id))) {
-            other.kv.take_sequence_snapshot();
+            SequenceSnapshots::is_worth_restoring(common, cache.length(other.id)) &&
+            other.kv.take_sequence_snapshot()) {
             best = common;
         }
     }

@@ -74,6 +74,8 @@ struct SlotTask {
     // Where the first and the last message of the user start, if the prompt is a chat.
     std::vector<int32_t> message_starts = {};
 
+    bool reuses_kv = true; // This is the request's `cache_prompt`.
+
     // An activated LoRA (aLoRA) applies only from some token on, so the KV from there on does not follow from the
     // tokens and the scope.
     bool activates_adapter = false;

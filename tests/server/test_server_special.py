@@ -107,6 +107,8 @@ def test_a_decisions_questions_share_their_state_within_a_salt_and_get_stocks_an
         stocks, stocks_tokens = decide(stock)
     with paged_server(model, *flags) as server:
         results = [decide(server, cache_salt=salt) for salt in "aba"]
+    with paged_server(model, "-c", 256, "-np", 3) as server:  # Each question needs most of this pool to itself.
+        assert decide(server, cache_prompt=False)[0] == pytest.approx(stocks, abs=0.01)
     assert all(ours == pytest.approx(stocks, abs=0.01) for ours, _ in results)
     first, other_salt, again = (tokens for _, tokens in results)
     assert first == other_salt == stocks_tokens >= again + 128 * (architecture == "llama")

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ggml_paged._server import local_server
-from serving import assert_stocks, cached, complete, prompts
+from serving import OPAQUE_MEMORY, assert_stocks, cached, complete, endless, prompts, wait_until
 from tiny_models import with_a_tokenizer
 
 STEM, OTHER = prompts(200, 200)
@@ -123,3 +123,35 @@ def test_a_damaged_snapshot_in_the_store_is_computed_again(cuttable, tmp_path):
         assert "it is damaged" in server.log()
     assert reuse_of([answer]) == [0]
     assert_stocks(cuttable, [STEM[:100]], [answer], 8)
+
+
+@pytest.fixture
+def opaque_model(tiny_model, monkeypatch):
+    """A plain model, which can be shifted, and of which a server keeps whole sequences."""
+    monkeypatch.setenv("LD_PRELOAD", OPAQUE_MEMORY["LD_PRELOAD"])
+    return tiny_model()
+
+
+def test_a_chat_outlives_a_prompt_that_shifts_a_little_of_it(opaque_model):
+    with local_server("-m", opaque_model, "--kv-paged", "-c", 512, "-np", 1, "--cache-reuse", 8) as server:
+        complete(server, STEM, 1)
+        assert cached(server, [*STEM[:10], *STEM[100:130], 1]) == 40
+        assert cached(server, STEM) == 199
+
+
+def test_a_context_shift_copies_nothing(opaque_model):
+    with local_server("-m", opaque_model, "--kv-paged", "-c", 256, "-np", 1, "--context-shift") as server:
+        assert complete(server, STEM, 200)["truncated"]
+        assert server.metrics()["swapped_out_bytes_total"] == 0
+
+
+def test_a_client_that_leaves_takes_no_other_chats_snapshot_along(opaque_model):
+    with local_server("-m", opaque_model, "--kv-paged", "-c", 256, "-np", 2, "--context-shift") as server:
+        complete(server, STEM, 1, id_slot=0)
+        with endless(server, [*STEM[:20], *OTHER[:100]], id_slot=0, priority=-1) as preempted:
+            with endless(server, OTHER[50:], id_slot=1):
+                wait_until(server, requests_waiting=1)
+                preempted.close()
+                wait_until(server, requests_processing=1)
+        wait_until(server, requests_processing=0)
+        assert cached(server, STEM) == 199

@@ -212,7 +212,7 @@ void PrefixCache::discard(const Prefix & prefix, int32_t spared) {
         snapshots_->discard(prefix, spared);
     }
     if (sequence_snapshots_) {
-        sequence_snapshots_->discard(prefix, spared, false);
+        sequence_snapshots_->discard(prefix, spared);
     }
     const Pool & pool = tables_.pool();
     const int32_t first = spared / pool.block_size();
@@ -241,7 +241,7 @@ void PrefixCache::discard(const Prefix & prefix, int32_t spared) {
 void PrefixCache::erase(const Prefix & prefix, int32_t spared) {
     discard(prefix, spared);
     if (sequence_snapshots_) {
-        sequence_snapshots_->discard(prefix, spared, true);
+        sequence_snapshots_->erase(prefix, spared);
     }
     Store * store = swap_ && prefix.storable ? swap_->store() : nullptr;
     uint64_t hash = 0;

@@ -82,11 +82,7 @@ void SequenceSnapshots::take(int32_t sequence, const Prefix & prefix, int32_t le
     if (bytes > max_bytes_ && (store() == nullptr || !prefix.storable)) {
         return;
     }
-    for (const auto & [name, saved] : prefixes_) {
-        if (saved.length() < length && prefix.common_length(saved) == saved.length()) {
-            in_host_.remove(name);
-        }
-    }
+    drop_starts_of(prefix, 0, length);
     make_room(bytes);
     std::optional<std::string> content = memory_->snapshot_of(sequence);
     if (!content) {
@@ -98,17 +94,21 @@ void SequenceSnapshots::take(int32_t sequence, const Prefix & prefix, int32_t le
     if (prefixes_.count(name) == 0 || whole_key_of(prefixes_[name]) == key) { // Else another prefix has this hash.
         (prefixes_[name] = Prefix::of_first_key(key).value_or(Prefix())).storable = prefix.storable;
         bytes_out_ += bytes;
-        keep(name, std::move(*content));
+        if (bytes <= max_bytes_) {
+            in_host_.add({name, std::move(*content), bytes});
+        } else {
+            write_to_store(name, *content);
+        }
     }
     forget_lost_prefixes();
 }
 
-void SequenceSnapshots::keep(const std::string & name, std::string content) {
-    if (const auto bytes = static_cast<int64_t>(content.size()); bytes <= max_bytes_) {
-        make_room(bytes);
-        in_host_.add({name, std::move(content), bytes});
-    } else {
-        write_to_store(name, content);
+// Drops from host memory the snapshots that are a start of the prefix, and whose length lies between the two.
+void SequenceSnapshots::drop_starts_of(const Prefix & prefix, int32_t above, int32_t below) {
+    for (const auto & [name, saved] : prefixes_) {
+        if (above < saved.length() && saved.length() < below && prefix.common_length(saved) == saved.length()) {
+            in_host_.remove(name);
+        }
     }
 }
 
@@ -153,20 +153,25 @@ bool SequenceSnapshots::restore(int32_t sequence, const Match & match) {
         return false;
     }
     bytes_in_ += static_cast<int64_t>(content->size());
-    if (2 * int64_t{match.tokens} >= match.length) { // The sequence now has most of it, and will leave a snapshot too.
+    if (!is_mostly_lost(match.tokens, match.length)) { // The sequence will leave a snapshot of those tokens too.
         in_host_.demote(match.name);
     }
     return true;
 }
 
+void SequenceSnapshots::discard(const Prefix & prefix, int32_t spared) {
+    drop_starts_of(prefix, spared, INT32_MAX);
+    forget_lost_prefixes();
+}
+
 // As with blocks, a snapshot of another prompt stays if it has less than a further block in common with the prefix.
-void SequenceSnapshots::discard(const Prefix & prefix, int32_t spared, bool from_store) {
+void SequenceSnapshots::erase(const Prefix & prefix, int32_t spared) {
     for (const auto & [name, saved] : prefixes_) {
         const int32_t common = prefix.common_length(saved);
         if (common > spared && (common == std::min(prefix.length(), saved.length()) ||
                                 common / index_.block_size() > spared / index_.block_size())) {
             in_host_.remove(name);
-            if (from_store && store() != nullptr) {
+            if (store() != nullptr) {
                 store()->remove_snapshot(name);
             }
         }

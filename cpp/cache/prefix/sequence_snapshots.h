@@ -34,9 +34,10 @@ public:
 
     SequenceState & memory() const { return *memory_; }
 
-    // True if a sequence of `length` tokens is worth copying for its first `common` tokens. llama-server's prompt cache
-    // has the same rule.
+    // These are the rules of llama-server's prompt cache. A snapshot of `length` tokens is worth restoring for its
+    // first `common` tokens, and a sequence that is cut back to `kept` tokens is worth a snapshot first.
     static bool is_worth_restoring(int32_t common, int32_t length) { return 4 * int64_t{common} >= length; }
+    static bool is_mostly_lost(int32_t kept, int32_t length) { return 2 * int64_t{kept} < length; }
 
     // Returns where decoding can resume in a copy of `length` tokens, whose first `common` are those of `prefix`.
     int32_t resumable_tokens(const Prefix & prefix, int32_t common, int32_t length) const;
@@ -53,9 +54,11 @@ public:
     // Copies a snapshot into an empty sequence. Returns false if that fails, and the caller must then release it.
     bool restore(int32_t sequence, const Match & match);
 
-    // Drops the snapshots that have more of the prefix than its first `spared` tokens: from host memory, and with
-    // `from_store` also from the store.
-    void discard(const Prefix & prefix, int32_t spared, bool from_store);
+    // Drops from host memory the snapshots that are a start of the prefix, and have more than `spared` tokens.
+    void discard(const Prefix & prefix, int32_t spared);
+
+    // Removes from host memory and the store every snapshot that has more of the prefix than its first `spared` tokens.
+    void erase(const Prefix & prefix, int32_t spared);
 
     // Writes the most recently used snapshots to the store, up to `max_bytes`.
     void save(int64_t max_bytes);
@@ -65,7 +68,7 @@ public:
 private:
     Store * store() const;
     bool has(const std::string & name) const;
-    void keep(const std::string & name, std::string content);
+    void drop_starts_of(const Prefix & prefix, int32_t above, int32_t below);
     void make_room(int64_t bytes);
     void write_to_store(const std::string & name, const std::string & content);
     void forget_lost_prefixes();

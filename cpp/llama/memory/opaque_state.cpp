@@ -115,15 +115,13 @@ bool OpaqueState::truncate(int32_t sequence, const Prefix & prefix, int32_t leng
         return false;
     }
     const llama_pos last = llama_memory_seq_pos_max(contexts_[0]->get_memory(), sequence);
-    return last >= 0 && (last + 1 == next || (next != length && last < next));
+    const bool ends_with_image = std::binary_search(prefix.input_ends.begin(), prefix.input_ends.end(), length);
+    return last + 1 == next || (ends_with_image && last >= 0 && last < next);
 }
 
-// seq_rm scans every cell, so it is skipped for a sequence that is empty already.
 void OpaqueState::release(int32_t sequence) {
     for (llama_context * context : contexts_) {
-        if (llama_memory_seq_pos_max(context->get_memory(), sequence) >= 0) {
-            llama_memory_seq_rm(settled_memory(*context), sequence, -1, -1);
-        }
+        llama_memory_seq_rm(settled_memory(*context), sequence, -1, -1);
     }
 }
 

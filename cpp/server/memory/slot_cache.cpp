@@ -161,19 +161,6 @@ int64_t SlotCache::set_up_swap(int64_t snapshot_budget, const LlamaState * state
     return host_bytes;
 }
 
-// llama.cpp counts positions, which are fewer than the tokens if the slot has an image under M-RoPE. Such a slot never
-// recomputes, so it has either all of the server's tokens or none.
-int32_t SlotCache::measure(int32_t slot, const Slots::Status & status) const {
-    if (!pools_.empty()) {
-        return pools_[0]->length(slot);
-    }
-    if (status.phase == Slots::Phase::idle && status.kv_tokens == 0) {
-        return 0;
-    }
-    const int32_t positions = llama_memory_seq_pos_max(llama_get_memory(setup_.contexts[0]), slot) + 1;
-    return positions > 0 && status.next_position != status.kv_tokens ? status.kv_tokens : positions;
-}
-
 std::optional<std::string> SlotCache::copy_out(int32_t slot) {
     std::optional<std::string> bytes;
     try_or_skip([&] { bytes = whole_sequence_.snapshot_of(slot); });

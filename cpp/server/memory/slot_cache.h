@@ -6,7 +6,6 @@
 #include "cpp/llama/memory/opaque_state.h"
 #include "cpp/scheduler/kv_manager.h"
 #include "cpp/server/setup.h"
-#include "cpp/server/slots.h"
 
 namespace ggml_paged {
 
@@ -29,9 +28,6 @@ public:
 
     // Returns the pool of the model's sliding window, or null.
     CellTables * window() const { return window_; }
-
-    // Returns how many of the slot's tokens have their KV in the model's memory.
-    int32_t measure(int32_t slot, const Slots::Status & status) const;
 
     // These copy all of a slot's KV to host memory and back. They fail by returning nothing, and false.
     std::optional<std::string> copy_out(int32_t slot);
