@@ -76,10 +76,10 @@ set(sources
     common/${system}/pages.cpp
     common/sha256.cpp
     common/threads.cpp
-    matmul/cpu/kernels.cpp
     matmul/cpu/runner.cpp
     matmul/dispatch.cpp
     matmul/float_matmul.cpp
+    matmul/fusion.cpp
     scheduler/api.cpp
     scheduler/kv_manager.cpp
     scheduler/planner.cpp
@@ -88,7 +88,6 @@ set(sources
     scheduler/sequences.cpp
     scheduler/snapshot_points.cpp
     scheduler/token_budget.cpp
-    simd/int8/isa.cpp
     simd/isa.cpp)
 ggml_paged_resolve_sources(sources core)
 add_library(ggml-paged-core OBJECT ${sources})

@@ -18,7 +18,6 @@ set(sources
     llama/graph/mask_check.cpp
     llama/graph/offload.cpp
     llama/graph/plan_input.cpp
-    llama/graph/slopes_input.cpp
     llama/memory/caches.cpp
     llama/memory/cell_tables.cpp
     llama/memory/cell_tokens.cpp

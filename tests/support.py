@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from ggml_paged._paths import native_path
 
 ROOT = Path(__file__).parents[1]
@@ -41,6 +43,13 @@ def names_of_c_tests(program):
     names = run(program).stdout.split()
     assert names, f"{program} lists no tests"
     return names
+
+
+def simde_flags():
+    """Returns the compiler flags that run x86 intrinsics on any CPU, or skips the test."""
+    if run("c++", "-E", "-xc++", "-", stdin="#include <simde/simde-common.h>", check=False).returncode:
+        pytest.skip("needs Debian's libsimde-dev")
+    return [f"-I{ROOT}/tests/attention/simde", "-DSIMDE_NO_NATIVE", "-Wno-psabi", "-fsigned-char"]
 
 
 def stock_tree():

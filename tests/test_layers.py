@@ -24,7 +24,7 @@ MAY_INCLUDE = {
     "cuda": {"cpp/common"},
     "cuda/hooks": {"ggml"},
     "cpp/simd": CORE,
-    "cpp/matmul": CORE | {"cpp/simd", "ggml"},
+    "cpp/matmul": CORE | {"cpp/simd", "cpp/versions", "ggml"},
     "cpp/attention": CORE | {"ggml"},
     "cpp/attention/cpu": CORE | {"cpp/attention", "cpp/simd", "ggml"},
     "cpp/attention/gpu": CORE | {"cpp/attention", "cuda", "cuda/hooks", "ggml"},
@@ -151,7 +151,7 @@ def test_no_two_types_share_a_name():
 def test_only_the_compiler_layer_uses_what_msvc_lacks():
     lacked = r"__builtin_|__attribute__|__asm__|__int128|__restrict__|_Pragma|\bssize_t\b|__PRETTY_FUNCTION__"
     found = {path.name for path in sources("cpp") if re.search(lacked, path.read_text("utf-8"))}
-    assert found == {"compiler.h", "export.h", "gnu_vectors.h", "x86_features.h"}
+    assert found == {"compiler.h", "export.h", "gnu_vectors.h", "isa.cpp"}
 
 
 def test_no_folder_is_crowded():

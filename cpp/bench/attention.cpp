@@ -12,7 +12,10 @@
 #include "cpp/bench/attention_batch.h"
 #include "cpp/bench/attention_inputs.h"
 #include "cpp/bench/machine.h"
+#include "cpp/bench/program.h"
 #include "cpp/common/ggml_types.h"
+#include "cpp/common/stopwatch.h"
+#include "cpp/matmul/trial.h"
 #include "ggml_paged/cuda.h"
 
 #include <ggml-alloc.h>
@@ -20,23 +23,15 @@
 #include <ggml-cpp.h>
 #include <ggml-cpu.h>
 
-#include <chrono>
 #include <cmath>
 #include <functional>
-#include <iostream>
 #include <memory>
-#include <vector>
 
 using namespace ggml_paged;
 
 namespace {
 
 using Order = AttentionBatch::Order;
-
-// JSON has no NaN.
-double finite(double value) {
-    return std::fmin(value, 1e9);
-}
 
 class Benchmark {
 public:
@@ -65,15 +60,15 @@ public:
         }
         std::cout << R"({"kernel": ")" << ggml_paged_plan_kernel(plan_.get()) << R"(", "threads": )" << s_.threads
                   << R"(, "kv_bytes": )" << 2 * ggml_nbytes(stock_.kv[0]) << R"(, "difference": )"
-                  << finite(difference(stock_));
+                  << difference(stock_);
         if (has_unfused()) {
-            std::cout << R"(, "unfused_difference": )" << finite(difference(unfused_));
+            std::cout << R"(, "unfused_difference": )" << difference(unfused_);
         }
         if (on_cpu()) {
             const std::vector<float> expected = batch_.last_results(static_cast<const float *>(q_->data),
                                                                     paged_.kv.end()[-2]->data, paged_.kv.back()->data);
-            std::cout << R"(, "error": )" << finite(error(paged_, expected)) << R"(, "stock_error": )"
-                      << finite(error(stock_, expected));
+            std::cout << R"(, "error": )" << error(paged_, expected) << R"(, "stock_error": )"
+                      << error(stock_, expected);
         }
         std::cout << "}\n" << std::flush;
     }
@@ -120,20 +115,12 @@ private:
         return seconds(side, [] {});
     }
 
-    // Returns the RMS difference between the side's result and the paged result, relative to the RMS of the paged
-    // result.
     double difference(const Side & side) const {
         std::vector<float> ours(ggml_nelements(q_));
         std::vector<float> theirs(ours.size());
         ggml_backend_tensor_get(paged_.result, ours.data(), 0, ggml_nbytes(q_));
         ggml_backend_tensor_get(side.result, theirs.data(), 0, ggml_nbytes(q_));
-        double squares = 0;
-        double scale = 0;
-        for (size_t i = 0; i < ours.size(); ++i) {
-            squares += std::pow(ours[i] - theirs[i], 2);
-            scale += std::pow(ours[i], 2);
-        }
-        return std::sqrt(squares / scale);
+        return relative_difference(theirs.data(), ours.data(), ours.size());
     }
 
     // Returns the side's largest error in the last queries, relative to the largest expected value.
@@ -146,7 +133,7 @@ private:
             error = std::max(error, std::abs(*actual++ - expected));
             scale = std::max(scale, std::abs(expected));
         }
-        return error / scale;
+        return std::fmin(error / scale, 1e9); // JSON has no NaN.
     }
 
     void make_plan() {
@@ -229,7 +216,7 @@ private:
         if (machine_) {
             machine_->flush();
         }
-        const auto start = std::chrono::steady_clock::now();
+        const double start = now_in_seconds();
         prepare();
         for (int32_t i = 0; i < s_.repeats; ++i) {
             if (ggml_backend_graph_compute_async(backend_.get(), side.graph) != GGML_STATUS_SUCCESS) {
@@ -237,7 +224,7 @@ private:
             }
         }
         ggml_backend_synchronize(backend_.get());
-        return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / s_.repeats / s_.layers;
+        return (now_in_seconds() - start) / s_.repeats / s_.layers;
     }
 
     Settings s_;
@@ -258,8 +245,8 @@ private:
     Side unfused_;
 };
 
-void run(const Settings & settings) {
-    Benchmark benchmark(settings);
+void run(const std::vector<std::string> & arguments) {
+    Benchmark benchmark{Settings(arguments)};
     benchmark.print_summary();
     for (std::string line; std::getline(std::cin, line);) {
         benchmark.print_round();
@@ -269,9 +256,5 @@ void run(const Settings & settings) {
 } // namespace
 
 int main(int argc, char ** argv) {
-    if (guard([&] { run(Settings({argv + 1, argv + argc})); }) != GGML_PAGED_OK) {
-        std::cerr << ggml_paged_last_error() << "\n";
-        return 1;
-    }
-    return 0;
+    return run_program(run, argc, argv);
 }

@@ -17,7 +17,7 @@ float multiply(int64_t repeats, float start) {
     for (; repeats > 0; --repeats) {
         GGML_PAGED_UNROLL
         for (Ints & sum : sums) {
-            sum = add_byte_dots(sum, has_vnni ? x : sum, x); // A product of constants would be computed only once.;
+            sum = add_byte_dots(sum, has_vnni ? x : sum, x); // The compiler would hoist a product of constants.
         }
     }
     GGML_PAGED_UNROLL

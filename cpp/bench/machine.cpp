@@ -1,21 +1,18 @@
 #include "cpp/bench/machine.h"
 
 #include "cpp/common/error.h"
-#include "cpp/simd/int8/isa.h"
+#include "cpp/common/stopwatch.h"
 #include "cpp/simd/isa.h"
 
 #include <ggml-cpp.h>
 
-#include <chrono>
-
 namespace ggml_paged {
 
-// peak.cpp defines `peak` for each instruction set, and byte_peak.cpp defines `byte_peak`.
-GGML_PAGED_DISPATCH(Peak, peak)
-GGML_PAGED_DISPATCH_INT8(MultiplyLoop, byte_peak)
+GGML_PAGED_DISPATCH(GGML_PAGED_FLOAT_ISAS, Peak, peak)
+GGML_PAGED_DISPATCH(GGML_PAGED_INT8_ISAS, MultiplyLoop, byte_peak)
 
 Machine::Machine(ggml_backend_t backend, int32_t threads)
-    : backend_(backend), threads_(threads), peak_(peak_for(supported_isas().front())), filler_(size_t{512} << 20, 1) {}
+    : backend_(backend), threads_(threads), peak_(*peak_builds().front().code), filler_(size_t{512} << 20, 1) {}
 
 void Machine::flush() const {
     const size_t share = share_of(filler_.size());
@@ -27,7 +24,8 @@ double Machine::flops_per_second() const {
 }
 
 double Machine::byte_operations_per_second() const {
-    return supported_int8_isas().empty() ? 0 : operations_per_second(byte_peak_for(supported_int8_isas().front()));
+    const auto loops = byte_peak_builds();
+    return loops.empty() ? 0 : operations_per_second(*loops.front().code);
 }
 
 double Machine::operations_per_second(const MultiplyLoop & loop) const {
@@ -67,11 +65,11 @@ double Machine::seconds_on_all_threads(Job job) const {
     ggml_cgraph * graph = ggml_new_graph(ctx.get());
     ggml_build_forward_expand(graph, ggml_custom_4d(ctx.get(), GGML_TYPE_F32, static_cast<int64_t>(threads_), 1, 1, 1,
                                                     nullptr, 0, run, GGML_N_TASKS_MAX, &job));
-    const auto start = std::chrono::steady_clock::now();
+    const double start = now_in_seconds();
     if (ggml_backend_graph_compute(backend_, graph) != GGML_STATUS_SUCCESS) {
         fail(GGML_PAGED_INTERNAL, "ggml could not run its threads");
     }
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return now_in_seconds() - start;
 }
 
 } // namespace ggml_paged

@@ -21,7 +21,7 @@ public:
     // Measures f32 multiply-adds, and counts each as two operations.
     double flops_per_second() const;
 
-    // The same for 8-bit integers. Returns 0 on a CPU for which we have no matmul kernel.
+    // Measures multiply-adds of 8-bit integers. Returns 0 on a CPU for which we have no matmul kernel.
     double byte_operations_per_second() const;
 
     // Measures one read of these tensors from memory, with each thread reading 1, 2, 4 or 8 `streams` at once.

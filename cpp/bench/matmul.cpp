@@ -2,24 +2,25 @@
 // `ggml-paged bench matmul` runs it once for each row of its table.
 //
 //     ggml-paged-bench-matmul TYPE ROWS DIM EXPERTS EXPERTS_PER_TOKEN THREADS ROUNDS TOKENS...
+//     ggml-paged-bench-matmul types    lists the type of each weight format that our kernels read on this CPU
 //
 // Both sides read the same weights, which are in the buffer that llama.cpp would choose, and so repacked where ggml
 // repacks. A timing covers several matmuls in one graph, as in a model. Each has weights of its own, and the CPU's
 // caches are flushed first. The time includes quantising the activations.
 #include "cpp/bench/machine.h"
+#include "cpp/bench/program.h"
 #include "cpp/common/extra_buffers.h"
 #include "cpp/common/ggml_types.h"
 #include "cpp/common/stopwatch.h"
 #include "cpp/matmul/dispatch.h"
+#include "cpp/matmul/trial.h"
 
 #include <ggml-alloc.h>
 #include <ggml-cpp.h>
 #include <ggml-cpu.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
-#include <iostream>
 #include <numeric>
 #include <random>
 
@@ -93,8 +94,8 @@ public:
         std::cout << R"({"tokens": )" << tokens << R"(, "kernel": ")"
                   << (dispatch_.runs() > earlier_runs ? dispatch_.kernel_name() : "ggml") << R"(", "buffer": ")"
                   << ggml_backend_buffer_name(buffer_.get()) << R"(", "bytes": )" << matrices * s_.matrix_bytes()
-                  << R"(, "operations": )" << s_.operations(tokens) << R"(, "difference": )" << difference(stock, ours)
-                  << R"(, "rounds": [)";
+                  << R"(, "operations": )" << s_.operations(tokens) << R"(, "difference": )"
+                  << difference(ggml_graph_node(stock, 0), ggml_graph_node(ours, 0)) << R"(, "rounds": [)";
         for (int32_t round = 0; round < rounds; ++round) {
             std::cout << (round > 0 ? ", " : "") << R"({"stock": )" << seconds(stock) << R"(, "paged": )"
                       << seconds(ours) << "}";
@@ -136,7 +137,7 @@ private:
         return graph;
     }
 
-    // A model's layers reuse the memory of their results.
+    // All the layers write to the same memory, as they do in a model.
     static void share_one_result(ggml_cgraph * graph) {
         for (int i = 1; i < ggml_graph_n_nodes(graph); ++i) {
             ggml_graph_node(graph, i)->data = ggml_graph_node(graph, 0)->data;
@@ -188,17 +189,8 @@ private:
                              [&](int32_t id) { return std::find(ids, end, id) != end; });
     }
 
-    // Returns the RMS difference between the two results, relative to the RMS of the first.
-    static double difference(ggml_cgraph * stock, ggml_cgraph * ours) {
-        const auto * expected = static_cast<const float *>(ggml_graph_node(stock, 0)->data);
-        const auto * actual = static_cast<const float *>(ggml_graph_node(ours, 0)->data);
-        double squares = 0;
-        double scale = 0;
-        for (int64_t i = 0, count = ggml_nelements(ggml_graph_node(stock, 0)); i < count; ++i) {
-            squares += std::pow(actual[i] - expected[i], 2);
-            scale += std::pow(expected[i], 2);
-        }
-        return std::fmin(std::sqrt(squares / scale), 1e9); // JSON has no NaN.
+    static double difference(const ggml_tensor * stock, const ggml_tensor * ours) {
+        return relative_difference(ggml_get_data_f32(ours), ggml_get_data_f32(stock), ggml_nelements(stock));
     }
 
     double bytes_per_second() const {
@@ -226,6 +218,13 @@ private:
 };
 
 void run(const std::vector<std::string> & arguments) {
+    if (arguments.size() == 1 && arguments[0] == "types") {
+        const auto builds = weight_formats_builds();
+        for (const WeightFormat & format : builds.empty() ? WeightFormats{} : *builds.front().code) {
+            std::cout << ggml_type_name(format.type) << "\n";
+        }
+        return;
+    }
     constexpr size_t first_tokens = 7;
     if (arguments.size() <= first_tokens) {
         fail(GGML_PAGED_INVALID_ARGUMENT, "expected TYPE ROWS DIM EXPERTS EXPERTS_PER_TOKEN THREADS ROUNDS TOKENS...");
@@ -241,9 +240,5 @@ void run(const std::vector<std::string> & arguments) {
 } // namespace
 
 int main(int argc, char ** argv) {
-    if (guard([&] { run({argv + 1, argv + argc}); }) != GGML_PAGED_OK) {
-        std::cerr << ggml_paged_last_error() << "\n";
-        return 1;
-    }
-    return 0;
+    return run_program(run, argc, argv);
 }

@@ -3,14 +3,12 @@
 //
 // All the requests arrive at once. Groups of 8 share the start of their prompts, and the answers outgrow the prompts,
 // so there are prefix cache hits, evictions and preemptions.
-#include "cpp/common/error.h"
+#include "cpp/bench/program.h"
 #include "cpp/common/stopwatch.h"
 #include "ggml_paged/scheduler.h"
 
 #include <fstream>
-#include <iostream>
 #include <random>
-#include <vector>
 
 using namespace ggml_paged;
 
@@ -63,23 +61,26 @@ int32_t run_to_the_end(ggml_paged_cache * cache, ggml_paged_scheduler * schedule
     return results;
 }
 
-void run(int32_t requests, int32_t blocks, int32_t max_sequences) {
+void run(const std::vector<std::string> & arguments) {
+    if (arguments.size() != 3) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "expected REQUESTS BLOCKS MAX_SEQUENCES");
+    }
     const int64_t bytes_before = status_bytes("VmRSS:");
     const double start = now_in_seconds();
     ggml_paged_cache_params cache_params;
     ggml_paged_cache_defaults(&cache_params, sizeof(cache_params));
-    cache_params.blocks = blocks;
+    cache_params.blocks = std::stoi(arguments[1]);
     ggml_paged_cache * cache = nullptr;
     require_ok(ggml_paged_cache_create(&cache_params, &cache));
 
     ggml_paged_scheduler_params params;
     ggml_paged_scheduler_defaults(&params, sizeof(params));
-    params.max_sequences = max_sequences;
-    params.batch_tokens = 4 * max_sequences;
+    params.max_sequences = std::stoi(arguments[2]);
+    params.batch_tokens = 4 * params.max_sequences;
     ggml_paged_scheduler * scheduler = nullptr;
     require_ok(ggml_paged_scheduler_create(cache, &params, &scheduler));
 
-    submit(scheduler, requests);
+    submit(scheduler, std::stoi(arguments[0]));
     const int32_t completed = run_to_the_end(cache, scheduler);
     ggml_paged_scheduler_stats stats;
     require_ok(ggml_paged_scheduler_get_stats(scheduler, &stats, sizeof(stats)));
@@ -94,13 +95,5 @@ void run(int32_t requests, int32_t blocks, int32_t max_sequences) {
 } // namespace
 
 int main(int argc, char ** argv) {
-    if (argc != 4) {
-        std::cerr << "usage: ggml-paged-bench-scale REQUESTS BLOCKS MAX_SEQUENCES\n";
-        return 2;
-    }
-    if (guard([&] { run(std::stoi(argv[1]), std::stoi(argv[2]), std::stoi(argv[3])); }) != GGML_PAGED_OK) {
-        std::cerr << ggml_paged_last_error() << "\n";
-        return 1;
-    }
-    return 0;
+    return run_program(run, argc, argv);
 }

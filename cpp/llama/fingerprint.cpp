@@ -6,6 +6,7 @@
 #include "cpp/common/file.h"
 #include "cpp/common/hash.h"
 #include "cpp/llama/exact/arithmetic.h"
+#include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/paged_context.h"
 
 #include <llama-adapter.h>
@@ -47,8 +48,8 @@ const char * rope_factors_of(const llama_context & context) {
     return llama_n_ctx_seq(&context) > model.hparams.n_ctx_orig_yarn ? ", long RoPE factors" : ", short RoPE factors";
 }
 
-// Stock's K-shift applies RoPE's attention factor again to every key in the cache. Stores that were written while it
-// ran over cached blocks lack this text, and so give no hit.
+// If RoPE has an attention factor, stock's K-shift scales every key in the cache by it again. A store whose keys lack
+// this text may hold blocks that were damaged in that way, and so must give no hit.
 const char * attention_factor_of(const llama_context & context) {
     const llama_cparams & params = context.get_cparams();
     return params.yarn_ext_factor != 0 || params.yarn_attn_factor != 1 ? ", keys scaled once" : "";
@@ -92,7 +93,8 @@ std::string fingerprint_of(const std::string & path) {
     return std::to_string(hash);
 }
 
-// An earlier release added up the matmuls of an adapter for experts in another order. Only exact mode tells that apart.
+// Stored KV without the suffix comes from a release that summed an adapter for experts in another order. Its last bits
+// differ, so exact mode must not reuse it.
 std::string fingerprint_of_adapter(const std::string & file_fingerprint, const llama_adapter_lora & adapter,
                                    const llama_context & context) {
     const auto is_for_experts = [](const auto & entry) { return entry.second.a->ne[2] > 1; };
@@ -102,8 +104,8 @@ std::string fingerprint_of_adapter(const std::string & file_fingerprint, const l
     return file_fingerprint + (rounds_differently ? "+experts" : "");
 }
 
-// Files whose id has no digest come from releases that only described their arithmetic. They are adopted if this
-// context computes one of their blocks to the same bits.
+// In exact mode the id ends in a digest of the arithmetic. Older releases wrote ids without one. If the folder has such
+// files, and this context computes one of their blocks to the same bits, their id is returned so that they still hit.
 std::string bind_to_store(const std::string & folder, const std::string & model_path, const std::string & kv_type,
                           const std::string & settings, llama_context & context) {
     const std::string model = fingerprint_of(model_path) + ", " + kv_type + kv_variables_of(context);
@@ -111,7 +113,10 @@ std::string bind_to_store(const std::string & folder, const std::string & model_
     if (paged == nullptr || !paged->is_exact()) {
         return model + settings;
     }
-    std::string described = model + paged->describe_arithmetic() + settings;
+    static const std::string ggml_build = llama_print_system_info() + std::string(ggml_version());
+    const std::string exact = exact_store_key(paged->first_layer().detail, paged->exact_graphs().matmuls(),
+                                              paged->matmul().kernel_name(), ggml_build);
+    std::string described = model + exact + settings;
     if (const KvBlocks * blocks = paged->content()) {
         const auto has_no_adapter = [](std::string_view scope) { return scope.empty() || scope[0] == '/'; };
         const std::optional<FirstBlock> block =

@@ -33,7 +33,7 @@ GGML_PAGED_API std::string fingerprint_of_adapter(const std::string & file_finge
 GGML_PAGED_API bool has_weights_to_repack(const llama_model & model);
 
 // Returns a LoRA adapter's part of a prefix's scope. Callers put the cache salt after all the adapters' parts, so that
-// no salt can pass for an adapter.
+// no salt gives the same scope as an adapter.
 inline std::string adapter_scope(const std::string & fingerprint, float scale) {
     return fingerprint + " " + std::string(reinterpret_cast<const char *>(&scale), sizeof(scale));
 }

@@ -6,7 +6,6 @@
 #include "cpp/llama/graph/known_architectures.h"
 #include "cpp/llama/memory/cell_tables.h"
 #include "cpp/matmul/dispatch.h"
-#include "ggml_paged/cuda.h"
 
 #include <llama-context.h>
 #include <llama-memory.h>
@@ -92,20 +91,6 @@ void PagedContext::check() const {
     }
 }
 
-const PagedContext::Gpu & PagedContext::gpu_of(ggml_backend_dev_t device) {
-    const auto [entry, is_new] = gpus_.try_emplace(device);
-    if (is_new && ggml_paged_cuda_device_of(device, &entry->second.device) != GGML_PAGED_OK) {
-        entry->second.error = ggml_paged_last_error();
-    }
-    return entry->second;
-}
-
-std::string PagedContext::describe_arithmetic() const {
-    static const std::string features = llama_print_system_info();
-    return ", exact: " + layers_.begin()->second.detail + ", " + exact_graphs_->describe() + ", " + features +
-           ggml_version();
-}
-
 void PagedContext::record_paged(int index, const char * kernel) {
     layers_[index].paged = true;
     layers_[index].detail = kernel;
@@ -126,8 +111,9 @@ bool PagedContext::reads_all_cells() const {
 }
 
 bool PagedContext::runs_on_one_gpu() const {
-    const auto has_cuda_kernel = [](const auto & entry) { return is_cuda_kernel(entry.second.detail); };
-    return gpus_.size() == 1 && std::all_of(layers_.begin(), layers_.end(), has_cuda_kernel);
+    return !layers_.empty() && std::all_of(layers_.begin(), layers_.end(), [&](const auto & entry) {
+        return is_cuda_kernel(entry.second.detail) && entry.second.gpu == first_layer().gpu;
+    });
 }
 
 bool PagedContext::offloads_a_cpu_layer() const {

@@ -64,41 +64,33 @@ public:
     // True if each batch's masks must agree with the op's plans before the op runs. See graph/mask_check.h.
     bool checks_masks() const { return is_unknown_ && why_stock_attention_ == nullptr; }
 
-    MatmulDispatch & matmul() { return *matmul_; }
+    MatmulDispatch & matmul() const { return *matmul_; }
     SequenceAdapters & adapters() { return adapters_; }
 
     bool is_exact() const { return exact_graphs_ != nullptr; }
-    ExactGraphs & exact_graphs() { return *exact_graphs_; }
-
-    // Describes exact mode's kernels, CPU features and ggml version for a store's model_id.
-    std::string describe_arithmetic() const;
-
-    struct Gpu {
-        int32_t device = -1; // The CUDA device number, or -1 if our kernels cannot run on the device.
-        std::string error;   // The reason, if `device` is -1.
-    };
-
-    // Finds the CUDA device behind a ggml device. The answer is cached, because ggml takes a millisecond to give it.
-    const Gpu & gpu_of(ggml_backend_dev_t device);
+    ExactGraphs & exact_graphs() const { return *exact_graphs_; }
 
     // How a layer computes attention, as the graph builder has found.
     struct Layer {
         bool paged = false;
         std::string detail; // The name of our kernel, or the reason for stock attention.
 
+        ggml_backend_dev_t gpu = nullptr; // The GPU on which our kernels were asked to compute the layer, if any.
+
         // Our GPU kernels have refused the layer, and are not asked again.
         bool is_refused = false;
 
-        // A paged layer whose cache is on the CPU leaves batches of this many tokens or more to stock on a GPU.
+        // For a layer whose KV cache is on the CPU: batches of at least this many tokens run stock attention on a GPU.
         std::optional<int32_t> min_offloaded_tokens;
 
         bool is_offloaded() const { return min_offloaded_tokens.value_or(INT32_MAX) < INT32_MAX; }
 
-        // The layer has stock attention on a GPU, of a kind that reads every cell up to the last in use.
+        // The layer runs a stock GPU kernel that reads every cell up to the last in use, other sequences' included.
         bool reads_all_cells = false;
     };
 
     Layer & layer(int index) { return layers_[index]; }
+    const Layer & first_layer() const { return layers_.begin()->second; }
     void record_paged(int index, const char * kernel);
     void record_stock(int index, const std::string & reason);
 
@@ -111,10 +103,10 @@ public:
     // True if every attention layer runs the op, on the same GPU.
     bool runs_on_one_gpu() const;
 
-    // True if a layer whose weights are on the CPU leaves large batches to stock on a GPU.
+    // True if any layer has its weights on the CPU, but runs stock attention on a GPU in large batches.
     bool offloads_a_cpu_layer() const;
 
-    // True if the graph only serves llama.cpp to reserve memory. Its batch is a dummy, and it is never computed.
+    // True if llama.cpp builds this graph only to reserve memory. Its batch is a dummy, and it is never computed.
     bool only_reserves(const llm_graph_context & graph) const;
 
     // The length of the tensors that carry a batch's tables to a GPU. It only grows, so that graphs keep their shapes.
@@ -140,7 +132,6 @@ private:
     std::map<int, Layer> layers_; // The layers of the latest graph that was built.
     bool has_used_stock_attention_ = false;
     int64_t gpu_tables_length_ = 0;
-    std::map<ggml_backend_dev_t, Gpu> gpus_;
     int64_t op_runs_ = 0;
 };
 

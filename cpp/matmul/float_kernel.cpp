@@ -83,7 +83,7 @@ void multiply_column(const FloatMatmul & matmul, int64_t first, int64_t first_ro
     });
 }
 
-// Weights with rows this short, such as a LoRA adapter's B, leave a tile less work than the call for it costs.
+// For rows of weights this short, such as a LoRA adapter's B, calling multiply_tile would cost more than its work.
 constexpr int32_t max_short_dim = 64;
 constexpr int max_short_rows = 3;
 
@@ -124,7 +124,7 @@ GGML_PAGED_NOINLINE void multiply_short(const FloatMatmul & matmul, int64_t last
     }
 }
 
-// Returns the first column that is left for multiply_column.
+// Computes as many columns as multiply_short can, and returns the first column that remains.
 template <typename Format>
 int64_t multiply_if_short(const FloatMatmul & matmul) {
     constexpr size_t value_bytes = Format::group_bytes / group_values;
@@ -161,14 +161,14 @@ void multiply(const FloatMatmul & matmul) {
         return;
     }
     switch (matmul.weight_type) {
-        case FloatMatmul::Type::f16: multiply_as<F16>(matmul); break;
-        case FloatMatmul::Type::bf16: multiply_as<Bf16>(matmul); break;
-        case FloatMatmul::Type::f32: multiply_as<F32>(matmul); break;
+        case GGML_TYPE_F16: multiply_as<F16>(matmul); break;
+        case GGML_TYPE_BF16: multiply_as<Bf16>(matmul); break;
+        default: multiply_as<F32>(matmul); break;
     }
 }
 
 } // namespace
 
-extern const MatmulKernel matmul_kernel = multiply;
+extern const FloatKernel float_kernel = multiply;
 
 } // namespace ggml_paged::GGML_PAGED_ISA

@@ -2,11 +2,11 @@
 
 namespace ggml_paged {
 
-// float_kernel.cpp defines `matmul_kernel` for each instruction set.
-GGML_PAGED_DISPATCH(MatmulKernel, matmul_kernel)
+GGML_PAGED_DISPATCH(GGML_PAGED_FLOAT_ISAS, FloatKernel, float_kernel)
 
-void compute_float_matmul(Isa isa, const FloatMatmul & matmul) {
-    matmul_kernel_for(isa)(matmul);
+void compute_float_matmul(const FloatMatmul & matmul) {
+    static const FloatKernel fastest = *float_kernel_builds().front().code;
+    fastest(matmul);
 }
 
 } // namespace ggml_paged

@@ -1,8 +1,8 @@
-#include "cpp/matmul/invariance.h"
+// Tests at run time whether a strategy is batch-invariant. Which of ggml's kernels agree with each other depends on the
+// CPU and on the build, so it cannot be known in advance.
+#include "cpp/matmul/strategy.h"
+#include "cpp/matmul/trial.h"
 
-#include "cpp/common/ggml_cpu.h"
-
-#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <random>
@@ -29,52 +29,6 @@ std::vector<float> trial_rows(int64_t dim) {
     return x;
 }
 
-class Trial {
-public:
-    Trial(const ggml_tensor & node, MatmulStrategy strategy)
-        : op_(node.op), strategy_(strategy), weights_(*node.src[0]), x_(trial_rows(weights_.ne[0])) {
-        weights_.op = GGML_OP_NONE;
-        weights_.buffer = buffer_of(weights_);
-        std::fill(std::begin(weights_.src), std::end(weights_.src), nullptr);
-        if (op_ == GGML_OP_MUL_MAT) {
-            weights_.ne[2] = weights_.ne[3] = 1;
-        }
-    }
-
-    // Multiplies `rows` of the trial's rows, starting at `first`. For MUL_MAT_ID, every row is routed to expert 0.
-    std::vector<float> multiply(int64_t first, int64_t rows, int32_t threads) {
-        const ggml_context_ptr context(
-            ggml_init({4 * ggml_tensor_overhead() + ggml_graph_overhead_custom(4, false), nullptr, true}));
-        ggml_context * ctx = context.get();
-        const int64_t dim = weights_.ne[0];
-        std::vector<int32_t> experts(rows);
-        std::vector<float> result(rows * weights_.ne[1]);
-        ggml_tensor * node = nullptr;
-        if (op_ == GGML_OP_MUL_MAT) {
-            node = ggml_mul_mat(ctx, &weights_, ggml_new_tensor_2d(ctx, GGML_TYPE_F32, dim, rows));
-        } else {
-            node = ggml_mul_mat_id(ctx, &weights_, ggml_new_tensor_3d(ctx, GGML_TYPE_F32, dim, 1, rows),
-                                   ggml_new_tensor_2d(ctx, GGML_TYPE_I32, 1, rows));
-            node->src[2]->data = experts.data();
-        }
-        node->src[1]->data = &x_[first * dim];
-        node->data = result.data();
-        set_strategy(strategy_, *node, scratch_);
-        ggml_cgraph * graph = ggml_new_graph_custom(ctx, 4, false);
-        ggml_build_forward_expand(graph, node);
-        backend_.compute(graph, threads);
-        return result;
-    }
-
-private:
-    GgmlCpu backend_;
-    ggml_op op_;
-    MatmulStrategy strategy_;
-    ggml_tensor weights_;
-    std::vector<float> x_;
-    FloatBuffer scratch_;
-};
-
 } // namespace
 
 bool is_invariant(const ggml_tensor & node, MatmulStrategy strategy, int32_t threads) {
@@ -85,10 +39,16 @@ bool is_invariant(const ggml_tensor & node, MatmulStrategy strategy, int32_t thr
     };
     const SubBatch sub_batches[] = {{0, 1, 1},       {1, 1, 3},  {38, 1, threads}, {2, 2, 2},
                                     {4, 3, threads}, {34, 4, 3}, {7, 8, threads},  {15, 16, threads}};
-    Trial trial(node, strategy);
-    const std::vector<float> whole = trial.multiply(0, all_rows, threads);
+    const ggml_tensor & weights = *node.src[0];
+    std::vector<float> x = trial_rows(weights.ne[0]);
+    FloatBuffer scratch;
+    const auto multiply = [&](const SubBatch & batch) {
+        return trial_matmul(node.op, weights, &x[batch.first * weights.ne[0]], batch.rows, batch.threads,
+                            [&](ggml_tensor & trial) { set_strategy(strategy, trial, scratch); });
+    };
+    const std::vector<float> whole = multiply({0, all_rows, threads});
     return std::all_of(std::begin(sub_batches), std::end(sub_batches), [&](const SubBatch & batch) {
-        const std::vector<float> some = trial.multiply(batch.first, batch.rows, batch.threads);
+        const std::vector<float> some = multiply(batch);
         return std::memcmp(some.data(), &whole[batch.first * node.ne[0]], some.size() * sizeof(float)) == 0;
     });
 }

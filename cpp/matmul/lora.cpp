@@ -1,7 +1,6 @@
 #include "cpp/matmul/lora.h"
 
-#include "cpp/common/arithmetic.h"
-#include "cpp/matmul/float_tensors.h"
+#include "cpp/matmul/float_matmul.h"
 
 #include <ggml-backend.h>
 
@@ -11,11 +10,11 @@
 namespace ggml_paged {
 namespace {
 
-// A block's rows are expanded a tile at a time, which stays in the L1 cache until it is added to the result.
+// The product with B is computed in tiles of this size, which stay in the L1 cache until they are added to the result.
 constexpr int64_t max_block_rows = 12;
 constexpr int64_t lora_tile_columns = 256;
 
-// Threads divide a block's rank in steps of this many, the width of the kernel's tile.
+// Threads share out the rows of A in multiples of this, which is the width of the float kernel's tile.
 constexpr int64_t rank_step = 4;
 
 float * float_row(const ggml_tensor & tensor, int64_t row) {
@@ -27,7 +26,7 @@ FloatMatmul matmul_with(const ggml_tensor & matrix, int64_t expert, int64_t firs
     FloatMatmul matmul{};
     matmul.weights = static_cast<const char *>(matrix.data) + expert * matrix.nb[2] + first_row * matrix.nb[1];
     matmul.weight_stride = matrix.nb[1];
-    matmul.weight_type = float_type_of(matrix);
+    matmul.weight_type = matrix.type;
     matmul.dim = static_cast<int32_t>(matrix.ne[0]);
     matmul.last = rows;
     return matmul;
@@ -68,7 +67,8 @@ ggml_tensor * LoraMatmul::add_to_embeddings(ggml_context * ctx, ggml_tensor * re
     return add_node<&LoraMatmul::expand>(ctx, result->ne[0], *result, {result, shrunk});
 }
 
-// With experts a token has a row for each expert that it is routed to, and each such row is a block.
+// Calls visit(Block) for all the rows that take an adapter. With experts, a token has a row for each expert that it is
+// routed to, and each such row is a Block.
 template <typename Visit>
 void LoraMatmul::for_each_block(const ggml_tensor & node, const ggml_tensor * experts, const Visit & visit) const {
     for (const LoraSegment & segment : segments_) {
@@ -100,7 +100,7 @@ float * LoraMatmul::shrunk_row(const ggml_tensor & shrunk, const Block & block) 
     return float_row(shrunk, block.first_row) + offsets_[block.adapter];
 }
 
-// The threads take equal shares of all blocks' ranks, so that they can divide even one token's work.
+// The threads share out the rows of A, not the tokens, so that even a single token keeps them all busy.
 void LoraMatmul::shrink(ggml_tensor & node, int thread, int threads) const {
     const ggml_tensor & x = *node.src[0];
     const ggml_tensor * experts = node.src[1];
@@ -124,11 +124,11 @@ void LoraMatmul::shrink(ggml_tensor & node, int thread, int threads) const {
         matmul.rows = block.rows;
         matmul.result = shrunk_row(node, block) + first;
         matmul.result_stride = node.ne[0];
-        compute_float_matmul(supported_isas().front(), matmul);
+        compute_float_matmul(matmul);
     });
 }
 
-// An embedding's A has a row for each token id. The work is too little to divide.
+// For the embeddings, A x is the row of A that the token's id selects. One thread copies those rows.
 void LoraMatmul::look_up(ggml_tensor & node, int thread, int /*threads*/) const {
     if (thread > 0) {
         return;
@@ -167,7 +167,7 @@ void LoraMatmul::expand(ggml_tensor & node, int thread, int threads) const {
             matmul.rows = block.rows;
             matmul.result = tile[0];
             matmul.result_stride = lora_tile_columns;
-            compute_float_matmul(supported_isas().front(), matmul);
+            compute_float_matmul(matmul);
             for (int64_t i = 0; i < block.rows; ++i) {
                 float * result = float_row(node, block.first_row + i) + column;
                 std::transform(tile[i], tile[i] + width, tile[i], [scale = block.scale](float x) { return x * scale; });

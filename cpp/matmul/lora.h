@@ -15,7 +15,7 @@ struct LoraSegment {
     int64_t tokens;
 };
 
-// One adapter's matrices for one of the model's weights, in llama.cpp's layout. They are null if it has none.
+// An adapter's matrices for one of the model's weights, in llama.cpp's layout, or null if it leaves that weight alone.
 struct LoraWeights {
     const ggml_tensor * a = nullptr;
     const ggml_tensor * b = nullptr;
@@ -28,15 +28,15 @@ class LoraMatmul {
 public:
     static bool can_read(const ggml_tensor & matrix);
 
-    // `segments` index `adapters`, and are read whenever the nodes are computed. They and this object must outlive the
-    // nodes.
+    // A segment's `adapter` is an index into `adapters`. The segments are read whenever the nodes are computed, so they
+    // and this object must outlive the nodes.
     LoraMatmul(std::vector<LoraWeights> adapters, const std::vector<LoraSegment> & segments);
 
-    // `result` is the matmul of the weights and `x`, which has a row for each token. If `experts` is not null, then the
-    // three have the shapes of ggml_mul_mat_id.
+    // Returns `result` plus the adapters' products. `result` is the matmul of the weights and `x`, which has a row for
+    // each token. If `experts` is not null, the three tensors have the shapes of ggml_mul_mat_id.
     ggml_tensor * add_to(ggml_context * ctx, ggml_tensor * result, ggml_tensor * x, ggml_tensor * experts);
 
-    // `result` holds the embeddings of the token ids in `tokens`.
+    // Works as add_to does, for a `result` that holds the embeddings of the token ids in `tokens`.
     ggml_tensor * add_to_embeddings(ggml_context * ctx, ggml_tensor * result, ggml_tensor * tokens);
 
 private:
@@ -64,7 +64,7 @@ private:
     float * shrunk_row(const ggml_tensor & shrunk, const Block & block) const;
 
     std::vector<LoraWeights> adapters_;
-    std::vector<int64_t> offsets_; // [adapter]: where its values start in a row of A x. The last is the row's length.
+    std::vector<int64_t> offsets_; // Where each adapter's values start in a row of A x, and then the row's length.
     const std::vector<LoraSegment> & segments_;
 };
 

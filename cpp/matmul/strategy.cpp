@@ -1,7 +1,6 @@
 #include "cpp/matmul/strategy.h"
 
-#include "cpp/common/arithmetic.h"
-#include "cpp/matmul/float_tensors.h"
+#include "cpp/matmul/float_matmul.h"
 
 #include <algorithm>
 #include <cstring>
@@ -13,7 +12,8 @@ using Thread = ggml_paged_cpu_thread;
 
 constexpr int64_t padding = 4;
 
-// Up to this many of the last rows are copied and padded together, so that a small batch reads the weights only once.
+// The last rows of a batch, up to this many, are copied and padded as one matrix. So a small batch is a single matmul,
+// which reads the weights only once.
 constexpr int64_t most_padded_rows = 32;
 
 char * row_of(const ggml_tensor & matrix, int64_t row) {
@@ -56,11 +56,10 @@ void for_each_matrix(const ggml_tensor & node, const Visit & visit) {
     }
 }
 
-// GGML_PAGED_KERNEL chooses only the attention kernel. The matmul always uses the fastest instruction set.
-void run_our_kernel(const Thread * thread, const ggml_tensor * node, void *) {
+void run_float_kernel(const Thread * thread, const ggml_tensor * node, void *) {
     FloatMatmul matmul{};
     matmul.weight_stride = node->src[0]->nb[1];
-    matmul.weight_type = float_type_of(*node->src[0]);
+    matmul.weight_type = node->src[0]->type;
     matmul.dim = static_cast<int32_t>(node->src[0]->ne[0]);
     matmul.first = first_column_of(*node, thread->index, thread->count);
     matmul.last = first_column_of(*node, thread->index + 1, thread->count);
@@ -71,7 +70,7 @@ void run_our_kernel(const Thread * thread, const ggml_tensor * node, void *) {
         matmul.weights = static_cast<const char *>(m.weights.data);
         matmul.x = static_cast<const float *>(m.x.data);
         matmul.result = static_cast<float *>(m.result.data);
-        compute_float_matmul(supported_isas().front(), matmul);
+        compute_float_matmul(matmul);
     });
 }
 
@@ -98,7 +97,7 @@ void compute_padded(const Thread & thread, const Matrices & m, int64_t first, fl
     }
 }
 
-void run_in_fours(const Thread * thread, const ggml_tensor * node, void * scratch) {
+void run_padded(const Thread * thread, const ggml_tensor * node, void * scratch) {
     const int64_t rows = node->ne[1];
     const int64_t whole = rows % padding == 0 ? rows : rows / most_padded_rows * most_padded_rows;
     for_each_matrix(*node, [&](const Matrices & m, bool is_first) {
@@ -118,7 +117,7 @@ void run_in_fours(const Thread * thread, const ggml_tensor * node, void * scratc
     });
 }
 
-void run_by_rows(const Thread * thread, const ggml_tensor * node, void *) {
+void run_row_by_row(const Thread * thread, const ggml_tensor * node, void *) {
     for_each_matrix(*node, [&](Matrices m, bool is_first) {
         if (!is_first) {
             thread->wait(thread);
@@ -138,7 +137,8 @@ void run_reference(const Thread * thread, const ggml_tensor * node, void *) {
 } // namespace
 
 const char * name_of(MatmulStrategy strategy) {
-    constexpr const char * names[] = {"as it is", "on our kernel", "in fours", "by rows", "by the reference"};
+    constexpr const char * names[] = {"ggml's matmul", "the float matmul", "ggml's matmul with padded rows",
+                                      "ggml's matmul row by row", "ggml's reference matmul"};
     return names[static_cast<int>(strategy)];
 }
 
@@ -147,20 +147,20 @@ std::vector<MatmulStrategy> strategies_for(const ggml_tensor & node) {
         return {MatmulStrategy::stock, MatmulStrategy::reference};
     }
     const ggml_tensor & weights = *node.src[0];
-    if (buffer_of(weights) != nullptr &&
-        !ggml_backend_buffer_is_host(buffer_of(weights))) { // ggml repacked the weights.
-        return {MatmulStrategy::stock, MatmulStrategy::in_fours, MatmulStrategy::by_rows};
+    const bool is_repacked = buffer_of(weights) != nullptr && !ggml_backend_buffer_is_host(buffer_of(weights));
+    if (is_repacked) {
+        return {MatmulStrategy::stock, MatmulStrategy::padded, MatmulStrategy::row_by_row};
     }
     if (!is_float(weights)) {
-        return {MatmulStrategy::stock, MatmulStrategy::by_rows};
+        return {MatmulStrategy::stock, MatmulStrategy::row_by_row};
     }
-    return {node.src[1]->type == GGML_TYPE_F32 ? MatmulStrategy::our_kernel : MatmulStrategy::by_rows};
+    return {node.src[1]->type == GGML_TYPE_F32 ? MatmulStrategy::float_kernel : MatmulStrategy::row_by_row};
 }
 
 void set_strategy(MatmulStrategy strategy, ggml_tensor & node, FloatBuffer & scratch) {
-    constexpr decltype(ggml_paged_cpu_tag::run) runs[] = {nullptr, run_our_kernel, run_in_fours, run_by_rows,
+    constexpr decltype(ggml_paged_cpu_tag::run) runs[] = {nullptr, run_float_kernel, run_padded, run_row_by_row,
                                                           run_reference};
-    if (strategy == MatmulStrategy::in_fours) {
+    if (strategy == MatmulStrategy::padded) {
         scratch.reserve(padding_floats(node));
     }
     if (strategy != MatmulStrategy::stock) {

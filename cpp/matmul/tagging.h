@@ -9,7 +9,7 @@
 
 namespace ggml_paged {
 
-// A MUL_MAT with a hint is a Hadamard transform, which ggml computes row by row. It does not count as a matmul.
+// ggml marks a MUL_MAT that stands for a Hadamard transform with a hint, and computes it row by row. We leave it alone.
 inline bool is_matmul(const ggml_tensor & node) {
     const bool has_hint = node.op_params[1] != 0;
     return !ggml_is_empty(&node) && (node.op == GGML_OP_MUL_MAT_ID || (node.op == GGML_OP_MUL_MAT && !has_hint));
@@ -20,7 +20,7 @@ inline ggml_backend_buffer_t buffer_of(const ggml_tensor & weights) {
     return (weights.view_src != nullptr ? *weights.view_src : weights).buffer;
 }
 
-// The tag holds for this very node. A copy of the node is untagged.
+// The tag is tied to the node's address (see tag.h), so a copy of the node is not tagged.
 inline void write_tag(ggml_tensor & node, const ggml_paged_cpu_tag & tag) {
     const uint64_t mark = ggml_paged_cpu_mark_of(&node);
     static_assert(sizeof(node.padding) >= sizeof(mark));

@@ -1,55 +1,57 @@
-// Run-time dispatch: which instruction sets (ISAs) this CPU runs, and how to reach the code compiled for one of them.
+// Run-time dispatch: which instruction sets (ISAs) this CPU runs, and how to reach the code compiled for each of them.
 #pragma once
 
 #include "ggml_paged/common.h"
 
+#include <string_view>
 #include <vector>
 
 namespace ggml_paged {
 
-enum class Isa : uint8_t { avx512, avx2, neon, portable };
+enum class Isa : uint8_t { avx512_vnni, avx512, avx_vnni, avx2, neon, portable };
 
-// Returns the instruction sets that the build includes and this CPU runs, fastest first. The last is Isa::portable.
-GGML_PAGED_API const std::vector<Isa> & supported_isas();
+// Users give these names in GGML_PAGED_MATMUL, and exact mode's store keys hold them, so they must not change.
+GGML_PAGED_API const char * name_of(Isa isa);
+
+// `isa` must be one that the build has compiled code for.
+GGML_PAGED_API bool cpu_runs(Isa isa);
+
+// The code that one source file gives when it is compiled for one instruction set.
+template <typename Code>
+struct IsaBuild {
+    Isa isa;
+    const Code * code;
+};
 
 } // namespace ggml_paged
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and names
-
-// ggml_paged_compile_for_each_isa, in cmake/isas.cmake, defines GGML_PAGED_HAS_... for each set that it compiles.
-#ifdef GGML_PAGED_HAS_AVX512
-#define GGML_PAGED_IF_AVX512(address) address
-#else
-#define GGML_PAGED_IF_AVX512(address) nullptr
-#endif
-
-#ifdef GGML_PAGED_HAS_AVX2
-#define GGML_PAGED_IF_AVX2(address) address
-#else
-#define GGML_PAGED_IF_AVX2(address) nullptr
-#endif
-
-#ifdef GGML_PAGED_HAS_NEON
-#define GGML_PAGED_IF_NEON(address) address
-#else
-#define GGML_PAGED_IF_NEON(address) nullptr
-#endif
-
-// A source file that is compiled for each instruction set defines a constant `name` in that set's namespace. This macro
-// defines `const Type & name_for(Isa)`, which returns the constant for one of supported_isas().
 // clang-format off
-#define GGML_PAGED_DISPATCH(Type, name)                                                                                \
-    namespace avx512 { extern const Type name; }                                                                       \
-    namespace avx2 { extern const Type name; }                                                                         \
-    namespace neon { extern const Type name; }                                                                         \
-    namespace portable { extern const Type name; }                                                                     \
-    namespace {                                                                                                        \
-    const Type & name##_for(Isa isa) {                                                                                 \
-        const Type * const by_isa[] = {GGML_PAGED_IF_AVX512(&avx512::name), GGML_PAGED_IF_AVX2(&avx2::name),           \
-                                       GGML_PAGED_IF_NEON(&neon::name), &portable::name};                              \
-        return *by_isa[static_cast<int>(isa)];                                                                         \
-    }                                                                                                                  \
-    }
-// clang-format on
 
+// Applies a macro to each instruction set, fastest first.
+#define GGML_PAGED_FOR_EACH_ISA(APPLY, a, b)                                                                           \
+    APPLY(avx512_vnni, a, b) APPLY(avx512, a, b) APPLY(avx_vnni, a, b) APPLY(avx2, a, b) APPLY(neon, a, b)             \
+    APPLY(portable, a, b)
+
+#define GGML_PAGED_DECLARE_BUILD(isa, Code, name) namespace isa { extern const Code name; }
+#define GGML_PAGED_LIST_BUILD(isa, isas, name)                                                                         \
+    {Isa::isa, std::string_view(isas).find("," #isa ",") != std::string_view::npos ? &isa::name : nullptr},
+
+// A source file that is compiled for several instruction sets defines a constant `name` in each set's namespace. This
+// macro defines name_builds(), which returns those that this CPU runs, fastest first. `isas` says which sets the file
+// was compiled for: it is GGML_PAGED_FLOAT_ISAS or GGML_PAGED_INT8_ISAS, from cmake/isas.cmake.
+#define GGML_PAGED_DISPATCH(isas, Code, name)                                                                          \
+    GGML_PAGED_FOR_EACH_ISA(GGML_PAGED_DECLARE_BUILD, Code, name)                                                      \
+    std::vector<IsaBuild<Code>> name##_builds() {                                                                      \
+        static constexpr IsaBuild<Code> all[] = {GGML_PAGED_FOR_EACH_ISA(GGML_PAGED_LIST_BUILD, isas, name)};          \
+        std::vector<IsaBuild<Code>> builds;                                                                            \
+        for (const IsaBuild<Code> & build : all) {                                                                     \
+            if (build.code != nullptr && cpu_runs(build.isa)) {                                                        \
+                builds.push_back(build);                                                                               \
+            }                                                                                                          \
+        }                                                                                                              \
+        return builds;                                                                                                 \
+    }
+
+// clang-format on
 // NOLINTEND(bugprone-macro-parentheses)

@@ -39,7 +39,7 @@ inline float sum_across(Vec x) {
     return sums[0];
 }
 
-// `count` must be a multiple of `lanes`.
+// Sets `count` floats, which must be a multiple of `lanes`.
 inline void fill(float * to, size_t count, float value) {
     for (size_t i = 0; i < count; i += lanes) {
         store(to + i, splat(value));

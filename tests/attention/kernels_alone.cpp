@@ -1,4 +1,4 @@
-// Tests the attention and matmul kernels of each instruction set. It needs no ggml, so that test_kernel_builds.py can
+// Tests the attention and matmul kernels of each instruction set. It links no ggml, so that test_kernel_builds.py can
 // build it quickly for another CPU. Each test prints the kernels that it ran.
 #include "cpp/attention/cpu/runner.h"
 #include "cpp/matmul/float_matmul.h"
@@ -261,7 +261,7 @@ void exact_mode_gives_a_query_the_same_bits_in_any_task() {
     }
 }
 
-void check_matmul(Isa isa, Type type, FloatMatmul::Type weight_type, int32_t dim) {
+void check_matmul(FloatKernel kernel, Type type, ggml_type weight_type, int32_t dim) {
     constexpr int32_t columns = 7;
     constexpr int32_t rows = 80;
     const RandomRows random_weights(type, dim, 1, SequenceList({{16, 1}}), 0, 1);
@@ -271,8 +271,8 @@ void check_matmul(Isa isa, Type type, FloatMatmul::Type weight_type, int32_t dim
     std::generate(x.begin(), x.end(), [&] { return std::uniform_real_distribution<float>(-1, 1)(random); });
     const auto multiply = [&](int64_t first, int64_t last, const float * from, int64_t count) {
         Floats result(count * columns, NAN);
-        compute_float_matmul(isa, {weights.data, weights.cell_stride, weight_type, dim, first, last, from,
-                                   static_cast<size_t>(dim), count, result.data(), columns});
+        kernel({weights.data, weights.cell_stride, weight_type, dim, first, last, from, static_cast<size_t>(dim), count,
+                result.data(), columns});
         return result;
     };
     const Floats all = multiply(0, columns, x.data(), rows);
@@ -287,13 +287,13 @@ void check_matmul(Isa isa, Type type, FloatMatmul::Type weight_type, int32_t dim
 }
 
 void a_matmul_is_right_and_the_same_bits_in_any_tile() {
-    for (size_t i = 0; i < supported_isas().size(); ++i) {
+    for (const auto & [isa, kernel] : float_kernel_builds()) {
         for (const int32_t dim : {3, 8, 16, 19, 64, 77}) {
-            check_matmul(supported_isas()[i], Type::f16, FloatMatmul::Type::f16, dim);
-            check_matmul(supported_isas()[i], Type::bf16, FloatMatmul::Type::bf16, dim);
-            check_matmul(supported_isas()[i], Type::f32, FloatMatmul::Type::f32, dim);
+            check_matmul(*kernel, Type::f16, GGML_TYPE_F16, dim);
+            check_matmul(*kernel, Type::bf16, GGML_TYPE_BF16, dim);
+            check_matmul(*kernel, Type::f32, GGML_TYPE_F32, dim);
         }
-        puts(available_kernels()[i].name); // The attention kernels are named after the same instruction sets.
+        puts(name_of(isa));
     }
 }
 

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ggml_paged
-from support import ROOT, run
+from support import BUILD, ROOT, run, simde_flags
 
+INCLUDES = [f"-I{ROOT}", f"-I{BUILD}/llama.cpp/ggml/include"]
 PER_ISA_SOURCES = ["cpp/attention/cpu/kernel.cpp", "cpp/matmul/float_kernel.cpp"]
 SOURCES = [
     "tests/attention/kernels_alone.cpp",
@@ -23,13 +24,12 @@ SOURCES = [
 
 def build(folder, compiler, kernels, flags):
     """`kernels` maps each instruction set to its own compiler flags."""
-    common = [compiler, "-std=c++17", "-pthread", f"-I{ROOT}", *flags]
+    common = [compiler, "-std=c++17", "-pthread", *INCLUDES, *flags]
     units = []
     for isa, isa_flags in kernels.items():
         names = [f"-DGGML_PAGED_ISA={isa}", f'-DGGML_PAGED_SIMD_HEADER="cpp/simd/{isa}.h"']
         units += [[ROOT / source, *names, "-ffp-contract=off", *isa_flags] for source in PER_ISA_SOURCES]
-    defines = [f"-DGGML_PAGED_HAS_{isa.upper()}" for isa in kernels]
-    units += [[ROOT / source, *defines] for source in SOURCES]
+    units += [[ROOT / source, f'-DGGML_PAGED_FLOAT_ISAS=",{",".join(kernels)},"'] for source in SOURCES]
     objects = [folder / f"{i}.o" for i in range(len(units))]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda unit, target: run(*common, "-c", *unit, "-o", target), units, objects))
@@ -45,10 +45,6 @@ def assert_each_test_passes(command, kernels):
     assert ran == {name: set(kernels) for name in names}
 
 
-def compiles(folder, source, *flags):
-    return run("c++", *flags, "-xc++", "-", "-o", folder / "probe", stdin=source, check=False).returncode == 0
-
-
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="on Arm the other tests run NEON itself")
 def test_neon_matches_the_reference_under_emulation(tmp_path):
     if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
@@ -60,13 +56,8 @@ def test_neon_matches_the_reference_under_emulation(tmp_path):
 
 @pytest.mark.skipif("avx512" in ggml_paged.kernels(), reason="the other tests run AVX-512 itself")
 def test_avx512_matches_the_reference_through_simde(tmp_path):
-    if not compiles(tmp_path, "#include <simde/simde-common.h>\nint main() {}"):
-        pytest.skip("needs Debian's libsimde-dev")
-    kernels = {
-        "avx512": [f"-I{ROOT}/tests/attention/simde", "-DSIMDE_NO_NATIVE", "-O0", "-Wno-psabi"],
-        "portable": ["-O0"],
-    }
-    assert_each_test_passes([build(tmp_path, "c++", kernels, ["-O1", "-DGGML_PAGED_EMULATES_AVX512"])], kernels)
+    kernels = {"avx512": [*simde_flags(), "-O0"], "portable": ["-O0"]}
+    assert_each_test_passes([build(tmp_path, "c++", kernels, ["-O1"])], kernels)
 
 
 def test_the_portable_kernel_in_standard_cpp_matches_the_reference(tmp_path):
@@ -76,11 +67,9 @@ def test_the_portable_kernel_in_standard_cpp_matches_the_reference(tmp_path):
 
 
 @pytest.mark.parametrize("isa", ["avx2", "avx512"])
-def test_the_x86_kernels_compile_where_vectors_have_no_operators(tmp_path, isa):
+def test_the_x86_kernels_compile_where_vectors_have_no_operators(isa):
     """SIMDE_NO_VECTOR makes the vectors unions, as MSVC's are."""
-    if not compiles(tmp_path, "#include <simde/simde-common.h>\nint main() {}"):
-        pytest.skip("needs Debian's libsimde-dev")
-    flags = [f"-I{ROOT}", f"-I{ROOT}/tests/attention/simde", "-DSIMDE_NO_NATIVE", "-DSIMDE_NO_VECTOR"]
+    flags = [*INCLUDES, *simde_flags(), "-DSIMDE_NO_VECTOR"]
     flags += ["-DGGML_PAGED_GNU=0", f"-DGGML_PAGED_ISA={isa}", f'-DGGML_PAGED_SIMD_HEADER="cpp/simd/int8/{isa}.h"']
     sources = [ROOT / source for source in (*PER_ISA_SOURCES, "cpp/matmul/cpu/kernel.cpp")]
-    run("c++", "-std=c++17", "-fsyntax-only", "-fsigned-char", *flags, *sources)
+    run("c++", "-std=c++17", "-fsyntax-only", *flags, *sources)

@@ -1,11 +1,15 @@
 // Runs three sequences of TINY_MODEL alone, and then together in random batches, while they are saved, restored and
 // copied, and while a fourth sequence is shifted. Prints, as JSON, how many rows of logits differ in any bit.
+// The run alone has an eval callback, so that it fuses no nodes.
 //
 // The arguments are the length of the longest sequence, the number of rounds, the KV type, and optionally "off" to
 // leave exact mode off.
 #include "contexts.h"
 #include "cpp/common/ggml_types.h"
+#include "cpp/llama/paged_context.h"
+#include "cpp/matmul/dispatch.h"
 
+#include <iostream>
 #include <random>
 
 namespace {
@@ -13,6 +17,10 @@ namespace {
 constexpr llama_seq_id sequences = 3;
 constexpr llama_seq_id bystander = sequences;
 constexpr llama_seq_id spare = sequences + 1;
+
+int64_t fused_runs_of(const Context & context) {
+    return ggml_paged::PagedContext::of(*context.get())->matmul().fused_runs();
+}
 
 class Trial {
 public:
@@ -31,7 +39,7 @@ public:
             std::vector<Token> tokens;
             add(tokens, sequence, 0, length(sequence));
             alone_.push_back(context.decode(tokens));
-            CHECK(!alone_.back().empty());
+            CHECK(!alone_.back().empty() && fused_runs_of(context) == 0);
         }
         return context.get() != nullptr;
     }
@@ -54,6 +62,7 @@ public:
         }
         op_runs += context.stats().op_runs;
         matmul_runs += context.stats().matmul_runs;
+        fused_runs += fused_runs_of(context);
     }
 
     int rows = 0;
@@ -61,12 +70,13 @@ public:
     int shifts = 0;
     int64_t op_runs = 0;
     int64_t matmul_runs = 0;
+    int64_t fused_runs = 0;
 
 private:
     int below(int limit) { return static_cast<int>(random_() % limit); }
     int length(llama_seq_id sequence) const { return static_cast<int>(tokens_[sequence].size()); }
 
-    llama_context * open(int ubatch, int threads, int block_size, bool swa_full) const {
+    llama_context * open(int ubatch, int threads, int block_size, bool is_alone) const {
         llama_context_params params = stock_params();
         params.n_ctx = 3 * length(0) + 512;
         params.n_ubatch = ubatch;
@@ -75,7 +85,8 @@ private:
         // Under YaRN, a K-shift by zero still scales a key.
         params.rope_scaling_type = LLAMA_ROPE_SCALING_TYPE_YARN;
         params.rope_freq_scale = 0.5F;
-        params.swa_full = swa_full;
+        params.swa_full = is_alone;
+        params.cb_eval = is_alone ? +[](ggml_tensor *, bool, void *) { return false; } : nullptr;
         const ggml_paged_llama_params options = {sizeof(options), true, block_size, exact_};
         return ggml_paged_llama_init(model(), params, &options);
     }
@@ -130,9 +141,9 @@ int main(int argc, char ** argv) try {
     for (int round = trial.run_alone() ? std::stoi(argv[2]) : 0; round > 0; --round) {
         trial.run_together();
     }
-    printf(R"({"rows": %d, "unequal": %d, "shifts": %d, "op_runs": %lld, "matmul_runs": %lld})", trial.rows,
-           trial.unequal, trial.shifts, static_cast<long long>(trial.op_runs),
-           static_cast<long long>(trial.matmul_runs));
+    std::cout << R"({"rows": )" << trial.rows << R"(, "unequal": )" << trial.unequal << R"(, "shifts": )"
+              << trial.shifts << R"(, "op_runs": )" << trial.op_runs << R"(, "matmul_runs": )" << trial.matmul_runs
+              << R"(, "fused_runs": )" << trial.fused_runs << "}";
 } catch (const std::exception & error) {
     fputs(error.what(), stderr);
     return 1;

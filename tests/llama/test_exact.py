@@ -136,6 +136,7 @@ def test_no_restore_small_window_cache_or_shift_of_another_sequence_changes_a_bi
     result = run_scenario(wide_model(family, "Q8_0"), 600, 3, "q8_0")
     assert result["unequal"] == 0 < min(result["rows"], result["op_runs"])
     assert result["matmul_runs"] > 0 or not TAKES_ALL_MATMULS
+    assert result["fused_runs"] > 0 or family == "window" or not TAKES_ALL_MATMULS  # Gemma adds after a norm.
     assert family == "window" or result["shifts"] > 0  # A small window cache cannot shift.
     assert run_scenario(wide_model(family, "Q8_0"), 600, 1, "q8_0", "off")["unequal"] > 0
 
@@ -181,7 +182,7 @@ def test_the_flag_or_the_variable_turns_on_exact_mode_and_the_paged_path(tiny_mo
     options = ["-m", tiny_model(), "-npp", 8, "-ntg", 2, "-npl", 1, *flags]
     log = llama("llama-batched-bench", *options, env={"LLAMA_KV_EXACT": variable}).stderr
     assert "paged attention in 3 of 3 layers" in log
-    assert ("; exact, with f16 on our kernel" in log) == exact
+    assert ("; exact, with f16 on the float matmul" in log) == exact
 
 
 def test_the_generate_command_takes_the_exact_flag(tiny_model):

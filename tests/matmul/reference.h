@@ -34,7 +34,7 @@ inline ggml_context_ptr new_context() {
 
 // Returns ggml's buffer type for repacked weights if it takes this type on this CPU, or else null.
 inline ggml_backend_buffer_type_t repacking_buffer_type(ggml_type type) {
-    if (supported_int8_isas().empty()) { // Other processors have other layouts.
+    if (weight_formats_builds().empty()) { // Other processors have other layouts.
         return nullptr;
     }
     for (ggml_backend_buffer_type_t buffer_type : extra_buffer_types_for(type, 256, 16)) {
@@ -47,6 +47,8 @@ inline ggml_backend_buffer_type_t repacking_buffer_type(ggml_type type) {
 
 // A tensor of weights, [matrices][rows][dim], with the values that ggml decodes from it.
 class Weights {
+    ggml_context_ptr context_ = new_context();
+
 public:
     Weights(ggml_type type, ggml_backend_buffer_type_t buffer_type, int64_t dim, int64_t rows, int64_t matrices = 1)
         : tensor(ggml_new_tensor_3d(context_.get(), type, dim, rows, matrices)),
@@ -71,10 +73,6 @@ public:
         ggml_get_type_traits(tensor->type)->to_float(bytes.data(), values.data(), ggml_nelements(tensor));
     }
 
-private:
-    ggml_context_ptr context_ = new_context();
-
-public:
     ggml_tensor * tensor;
     std::vector<char> plain; // The bytes before any repacking.
     Floats values;
@@ -124,11 +122,11 @@ inline bool is_product(const Weights & weights, int64_t matrix, const float * x,
 }
 
 // Computes the node, with the kernels or, if they are null, with ggml's. Returns nothing if the kernels did not run.
-inline Floats compute(ggml_context * ctx, ggml_tensor * node, KernelTable kernels, int32_t threads) {
+inline Floats compute(ggml_context * ctx, ggml_tensor * node, const WeightFormats * kernels, int32_t threads) {
     Floats result(ggml_nelements(node), NAN);
     node->data = result.data();
-    MatmulRunner runner(kernels);
-    if (const std::optional<WeightFormat> format = MatmulRunner::format_for(*node); format && kernels != nullptr) {
+    MatmulRunner runner(kernels != nullptr ? *kernels : WeightFormats{});
+    if (const WeightFormat * format = runner.format_for(*node)) {
         runner.tag(*node, *format);
     }
     ggml_cgraph * graph = ggml_new_graph_custom(ctx, 16, false);
@@ -137,7 +135,7 @@ inline Floats compute(ggml_context * ctx, ggml_tensor * node, KernelTable kernel
     return kernels == nullptr || runner.runs() == 1 ? result : Floats();
 }
 
-inline Floats multiply(const Weights & weights, Floats x, KernelTable kernels, int32_t threads = 1) {
+inline Floats multiply(const Weights & weights, Floats x, const WeightFormats * kernels, int32_t threads = 1) {
     const ggml_context_ptr context = new_context();
     const int64_t dim = weights.tensor->ne[0];
     ggml_tensor * tokens = ggml_new_tensor_2d(context.get(), GGML_TYPE_F32, dim, static_cast<int64_t>(x.size()) / dim);

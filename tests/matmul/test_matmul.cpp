@@ -1,8 +1,9 @@
-// Compares the matmul kernels with a plain reference, for every type and layout of weights. Each test prints the names
-// of the instruction sets that it ran. With EMULATED_ISA defined, it runs only that set, which is linked in.
+// Compares the matmul kernels with a plain reference, for each row of their table of formats. Each test prints the
+// names of the instruction sets that it ran. With EMULATED_ISA defined, it runs only that set, which is linked in.
 #include "../c/harness.h"
+#include "cpp/llama/exact/store_key.h"
 #include "cpp/matmul/dispatch.h"
-#include "cpp/matmul/tagging.h"
+#include "cpp/matmul/fusion.h"
 #include "reference.h"
 
 #include <functional>
@@ -10,7 +11,7 @@
 
 #ifdef EMULATED_ISA
 namespace ggml_paged::EMULATED_ISA {
-extern const KernelTable strip_kernels;
+extern const WeightFormats weight_formats;
 }
 #endif
 
@@ -19,12 +20,8 @@ using namespace ggml_paged::testing;
 
 namespace {
 
-constexpr ggml_type types[] = {GGML_TYPE_Q8_0,   GGML_TYPE_Q4_0, GGML_TYPE_Q5_0, GGML_TYPE_IQ4_NL,
-                               GGML_TYPE_MXFP4,  GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K,
-                               GGML_TYPE_IQ4_XS, GGML_TYPE_F16,  GGML_TYPE_BF16};
-
 struct Case {
-    KernelTable kernels;
+    const WeightFormats * kernels;
     ggml_type type;
     ggml_backend_buffer_type_t buffer_type;
 
@@ -48,26 +45,21 @@ struct Case {
 };
 
 void for_each_case(const std::function<void(const Case &)> & visit) {
-    std::vector<std::pair<const char *, KernelTable>> sets;
 #ifdef EMULATED_ISA
-    sets.emplace_back(name_of(Int8Isa::EMULATED_ISA), EMULATED_ISA::strip_kernels);
+    const IsaBuild<WeightFormats> builds[] = {{Isa::EMULATED_ISA, &EMULATED_ISA::weight_formats}};
 #else
-    for (const Int8Isa isa : supported_int8_isas()) {
-        sets.emplace_back(name_of(isa), kernel_table(isa));
-    }
+    const auto builds = weight_formats_builds();
 #endif
-    for (const auto & [name, kernels] : sets) {
-        for (const ggml_type type : types) {
-            for (ggml_backend_buffer_type_t buffer_type :
-                 {ggml_backend_cpu_buffer_type(), repacking_buffer_type(type)}) {
-                if (buffer_type != nullptr) {
-                    std::cerr << name << " " << ggml_type_name(type) << " " << ggml_backend_buft_name(buffer_type)
-                              << "\n";
-                    visit({kernels, type, buffer_type});
-                }
+    for (const auto & [isa, formats] : builds) {
+        for (const WeightFormat & format : *formats) {
+            if (ggml_backend_buffer_type_t buffer_type =
+                    format.is_repacked ? repacking_buffer_type(format.type) : ggml_backend_cpu_buffer_type()) {
+                std::cerr << name_of(isa) << " " << ggml_type_name(format.type) << " "
+                          << ggml_backend_buft_name(buffer_type) << "\n";
+                visit({formats, format.type, buffer_type});
             }
         }
-        std::cout << name << "\n";
+        std::cout << name_of(isa) << "\n";
     }
 }
 
@@ -216,7 +208,7 @@ void test_matrices_are_broadcast_over_permuted_activations() {
 // Only the order of the sums differs from ggml's, so the results are far closer than 8-bit rounding would leave them.
 void test_the_result_is_ggmls_up_to_the_order_of_sums() {
     for_each_case([](const Case & c) {
-        if (supported_int8_isas().empty()) { // On other processors ggml rounds in other ways.
+        if (weight_formats_builds().empty()) { // On other processors ggml rounds in other ways.
             return;
         }
         const Weights weights = c.weights(2, 16);
@@ -230,7 +222,80 @@ void test_the_result_is_ggmls_up_to_the_order_of_sums() {
     });
 }
 
+// Builds a graph's result from a matmul's product `p`, and `other`, an input of the same shape.
+using Sequel = ggml_tensor * (*)(ggml_context * ctx, ggml_tensor * p, ggml_tensor * other);
+
+// Checks that the fusion pass changes no bit of the result, and returns how many matmuls ran fused. ggml's allocator
+// places the tensors, so results overwrite the inputs as they do in a model.
+int64_t fused_runs_of(const Case & c, int64_t tokens, Sequel sequel) {
+    const Weights weights = c.weights(1, 21);
+    const Floats values = random_floats(tokens * (weights.tensor->ne[0] + weights.tensor->ne[1]));
+    MatmulRunner runner(*c.kernels);
+    const auto result_of = [&](bool fuses) {
+        const ggml_context_ptr context = new_context();
+        ggml_context * ctx = context.get();
+        ggml_tensor * x = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, weights.tensor->ne[0], tokens);
+        ggml_tensor * other = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, weights.tensor->ne[1], tokens);
+        ggml_tensor * product = ggml_mul_mat(ctx, weights.tensor, x);
+        ggml_tensor * result = sequel(ctx, product, other);
+        ggml_cgraph * graph = ggml_new_graph_custom(ctx, 16, false);
+        ggml_build_forward_expand(graph, ggml_set_name(other, "placed even if unused"));
+        ggml_build_forward_expand(graph, result);
+        runner.tag(*product, *runner.format_for(*product));
+        if (fuses) {
+            fuse_matmuls(*graph, runner);
+        }
+        const ggml_gallocr_ptr allocator(ggml_gallocr_new(ggml_backend_cpu_buffer_type()));
+        CHECK(ggml_gallocr_alloc_graph(allocator.get(), graph));
+        std::memcpy(x->data, values.data(), ggml_nbytes(x));
+        std::memcpy(other->data, &values[ggml_nelements(x)], ggml_nbytes(other));
+        GgmlCpu().compute(graph, 2);
+        return std::string(static_cast<const char *>(result->data), ggml_nbytes(result));
+    };
+    CHECK(result_of(true) == result_of(false) && runner.runs() == 2);
+    return runner.fused_runs();
+}
+
+void test_a_residual_or_bias_is_fused_where_that_is_safe_and_changes_no_bit() {
+    const Sequel fused[] = {
+        [](auto ctx, auto p, auto other) { return ggml_add(ctx, p, other); },
+        [](auto ctx, auto p, auto other) { return ggml_add(ctx, other, p); },
+        [](auto ctx, auto p, auto other) { return ggml_add_inplace(ctx, other, p); },
+        [](auto ctx, auto p, auto other) { return ggml_sqr(ctx, ggml_add_inplace(ctx, p, other)); },
+        [](auto ctx, auto p, auto other) { return other->ne[1] = 1, ggml_add(ctx, p, other); }}; // a bias
+    const Sequel unfused[] = {
+        [](auto ctx, auto p, auto other) { return ggml_mul(ctx, ggml_add(ctx, p, other), p); },
+        [](auto ctx, auto p, auto other) { return ggml_mul(ctx, ggml_add(ctx, p, other), ggml_view_1d(ctx, p, 1, 0)); },
+        [](auto ctx, auto p, auto other) { return ggml_set_output(p), ggml_add(ctx, p, other); },
+        [](auto ctx, auto p, auto other) { return ggml_set_param(other), ggml_add(ctx, p, other); },
+        [](auto ctx, auto p, auto) { return ggml_add(ctx, p, p); },
+        [](auto ctx, auto p, auto other) { return other->ne[0] = 1, ggml_add(ctx, p, other); },
+        [](auto ctx, auto p, auto other) { return other->nb[0] = 0, ggml_add(ctx, p, other); }};
+    for_each_case([&](const Case & c) {
+        for (const Sequel sequel : fused) {
+            CHECK(fused_runs_of(c, 2, sequel) == 1 && fused_runs_of(c, 13, sequel) == 1);
+        }
+        for (const Sequel sequel : unfused) {
+            CHECK(fused_runs_of(c, 2, sequel) == 0);
+        }
+    });
+}
+
 #ifndef EMULATED_ISA
+
+// The releases wrote these texts into the files of their stores.
+void test_exact_modes_store_key_is_the_released_one() {
+    const ExactMatmuls matmuls = {{GGML_TYPE_F16, GGML_OP_MUL_MAT, MatmulStrategy::float_kernel},
+                                  {GGML_TYPE_Q8_0, GGML_OP_MUL_MAT, MatmulStrategy::stock},
+                                  {GGML_TYPE_Q2_K, GGML_OP_MUL_MAT, MatmulStrategy::padded},
+                                  {GGML_TYPE_Q2_K, GGML_OP_MUL_MAT, MatmulStrategy::row_by_row},
+                                  {GGML_TYPE_Q3_K, GGML_OP_MUL_MAT_ID, MatmulStrategy::reference},
+                                  {GGML_TYPE_Q4_K, GGML_OP_MUL_MAT_ID, std::nullopt}};
+    CHECK(exact_store_key("neon", matmuls, "avx2", "CPU") ==
+          ", exact: neon, f16 on our kernel, q2_K by rows, q2_K in fours, q3_K experts by the reference, "
+          "q4_K experts on the avx2 matmul, q8_0 as it is, CPU");
+    for_each_case([](const Case &) {}); // test_matmul_kernels.py checks the names of the instruction sets.
+}
 
 bool is_taken(MatmulDispatch & dispatch, const Weights & weights, ggml_type x_type = GGML_TYPE_F32) {
     const ggml_context_ptr context = new_context();
@@ -305,7 +370,9 @@ int main(int argc, char ** argv) {
         TEST(test_experts_equal_the_reference),
         TEST(test_matrices_are_broadcast_over_permuted_activations),
         TEST(test_the_result_is_ggmls_up_to_the_order_of_sums),
+        TEST(test_a_residual_or_bias_is_fused_where_that_is_safe_and_changes_no_bit),
 #ifndef EMULATED_ISA
+        TEST(test_exact_modes_store_key_is_the_released_one),
         TEST(test_ggml_keeps_what_the_kernels_cannot_read),
         TEST(test_a_node_that_only_has_a_tagged_nodes_op_params_is_left_to_ggml),
         TEST(test_ggml_keeps_weights_that_it_lays_out_in_another_way),

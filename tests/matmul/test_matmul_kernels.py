@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import BUILD, CPU_FLAGS, ROOT, names_of_c_tests, run
+from support import BUILD, CPU_FLAGS, ROOT, names_of_c_tests, run, simde_flags
 
 PROGRAM = BUILD / "bin" / "ggml-paged-test-matmul"
 NEEDED_FLAGS = {
@@ -21,24 +21,13 @@ def test_natively(name):
 
 @pytest.mark.parametrize("isa", [isa for isa in NEEDED_FLAGS if isa not in NATIVE])
 def test_through_simde(isa, tmp_path):
-    if run("c++", "-E", "-xc++", "-", stdin="#include <simde/simde-common.h>", check=False).returncode:
-        pytest.skip("needs Debian's libsimde-dev")
     namespace = isa.replace("-", "_")
-    common = ["c++", "-std=c++17", "-O0", f"-I{ROOT}"]
-    emulation = [f"-I{ROOT}/tests/attention/simde", "-DSIMDE_NO_NATIVE", "-Wno-psabi", "-fsigned-char"]
+    common = ["c++", "-std=c++17", "-O0", f"-I{ROOT}", f"-I{BUILD}/llama.cpp/ggml/include"]
     names = [f"-DGGML_PAGED_ISA={namespace}", f'-DGGML_PAGED_SIMD_HEADER="cpp/simd/int8/{namespace}.h"']
-    run(
-        *common,
-        *emulation,
-        *names,
-        "-ffp-contract=off",
-        "-c",
-        ROOT / "cpp/matmul/cpu/kernel.cpp",
-        "-o",
-        tmp_path / "kernel.o",
-    )
+    kernel = [*simde_flags(), *names, "-ffp-contract=off", ROOT / "cpp/matmul/cpu/kernel.cpp"]
+    run(*common, *kernel, "-c", "-o", tmp_path / "kernel.o")
     libraries = [BUILD / "bin" / f"lib{name}.so" for name in ("ggml-paged", "ggml", "ggml-base")]
-    test = [f"-I{BUILD}/llama.cpp/ggml/include", f"-DEMULATED_ISA={namespace}", ROOT / "tests/matmul/test_matmul.cpp"]
+    test = [f"-DEMULATED_ISA={namespace}", ROOT / "tests/matmul/test_matmul.cpp"]
     run(*common, *test, tmp_path / "kernel.o", *libraries, f"-Wl,-rpath,{BUILD}/bin", "-o", tmp_path / "program")
     for name in names_of_c_tests(tmp_path / "program"):
         assert run(tmp_path / "program", name).stdout.split() == [isa]

@@ -17,11 +17,10 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 add_subdirectory(${root} ggml-paged)
 
 # With a sanitizer, optimising the kernels of one instruction set takes many minutes.
-get_directory_property(isas DIRECTORY ${root} DEFINITION isas)
-get_directory_property(int8_isas DIRECTORY ${root} DEFINITION int8_isas)
-list(TRANSFORM int8_isas PREPEND int8-)
-foreach(isa ${isas} ${int8_isas})
-    target_compile_options(ggml-paged-core-simd-${isa} PRIVATE -O0)
+get_directory_property(kernels DIRECTORY ${root} BUILDSYSTEM_TARGETS)
+list(FILTER kernels INCLUDE REGEX ^ggml-paged-core-simd-)
+foreach(target ${kernels})
+    target_compile_options(${target} PRIVATE -O0)
 endforeach()
 
 set(CMAKE_CXX_STANDARD 17)

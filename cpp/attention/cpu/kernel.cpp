@@ -2,9 +2,6 @@
 #include "cpp/attention/cpu/decode.h"
 #include "cpp/attention/cpu/prefill.h"
 
-#define GGML_PAGED_QUOTE(name) #name
-#define GGML_PAGED_NAME_OF(isa) GGML_PAGED_QUOTE(isa)
-
 namespace ggml_paged::GGML_PAGED_ISA {
 namespace {
 
@@ -34,6 +31,6 @@ void run(const Shape & shape, const Operands & operands, const Task & task, floa
 
 } // namespace
 
-extern const Kernel kernel = {GGML_PAGED_NAME_OF(GGML_PAGED_ISA), dim_multiple, scratch_floats, run, merge_states};
+extern const Kernel kernel = {nullptr, dim_multiple, scratch_floats, run, merge_states}; // kernels.cpp names it.
 
 } // namespace ggml_paged::GGML_PAGED_ISA

@@ -10,16 +10,15 @@
 
 namespace ggml_paged {
 
-// kernel.cpp defines `kernel` for each instruction set.
-GGML_PAGED_DISPATCH(Kernel, kernel)
+GGML_PAGED_DISPATCH(GGML_PAGED_FLOAT_ISAS, Kernel, kernel)
 
 namespace {
 
 std::vector<Kernel> list_kernels() {
     std::vector<Kernel> kernels;
-    kernels.reserve(supported_isas().size() + 1);
-    for (const Isa isa : supported_isas()) {
-        kernels.push_back(kernel_for(isa));
+    for (const auto & [isa, kernel] : kernel_builds()) {
+        kernels.push_back(*kernel);
+        kernels.back().name = name_of(isa);
     }
     kernels.push_back({"reference", 1, [](const Shape &) { return size_t{0}; }, nullptr, nullptr});
     return kernels;

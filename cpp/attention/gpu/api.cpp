@@ -6,6 +6,9 @@
 
 #include <ggml-backend.h>
 
+#include <map>
+#include <mutex>
+
 using namespace ggml_paged;
 using gpu::Moves;
 
@@ -51,8 +54,12 @@ ggml_paged_status ggml_paged_cuda_device_of(ggml_backend_device * backend_device
         int32_t & out = required(device, "device");
         require_array(backend_device, 1, "backend_device");
         ggml_backend_reg_t registry = ggml_backend_dev_backend_reg(backend_device);
-        ggml_backend_dev_props properties{};
-        if (registry != nullptr && std::string(ggml_backend_reg_name(registry)) == "CUDA") {
+        static std::mutex mutex;
+        static std::map<ggml_backend_dev_t, ggml_backend_dev_props> cache; // ggml takes a millisecond to give these.
+        const std::scoped_lock lock(mutex);
+        ggml_backend_dev_props & properties = cache[backend_device];
+        if (properties.device_id == nullptr && registry != nullptr &&
+            std::string(ggml_backend_reg_name(registry)) == "CUDA") {
             ggml_backend_dev_get_props(backend_device, &properties);
         }
         if (properties.device_id == nullptr) {

@@ -13,15 +13,15 @@
 namespace ggml_paged {
 namespace {
 
-// One block does not reach all of our code. Raise this whenever the order of additions changes where it does not: in
-// the op over more keys than a block has, or in the adapters' matmuls. bind_to_store must then adopt no older files.
+// The digest cannot see a change to attention over more keys than one block has, or to the adapters' matmuls. Raise
+// this number whenever the order of additions changes there, and stop bind_to_store from adopting files with no digest.
 constexpr uint64_t arithmetic_revision = 1;
 
 int32_t vocabulary_size_of(const llama_context & context) {
     return llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(&context)));
 }
 
-// Holds the tokens in sequence 0 while it lives. The op's runs for them are not counted.
+// Decodes tokens into sequence 0. The destructor removes them again, and restores the count of the op's runs.
 class Trial {
 public:
     Trial(llama_context & context, std::vector<int32_t> tokens)

@@ -1,5 +1,5 @@
-// Tells one arithmetic from another by what it computes. Names and versions are not enough: another compiler, math
-// library or fork can change the last bits too.
+// Tests whether stored KV was computed with the same rounding as this context's, by computing a block. Kernel names and
+// versions cannot show that, because another compiler, math library or fork can change the last bits too.
 #pragma once
 
 #include "cpp/cache/swap/store.h"
@@ -16,7 +16,7 @@ namespace ggml_paged {
 // Returns a digest of the KV and the logits of fixed tokens.
 std::string digest_of_arithmetic(llama_context & context);
 
-// True if the context gives the block's tokens just the KV that was stored for them.
+// True if computing the block's tokens gives the stored KV, bit for bit.
 bool reproduces(llama_context & context, const FirstBlock & block);
 
 } // namespace ggml_paged

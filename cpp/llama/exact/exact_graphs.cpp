@@ -1,13 +1,11 @@
 #include "cpp/llama/exact/exact_graphs.h"
 
 #include "cpp/common/error.h"
-#include "cpp/matmul/invariance.h"
 
 #include <llama-cparams.h>
 #include <llama-graph.h>
 
 #include <algorithm>
-#include <set>
 
 namespace ggml_paged {
 namespace {
@@ -53,19 +51,13 @@ void ExactGraphs::make_batch_invariant(const llm_graph_context & graph) {
             }
             ggml_backend_sched_set_tensor_backend(graph.sched, &node, graph.backend_cpu);
         }
-        // For floats, MatmulStrategy::our_kernel is the faster in decode.
+        // Float weights are left to MatmulStrategy::float_kernel, which decodes them faster than MatmulDispatch does.
         if (is_matmul(node) && ggml_is_quantized(node.src[0]->type) && matmul_.take(node)) {
-            ours_.insert(kind_of(node));
+            matmuls_.emplace(node.src[0]->type, node.op, std::nullopt);
         } else if (is_matmul(node)) {
             set_strategy(strategy_for(node), node, scratch_);
         }
     }
-}
-
-ExactGraphs::Kind ExactGraphs::kind_of(const ggml_tensor & node) {
-    const ggml_tensor & weights = *node.src[0];
-    return {weights.type,  node.op,       ggml_backend_buffer_get_type(buffer_of(weights)),
-            weights.ne[0], weights.ne[1], node.src[1]->type};
 }
 
 // Returns the fastest strategy that a trial shows to be batch-invariant. A matrix whose data does not exist yet
@@ -75,12 +67,15 @@ MatmulStrategy ExactGraphs::strategy_for(const ggml_tensor & node) {
     if (buffer_of(weights) == nullptr || weights.data == nullptr) {
         return strategies_for(node).back();
     }
-    if (const auto found = strategies_.find(kind_of(node)); found != strategies_.end()) {
+    const Kind kind = {weights.type,  node.op,       ggml_backend_buffer_get_type(buffer_of(weights)),
+                       weights.ne[0], weights.ne[1], node.src[1]->type};
+    if (const auto found = strategies_.find(kind); found != strategies_.end()) {
         return found->second;
     }
     for (const MatmulStrategy strategy : strategies_for(node)) {
         if (is_invariant(node, strategy, threads_)) {
-            return strategies_[kind_of(node)] = strategy;
+            matmuls_.emplace(weights.type, node.op, strategy);
+            return strategies_[kind] = strategy;
         }
     }
     refuse_exact_mode(std::string("the matmul of ") + weights.name + ", in " + ggml_type_name(weights.type) +
@@ -88,22 +83,12 @@ MatmulStrategy ExactGraphs::strategy_for(const ggml_tensor & node) {
 }
 
 std::string ExactGraphs::describe() const {
-    const auto weights_of = [](const Kind & kind) {
-        return ggml_type_name(std::get<0>(kind)) +
-               std::string(std::get<1>(kind) == GGML_OP_MUL_MAT_ID ? " experts " : " ");
-    };
     std::set<std::string> entries;
-    for (const auto & [kind, strategy] : strategies_) {
-        entries.insert(weights_of(kind) + name_of(strategy));
+    for (const auto & [type, op, strategy] : matmuls_) {
+        entries.insert(ggml_type_name(type) + std::string(op == GGML_OP_MUL_MAT_ID ? " experts on " : " on ") +
+                       (strategy ? name_of(*strategy) : "the " + std::string(matmul_.kernel_name()) + " matmul"));
     }
-    for (const Kind & kind : ours_) {
-        entries.insert(weights_of(kind) + "on the " + matmul_.kernel_name() + " matmul");
-    }
-    std::string text;
-    for (const std::string & entry : entries) {
-        text += (text.empty() ? "" : ", ") + entry;
-    }
-    return text;
+    return join(entries, ", ");
 }
 
 } // namespace ggml_paged

@@ -1,13 +1,7 @@
 // Exact mode's pass over a finished graph, which makes the graph batch-invariant.
 #pragma once
 
-#include "cpp/matmul/dispatch.h"
-#include "cpp/matmul/strategy.h"
-
-#include <map>
-#include <set>
-#include <string>
-#include <tuple>
+#include "cpp/llama/exact/store_key.h"
 
 struct llm_graph_context;
 
@@ -26,7 +20,9 @@ public:
     // either is impossible.
     void make_batch_invariant(const llm_graph_context & graph);
 
-    // Lists what computes each type of weights. The text enters the store's keys.
+    const ExactMatmuls & matmuls() const { return matmuls_; }
+
+    // Says what computes each type of weights, for the log.
     std::string describe() const;
 
 private:
@@ -34,12 +30,11 @@ private:
     // weights, the op, the buffer type, the two dimensions of the weights, and the type of the activations.
     using Kind = std::tuple<ggml_type, ggml_op, ggml_backend_buffer_type_t, int64_t, int64_t, ggml_type>;
 
-    static Kind kind_of(const ggml_tensor & node);
     MatmulStrategy strategy_for(const ggml_tensor & node);
 
     MatmulDispatch & matmul_;
-    std::set<Kind> ours_;                       // The kinds that our kernels compute.
-    std::map<Kind, MatmulStrategy> strategies_; // The other kinds.
+    ExactMatmuls matmuls_;
+    std::map<Kind, MatmulStrategy> strategies_; // The strategies that have passed their trials.
     int32_t threads_ = 1;
     FloatBuffer scratch_; // Holds the padded rows of every matmul that needs them.
 };

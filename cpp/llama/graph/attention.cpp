@@ -11,6 +11,7 @@
 #include "cpp/llama/memory/lazy_memory.h"
 #include "cpp/llama/paged_context.h"
 #include "cpp/versions/library.h"
+#include "ggml_paged/cuda.h"
 
 #include <ggml-cpp.h>
 #include <ggml-paged-hooks.h>
@@ -19,6 +20,7 @@
 #include <llama-graph.h>
 #include <llama-hparams.h>
 
+#include <array>
 #include <cstdlib>
 #include <cstring>
 #include <functional>
@@ -62,13 +64,13 @@ ggml_tensor * whole_pool(ggml_context * ctx, const ggml_tensor & view, const Poo
                         view.view_offs);
 }
 
-// True if the mask is the one that the KV cache fills, unedited. The op can stand in for that mask alone.
+// True if this is the mask that the KV cache fills, and the model has not edited it. The op replaces no other mask.
 bool is_plain_mask(const ggml_tensor * mask) {
     return mask != nullptr && mask->op == GGML_OP_NONE && std::strcmp(mask->name, plain_mask_name) == 0;
 }
 
-// Adds the plain masks to the graph. A model may derive its own mask from the plain mask on the host, which the graph
-// does not show. But a mask is allocated and filled only if it is in the graph, and paged layers do not put it there.
+// Makes llama.cpp allocate and fill the plain masks, which it does only for tensors in the graph. Paged layers do not
+// use them, but a model may read one on the host to make a mask of its own.
 void keep_plain_masks(const llm_graph_context & graph) {
     for (ggml_tensor * t = ggml_get_first_tensor(graph.ctx0); t != nullptr; t = ggml_get_next_tensor(graph.ctx0, t)) {
         if (is_plain_mask(t)) {
@@ -78,7 +80,15 @@ void keep_plain_masks(const llm_graph_context & graph) {
 }
 
 bool can_read(ggml_type type) {
-    return by_version::is_upstream_type(type) && converter_of(type) != nullptr;
+    static const auto is_readable = [] {
+        std::array<bool, GGML_TYPE_COUNT> all{};
+        for (size_t i = 0; i < all.size(); ++i) { // An unused number has a block size of 0, and perhaps no name.
+            const auto each = static_cast<ggml_type>(i);
+            all[i] = ggml_blck_size(each) > 0 && by_version::is_upstream_type(each) && converter_of(each) != nullptr;
+        }
+        return all;
+    }();
+    return is_readable[type];
 }
 
 // Returns the reason why the layer must keep stock attention, or null if the op can compute it.
@@ -186,9 +196,9 @@ void record_stock_on_gpu(const llm_graph_context & graph, PagedContext::Layer & 
     layer.reads_all_cells = !by_version::skips_other_sequences(graph.cparams, by_version::best);
 }
 
-// Our node must stay pinned to the CPU, or ggml would copy the whole pool to the GPU. So where stock's attention would
-// run on a GPU, the batch is left to stock. llama.cpp's trial graphs must then show it stock's attention too, or it
-// would take for granted that the GPU has every kind.
+// Handles a layer whose KV cache is on the CPU. Our node is pinned there, or ggml would copy the whole pool to a GPU.
+// So a batch that is large enough for stock's attention to run on a GPU is left to stock. So are the graphs with which
+// llama.cpp probes for flash attention, or it would conclude that the GPU supports every kind.
 ggml_tensor * attend_on_cpu(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged) {
     PagedContext::Layer & layer = paged.layer(attention.layer);
     if (!layer.min_offloaded_tokens) {
@@ -229,18 +239,20 @@ bool may_use_plain_kernel(ggml_backend_t backend, const hooks::Attention & atten
            (ggml_is_quantized(attention.v->type) && !has_flash_attention(backend, attention));
 }
 
-// A layer that our kernels cannot compute, or not as fast, stays on its GPU with stock attention.
+// Handles a layer whose KV cache is on a GPU. Where our kernels cannot run or would be slower, stock attention stays.
 ggml_tensor * attend_on_gpu(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
                             ggml_backend_t backend) {
     PagedContext::Layer & layer = paged.layer(attention.layer);
     std::string reason = layer.detail;
+    int32_t device = -1;
     if (backend == nullptr) {
         reason = "no kernel for this device";
-    } else if (const PagedContext::Gpu & gpu = paged.gpu_of(ggml_backend_get_device(backend)); gpu.device < 0) {
-        reason = "no kernel for this device: " + gpu.error;
+    } else if (ggml_paged_cuda_device_of(ggml_backend_get_device(backend), &device) != GGML_PAGED_OK) {
+        reason = std::string("no kernel for this device: ") + ggml_paged_last_error();
     } else if (!layer.is_refused) {
+        layer.gpu = ggml_backend_get_device(backend);
         try {
-            return add_op(graph, attention, paged, backend, gpu.device,
+            return add_op(graph, attention, paged, backend, device,
                           may_use_plain_kernel(backend, attention) ? nullptr : cuda_tensor_kernel);
         } catch (const Error & error) {
             layer.is_refused = error.status() == GGML_PAGED_UNSUPPORTED;

@@ -1,5 +1,5 @@
 // The hooks that run while llama.cpp builds a graph, other than attention's. add_adapters applies each sequence's
-// adapters. finish_graph tells the pools what the graph reads, hands matmuls to our kernels, and applies exact mode.
+// adapters. finish_graph tells the pools what the graph reads, and hands matmuls to our kernels or to exact mode.
 #include "cpp/llama/adapters/adapter_input.h"
 #include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/graph/inputs.h"
@@ -51,10 +51,14 @@ void hooks::finish_graph(const llm_graph_context & graph) {
     }
     if (paged->is_exact()) {
         paged->exact_graphs().make_batch_invariant(graph);
-        return;
+    } else {
+        for (int i = 0; i < ggml_graph_n_nodes(graph.gf); ++i) {
+            paged->matmul().take_if_faster(*ggml_graph_node(graph.gf, i));
+        }
     }
-    for (int i = 0; i < ggml_graph_n_nodes(graph.gf); ++i) {
-        paged->matmul().take_if_faster(*ggml_graph_node(graph.gf, i));
+    // An eval callback may read any node, and another back end may be given part of a fused run.
+    if (graph.cparams.cb_eval == nullptr && ggml_backend_sched_get_n_backends(graph.sched) == 1) {
+        paged->matmul().fuse(*graph.gf);
     }
 }
 

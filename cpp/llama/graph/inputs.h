@@ -1,4 +1,4 @@
-// Finds a graph's inputs.
+// Finds the inputs that we add to a graph, so that its layers can share them.
 #pragma once
 
 #include <llama-graph.h>

@@ -1,4 +1,4 @@
-// The architectures whose logits our tests compare with stock's. The op trusts that their masks are the usual ones.
+// The architectures whose logits our tests compare with stock's. For any other, mask_check.h checks each batch's masks.
 #pragma once
 
 #include <string>

@@ -15,7 +15,7 @@ namespace {
 
 constexpr const char * own_mask = "the model fills the mask in its own way";
 
-// Stock's own mask passes through this type, which rounds ALiBi's larger distances.
+// Stock stores its mask in f16, which rounds ALiBi's larger distances.
 bool is_equal_in_half_precision(float a, float b) {
     return a == b || ggml_fp32_to_fp16(a) == ggml_fp32_to_fp16(b);
 }
@@ -92,9 +92,8 @@ void MaskCheck::restore_rollbacks() const {
 
 bool hooks::check_masks(llama_context & context, llm_graph_result & graph, const llm_graph_params & params) {
     PagedContext * paged = context.get_cparams().paged.get();
-    const MaskCheck * check = paged != nullptr && paged->checks_masks()
-                                  ? find_input<MaskCheck>(graph, [](const MaskCheck &) { return true; })
-                                  : nullptr;
+    const auto any = [](const MaskCheck &) { return true; };
+    const MaskCheck * check = paged != nullptr && paged->checks_masks() ? find_input<MaskCheck>(graph, any) : nullptr;
     if (check == nullptr || check->agrees()) {
         return true;
     }

@@ -1,6 +1,6 @@
-// The op reads no mask, so it is right only if the model's mask says what the op's plan says. A fork's model may fill
-// the cache's mask in a way of its own, which no graph shows. So for an architecture that we do not know, llama.cpp
-// still fills the masks, and they are compared with the plans before each micro-batch is computed.
+// The op reads no mask: its plan says which keys each query attends to. A fork's model may fill the mask differently,
+// and the graph would not show that. So for an architecture that we do not know, llama.cpp still fills the masks, and
+// they are compared with the plans before each micro-batch is computed.
 #pragma once
 
 #include "cpp/llama/graph/plan_input.h"
@@ -20,8 +20,10 @@ public:
 
     void add(const llm_graph_context & graph, ggml_tensor * mask, const PlanInput & plan);
 
-    // Call these after the graph's inputs have been set. The second lets another graph's inputs be set for the batch.
+    // True if every mask matches its plan. The graph's inputs must have been set.
     bool agrees() const;
+
+    // Undoes what setting the inputs did to a recurrent memory, so that a rebuilt graph can take the same batch.
     void restore_rollbacks() const;
 
     bool can_reuse(const llm_graph_params & graph) override;
@@ -33,7 +35,7 @@ private:
     std::set<std::pair<const ggml_tensor *, const PlanInput *>> masks_;
     bool has_alibi_ = false;
 
-    // Setting a graph's inputs uses up a recurrent memory's record of how far each sequence is to be rolled back.
+    // A recurrent memory records how far to roll each sequence back, and setting a graph's inputs clears that record.
     llama_memory_recurrent * recurrent_;
     std::vector<uint32_t> rollbacks_;
 };

@@ -30,7 +30,7 @@ bool offloads_matmul(const llm_graph_context & graph, int32_t tokens) {
     return false;
 }
 
-// GGML_OP_OFFLOAD_MIN_BATCH may have set the number, so the back ends are asked, in a binary search.
+// GGML_OP_OFFLOAD_MIN_BATCH can change the threshold, so a binary search asks the back ends for it.
 int32_t min_tokens_to_offload(const llm_graph_context & graph) {
     int32_t too_few = 0;
     auto enough = static_cast<int32_t>(graph.cparams.n_ubatch);
@@ -46,7 +46,8 @@ int32_t min_tokens_to_offload(const llm_graph_context & graph) {
 
 } // namespace
 
-// With the weights on a GPU, stock copies the KV there for every batch. Reading it in place is faster for a few tokens.
+// If the weights are on a GPU, stock copies the KV there for every batch. For small batches the op is faster, because
+// it reads the KV in place.
 int32_t min_offloaded_tokens(const llm_graph_context & graph, const llama_model & model, int layer) {
     if (!is_gpu(ggml_backend_get_device(ggml_backend_sched_get_backend(graph.sched, 0))) ||
         static_cast<size_t>(layer) >= model.layers.size()) {
@@ -65,7 +66,8 @@ int32_t min_offloaded_tokens(const llm_graph_context & graph, const llama_model 
     return tokens < INT32_MAX ? tokens : usual_offload_tokens;
 }
 
-// The trial fails if a node is not on its layer's device. The graph is never computed.
+// The probe fails if it finds a node away from its layer's device. Its graph is never computed, so pinning a node to a
+// GPU that cannot compute it is safe.
 void require_cell_lists_on_gpu(const llm_graph_context & graph) {
     constexpr int cell_lists = 5; // the index among the sources of FLASH_ATTN_EXT
     ggml_backend_t gpu = ggml_backend_sched_get_backend(graph.sched, 0);

@@ -1,5 +1,5 @@
-// Tells whether stock's attention would run on a GPU although the layer's KV cache is on the CPU. ggml's scheduler puts
-// it where the matmul after it is, and moves the matmuls of a large batch to a GPU.
+// Finds the batches in which stock's attention would run on a GPU although the layer's KV cache is on the CPU. ggml's
+// scheduler moves the matmuls of a large batch to a GPU, and attention goes with the matmul that follows it.
 #pragma once
 
 #include <cstdint>
@@ -12,8 +12,9 @@ namespace ggml_paged {
 // Returns the fewest tokens of a batch in which the layer's attention is better left to stock on a GPU, or INT32_MAX.
 int32_t min_offloaded_tokens(const llm_graph_context & graph, const llama_model & model, int layer);
 
-// llama.cpp tries attention over lists of cells where each layer's weights are. If only the CPU has it, large batches
-// would then attend on the CPU. Call this on a trial graph, to make the trial fail unless the GPU has it too.
+// llama.cpp probes whether flash attention can take lists of cells, but only on the device that holds a layer's
+// weights. If the CPU can and the GPU cannot, large batches would attend on the CPU. Call this on the probe's graph, to
+// make the probe fail unless the GPU can too.
 void require_cell_lists_on_gpu(const llm_graph_context & graph);
 
 } // namespace ggml_paged

@@ -19,8 +19,8 @@
 namespace ggml_paged {
 namespace {
 
-// The whole tensor of a GPU's tables is uploaded for each batch, and outgrowing it costs a new graph. So it starts
-// small, and grows seldom.
+// Returns a length for the tensor of a GPU's tables. All of it is uploaded for each batch, so it starts small. A longer
+// tensor needs a new graph, so it grows in large steps.
 int64_t padded_length(int64_t length) {
     int64_t padded = 4096;
     while (padded < length) {
@@ -29,8 +29,8 @@ int64_t padded_length(int64_t length) {
     return padded;
 }
 
-// Returns the length for which llama.cpp should reserve memory, so that growth reallocates nothing. A query takes a few
-// records, and a page of 16 keys takes two words. That is doubled for shared pages, which may be listed again.
+// Returns the length for which llama.cpp should reserve memory, so that the tables can grow without a reallocation. It
+// allows 16 words for a query and two for a page of 16 keys, and doubles that because shared pages may be listed again.
 int64_t reserved_length(const ggml_paged_plan_params & params, int64_t empty_length) {
     return padded_length(2 * empty_length + int64_t{32} * params.queries + params.slots / 4);
 }

@@ -32,8 +32,8 @@ public:
 
     int32_t queries() const { return params_.queries; }
 
-    // Writes the row of a dense mask that says what the plan says for one query of the latest batch. `row` has an entry
-    // for each cell. Returns false if the query attends to a cell past its end.
+    // Writes the plan for one query of the latest batch as a row of a dense mask, with an entry for each cell. Returns
+    // false if the query attends to a cell past the end of `row`.
     bool write_mask_row(int32_t query, bool has_alibi, std::vector<float> & row) const;
 
     bool can_reuse(const llm_graph_params & graph) override;

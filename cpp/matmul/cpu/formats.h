@@ -1,8 +1,10 @@
-// Unpacks ggml's types of weights. Each format names its Scheme, its Rows, the `bytes` of a block and the `offset` of
-// its codes. Its unpack(rows, sink) reads one block, and calls these in order:
+// Unpacks ggml's types of weights. Each struct here gives its Scheme, its layout (Rows), the `bytes` of a block and the
+// `offset` that its unpacked codes carry. Its unpack(rows, sink) reads one block of each row, and then calls:
 //
 //     sink.group(index, codes[steps], scale)    for each group. The scale is a Vec in a block of 32, and else Ints.
 //     sink.finish(BlockScales)                  after a block of 256.
+//
+// The comment above each struct lists the fields of ggml's block, in order.
 #pragma once
 
 #include "cpp/matmul/cpu/rows.h"
@@ -14,7 +16,7 @@ namespace ggml_paged::GGML_PAGED_ISA {
 struct BlockScales {
     Vec scale;
     Vec min_scale;
-    Ints mins[4]; // Each half is one group's.
+    Ints mins[4]; // Each 16-bit half of a lane holds the min of one group.
 };
 
 // Takes `count` bits from bit `from` of each byte, and moves them to bit `to`.
@@ -42,7 +44,7 @@ GGML_PAGED_INLINE void read_nibbles(const Rows & rows, size_t offset, Ints * cod
     }
 }
 
-// The same for nibbles that are indices into `values`. The codes are the values plus `offset`.
+// Reads 32 nibbles that are indices into `values`. The codes are those values plus `offset`.
 template <int offset, typename Rows>
 GGML_PAGED_INLINE void read_indices(const Rows & rows, size_t at, Ints * codes, const int8_t (&values)[16]) {
     char bytes[16];
@@ -112,7 +114,7 @@ struct Q50 : Format<Small32, PlainRows, 22, 16> {
     }
 };
 
-// An f16 scale, and 32 indices.
+// An f16 scale, and 32 nibbles that index iq4_values.
 template <typename Rows>
 struct Iq4Nl : Format<Bytes32, Rows, 18, byte_offset> {
     template <typename Sink>
@@ -154,7 +156,7 @@ public:
         mins_[1] = bit_field(words[3], 4, 4) | bit_field(words[2], 6, 2, 4);
     }
 
-    // Repacking keeps that encoding, but swaps the roles: each three words serve one group of all eight rows.
+    // Repacked weights have the same encoding, transposed: three words hold one group's values for all eight rows.
     GGML_PAGED_INLINE explicit ScalesAndMins(const RepackedRows & rows)
         : scale_(rows.read_f16(0)), min_scale_(rows.read_f16(2)) {
         const auto decode = [](Ints word, Ints nibbles) {
@@ -188,12 +190,12 @@ public:
 private:
     Vec scale_;
     Vec min_scale_;
-    Ints scales_[2]; // Each byte is one group's.
+    Ints scales_[2]; // Each byte of a lane holds the scale of one group.
     Ints mins_[2];
 };
 
-// ScalesAndMins, and then 32 bytes for each two groups, which have the low and the high nibbles. In q5_K, 32 bytes come
-// between, whose bit g is the fifth bit in group g.
+// ScalesAndMins; in q5_K, 32 bytes whose bit g is the fifth bit of a code in group g; and 32 bytes for each pair of
+// groups, with the first group's codes in the low nibbles and the second's in the high nibbles.
 template <typename S, typename Rows, bool has_fifth_bits>
 struct NibblesAndMins : Format<S, Rows, has_fifth_bits ? 176 : 144, 0> {
     template <typename Sink>
@@ -277,7 +279,7 @@ struct Iq4Xs : Format<Bytes256, PlainRows, 136, byte_offset> {
     }
 };
 
-// A format whose codes are bytes, with Codes::wide_bytes in place of its own scheme.
+// Multiplies the 8-bit codes of format F in 16 bits (Codes::wide_bytes).
 template <typename F>
 struct Widened : F {
     using Scheme = GGML_PAGED_ISA::Scheme<F::Scheme::block_values, 32, Codes::wide_bytes>;

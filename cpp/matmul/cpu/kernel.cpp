@@ -1,4 +1,4 @@
-// The kernels of kernel.h. The build compiles this file once for each instruction set.
+// The kernels of kernel.h and their table of weight formats. This file is compiled once for each instruction set.
 //
 // A few tokens are multiplied straight from the unpacked codes, in registers. For more tokens, a part of the strip is
 // unpacked once into a panel that stays in the L1 cache, and then multiplied by one tile of tokens after another.
@@ -14,14 +14,15 @@ namespace {
 // A strip has this many vectors of rows.
 constexpr int strip_width = 2;
 
-// Blocks of 5 and 6 bits need so many registers to unpack that a panel pays sooner.
+// Up to this many tokens are multiplied without a panel. K-quants of 5 and 6 bits need more registers to unpack, which
+// leaves fewer for tokens.
 template <typename F>
 constexpr int max_direct_tokens = F::bytes >= Q5K::bytes ? 3 : 4;
 
-// Widening bytes makes them slower to unpack and faster to multiply.
+// From this many tokens on, 8-bit codes are widened to 16 bits, which is slower to unpack and faster to multiply.
 constexpr int min_widened_tokens = 12;
 
-// Floats need more sums in flight than integers do, to hide the latency of an FMA.
+// A tile has at most this many tokens. Floats need more sums in flight than integers, to hide the latency of an FMA.
 template <typename S>
 constexpr int max_tile_tokens = registers == 32 ? 6
                                 : S::is_float   ? 5
@@ -29,10 +30,6 @@ constexpr int max_tile_tokens = registers == 32 ? 6
 
 // The codes of a panel take half of a 32 kB L1 cache.
 constexpr size_t panel_bytes = 16384;
-
-GGML_PAGED_INLINE void prefetch_to_l2(const char * address) {
-    GGML_PAGED_PREFETCH_TO_L2(address);
-}
 
 // Prefetches a range of memory in equal parts.
 class Prefetcher {
@@ -43,7 +40,7 @@ public:
     GGML_PAGED_INLINE void next_part() {
         GGML_PAGED_NO_UNROLL
         for (size_t i = 0; i < lines_; ++i, at_ += step_) {
-            prefetch_to_l2(at_);
+            GGML_PAGED_PREFETCH_TO_L2(at_);
         }
     }
 
@@ -53,7 +50,8 @@ private:
     size_t step_;
 };
 
-// Returns the weights of one of the strip's vectors of rows. A vector that would pass the last row is moved back.
+// Returns the weights of one of the strip's vectors of rows. A vector that would reach past the matrix is moved back,
+// so that it ends with the last row.
 const char * weights_of(const Strip & strip, int64_t vector) {
     const int64_t first = strip.first_row + vector * lanes;
     return strip.weights + (first + lanes <= strip.rows ? first : strip.rows - lanes) * strip.row_bytes;
@@ -64,7 +62,7 @@ GGML_PAGED_INLINE typename F::Rows rows_at(const char * weights, size_t row_byte
     return {weights + block * F::bytes * F::Rows::interleave, row_bytes};
 }
 
-// The sink of the direct path.
+// A sink for `unpack` (see formats.h) that multiplies each group as it arrives.
 template <typename F, int tokens>
 struct Multiplier {
     using S = typename F::Scheme;
@@ -77,7 +75,7 @@ struct Multiplier {
         constexpr size_t bytes = lanes * F::bytes / S::groups;
         GGML_PAGED_UNROLL
         for (size_t at = 0; at < bytes; at += line_bytes) {
-            prefetch_to_l2(ahead + at);
+            GGML_PAGED_PREFETCH_TO_L2(ahead + at);
         }
         ahead += bytes;
         const Ints converted = tile_scale<S>(scale);
@@ -104,7 +102,7 @@ struct Panel {
     struct UnpackedGroup {
         Ints codes[S::steps * (S::widens ? 2 : 1)][strip_width];
         Ints scale[strip_width];
-        Ints start[strip_width]; // Only widened codes have this.
+        Ints start[strip_width]; // For widened codes, the weights' term of Winograd's inner product.
     };
 
     static constexpr size_t blocks = panel_bytes / (S::groups * sizeof(UnpackedGroup::codes));
@@ -113,7 +111,7 @@ struct Panel {
     BlockScales scales[S::groups > 1 ? blocks : 1][strip_width];
 };
 
-// The sink that fills one vector's part of a panel.
+// A sink for `unpack` that stores one vector of rows in a panel.
 template <typename S>
 struct PanelWriter {
     typename Panel<S>::UnpackedGroup * groups;
@@ -140,7 +138,7 @@ struct PanelWriter {
         ++groups;
     }
 
-    // GCC would copy the whole struct through general registers.
+    // The fields are copied one by one, because GCC would copy the whole struct through general registers.
     GGML_PAGED_INLINE void finish(const BlockScales & block) {
         BlockScales & to = (*scales++)[vector];
         to.scale = block.scale;
@@ -195,26 +193,42 @@ GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_panel(const Panel<S> & pane
     prefetcher = ahead;
 }
 
-// Copies the totals of `count` tokens, from `first` on, to their results.
+GGML_PAGED_INLINE Vec apply(Epilogue epilogue, Vec sums, const float * operand) {
+    switch (epilogue) {
+        case Epilogue::none: return sums;
+        case Epilogue::add: return sums + load(operand);
+    }
+    GGML_PAGED_UNREACHABLE();
+}
+
+// Applies the epilogue to the totals of `count` tokens, from `first` on, and stores their results.
 GGML_PAGED_NOINLINE void write_results(const Strip & strip, size_t first, size_t count, const Vec * totals) {
     const int64_t rows = strip.rows - strip.first_row;
+    const Epilogue epilogue = strip.epilogue;
     for (size_t t = first; t < first + count; ++t) {
         float * result = strip.tokens[t].result + strip.first_row;
-        for (int64_t vector = 0; vector < strip_width && vector * lanes < rows; ++vector) {
-            const Vec * total = totals + t * strip_width + vector;
-            const int64_t left = rows - vector * lanes;
-            if (left >= lanes) {
-                store(result + vector * lanes, *total);
-            } else { // The vector was moved back, so its last lanes hold these rows.
-                std::memcpy(result + vector * lanes, reinterpret_cast<const float *>(total + 1) - left,
-                            left * sizeof(float));
+        const float * operand = strip.tokens[t].operand + strip.first_row;
+        for (int64_t row = 0; row < strip_width * lanes && row < rows; row += lanes) {
+            const Vec total = totals[t * strip_width + row / lanes];
+            if (const int64_t left = rows - row; left >= lanes) {
+                store(result + row, apply(epilogue, total, operand + row));
+            } else { // weights_of moved the vector back, so only its last lanes are this strip's.
+                float moved[lanes] = {};
+                std::memcpy(moved + lanes - left, operand + row, left * sizeof(float));
+                store(moved, apply(epilogue, total, moved));
+                std::memcpy(result + row, moved + lanes - left, left * sizeof(float));
             }
         }
     }
 }
 
-// The tokens' results lie far apart and are not in the cache. So the last panel prefetches and writes them tile by
-// tile.
+GGML_PAGED_INLINE void prefetch_strip(const float * values) {
+    GGML_PAGED_PREFETCH(values);
+    GGML_PAGED_PREFETCH(values + (strip_width * lanes - 1));
+}
+
+// The tokens' results lie far apart and are not in the cache. So during the last panel, each tile prefetches its
+// results and operands before it multiplies, and stores the results straight after.
 template <typename S>
 void multiply_by_panels(const Strip & strip, Vec * totals, void (*fill)(const Strip &, size_t, size_t, Panel<S> &)) {
     Panel<S> panel;
@@ -228,9 +242,10 @@ void multiply_by_panels(const Strip & strip, Vec * totals, void (*fill)(const St
         RowTiles<max_tile_tokens<S>>(strip.token_count).each([&](size_t token, auto tile) {
             constexpr int tokens = decltype(tile)::value;
             for (size_t t = token; is_last && t < token + tokens; ++t) {
-                const float * result = strip.tokens[t].result + strip.first_row;
-                GGML_PAGED_PREFETCH(result);
-                GGML_PAGED_PREFETCH(result + (strip_width * lanes - 1));
+                prefetch_strip(strip.tokens[t].result + strip.first_row);
+                if (strip.epilogue != Epilogue::none) {
+                    prefetch_strip(strip.tokens[t].operand + strip.first_row);
+                }
             }
             multiply_panel<S, tokens>(panel, first, count, strip.tokens + token, totals + token * strip_width,
                                       prefetcher);
@@ -280,29 +295,34 @@ const StripKernel & kernel_for(int64_t tokens) {
     return kernel<F>;
 }
 
-const StripKernel & kernel_of(WeightFormat format, int64_t tokens) {
-    switch (format) {
-        case WeightFormat::q8_0: return kernel_for<Q80>(tokens);
-        case WeightFormat::q4_0: return kernel_for<Q40<PlainRows>>(tokens);
-        case WeightFormat::q5_0: return kernel_for<Q50>(tokens);
-        case WeightFormat::iq4_nl: return kernel_for<Iq4Nl<PlainRows>>(tokens);
-        case WeightFormat::mxfp4: return kernel_for<Mxfp4<PlainRows>>(tokens);
-        case WeightFormat::q4_k: return kernel_for<Q4K<PlainRows>>(tokens);
-        case WeightFormat::q5_k: return kernel_for<Q5K>(tokens);
-        case WeightFormat::q6_k: return kernel_for<Q6K>(tokens);
-        case WeightFormat::iq4_xs: return kernel_for<Iq4Xs>(tokens);
-        case WeightFormat::q4_0_x8: return kernel_for<Q40<RepackedRows>>(tokens);
-        case WeightFormat::iq4_nl_x8: return kernel_for<Iq4Nl<RepackedRows>>(tokens);
-        case WeightFormat::mxfp4_x8: return kernel_for<Mxfp4<RepackedRows>>(tokens);
-        case WeightFormat::q4_k_x8: return kernel_for<Q4K<RepackedRows>>(tokens);
-        case WeightFormat::f16: return kernel_for<HalfFloats<false>>(tokens);
-        case WeightFormat::bf16: return kernel_for<HalfFloats<true>>(tokens);
-    }
-    GGML_PAGED_UNREACHABLE();
+constexpr bool is_avx512 = lanes == 16;
+
+// The layout follows from the Rows that `F` unpacks. `ggml-paged bench matmul` shows the batches at which we gain.
+template <typename F>
+constexpr WeightFormat format(ggml_type type, int64_t min_batch = 1, int64_t min_routed_batch = 1) {
+    return {type, F::Rows::interleave > 1, kernel_for<F>, min_batch, min_routed_batch};
 }
+
+constexpr WeightFormat formats[] = {
+    format<Q80>(GGML_TYPE_Q8_0, 1, is_avx512 ? 2 : 1),
+    format<Q40<PlainRows>>(GGML_TYPE_Q4_0),
+    format<Q40<RepackedRows>>(GGML_TYPE_Q4_0),
+    format<Q4K<PlainRows>>(GGML_TYPE_Q4_K, 1, is_avx512 ? 2 : 1),
+    format<Q4K<RepackedRows>>(GGML_TYPE_Q4_K, 1, is_avx512 ? 2 : 1),
+    format<Q6K>(GGML_TYPE_Q6_K, 2),
+    format<Q5K>(GGML_TYPE_Q5_K),
+    format<Q50>(GGML_TYPE_Q5_0),
+    format<Iq4Nl<PlainRows>>(GGML_TYPE_IQ4_NL),
+    format<Iq4Nl<RepackedRows>>(GGML_TYPE_IQ4_NL),
+    format<Iq4Xs>(GGML_TYPE_IQ4_XS),
+    format<Mxfp4<PlainRows>>(GGML_TYPE_MXFP4),
+    format<Mxfp4<RepackedRows>>(GGML_TYPE_MXFP4),
+    format<HalfFloats<false>>(GGML_TYPE_F16, is_avx512 ? 64 : 32),
+    format<HalfFloats<true>>(GGML_TYPE_BF16, is_avx512 ? INT64_MAX : 16), // ggml may have AVX-512's bf16 instructions.
+};
 
 } // namespace
 
-extern const KernelTable strip_kernels = kernel_of;
+extern const WeightFormats weight_formats = {formats, sizeof(formats) / sizeof(formats[0])};
 
 } // namespace ggml_paged::GGML_PAGED_ISA

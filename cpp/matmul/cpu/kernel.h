@@ -4,45 +4,35 @@
 // on any number of threads, and whether or not ggml has repacked the weights.
 #pragma once
 
+#include <ggml.h>
+
 #include <cstddef>
 #include <cstdint>
 
 namespace ggml_paged {
 
-// These are ggml's types. Those that end in x8 are repacked: eight rows are interleaved, 8 bytes at a time.
-enum class WeightFormat : uint8_t {
-    q8_0,
-    q4_0,
-    q5_0,
-    iq4_nl,
-    mxfp4,
-    q4_k,
-    q5_k,
-    q6_k,
-    iq4_xs,
-    q4_0_x8,
-    iq4_nl_x8,
-    mxfp4_x8,
-    q4_k_x8,
-    f16,
-    bf16
-};
-
 // The weights must have at least this many rows, which fill the widest vector.
 constexpr int64_t min_weight_rows = 16;
 
-// The length of a row must be a multiple of this. Only floats can have any other length.
+// The length of a row must be a multiple of this. Rows of a quantised type always are.
 constexpr int64_t min_block_values = 16;
 
 // A strip is multiplied by at most this many tokens in one call.
 constexpr int32_t max_strip_tokens = 128;
 
-struct MatmulToken {
-    const char * x; // The token's activations, as StripKernel::quantise wrote them.
-    float * result; // [rows]
+// What a kernel does to each sum before it stores the result.
+enum class Epilogue : uint8_t {
+    none,
+    add, // result = sum + operand
 };
 
-// Describes the rows of a matrix that one call multiplies: `strip_rows` of them from `first_row`, or all that remain.
+struct MatmulToken {
+    const char * x;        // The token's activations, as StripKernel::quantise wrote them.
+    float * result;        // [rows]
+    const float * operand; // [rows], for the epilogue. It may be `result` itself.
+};
+
+// A strip is the rows of a matrix that one call multiplies: `strip_rows` of them from `first_row`, or all that remain.
 struct Strip {
     const char * weights; // [rows][dim]
     size_t row_bytes;
@@ -51,6 +41,7 @@ struct Strip {
     int64_t first_row;
     const MatmulToken * tokens;
     int32_t token_count;
+    Epilogue epilogue;
     const char * next; // The weights of the next call, which this one prefetches.
 };
 
@@ -65,8 +56,28 @@ struct StripKernel {
     void (*multiply)(const Strip & strip);
 };
 
-// Returns the fastest kernel for matrices that are each multiplied by about this many tokens. Any kernel of a format
-// gives the same bits.
-using KernelTable = const StripKernel & (*)(WeightFormat format, int64_t tokens);
+// One row of the table at the end of kernel.cpp.
+struct WeightFormat {
+    ggml_type type;
+    bool is_repacked; // The layout is ggml's for x86, with eight rows interleaved, and not that of a GGUF file.
+
+    // Returns the fastest kernel for matrices that are each multiplied by about this many tokens. All the kernels of a
+    // format give the same bits.
+    const StripKernel & (*kernel_for)(int64_t tokens);
+
+    // ggml is as fast unless each matrix, or on average each expert, is multiplied by at least this many tokens.
+    int64_t min_batch = 1;
+
+    // For MUL_MAT_ID, the whole batch must also have at least this many tokens.
+    int64_t min_routed_batch = 1;
+};
+
+struct WeightFormats {
+    const WeightFormat * rows;
+    size_t count;
+
+    const WeightFormat * begin() const { return rows; }
+    const WeightFormat * end() const { return rows + count; }
+};
 
 } // namespace ggml_paged

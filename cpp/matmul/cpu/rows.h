@@ -6,7 +6,7 @@
 
 namespace ggml_paged::GGML_PAGED_ISA {
 
-// Transposes the 4 x 4 lanes of each quarter.
+// Transposes the 4 x 4 matrix that four vectors form in each of their 128-bit quarters.
 GGML_PAGED_INLINE void transpose_quarters(Ints * v) {
     const Ints low_01 = zip_low(v[0], v[1]);
     const Ints high_01 = zip_high(v[0], v[1]);

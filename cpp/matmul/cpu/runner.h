@@ -4,8 +4,9 @@
 #include "cpp/common/buffer.h"
 #include "cpp/common/export.h"
 #include "cpp/common/threads.h"
-#include "cpp/matmul/cpu/kernels.h"
-#include "cpp/matmul/tag.h"
+#include "cpp/matmul/cpu/kernel.h"
+#include "cpp/matmul/tagging.h"
+#include "cpp/simd/isa.h"
 
 #include <array>
 #include <atomic>
@@ -13,25 +14,40 @@
 
 namespace ggml_paged {
 
-// The threads first quantise the activations together. Each then multiplies its own run of strips, and afterwards takes
-// over strips that slower threads have not reached.
+// Returns the table of each instruction set that this CPU runs, fastest first. There are none except on x86.
+GGML_PAGED_API std::vector<IsaBuild<WeightFormats>> weight_formats_builds();
+
+// Says where a matmul's result goes: to the matmul's own node, or through an epilogue to the last node of a fused run.
+struct MatmulOutput {
+    Epilogue epilogue;
+    const ggml_tensor * result;
+    const ggml_tensor * operand; // Its rows are broadcast over the result's. Without an epilogue it is `result`.
+};
+
+// The threads first quantise the activations together. Each then multiplies its own share of the strips, and afterwards
+// steals strips from slower threads. A barrier lies between, so the result may overlap the activations.
 //
 // A runner holds the scratch memory of all its nodes, so they must not be computed at the same time.
 class GGML_PAGED_CLASS_API MatmulRunner {
 public:
-    explicit MatmulRunner(KernelTable kernels) : kernels_(kernels) {}
+    explicit MatmulRunner(const WeightFormats & formats) : formats_(formats) {}
 
-    // Returns the format of the node's weights if it is a matmul that the kernels can compute, and else nothing.
-    static std::optional<WeightFormat> format_for(const ggml_tensor & node);
+    // Returns the format of the node's weights if the node is a matmul that the kernels can compute, and else null.
+    const WeightFormat * format_for(const ggml_tensor & node) const;
 
     // Returns the mean number of tokens that a matrix, or an expert, is multiplied by. It is rounded up.
     static int64_t tokens_per_matrix(const ggml_tensor & node);
 
     // Makes ggml-cpu pass the node to this runner, which must outlive it. All memory is allocated here.
-    void tag(ggml_tensor & node, WeightFormat format);
+    void tag(ggml_tensor & node, const WeightFormat & format);
+    bool has_tagged(const ggml_tensor & node) const;
 
-    // Counts the nodes that have been computed.
+    // Changes where the result of a node that a runner has tagged goes.
+    static void set_output(ggml_tensor & node, const MatmulOutput & output);
+
+    // These count the matmuls that have been computed, and those of them that had an epilogue.
     int64_t runs() const { return runs_; }
+    int64_t fused_runs() const { return fused_runs_; }
 
 private:
     // Tokens that are multiplied by the same matrix, and few enough for one call of a kernel.
@@ -54,19 +70,22 @@ private:
 
     void compute(const ggml_paged_cpu_thread & thread, const ggml_tensor & node);
     void quantise(const ggml_paged_cpu_thread & thread, const ggml_tensor & x, const StripKernel & kernel);
-    void group_tokens(const ggml_tensor & node, const StripKernel & kernel);
+    void group_tokens(const ggml_tensor & node, const MatmulOutput & output, const StripKernel & kernel);
     Tasks claim(const ggml_paged_cpu_thread & thread, int & emptied_queues);
-    void multiply(const ggml_paged_cpu_thread & thread, const ggml_tensor & weights, const StripKernel & kernel);
+    void multiply(const ggml_paged_cpu_thread & thread, const ggml_tensor & weights, const StripKernel & kernel,
+                  Epilogue epilogue);
 
     char * activations() const { return reinterpret_cast<char *>(activations_.data()); }
 
     std::array<TaskQueue, max_threads> queues_{};
-    KernelTable kernels_;
+    int queue_count_ = 0;
+    WeightFormats formats_;
     FloatBuffer activations_;
     std::vector<MatmulToken> tokens_; // These are sorted by matrix.
     std::vector<int64_t> ends_;       // The end of each matrix's tokens.
     std::vector<TokenBlock> blocks_;
     int64_t runs_ = 0;
+    int64_t fused_runs_ = 0;
 };
 
 } // namespace ggml_paged

@@ -1,4 +1,4 @@
-// The arithmetic that several types of weights have in common, and how activations are quantised for it.
+// A Scheme is the integer arithmetic that several types of weights share, with the form of activations that it needs.
 //
 // A row of weights is a series of blocks, each with a float scale. A block of 256 values, as in the K-quants, is
 // divided into groups that each have an integer scale as well. A block of 32 values is a single group. A weight's code
@@ -13,9 +13,9 @@ namespace ggml_paged::GGML_PAGED_ISA {
 enum class Codes : uint8_t {
     four_bits_and_min, // The codes are unsigned, and each group subtracts a minimum.
     five_bits_and_min,
-    small,      // The codes are signed, and so small that half of a group's products add up in 16 bits.
+    small,      // The codes are signed, and small enough that the sum of half a group's products fits in 16 bits.
     bytes,      // The codes are any signed bytes.
-    wide_bytes, // The same, but they and the activations are widened to 16 bits, which pays for a batch without VNNI.
+    wide_bytes, // Signed bytes, widened to 16 bits like the activations. Without VNNI this is faster for a batch.
 };
 
 template <int block_size, int group_size, Codes codes>
@@ -43,11 +43,12 @@ struct Scheme {
 
     // One block of a token's quantised activations.
     struct Activations {
-        // If they are widened, each 16 values are stored as the 8 even ones and then the 8 odd ones.
+        // Widened values are in the order that widen_group stores them in.
         int8_t x[block_values * (widens ? 2 : 1)];
         float scale;
 
-        // With mins, each half is the sum of one group of `x`. Otherwise each is the start of a group's sum.
+        // With mins, each entry holds the sums of two groups of `x`, in 16 bits each. Otherwise an entry is the value
+        // from which a group's dot product starts.
         int32_t sums[has_mins ? groups / 2 : groups];
     };
 };
@@ -68,7 +69,7 @@ struct FloatScheme {
     };
 };
 
-// With VNNI, the size of the codes does not matter, so fewer kernels are needed.
+// VNNI sums in 32 bits however large the codes are, so with it several schemes are the same and share their code.
 using Bytes32 = Scheme<32, 32, Codes::bytes>;
 using Small32 = Scheme<32, 32, has_vnni ? Codes::bytes : Codes::small>;
 using FourBits256 = Scheme<256, 32, Codes::four_bits_and_min>;
@@ -82,48 +83,8 @@ inline int32_t from_halves(int32_t low, int32_t high) {
     return static_cast<int32_t>((static_cast<uint32_t>(low) & 0xffff) | static_cast<uint32_t>(high) << 16);
 }
 
-// The sums of the bytes that meet the low half of a lane, and of those that meet its high half.
-struct HalfSums {
-    int32_t low;
-    int32_t high;
-
-    int32_t total() const { return low + high; }
-};
-
-template <int count>
-HalfSums half_sums_of(const int8_t * x) {
-    __m128i sums = _mm_setzero_si128();
-    for (int i = 0; i < count; i += 16) {
-        const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i *>(x + i));
-        sums = _mm_add_epi16(sums, _mm_maddubs_epi16(_mm_set1_epi8(1), bytes));
-    }
-    sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4e));
-    const int32_t both = _mm_cvtsi128_si32(_mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xb1)));
-    return {static_cast<int16_t>(both), both >> 16};
-}
-
-// Widens a group of 32 activations. Returns minus the sum of the products of each even value and the next, which
-// Winograd's inner product needs.
-inline int32_t widen_group(const int8_t * x, int8_t * to) {
-    __m128i sums = _mm_setzero_si128();
-    for (size_t i = 0; i < 32; i += 16) {
-        const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i *>(x + i));
-        const __m128i even = _mm_maddubs_epi16(_mm_set1_epi16(1), bytes);
-        const __m128i odd = _mm_srai_epi16(bytes, 8);
-        _mm_storeu_si128(reinterpret_cast<__m128i *>(to + 2 * i), even);
-        _mm_storeu_si128(reinterpret_cast<__m128i *>(to + 2 * i + 16), odd);
-        sums = _mm_sub_epi32(sums, _mm_madd_epi16(even, odd));
-    }
-    sums = _mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0x4e));
-    return _mm_cvtsi128_si32(_mm_add_epi32(sums, _mm_shuffle_epi32(sums, 0xb1)));
-}
-
-inline float rounded_to_f16(float x) {
-    return _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtps_ph(_mm_set1_ps(x), _MM_FROUND_TO_NEAREST_INT)));
-}
-
-// Gives the codes and scales of ggml's q8_0 for blocks of 32, and of its q8_K for blocks of 256. (q8_K may negate
-// both.)
+// Quantises activations as ggml does: to q8_0 for blocks of 32, and to q8_K for blocks of 256. ggml's q8_K may negate
+// both the codes and the scale, which changes no product.
 template <typename S, int offset>
 void quantise(const float * x, int64_t dim, char * to) {
     auto * block = reinterpret_cast<typename S::Activations *>(to);

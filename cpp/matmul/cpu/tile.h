@@ -43,7 +43,7 @@ public:
         each([&](int t, int w) { sums_[t][w] = S::groups == 1 ? total(t, w) : splat(0); });
     }
 
-    // codes(step, w) and scale(w) give the weights of the group.
+    // Adds one group's products to the sums. codes(step, w) and scale(w) return its weights for vector `w` of the rows.
     template <typename CodesOf, typename ScaleOf>
     GGML_PAGED_INLINE void add_group(size_t group, const CodesOf & codes, const ScaleOf & scale) {
         GGML_PAGED_UNROLL
@@ -63,7 +63,7 @@ public:
         }
     }
 
-    // The same for widened codes, of which codes(2 * step, w) are the even ones and codes(2 * step + 1, w) the odd.
+    // Adds a group of widened codes. codes(2 * step, w) returns the even ones, and codes(2 * step + 1, w) the odd.
     //
     // It uses Winograd's inner product: a0 x0 + a1 x1 = (a0 + x1)(a1 + x0) - a0 a1 - x0 x1. That trades half of the
     // multiplications for additions, which more of the CPU's ports can do. The last two terms are summed in advance:
@@ -153,7 +153,7 @@ private:
         return activations(t, 2 * group * S::steps + step + step / 4 * 4 + 4);
     }
 
-    // A sum in halves may wrap around on the way. Its final value fits.
+    // Adds one step's products to `dots`. A 16-bit sum may wrap around between steps, but its final value fits.
     GGML_PAGED_INLINE Ints add_step(Ints dots, Ints codes, int t, size_t group, size_t step) const {
         if constexpr (S::is_float) {
             return bits_of(fma(from_bits(codes), from_bits(activations(t, step)), from_bits(dots)));
@@ -195,8 +195,8 @@ private:
     size_t at_; // The offset of the current block in each token's activations.
     const char * x_[tokens];
 
-    // For blocks of 32 these are the totals. For blocks of 256 they are the sums of the current block, which are
-    // integers if the scheme adds halves.
+    // With blocks of 32, these are the running totals. With blocks of 256, they are the sums of the current block only,
+    // and under Scheme::adds_halves they hold integers.
     Vec sums_[tokens][width];
 };
 

@@ -4,8 +4,7 @@
 #pragma once
 
 #include "cpp/simd/avx2.h"
-
-#include <cstddef>
+#include "cpp/simd/int8/sse.h"
 
 namespace ggml_paged::avx2 {
 
@@ -75,13 +74,13 @@ inline Ints add_half_dots(Ints sums, Ints a, Ints b) { return add_ints(sums, hal
 // sum. Without, each half has its own, and the sum of two products must fit in it.
 inline Ints add_byte_dots(Ints sums, Ints codes, Ints x) { return add_halves(sums, byte_pair_dots(codes, x)); }
 
-// The same for signed `codes`, into one sum for each lane, without VNNI. The bytes of `x` are from -127 to 127.
+// Works as add_byte_dots does, but for signed `codes` and into one sum for each lane. No byte of `x` may be -128.
 inline Ints add_signed_byte_dots(Ints sums, Ints codes, Ints x) {
     return add_half_dots(sums, byte_pair_dots(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes)),
                          _mm256_set1_epi16(1));
 }
 
-// Keeps the compiler from reordering a chain of additions, which would need more registers than there are.
+// Pins `x` in a register. The compiler might otherwise reorder a chain of additions, and run out of registers.
 inline Ints in_register(Ints x) { return bits_of(in_register(from_bits(x))); }
 
 // Loads 16 bytes for each quarter, `stride` bytes apart.
@@ -89,7 +88,7 @@ inline Ints load_quarters(const char * from, size_t stride) {
     return from_quarters(load_16_bytes(from), load_16_bytes(from + stride));
 }
 
-// The same for 32 bytes, whose second 16 go to `high`.
+// Loads 32 bytes for each quarter: the first 16 into `low`, and the others into `high`.
 inline void load_quarters(const char * from, size_t stride, Ints & low, Ints & high) {
     low = load_quarters(from, stride);
     high = load_quarters(from + 16, stride);

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "cpp/simd/avx512.h"
-
-#include <cstddef>
+#include "cpp/simd/int8/sse.h"
 
 namespace ggml_paged::avx512 {
 

@@ -1,11 +1,13 @@
 """Times our CPU matmul beside ggml's and the roofline."""
 
 import statistics
+import subprocess
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
 from .._errors import Error
+from .._paths import program_command
 from . import Figures, ratios, run_program
 
 
@@ -25,11 +27,21 @@ MATMUL_ROWS = {
     "output": MatmulRow(49152, 2048),
     "experts": MatmulRow(768, 2048, 32, 4),
 }
-WEIGHT_TYPES = ("q8_0", "q4_0", "q4_K", "q6_K", "q5_K", "q5_0", "iq4_nl", "iq4_xs", "mxfp4", "f16", "bf16")
 TOKEN_COUNTS = (1, 2, 4, 8, 16, 32, 64, 256)
 
 # ggml's own kernels round a few activations differently from each other. A wrong result differs by about 100%.
 MAX_DIFFERENCE = 0.01
+
+
+def weight_types(wanted: Sequence[str] | None) -> Sequence[str]:
+    """Returns the `wanted` types, or else all that the kernels' table of weight formats has for this CPU."""
+    listed = subprocess.check_output(program_command("ggml-paged-bench-matmul", ["types"]), text=True)
+    known = list(dict.fromkeys(listed.split()))
+    if not known:
+        raise Error("our matmul needs an x86 processor with AVX2, so on this one there is nothing to compare")
+    if unknown := [name for name in wanted or () if name not in known]:
+        raise Error(f"our matmul has no kernel for {', '.join(unknown)}: choose from {', '.join(known)}")
+    return wanted or known
 
 
 def _figures(line: Figures) -> Figures:

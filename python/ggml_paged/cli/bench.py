@@ -14,7 +14,7 @@ from .._bench import SMALL_MODEL, Figures
 from .._bench.arrivals import time_arrivals
 from .._bench.attention import ATTENTION_ROWS, KV_TYPES, time_cpu_row, time_scaling
 from .._bench.decode import DECODE_ROWS, LARGE_DECODE_ROWS, time_decode
-from .._bench.matmul import MATMUL_ROWS, TOKEN_COUNTS, WEIGHT_TYPES, means_by_type, time_matmul
+from .._bench.matmul import MATMUL_ROWS, TOKEN_COUNTS, means_by_type, time_matmul, weight_types
 from .._bench.random_models import RandomModel
 from .._bench.scale import time_scale
 from .._bench.schedule import SCHEDULE_ROWS, time_schedule
@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     attention.set_defaults(run=_attention)
     matmul = kinds.add_parser("matmul", help="our CPU matmul beside ggml's and the roofline")
-    matmul.add_argument("--types", nargs="+", choices=WEIGHT_TYPES, default=WEIGHT_TYPES, help="default: all")
+    matmul.add_argument("--types", nargs="+", metavar="TYPE", help="such as q4_K (default: all that our matmul reads)")
     matmul.add_argument(
         "--tokens",
         nargs="+",
@@ -172,7 +172,7 @@ def _attention(args: argparse.Namespace) -> int:
 
 
 def _matmul(args: argparse.Namespace) -> int:
-    cases = [(weights, name) for weights in args.types for name in args.rows]
+    cases = [(weights, name) for weights in weight_types(args.types) for name in args.rows]
     results = []
     with progress("Timing", len(cases)) as show:
         for done, (weights, name) in enumerate(cases, 1):
