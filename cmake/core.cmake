@@ -76,10 +76,10 @@ set(sources
     common/${system}/pages.cpp
     common/sha256.cpp
     common/threads.cpp
+    matmul/cpu/fusion.cpp
     matmul/cpu/runner.cpp
     matmul/dispatch.cpp
     matmul/float_matmul.cpp
-    matmul/fusion.cpp
     scheduler/api.cpp
     scheduler/kv_manager.cpp
     scheduler/planner.cpp

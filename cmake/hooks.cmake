@@ -6,8 +6,8 @@ set(sources
     llama/adapters/sequence_adapters.cpp
     llama/api.cpp
     llama/attach.cpp
-    llama/exact/arithmetic.cpp
     llama/exact/exact_graphs.cpp
+    llama/exact/store_key.cpp
     llama/fingerprint.cpp
     llama/gpu/on_demand_buffer.cpp
     llama/gpu/on_demand_memory.cpp

@@ -95,7 +95,8 @@ public:
                   << (dispatch_.runs() > earlier_runs ? dispatch_.kernel_name() : "ggml") << R"(", "buffer": ")"
                   << ggml_backend_buffer_name(buffer_.get()) << R"(", "bytes": )" << matrices * s_.matrix_bytes()
                   << R"(, "operations": )" << s_.operations(tokens) << R"(, "difference": )"
-                  << difference(ggml_graph_node(stock, 0), ggml_graph_node(ours, 0)) << R"(, "rounds": [)";
+                  << relative_difference(result_of(ours), result_of(stock), ggml_nelements(ggml_graph_node(ours, 0)))
+                  << R"(, "rounds": [)";
         for (int32_t round = 0; round < rounds; ++round) {
             std::cout << (round > 0 ? ", " : "") << R"({"stock": )" << seconds(stock) << R"(, "paged": )"
                       << seconds(ours) << "}";
@@ -189,9 +190,7 @@ private:
                              [&](int32_t id) { return std::find(ids, end, id) != end; });
     }
 
-    static double difference(const ggml_tensor * stock, const ggml_tensor * ours) {
-        return relative_difference(ggml_get_data_f32(ours), ggml_get_data_f32(stock), ggml_nelements(stock));
-    }
+    static const float * result_of(ggml_cgraph * graph) { return ggml_get_data_f32(ggml_graph_node(graph, 0)); }
 
     double bytes_per_second() const {
         return std::max(machine_.bytes_per_second(layers_, 1), machine_.bytes_per_second(layers_, 4));

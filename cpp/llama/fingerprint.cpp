@@ -5,7 +5,6 @@
 #include "cpp/common/extra_buffers.h"
 #include "cpp/common/file.h"
 #include "cpp/common/hash.h"
-#include "cpp/llama/exact/arithmetic.h"
 #include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/paged_context.h"
 

@@ -1,7 +1,7 @@
 // Decides which matmuls run on our kernels. ggml computes the others.
 #pragma once
 
-#include "cpp/matmul/fusion.h"
+#include "cpp/matmul/cpu/runner.h"
 
 #include <map>
 #include <string>
@@ -30,7 +30,7 @@ public:
     // Tags the node whatever its number of tokens, which makes it batch-invariant. Returns false if ggml keeps it.
     bool take(ggml_tensor & node);
 
-    void fuse(ggml_cgraph & graph) const { fuse_matmuls(graph, runner_); }
+    void fuse(ggml_cgraph & graph) const { runner_.fuse(graph); }
 
     // Returns the name of the instruction set, or "stock".
     const char * kernel_name() const { return kernels_.first; }

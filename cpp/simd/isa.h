@@ -3,6 +3,7 @@
 
 #include "ggml_paged/common.h"
 
+#include <algorithm>
 #include <string_view>
 #include <vector>
 
@@ -45,11 +46,8 @@ struct IsaBuild {
     std::vector<IsaBuild<Code>> name##_builds() {                                                                      \
         static constexpr IsaBuild<Code> all[] = {GGML_PAGED_FOR_EACH_ISA(GGML_PAGED_LIST_BUILD, isas, name)};          \
         std::vector<IsaBuild<Code>> builds;                                                                            \
-        for (const IsaBuild<Code> & build : all) {                                                                     \
-            if (build.code != nullptr && cpu_runs(build.isa)) {                                                        \
-                builds.push_back(build);                                                                               \
-            }                                                                                                          \
-        }                                                                                                              \
+        std::copy_if(std::begin(all), std::end(all), std::back_inserter(builds),                                       \
+                     [](const IsaBuild<Code> & build) { return build.code != nullptr && cpu_runs(build.isa); });       \
         return builds;                                                                                                 \
     }
 

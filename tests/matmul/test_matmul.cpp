@@ -3,7 +3,6 @@
 #include "../c/harness.h"
 #include "cpp/llama/exact/store_key.h"
 #include "cpp/matmul/dispatch.h"
-#include "cpp/matmul/fusion.h"
 #include "reference.h"
 
 #include <functional>
@@ -223,12 +222,12 @@ void test_the_result_is_ggmls_up_to_the_order_of_sums() {
 }
 
 // Builds a graph's result from a matmul's product `p`, and `other`, an input of the same shape.
-using Sequel = ggml_tensor * (*)(ggml_context * ctx, ggml_tensor * p, ggml_tensor * other);
+using GraphTail = ggml_tensor * (*)(ggml_context * ctx, ggml_tensor * p, ggml_tensor * other);
 
 // Checks that the fusion pass changes no bit of the result, and returns how many matmuls ran fused. ggml's allocator
 // places the tensors, so results overwrite the inputs as they do in a model.
-int64_t fused_runs_of(const Case & c, int64_t tokens, Sequel sequel) {
-    const Weights weights = c.weights(1, 21);
+int64_t fused_runs_of(const Case & c, int64_t tokens, GraphTail tail) {
+    const Weights weights = c.weights(1, 37);
     const Floats values = random_floats(tokens * (weights.tensor->ne[0] + weights.tensor->ne[1]));
     MatmulRunner runner(*c.kernels);
     const auto result_of = [&](bool fuses) {
@@ -237,13 +236,13 @@ int64_t fused_runs_of(const Case & c, int64_t tokens, Sequel sequel) {
         ggml_tensor * x = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, weights.tensor->ne[0], tokens);
         ggml_tensor * other = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, weights.tensor->ne[1], tokens);
         ggml_tensor * product = ggml_mul_mat(ctx, weights.tensor, x);
-        ggml_tensor * result = sequel(ctx, product, other);
+        ggml_tensor * result = tail(ctx, product, other);
         ggml_cgraph * graph = ggml_new_graph_custom(ctx, 16, false);
         ggml_build_forward_expand(graph, ggml_set_name(other, "placed even if unused"));
         ggml_build_forward_expand(graph, result);
         runner.tag(*product, *runner.format_for(*product));
         if (fuses) {
-            fuse_matmuls(*graph, runner);
+            runner.fuse(*graph);
         }
         const ggml_gallocr_ptr allocator(ggml_gallocr_new(ggml_backend_cpu_buffer_type()));
         CHECK(ggml_gallocr_alloc_graph(allocator.get(), graph));
@@ -257,13 +256,13 @@ int64_t fused_runs_of(const Case & c, int64_t tokens, Sequel sequel) {
 }
 
 void test_a_residual_or_bias_is_fused_where_that_is_safe_and_changes_no_bit() {
-    const Sequel fused[] = {
+    const GraphTail fused[] = {
         [](auto ctx, auto p, auto other) { return ggml_add(ctx, p, other); },
         [](auto ctx, auto p, auto other) { return ggml_add(ctx, other, p); },
         [](auto ctx, auto p, auto other) { return ggml_add_inplace(ctx, other, p); },
         [](auto ctx, auto p, auto other) { return ggml_sqr(ctx, ggml_add_inplace(ctx, p, other)); },
         [](auto ctx, auto p, auto other) { return other->ne[1] = 1, ggml_add(ctx, p, other); }}; // a bias
-    const Sequel unfused[] = {
+    const GraphTail unfused[] = {
         [](auto ctx, auto p, auto other) { return ggml_mul(ctx, ggml_add(ctx, p, other), p); },
         [](auto ctx, auto p, auto other) { return ggml_mul(ctx, ggml_add(ctx, p, other), ggml_view_1d(ctx, p, 1, 0)); },
         [](auto ctx, auto p, auto other) { return ggml_set_output(p), ggml_add(ctx, p, other); },
@@ -272,11 +271,11 @@ void test_a_residual_or_bias_is_fused_where_that_is_safe_and_changes_no_bit() {
         [](auto ctx, auto p, auto other) { return other->ne[0] = 1, ggml_add(ctx, p, other); },
         [](auto ctx, auto p, auto other) { return other->nb[0] = 0, ggml_add(ctx, p, other); }};
     for_each_case([&](const Case & c) {
-        for (const Sequel sequel : fused) {
-            CHECK(fused_runs_of(c, 2, sequel) == 1 && fused_runs_of(c, 13, sequel) == 1);
+        for (const GraphTail tail : fused) {
+            CHECK(fused_runs_of(c, 2, tail) == 1 && fused_runs_of(c, 13, tail) == 1);
         }
-        for (const Sequel sequel : unfused) {
-            CHECK(fused_runs_of(c, 2, sequel) == 0);
+        for (const GraphTail tail : unfused) {
+            CHECK(fused_runs_of(c, 2, tail) == 0);
         }
     });
 }

@@ -1,12 +1,15 @@
 // Exact mode's part of a store's key. The texts here are a file format: change one, and existing stores no longer hit.
 #pragma once
 
+#include "cpp/cache/swap/store.h"
 #include "cpp/matmul/dispatch.h"
 #include "cpp/matmul/strategy.h"
 
 #include <optional>
 #include <set>
 #include <tuple>
+
+struct llama_context;
 
 namespace ggml_paged {
 
@@ -26,5 +29,14 @@ inline std::string exact_store_key(const std::string & attention_kernel, const E
     }
     return ", exact: " + attention_kernel + ", " + join(entries, ", ") + ", " + ggml_build;
 }
+
+// Names cannot show that another compiler, math library or fork changes the last bits. So these two compute a block, in
+// a context that is in exact mode and holds no KV. They leave it empty and without adapters, and throw on failure.
+
+// Returns a digest of the KV and the logits of fixed tokens.
+std::string digest_of_arithmetic(llama_context & context);
+
+// True if computing the block's tokens gives the stored KV, bit for bit.
+bool reproduces(llama_context & context, const FirstBlock & block);
 
 } // namespace ggml_paged

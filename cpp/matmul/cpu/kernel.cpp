@@ -201,23 +201,31 @@ GGML_PAGED_INLINE Vec apply(Epilogue epilogue, Vec sums, const float * operand) 
     GGML_PAGED_UNREACHABLE();
 }
 
+// Serves a matrix's last strip if that is not full. Only the last lanes count in a vector that weights_of moved back.
+GGML_PAGED_NOINLINE void write_partial_results(const Strip & strip, size_t first, size_t count, const Vec * totals) {
+    for (size_t t = first; t < first + count; ++t) {
+        const Vec * total = totals + t * strip_width;
+        for (int64_t row = strip.first_row; row < strip.rows; row += lanes, ++total) {
+            const int32_t rows = smaller(static_cast<int32_t>(strip.rows - row), lanes);
+            float values[lanes] = {};
+            std::memcpy(values + lanes - rows, strip.tokens[t].operand + row, rows * sizeof(float));
+            store(values, apply(strip.epilogue, *total, values));
+            std::memcpy(strip.tokens[t].result + row, values + lanes - rows, rows * sizeof(float));
+        }
+    }
+}
+
 // Applies the epilogue to the totals of `count` tokens, from `first` on, and stores their results.
 GGML_PAGED_NOINLINE void write_results(const Strip & strip, size_t first, size_t count, const Vec * totals) {
-    const int64_t rows = strip.rows - strip.first_row;
-    const Epilogue epilogue = strip.epilogue;
+    const Strip s = strip; // The compiler would otherwise read the fields again after each store.
+    if (s.rows - s.first_row < int64_t{strip_width} * lanes) {
+        write_partial_results(strip, first, count, totals);
+        return;
+    }
     for (size_t t = first; t < first + count; ++t) {
-        float * result = strip.tokens[t].result + strip.first_row;
-        const float * operand = strip.tokens[t].operand + strip.first_row;
-        for (int64_t row = 0; row < strip_width * lanes && row < rows; row += lanes) {
-            const Vec total = totals[t * strip_width + row / lanes];
-            if (const int64_t left = rows - row; left >= lanes) {
-                store(result + row, apply(epilogue, total, operand + row));
-            } else { // weights_of moved the vector back, so only its last lanes are this strip's.
-                float moved[lanes] = {};
-                std::memcpy(moved + lanes - left, operand + row, left * sizeof(float));
-                store(moved, apply(epilogue, total, moved));
-                std::memcpy(result + row, moved + lanes - left, left * sizeof(float));
-            }
+        const MatmulToken token = s.tokens[t];
+        for (int64_t i = 0, row = s.first_row; i < strip_width; ++i, row += lanes) {
+            store(token.result + row, apply(s.epilogue, totals[t * strip_width + i], token.operand + row));
         }
     }
 }

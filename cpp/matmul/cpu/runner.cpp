@@ -102,7 +102,7 @@ void MatmulRunner::tag(ggml_tensor & node, const WeightFormat & format) {
 }
 
 bool MatmulRunner::has_tagged(const ggml_tensor & node) const {
-    return is_matmul(node) && op_param<ggml_paged_cpu_tag>(node, GGML_PAGED_CPU_TAG_OFFSET).data == this;
+    return op_param<ggml_paged_cpu_tag>(node, GGML_PAGED_CPU_TAG_OFFSET).data == this && is_matmul(node);
 }
 
 void MatmulRunner::set_output(ggml_tensor & node, const MatmulOutput & output) {

@@ -40,10 +40,10 @@ public:
 
     // Makes ggml-cpu pass the node to this runner, which must outlive it. All memory is allocated here.
     void tag(ggml_tensor & node, const WeightFormat & format);
-    bool has_tagged(const ggml_tensor & node) const;
 
-    // Changes where the result of a node that a runner has tagged goes.
-    static void set_output(ggml_tensor & node, const MatmulOutput & output);
+    // Finds runs of nodes that begin with a tagged matmul. The matmul then writes the result of the run's last node,
+    // and ggml skips the rest of the run. The CPU back end must compute the whole graph, with no eval callback.
+    void fuse(ggml_cgraph & graph) const;
 
     // These count the matmuls that have been computed, and those of them that had an epilogue.
     int64_t runs() const { return runs_; }
@@ -68,6 +68,8 @@ private:
         int64_t end;
     };
 
+    bool has_tagged(const ggml_tensor & node) const;
+    static void set_output(ggml_tensor & node, const MatmulOutput & output);
     void compute(const ggml_paged_cpu_thread & thread, const ggml_tensor & node);
     void quantise(const ggml_paged_cpu_thread & thread, const ggml_tensor & x, const StripKernel & kernel);
     void group_tokens(const ggml_tensor & node, const MatmulOutput & output, const StripKernel & kernel);

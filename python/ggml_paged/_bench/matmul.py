@@ -47,16 +47,15 @@ def weight_types(wanted: Sequence[str] | None) -> Sequence[str]:
 def _figures(line: Figures) -> Figures:
     stock, paged = ([times[side] for times in line["rounds"]] for side in ("stock", "paged"))
     seconds = statistics.median(paged)
-    figures = {key: line[key] for key in ("tokens", "kernel", "buffer", "difference")} | {
+    peak = line["operations_per_second"]
+    return {key: line[key] for key in ("tokens", "kernel", "buffer", "difference")} | {
         "stock_gops": line["operations"] / statistics.median(stock) / 1e9,
         "paged_gops": line["operations"] / seconds / 1e9,
         "read_gb_per_second": line["bytes_per_second"] / 1e9,
+        "peak_gops": peak / 1e9,
+        "share": max(line["bytes"] / line["bytes_per_second"], line["operations"] / peak) / seconds,
         **ratios(stock, paged),
     }
-    if peak := line["operations_per_second"]:  # The peak of 8-bit integers is known only where we have a kernel.
-        least = max(line["bytes"] / line["bytes_per_second"], line["operations"] / peak)
-        figures |= {"peak_gops": peak / 1e9, "share": least / seconds}
-    return figures
 
 
 def time_matmul(name: str, weights: str, token_counts: Sequence[int], rounds: int, threads: int = 0) -> list[Figures]:

@@ -1,4 +1,4 @@
-#include "cpp/llama/exact/arithmetic.h"
+#include "cpp/llama/exact/store_key.h"
 
 #include "cpp/common/error.h"
 #include "cpp/common/hash.h"

@@ -1,5 +1,6 @@
-#include "cpp/matmul/fusion.h"
-
+// The graph pass that fuses a matmul with the nodes that follow it. It removes no node and no edge: ggml's allocator
+// reuses one graph's placement for the next graph of that size, so tensors must live equally long in every batch.
+#include "cpp/matmul/cpu/runner.h"
 #include "cpp/versions/compute_flag.h"
 
 #include <algorithm>
@@ -40,40 +41,50 @@ std::optional<MatmulOutput> matmul_and_add(NodeIterator nodes, NodeIterator end)
 
 constexpr Fusion fusions[] = {matmul_and_add};
 
+struct FusedRun {
+    NodeIterator first;
+    NodeIterator last;
+    MatmulOutput output;
+};
+
 } // namespace
 
-void fuse_matmuls(ggml_cgraph & graph, const MatmulRunner & runner) {
-    constexpr int32_t compute_flag = by_version::compute_flag(ggml_tensor_flag{}, by_version::best);
+// The results of a run's inner nodes, which are all but the last, are never written. So a run is fused only if nothing
+// outside it can see them.
+void MatmulRunner::fuse(ggml_cgraph & graph) const {
     NodeIterator begin = ggml_graph_nodes(&graph);
     NodeIterator end = begin + ggml_graph_n_nodes(&graph);
-    std::unordered_map<const ggml_tensor *, NodeIterator> last_uses(end - begin);
+    std::vector<FusedRun> runs;
+    std::unordered_map<const ggml_tensor *, NodeIterator> last_uses; // This holds the inner nodes alone.
     for (NodeIterator node = begin; node != end; ++node) {
         for (const ggml_tensor * source : (*node)->src) {
-            if (source != nullptr && (source->flags & GGML_TENSOR_FLAG_PARAM) != 0) {
+            if (source == nullptr) {
+                continue;
+            }
+            if ((source->flags & GGML_TENSOR_FLAG_PARAM) != 0) {
                 return; // Training will add a backward pass, which may read any node.
             }
-            if (source != nullptr && source->op != GGML_OP_NONE) {
-                last_uses[source] = node;
+            if (const auto inner = last_uses.find(source); inner != last_uses.end()) {
+                inner->second = node;
+            }
+        }
+        for (const Fusion fusion : fusions) {
+            const bool may_begin = has_tagged(**node) && (runs.empty() || node > runs.back().last);
+            if (const auto output = may_begin ? fusion(node, end) : std::nullopt) {
+                runs.push_back({node, std::find(node, end, output->result), *output});
+                std::for_each(node, runs.back().last, [&](const ggml_tensor * inner) { last_uses[inner] = node; });
             }
         }
     }
-    for (NodeIterator first = begin; first != end; ++first) {
-        for (const Fusion fusion : fusions) {
-            const auto output = runner.has_tagged(**first) ? fusion(first, end) : std::nullopt;
-            if (!output || (output->result->flags & compute_flag) == 0) {
-                continue;
-            }
-            // The nodes before the last are never written, so nothing outside the run may see them.
-            NodeIterator last = std::find(first, end, output->result);
-            if (std::all_of(first, last, [&](const ggml_tensor * node) {
-                    return last_uses[node] <= last && (node->flags & GGML_TENSOR_FLAG_OUTPUT) == 0 &&
-                           (node->view_src == nullptr || std::find(first, last, node->view_src) != last);
-                })) {
-                MatmulRunner::set_output(**first, *output);
-                std::for_each(first + 1, last + 1, [](ggml_tensor * node) { node->flags &= ~compute_flag; });
-                first = last;
-                break;
-            }
+    constexpr int32_t compute_flag = by_version::compute_flag(ggml_tensor_flag{}, by_version::best);
+    for (const FusedRun & run : runs) {
+        const auto is_hidden = [&](const ggml_tensor * inner) {
+            return last_uses[inner] <= run.last && (inner->flags & GGML_TENSOR_FLAG_OUTPUT) == 0 &&
+                   (inner->view_src == nullptr || std::find(run.first, run.last, inner->view_src) != run.last);
+        };
+        if (((*run.last)->flags & compute_flag) != 0 && std::all_of(run.first, run.last, is_hidden)) {
+            set_output(**run.first, run.output);
+            std::for_each(run.first + 1, run.last + 1, [](ggml_tensor * node) { node->flags &= ~compute_flag; });
         }
     }
 }
