@@ -5,14 +5,14 @@
 
 namespace ggml_paged::by_version {
 
-// Returns that flag, or 0 if this ggml has none and so cannot skip a node.
+// Returns that flag, or 0 if this ggml has none and so cannot skip a node. `Flag` is ggml_tensor_flag.
 template <typename Flag>
-constexpr auto compute_flag(Flag, Preferred) -> decltype(static_cast<int>(Flag::GGML_TENSOR_FLAG_COMPUTE)) {
+constexpr auto compute_flag(Preferred) -> decltype(static_cast<int>(Flag::GGML_TENSOR_FLAG_COMPUTE)) {
     return Flag::GGML_TENSOR_FLAG_COMPUTE;
 }
 
 template <typename Flag>
-constexpr int compute_flag(Flag, Fallback) {
+constexpr int compute_flag(Fallback) {
     return 0;
 }
 

@@ -76,7 +76,7 @@ void MatmulRunner::fuse(ggml_cgraph & graph) const {
             }
         }
     }
-    constexpr int32_t compute_flag = by_version::compute_flag(ggml_tensor_flag{}, by_version::best);
+    constexpr int32_t compute_flag = by_version::compute_flag<ggml_tensor_flag>(by_version::best);
     for (const FusedRun & run : runs) {
         const auto is_hidden = [&](const ggml_tensor * inner) {
             return last_uses[inner] <= run.last && (inner->flags & GGML_TENSOR_FLAG_OUTPUT) == 0 &&
