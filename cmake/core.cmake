@@ -77,7 +77,7 @@ set(sources
     common/${system}/pages.cpp
     common/sha256.cpp
     common/threads.cpp
-    matmul/cpu/kernels.cpp
+    matmul/cpu/fusion.cpp
     matmul/cpu/runner.cpp
     matmul/dispatch.cpp
     matmul/float_matmul.cpp
@@ -88,7 +88,6 @@ set(sources
     scheduler/scheduler.cpp
     scheduler/sequences.cpp
     scheduler/token_budget.cpp
-    simd/int8/isa.cpp
     simd/isa.cpp)
 ggml_paged_resolve_sources(sources core)
 # The version has a source file of its own, so that raising it recompiles nothing else.
