@@ -7,14 +7,14 @@ from pathlib import Path
 
 from ggml_paged import Error
 from ggml_paged._bench.decode import DecodeRow, time_decode
+from ggml_paged._bench.random_models import LLAMA_3_8B, RandomModel
 from ggml_paged._engine.verify import REUSE_RUNS, verify
 
 from .attention import attention
 from .on_demand import on_demand
 from .report import table
-from .weights import LLAMA_3_8B, Shape, write_model
 
-TINY = Shape(layers=2, width=256, hidden=256, heads=2, kv_heads=1, vocabulary=512)
+TINY = RandomModel("llama", layers=2, width=256, hidden=256, heads=2, kv_heads=1, head_size=128, vocabulary=512)
 
 DECODE_ROWS = {
     "batch": DecodeRow(128, 64, (1, 4, 16, 64, 256)),
@@ -24,13 +24,13 @@ DECODE_ROWS = {
 }
 
 
-def _f16_shape(emulator: bool) -> Shape:
+def _f16_shape(emulator: bool) -> RandomModel:
     return TINY if emulator else dataclasses.replace(LLAMA_3_8B, layers=4)
 
 
 def _f16_model(folder: Path, emulator: bool) -> Path:
     """Returns a model in f16, since quantised weights would amplify rounding errors enough to hide a bug."""
-    return write_model(folder / "f16.gguf", _f16_shape(emulator), "F16")
+    return _f16_shape(emulator).write(folder, "F16")
 
 
 def equivalence(folder: Path, emulator: bool) -> str:
@@ -54,7 +54,7 @@ def decode(name: str, folder: Path, emulator: bool) -> str:
     row = DECODE_ROWS[name]
     if emulator:
         row = dataclasses.replace(row, prompt=80, new=2, sequences=tuple({min(count, 3) for count in row.sequences}))
-    model = write_model(folder / "q8_0.gguf", TINY if emulator else LLAMA_3_8B, "Q8_0")
+    model = (TINY if emulator else LLAMA_3_8B).write(folder)
     results = time_decode(name, row, model, 1 if emulator else 3)
     if ("stock attention on the GPU" if name == "offload" else "cuda-") not in results[0]["description"]:
         raise Error(f"no layer ran a CUDA kernel as it should: {results[0]['description']}")
