@@ -18,7 +18,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from . import Engine, Error, InvalidArgumentError, Score, UnsupportedError
 from ._engine import scoring
-from ._engine.chat import chat_text
+from ._engine.chat import chat_request
 from ._engine.prompts import CheckedPrompt
 
 _SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
@@ -73,9 +73,8 @@ class PagedLM(TemplateLM):  # type: ignore[misc]
         return self.engine.info.chat_template if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return chat_text(
-            self.engine._driver, chat_history, {} if add_generation_prompt else {"continue_final_message": True}
-        )
+        settings = {} if add_generation_prompt else {"continue_final_message": True}
+        return self.engine._driver.apply_template(chat_request(self.engine.info, chat_history, settings))
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: object) -> list[int]:
         tokens = self.engine.tokenize(string)

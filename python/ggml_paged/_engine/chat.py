@@ -1,11 +1,11 @@
-"""Checks a chat's form, and has llama-server's code apply the model's chat template to it."""
+"""Checks a chat's form, and writes it as the JSON to which llama-server's code applies the model's chat template."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._errors import InvalidArgumentError, UnsupportedError
-from .driver import Driver
 from .options import as_json
+from .results import EngineInfo
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -25,19 +25,9 @@ def _checked(message: object) -> dict[str, Any]:
     raise InvalidArgumentError(f"a message's content is not text: {_FORM}")
 
 
-def _as_request(driver: Driver, messages: Messages, settings: Mapping[str, object]) -> str:
-    if driver.info.chat_template is None:
+def chat_request(info: EngineInfo, messages: Messages, settings: Mapping[str, object]) -> str:
+    if info.chat_template is None:
         raise UnsupportedError("this model has no chat template: pass a plain prompt to generate")
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InvalidArgumentError(_FORM)
     return as_json({"messages": list(map(_checked, messages)), **settings}, "the chat")
-
-
-def chat_text(driver: Driver, messages: Messages, settings: Mapping[str, object]) -> str:
-    """Returns the prompt's text, without a start token that tokenizing would add."""
-    return driver.apply_template(_as_request(driver, messages, settings))
-
-
-def chat_tokens(driver: Driver, messages: Messages, settings: Mapping[str, object]) -> list[int]:
-    """Returns the prompt's tokens. A special token that is written in a message is tokenized as plain text."""
-    return driver.tokenize_chat(_as_request(driver, messages, settings))

@@ -78,6 +78,7 @@ class Driver(Handle):
             return str(ffi.unpack(text[0], size).decode(errors="replace"))
 
     def apply_template(self, chat: str) -> str:
+        """Returns the text of a `chat_request`, without a start token that tokenizing would add."""
         text = ffi.new("char **")
         with self._locked():
             size = self._value("apply_template", "size_t", chat.encode(), text)
@@ -197,13 +198,14 @@ class Driver(Handle):
             # A request is unknown if Ctrl-C came after it was submitted and before `start` recorded it.
             if (job := self._job_of.pop(result.request, None)) is not None:
                 self._finish(job.requests[result.request], result)
+                job.post(job.requests[result.request])
                 job.unfinished -= 1
         for job, request, index in to_stream:
             job.post(request.tokens[index])
         for job in jobs:
             if job.lockstep:
                 job.step_seen.clear()
-                job.post(StepDone(job.step_seen))
+                job.post(StepDone())
             if job.unfinished == 0:
                 self._jobs.discard(job)
                 job.post(None)

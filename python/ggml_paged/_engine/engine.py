@@ -1,6 +1,7 @@
 """`Engine`, the public class that generates text with a model."""
 
 import dataclasses
+import functools
 import itertools
 import os
 from collections import deque
@@ -19,7 +20,7 @@ from .._errors import Error, InvalidArgumentError, TooLargeError, UnsupportedErr
 from .._models.resolve import resolve_model
 from . import beam, scoring
 from .beam import Beam
-from .chat import TEMPLATE_SETTINGS, Messages, chat_tokens
+from .chat import TEMPLATE_SETTINGS, Messages, chat_request
 from .driver import Driver
 from .jobs import Event, Job, Logits, StepDone
 from .options import Options
@@ -169,14 +170,15 @@ class Engine:
             forced = int32_array(forced_tokens[index], "forced_tokens") if forced_tokens else None
             return {"keep_logits": on_logits is not None, "forced_tokens": forced}
 
-        with self._submitter.running(listed, chosen, n, fields, lockstep=bool(on_step or on_logits)) as (job, events):
+        job = Job(lockstep=bool(on_step or on_logits))
+        with self._submitter.running(job, lambda: self._submitter.submit(job, listed, chosen, n, fields)) as events:
             for event in events:
                 if isinstance(event, Logits) and on_logits is not None:
                     on_logits(event.prompt_index, event.position, event.values)
                 elif isinstance(event, StepDone):
                     if on_step is not None:
                         on_step()
-                    event.seen.set()
+                    job.step_seen.set()
         return job.completions()
 
     def generate_each(
@@ -233,8 +235,8 @@ class Engine:
 
         Closing the iterator aborts the request. `options` are as in `generate`.
         """
-        chosen = Options(max_tokens, temperature, **options)
-        with self._submitter.running([prompt], chosen, streams=True) as (_, events):
+        job, chosen = Job(streams=True), Options(max_tokens, temperature, **options)
+        with self._submitter.running(job, lambda: self._submitter.submit(job, [prompt], chosen, 1)) as events:
             yield from (event for event in events if isinstance(event, Token))
 
     async def agenerate(
@@ -292,7 +294,7 @@ class Engine:
         """
         values = (tools, chat_template_kwargs, add_generation_prompt, continue_final_message)
         settings = {name: value for name, value in zip(TEMPLATE_SETTINGS, values, strict=True) if value is not None}
-        return chat_tokens(self._driver, messages, settings)
+        return self._driver.tokenize_chat(chat_request(self.info, messages, settings))
 
     def score(self, pairs: Iterable[tuple[Text, Text]], **options: Any) -> list[Score]:
         """Returns how likely each continuation is after its context, for pairs of (context, continuation).
@@ -335,7 +337,9 @@ class Engine:
             def as_fork(index: int) -> dict[str, object]:
                 return {"keep": True, "parent": hypotheses[index].parent}
 
-            with self._submitter.running(prompts, options, 1, as_fork) as (job, events):
+            job = Job()
+            submit = functools.partial(self._submitter.submit, job, prompts, options, 1, as_fork)
+            with self._submitter.running(job, submit) as events:
                 list(events)
             self._driver.release(kept)
             kept.extend(job.requests)

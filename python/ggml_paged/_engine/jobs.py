@@ -40,19 +40,12 @@ class Logits:
     values: NDArray[np.float32]
 
 
-@dataclass(frozen=True)
 class StepDone:
-    """Tells a job in lockstep that a step has ended. The worker begins no other step until the caller sets `seen`."""
-
-    seen: threading.Event
+    """Tells a job in lockstep that a step has ended. The worker begins no other until the caller sets `step_seen`."""
 
 
-class Timeout:
-    """Tells a caller that has waited for `Job.poll_seconds` that nothing was posted."""
-
-
-# An exception means that the job has failed, and None that it is done.
-Event = Token | Logits | StepDone | Timeout | BaseException | None
+# A `Request` is posted when it has finished. An exception means that the job has failed, and None that it is done.
+Event = Token | Logits | StepDone | Request | BaseException | None
 
 
 @dataclass(eq=False)
@@ -62,13 +55,11 @@ class Job:
     post: delivers an event to the caller, and may be called from any thread.
     streams: each new token is posted.
     lockstep: the worker posts `StepDone` after each step, and waits for the caller to run its callbacks.
-    poll_seconds: the longest that the iterator of `subscribe` waits before it yields `Timeout`.
     """
 
     post: Callable[[Event], None] = lambda _: None
     streams: bool = False
     lockstep: bool = False
-    poll_seconds: float | None = None
     requests: dict[int, Request] = field(default_factory=dict)
     unfinished: int = 0
     cancelled: bool = False
@@ -78,14 +69,8 @@ class Job:
     def subscribe(self) -> Iterator[Event]:
         """Returns an iterator that waits for each event, and raises the job's error. Call it before the job starts."""
 
-        def next_event() -> Event:
-            try:
-                return posted.get(timeout=self.poll_seconds)
-            except queue.Empty:
-                return Timeout()
-
         def events() -> Iterator[Event]:
-            while (event := next_event()) is not None:
+            while (event := posted.get()) is not None:
                 if isinstance(event, BaseException):
                     raise event
                 yield event

@@ -8,16 +8,13 @@ from typing import Any
 from .._bindings.native import int32_array
 from .._errors import Error, InvalidArgumentError, with_prompt_index
 from .driver import Driver
-from .jobs import Job, Request
+from .jobs import Event, Job, Request
 from .options import Options
 from .prompts import Text, is_table
 from .results import Score
 from .submitter import Submitter
 
 _OPTIONS = {"cache_salt", "share", "priority", "lora", "lora_scale"}
-
-# `on_score` is told of finished pairs this often.
-POLL_SECONDS = 0.2
 
 
 def _tokens_of(pair: tuple[Text, Text], driver: Driver, submitter: Submitter) -> tuple[list[int], list[int]]:
@@ -81,11 +78,12 @@ def score(
         else:
             on_score(index, scores[index])
 
+    job = Job()
     kept: list[int] = []
 
     # In sorted order, contexts that begin alike run while their common blocks are still cached. The first request of a
     # context keeps its KV for the others to fork from.
-    def submit(job: Job) -> None:
+    def submit() -> None:
         for context, continuations in sorted(by_context.items()):
             parent = None
             for index, (*known, last) in continuations:
@@ -101,21 +99,20 @@ def score(
                     parent = next(reversed(job.requests))
                     kept.append(parent)
 
-    job = Job(poll_seconds=POLL_SECONDS)
     reported: set[int] = set()
 
-    def report_finished() -> None:
-        for key, request in job.requests.items():
-            if request.result is not None and key not in reported:
-                scores[request.prompt_index] = _score_of(request)
-                on_score(request.prompt_index, scores[request.prompt_index])
-                reported.add(key)
+    def report(request: Event) -> None:
+        if isinstance(request, Request) and request.result is not None and request.prompt_index not in reported:
+            scores[request.prompt_index] = _score_of(request)
+            on_score(request.prompt_index, scores[request.prompt_index])
+            reported.add(request.prompt_index)
 
     try:
-        with submitter.running_job(job, submit) as (_, events):
-            for _timeout in events:
-                report_finished()
+        with submitter.running(job, submit) as events:
+            for event in events:
+                report(event)
     finally:
         driver.release(kept)
-        report_finished()
+        for request in job.requests.values():  # After Ctrl-C, some events may be unread.
+            report(request)
     return scores

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .engine import Engine
 
@@ -21,26 +22,9 @@ class StockMode:
     def __str__(self) -> str:
         return " ".join(self.flags)
 
-    def engine(
-        self,
-        model: Path,
-        kv_tokens: int,
-        max_sequences: int,
-        threads: int | None,
-        gpu_layers: int | None = None,
-        kv_type: str = "f16",
-    ) -> Engine:
-        return Engine(
-            model,
-            kv_tokens,
-            max_sequences,
-            paged=False,
-            threads=threads,
-            flash_attention=self.flash,
-            kv_unified=self.unified,
-            gpu_layers=gpu_layers,
-            kv_type=kv_type,
-        )
+    def engine(self, model: Path, kv_tokens: int, max_sequences: int, **settings: Any) -> Engine:
+        settings |= {"flash_attention": self.flash, "kv_unified": self.unified}
+        return Engine(model, kv_tokens, max_sequences, paged=False, **settings)
 
 
 STOCK_MODES = tuple(StockMode(unified, flash) for unified in (True, False) for flash in (False, True))

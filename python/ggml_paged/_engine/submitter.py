@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -38,31 +38,17 @@ class Submitter:
         if threading.get_ident() in self._threads_in_callbacks:
             raise Error("generate cannot be called from its own callbacks")
 
-    def running(
-        self,
-        prompts: list[Prompt],
-        options: Options,
-        n: int = 1,
-        fields: ExtraFields | None = None,
-        *,
-        streams: bool = False,
-        lockstep: bool = False,
-    ) -> AbstractContextManager[tuple[Job, Iterator[Event]]]:
-        """Does what `running_job` does, for a job of `n` completions of each prompt."""
-        job = Job(streams=streams, lockstep=lockstep)
-        return self.running_job(job, lambda _: self._submit(job, prompts, options, n, fields))
-
     @contextmanager
-    def running_job(self, job: Job, submit: Callable[[Job], None]) -> Iterator[tuple[Job, Iterator[Event]]]:
-        """Starts a job, and yields it with its events. Leaving the block aborts what has not finished."""
+    def running(self, job: Job, submit: Callable[[], None]) -> Iterator[Iterator[Event]]:
+        """Calls `Driver.start`, and yields the job's events. Leaving the block aborts what has not finished."""
         self.refuse_call_from_callback()
         thread = threading.get_ident()
         events = job.subscribe()
         try:
             if job.lockstep:
                 self._threads_in_callbacks.add(thread)
-            self._driver.start(job, lambda: submit(job))
-            yield job, events
+            self._driver.start(job, submit)
+            yield events
         finally:
             if job.lockstep:
                 self._threads_in_callbacks.discard(thread)
@@ -81,7 +67,7 @@ class Submitter:
         loop = asyncio.get_running_loop()
         job.post = post
         try:
-            await asyncio.to_thread(self._driver.start, job, lambda: self._submit(job, prompts, options, n))
+            await asyncio.to_thread(self._driver.start, job, lambda: self.submit(job, prompts, options, n))
             while (event := await posted.get()) is not None:
                 if isinstance(event, BaseException):
                     raise event
@@ -92,7 +78,7 @@ class Submitter:
         with suppress(Error):
             warn(await asyncio.to_thread(take_warnings, self._driver))
 
-    def _submit(
+    def submit(
         self, job: Job, prompts: list[Prompt], options: Options, n: int, fields: ExtraFields | None = None
     ) -> None:
         if not 1 <= n <= MAX_SAMPLES:

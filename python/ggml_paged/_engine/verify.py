@@ -155,10 +155,11 @@ def verify(
     require_room_to_preempt(sequences, new_tokens)
     lengths = EXACT_PROMPT_LENGTHS if exact else PROMPT_LENGTHS
     ample_tokens = kv_tokens_for(sequences, max(lengths) + new_tokens)
+    hardware: dict[str, Any] = {"threads": threads, "gpu_layers": gpu_layers}
 
     def paged(kv_tokens: int, **settings: Any) -> Engine:
-        settings = {"max_sequences": sequences, "threads": threads} | settings
-        return Engine(model, kv_tokens, exact=exact, gpu_layers=gpu_layers, **settings)
+        settings = {"max_sequences": sequences, **hardware, **settings}
+        return Engine(model, kv_tokens, exact=exact, **settings)
 
     with paged(ample_tokens) as engine:  # If exact mode refuses the model, this fails before stock's long runs.
         description = engine.info.description
@@ -166,7 +167,7 @@ def verify(
         exact or has_no_kernel(description) or any(part in description for part in (" matmul for ", "cuda-"))
     )
     with tempfile.TemporaryFile() as file:
-        with REFERENCE_MODE.engine(model, ample_tokens, sequences, threads, gpu_layers) as engine:
+        with REFERENCE_MODE.engine(model, ample_tokens, sequences, **hardware) as engine:
             reference = _Reference(
                 _prompts(engine, sequences, lengths, new_tokens), new_tokens, engine.info.vocabulary_size, file
             )
@@ -174,7 +175,7 @@ def verify(
 
         among_stock = _Comparison(reference)
         for mode in OTHER_MODES:
-            with mode.engine(model, ample_tokens, sequences, threads, gpu_layers) as engine:
+            with mode.engine(model, ample_tokens, sequences, **hardware) as engine:
                 _generate(engine, reference, f"Stock, {mode}", among_stock, forced=True)
         if reorders_sums:
             # Our matmuls add in another order than stock's, so some keys and values round to a different f16. The
@@ -182,7 +183,7 @@ def verify(
             # It takes smaller batches, to include how much a GPU's matmuls vary with the size of the batch.
             at_once = 1 if exact else max(1, sequences // 4)
             kv_tokens = kv_tokens_for(at_once, max(lengths) + new_tokens)
-            with REFERENCE_MODE.engine(model, kv_tokens, at_once, threads, gpu_layers, kv_type="f32") as engine:
+            with REFERENCE_MODE.engine(model, kv_tokens, at_once, kv_type="f32", **hardware) as engine:
                 _generate(engine, reference, f"Stock, {REFERENCE_MODE}, f32 KV", among_stock, forced=True)
         tolerance = max(2 * among_stock.largest, TOLERANCE_FLOOR)
 
@@ -266,11 +267,9 @@ def _measure_reuse(run: PagedRun, engine: Engine, reference: _Reference) -> None
             prompts, reference.new_tokens, 0, True, n, on_logits=comparison, forced_tokens=forced, share=True
         )
     stats = engine.stats()
-    run.preemptions, run.cached_tokens, run.swapped_in_bytes = (
-        stats.preemptions,
-        stats.cached_tokens,
-        stats.swapped_in_bytes,
-    )
+    run.preemptions = stats.preemptions
+    run.cached_tokens = stats.cached_tokens
+    run.swapped_in_bytes = stats.swapped_in_bytes
     _record(run, engine, comparison, reference)
 
 

@@ -69,10 +69,10 @@ def run(args: argparse.Namespace) -> int:
     out.print(f"{paged.info.description}\n")
     _show_answers(out, asked, paged)
     _show_pool(out, paged)
-    stock = [
-        _time(f"stock {mode}", mode.engine(model, kv_tokens, len(prompts), args.threads), prompts, args.max_tokens)
-        for mode in STOCK_MODES
-    ]
+    stock = []
+    for mode in STOCK_MODES:
+        engine = mode.engine(model, kv_tokens, len(prompts), threads=args.threads)
+        stock.append(_time(f"stock {mode}", engine, prompts, args.max_tokens))
     _show_comparison(out, paged, stock)
     return 0
 
