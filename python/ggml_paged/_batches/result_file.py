@@ -66,6 +66,8 @@ class ResultFile:
     """Writes to a file, which it keeps locked. The file is not changed until `resume`, or until an answer is added.
 
     saved: the checkpoint of the answers that the file holds, if they are to be resumed.
+    checkpoint: identifies the job. The caller must set it before `resume` and `add`.
+    is_resumable: true once that checkpoint has been written beside the file.
     """
 
     def __init__(self, path: Path, resume: bool) -> None:
@@ -73,10 +75,10 @@ class ResultFile:
         self.errors = 0
         self.path = Path(os.path.realpath(path)) if path.is_symlink() else path
         self.saved: Checkpoint | None = None
-        self._checkpoint: Checkpoint = {}
+        self.checkpoint: Checkpoint = {}
         self._checksums: list[str] = []
         self._unwritten: list[bytes] = []
-        self._has_begun = False
+        self.is_resumable = False
         self._is_new = not self.path.exists()
         self._file = _locked(self.path)
         self._has_old_answers = os.fstat(self._file.fileno()).st_size > 0
@@ -98,14 +100,6 @@ class ResultFile:
             self.close()
             raise
 
-    @property
-    def is_resumable(self) -> bool:
-        return self._has_begun
-
-    def describe(self, checkpoint: Checkpoint) -> None:
-        """Sets the checkpoint that identifies the job. Call this before `resume` and `add`."""
-        self._checkpoint = checkpoint
-
     def resume(self, most: int) -> int:
         """Keeps up to `most` complete lines, and removes the rest. Returns how many complete lines it removed."""
         known = (self.saved or {}).get("checksums", "")
@@ -116,7 +110,7 @@ class ResultFile:
                 is_next = any(line.startswith(start) or start.startswith(line) for start in starts_of(index))
                 checksum = known[index * _CHECKSUM_DIGITS : (index + 1) * _CHECKSUM_DIGITS]
                 is_changed = is_whole and checksum not in ("", _checksum_of(line))
-                if index == self._checkpoint["count"] or not is_next or is_changed:
+                if index == self.checkpoint["count"] or not is_next or is_changed:
                     cause = f"line {index + 1} is not as this job wrote it"
                     raise cannot_resume(self.path, cause, "remove that line and those after it" if index else "")
                 lines += is_whole
@@ -130,7 +124,7 @@ class ResultFile:
         """Appends an answer. Failures wait in memory until a prompt succeeds, if they would replace older answers."""
         self._unwritten.append(line := _line_of(answer).encode())
         self._count(line, has_failed)
-        if not self._has_begun:
+        if not self.is_resumable:
             if has_failed and self._has_old_answers:
                 return
             self._begin(0)
@@ -143,9 +137,9 @@ class ResultFile:
         with self._file:
             if not is_same_file(self.path, self._file.fileno()):
                 return
-            if self._has_begun:
+            if self.is_resumable:
                 self._file.flush()
-                self._save_checkpoint(self.count == self._checkpoint["count"] and not self._unwritten)
+                self._save_checkpoint(self.count == self.checkpoint["count"] and not self._unwritten)
             elif self._is_new and not self._has_old_answers:
                 self.path.unlink()
 
@@ -159,11 +153,11 @@ class ResultFile:
         if os.fstat(self._file.fileno()).st_size > kept_bytes:
             self._file.truncate(kept_bytes)
         self._save_checkpoint(is_finished=False)
-        self._has_begun = True
+        self.is_resumable = True
 
     def _save_checkpoint(self, is_finished: bool) -> None:
         os.fsync(self._file.fileno())
-        write_checkpoint(self.path, self._checkpoint | {"checksums": "".join(self._checksums)}, is_finished)
+        write_checkpoint(self.path, self.checkpoint | {"checksums": "".join(self._checksums)}, is_finished)
 
     def _require_room_for_checkpoint(self) -> None:
         try:

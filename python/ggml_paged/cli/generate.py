@@ -159,7 +159,7 @@ def _say_what_is_left_out(name: str, prompts: PromptFile) -> None:
 
 def _start(results: ResultFile, job: BatchJob, data_named_like_options: list[str]) -> None:
     """Sets the output's checkpoint. Under --resume, keeps the answers so far, or refuses if they are another job's."""
-    results.describe(now := job.checkpoint())
+    results.checkpoint = now = job.checkpoint()
     if (saved := results.saved) is None:
         return
     is_old = saved["format"] < checkpoint.FORMAT
