@@ -4,6 +4,8 @@
 #include "cpp/engine/errors.h"
 #include "cpp/llama/fingerprint.h"
 
+#include <common.h>
+
 #include <cmath>
 #include <filesystem>
 
@@ -80,18 +82,7 @@ std::vector<int32_t> Model::tokenize(std::string_view text, bool adds_ends) cons
         fail(GGML_PAGED_TOO_LARGE, "a text of ", text.size(), " bytes is past the limit of ", max_text_bytes);
     }
     const LlamaErrors errors(LlamaErrors::Aborts::become_exceptions);
-    std::vector<int32_t> tokens(text.size() + 8);
-    const auto attempt = [&] {
-        return llama_tokenize(vocabulary_, text.data(), static_cast<int32_t>(text.size()), tokens.data(),
-                              static_cast<int32_t>(tokens.size()), adds_ends, true);
-    };
-    int32_t count = attempt();
-    if (count < 0) {
-        tokens.resize(-int64_t{count});
-        count = attempt();
-    }
-    tokens.resize(count);
-    return tokens;
+    return common_tokenize(vocabulary_, std::string(text), adds_ends, true);
 }
 
 std::vector<int32_t> Model::tokenize_pieces(const std::vector<std::string> & pieces) const {
@@ -130,11 +121,7 @@ std::string Model::detokenize(const int32_t * tokens, int32_t count) const {
         return text;
     }
     for (int32_t i = 0; i < count; ++i) {
-        const int32_t bytes = -llama_token_to_piece(vocabulary_, tokens[i], nullptr, 0, 0, false);
-        if (bytes > 0) {
-            text.resize(text.size() + bytes);
-            llama_token_to_piece(vocabulary_, tokens[i], &text[text.size() - bytes], bytes, 0, false);
-        }
+        text += common_token_to_piece(vocabulary_, tokens[i], false);
     }
     return text;
 }

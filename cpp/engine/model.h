@@ -44,7 +44,7 @@ public:
     // Throws on a token outside the vocabulary.
     void check_tokens(const int32_t * tokens, int32_t count, const char * name) const;
 
-    std::vector<int32_t> tokenize(std::string_view text) const { return tokenize(text, true); }
+    std::vector<int32_t> tokenize(std::string_view text, bool adds_ends = true) const;
 
     // Tokenizes the pieces as one text, except that no token spans two of them.
     std::vector<int32_t> tokenize_pieces(const std::vector<std::string> & pieces) const;
@@ -62,7 +62,6 @@ public:
     Adapter adapter(int32_t id, float scale) const;
 
 private:
-    std::vector<int32_t> tokenize(std::string_view text, bool adds_ends) const;
     std::vector<int32_t> tokenize_continuation(const std::string & text) const;
 
     llama_model_ptr model_;

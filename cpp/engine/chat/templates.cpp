@@ -261,11 +261,11 @@ std::string ChatTemplates::render(const Inputs & inputs) const {
 std::string ChatTemplates::render_whole(const Inputs & inputs) const {
     std::string text = render(inputs);
     std::string shape = shape_of(inputs);
-    if (const std::scoped_lock lock(shapes_mutex_); shown_shapes_.count(shape) > 0) {
+    if (shown_shapes_.count(shape) > 0) {
         return text;
     }
     require_all_shown(inputs);
-    if (const std::scoped_lock lock(shapes_mutex_); shape.size() <= max_shape_bytes) {
+    if (shape.size() <= max_shape_bytes) {
         if (shown_shapes_.size() == max_shapes) {
             shown_shapes_.clear();
         }

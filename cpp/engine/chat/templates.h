@@ -4,7 +4,6 @@
 #include "cpp/engine/chat/markup.h"
 
 #include <memory>
-#include <mutex>
 #include <set>
 #include <string>
 #include <vector>
@@ -42,7 +41,6 @@ private:
     std::string marker_ = random_marker();
     Markup markup_;      // These tokens are plain text in any message but the assistant's.
     Markup turn_markup_; // These tokens, which open and close turns, are plain text in the assistant's too.
-    mutable std::mutex shapes_mutex_;
     mutable std::set<std::string> shown_shapes_; // Chats of these shapes have passed require_all_shown.
 };
 
