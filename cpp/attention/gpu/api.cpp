@@ -1,6 +1,5 @@
-// Implements ggml_paged/cuda.h.
+// Implements ggml_paged/cuda.h, apart from the pool, which is in pool.cpp.
 #include "cpp/attention/gpu/node.h"
-#include "cpp/attention/gpu/pool.h"
 #include "cpp/common/arguments.h"
 #include "ggml_paged/cuda.h"
 
@@ -10,11 +9,6 @@
 #include <mutex>
 
 using namespace ggml_paged;
-using gpu::Moves;
-
-struct ggml_paged_cuda_pool : gpu::Pool {
-    using Pool::Pool;
-};
 
 namespace {
 
@@ -24,20 +18,6 @@ const std::vector<int32_t> & tables_of(const ggml_paged_plan * plan) {
         fail(GGML_PAGED_INVALID_ARGUMENT, "the plan is for the CPU, which needs no tables: set its cuda_device");
     }
     return *tables;
-}
-
-ggml_paged_status swap(ggml_paged_cuda_pool * pool, Moves::Kind kind, int32_t count, const int32_t * from,
-                       const int32_t * to, void * stream) {
-    return guard([&] {
-        const int32_t tokens = required(pool, "pool").block_size();
-        require_array(from, count, "a list of blocks");
-        require_array(to, count, "a list of blocks");
-        std::vector<Moves::Move> moves(count);
-        for (int32_t i = 0; i < count; ++i) {
-            moves[i] = {from[i], to[i], tokens};
-        }
-        pool->move(kind, moves, stream);
-    });
 }
 
 } // namespace
@@ -88,50 +68,6 @@ ggml_paged_status ggml_paged_cuda_write_tables(const ggml_paged_plan * plan, ggm
         }
         ggml_backend_tensor_set(tables, words.data(), 0, sizeof(int32_t) * words.size());
     });
-}
-
-void ggml_paged_cuda_pool_defaults(ggml_paged_cuda_pool_params * params, size_t size) {
-    ggml_paged_cache_params cache;
-    ggml_paged_cache_defaults(&cache, sizeof(cache));
-    ggml_paged_cuda_pool_params defaults{};
-    defaults.block_size = cache.block_size;
-    write_defaults(defaults, params, size);
-}
-
-ggml_paged_status ggml_paged_cuda_pool_create(const ggml_paged_cuda_pool_params * params,
-                                              ggml_paged_cuda_pool ** pool) {
-    return guard([&] {
-        auto & out = required(pool, "pool");
-        out = new ggml_paged_cuda_pool(read_params(params, ggml_paged_cuda_pool_defaults));
-    });
-}
-
-void ggml_paged_cuda_pool_free(ggml_paged_cuda_pool * pool) {
-    delete pool;
-}
-
-ggml_paged_status ggml_paged_cuda_pool_copy(ggml_paged_cuda_pool * pool, int32_t count, const ggml_paged_copy * copies,
-                                            void * stream) {
-    return guard([&] {
-        require_array(copies, count, "copies");
-        std::vector<Moves::Move> moves;
-        for (int32_t i = 0; i < count; ++i) {
-            if (copies[i].tokens != 0) {
-                moves.push_back({copies[i].from_block, copies[i].to_block, copies[i].tokens});
-            }
-        }
-        required(pool, "pool").move(Moves::Kind::copy, moves, stream);
-    });
-}
-
-ggml_paged_status ggml_paged_cuda_pool_swap_out(ggml_paged_cuda_pool * pool, int32_t count, const int32_t * blocks,
-                                                const int32_t * host_blocks, void * stream) {
-    return swap(pool, Moves::Kind::to_host, count, blocks, host_blocks, stream);
-}
-
-ggml_paged_status ggml_paged_cuda_pool_swap_in(ggml_paged_cuda_pool * pool, int32_t count, const int32_t * blocks,
-                                               const int32_t * host_blocks, void * stream) {
-    return swap(pool, Moves::Kind::from_host, count, host_blocks, blocks, stream);
 }
 
 ggml_paged_status ggml_paged_cuda_wait(int32_t device, void * stream) {
