@@ -63,7 +63,7 @@ INCLUDE_FOLDERS = {
     **{LLAMA_CPP / folder: "programs" for folder in ("common", "tools/server", "tools/mtmd")},
 }
 SYSTEM_HEADER = r"sys/.*|linux/.*|(unistd|fcntl|dirent|dlfcn|pthread|sched|signal|windows|aclapi|sddl)\.h"
-TYPE_DEFINITION = r"^(?:struct|class|enum class) (?:GGML_PAGED_CLASS_API |alignas\(\w+\) )?(\w+)[^;<\n]*\{"
+TYPE_DEFINITION = r"^(?:struct|class|enum class) (?:GGML_PAGED_CLASS_API |alignas\(\w+\) )?([\w:]*\w)[^;<\n]*\{"
 
 # A subpackage or module of the Python package may import those before it.
 PYTHON_LAYERS = ["_errors", "_paths", "_progress", "_samples", "_patcher", "_server", "_verify_server"]

@@ -62,7 +62,7 @@ private:
     std::shared_ptr<Tables> tables_;
     RequestsById by_id_; // waiting, running and finished
     KvManager kv_;
-    Sequences sequences_;
+    RequestSequences sequences_;
     Planner planner_;
     int32_t batch_tokens_;
 

@@ -6,7 +6,7 @@
 namespace ggml_paged {
 
 // An owner decides which sequence of the cache a request runs in, and what the sequences keep between requests. It
-// leaves all else to the KvManager. Sequences is the owner for the C API and the engine, and SlotScheduler for
+// leaves all else to the KvManager. RequestSequences is the owner for the C API and the engine, and SlotScheduler for
 // llama-server.
 class SequenceOwner {
 public:

@@ -8,26 +8,26 @@
 
 namespace ggml_paged {
 
-Sequences::~Sequences() {
+RequestSequences::~RequestSequences() {
     for (const auto & [id, kept] : kept_) {
         tables_.release(kept.sequence);
     }
 }
 
-void Sequences::add_sequences(int32_t count) {
+void RequestSequences::add_sequences(int32_t count) {
     free_sequences_.resize(count);
     std::iota(free_sequences_.begin(), free_sequences_.end(), 0);
 }
 
-int64_t Sequences::blocks_for(const Request & request, int32_t tokens) const {
+int64_t RequestSequences::blocks_for(const Request & request, int32_t tokens) const {
     return kv_.cache().blocks_to_append(request.sequence, tokens);
 }
 
-int32_t Sequences::drafts_of(const Request & request) const {
+int32_t RequestSequences::drafts_of(const Request & request) const {
     return std::max(0, static_cast<int32_t>(request.draft_chunk.size()) - 1);
 }
 
-Start Sequences::find_start(const Request & request) const {
+Start RequestSequences::find_start(const Request & request) const {
     Start start;
     if (!free_sequences_.empty() || !kept_.empty()) {
         start = kv_.find(request);
@@ -39,7 +39,7 @@ Start Sequences::find_start(const Request & request) const {
 
 // Forks from the request's parent if that reuses more KV than `start` does. The request waits if its parent is still
 // computing tokens that the two have in common.
-void Sequences::consider_parent(const Request & request, Start & start) const {
+void RequestSequences::consider_parent(const Request & request, Start & start) const {
     const auto consider = [&](const Prefix & prefix, int32_t sequence) {
         const int32_t common = std::min(request.prefix.common_length(prefix), request.reusable());
         kv_.cache().consider_fork(request.prefix, sequence, std::min(common, kv_.cache().length(sequence)), start);
@@ -54,7 +54,7 @@ void Sequences::consider_parent(const Request & request, Start & start) const {
     }
 }
 
-void Sequences::start(Request & request, const Start & start) {
+void RequestSequences::start(Request & request, const Start & start) {
     request.sequence = free_sequences_.front();
     kv_.start(request, start);
     trusts_state_ = true;
@@ -62,12 +62,12 @@ void Sequences::start(Request & request, const Start & start) {
     free_sequences_.pop_back();
 }
 
-void Sequences::stop(Request & request) {
+void RequestSequences::stop(Request & request) {
     kv_.stop(request, trusts_state_);
     mark_free(request.sequence);
 }
 
-void Sequences::finish(const Request & request) {
+void RequestSequences::finish(const Request & request) {
     kv_.finish(request);
     const auto keep = [&] { kept_.emplace(request.id(), Kept{request.prefix, request.sequence, request.share}); };
     if (!request.keep || !kv_.shares() || !try_or_skip(keep)) {
@@ -75,7 +75,7 @@ void Sequences::finish(const Request & request) {
     }
 }
 
-void Sequences::abort(Request & request) {
+void RequestSequences::abort(Request & request) {
     if (!request.share) {
         kv_.finish(request);
     }
@@ -86,11 +86,11 @@ void Sequences::abort(Request & request) {
 }
 
 // Evicts the kept request that was submitted first.
-bool Sequences::evict_kept_request() {
+bool RequestSequences::evict_kept_request() {
     return !kept_.empty() && release_kept(kept_.begin()->first);
 }
 
-bool Sequences::release_kept(int64_t id) {
+bool RequestSequences::release_kept(int64_t id) {
     const auto kept = kept_.find(id);
     if (kept == kept_.end()) {
         return false;
@@ -100,7 +100,7 @@ bool Sequences::release_kept(int64_t id) {
     return true;
 }
 
-void Sequences::release(int32_t sequence, const Prefix & prefix, bool is_shared) {
+void RequestSequences::release(int32_t sequence, const Prefix & prefix, bool is_shared) {
     if (is_shared) {
         kv_.evict(sequence, prefix);
     } else {
@@ -110,7 +110,7 @@ void Sequences::release(int32_t sequence, const Prefix & prefix, bool is_shared)
 }
 
 // Tables that share no blocks are no group of the coordinator's, so it has not released them.
-void Sequences::mark_free(int32_t sequence) {
+void RequestSequences::mark_free(int32_t sequence) {
     if (!tables_.can_share()) {
         tables_.release(sequence);
     }

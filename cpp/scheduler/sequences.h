@@ -13,12 +13,12 @@ using RequestsById = std::unordered_map<int64_t, Request *>;
 
 // This class owns the sequences below `max_sequences`. Each is free, belongs to a running request, or holds the KV of a
 // kept request: a request that has finished, but that others may still fork from.
-class Sequences final : public SequenceOwner {
+class RequestSequences final : public SequenceOwner {
 public:
     // The arguments must outlive this object. It has no sequence until add_sequences is called.
-    Sequences(Tables & tables, KvManager & kv, const RequestsById & requests)
+    RequestSequences(Tables & tables, KvManager & kv, const RequestsById & requests)
         : tables_(tables), kv_(kv), requests_(requests) {}
-    ~Sequences() override;
+    ~RequestSequences() override;
 
     // Takes charge of the sequences from 0 to `count - 1`.
     void add_sequences(int32_t count);

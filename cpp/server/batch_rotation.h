@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpp/scheduler/planner.h"
+#include "cpp/server/slots.h"
 
 #include <algorithm>
 
@@ -14,7 +15,27 @@ public:
     // A new request waits behind those that were left out before it came.
     void on_launch(int32_t slot) { last_steps_[slot] = step_ - 1; }
 
-    // Begins a step, and returns the slot with which all others in the step must batch. `grants` must not be empty.
+    // The server cannot batch different kinds of task, nor adapters that it must set for the whole context. This takes
+    // the requests whose turn it is not out of the planned step, which must not be empty.
+    void keep_one_batch(Planner & planner, Slots & slots) {
+        const std::vector<Planner::Grant> & grants = planner.grants();
+        const int32_t leader = next_leader(grants);
+        slots.apply_adapters(leader);
+        for (size_t i = grants.size(); i-- > 0;) {
+            const int32_t slot = grants[i].request->sequence;
+            if (slot == leader || slots.can_batch_together(leader, slot)) {
+                last_steps_[slot] = step_;
+            } else {
+                planner.revoke(*grants[i].request);
+            }
+        }
+    }
+
+private:
+    // A turn has several steps, because llama.cpp reserves its graph again whenever the context's adapters change.
+    static constexpr int64_t steps_per_turn = 8;
+
+    // Begins a step, and returns the slot that the others must be able to batch with.
     int32_t next_leader(const std::vector<Planner::Grant> & grants) {
         const auto [longest_ago, latest] = std::minmax_element(
             grants.begin(), grants.end(), [&](const auto & a, const auto & b) { return last_step(a) < last_step(b); });
@@ -23,13 +44,6 @@ public:
         ++step_;
         return (turn_goes_on ? latest : longest_ago)->request->sequence;
     }
-
-    // Call this method for each slot that runs in the step.
-    void on_step(int32_t slot) { last_steps_[slot] = step_; }
-
-private:
-    // A turn has several steps, because llama.cpp reserves its graph again whenever the context's adapters change.
-    static constexpr int64_t steps_per_turn = 8;
 
     int64_t last_step(const Planner::Grant & grant) const { return last_steps_[grant.request->sequence]; }
 

@@ -17,17 +17,6 @@ namespace {
 
 using Phase = Slots::Phase;
 
-std::optional<int64_t> on_demand_bytes(const ServerSetup & setup) {
-    std::optional<int64_t> total;
-    for (const llama_context * context : setup.contexts) {
-        const PagedContext * paged = PagedContext::of(*context);
-        if (const std::optional<int64_t> bytes = paged != nullptr ? paged->on_demand_bytes() : std::nullopt) {
-            total = total.value_or(0) + *bytes;
-        }
-    }
-    return total;
-}
-
 } // namespace
 
 struct SlotScheduler::Slot {
@@ -322,7 +311,7 @@ void SlotScheduler::plan() {
     const bool has_step = !planner_->plan(max_step_tokens()).empty();
     if (has_step) {
         limit_outputs();
-        keep_one_batch();
+        rotation_.keep_one_batch(*planner_, server_);
     } else if (planner_->waits_for_memory()) {
         pause_for_memory();
     }
@@ -354,22 +343,6 @@ void SlotScheduler::limit_outputs() {
         } else {
             outputs_left -= outputs;
             ++i;
-        }
-    }
-}
-
-// The server cannot batch different kinds of task, nor adapters that it must set for the whole context. This takes the
-// requests whose turn it is not out of the step.
-void SlotScheduler::keep_one_batch() {
-    const std::vector<Planner::Grant> & grants = planner_->grants();
-    const int32_t leader = rotation_.next_leader(grants);
-    server_.apply_adapters(leader);
-    for (size_t i = grants.size(); i-- > 0;) {
-        const int32_t slot = grants[i].request->sequence;
-        if (slot == leader || server_.can_batch_together(leader, slot)) {
-            rotation_.on_step(slot);
-        } else {
-            planner_->revoke(*grants[i].request);
         }
     }
 }
@@ -469,16 +442,13 @@ void SlotScheduler::before_erase(int32_t slot) {
 }
 
 bool SlotScheduler::has_memory_on_demand() const {
-    return !cache_->pools().empty() && on_demand_bytes(setup_).has_value();
+    return !cache_->pools().empty() && cache_->on_demand_bytes().has_value();
 }
 
 void SlotScheduler::release_memory() {
     while (evict_kept_request()) {
     }
-    cache_->evict_until_free(cache_->kv().cache().max_blocks());
-    for (const llama_context * context : setup_.contexts) {
-        PagedContext::of(*context)->release_free_memory();
-    }
+    cache_->release_memory();
 }
 
 void SlotScheduler::save_store() {
@@ -510,7 +480,6 @@ ServerStats SlotScheduler::stats() const {
     stats.waiting = static_cast<int64_t>(planner_->waiting().size());
     stats.preemptions = planner_->preemptions();
     stats.recomputed_tokens = recomputed_tokens_;
-    stats.on_demand_bytes = on_demand_bytes(setup_).value_or(0);
     stats.latencies = latencies_.histograms();
     if (const PagedContext * paged = PagedContext::of(context_)) {
         stats.op_runs = paged->stats().op_runs;

@@ -98,7 +98,6 @@ private:
     void write_store();
     void after_shift(Slot & slot);
     void limit_outputs();
-    void keep_one_batch();
     void grant_budget(Request & request, int32_t tokens, int32_t drafts);
 
     Slots & server_;

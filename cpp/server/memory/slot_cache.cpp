@@ -190,6 +190,24 @@ void SlotCache::evict_until_free(int64_t blocks) {
     log_warnings();
 }
 
+std::optional<int64_t> SlotCache::on_demand_bytes() const {
+    std::optional<int64_t> total;
+    for (const llama_context * context : setup_.contexts) {
+        const PagedContext * paged = PagedContext::of(*context);
+        if (const std::optional<int64_t> bytes = paged != nullptr ? paged->on_demand_bytes() : std::nullopt) {
+            total = total.value_or(0) + *bytes;
+        }
+    }
+    return total;
+}
+
+void SlotCache::release_memory() {
+    evict_until_free(kv_->cache().max_blocks());
+    for (const llama_context * context : setup_.contexts) {
+        PagedContext::of(*context)->release_free_memory();
+    }
+}
+
 void SlotCache::save() {
     kv_->cache().save();
     log_warnings();
@@ -205,6 +223,7 @@ void SlotCache::add_stats(ServerStats & stats, const std::vector<int32_t> & runn
     const Coordinator & cache = kv_->cache();
     stats.blocks = cache.max_blocks();
     stats.block_size = cache.block_size();
+    stats.on_demand_bytes = on_demand_bytes().value_or(0);
     stats.swapped_out_bytes = bytes_out_;
     stats.swapped_in_bytes = bytes_in_;
     const auto add_tiers = [&](const PrefixCache & index) {

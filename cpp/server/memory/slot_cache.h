@@ -43,6 +43,12 @@ public:
     void evict_until_free(int64_t blocks);
     void save();
 
+    // Returns how much GPU memory is mapped on demand, or nothing if there is no such memory.
+    std::optional<int64_t> on_demand_bytes() const;
+
+    // Evicts every cached block, and gives the memory of the free blocks back.
+    void release_memory();
+
     // Adds the figures of the pool's blocks, given the slots that are running, and those of the tiers below.
     void add_stats(ServerStats & stats, const std::vector<int32_t> & running) const;
 
