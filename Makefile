@@ -27,7 +27,7 @@ haproxy:
 
 # The long form: 4,000 of the server's answers for each kind of model, and 1,000 of the engine's.
 test-differential: install $(VENV)/.dev
-	$(VENV)/bin/pytest -rP -m slow --numprocesses=auto tests/differential/test_differential.py $(PYTEST_ARGS)
+	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest -rP -m slow --numprocesses=auto tests/differential/test_differential.py $(PYTEST_ARGS)
 
 # llama.cpp's own server tests, in stock and under the flag.
 test-upstream: install $(VENV)/.dev

@@ -148,10 +148,12 @@ def test_a_context_shift_copies_nothing(opaque_model):
 def test_a_client_that_leaves_takes_no_other_chats_snapshot_along(opaque_model):
     with local_server("-m", opaque_model, "--kv-paged", "-c", 256, "-np", 2, "--context-shift") as server:
         complete(server, STEM, 1, id_slot=0)
-        with endless(server, [*STEM[:20], *OTHER[:100]], id_slot=0, priority=-1) as preempted:
-            with endless(server, OTHER[50:], id_slot=1):
-                wait_until(server, requests_waiting=1)
-                preempted.close()
-                wait_until(server, requests_processing=1)
+        with (
+            endless(server, [*STEM[:20], *OTHER[:100]], id_slot=0, priority=-1) as preempted,
+            endless(server, OTHER[50:], id_slot=1),
+        ):
+            wait_until(server, requests_waiting=1)
+            preempted.close()
+            wait_until(server, requests_processing=1)
         wait_until(server, requests_processing=0)
         assert cached(server, STEM) == 199
