@@ -7,6 +7,8 @@
 namespace ggml_paged {
 namespace {
 
+// The sum and the count have an empty set of labels, because llama.cpp's own tests want a TYPE line for any sample
+// that has no braces.
 void print_histogram(std::ostream & text, const std::string & short_name, const Histogram & histogram,
                      const char * help) {
     const std::string name = "llamacpp:kv_paged_" + short_name;
@@ -18,8 +20,8 @@ void print_histogram(std::ostream & text, const std::string & short_name, const 
     }
     count += histogram.counts.back();
     text << name << "_bucket{le=\"+Inf\"} " << count << '\n'
-         << name << "_sum " << histogram.sum << '\n'
-         << name << "_count " << count << '\n';
+         << name << "_sum{} " << histogram.sum << '\n'
+         << name << "_count{} " << count << '\n';
 }
 
 } // namespace

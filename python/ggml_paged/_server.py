@@ -76,7 +76,7 @@ class Client:
 
     def metrics(self) -> dict[str, float]:
         """Returns the server's metrics by name, without the prefixes `llamacpp:` and `kv_paged_`."""
-        lines = re.findall(r"^llamacpp:(?:kv_paged_)?(\w+) (\S+)$", self.text("/metrics"), re.MULTILINE)
+        lines = re.findall(r"^llamacpp:(?:kv_paged_)?(\w+)(?:\{\})? (\S+)$", self.text("/metrics"), re.MULTILINE)
         return {name: float(value) for name, value in lines}
 
     def wait_for(self, process: "subprocess.Popen[bytes]", route: str = "/health") -> bool:

@@ -24,7 +24,6 @@ DIFFERENCES = {
     "test_ctx_shift_disabled_long_prompt",
     # More is reused.
     "test_lora_global_change_clears_slot_cache",
-    "test_slot_restore_draft_state",
     # Idle slots stay in the pool.
     "test_clear_and_restore",
 }
