@@ -117,7 +117,7 @@ void compare(const Case & c) {
     });
 }
 
-void any_group_size_matches() {
+TEST(any_group_size_matches) {
     Case c;
     c.lengths = {{40, 4}, {150, 1}};
     for (const Type type : {Type::f16, Type::q4_0}) {
@@ -128,7 +128,7 @@ void any_group_size_matches() {
     }
 }
 
-void any_head_size_matches() {
+TEST(any_head_size_matches) {
     Case c;
     for (const int32_t dim : {1, 8, 20, 40, 72, 80, 576}) {
         c.k_dim = c.v_dim = dim;
@@ -138,7 +138,7 @@ void any_head_size_matches() {
     }
 }
 
-void k_and_v_may_differ_in_width_and_type_on_the_tuned_path() {
+TEST(k_and_v_may_differ_in_width_and_type_on_the_tuned_path) {
     Case c;
     c.lengths = {{17, 7}, {140, 1}};
     c.k_dim = 96;
@@ -154,7 +154,7 @@ void k_and_v_may_differ_in_width_and_type_on_the_tuned_path() {
     }
 }
 
-void each_option_matches() {
+TEST(each_option_matches) {
     for (const auto & set : std::initializer_list<std::function<void(Case &)>>{
              [](Case & c) { c.window = 37; }, [](Case & c) { c.chunk = 23; }, [](Case & c) { c.causal = false; }}) {
         for (const Type type : {Type::f16, Type::q8_0}) {
@@ -167,7 +167,7 @@ void each_option_matches() {
     }
 }
 
-void cascade_attention_over_a_shared_prefix_matches() {
+TEST(cascade_attention_over_a_shared_prefix_matches) {
     for (const int32_t sequences : {2, 9}) {
         Case c;
         c.lengths.assign(sequences, {540, 2, 528});
@@ -176,7 +176,7 @@ void cascade_attention_over_a_shared_prefix_matches() {
     }
 }
 
-void unwritten_rows_never_reach_a_sum() {
+TEST(unwritten_rows_never_reach_a_sum) {
     Case c;
     c.lengths = {{17, 17}, {17, 1}};
     for (const Type type : {Type::f16, Type::q8_0, Type::other}) {
@@ -185,7 +185,7 @@ void unwritten_rows_never_reach_a_sum() {
     }
 }
 
-void a_block_past_2_to_the_31_elements_reads_as_block_0_does() {
+TEST(a_block_past_2_to_the_31_elements_reads_as_block_0_does) {
     const Case near;
     Case far;
     far.first_cell = static_cast<int32_t>((int64_t{1} << 31) / kv_heads / far.k_dim);
@@ -193,7 +193,7 @@ void a_block_past_2_to_the_31_elements_reads_as_block_0_does() {
 }
 
 // The keys of one tile of 192 queries are split in two, and the first query attends to none of the second split.
-void a_split_in_which_a_query_sees_no_key_adds_nothing() {
+TEST(a_split_in_which_a_query_sees_no_key_adds_nothing) {
     Case c;
     c.lengths = {{600, 192}};
     c.group = 1;
@@ -203,7 +203,7 @@ void a_split_in_which_a_query_sees_no_key_adds_nothing() {
     compare(c);
 }
 
-void queries_of_1_7_and_33_tokens_match_in_1_and_4_splits() {
+TEST(queries_of_1_7_and_33_tokens_match_in_1_and_4_splits) {
     Case c;
     c.lengths = {{1051, 1}, {1100, 7}, {1033, 33}};
     c.group = 1;
@@ -214,7 +214,7 @@ void queries_of_1_7_and_33_tokens_match_in_1_and_4_splits() {
     }
 }
 
-void padded_queries_read_nothing_and_give_zeros() {
+TEST(padded_queries_read_nothing_and_give_zeros) {
     Case c;
     c.lengths = {{0, 1}, {0, 20}, {5, 0}};
     c.unused_queries = 3;
@@ -224,7 +224,7 @@ void padded_queries_read_nothing_and_give_zeros() {
     });
 }
 
-void a_small_batch_after_a_large_one_equals_a_fresh_run() {
+TEST(a_small_batch_after_a_large_one_equals_a_fresh_run) {
     Case large;
     large.lengths = {{1100, 9}, {900, 1}, {600, 1, 592}};
     Case small;
@@ -238,7 +238,7 @@ void a_small_batch_after_a_large_one_equals_a_fresh_run() {
 
 // The last query runs alone, and then among other queries, in decode and prefill tasks and on several numbers of
 // threads.
-void exact_mode_gives_a_query_the_same_bits_in_any_task() {
+TEST(exact_mode_gives_a_query_the_same_bits_in_any_task) {
     for (const Type type : {Type::f16, Type::q8_0, Type::other}) {
         Case c;
         c.exact = true;
@@ -286,7 +286,7 @@ void check_matmul(FloatKernel kernel, Type type, ggml_type weight_type, int32_t 
     }
 }
 
-void a_matmul_is_right_and_the_same_bits_in_any_tile() {
+TEST(a_matmul_is_right_and_the_same_bits_in_any_tile) {
     for (const auto & [isa, kernel] : float_kernel_builds()) {
         for (const int32_t dim : {3, 8, 16, 19, 64, 77}) {
             check_matmul(*kernel, Type::f16, GGML_TYPE_F16, dim);
@@ -298,22 +298,3 @@ void a_matmul_is_right_and_the_same_bits_in_any_tile() {
 }
 
 } // namespace
-
-int main(int argc, char ** argv) {
-    const test tests[] = {
-        TEST(any_group_size_matches),
-        TEST(any_head_size_matches),
-        TEST(k_and_v_may_differ_in_width_and_type_on_the_tuned_path),
-        TEST(each_option_matches),
-        TEST(cascade_attention_over_a_shared_prefix_matches),
-        TEST(unwritten_rows_never_reach_a_sum),
-        TEST(a_block_past_2_to_the_31_elements_reads_as_block_0_does),
-        TEST(a_split_in_which_a_query_sees_no_key_adds_nothing),
-        TEST(queries_of_1_7_and_33_tokens_match_in_1_and_4_splits),
-        TEST(padded_queries_read_nothing_and_give_zeros),
-        TEST(a_small_batch_after_a_large_one_equals_a_fresh_run),
-        TEST(exact_mode_gives_a_query_the_same_bits_in_any_task),
-        TEST(a_matmul_is_right_and_the_same_bits_in_any_tile),
-    };
-    return RUN_TESTS(tests, argc, argv);
-}

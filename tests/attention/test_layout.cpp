@@ -51,7 +51,7 @@ std::vector<Length> on_one_prefix(int32_t sequences, int32_t shared) {
     return lengths;
 }
 
-void the_benchmarks_rows_are_balanced_for_up_to_64_threads() {
+TEST(the_benchmarks_rows_are_balanced_for_up_to_64_threads) {
     using Lengths = std::vector<Length>;
     for (const int32_t threads : {2, 3, 8, 24, 64}) {
         CHECK(Planned(Lengths(32, {2048, 1}), 32, 8, threads).imbalance() < 1.2);
@@ -63,7 +63,7 @@ void the_benchmarks_rows_are_balanced_for_up_to_64_threads() {
     }
 }
 
-void ragged_batches_are_balanced_for_64_threads() {
+TEST(ragged_batches_are_balanced_for_64_threads) {
     std::vector<Length> lengths = {{100000, 1}};
     CHECK(Planned(lengths, 16, 1, 64).imbalance() < 1.2);
     for (int32_t i = 1; i <= 100; ++i) {
@@ -75,30 +75,19 @@ void ragged_batches_are_balanced_for_64_threads() {
     CHECK(Planned(on_one_prefix(256, 16384), 32, 8, 64).imbalance() < 1.2);
 }
 
-void cascade_attention_reads_a_shared_prefix_once() {
+TEST(cascade_attention_reads_a_shared_prefix_once) {
     const Planned planned(on_one_prefix(32, 2048), 9, 3, 2);
     CHECK(planned.keys_read() == 2048 + 32 * 20);
     CHECK(planned.layout.work().front().task.query_count == 32);
 }
 
-void keys_outside_a_window_or_a_chunk_are_not_read() {
+TEST(keys_outside_a_window_or_a_chunk_are_not_read) {
     CHECK(Planned({{10000, 1}}, 32, 8, 8, 300).keys_read() == 300);
     CHECK(Planned({{10000, 1}}, 32, 8, 8, 0, 4096).keys_read() == 10000 - 2 * 4096);
 }
 
-void an_idle_sequence_is_not_read() {
+TEST(an_idle_sequence_is_not_read) {
     CHECK(Planned({{100000, 0}, {500, 1}}, 32, 8, 8).keys_read() == 500);
 }
 
 } // namespace
-
-int main(int argc, char ** argv) {
-    const test tests[] = {
-        TEST(the_benchmarks_rows_are_balanced_for_up_to_64_threads),
-        TEST(ragged_batches_are_balanced_for_64_threads),
-        TEST(cascade_attention_reads_a_shared_prefix_once),
-        TEST(keys_outside_a_window_or_a_chunk_are_not_read),
-        TEST(an_idle_sequence_is_not_read),
-    };
-    return RUN_TESTS(tests, argc, argv);
-}

@@ -2,32 +2,30 @@
 // tests/c/test_c.py turns each name into a pytest test.
 #pragma once
 
-#include "ggml_paged/common.h"
+#include "check.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+// Starts the definition of a test, and adds the test to the program's list before `main` runs.
+#define TEST(name)                                                                                                     \
+    static void name(void);                                                                                            \
+    __attribute__((constructor)) static void add_##name(void) {                                                        \
+        add_test(#name, name);                                                                                         \
+    }                                                                                                                  \
+    static void name(void)
 
-#define CHECK(condition) check_that(condition, #condition, __FILE__, __LINE__)
-#define CHECK_OK(call) CHECK((call) == GGML_PAGED_OK)
-#define CHECK_ERROR(text) CHECK(strstr(ggml_paged_last_error(), text) != NULL)
-#define TEST(function) {#function, function}
-#define RUN_TESTS(tests, argc, argv) run_tests(tests, sizeof(tests) / sizeof((tests)[0]), argc, argv)
-
-struct test {
+static struct {
     const char * name;
     void (*run)(void);
-};
+} tests[64];
+static size_t test_count;
 
-static inline void check_that(bool holds, const char * condition, const char * file, int line) {
-    if (!holds) {
-        fprintf(stderr, "%s:%d: failed: %s\nlast error: %s\n", file, line, condition, ggml_paged_last_error());
-        abort();
-    }
+static inline void add_test(const char * name, void (*run)(void)) {
+    CHECK(test_count < sizeof(tests) / sizeof(tests[0]));
+    tests[test_count].name = name;
+    tests[test_count++].run = run;
 }
 
-static inline int run_tests(const struct test * tests, size_t count, int argc, char ** argv) {
-    for (size_t i = 0; i < count; ++i) {
+int main(int argc, char ** argv) {
+    for (size_t i = 0; i < test_count; ++i) {
         if (argc < 2) {
             puts(tests[i].name);
         } else if (strcmp(argv[1], tests[i].name) == 0) {

@@ -77,7 +77,7 @@ static void plan_small_batch(struct graph * graph) {
     CHECK_OK(ggml_paged_plan_set_tables(graph->plan, 1, (int32_t[]){9, 4}, 2, 16, (int32_t[]){19}, NULL));
 }
 
-static void runs_with_holes_match_the_reference(void) {
+TEST(runs_with_holes_match_the_reference) {
     struct graph reference = make_graph("reference", NULL);
     plan_large_batch(&reference);
     const float * expected = compute(&reference, 2);
@@ -95,7 +95,7 @@ static void runs_with_holes_match_the_reference(void) {
     free_graph(&reference);
 }
 
-static void a_small_batch_after_a_large_one_equals_a_fresh_run(void) {
+TEST(a_small_batch_after_a_large_one_equals_a_fresh_run) {
     int64_t runs = 0;
     struct graph used = make_graph(NULL, &runs);
     struct graph fresh = make_graph(NULL, NULL);
@@ -109,7 +109,7 @@ static void a_small_batch_after_a_large_one_equals_a_fresh_run(void) {
     free_graph(&fresh);
 }
 
-static void a_plan_gives_the_same_bits_on_fewer_or_more_threads_than_it_expects(void) {
+TEST(a_plan_gives_the_same_bits_on_fewer_or_more_threads_than_it_expects) {
     struct graph graph = make_graph(NULL, NULL);
     static float first[VALUES];
     plan_large_batch(&graph);
@@ -121,7 +121,7 @@ static void a_plan_gives_the_same_bits_on_fewer_or_more_threads_than_it_expects(
     free_graph(&graph);
 }
 
-static void a_refused_batch_leaves_the_plan_as_it_was(void) {
+TEST(a_refused_batch_leaves_the_plan_as_it_was) {
     struct graph graph = make_graph(NULL, NULL);
     static float before[VALUES];
     plan_large_batch(&graph);
@@ -145,7 +145,7 @@ static void a_refused_batch_leaves_the_plan_as_it_was(void) {
     free_graph(&graph);
 }
 
-static void the_op_refuses_what_ggml_would_abort_on(void) {
+TEST(the_op_refuses_what_ggml_would_abort_on) {
     struct graph graph = make_graph(NULL, NULL);
     CHECK(ggml_paged_attention(graph.ctx, graph.k, graph.k, graph.k, graph.plan, NULL) == NULL);
     CHECK_ERROR("q has shape [40, 2, 2048, 1] but the plan expects [40, 6, 40, 1]");
@@ -168,7 +168,7 @@ static struct ggml_paged_cache * make_cache(int32_t blocks) {
     return cache;
 }
 
-static void null_pointers_are_refused(void) {
+TEST(null_pointers_are_refused) {
     struct ggml_paged_cache * cache = make_cache(4);
     struct ggml_paged_scheduler * scheduler = NULL;
     CHECK_OK(ggml_paged_scheduler_create(cache, NULL, &scheduler));
@@ -193,7 +193,7 @@ static void null_pointers_are_refused(void) {
     ggml_paged_cache_free(NULL);
 }
 
-static void a_copy_on_write_that_cannot_be_reported_is_refused(void) {
+TEST(a_copy_on_write_that_cannot_be_reported_is_refused) {
     struct ggml_paged_cache * cache = make_cache(4);
     CHECK_OK(ggml_paged_cache_append(cache, 0, 20, NULL, NULL));
     CHECK_OK(ggml_paged_cache_fork(cache, 0, 1));
@@ -202,7 +202,7 @@ static void a_copy_on_write_that_cannot_be_reported_is_refused(void) {
     ggml_paged_cache_free(cache);
 }
 
-static void a_shorter_struct_gets_defaults_and_is_not_overrun(void) {
+TEST(a_shorter_struct_gets_defaults_and_is_not_overrun) {
     struct ggml_paged_cache_params params;
     params.block_size = -1;
     ggml_paged_cache_defaults(&params, offsetof(struct ggml_paged_cache_params, block_size));
@@ -219,18 +219,4 @@ static void a_shorter_struct_gets_defaults_and_is_not_overrun(void) {
     params.size = 0;
     CHECK(ggml_paged_cache_create(&params, &cache) == GGML_PAGED_INVALID_ARGUMENT);
     CHECK_ERROR("defaults function");
-}
-
-int main(int argc, char ** argv) {
-    const struct test tests[] = {
-        TEST(runs_with_holes_match_the_reference),
-        TEST(a_small_batch_after_a_large_one_equals_a_fresh_run),
-        TEST(a_plan_gives_the_same_bits_on_fewer_or_more_threads_than_it_expects),
-        TEST(a_refused_batch_leaves_the_plan_as_it_was),
-        TEST(the_op_refuses_what_ggml_would_abort_on),
-        TEST(null_pointers_are_refused),
-        TEST(a_copy_on_write_that_cannot_be_reported_is_refused),
-        TEST(a_shorter_struct_gets_defaults_and_is_not_overrun),
-    };
-    return RUN_TESTS(tests, argc, argv);
 }

@@ -97,7 +97,7 @@ struct Driver {
     }
 };
 
-void test_a_handle_moves_between_threads_that_take_turns() {
+TEST(a_handle_moves_between_threads_that_take_turns) {
     Driver driver;
     std::mutex turn;
     on_each_thread([&](int thread) {
@@ -112,7 +112,7 @@ void test_a_handle_moves_between_threads_that_take_turns() {
     CHECK(driver.finished == threads * 20);
 }
 
-void test_separate_caches_run_at_once_on_one_store() {
+TEST(separate_caches_run_at_once_on_one_store) {
     std::string store = std::filesystem::temp_directory_path() / "ggml-paged-threads-XXXXXX";
     CHECK(mkdtemp(store.data()) != nullptr);
     on_each_thread([&](int) {
@@ -128,7 +128,7 @@ void test_separate_caches_run_at_once_on_one_store() {
 }
 
 // Each plan computes on one thread, because ggml's own threads are OpenMP's, which the sanitizer cannot follow.
-void test_separate_plans_compute_at_once_on_the_same_kv() {
+TEST(separate_plans_compute_at_once_on_the_same_kv) {
     constexpr int32_t dim = 32;
     constexpr int32_t cells = 64;
     // Each cell's values are its index. The query is cell 0, all zeros, so the result is the mean of all the cells.
@@ -159,7 +159,7 @@ void test_separate_plans_compute_at_once_on_the_same_kv() {
     });
 }
 
-void test_each_thread_has_its_own_last_error() {
+TEST(each_thread_has_its_own_last_error) {
     CHECK(ggml_paged_cache_check(nullptr) != GGML_PAGED_OK);
     on_each_thread([](int thread) {
         const Driver driver;
@@ -173,13 +173,3 @@ void test_each_thread_has_its_own_last_error() {
 }
 
 } // namespace
-
-int main(int argc, char ** argv) {
-    const test tests[] = {
-        TEST(test_a_handle_moves_between_threads_that_take_turns),
-        TEST(test_separate_caches_run_at_once_on_one_store),
-        TEST(test_separate_plans_compute_at_once_on_the_same_kv),
-        TEST(test_each_thread_has_its_own_last_error),
-    };
-    return RUN_TESTS(tests, argc, argv);
-}

@@ -18,7 +18,7 @@ struct OpenTables : BlockTables {
     using BlockTables::pool_;
 };
 
-void the_check_finds_a_leaked_reference() {
+TEST(the_check_finds_a_leaked_reference) {
     OpenTables tables;
     CHECK_OK(guard([&] { tables.check(); }));
     tables.pool_.retain(40);
@@ -26,14 +26,14 @@ void the_check_finds_a_leaked_reference() {
     CHECK_ERROR("cell 40 counts 1 references but 0 sequences hold it");
 }
 
-void the_check_finds_a_cell_freed_too_soon() {
+TEST(the_check_finds_a_cell_freed_too_soon) {
     OpenTables tables;
     tables.pool_.release(17);
     CHECK(guard([&] { tables.check(); }) == GGML_PAGED_INTERNAL);
     CHECK_ERROR("cell 17 counts 0 references but 1 sequences hold it");
 }
 
-void any_free_cell_is_the_last_resort() {
+TEST(any_free_cell_is_the_last_resort) {
     Pool pool(2, 2);
     pool.retain(0);
     CHECK(pool.place(std::nullopt) == 2);
@@ -59,7 +59,7 @@ struct FakeRoot {
     std::string path;
 };
 
-void available_memory_is_the_least_that_any_cgroup_leaves() {
+TEST(available_memory_is_the_least_that_any_cgroup_leaves) {
     const FakeRoot root("ggml-paged-memory");
     root.write("/proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 1000 kB\n");
     root.write("/proc/self/cgroup", "4:memory:/old\n0::/outer/inner\n");
@@ -75,7 +75,7 @@ void available_memory_is_the_least_that_any_cgroup_leaves() {
     CHECK(available_host_bytes(root.path) == 700);
 }
 
-void threads_are_the_physical_performance_cores_among_the_allowed_cpus() {
+TEST(threads_are_the_physical_performance_cores_among_the_allowed_cpus) {
     const FakeRoot root("ggml-paged-cores");
     const char * siblings[] = {"03\n", "03\n", "0c\n", "0c\n", "10\n", "20\n", "40\n"};
     for (int cpu = 0; cpu < 7; ++cpu) {
@@ -89,7 +89,7 @@ void threads_are_the_physical_performance_cores_among_the_allowed_cpus() {
     CHECK(usable_cores({4, 5, 6}, root.path) == 3);
 }
 
-void threads_stay_within_the_quota_of_every_cgroup() {
+TEST(threads_stay_within_the_quota_of_every_cgroup) {
     const FakeRoot root("ggml-paged-quota");
     const auto cores = [&] { return usable_cores({0, 1, 2, 3, 4, 5, 6, 7}, root.path); };
     const auto set_version_1 = [&](const std::string & folder, const char * quota) {
@@ -113,15 +113,3 @@ void threads_stay_within_the_quota_of_every_cgroup() {
 }
 
 } // namespace
-
-int main(int argc, char ** argv) {
-    const test tests[] = {
-        TEST(available_memory_is_the_least_that_any_cgroup_leaves),
-        TEST(threads_are_the_physical_performance_cores_among_the_allowed_cpus),
-        TEST(threads_stay_within_the_quota_of_every_cgroup),
-        TEST(the_check_finds_a_leaked_reference),
-        TEST(the_check_finds_a_cell_freed_too_soon),
-        TEST(any_free_cell_is_the_last_resort),
-    };
-    return RUN_TESTS(tests, argc, argv);
-}

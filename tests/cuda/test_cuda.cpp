@@ -95,7 +95,7 @@ int64_t sum(const std::vector<int64_t> & values) {
     return std::accumulate(values.begin(), values.end(), int64_t{0});
 }
 
-void a_shared_prefix_is_read_once_for_each_full_tile_of_queries() {
+TEST(a_shared_prefix_is_read_once_for_each_full_tile_of_queries) {
     const PlanPointer plan = make_plan(256, 1 << 23, 32, 8);
     const std::vector<int32_t> lengths(256, 16384 + 20);
     set_batch(plan.get(), lengths, 1);
@@ -105,7 +105,7 @@ void a_shared_prefix_is_read_once_for_each_full_tile_of_queries() {
     CHECK(sum(queue_keys(plan.get())) == tiles * 16384 + int64_t{256} * 20);
 }
 
-void the_queues_of_a_large_gpu_get_equal_shares() {
+TEST(the_queues_of_a_large_gpu_get_equal_shares) {
     const std::vector<int32_t> batches[] = {{32768}, std::vector<int32_t>(32, 2048), {90000, 3000, 2500, 20000, 4000}};
     for (const std::vector<int32_t> & lengths : batches) {
         const PlanPointer plan = make_plan(32, 1 << 20, 32, 8);
@@ -180,7 +180,7 @@ bool close(const std::vector<float> & a, const std::vector<float> & b) {
 }
 
 // ggml-cuda captures the second run and replays the rest.
-void one_graph_serves_batch_after_batch_and_a_small_one_after_a_large_equals_a_fresh_run() {
+TEST(one_graph_serves_batch_after_batch_and_a_small_one_after_a_large_equals_a_fresh_run) {
     const Graph reused(true, gpu_backend());
     const Graph on_cpu(false, ggml_backend_cpu_init());
     const std::pair<std::vector<int32_t>, int32_t> batches[] = {
@@ -196,7 +196,7 @@ void one_graph_serves_batch_after_batch_and_a_small_one_after_a_large_equals_a_f
     CHECK(std::string(ggml_paged_plan_kernel(reused.plan.get())).find("cuda-") == 0);
 }
 
-void a_refused_batch_leaves_the_old_one() {
+TEST(a_refused_batch_leaves_the_old_one) {
     const Graph graph(true, gpu_backend());
     set_batch(graph.plan.get(), {100}, 3);
     const std::vector<float> before = graph.compute();
@@ -207,13 +207,13 @@ void a_refused_batch_leaves_the_old_one() {
     CHECK(graph.compute() == before);
 }
 
-void tables_that_are_too_short_are_refused() {
+TEST(tables_that_are_too_short_are_refused) {
     const Graph graph(true, gpu_backend(), 8);
     CHECK(ggml_paged_cuda_write_tables(graph.plan.get(), graph.tables) == GGML_PAGED_TOO_LARGE);
     CHECK_ERROR("but cuda_tables holds 8");
 }
 
-void only_a_gpu_plan_takes_tables_and_it_needs_them() {
+TEST(only_a_gpu_plan_takes_tables_and_it_needs_them) {
     const ggml_context_ptr ctx = make_context();
     ggml_tensor * rows = ggml_new_tensor_3d(ctx.get(), GGML_TYPE_F32, dim, 1, 16);
     const PlanPointer on_gpu = make_plan(16, 16, 1, 1);
@@ -232,7 +232,7 @@ void only_a_gpu_plan_takes_tables_and_it_needs_them() {
     CHECK_ERROR("CPU is not a CUDA device");
 }
 
-void a_gpu_node_on_the_cpu_is_correct_and_logs_a_warning() {
+TEST(a_gpu_node_on_the_cpu_is_correct_and_logs_a_warning) {
     std::string log;
     const Graph misplaced(true, ggml_backend_cpu_init());
     const Graph on_cpu(false, ggml_backend_cpu_init());
@@ -244,18 +244,4 @@ void a_gpu_node_on_the_cpu_is_correct_and_logs_a_warning() {
     CHECK(log.find("planned for a GPU runs on the CPU") != std::string::npos);
 }
 
-const test tests[] = {
-    TEST(a_shared_prefix_is_read_once_for_each_full_tile_of_queries),
-    TEST(the_queues_of_a_large_gpu_get_equal_shares),
-    TEST(one_graph_serves_batch_after_batch_and_a_small_one_after_a_large_equals_a_fresh_run),
-    TEST(a_refused_batch_leaves_the_old_one),
-    TEST(tables_that_are_too_short_are_refused),
-    TEST(only_a_gpu_plan_takes_tables_and_it_needs_them),
-    TEST(a_gpu_node_on_the_cpu_is_correct_and_logs_a_warning),
-};
-
 } // namespace
-
-int main(int argc, char ** argv) {
-    return RUN_TESTS(tests, argc, argv);
-}

@@ -1,7 +1,7 @@
 // The fuzz targets' shared state: a cache with made-up KV, and the checks that every call goes through.
 #pragma once
 
-#include "../c/harness.h"
+#include "../c/check.h"
 #include "ggml_paged/scheduler.h"
 #include "input.h"
 #include "scarcity.h"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ggml_paged/llama.h"
-#include "tests/c/harness.h"
+#include "tests/c/check.h"
 
 #include <llama-cpp.h>
 

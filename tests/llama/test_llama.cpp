@@ -1,6 +1,7 @@
 // Makes the same llama.cpp API calls on a paged context and on a stock context, and compares the results.
 #include "contexts.h"
 #include "cpp/llama/paged_context.h"
+#include "tests/c/harness.h"
 
 #include <random>
 
@@ -47,7 +48,7 @@ public:
     }
 };
 
-void paging_is_enabled_for_one_context_alone() {
+TEST(paging_is_enabled_for_one_context_alone) {
     Pair pair;
     CHECK(pair.decode(pair.continuation({0}, 40)));
     CHECK(pair.paged.stats().paged_layers == 3 && pair.paged.stats().op_runs == 6);
@@ -58,7 +59,7 @@ void paging_is_enabled_for_one_context_alone() {
     CHECK(ggml_paged_llama_check(plain.get()) == GGML_PAGED_UNSUPPORTED);
 }
 
-void whatever_fits_stock_fits_the_pool() {
+TEST(whatever_fits_stock_fits_the_pool) {
     Pair pair;
     for (int i = 0; i < cells; ++i) {
         CHECK(pair.decode(pair.continuation({i % sequences}, 1)));
@@ -66,7 +67,7 @@ void whatever_fits_stock_fits_the_pool() {
     CHECK(!pair.decode(pair.continuation({0}, 1)));
 }
 
-void a_token_may_belong_to_several_sequences() {
+TEST(a_token_may_belong_to_several_sequences) {
     Pair pair;
     CHECK(pair.decode(pair.continuation({0, 1, 2}, 21)));
     pair.both([](llama_memory_t memory) {
@@ -77,7 +78,7 @@ void a_token_may_belong_to_several_sequences() {
     }
 }
 
-void a_whole_state_passes_from_stock_to_paged() {
+TEST(a_whole_state_passes_from_stock_to_paged) {
     Pair pair;
     CHECK(pair.decode(pair.continuation({3}, 50)));
     CHECK(!pair.stock.decode(pair.continuation({1}, 19)).empty());
@@ -86,7 +87,7 @@ void a_whole_state_passes_from_stock_to_paged() {
     CHECK(pair.decode(pair.continuation({3}, 3)));
 }
 
-void a_context_may_stop_being_causal() {
+TEST(a_context_may_stop_being_causal) {
     Pair pair;
     for (const bool causal : {false, true}) {
         llama_set_causal_attn(pair.paged.get(), causal);
@@ -96,7 +97,7 @@ void a_context_may_stop_being_causal() {
     }
 }
 
-void pooled_embeddings_match_stock() {
+TEST(pooled_embeddings_match_stock) {
     for (const auto pooling : {LLAMA_POOLING_TYPE_MEAN, LLAMA_POOLING_TYPE_LAST}) {
         llama_context_params params = stock_params();
         params.embeddings = true;
@@ -122,7 +123,7 @@ void shift_context(const Context & context, int sequence) {
     llama_memory_seq_add(context.memory(), sequence, 24, -1, -20);
 }
 
-void one_sequences_context_shift_changes_no_bit_of_anothers_logits() {
+TEST(one_sequences_context_shift_changes_no_bit_of_anothers_logits) {
     const auto logits_of_the_other = [](bool shifts) {
         Pair pair;
         CHECK(pair.decode(pair.continuation({0, 1}, 70)));
@@ -136,7 +137,7 @@ void one_sequences_context_shift_changes_no_bit_of_anothers_logits() {
     CHECK(!unshifted.empty() && logits_of_the_other(true) == unshifted);
 }
 
-void a_shift_with_too_few_free_cells_changes_nothing_and_can_be_retried() {
+TEST(a_shift_with_too_few_free_cells_changes_nothing_and_can_be_retried) {
     Pair pair;
     CHECK(pair.decode(pair.continuation({0, 1}, 200)));
     shift_context(pair.paged, 0);
@@ -149,7 +150,7 @@ void a_shift_with_too_few_free_cells_changes_nothing_and_can_be_retried() {
     CHECK(pair.decode(pair.continuation({0}, 5)));
 }
 
-void a_prefix_whose_cells_are_shifted_or_cleared_no_longer_hits() {
+TEST(a_prefix_whose_cells_are_shifted_or_cleared_no_longer_hits) {
     Pair pair;
     ggml_paged::Tables & tables = *ggml_paged::PagedContext::of(*pair.paged.get())->tables();
     ggml_paged::Prefix prefix;
@@ -193,7 +194,7 @@ void change_memory_at_random(Pair & pair) {
     }
 }
 
-void after_random_copies_removals_and_restores_a_batch_fits_just_when_it_fits_stock() {
+TEST(after_random_copies_removals_and_restores_a_batch_fits_just_when_it_fits_stock) {
     Pair pair;
     int refused = 0;
     for (int round = 0; round < 400; ++round) {
@@ -212,7 +213,7 @@ void after_random_copies_removals_and_restores_a_batch_fits_just_when_it_fits_st
     CHECK(refused > 0 && refused < 300 && pair.paged.stats().op_runs > 0);
 }
 
-void a_shift_leaves_the_positions_of_a_sequence_that_shares_its_cells_and_state() {
+TEST(a_shift_leaves_the_positions_of_a_sequence_that_shares_its_cells_and_state) {
     const Context context(true);
     context.decode({{1, 10, {0}}, {2, 11, {0}}, {3, 12, {0}}});
     llama_memory_seq_cp(context.memory(), 0, 1, -1, -1);
@@ -222,7 +223,7 @@ void a_shift_leaves_the_positions_of_a_sequence_that_shares_its_cells_and_state(
 }
 
 // Attention depends only on the distances between positions, so a whole sequence may be moved.
-void a_shift_under_yarn_scales_no_key() {
+TEST(a_shift_under_yarn_scales_no_key) {
     llama_context_params params = stock_params();
     params.rope_scaling_type = LLAMA_ROPE_SCALING_TYPE_YARN;
     params.rope_freq_scale = 0.25F;
@@ -239,21 +240,3 @@ void a_shift_under_yarn_scales_no_key() {
 }
 
 } // namespace
-
-int main(int argc, char ** argv) {
-    const test tests[] = {
-        TEST(paging_is_enabled_for_one_context_alone),
-        TEST(whatever_fits_stock_fits_the_pool),
-        TEST(a_token_may_belong_to_several_sequences),
-        TEST(a_whole_state_passes_from_stock_to_paged),
-        TEST(a_context_may_stop_being_causal),
-        TEST(pooled_embeddings_match_stock),
-        TEST(one_sequences_context_shift_changes_no_bit_of_anothers_logits),
-        TEST(a_shift_leaves_the_positions_of_a_sequence_that_shares_its_cells_and_state),
-        TEST(a_shift_under_yarn_scales_no_key),
-        TEST(a_shift_with_too_few_free_cells_changes_nothing_and_can_be_retried),
-        TEST(a_prefix_whose_cells_are_shifted_or_cleared_no_longer_hits),
-        TEST(after_random_copies_removals_and_restores_a_batch_fits_just_when_it_fits_stock),
-    };
-    return RUN_TESTS(tests, argc, argv);
-}

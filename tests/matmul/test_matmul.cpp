@@ -62,7 +62,7 @@ void for_each_case(const std::function<void(const Case &)> & visit) {
     }
 }
 
-void test_odd_shapes_equal_the_reference() {
+TEST(odd_shapes_equal_the_reference) {
     for_each_case([](const Case & c) {
         const int64_t longer_than_a_panel = ggml_blck_size(c.type) == 256 ? 5 : 37;
         const Weights long_rows = c.weights(longer_than_a_panel, 17);
@@ -76,7 +76,7 @@ void test_odd_shapes_equal_the_reference() {
     });
 }
 
-void test_a_token_has_the_same_bits_in_any_batch() {
+TEST(a_token_has_the_same_bits_in_any_batch) {
     for_each_case([](const Case & c) {
         const Weights weights = c.weights(ggml_blck_size(c.type) == 256 ? 2 : 3, 19);
         const int64_t dim = weights.tensor->ne[0];
@@ -91,7 +91,7 @@ void test_a_token_has_the_same_bits_in_any_batch() {
     });
 }
 
-void test_repacking_changes_no_bit() {
+TEST(repacking_changes_no_bit) {
     for_each_case([](const Case & c) {
         if (c.is_repacked()) {
             const Weights repacked = c.weights(2, 24);
@@ -117,7 +117,7 @@ void set_scales(ggml_type type, char * block, ggml_fp16_t scale) {
 }
 
 // The largest codes and activations, all of one sign, are where sums in 16 bits would overflow.
-void test_zero_and_extreme_values_equal_the_reference() {
+TEST(zero_and_extreme_values_equal_the_reference) {
     for_each_case([](const Case & c) {
         Weights weights = c.weights(2, 32);
         const int64_t dim = weights.tensor->ne[0];
@@ -147,7 +147,7 @@ void test_zero_and_extreme_values_equal_the_reference() {
     });
 }
 
-void test_a_batch_may_be_larger_than_one_call_takes() {
+TEST(a_batch_may_be_larger_than_one_call_takes) {
     for_each_case([](const Case & c) {
         if (c.type == GGML_TYPE_Q4_0) {
             c.check(c.weights(1, 40), random_floats(int64_t{2 * max_strip_tokens + 3} * 32), 3);
@@ -156,7 +156,7 @@ void test_a_batch_may_be_larger_than_one_call_takes() {
 }
 
 // Experts 1 and 4 get no token, and one token goes to no expert.
-void test_experts_equal_the_reference() {
+TEST(experts_equal_the_reference) {
     for_each_case([](const Case & c) {
         const Weights weights = c.weights(1, 18, 5);
         const int64_t dim = weights.tensor->ne[0];
@@ -185,7 +185,7 @@ void test_experts_equal_the_reference() {
 }
 
 // The activations are a permuted view, and each matrix serves two of their slices.
-void test_matrices_are_broadcast_over_permuted_activations() {
+TEST(matrices_are_broadcast_over_permuted_activations) {
     for_each_case([](const Case & c) {
         const Weights weights = c.weights(1, 16, 2);
         const int64_t dim = weights.tensor->ne[0];
@@ -205,7 +205,7 @@ void test_matrices_are_broadcast_over_permuted_activations() {
 }
 
 // Only the order of the sums differs from ggml's, so the results are far closer than 8-bit rounding would leave them.
-void test_the_result_is_ggmls_up_to_the_order_of_sums() {
+TEST(the_result_is_ggmls_up_to_the_order_of_sums) {
     for_each_case([](const Case & c) {
         if (weight_formats_builds().empty()) { // On other processors ggml rounds in other ways.
             return;
@@ -255,7 +255,7 @@ int64_t fused_runs_of(const Case & c, int64_t tokens, GraphTail tail) {
     return runner.fused_runs();
 }
 
-void test_a_residual_or_bias_is_fused_where_that_is_safe_and_changes_no_bit() {
+TEST(a_residual_or_bias_is_fused_where_that_is_safe_and_changes_no_bit) {
     const GraphTail fused[] = {
         [](auto ctx, auto p, auto other) { return ggml_add(ctx, p, other); },
         [](auto ctx, auto p, auto other) { return ggml_add(ctx, other, p); },
@@ -283,7 +283,7 @@ void test_a_residual_or_bias_is_fused_where_that_is_safe_and_changes_no_bit() {
 #ifndef EMULATED_ISA
 
 // The releases wrote these texts into the files of their stores.
-void test_exact_modes_store_key_is_the_released_one() {
+TEST(exact_modes_store_key_is_the_released_one) {
     const ExactMatmuls matmuls = {{GGML_TYPE_F16, GGML_OP_MUL_MAT, MatmulStrategy::float_kernel},
                                   {GGML_TYPE_Q8_0, GGML_OP_MUL_MAT, MatmulStrategy::stock},
                                   {GGML_TYPE_Q2_K, GGML_OP_MUL_MAT, MatmulStrategy::padded},
@@ -302,7 +302,7 @@ bool is_taken(MatmulDispatch & dispatch, const Weights & weights, ggml_type x_ty
     return dispatch.take(*ggml_mul_mat(context.get(), weights.tensor, x));
 }
 
-void test_ggml_keeps_what_the_kernels_cannot_read() {
+TEST(ggml_keeps_what_the_kernels_cannot_read) {
     for_each_case([](const Case & c) {
         MatmulDispatch dispatch;
         const Weights weights = c.weights(1, 16);
@@ -318,7 +318,7 @@ void test_ggml_keeps_what_the_kernels_cannot_read() {
 }
 
 // rpc-server makes its nodes in this way, from the fields that a client sends.
-void test_a_node_that_only_has_a_tagged_nodes_op_params_is_left_to_ggml() {
+TEST(a_node_that_only_has_a_tagged_nodes_op_params_is_left_to_ggml) {
     for_each_case([](const Case & c) {
         const Weights weights = c.weights(1, 16);
         const ggml_context_ptr context = new_context();
@@ -341,7 +341,7 @@ void test_a_node_that_only_has_a_tagged_nodes_op_params_is_left_to_ggml() {
 }
 
 // Without its `extra`, ggml reads a repacked tensor as a plain one. So it stands for a fork with another layout.
-void test_ggml_keeps_weights_that_it_lays_out_in_another_way() {
+TEST(ggml_keeps_weights_that_it_lays_out_in_another_way) {
     for_each_case([](const Case & c) {
         if (c.is_repacked()) {
             const Weights weights = c.weights(2, 16);
@@ -358,24 +358,3 @@ void test_ggml_keeps_weights_that_it_lays_out_in_another_way() {
 #endif
 
 } // namespace
-
-int main(int argc, char ** argv) {
-    const test tests[] = {
-        TEST(test_odd_shapes_equal_the_reference),
-        TEST(test_a_token_has_the_same_bits_in_any_batch),
-        TEST(test_repacking_changes_no_bit),
-        TEST(test_zero_and_extreme_values_equal_the_reference),
-        TEST(test_a_batch_may_be_larger_than_one_call_takes),
-        TEST(test_experts_equal_the_reference),
-        TEST(test_matrices_are_broadcast_over_permuted_activations),
-        TEST(test_the_result_is_ggmls_up_to_the_order_of_sums),
-        TEST(test_a_residual_or_bias_is_fused_where_that_is_safe_and_changes_no_bit),
-#ifndef EMULATED_ISA
-        TEST(test_exact_modes_store_key_is_the_released_one),
-        TEST(test_ggml_keeps_what_the_kernels_cannot_read),
-        TEST(test_a_node_that_only_has_a_tagged_nodes_op_params_is_left_to_ggml),
-        TEST(test_ggml_keeps_weights_that_it_lays_out_in_another_way),
-#endif
-    };
-    return RUN_TESTS(tests, argc, argv);
-}

@@ -47,7 +47,7 @@ Steps run(TokenBudget & budget, const Machine & machine, int32_t decoding, int c
     return steps;
 }
 
-void without_a_target_or_without_decoding_a_step_takes_the_whole_batch() {
+TEST(without_a_target_or_without_decoding_a_step_takes_the_whole_batch) {
     TokenBudget untimed(batch, 0);
     CHECK(run(untimed, {}, 5).sizes == std::set({batch}));
     TokenBudget timed(batch, 0.05);
@@ -55,7 +55,7 @@ void without_a_target_or_without_decoding_a_step_takes_the_whole_batch() {
     CHECK(run(timed, {}, 0).sizes == std::set({batch}));
 }
 
-void steps_come_close_to_a_target_and_never_pass_it() {
+TEST(steps_come_close_to_a_target_and_never_pass_it) {
     for (const double target : {0.06, 0.1, 0.3, 0.9}) {
         TokenBudget budget(batch, target);
         const double longest = run(budget, {}, 8).longest;
@@ -63,12 +63,12 @@ void steps_come_close_to_a_target_and_never_pass_it() {
     }
 }
 
-void prompts_advance_under_a_target_that_cannot_be_met() {
+TEST(prompts_advance_under_a_target_that_cannot_be_met) {
     TokenBudget budget(batch, 0.001);
     CHECK(run(budget, {}, 40).sizes == std::set({64}));
 }
 
-void the_budget_follows_as_tokens_get_more_expensive_and_cheaper_again() {
+TEST(the_budget_follows_as_tokens_get_more_expensive_and_cheaper_again) {
     TokenBudget budget(batch, 0.2);
     Machine slow;
     slow.per_prefill *= 8;
@@ -79,7 +79,7 @@ void the_budget_follows_as_tokens_get_more_expensive_and_cheaper_again() {
     CHECK(run(budget, {}, 2).longest > 0.12);
 }
 
-void the_automatic_target_scales_with_the_machine_and_keeps_most_of_the_time_for_prefill() {
+TEST(the_automatic_target_scales_with_the_machine_and_keeps_most_of_the_time_for_prefill) {
     for (const Machine machine : {Machine{}, Machine{0.5, 0.02, 0.03}, Machine{0.007, 0.00002, 0.00004}}) {
         TokenBudget budget(batch, automatic);
         const Steps steps = run(budget, machine, 1);
@@ -88,14 +88,14 @@ void the_automatic_target_scales_with_the_machine_and_keeps_most_of_the_time_for
     }
 }
 
-void many_slow_streams_do_not_starve_a_prompt() {
+TEST(many_slow_streams_do_not_starve_a_prompt) {
     TokenBudget budget(batch, automatic);
     run(budget, {}, 1);
     const Steps steps = run(budget, {}, 300);
     CHECK(steps.prefill_seconds > 0.3 * steps.seconds);
 }
 
-void noisy_times_give_few_sizes_that_fit_the_tiles() {
+TEST(noisy_times_give_few_sizes_that_fit_the_tiles) {
     TokenBudget budget(batch, automatic);
     Machine noisy;
     noisy.noise = 0.2;
@@ -106,16 +106,3 @@ void noisy_times_give_few_sizes_that_fit_the_tiles() {
 }
 
 } // namespace
-
-int main(int argc, char ** argv) {
-    const test tests[] = {
-        TEST(without_a_target_or_without_decoding_a_step_takes_the_whole_batch),
-        TEST(steps_come_close_to_a_target_and_never_pass_it),
-        TEST(prompts_advance_under_a_target_that_cannot_be_met),
-        TEST(the_budget_follows_as_tokens_get_more_expensive_and_cheaper_again),
-        TEST(the_automatic_target_scales_with_the_machine_and_keeps_most_of_the_time_for_prefill),
-        TEST(many_slow_streams_do_not_starve_a_prompt),
-        TEST(noisy_times_give_few_sizes_that_fit_the_tiles),
-    };
-    return RUN_TESTS(tests, argc, argv);
-}

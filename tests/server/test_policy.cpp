@@ -1,4 +1,5 @@
 // The server's policy on fake slots. The pool holds 256 tokens, in blocks of 16.
+#include "tests/c/harness.h"
 #include "tests/server/fake_server.h"
 
 #include <numeric>
@@ -50,7 +51,7 @@ void check_against_stock(const Job & job) {
     CHECK(largest_difference(job.last_logits, {logits.end() - vocabulary_size(), logits.end()}) < 0.05F);
 }
 
-void tasks_start_by_priority_and_then_by_arrival() {
+TEST(tasks_start_by_priority_and_then_by_arrival) {
     FakeServer server(1, setup());
     for (const int32_t priority : {0, -1, 5, 0}) {
         Job next = job(1, 4);
@@ -61,7 +62,7 @@ void tasks_start_by_priority_and_then_by_arrival() {
     CHECK(server.ran == Ids({2, 0, 3, 1}));
 }
 
-void a_full_queue_refuses_a_new_request_but_not_the_rest_of_an_accepted_one() {
+TEST(a_full_queue_refuses_a_new_request_but_not_the_rest_of_an_accepted_one) {
     ServerSetup small = setup();
     small.options.queue = 1;
     FakeServer server(1, small);
@@ -78,7 +79,7 @@ void a_full_queue_refuses_a_new_request_but_not_the_rest_of_an_accepted_one() {
     CHECK(server.dispatcher->stats().refused == 1);
 }
 
-void a_cancelled_task_never_starts() {
+TEST(a_cancelled_task_never_starts) {
     FakeServer server(1, setup());
     server.submit(job(1, 4, 5));
     server.step();
@@ -91,7 +92,7 @@ void a_cancelled_task_never_starts() {
     CHECK(server.ran == Ids({0}));
 }
 
-void a_task_that_needs_several_slots_keeps_none_idle_and_is_divided_in_time() {
+TEST(a_task_that_needs_several_slots_keeps_none_idle_and_is_divided_in_time) {
     FakeServer server(2, setup());
     server.submit(job(1, 4, 100));
     Job several = job(2, 4);
@@ -106,7 +107,7 @@ void a_task_that_needs_several_slots_keeps_none_idle_and_is_divided_in_time() {
     CHECK(server.ran == Ids({0, 2, 1, 3}) && server.jobs[3].is_done() && !server.jobs[0].is_done());
 }
 
-void a_request_counts_once_in_the_queue_however_many_prompts_it_has() {
+TEST(a_request_counts_once_in_the_queue_however_many_prompts_it_has) {
     ServerSetup small = setup();
     small.options.queue = 2;
     FakeServer server(1, small);
@@ -120,7 +121,7 @@ void a_request_counts_once_in_the_queue_however_many_prompts_it_has() {
     CHECK(server.jobs[second].is_done() && server.dispatcher->stats().refused == 0);
 }
 
-void a_prompt_that_waits_for_the_blocks_of_a_stream_shuts_no_short_one_out() {
+TEST(a_prompt_that_waits_for_the_blocks_of_a_stream_shuts_no_short_one_out) {
     FakeServer server(3, setup());
     server.submit(job(1, 100, 100));
     server.step();
@@ -134,7 +135,7 @@ void a_prompt_that_waits_for_the_blocks_of_a_stream_shuts_no_short_one_out() {
     check_against_stock(server.jobs[long_prompt]);
 }
 
-void a_task_that_waits_for_its_own_slot_holds_back_no_other() {
+TEST(a_task_that_waits_for_its_own_slot_holds_back_no_other) {
     FakeServer server(2, setup());
     Job pinned = job(1, 4, 5);
     pinned.slot = 1;
@@ -146,7 +147,7 @@ void a_task_that_waits_for_its_own_slot_holds_back_no_other() {
     CHECK(server.jobs[1].slot == 1);
 }
 
-void a_slot_action_runs_as_soon_as_its_slot_is_idle() {
+TEST(a_slot_action_runs_as_soon_as_its_slot_is_idle) {
     FakeServer server(1, setup());
     server.submit(job(1, 4, 5));
     server.submit(job(2, 4));
@@ -157,7 +158,7 @@ void a_slot_action_runs_as_soon_as_its_slot_is_idle() {
     CHECK(server.ran == Ids({0, 2, 1}));
 }
 
-void during_a_batch_only_inference_tasks_are_taken() {
+TEST(during_a_batch_only_inference_tasks_are_taken) {
     FakeServer server(1, setup());
     server.submit(job(1, 40));
     server.run_until_idle();
@@ -168,7 +169,7 @@ void during_a_batch_only_inference_tasks_are_taken() {
     CHECK(server.context.end_of(0) == 0);
 }
 
-void a_follow_up_takes_its_slot_again_unless_its_salt_differs() {
+TEST(a_follow_up_takes_its_slot_again_unless_its_salt_differs) {
     FakeServer server(3, setup());
     for (const Job & next : {job(100, 20, 1, "a"), job(1, 40, 1, "a"), job(1, 45, 1, "a"), job(1, 45, 1, "b")}) {
         server.submit(next);
@@ -179,7 +180,7 @@ void a_follow_up_takes_its_slot_again_unless_its_salt_differs() {
     check_against_stock(server.jobs[2]);
 }
 
-void the_index_shares_a_prompt_that_a_busy_slot_holds() {
+TEST(the_index_shares_a_prompt_that_a_busy_slot_holds) {
     FakeServer server(2, setup());
     server.submit(job(1, 32, 20));
     server.step();
@@ -189,7 +190,7 @@ void the_index_shares_a_prompt_that_a_busy_slot_holds() {
     check_against_stock(server.jobs[1]);
 }
 
-void with_a_required_salt_an_unsalted_request_leaves_nothing() {
+TEST(with_a_required_salt_an_unsalted_request_leaves_nothing) {
     ServerSetup strict = setup();
     strict.options.requires_salt = true;
     FakeServer server(1, strict);
@@ -201,7 +202,7 @@ void with_a_required_salt_an_unsalted_request_leaves_nothing() {
     CHECK(server.dispatcher->stats().free_blocks == 13);
 }
 
-void a_full_pool_preempts_the_youngest_and_every_request_ends_right() {
+TEST(a_full_pool_preempts_the_youngest_and_every_request_ends_right) {
     FakeServer server(3, setup());
     for (const int32_t first : {1, 61, 121}) {
         server.submit(job(first, 60, 60));
@@ -218,7 +219,7 @@ void a_full_pool_preempts_the_youngest_and_every_request_ends_right() {
     }
 }
 
-void requests_that_cannot_share_a_batch_take_equal_turns() {
+TEST(requests_that_cannot_share_a_batch_take_equal_turns) {
     FakeServer server(4, setup());
     for (const int kind : {0, 1, 0, 2}) {
         Job next = job(10 * kind + 1, 4, 40);
@@ -237,7 +238,7 @@ void requests_that_cannot_share_a_batch_take_equal_turns() {
     }
 }
 
-void a_task_that_cannot_be_launched_fails_alone() {
+TEST(a_task_that_cannot_be_launched_fails_alone) {
     FakeServer server(2, setup());
     Job bad = job(2, 4);
     bad.fails_to_launch = true;
@@ -249,7 +250,7 @@ void a_task_that_cannot_be_launched_fails_alone() {
     CHECK(server.jobs[0].is_done() && server.jobs[2].is_done());
 }
 
-void shutting_down_answers_every_client() {
+TEST(shutting_down_answers_every_client) {
     FakeServer server(1, setup());
     const Ids inference = {server.submit(job(1, 4, 50)), server.submit(job(2, 4))};
     server.step();
@@ -260,7 +261,7 @@ void shutting_down_answers_every_client() {
     }
 }
 
-void counters_outlast_a_sleep() {
+TEST(counters_outlast_a_sleep) {
     ServerSetup no_queue = setup();
     no_queue.options.queue = 0;
     FakeServer server(1, no_queue);
@@ -274,27 +275,3 @@ void counters_outlast_a_sleep() {
 }
 
 } // namespace
-
-int main(int argc, char ** argv) {
-    count_errors();
-    const test tests[] = {
-        TEST(tasks_start_by_priority_and_then_by_arrival),
-        TEST(a_full_queue_refuses_a_new_request_but_not_the_rest_of_an_accepted_one),
-        TEST(a_cancelled_task_never_starts),
-        TEST(a_task_that_needs_several_slots_keeps_none_idle_and_is_divided_in_time),
-        TEST(a_request_counts_once_in_the_queue_however_many_prompts_it_has),
-        TEST(a_prompt_that_waits_for_the_blocks_of_a_stream_shuts_no_short_one_out),
-        TEST(a_task_that_waits_for_its_own_slot_holds_back_no_other),
-        TEST(a_slot_action_runs_as_soon_as_its_slot_is_idle),
-        TEST(during_a_batch_only_inference_tasks_are_taken),
-        TEST(a_follow_up_takes_its_slot_again_unless_its_salt_differs),
-        TEST(the_index_shares_a_prompt_that_a_busy_slot_holds),
-        TEST(with_a_required_salt_an_unsalted_request_leaves_nothing),
-        TEST(a_full_pool_preempts_the_youngest_and_every_request_ends_right),
-        TEST(requests_that_cannot_share_a_batch_take_equal_turns),
-        TEST(a_task_that_cannot_be_launched_fails_alone),
-        TEST(shutting_down_answers_every_client),
-        TEST(counters_outlast_a_sleep),
-    };
-    return RUN_TESTS(tests, argc, argv);
-}
