@@ -10,7 +10,7 @@ export CCACHE_BASEDIR := $(CURDIR)
 
 C_FILES = $(shell find ggml_paged cmake cpp cuda tests examples -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: demo test haproxy test-differential test-forks test-upstream test-vulkan test-cuda-build fuzz install wheel cuda-check cuda-kit lint format clean
+.PHONY: demo test haproxy test-differential test-agents test-forks test-upstream test-vulkan test-cuda-build fuzz install wheel cuda-check cuda-kit lint format clean
 
 demo: install
 	$(VENV)/bin/ggml-paged demo
@@ -28,6 +28,10 @@ haproxy:
 # The long form: 4,000 of the server's answers for each kind of model, and 1,000 of the engine's.
 test-differential: install $(VENV)/.dev
 	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest -rP -m slow --numprocesses=auto tests/differential/test_differential.py $(PYTEST_ARGS)
+
+# The long form: TRACES coding agents' traces for each kind of model and each budget, beside stock.
+test-agents: install $(VENV)/.dev
+	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest -rP -m slow --numprocesses=auto tests/agents $(PYTEST_ARGS)
 
 # llama.cpp's own server tests, in stock and under the flag.
 test-upstream: install $(VENV)/.dev

@@ -63,6 +63,7 @@ set(sources
     cache/prefix/prefix_cache.cpp
     cache/prefix/prefix_tree.cpp
     cache/prefix/sequence_snapshots.cpp
+    cache/prefix/snapshot_ranking.cpp
     cache/prefix/snapshots.cpp
     cache/swap/store.cpp
     cache/swap/store_folder.cpp
@@ -87,6 +88,7 @@ set(sources
     scheduler/request.cpp
     scheduler/scheduler.cpp
     scheduler/sequences.cpp
+    scheduler/snapshot_plan.cpp
     scheduler/token_budget.cpp
     simd/isa.cpp)
 ggml_paged_resolve_sources(sources core)

@@ -40,6 +40,7 @@ set(sources
     server/dispatcher.cpp
     server/idle_timer.cpp
     server/memory/own_prefix.cpp
+    server/memory/prompt_history.cpp
     server/memory/slot_cache.cpp
     server/memory/slot_file.cpp
     server/memory/window_refill.cpp

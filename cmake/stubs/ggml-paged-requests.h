@@ -17,6 +17,7 @@ constexpr auto apply_request_fields = [](auto &...) {};
 constexpr auto is_secret = [](auto &) { return false; };
 constexpr auto add_retry_after = [](auto &...) {};
 constexpr auto add_props = [](auto &) {};
+constexpr auto add_timings = [](auto &...) {};
 constexpr auto read_echo = [](auto &...) {};
 constexpr auto add_echo_to_stream = [](auto &...) {};
 constexpr auto refuse_if_stopped = [](auto &) {};

@@ -144,6 +144,7 @@ Hit Coordinator::find(const Prefix & prefix, int32_t max_tokens) const {
         --blocks;
     }
     Hit hit;
+    hit.tokens_in_blocks = groups_.empty() ? max_tokens : blocks * block_size();
     if (has_state()) {
         hit.branch_point =
             std::max(groups_.empty() ? 0 : blocks, index_.known_blocks(prefix, max_tokens / block_size())) *
@@ -170,6 +171,7 @@ Hit Coordinator::find_whole_sequence(const Prefix & prefix, int32_t max_tokens) 
     const SequenceSnapshots::Match match = index_.sequence_snapshots()->find(prefix, max_tokens);
     Hit hit{match.tokens, blocks_of(std::max(prefix.length(), match.length)), std::nullopt};
     hit.branch_point = has_state() ? std::min(index_.sequence_snapshots()->known_tokens(prefix), max_tokens) : 0;
+    hit.tokens_in_blocks = has_state() ? max_tokens : 0;
     return hit;
 }
 
@@ -203,7 +205,7 @@ void Coordinator::consider_fork(const Prefix & prefix, int32_t sequence, int32_t
     if (tokens > hit.tokens && !slides() && (keeps_whole_sequences() || can_resume(sequence, prefix, tokens))) {
         const int64_t blocks = groups_.empty() ? blocks_of(std::max(prefix.length(), length(sequence)))
                                                : blocks_of(prefix.length()) - tokens / block_size();
-        hit = {tokens, blocks, sequence, false, hit.branch_point};
+        hit = {tokens, blocks, sequence, false, hit.branch_point, hit.tokens_in_blocks};
     }
 }
 
@@ -211,7 +213,7 @@ void Coordinator::consider_fork(const Prefix & prefix, int32_t sequence, int32_t
 void Coordinator::consider_continuing(const Prefix & prefix, int32_t sequence, Hit & hit) const {
     if (const int32_t own = length(sequence); own >= std::max(hit.tokens, 1) && can_resume(sequence, prefix, own)) {
         const int64_t held = groups_.empty() ? blocks_of(own) : own / block_size();
-        hit = {own, blocks_of(prefix.length()) - held, sequence, false, hit.branch_point};
+        hit = {own, blocks_of(prefix.length()) - held, sequence, false, hit.branch_point, hit.tokens_in_blocks};
     }
 }
 
@@ -291,11 +293,13 @@ bool Coordinator::holds_start_of(int32_t sequence, const Prefix & prefix) const 
            every_group_has(sequence, tokens) && can_resume(sequence, prefix, tokens);
 }
 
-void Coordinator::take_snapshot(int32_t sequence, const Prefix & prefix) noexcept {
+void Coordinator::take_snapshot(int32_t sequence, const Prefix & prefix,
+                                const std::optional<Forecast> & forecast) noexcept {
     try_or_skip([&] {
         if (snapshots() != nullptr && holds_start_of(sequence, prefix)) {
             publish(sequence, prefix, length(sequence));
-            index_.snapshots()->take(sequence, prefix, length(sequence));
+            index_.snapshots()->take(sequence, prefix, length(sequence),
+                                     forecast.value_or(Forecast{{{length(sequence), 1}}}));
         }
     });
 }

@@ -16,8 +16,11 @@ struct Hit {
     std::optional<int32_t> fork_of; // This sequence has the tokens, if they do not come from the index.
     bool needs_snapshot = false;
 
-    // The index knows the prefix this far. If that is past `tokens`, only a snapshot is lacking.
+    // The index knows the prefix this far, though it may have lost the KV.
     int32_t branch_point = 0;
+
+    // The blocks of this many tokens can be had. If that is past `tokens`, only a snapshot is lacking.
+    int32_t tokens_in_blocks = 0;
 };
 
 // A model's memory is a list of groups. A group of blocks, such as the full-attention layers or a draft model's, has
@@ -43,6 +46,7 @@ public:
 
     // True if a sequence cannot resume from blocks alone, and cannot be rolled back at will.
     bool has_state() const { return snapshots() != nullptr && state().is_required(); }
+    bool takes_snapshots() const { return snapshots() != nullptr && snapshots()->max_bytes() > 0; }
     bool keeps_whole_sequences() const { return index_.sequence_snapshots() != nullptr; }
     bool can_share() const { return !groups_.empty() || has_state() || keeps_whole_sequences(); }
 
@@ -86,7 +90,8 @@ public:
 
     // These take a snapshot of a sequence that holds the first tokens of `prefix`, none of which may still be rolled
     // back. The first copies its state. The second copies all of it, and does nothing unless keeps_whole_sequences.
-    void take_snapshot(int32_t sequence, const Prefix & prefix) noexcept;
+    // Without a forecast, the next prompt is expected to go on from the sequence's end.
+    void take_snapshot(int32_t sequence, const Prefix & prefix, const std::optional<Forecast> & forecast = {}) noexcept;
     void take_sequence_snapshot(int32_t sequence, const Prefix & prefix) noexcept;
 
     // Returns where decoding can resume in a sequence that holds `held`, at `tokens` or before. The caller must then

@@ -55,8 +55,7 @@ public:
     void evict(int32_t sequence, const Prefix & prefix);
 
 private:
-    void choose_snapshot_points(Request & request, int32_t branch_point) const;
-    void take_snapshot(const Request & request);
+    void take_last_snapshot(const Request & request) noexcept;
 
     Coordinator cache_;
     int32_t batch_tokens_;

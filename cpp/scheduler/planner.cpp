@@ -328,10 +328,10 @@ bool Planner::can_admit(const Start & start) const {
 
 // Returns the next point at which the request takes a snapshot, or INT32_MAX if it takes no more.
 int32_t Planner::next_snapshot(const Request & request) const {
-    const std::vector<int32_t> & points = request.kv.snapshot_points();
+    const std::vector<int32_t> & points = request.kv.snapshots().points();
     const auto planned = std::upper_bound(points.begin(), points.end(), request.computed());
     int32_t next = planned != points.end() ? *planned : INT32_MAX;
-    if (request.kv.snapshots_branches() && request.computed() < request.prompt_length) {
+    if (request.kv.snapshots().covers_branches() && request.computed() < request.prompt_length) {
         auto entry = waiting_.begin();
         for (int32_t seen = 0; entry != waiting_.end() && seen < max_skipped; ++entry, ++seen) {
             const int32_t branch = shared_tokens(entry->second, request);

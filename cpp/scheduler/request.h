@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpp/cache/prefix/prefix.h"
+#include "cpp/scheduler/snapshot_plan.h"
 #include "ggml_paged/scheduler.h"
 
 #include <algorithm>
@@ -29,19 +30,14 @@ public:
     // The cache has the KV of this many of the request's tokens.
     int32_t computed() const { return computed_; }
 
-    // A chunk ends at each of these points, so that a snapshot can be taken there.
-    const std::vector<int32_t> & snapshot_points() const { return snapshot_points_; }
-
-    // True if a chunk also ends where a waiting request's prompt branches off.
-    bool snapshots_branches() const { return snapshots_branches_; }
+    const SnapshotPlan & snapshots() const { return snapshots_; }
 
 private:
     friend class KvManager;
 
     int32_t computed_ = 0;
     bool is_published_ = false; // The request's blocks and snapshots enter the index.
-    bool snapshots_branches_ = false;
-    std::vector<int32_t> snapshot_points_;
+    SnapshotPlan snapshots_;
 };
 
 // A request's part in the plan. Only the Planner changes it.
@@ -101,8 +97,7 @@ struct Request {
     // False if the prompt must be computed in one step, as for a pooled embedding.
     bool can_split = true;
 
-    // Where the first and the last message of the user start, if the prompt is a chat.
-    std::vector<int32_t> message_starts;
+    MessageStarts message_starts;
 
     Rank rank{};
     int32_t sequence = 0;             // The request has this sequence while it runs.

@@ -24,6 +24,16 @@ struct Latencies {
     Histogram queue;
 };
 
+// Says how much of one request's prompt was reused, and why no more was.
+struct CacheReport {
+    int32_t matched = -1; // An earlier request of the same scope had this many tokens. It is -1 without the flag.
+    int32_t reused = 0;
+    const char * miss = nullptr; // This is "diverged", "evicted", "no snapshot", "private" or null.
+};
+
+// Returns the report as a line for the log.
+GGML_PAGED_API std::string describe(const CacheReport & report);
+
 // The help texts in metrics.cpp describe the fields.
 struct ServerStats {
     int64_t blocks = 0;

@@ -156,6 +156,15 @@ void add_retry_after(int status, std::map<std::string, std::string> & headers) {
     }
 }
 
+void add_timings(const CacheReport & report, json & timings) {
+    if (report.matched >= 0) {
+        timings["cache_matched"] = report.matched;
+    }
+    if (report.miss != nullptr) {
+        timings["cache_miss"] = report.miss;
+    }
+}
+
 void add_props(json & props) {
     if (default_options().enabled) {
         props["ggml_paged"] = version();

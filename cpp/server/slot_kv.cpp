@@ -120,7 +120,7 @@ void SlotKv::on_launch(const Scope & scope) {
 // Computed KV that was swapped out is dropped: the index already has all of it that is worth reusing.
 Prefix SlotKv::on_request(const Request & request, const SlotTask & task) {
     counts_as_shifted_ = task.activates_adapter || !shared_.kv().shares();
-    reused_tokens_ = -1;
+    reuse_ = {};
     shift_ = {task.kept_tokens, task.dropped_tokens};
     if (!task.reuses_kv && slots_.status(slot_).phase == Slots::Phase::started) {
         clear(); // The server will not use even the prefix that a decision's question has copied from the first.
@@ -269,7 +269,9 @@ void SlotKv::start(Request & request, Start start) {
     if (phase != Slots::Phase::decode && tokens_after_shifting_ == 0) {
         slots_.set_kv_tokens(slot_, request.computed());
     }
-    reused_tokens_ = reused_tokens_ < 0 ? request.computed() : reused_tokens_;
+    if (reuse_.tokens < 0) {
+        reuse_ = {request.computed(), start.tokens_in_blocks};
+    }
 }
 
 // --cache-reuse first copies the cells that are shared, so it may need a block for every block of the prompt.
@@ -296,12 +298,16 @@ int64_t SlotKv::blocks_for(const Request & request, int32_t tokens) const {
 
 // --cache-reuse needs all of the slot's keys in the sliding window, but other sequences may have taken those cells
 // while the request waited. The prompt is then computed from its start, within the blocks that the step has for it.
-void SlotKv::before_prompt(Request & request) {
+CacheReport SlotKv::before_prompt(Request & request) {
     if (tokens_after_shifting_ > 0 && !cache().can_resume(slot_, request.prefix, 1)) {
         clear();
-        reused_tokens_ = -1;
+        reuse_ = {};
         start(request, {});
     }
+    if (!owner_.scope.shares) {
+        return {0, 0, "private"};
+    }
+    return shared_.history().explain(in_scope(request.prefix, State::computed), request.reusable(), reuse_);
 }
 
 // 4. The server has taken a step.
@@ -401,16 +407,27 @@ void SlotKv::on_shift(const Request & request) {
 void SlotKv::on_end(const Request * request) {
     if (request != nullptr) {
         remember_prefix(*request);
+        add_to_history(*request);
         refill_ = {};
         shared_.kv().finish(*request);
         // If the client left while its request was preempted, nobody wants what the request had computed.
-        if ((!request->is_running() || state_ == State::swapped) && reused_tokens_ >= 0) {
+        if ((!request->is_running() || state_ == State::swapped) && reuse_.tokens >= 0) {
             clear();
-            cache().discard(request->prefix, std::max(reused_tokens_, tokens_in_use(request->prefix)));
+            cache().discard(request->prefix, std::max(reuse_.tokens, tokens_in_use(request->prefix)));
         }
     }
     if (!owner_.scope.shares && !shared_.setup().saves_slots && slots_.status(slot_).task < 0) {
         clear();
+    }
+}
+
+// After a context shift, the tokens of the request's answer are stale.
+void SlotKv::add_to_history(const Request & request) {
+    if (owner_.scope.shares && reuse_.tokens >= 0) {
+        Prefix text = in_scope(request.prefix, State::computed);
+        text.tokens.resize(
+            std::min(origin() == State::shifted ? request.prompt_length : INT32_MAX, request.computed()));
+        shared_.history().add(std::move(text), request.prompt_length);
     }
 }
 
@@ -463,6 +480,7 @@ void SlotKv::drop() {
 void SlotKv::erase() {
     const std::array<Prefix, 2> erased = {slots_.held(slot_), std::exchange(owner_.published, {})};
     drop();
+    shared_.history().erase(in_scope({}, State::computed).scope);
     for (const Prefix & tokens : erased) {
         for (const State origin : {State::computed, State::restored}) {
             const Prefix prefix = in_scope(tokens, origin);

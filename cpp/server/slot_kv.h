@@ -75,8 +75,8 @@ public:
     void stop(Request & request);
     int64_t blocks_for(const Request & request, int32_t tokens) const;
 
-    // Call it when the server is about to look at the request's prompt.
-    void before_prompt(Request & request);
+    // Call it when the server is about to look at the request's prompt. Returns what the request reuses.
+    CacheReport before_prompt(Request & request);
 
     // Takes note of what the server has done to the slot. `request` is null if the planner has none for the slot.
     void sync(Request * request);
@@ -129,6 +129,7 @@ private:
     bool shifts_shared_cells(const Request & request) const;
     int32_t keep_common_tokens(const Request & request);
     State better_origin(const Request & request, int32_t own, int32_t held) const;
+    void add_to_history(const Request & request);
     void remember_prefix(const Request & request);
     void swap_out();
     void drop();
@@ -152,9 +153,9 @@ private:
     // These belong to the latest request.
     bool counts_as_shifted_ = false; // An activated LoRA or non-causal attention applies.
     bool owns_cells_ = false;        // No other slot shares a cell with this one, so a context shift is safe.
-    int32_t reused_tokens_ = -1;     // The request first started after this many tokens. It is -1 until then.
-    ContextShift shift_{};           // This has SlotTask's `kept_tokens` and `dropped_tokens`.
-    WindowRefill refill_; // This keeps the keys that the next context shift brings back into a sliding window.
+    PromptHistory::Reuse reuse_;
+    ContextShift shift_{}; // This has SlotTask's `kept_tokens` and `dropped_tokens`.
+    WindowRefill refill_;  // This keeps the keys that the next context shift brings back into a sliding window.
 };
 
 } // namespace ggml_paged

@@ -392,10 +392,9 @@ void SlotScheduler::start_batch() {
     }
 }
 
-void SlotScheduler::before_prompt(int32_t slot) {
-    if (Request * request = slots_[slot].request) {
-        slots_[slot].kv.before_prompt(*request);
-    }
+CacheReport SlotScheduler::before_prompt(int32_t slot) {
+    Request * request = slots_[slot].request;
+    return request != nullptr ? slots_[slot].kv.before_prompt(*request) : CacheReport();
 }
 
 void SlotScheduler::on_token(int32_t slot) {

@@ -44,7 +44,7 @@ public:
     GGML_PAGED_API void start_batch();
 
     // Call it as the server turns to the slot's prompt, and before the server looks for KV to reuse.
-    GGML_PAGED_API void before_prompt(int32_t slot);
+    GGML_PAGED_API CacheReport before_prompt(int32_t slot);
 
     // Call it for each token that the server samples for the slot.
     GGML_PAGED_API void on_token(int32_t slot);

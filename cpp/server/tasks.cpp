@@ -174,7 +174,7 @@ void set_held_tokens(server_tokens & held, const server_tokens & prompt, int32_t
 SlotTask slot_task_of(const server_task & task, Scope scope, const SlotFacts & slot) {
     const bool fits = task.n_tokens() <= slot.context_size - (slot.can_split ? 1 : 0);
     SlotTask result{fits ? prefix_of(task.tokens) : Prefix(), std::move(scope), task.params.paged, task.id_parent};
-    result.message_starts = by_version::message_starts_in(task.params, by_version::best);
+    result.message_starts = by_version::message_starts_in<MessageStarts>(task.params, by_version::best);
     result.reuses_kv = task.params.cache_prompt;
     result.activates_adapter = slot.adapter_start >= 0;
     result.max_reuse = std::min({result.activates_adapter ? std::max(0, slot.adapter_start - 1) : INT32_MAX,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpp/cache/prefix/prefix.h"
+#include "cpp/scheduler/snapshot_plan.h"
 #include "cpp/server/options.h"
 
 #include <functional>
@@ -71,8 +72,7 @@ struct SlotTask {
     RequestOptions options;
     int parent = -1; // With n > 1, this is the id of the task whose prompt is copied.
 
-    // Where the first and the last message of the user start, if the prompt is a chat.
-    std::vector<int32_t> message_starts = {};
+    MessageStarts message_starts = {};
 
     bool reuses_kv = true; // This is the request's `cache_prompt`.
 

@@ -61,19 +61,32 @@ auto drop_incomplete_utf8(Slot & slot) -> decltype(slot.generated_text.resize(0)
     slot.generated_text.resize(validate_utf8(slot.generated_text));
 }
 
-template <typename Params>
-auto message_starts_in(const Params & params, Preferred)
-    -> decltype(params.message_spans.spans, std::vector<int32_t>()) {
-    for (const auto & span : params.message_spans.spans) {
-        if (span.role == decltype(span.role)::COMMON_CHAT_ROLE_USER) {
-            return {static_cast<int32_t>(span.pos), params.message_spans.last_user_message_pos()};
-        }
-    }
-    return {};
+// Returns the field from which the slot's `timings` get our report.
+template <typename Slot>
+auto cache_report_of(Slot & slot, Preferred) -> decltype((slot.stats.paged)) {
+    return slot.stats.paged;
 }
 
-template <typename Params>
-std::vector<int32_t> message_starts_in(const Params &, Fallback) {
+template <typename Slot>
+auto & cache_report_of(Slot & slot, Fallback) {
+    return slot.paged_cache;
+}
+
+template <typename Starts, typename Params>
+auto message_starts_in(const Params & params, Preferred) -> decltype(params.message_spans.spans, Starts()) {
+    Starts starts;
+    for (const auto & span : params.message_spans.spans) {
+        using Role = decltype(span.role);
+        starts.all.push_back(static_cast<int32_t>(span.pos));
+        if (span.role == Role::COMMON_CHAT_ROLE_USER || span.role == Role::COMMON_CHAT_ROLE_ASSISTANT) {
+            (span.role == Role::COMMON_CHAT_ROLE_USER ? starts.users : starts.answers).push_back(starts.all.back());
+        }
+    }
+    return starts;
+}
+
+template <typename Starts, typename Params>
+Starts message_starts_in(const Params &, Fallback) {
     return {};
 }
 

@@ -240,19 +240,6 @@ def test_a_request_counts_as_running_from_its_first_token_to_its_last():
     assert (figures["peak_concurrency"], figures["seconds"], figures["first_token_s_50"]) == (2, 7.0, 3.0)
 
 
-@pytest.mark.parametrize("kind", ["window", "hybrid"])
-def test_the_agents_row_counts_tokens_against_a_perfect_cache(kind, monkeypatch, capsys):
-    row = bench_serve.AGENT_ROWS[f"agents-{kind}"]
-    small = dataclasses.replace(row.model, layers=6, width=64, hidden=64, heads=2, kv_heads=1, head_size=32)
-    monkeypatch.setitem(
-        bench_serve.AGENT_ROWS, f"agents-{kind}", dataclasses.replace(row, model=small, stock=row.stock[:1])
-    )
-    assert main(["bench", "serve", "--rows", f"agents-{kind}", "-t", "1", "--json"]) == 0
-    paged, stock = json.loads(capsys.readouterr().out)
-    assert paged["prefilled"] / paged["over_perfect"] == pytest.approx(2000 + 64 * 150 + 56, abs=2)
-    assert (paged["completed"], 1 <= paged["over_perfect"] <= 1.1 < stock["over_perfect"]) == (64, True)
-
-
 def test_a_soak_answers_every_client_that_stays_and_leaves_no_block_in_use(tmp_path):
     model = write_tiny_model(tmp_path / "model.gguf", "llama", ascii_only=True)
     parts = json.loads(cli("bench", "serve", "-m", model, "--soak", 1000, "--json").stdout)

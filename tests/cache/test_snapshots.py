@@ -125,7 +125,7 @@ def test_a_fork_takes_its_parents_state():
     assert (runtime.results[child].cached_tokens, runtime.results[child].tokens) == (100, run_alone([*PROMPT, 5], 3))
 
 
-def test_snapshots_keep_to_their_budget_and_the_least_recently_used_goes_first():
+def test_snapshots_keep_to_their_budget_and_old_ones_go_first():
     runtime = Hybrid(64, snapshots=6)
     runtime.reused(PROMPT)
     for own in range(20):
@@ -133,6 +133,58 @@ def test_snapshots_keep_to_their_budget_and_the_least_recently_used_goes_first()
         assert runtime.reused(PROMPT) == 96
         assert runtime.cache.stats().snapshot_bytes <= 6 * SNAPSHOT_BYTES
     assert (runtime.reused([519] * 20), runtime.reused([500] * 20)) == (16, 0)
+
+
+def grow(runtime, chat, turns, length=20):
+    for _ in range(turns):
+        chat = [*chat, *[len(chat)] * length]
+        runtime.reused(chat)
+        chat += run_alone(chat, 3)
+    return chat
+
+
+def test_a_chats_newest_snapshot_outlives_the_superseded_ones_of_a_busier_chat():
+    runtime = Hybrid(128, snapshots=8)
+    waiting = grow(runtime, PROMPT, 1)
+    grow(runtime, [500], 15)
+    assert runtime.reused([*waiting, 1]) >= len(waiting) - 7
+
+
+def test_snapshots_thin_out_evenly_along_a_chat():
+    runtime = Hybrid(128, snapshots=10)
+    chat = grow(runtime, [500], 60)
+    lost = [end - runtime.cache.match(chat[: end + 1]) for end in range(0, len(chat), 7)]
+    assert max(lost) <= len(chat) / 4
+
+
+def test_a_full_store_keeps_snapshots_by_the_same_rule(tmp_path):
+    """Half of the store holds 12 snapshots, and the busy chat takes 30."""
+    bytes_each = 1 << 16
+    copies = Snapshots(bytes_each, lambda _: bytes(bytes_each), lambda *_: None, 2 * bytes_each)
+    cache = Storage.with_cache(128, swap={"store": tmp_path, "store_bytes": 24 * bytes_each}, snapshots=copies).cache
+    cache.append(0, len(PROMPT))
+    cache.take_snapshot(0, PROMPT)
+    for turn in range(1, 31):
+        cache.append(1, 20)
+        cache.take_snapshot(1, [500] * 20 * turn)
+    assert (cache.match([*PROMPT, 1]), cache.match([500] * 601)) == (100, 600)
+    assert 10 <= len(list(tmp_path.glob("*.snapshot"))) <= 12
+
+
+def test_the_budget_counts_the_index_that_snapshots_keep_alive():
+    """A snapshot of one byte keeps 1,000 nodes, which take a quarter of a MiB. A shared start counts once."""
+
+    def held(prompts):
+        cache = Cache(1024, snapshots=Snapshots(1, lambda _: b"s", lambda *_: None, 1 << 20))
+        for prompt in prompts:
+            cache.append(0, len(prompt))
+            cache.take_snapshot(0, prompt)
+            cache.free(0)
+        assert cache.stats().snapshot_bytes <= 1 << 20
+        return cache.stats().snapshots
+
+    assert 6 <= held([own] * 16000 for own in range(30)) <= 12
+    assert held([0] * 15990 + [own] * 10 for own in range(30)) == 30
 
 
 @pytest.mark.parametrize("difference", [{"scope": "another"}, {"inputs": {90: b"an image"}}, {"share": False}])

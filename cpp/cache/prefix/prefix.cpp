@@ -63,6 +63,7 @@ std::string Prefix::key_of(int32_t begin, int32_t end) const {
     const auto first = std::lower_bound(inputs.begin(), inputs.end(), begin, comes_before);
     const auto last = std::lower_bound(first, inputs.end(), end, comes_before);
     std::string key;
+    key.reserve(sizeof(int32_t) * (3 + end - begin)); // The tree keeps a key, with any room that it has to spare.
     add_field(key, scope.data(), begin == 0 ? scope.size() : 0);
     add_field(key, tokens.data() + begin, sizeof(int32_t) * (end - begin));
     add_field(key, inputs.data() + (first - inputs.begin()), sizeof(ggml_paged_input) * (last - first));

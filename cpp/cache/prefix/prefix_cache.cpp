@@ -248,7 +248,7 @@ void PrefixCache::erase(const Prefix & prefix, int32_t spared) {
     for (int32_t first = 0; store != nullptr && first <= prefix.length(); first += block_size()) {
         const int32_t end = std::min(first + block_size(), prefix.length() + 1);
         for (int32_t length = std::max(first, spared + 1); snapshots_ && length < end; ++length) {
-            store->remove_snapshot(snapshots_->name_of(hash, prefix.key_of(first, length)));
+            snapshots_->erase(hash, prefix.key_of(first, length));
         }
         if (end <= prefix.length()) {
             hash = tree_.hash_after(hash, prefix.key_of(first, end));

@@ -23,6 +23,7 @@ public:
         bool storable;      // see Prefix::storable
         int32_t block = -1; // -1 unless the block is in the pool
         int32_t references = 0;
+        int32_t snapshots = 0; // This counts the snapshots that hang on the node, and the children that lead to one.
         std::unique_ptr<Node> child = nullptr;            // Further children are in `branches_`.
         mutable std::unique_ptr<Digest> digest = nullptr; // It is null until the store needs it.
     };

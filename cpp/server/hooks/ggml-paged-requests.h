@@ -42,5 +42,6 @@ bool is_secret(const server_task & task);
 
 void add_retry_after(int status, std::map<std::string, std::string> & headers);
 void add_props(json & props); // Adds our version to the answer of GET /props.
+void add_timings(const CacheReport & report, json & timings);
 
 } // namespace ggml_paged::hooks

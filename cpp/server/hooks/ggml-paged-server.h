@@ -39,7 +39,14 @@ public:
 
     void before_step() { dispatcher_.before_step(); }
     void start_batch() { dispatcher_.scheduler().start_batch(); }
-    void before_prompt(const server_slot & slot) { dispatcher_.scheduler().before_prompt(slot.id); }
+
+    void before_prompt(server_slot & slot) {
+        const CacheReport report = dispatcher_.scheduler().before_prompt(slot.id);
+        by_version::cache_report_of(slot, by_version::best) = report;
+        if (report.matched >= 0) {
+            SLT_INF(slot, "ggml-paged: %s\n", describe(report).c_str());
+        }
+    }
 
     // Returns true if the task has been moved into the dispatcher.
     bool takes(server_task & original, bool is_yielding) {

@@ -78,6 +78,7 @@ SlotCache::SlotCache(const ServerSetup & setup)
     kv_ = std::make_unique<KvManager>(
         Coordinator(*index_, {pools_.begin(), pools_.end()}, blocks_in(setup, !pools_.empty(), index_->block_size())),
         llama_n_batch(setup.contexts[0]), why_no_reuse == nullptr);
+    history_ = std::make_unique<PromptHistory>(kv_->cache(), swap_bytes_);
 }
 
 // The snapshots' state refers to the drafters, and the pool may outlive them.

@@ -5,6 +5,7 @@
 #include "cpp/cache/block_tables.h"
 #include "cpp/llama/memory/opaque_state.h"
 #include "cpp/scheduler/kv_manager.h"
+#include "cpp/server/memory/prompt_history.h"
 #include "cpp/server/setup.h"
 
 namespace ggml_paged {
@@ -20,6 +21,7 @@ public:
     const ServerSetup & setup() const { return setup_; }
     KvManager & kv() { return *kv_; }
     const KvManager & kv() const { return *kv_; }
+    PromptHistory & history() { return *history_; }
     int64_t swap_bytes() const { return swap_bytes_; }
 
     // The model's own full-attention pool comes first, and then a draft model's. The list is empty if the index keeps
@@ -67,6 +69,7 @@ private:
     BlockTables no_pool_; // These tables lend their index to a model that has no pool.
     PrefixCache * index_;
     std::unique_ptr<KvManager> kv_;
+    std::unique_ptr<PromptHistory> history_;
     int64_t bytes_out_ = 0;
     int64_t bytes_in_ = 0;
 };

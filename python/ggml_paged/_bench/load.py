@@ -1,7 +1,6 @@
 """Sends requests to a server, and times each token."""
 
 import contextlib
-import dataclasses
 import http.client
 import itertools
 import time
@@ -20,7 +19,6 @@ class Request:
     prompt: list[int]
     new: int
     hangs_up: bool = False  # The client disconnects after the first token.
-    follows: bool = False  # The prompt is appended to the previous request's whole prompt and its answer.
     adapter: int | None = None  # This is an index into the server's --lora.
 
 
@@ -49,25 +47,10 @@ def _answer(server: Client, request: Request) -> Answer:
     return answer
 
 
-def _answer_chat(server: Client, turns: Sequence[Request]) -> list[Answer]:
-    history: list[int] = []
-    answers = []
-    for turn in turns:
-        answers.append(_answer(server, dataclasses.replace(turn, prompt=history + turn.prompt)))
-        history += turn.prompt + answers[-1].tokens
-    return answers
-
-
 def send(server: Client, requests: Sequence[Request], clients: int) -> list[Answer]:
     """Sends the requests from `clients` threads. Each client sends its next request once its last is answered."""
-    chats: list[list[Request]] = []
-    for request in requests:
-        if request.follows:
-            chats[-1].append(request)
-        else:
-            chats.append([request])
     with ThreadPoolExecutor(clients) as pool:
-        return [answer for chat in pool.map(lambda turns: _answer_chat(server, turns), chats) for answer in chat]
+        return list(pool.map(lambda request: _answer(server, request), requests))
 
 
 def send_at(server: Client, requests: Sequence[Request], gaps: Sequence[float]) -> list[Answer]:
@@ -80,17 +63,6 @@ def send_at(server: Client, requests: Sequence[Request], gaps: Sequence[float]) 
             due = min(due + gap, time.perf_counter())
             answers.append(pool.submit(_answer, server, request))
     return [answer.result() for answer in answers]
-
-
-def least_prefill(requests: Sequence[Request]) -> int:
-    """Returns how many tokens of the chats' prompts a perfect cache would compute.
-
-    It computes what the first prompts have in common once. A later turn also computes the last token of the answer
-    before it, which was never fed back.
-    """
-    first = sorted(request.prompt for request in requests if not request.follows)
-    shared = sum(len(list(itertools.takewhile(bool, map(int.__eq__, a, b)))) for a, b in itertools.pairwise(first))
-    return sum(len(request.prompt) + request.follows for request in requests) - shared
 
 
 def _percentiles(name: str, values: Sequence[float]) -> Figures:

@@ -1,18 +1,18 @@
 """Writes random models in the shapes of real ones, and random adapters, for timing with no download."""
 
 import functools
-import itertools
 import math
-import string
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
+from gguf.vocab import bytes_to_unicode
 from numpy.typing import NDArray
 
 GROUP = 32
+DELTA_SIZE, CONVOLUTION = 128, 4
 
 # A tensor repeats this many random groups. The number is prime and exceeds any tensor's rows, so no two rows match.
 PERIOD = 131071
@@ -36,9 +36,9 @@ class RandomModel:
     """The shape of a model.
 
     window: the sliding window of five layers in six, for Gemma 3.
-    attention_layers: the layers that have attention, for LFM2. The others have short convolutions.
-    vocabulary: by default it is much smaller than the real models'. Every token is ASCII, so any answer is valid text.
-        A Llama has no tokenizer.
+    delta_heads: the key heads and the value heads of the gated delta net of three layers in four, for Qwen 3.5.
+    vocabulary: by default it is much smaller than the real models'. Every token is ASCII, so any answer is valid text,
+        and each character of a prompt is one token. A Llama has no tokenizer.
     """
 
     architecture: str
@@ -49,27 +49,32 @@ class RandomModel:
     kv_heads: int
     head_size: int
     window: int = 0
-    attention_layers: tuple[int, ...] = ()
+    delta_heads: tuple[int, int] | None = None
     vocabulary: int = 4096
 
-    def _attends(self, layer: int) -> bool:
-        return not self.attention_layers or layer in self.attention_layers
+    def _delta_net_shapes(self, key_heads: int, value_heads: int) -> Shapes:
+        values = value_heads * DELTA_SIZE
+        channels = 2 * key_heads * DELTA_SIZE + values
+        rows = {"attn_qkv": channels, "attn_gate": values, "ssm_beta": value_heads, "ssm_alpha": value_heads}
+        shapes: Shapes = {name: (count, self.width) for name, count in rows.items()}
+        shapes |= {"ssm_conv1d": (channels, CONVOLUTION), "ssm_norm": (DELTA_SIZE,), "ssm_out": (self.width, values)}
+        return shapes | {"ssm_dt": (value_heads,), "ssm_a": (value_heads,)}
 
     def _layer_shapes(self, layer: int) -> Shapes:
         width, q, kv = self.width, self.heads * self.head_size, self.kv_heads * self.head_size
-        norms = ["attn_norm", "ffn_norm", *(["post_attention_norm", "post_ffw_norm"] if self.window else [])]
+        norms = ["attn_norm", "post_attention_norm" if self.delta_heads else "ffn_norm"]
+        norms += ["post_attention_norm", "post_ffw_norm"] if self.window else []
         shapes: Shapes = dict.fromkeys(norms, (width,))
         shapes |= {"ffn_up": (self.hidden, width), "ffn_gate": (self.hidden, width), "ffn_down": (width, self.hidden)}
-        if not self._attends(layer):
-            projections: Shapes = {"shortconv.in_proj": (3 * width, width), "shortconv.out_proj": (width, width)}
-            return shapes | projections | {"shortconv.conv": (width, 3)}
-        shapes |= {"attn_q": (q, width), "attn_k": (kv, width), "attn_v": (kv, width), "attn_output": (width, q)}
+        if self.delta_heads and layer % 4 != 3:
+            return shapes | self._delta_net_shapes(*self.delta_heads)
+        shapes["attn_q"] = (2 * q if self.delta_heads else q, width)  # Qwen 3.5 computes a gate with its queries.
+        shapes |= {"attn_k": (kv, width), "attn_v": (kv, width), "attn_output": (width, q)}
         head_norms = [] if self.architecture == "llama" else ["attn_q_norm", "attn_k_norm"]
         return shapes | dict.fromkeys(head_norms, (self.head_size,))
 
     def _shapes(self) -> Shapes:
-        last_norm = "token_embd_norm" if self.attention_layers else "output_norm"
-        shapes: Shapes = {"token_embd": (self.vocabulary, self.width), last_norm: (self.width,)}
+        shapes: Shapes = {"token_embd": (self.vocabulary, self.width), "output_norm": (self.width,)}
         if self.architecture == "llama":
             shapes["output"] = shapes["token_embd"]
         for layer in range(self.layers):
@@ -83,23 +88,30 @@ class RandomModel:
         writer.add_embedding_length(self.width)
         writer.add_feed_forward_length(self.hidden)
         writer.add_head_count(self.heads)
-        writer.add_head_count_kv([self.kv_heads * self._attends(layer) for layer in range(self.layers)])
+        writer.add_head_count_kv(self.kv_heads)
         writer.add_key_length(self.head_size)
         writer.add_value_length(self.head_size)
         writer.add_layer_norm_rms_eps(1e-5)
         if self.window:
             writer.add_sliding_window(self.window)
-        if self.attention_layers:
-            writer.add_shortconv_l_cache(3)
+        if self.delta_heads:
+            writer.add_rope_dimension_sections([self.head_size // 4, self.head_size // 8, self.head_size // 8, 0])
+            writer.add_ssm_conv_kernel(CONVOLUTION)
+            writer.add_ssm_state_size(DELTA_SIZE)
+            writer.add_ssm_group_count(self.delta_heads[0])
+            writer.add_ssm_time_step_rank(self.delta_heads[1])
+            writer.add_ssm_inner_size(self.delta_heads[1] * DELTA_SIZE)
         if self.architecture == "llama":
             writer.add_rope_freq_base(500000)
             writer.add_tokenizer_model("none")
             return
-        words = map("".join, itertools.product(string.ascii_lowercase, repeat=3))
+        tokens = ["<|im_end|>", "<|im_start|>", *map(bytes_to_unicode().get, range(128))]
+        tokens += (f"#{number}" for number in range(len(tokens), self.vocabulary))
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre("gpt-2")
-        writer.add_token_list(["<|endoftext|>", *itertools.islice(words, self.vocabulary - 1)])
-        writer.add_token_merges(["a a"])
+        writer.add_token_list(tokens)
+        writer.add_token_types([gguf.TokenType.CONTROL] * 2 + [gguf.TokenType.NORMAL] * (self.vocabulary - 2))
+        writer.add_token_merges(["~ ~"])
         writer.add_bos_token_id(0)
         writer.add_eos_token_id(0)
 
@@ -112,17 +124,21 @@ class RandomModel:
         writer = gguf.GGUFWriter(unfinished, self.architecture)
         self._describe(writer)
         shapes, kind, f32 = self._shapes(), gguf.GGMLQuantizationType[weights], gguf.GGMLQuantizationType.F32
-        matrices = {name for name, shape in shapes.items() if len(shape) == 2 and not name.endswith(".conv")}
+        matrices = {name for name, shape in shapes.items() if len(shape) == 2 and not name.endswith("conv1d")}
         for name, shape in shapes.items():
             own_kind = kind if name in matrices else f32
             stored = gguf.quant_shape_to_byte_shape(shape, own_kind)
-            writer.add_tensor_info(f"{name}.weight", stored, np.dtype(np.uint8), math.prod(stored), own_kind)
+            ending = {"ssm_a": "", "ssm_dt": ".bias"}.get(name.rpartition(".")[2], ".weight")
+            writer.add_tensor_info(name + ending, stored, np.dtype(np.uint8), math.prod(stored), own_kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         starts = np.random.default_rng(1).integers(PERIOD, size=len(shapes))
         for (name, shape), start in zip(shapes.items(), starts, strict=True):
-            writer.write_tensor_data(_matrix(name, shape, kind, start) if name in matrices else np.ones(shape, "f4"))
+            value = -0.05 if name.endswith("ssm_a") else 1  # A delta net's state decays only if this is negative.
+            writer.write_tensor_data(
+                _matrix(name, shape, kind, start) if name in matrices else np.full(shape, value, "f4")
+            )
         writer.close()
         return unfinished.rename(path)
 
@@ -152,4 +168,7 @@ def write_adapters(model: Path, folder: Path, count: int, rank: int = 16) -> lis
 
 LLAMA_3_8B = RandomModel("llama", 32, 4096, 14336, 32, 8, 128, vocabulary=128256)
 GEMMA_3_270M = RandomModel("gemma3", 18, 640, 2048, 4, 1, 256, window=512)
-LFM2_350M = RandomModel("lfm2", 16, 1024, 4608, 16, 8, 64, attention_layers=(2, 5, 8, 10, 12, 14))
+
+# These have 4 of the real models' 28 and 24 layers.
+QWEN_3_0_6B_CUT = RandomModel("qwen3", 4, 1024, 3072, 16, 8, 128)
+QWEN_3_5_0_8B_CUT = RandomModel("qwen35", 4, 1024, 3584, 8, 2, 256, delta_heads=(16, 16))

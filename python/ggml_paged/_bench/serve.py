@@ -13,8 +13,8 @@ from .._errors import Error
 from .._progress import progress
 from .._server import LocalServer, ServerError, local_server
 from . import LARGE_MODEL, NO_PAGED_LAYER, SMALL_MODEL, Figures, genai, interleaved, ratios, thread_flags
-from .load import Request, least_prefill, send, summary
-from .random_models import GEMMA_3_270M, LFM2_350M, RandomModel, write_adapters
+from .load import Request, send, summary
+from .random_models import write_adapters
 
 PAGED, NO_ADAPTER, OPENVINO = "paged", "paged, no adapter", "OpenVINO GenAI"
 SPLIT = tuple(mode for mode in STOCK_MODES if not mode.unified)
@@ -54,7 +54,7 @@ class ServeRow:
     slots: int
     stock: Sequence[tuple[int, StockMode]] = ()
     clients: int | None = None
-    model: str | RandomModel = SMALL_MODEL
+    model: str = SMALL_MODEL
     adapters: int = 0
 
 
@@ -70,15 +70,6 @@ def _repeat(prompts: Prompts) -> list[Request]:
 
 def _mixed(prompts: Prompts) -> list[Request]:
     return prompts.requests(32, (64, 1023), (32, 191))
-
-
-def _agents(prompts: Prompts) -> list[Request]:
-    system = prompts.tokens(2000)
-    return [
-        Request(prompts.tokens(150), 16, follows=True) if turn else Request(system + prompts.tokens(150), 16)
-        for _ in range(8)
-        for turn in range(8)
-    ]
 
 
 def _settings(slots: int, modes: Sequence[StockMode]) -> list[tuple[int, StockMode]]:
@@ -121,11 +112,6 @@ LARGE_SERVE_ROWS = {
         adapters=8,
     ),
 }
-_AGENT_MODELS: dict[str, str | RandomModel] = {"plain": SMALL_MODEL, "window": GEMMA_3_270M, "hybrid": LFM2_350M}
-AGENT_ROWS = {
-    f"agents-{kind}": ServeRow(_agents, 16384, 4, _settings(4, SPLIT + UNIFIED), 4, model)
-    for kind, model in _AGENT_MODELS.items()
-}
 SWEEP_ROWS = {f"sweep-{clients}": _sweep(clients) for clients in (1, 2, 4, 8, 16, 32)}
 
 
@@ -142,8 +128,6 @@ def _time_server(row: ServeRow, flags: Sequence[object]) -> tuple[list[Request],
         figures = summary(requests, answers) | {"resident_mib": server.resident_mib()}
         metrics = server.metrics()
     figures["prefilled"] = metrics["prompt_tokens_total"] + metrics.get("recomputed_tokens_total", 0)
-    if any(request.follows for request in requests):
-        figures["over_perfect"] = figures["prefilled"] / least_prefill(requests)
     if "--kv-paged" in flags:
         if not metrics["op_runs_total"]:
             raise Error(NO_PAGED_LAYER)
@@ -211,7 +195,7 @@ def time_serve(
                         raise
                     figures = {"requests": len(requests), "completed": 0}
                 rounds[side].append(figures)
-                is_plain = not any(request.follows or request.adapter is not None for request in requests)
+                is_plain = not any(request.adapter is not None for request in requests)
                 if side == PAGED and genai.is_installed() and is_plain:
                     answers = genai.send(model, requests, row.pool, row.slots, row.clients, threads)
                     rounds.setdefault(OPENVINO, []).append(summary(requests, answers))

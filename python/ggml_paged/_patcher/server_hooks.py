@@ -245,6 +245,21 @@ SERVER_HOOKS = (
         within=(struct("server_metrics"),),
         instead=versions.COUNTERS,
     ),
+    Hook(
+        "cache report",
+        _COMMON,
+        "    ggml_paged::CacheReport paged;",
+        within=(struct("server_slot_stats"),),
+        instead=versions.CACHE_REPORT,
+    ),
+    Hook(
+        "cache report, printed",
+        _COMMON_SOURCE,
+        "    ggml_paged::hooks::add_timings(paged, base);",
+        within=(function("server_slot_stats::to_json"),),
+        after=(code("json base = ...;"),),
+        instead=versions.CACHE_REPORT_PRINTED,
+    ),
     Hook("metrics", _TASK, "    std::string paged;", within=(struct("server_task_result_metrics"),)),
     Hook(
         "metrics, filled",

@@ -84,3 +84,35 @@ METRICS_PRINTED = (
         after=(before(code("res->data = prometheus")),),
     ),
 )
+
+# In these trees a slot has no struct of statistics, and copies each figure into its result's timings.
+CACHE_REPORT = (
+    Hook(
+        "cache report",
+        "tools/server/server-task.h",
+        "    ggml_paged::CacheReport paged;",
+        within=(struct("result_timings"),),
+    ),
+    Hook(
+        "slot's cache report",
+        SERVER_CONTEXT,
+        "    ggml_paged::CacheReport paged_cache;",
+        within=(struct("server_slot"),),
+    ),
+    Hook(
+        "cache report, copied",
+        SERVER_CONTEXT,
+        "        timings.paged = paged_cache;",
+        within=(struct("server_slot"), function("get_timings")),
+        after=(code("result_timings timings;"),),
+    ),
+)
+CACHE_REPORT_PRINTED = (
+    Hook(
+        "cache report, printed",
+        "tools/server/server-task.cpp",
+        "    ggml_paged::hooks::add_timings(paged, base);",
+        within=(function("result_timings::to_json"),),
+        after=(code("json base = ...;"),),
+    ),
+)

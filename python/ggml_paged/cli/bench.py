@@ -11,14 +11,14 @@ from pathlib import Path
 
 from .. import resolve_model
 from .._bench import SMALL_MODEL, Figures
+from .._bench.agents import AGENT_ROWS, time_agents
 from .._bench.arrivals import time_arrivals
 from .._bench.attention import ATTENTION_ROWS, KV_TYPES, time_cpu_row, time_scaling
 from .._bench.decode import DECODE_ROWS, LARGE_DECODE_ROWS, time_decode
 from .._bench.matmul import MATMUL_ROWS, TOKEN_COUNTS, means_by_type, time_matmul, weight_types
-from .._bench.random_models import RandomModel
 from .._bench.scale import time_scale
 from .._bench.schedule import SCHEDULE_ROWS, time_schedule
-from .._bench.serve import AGENT_ROWS, LARGE_SERVE_ROWS, SERVE_ROWS, SWEEP_ROWS, time_serve
+from .._bench.serve import LARGE_SERVE_ROWS, SERVE_ROWS, SWEEP_ROWS, time_serve
 from .._bench.soak import soak
 from .._progress import progress
 from . import options, plots
@@ -93,7 +93,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         (matmul, MATMUL_ROWS, (), 5),
         (decode, DECODE_ROWS, LARGE_DECODE_ROWS, 3),
         (schedule, SCHEDULE_ROWS, (), 5),
-        (serve, [*SERVE_ROWS, "sweep"], [*LARGE_SERVE_ROWS, "arrivals", "agents", *AGENT_ROWS], 1),
+        (serve, [*SERVE_ROWS, "sweep"], [*LARGE_SERVE_ROWS, "arrivals", "coding-agent", *AGENT_ROWS], 1),
     ):
         default = f"all but the slow ones: {', '.join(large_rows)}" if large_rows else "all"
         kind.add_argument(
@@ -240,19 +240,18 @@ def _serve(args: argparse.Namespace) -> int:
             "MiB": "{resident_mib:.0f}",
         }
         return _report(soak(resolve_model(args.model or SMALL_MODEL), args.soak, args.threads), columns, args.json)
-    known = SERVE_ROWS | LARGE_SERVE_ROWS | AGENT_ROWS
+    known = SERVE_ROWS | LARGE_SERVE_ROWS
     rows = {name: known[name] for name in args.rows if name in known}
-    rows |= AGENT_ROWS if "agents" in args.rows else {}
     rows |= SWEEP_ROWS if "sweep" in args.rows or (args.plot and "arrivals" not in args.rows) else {}
+    models = {name: resolve_model(args.model or row.model) for name, row in rows.items()}
     results = []
-    with tempfile.TemporaryDirectory() as folder:
-        chosen = {name: args.model or row.model for name, row in rows.items()}
-        models = {
-            name: model.write(Path(folder)) if isinstance(model, RandomModel) else resolve_model(model)
-            for name, model in chosen.items()
-        }
-        for name, row in rows.items():
-            results += time_serve(name, row, models[name], args.rounds, args.threads, finalists=args.finalists)
+    for name, row in rows.items():
+        results += time_serve(name, row, models[name], args.rounds, args.threads, finalists=args.finalists)
+    agents = []
+    for name in (name for name in AGENT_ROWS if {name, "coding-agent"} & set(args.rows)):
+        with tempfile.TemporaryDirectory() as folder:
+            model = resolve_model(args.model) if args.model else AGENT_ROWS[name].write(Path(folder))
+            agents += time_agents(name, model, args.rounds, args.threads)
     arrivals = []
     if "arrivals" in args.rows:
         model = resolve_model(args.model or SMALL_MODEL)
@@ -266,13 +265,14 @@ def _serve(args: argparse.Namespace) -> int:
         "TBT ms": "{token_ms_50:.0f}/{token_ms_99:.0f}",
         "Prefilled": "{prefilled:.0f}",
         "Over perfect": "{over_perfect:.2f}",
+        "Over stock": "{over_stock:.2f}",
         "Peak": "{peak_concurrency:.0f}",
         "Texts": "{different_texts:.0f}",
         "MiB": "{resident_mib:.0f}",
         "Of no adapter": "{to_no_adapter[ratio]:.0%}",
         "Requests/s sustained": "{sustained_rate:.2f}",
     }
-    _report(results + arrivals, columns, args.json)
+    _report(results + agents + arrivals, columns, args.json)
     if results and not args.json:
         console().print("Time to first token (TTFT) and time between tokens (TBT) are shown as median/99th percentile.")
     if args.plot and arrivals:

@@ -5,6 +5,7 @@
 
 namespace ggml_paged {
 
+struct CacheReport {};
 struct ServerStats {};
 
 inline std::string as_metrics(const ServerStats &) {
