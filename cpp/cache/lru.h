@@ -38,6 +38,12 @@ public:
         return entry;
     }
 
+    // Returns the key's entry, or null if there is none.
+    const Entry * find(const Key & key) const {
+        const auto found = by_key_.find(key);
+        return found != by_key_.end() ? &*found->second : nullptr;
+    }
+
     // Marks the key's entry as the most recently used and returns it, or returns null if there is none.
     const Entry * use(const Key & key) {
         const auto found = by_key_.find(key);

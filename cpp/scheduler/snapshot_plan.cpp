@@ -13,9 +13,11 @@ constexpr int32_t far_from_end = SnapshotPlan::near_end + 512;
 // Most points are worth a snapshot only if it would save this many tokens.
 constexpr int32_t min_gain = 16;
 
-// A long prefill leaves snapshots about this far apart. llama-server's own checkpoints lie at messages of the user that
-// are further apart than the second figure, and those get a snapshot too.
-constexpr int32_t spacing = 2048;
+// A long prefill leaves about this many snapshots, but no closer together than `min_spacing`.
+constexpr int32_t spaced_snapshots = 8;
+constexpr int32_t min_spacing = 2048;
+
+// llama-server has checkpoints at messages of the user that are further apart than this. Those get a snapshot too.
 constexpr int32_t stock_spacing = 8192;
 
 // These are chances, as in Forecast.
@@ -99,6 +101,7 @@ void SnapshotPlan::space_out(const Request & request) {
             take(request, last = start, min_gain);
         }
     }
+    const int32_t spacing = std::max(min_spacing, (request.prompt_length - request.computed()) / spaced_snapshots);
     const auto last_up_to = [&](int32_t length) {
         const auto next = std::upper_bound(points_.begin(), points_.end(), length);
         return next != points_.begin() ? *std::prev(next) : request.computed();

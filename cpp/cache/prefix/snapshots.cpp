@@ -192,7 +192,7 @@ void Snapshots::add_to_host(const std::string & name, Snapshot snapshot, int32_t
 }
 
 void Snapshots::remove_from_host(const std::string & name) noexcept {
-    if (const auto * entry = in_host_.use(name)) {
+    if (const auto * entry = in_host_.find(name)) {
         count_nodes(entry->value.place.node.get(), -1);
         if (!in_store_.has(name)) {
             ranking_.remove(name);
@@ -221,32 +221,31 @@ void Snapshots::drop(const std::string & name) {
     remove_from_host(name);
 }
 
-// A snapshot with no content is still to be copied, and so cannot move.
+// A snapshot that may not be stored makes way like the others, but is lost. One with no content is still to be copied.
 void Snapshots::keep_to_budget() {
     while (bytes() > max_bytes_) {
-        const auto & oldest = in_host_.entries().front();
-        const std::string name = oldest.key;
-        const bool can_move = store() != nullptr && oldest.value.place.storable && !oldest.value.content->empty();
-        if (can_move &&
-            (in_store_.has(name) || in_store_.bytes() <= std::max<int64_t>(store_share() - oldest.bytes, 0))) {
-            write_to_store(name);
+        const auto & [oldest, snapshot, size] = in_host_.entries().front();
+        const std::string name = oldest;
+        const bool has_room = in_store_.has(name) || in_store_.bytes() <= std::max<int64_t>(store_share() - size, 0);
+        const bool is_storable = snapshot.place.storable && !snapshot.content->empty();
+        if (store() != nullptr && (!is_storable || (has_room && try_write_to_store(name)))) {
             remove_from_host(name);
-        } else if (can_move || store() == nullptr) {
-            drop(std::string(ranking_.least()));
         } else {
-            remove_from_host(name);
+            drop(std::string(ranking_.least()));
         }
     }
 }
 
-void Snapshots::write_to_store(const std::string & name) {
-    const auto & [key, snapshot, bytes] = *in_host_.use(name);
+bool Snapshots::try_write_to_store(const std::string & name) {
+    const auto & [key, snapshot, size] = *in_host_.find(name);
     if (!store()->touch_snapshot(name)) {
         store()->write_snapshot(name, store_key(snapshot.place), *snapshot.content);
     }
-    if (store()->has_snapshot(name)) {
-        in_store_.add({name, {}, bytes});
+    if (!store()->has_snapshot(name)) {
+        return false;
     }
+    in_store_.add({name, {}, size});
+    return true;
 }
 
 void Snapshots::discard(const Prefix & prefix, int32_t spared) {
@@ -280,7 +279,9 @@ int64_t Snapshots::save() {
             unwritten.push_back(best.least());
         }
     }
-    std::for_each(unwritten.rbegin(), unwritten.rend(), [&](const std::string & name) { write_to_store(name); });
+    for (const std::string & name : unwritten) {
+        try_write_to_store(name);
+    }
     return saved;
 }
 

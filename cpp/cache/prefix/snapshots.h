@@ -89,7 +89,7 @@ private:
     void count_nodes(PrefixTree::Node * last, int32_t change) noexcept;
     void drop(const std::string & name);
     void keep_to_budget();
-    void write_to_store(const std::string & name);
+    bool try_write_to_store(const std::string & name);
 
     PrefixCache & index_;
     std::unique_ptr<SequenceState> state_;
