@@ -28,6 +28,7 @@ constexpr auto report = ignore;
 constexpr auto cell_gains = ignore;
 constexpr auto cell_loses = ignore;
 constexpr auto cells_clear = ignore;
+constexpr auto release_zeros = ignore;
 constexpr auto purge_cells = ignore;
 constexpr auto keep_rollback_snapshots = ignore;
 constexpr auto finish_graph = ignore;
@@ -42,6 +43,7 @@ constexpr auto place_restored = allow;
 
 constexpr auto attach = [](auto &) { return nullptr; };
 constexpr auto kv_buffer_type = [](ggml_backend_buffer_type * stock) { return stock; };
+constexpr auto lazy_if_on_cpu = kv_buffer_type;
 constexpr auto shift_keys = [](auto &&...) { return false; };
 constexpr auto build_attention = [](auto &, const Attention &) -> ggml_tensor * { return nullptr; };
 constexpr auto add_adapters = [](auto &, auto, auto, auto, ggml_tensor * result) { return result; };

@@ -221,6 +221,22 @@ void a_shift_leaves_the_positions_of_a_sequence_that_shares_its_cells_and_state(
     CHECK(largest_difference(context.decode({{4, 3, {0}}}), context.decode({{4, 13, {1}}})) < 0.02F);
 }
 
+// The context is large enough for its cells to give their pages back.
+void a_cleared_memory_gives_the_bits_of_a_new_one() {
+    ggml_paged_llama_enable_by_default(true);
+    llama_context_params params = stock_params();
+    params.n_ctx = 4096;
+    const Context context(true, params);
+    const std::vector<Token> tokens = {{1, 0, {0}}, {2, 1, {0}}, {3, 0, {5}}, {4, 1, {5}}};
+    const std::vector<float> logits = context.decode(tokens);
+    const State state = context.save();
+    for (const bool with_data : {true, false}) {
+        context.decode({{5, 2, {0}}, {6, 0, {3}}});
+        llama_memory_clear(context.memory(), with_data);
+        CHECK(!logits.empty() && context.decode(tokens) == logits && context.save() == state);
+    }
+}
+
 // Attention depends only on the distances between positions, so a whole sequence may be moved.
 void a_shift_under_yarn_scales_no_key() {
     llama_context_params params = stock_params();
@@ -250,6 +266,7 @@ int main(int argc, char ** argv) {
         TEST(pooled_embeddings_match_stock),
         TEST(one_sequences_context_shift_changes_no_bit_of_anothers_logits),
         TEST(a_shift_leaves_the_positions_of_a_sequence_that_shares_its_cells_and_state),
+        TEST(a_cleared_memory_gives_the_bits_of_a_new_one),
         TEST(a_shift_under_yarn_scales_no_key),
         TEST(a_shift_with_too_few_free_cells_changes_nothing_and_can_be_retried),
         TEST(a_prefix_whose_cells_are_shifted_or_cleared_no_longer_hits),

@@ -19,6 +19,7 @@ class ggml_paged::CellTables {};
 void ggml_paged::hooks::cell_gains(CellTables &, int32_t s, int32_t p, uint32_t i) { printf("+%d,%d,%u ", s, p, i); }
 void ggml_paged::hooks::cell_loses(CellTables &, int32_t s, uint32_t i) { printf("-%d,%u ", s, i); }
 void ggml_paged::hooks::cells_clear(CellTables &) { printf("clear "); }
+void ggml_paged::hooks::release_zeros(void *, size_t) {}
 
 int main() {
     llama_kv_cells cells;
@@ -71,6 +72,11 @@ def test_a_server_that_never_yields_gets_the_queue_hook_that_fits_it(tree):
     server = "tools/server/server-context.cpp"
     substitute(tree / server, r"bool (process_single_task\(server_task && task), bool is_yielding", r"void \1")
     assert re.findall(rb"takes\(.*;", to_patch(tree, ROOT)[server]) == [b"takes(task, false)) return;"]
+
+
+def test_a_recurrent_memory_that_allocates_its_own_buffers_gets_the_hook_for_their_type(tree):
+    substitute(tree / "src/llama-memory.cpp", "llama_memory_bufs::emplace", "another_name")
+    assert b"lazy_if_on_cpu" in to_patch(tree, ROOT)["src/llama-memory-recurrent.cpp"]
 
 
 def test_a_tree_that_fits_no_variant_is_refused_by_the_hooks_own_name(tree):

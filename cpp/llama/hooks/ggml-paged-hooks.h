@@ -33,8 +33,12 @@ using Cells = std::vector<uint32_t>;
 // Turns on what the paged path implies: a unified KV cache and flash attention.
 void adjust_params(const llama_model & model, llama_context_params & params);
 
-// For a paged cache, may return a buffer type whose memory is committed only as it is needed.
+// On the paged path, these may return a buffer type whose memory is committed only as it is needed.
 ggml_backend_buffer_type * kv_buffer_type(ggml_backend_buffer_type * stock);
+ggml_backend_buffer_type * lazy_if_on_cpu(ggml_backend_buffer_type * stock);
+
+// On the paged path, gives the pages of a range that holds only zeros back to the system. It still reads as zeros.
+void release_zeros(void * data, size_t bytes);
 
 // Gives each KV cache of a new context its pool. Returns null if the paged path is off.
 std::shared_ptr<PagedContext> attach(llama_context & context);

@@ -117,6 +117,13 @@ LIBRARY_HOOKS = (
         within=(CELLS, function("reset")),
     ),
     Hook(
+        "cell memory",
+        "src/llama-kv-cells.h",
+        "        ggml_paged::hooks::release_zeros(seq.data(), seq.size() * sizeof(seq[0]));",
+        within=(CELLS, function("reset")),
+        after=(code("used.clear();"),),
+    ),
+    Hook(
         "cell gains",
         "src/llama-kv-cells.h",
         "        if (paged) ggml_paged::hooks::cell_gains(*paged, s, pos[i], i);",
@@ -142,6 +149,20 @@ LIBRARY_HOOKS = (
         "        buft = ggml_paged::hooks::kv_buffer_type(buft);",
         within=(function("llama_kv_cache::llama_kv_cache"),),
         after=(block("if (offload"),),
+    ),
+    Hook(
+        "state memory",
+        "src/llama-memory.cpp",
+        "    buft = ggml_paged::hooks::lazy_if_on_cpu(buft);",
+        within=(function("llama_memory_bufs::emplace"),),
+        instead=versions.STATE_MEMORY,
+    ),
+    Hook(
+        "output memory",
+        "src/llama-context.cpp",
+        "        buft = ggml_paged::hooks::lazy_if_on_cpu(buft);",
+        within=(function("llama_context::output_reserve"),),
+        after=(before(code("buf_output.reset(")),),
     ),
     Hook(
         "placement",

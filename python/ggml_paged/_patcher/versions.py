@@ -1,6 +1,6 @@
 """Variants of hooks, for older trees that have no place for the usual hook."""
 
-from .patterns import CELLS, SERVER, SERVER_CONTEXT, before, code, function, route, struct
+from .patterns import CELLS, SERVER, SERVER_CONTEXT, before, block, code, function, route, struct
 from .places import Hook
 
 _CELLS_FILE = "src/llama-kv-cells.h"
@@ -37,6 +37,17 @@ CELL_GAINS = (
 CELL_LOSES = (
     _at_call("cell loses", "seq_rm", "seq_pos_dec", "seq_id"),
     _at_call("cell loses", "seq_pos_rm", "seq_pos_dec", "s"),
+)
+
+# In these trees each kind of memory allocates its own buffers.
+STATE_MEMORY = (
+    Hook(
+        "state memory, recurrent",
+        "src/llama-memory-recurrent.cpp",
+        "        buft = ggml_paged::hooks::lazy_if_on_cpu(buft);",
+        within=(function("llama_memory_recurrent::llama_memory_recurrent"),),
+        after=(block("if (offload"),),
+    ),
 )
 
 # In these trees the server never takes a task in the middle of a step.
