@@ -1,9 +1,16 @@
-"""Runs test_memory.cpp, which checks random llama_memory_* and decode calls against stock contexts."""
+"""The memory inside llama.cpp, and when it becomes resident.
+
+test_memory.cpp checks random llama_memory_* and decode calls against stock contexts.
+"""
 
 import json
 
 import pytest
 
+import tiny_models
+from ggml_paged._server import local_server
+from ggml_paged.cli import serve
+from serving import complete
 from support import BUILD, run, with_a_wrong_block
 
 TOLERANCE = 0.005  # as a fraction of the largest logit
@@ -74,3 +81,37 @@ def test_a_rollback_to_keys_that_the_window_could_not_keep_is_refused(tiny_model
 def test_a_shift_leaves_a_shared_recurrent_state_to_the_other_sequence(tiny_model):
     name = "a_shift_leaves_the_positions_of_a_sequence_that_shares_its_cells_and_state"
     run(BUILD / "bin" / "ggml-paged-test-llama", name, env={"TINY_MODEL": str(tiny_model("lfm2"))})
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen35"])
+def test_a_cleared_window_or_state_gives_the_bits_of_a_new_one(tiny_model, architecture):
+    name = "a_cleared_memory_gives_the_bits_of_a_new_one"
+    run(BUILD / "bin" / "ggml-paged-test-llama", name, env={"TINY_MODEL": str(tiny_model(architecture))})
+
+
+@pytest.mark.parametrize(
+    "kind", ["llama", "gemma3", "qwen35", "mtp", "draft", "mamba2-dense", "qwen4exp-moe", "deepseek32-moe"]
+)
+def test_serves_32_slots_take_little_more_memory_than_stocks_4_until_they_are_used(
+    architectures, tmp_path, monkeypatch, kind
+):
+    """A context of 8,192 tokens gives `serve` its largest pool, and a hybrid's state takes 4 MiB."""
+    monkeypatch.setattr(tiny_models, "CONTEXT", 8192)
+    monkeypatch.setattr(tiny_models, "DELTA_SIZE", 512)
+    model = tmp_path / "model.gguf"
+    if "-" in kind:
+        tiny_models.with_a_tokenizer(architectures / f"{kind}.gguf", model)
+    else:
+        tiny_models.write_tiny_model(model, {"mtp": "qwen35", "draft": "llama"}.get(kind, kind), mtp=kind == "mtp")
+    drafts = {"mtp": ["--spec-type", "draft-mtp"], "draft": ["-md", str(model), "--spec-type", "draft-simple"]}
+    flags = ["-t", "1", *drafts.get(kind, [])]
+
+    def mib_idle_and_after_a_chat(*flags):
+        with local_server(*flags) as server:
+            idle = server.resident_mib()
+            complete(server, [1, 2, 3], 6)
+            return idle, server.resident_mib()
+
+    ours = mib_idle_and_after_a_chat(*serve.with_defaults(model, flags, 1))
+    stocks = mib_idle_and_after_a_chat("-m", model, *flags)
+    assert all(own <= 1.2 * stock for own, stock in zip(ours, stocks, strict=True)), (ours, stocks)

@@ -1,11 +1,11 @@
-// Provides host memory for the KV cache that is committed only when it is written.
+// Provides host memory that is committed only when it is written: for the KV cache, recurrent state and the logits.
 #pragma once
 
 #include <ggml-backend.h>
 
 namespace ggml_paged {
 
-// Returns a buffer type like the CPU's, except that clearing a buffer discards its pages instead of writing to them.
+// Returns a buffer type like the CPU's, except that zeroing its memory discards the pages instead of writing to them.
 ggml_backend_buffer_type_t lazy_buffer_type();
 
 // Discards the whole pages within a range of a lazy buffer. They read as zeros afterwards.
