@@ -25,6 +25,7 @@ public:
         int32_t references = 0;
         std::unique_ptr<Node> child = nullptr;            // Further children are in `branches_`.
         mutable std::unique_ptr<Digest> digest = nullptr; // It is null until the store needs it.
+        int32_t swap_references = 0; // Swap counts the node's block in host memory, and each child that leads to one.
     };
 
     explicit PrefixTree(HashFunction hash) : hash_(hash) {}
