@@ -176,7 +176,7 @@ def preempt_one(runtime):
 
 @pytest.mark.parametrize("tier", ["none", "host", "disk", "both"])
 def test_a_preempted_request_comes_back_from_each_tier(tier, tmp_path):
-    tiers = {"host": LARGE_HOST_TIER, "disk": {"store": tmp_path}, "both": {"host_bytes": 600, "store": tmp_path}}
+    tiers = {"host": LARGE_HOST_TIER, "disk": {"store": tmp_path}, "both": {"host_bytes": 2000, "store": tmp_path}}
     swap = tiers.get(tier)
     runtime = Runtime(8, swap=swap)
     second = preempt_one(runtime)

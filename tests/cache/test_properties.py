@@ -39,8 +39,8 @@ class WithCache(RuleBasedStateMachine):
     def cache_options(self, block_size, window, tier, collides):
         self.folder, self.window = tempfile.TemporaryDirectory(), window
         swap = {
-            "host": {"host_bytes": 2000},
-            "disk": {"host_bytes": 300, "store": self.folder.name, "store_bytes": 5000},
+            "host": {"host_bytes": 7000},
+            "disk": {"host_bytes": 1500, "store": self.folder.name, "store_bytes": 5000},
         }
         return (
             CELLS // block_size,

@@ -191,7 +191,7 @@ def test_a_cache_without_a_scheduler_takes_and_restores_snapshots():
 @pytest.mark.parametrize("seed", range(8))
 def test_random_traffic_gives_every_request_its_own_tokens(tmp_path, seed, hash_function):
     chance = random.Random(seed)
-    swap = {"host_bytes": chance.choice([0, 600, 1 << 20]), "store": tmp_path}
+    swap = {"host_bytes": chance.choice([0, 2000, 1 << 20]), "store": tmp_path}
     budget, batch_tokens = chance.choice([1, 3, 1000]), chance.choice([7, 64])
     runtime = Hybrid(12, budget, swap, hash_function, batch_tokens=batch_tokens, max_sequences=4)
     texts, expected = [[]], {}

@@ -127,7 +127,7 @@ def test_a_smaller_cap_evicts_the_tail_of_what_was_saved(tmp_path):
 
 
 @pytest.mark.parametrize("end", ["finish", "abort", "close"])
-@pytest.mark.parametrize("host_bytes", [0, 300, 1 << 20])
+@pytest.mark.parametrize("host_bytes", [0, 2500, 1 << 20])
 def test_private_requests_leave_nothing_in_any_tier(tmp_path, host_bytes, end):
     runtime = Runtime(8, swap={"store": tmp_path, "host_bytes": host_bytes, "always": True})
     requests = [runtime.submit(PROMPT[i : i + 40], 60, share=False) for i in range(2)]
@@ -144,6 +144,50 @@ def test_private_requests_leave_nothing_in_any_tier(tmp_path, host_bytes, end):
         runtime.scheduler.close()
     stats = runtime.cache.stats()
     assert (stats.free_blocks, stats.host_bytes, list(tmp_path.iterdir())) == (8, 0, [])
+
+
+@pytest.mark.parametrize(("block_size", "stored"), [(1, False), (16, False), (16, True)])
+def test_the_host_budget_covers_all_that_its_blocks_keep_alive(tmp_path, block_size, stored):
+    """If the store has a prompt's first 50 blocks, host memory takes only the last, which keeps the others' nodes."""
+    code = f"""
+import ctypes
+from runtime import Runtime
+
+class Heap(ctypes.Structure):
+    _fields_ = [("fields", ctypes.c_size_t * 10)]
+
+heap = ctypes.CDLL(None).mallinfo2
+heap.restype = Heap
+length, swap = 51 * {block_size} + 1, {{"store": {str(tmp_path)!r}}} if {stored} else {{}}
+
+def serve(runtime, length):
+    for first in range(100):
+        runtime.submit(list(range(first, first + length)), 1)
+        runtime.finish()
+        runtime.results.clear()
+
+if swap:
+    writer = Runtime(52, {block_size}, swap=swap)
+    serve(writer, length - {block_size})
+    writer.cache.save()
+runtime = Runtime(52, {block_size}, swap=swap | {{"host_bytes": 1 << 19}})
+before = heap().fields[7]
+serve(runtime, length)
+print(heap().fields[7] - before, runtime.cache.stats().host_bytes)
+"""
+    allocated, counted = map(int, python(code).stdout.split())
+    assert 0.9 * 2**19 < counted <= 2**19
+    assert allocated < 1.1 * 2**19
+
+
+def test_host_memory_evicts_a_prefix_from_its_tail_even_after_a_hit():
+    runtime = Runtime(5, swap={"host_bytes": 7000})  # That is room for 10 blocks.
+    first, *others = (list(range(start, start + 65)) for start in range(3))
+    for prompt in (first, others[0], first, others[1], list(range(9, 74))):
+        runtime.submit(prompt, 1)
+        runtime.finish()
+    runtime.submit(first, 1)
+    assert runtime.step()[0][1] < 65
 
 
 def test_host_memory_grows_with_a_prefixs_length_and_not_its_square():

@@ -16,7 +16,7 @@ void call_swap(World & world) {
             const std::string folder = input.one_in(4) ? empty_folder() : "";
             ggml_paged_swap_params swap = world.swap_params();
             swap.size = input.or_bad(sizeof(swap));
-            swap.host_bytes = input.or_bad(input.one_of({0, 300, 2000}));
+            swap.host_bytes = input.or_bad(input.one_of({0, 1500, 7000}));
             swap.store_path = folder.empty() ? nullptr : folder.c_str();
             swap.store_bytes = input.or_bad(input.one_of({50, 2000}));
             swap.read = input.or_null(swap.read);

@@ -16,6 +16,15 @@ void blend(double & estimate, double measured) {
     estimate += (measured - estimate) / 8;
 }
 
+// A block in host memory has three allocations: its KV, and its entries in the LRU's list and map.
+constexpr int64_t host_entry_bytes = 176;
+
+// A node has up to four allocations: itself, its key, its digest and its entry among the tree's branches.
+int64_t bytes_of(const PrefixTree::Node & node) {
+    constexpr size_t overhead_bytes = 112;
+    return static_cast<int64_t>(sizeof(node) + node.key.capacity() + sizeof(Digest) + overhead_bytes);
+}
+
 } // namespace
 
 Swap::Swap(const ggml_paged_swap_params & params, std::shared_ptr<StoreFolder> folder, int32_t block_size,
@@ -50,7 +59,7 @@ Swap::Swap(const ggml_paged_swap_params & params, std::shared_ptr<StoreFolder> f
 
 Swap::~Swap() {
     for (const auto & entry : host_.entries()) {
-        tree_.release(entry.value.node);
+        release(*entry.value.node);
     }
 }
 
@@ -77,8 +86,17 @@ bool Swap::belongs_in_store(const Node & node) {
     return store_ && node.storable && !store_->has_block(node.hash) && is_faster_than_recompute(disk_seconds_);
 }
 
+// A block that host memory could not hold beside the nodes of its prefix would only push out all the others.
+bool Swap::fits_in_host(const Node & node) const {
+    return static_cast<int64_t>(params_.block_bytes) + host_entry_bytes + node.blocks * bytes_of(node) <=
+           params_.host_bytes;
+}
+
+// The pool evicts a prefix from its tail. A block that is in host memory already counts as used now, so that host
+// memory also evicts the tail first.
 void Swap::swap_out(Node & node) {
-    const bool to_host = params_.host_bytes > 0;
+    host_.use(node.hash);
+    const bool to_host = fits_in_host(node);
     if (has(node.hash) || !(to_host ? belongs_in_host() : belongs_in_store(node))) {
         return;
     }
@@ -103,12 +121,28 @@ std::optional<std::string> Swap::copy_out(const Node & node) {
 }
 
 void Swap::add_to_host(Node & node, std::string content) {
-    const auto bytes = static_cast<int64_t>(node.key.size() + content.size());
+    const int64_t bytes = static_cast<int64_t>(content.size()) + host_entry_bytes;
     host_.add({node.hash, {&node, std::move(content)}, bytes});
-    PrefixTree::retain(&node);
-    while (host_.bytes() > params_.host_bytes) {
+    retain(node);
+    while (host_bytes() > params_.host_bytes) {
         evict_from_host();
     }
+}
+
+// A block keeps its node and all of that node's ancestors alive, even those whose blocks are in the store or lost. Each
+// such node counts once.
+void Swap::retain(Node & node) noexcept {
+    PrefixTree::retain(&node);
+    for (Node * kept = &node; kept != nullptr && kept->swap_references++ == 0; kept = kept->parent) {
+        node_bytes_ += bytes_of(*kept);
+    }
+}
+
+void Swap::release(Node & node) noexcept {
+    for (Node * kept = &node; kept != nullptr && --kept->swap_references == 0; kept = kept->parent) {
+        node_bytes_ -= bytes_of(*kept);
+    }
+    tree_.release(&node);
 }
 
 // Evicts the least recently used block from host memory, to the store if it belongs there.
@@ -132,7 +166,7 @@ void Swap::drop_from_host(const Node & node) {
     if (const HostBlock * held = find_in_host(node)) {
         Node * const dropped = held->node;
         host_.remove(node.hash);
-        tree_.release(dropped);
+        release(*dropped);
     }
 }
 
@@ -193,7 +227,7 @@ bool Swap::swap_in(const std::string & content, int32_t block) {
 void Swap::add_to(ggml_paged_cache_stats & stats) const {
     stats.swapped_out_bytes = bytes_out_;
     stats.swapped_in_bytes = bytes_in_;
-    stats.host_bytes = host_.bytes();
+    stats.host_bytes = host_bytes();
     stats.store_bytes = store_ ? store_->folder()->bytes() : 0;
 }
 

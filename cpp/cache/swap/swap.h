@@ -12,7 +12,8 @@
 namespace ggml_paged {
 
 // A block that the pool evicts is swapped out to host memory, and a block that host memory evicts goes to the store.
-// A failed copy is not an error: it adds a warning, and the block is computed again.
+// A failed copy is not an error: it adds a warning, and the block is computed again. The limit on host memory covers
+// the blocks' KV and all that the index keeps for them.
 class GGML_PAGED_CLASS_API Swap {
 public:
     using Node = PrefixTree::Node;
@@ -68,7 +69,11 @@ private:
     std::optional<std::string> copy_out(const Node & node);
     const HostBlock * find_in_host(const Node & node);
     void add_to_host(Node & node, std::string content);
+    void retain(Node & node) noexcept;
+    void release(Node & node) noexcept;
+    int64_t host_bytes() const { return host_.bytes() + node_bytes_; }
     void evict_from_host();
+    bool fits_in_host(const Node & node) const;
     bool belongs_in_host();
     bool belongs_in_store(const Node & node);
     void write_to_store(const Node & node, const std::string & content);
@@ -79,6 +84,7 @@ private:
     Warnings & warnings_;
     bool always_uses_host_ = false;
     Lru<uint64_t, HostBlock> host_;
+    int64_t node_bytes_ = 0;       // The blocks in host memory keep this much of the tree alive.
     std::unique_ptr<Store> store_; // The pointer is null if there is no store.
 
     // These fields estimate the time to compute one block, to copy it to host memory, and to copy it to disk. Each is 0
