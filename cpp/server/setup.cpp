@@ -7,6 +7,7 @@
 #include "cpp/versions/params.h"
 
 #include <common.h>
+#include <log.h>
 
 #include <sstream>
 
@@ -74,6 +75,7 @@ ServerSetup setup_of(const common_params & params, const std::vector<llama_conte
     setup.drafters = drafters;
     setup.why_opaque = why_opaque(contexts, drafters != nullptr, has_projector);
     setup.model_id = params.paged.store.empty() ? "" : model_id(params, *contexts[0], setup.exact);
+    setup.log = [](const std::string & line) { LOG_INF("ggml-paged: %s\n", line.c_str()); };
     return setup;
 }
 

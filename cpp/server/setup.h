@@ -34,6 +34,10 @@ struct ServerSetup {
     // The key that binds the store's files to this model. It is empty if there is no store.
     std::string model_id;
 
+    // Writes a line to the server's log, at its default level. A busy server logs its status at this interval.
+    std::function<void(const std::string &)> log;
+    double status_seconds = 10;
+
     // Makes an idle server take a step. Any thread may call it, even after the policy's objects are gone.
     std::function<void()> wake;
 

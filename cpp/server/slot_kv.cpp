@@ -58,6 +58,15 @@ int32_t SlotKv::indexed_tokens(const Request & request, State origin) const {
     return cache().find(in_scope(request.prefix, origin), request.reusable()).tokens;
 }
 
+int32_t SlotKv::indexed_tokens(const Prefix & prompt) const {
+    return cache().find(in_scope(prompt, State::computed), prompt.length()).tokens;
+}
+
+bool SlotKv::can_shift(const Prefix & prompt) const {
+    return cache().length(slot_) >= 2 && cache().can_resume(slot_, prompt, 1) &&
+           llama_memory_can_shift(llama_get_memory(shared_.setup().contexts[0]));
+}
+
 // Returns how many of the prefix's first tokens the request of another slot has too.
 int32_t SlotKv::tokens_in_use(const Prefix & prefix) const {
     int32_t tokens = 0;
@@ -139,12 +148,10 @@ Prefix SlotKv::on_request(const Request & request, const SlotTask & task) {
     return in_scope(request.prefix, origin());
 }
 
-// Leaves the KV whole if --cache-reuse would then reuse more than the index can. That needs every layer to have all of
-// the slot's tokens. A pool copies shared cells before it shifts them, but any other cache would shift them for all.
+// Leaves the KV whole if --cache-reuse would then reuse more than the index can. A pool copies shared cells before it
+// shifts them, but any other cache would shift them for all.
 bool SlotKv::try_keep_for_shifting(const Request & request, int32_t min_run) {
-    if (min_run <= 0 || !owner_.scope.shares || cache().length(slot_) < 2 ||
-        !cache().can_resume(slot_, request.prefix, 1) ||
-        !llama_memory_can_shift(llama_get_memory(shared_.setup().contexts[0]))) {
+    if (min_run <= 0 || !owner_.scope.shares || !can_shift(request.prefix)) {
         return false;
     }
     const int32_t common = common_tokens(request.prefix);

@@ -52,6 +52,12 @@ public:
     // True if a request of this scope may reuse the KV.
     bool may_reuse(const Scope & scope) const;
 
+    // True if --cache-reuse can shift the KV. That needs every layer to have all of the slot's tokens.
+    bool can_shift(const Prefix & prompt) const;
+
+    // Returns how many of the prompt's tokens the index has in the slot's scope.
+    int32_t indexed_tokens(const Prefix & prompt) const;
+
     // These are called as a task takes the slot: before the server sees it, and after.
     void before_launch(const Scope & scope);
     void on_launch(const Scope & scope);

@@ -281,6 +281,14 @@ bool SlotScheduler::may_reuse(int32_t slot, const Scope & scope) const {
     return slots_[slot].kv.may_reuse(scope);
 }
 
+bool SlotScheduler::can_shift(int32_t slot, const Prefix & prompt) const {
+    return slots_[slot].kv.can_shift(prompt);
+}
+
+int32_t SlotScheduler::indexed_tokens(int32_t slot, const Prefix & prompt) const {
+    return slots_[slot].kv.indexed_tokens(prompt);
+}
+
 void SlotScheduler::before_launch(int32_t slot, const Scope & scope) {
     slots_[slot].kv.before_launch(scope);
 }

@@ -33,6 +33,10 @@ public:
     // True if a request of this scope may reuse the KV that the slot holds.
     bool may_reuse(int32_t slot, const Scope & scope) const;
 
+    // These are SlotKv's functions, for the choice of a slot under --cache-reuse.
+    bool can_shift(int32_t slot, const Prefix & prompt) const;
+    int32_t indexed_tokens(int32_t slot, const Prefix & prompt) const;
+
     // Evicts what an idle slot holds, unless the task that is about to take the slot may reuse it.
     void before_launch(int32_t slot, const Scope & scope);
 

@@ -80,6 +80,8 @@ PendingTask task_of(const server_task & task) {
         result.slots_needed = 1 + static_cast<int32_t>(task.child_tasks.size());
         result.is_divisible = task.need_sampling();
         result.is_first_prompt = task.index == 0;
+        result.min_shifted_run = task.tokens.has_mtmd ? 0 : std::max(task.params.n_cache_reuse, 0);
+        result.prompt = result.min_shifted_run > 0 ? prefix_of(task.tokens) : Prefix();
     }
     result.options = task.params.paged;
     return result;

@@ -47,6 +47,10 @@ struct PendingTask {
     int request = -1;            // The dispatcher sets this to the id of the request's first task.
     RequestOptions options;      // A restore task has these too.
 
+    // This is the task's --cache-reuse, or 0 where the server ignores that. The prompt is empty if it is 0.
+    int32_t min_shifted_run = 0;
+    Prefix prompt;
+
     // The dispatcher clears these to override the request's `cache_prompt` and `n_cache_reuse`.
     bool allows_sharing = true;
     bool allows_cache_reuse = true;
