@@ -1,6 +1,7 @@
 #include "cpp/server/dispatcher.h"
 
 #include "cpp/common/stopwatch.h"
+#include "cpp/server/memory/own_prefix.h"
 
 #include <algorithm>
 #include <tuple>
@@ -14,6 +15,9 @@ constexpr std::chrono::seconds idle_before_release{2};
 // A request for more answers than there are idle slots waits this many steps, so that they may share one prefill.
 constexpr int64_t steps_before_dividing = 32;
 
+// Under --cache-reuse, a prompt may give up this many of a slot's tokens for each token that the slot saves it.
+constexpr int64_t tokens_lost_per_token_saved = 4;
+
 std::string message_of(const std::exception & error) {
     return std::string("ggml-paged: ") + error.what();
 }
@@ -21,7 +25,8 @@ std::string message_of(const std::exception & error) {
 } // namespace
 
 Dispatcher::Dispatcher(Slots & slots, const ServerSetup & setup)
-    : slots_(slots), setup_(setup), scheduler_(slots, setup_), before_sleep_(*setup.stats) {
+    : slots_(slots), setup_(setup), scheduler_(slots, setup_), before_sleep_(*setup.stats),
+      status_log_(setup.status_seconds, with_totals({})) {
     if (scheduler_.has_memory_on_demand()) {
         idle_timer_ = std::make_unique<IdleTimer>(idle_before_release, setup.wake);
     }
@@ -96,6 +101,7 @@ void Dispatcher::before_step() {
             scheduler_.release_memory();
         }
         record_stats();
+        log_status();
     });
 }
 
@@ -226,25 +232,49 @@ void Dispatcher::launch(PendingTask task) {
 
 // As stock does, this prefers the slot with the most similar prompt, then an empty slot, then the least recently used.
 // Prompts of other scopes are not compared, because the choice would tell the client something about them.
+//
+// Under --cache-reuse, the tokens that can be shifted into place count as similar too. The index cannot shift, so a
+// chat needs to keep its slot. A slot that saves little beside the index, for all that it would lose past the common
+// prefix, is taken to be another chat's, and comes after the empty slots.
 int32_t Dispatcher::choose_slot(const PendingTask & task, const Scope & scope) const {
     const float threshold = setup_.slot_similarity;
+    const int32_t min_run = task.allows_cache_reuse ? task.min_shifted_run : 0;
+    std::optional<int32_t> indexed;
     int32_t best = -1;
-    std::tuple<int32_t, bool, int64_t> best_score;
+    std::tuple<int32_t, bool, int32_t, int64_t> best_score;
     for (int32_t slot = 0; slot < setup_.slots; ++slot) {
         const Slots::Status status = slots_.status(slot);
         if (status.phase != Slots::Phase::idle) {
             continue;
         }
         const bool compares = threshold != 0 && scheduler_.may_reuse(slot, scope);
-        const int32_t common = compares ? slots_.common_prefix(slot, task) : 0;
-        const bool is_similar = static_cast<float>(common) > threshold * static_cast<float>(task.prompt_tokens);
-        const std::tuple score(is_similar ? common : 0, status.kv_tokens == 0, -status.last_used);
+        int32_t reused = compares ? slots_.common_prefix(slot, task) : 0;
+        bool is_worth_taking = true;
+        if (compares && min_run > 0 && scheduler_.can_shift(slot, task.prompt)) {
+            if (!indexed) {
+                indexed = scheduler_.indexed_tokens(slot, task.prompt);
+            }
+            const int32_t shifted = tokens_after_shifting(slots_.held(slot).tokens, task.prompt, reused, min_run);
+            is_worth_taking =
+                std::max(shifted - *indexed, 0) * tokens_lost_per_token_saved >= status.kv_tokens - reused;
+            reused = is_worth_taking ? shifted : reused;
+        }
+        const bool is_similar = static_cast<float>(reused) > threshold * static_cast<float>(task.prompt_tokens);
+        const int32_t similar = is_similar ? reused : 0;
+        const std::tuple score(is_worth_taking ? similar : 0, status.kv_tokens == 0, similar, -status.last_used);
         if (best < 0 || score > best_score) {
             best = slot;
             best_score = score;
         }
     }
     return best;
+}
+
+void Dispatcher::log_status() {
+    if (setup_.log && status_log_.is_due(now_in_seconds(), idle_slots() < setup_.slots)) {
+        latest_step_ = scheduler_.stats();
+        setup_.log(status_log_.line(stats()));
+    }
 }
 
 void Dispatcher::record_stats() {

@@ -5,6 +5,7 @@
 #include "cpp/common/export.h"
 #include "cpp/scheduler/request.h"
 #include "cpp/server/idle_timer.h"
+#include "cpp/server/log/status_log.h"
 #include "cpp/server/slot_scheduler.h"
 
 #include <list>
@@ -55,6 +56,7 @@ private:
     bool launch_waiting();
     void launch(PendingTask task);
     int32_t choose_slot(const PendingTask & task, const Scope & scope) const;
+    void log_status();
     void record_stats();
     ServerStats with_totals(ServerStats stats) const;
 
@@ -73,6 +75,7 @@ private:
 
     ServerStats before_sleep_;
     ServerStats latest_step_;
+    StatusLog status_log_;
 
     std::unique_ptr<IdleTimer> idle_timer_; // This is null unless the pool's GPU memory comes on demand.
 };

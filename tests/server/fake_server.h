@@ -20,7 +20,8 @@ struct Job {
     int32_t slots_needed = 1;
     bool is_first_prompt = true;
     bool fails_to_launch = false;
-    int kind = 0; // Jobs of different kinds cannot be in one batch.
+    int32_t min_shifted_run = 0; // This affects only the choice of a slot, because this server shifts nothing.
+    int kind = 0;                // Jobs of different kinds cannot be in one batch.
 
     bool shares = true;
     int32_t cached_tokens = 0;
@@ -61,6 +62,8 @@ public:
         task.is_divisible = true;
         task.is_first_prompt = job.is_first_prompt;
         task.options = job.options;
+        task.min_shifted_run = job.min_shifted_run;
+        task.prompt.tokens = job.prompt;
         jobs[next_id_] = job;
         return submit(task);
     }
@@ -121,7 +124,7 @@ public:
     }
     void set_budget(int32_t id, const SlotBudget & budget) override { slots_[id].budget = budget; }
     void fail(int32_t, const std::string & message) override { check_that(false, message.c_str(), __FILE__, __LINE__); }
-    PromptCounts prompt_counts() const override { return {}; }
+    PromptCounts prompt_counts() const override { return prompt_counts_; }
     std::vector<Checkpoint> checkpoints(int32_t) const override { return {}; }
 
     // Only a job's first answer is computed here, so the rest becomes a copy of the job.
@@ -208,6 +211,8 @@ private:
         if (slot.phase == Phase::started) {
             dispatcher->scheduler().before_prompt(id);
             job.cached_tokens = job.shares ? std::min(common(id, job), prompt_tokens - 1) : 0;
+            prompt_counts_.cached_tokens += job.cached_tokens;
+            prompt_counts_.prefilled_tokens += prompt_tokens - job.cached_tokens;
             slot.tokens.resize(job.cached_tokens);
             llama_memory_seq_rm(context.memory(), id, job.cached_tokens, -1);
             slot.phase = Phase::prefill;
@@ -235,6 +240,7 @@ private:
     std::vector<Slot> slots_;
     std::vector<Token> batch_;
     ServerStats stats_;
+    PromptCounts prompt_counts_{};
     std::vector<SlotOwner> owners_;
     int next_id_ = 0;
     int64_t steps_ = 0;

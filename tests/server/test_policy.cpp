@@ -1,7 +1,9 @@
 // The server's policy on fake slots. The pool holds 256 tokens, in blocks of 16.
+#include "cpp/server/memory/own_prefix.h"
 #include "tests/server/fake_server.h"
 
 #include <numeric>
+#include <random>
 
 using namespace ggml_paged;
 
@@ -179,6 +181,79 @@ void a_follow_up_takes_its_slot_again_unless_its_salt_differs() {
     check_against_stock(server.jobs[2]);
 }
 
+// Each part of the prompt is a first token and a length. The job asks for --cache-reuse 8.
+Job chat(std::initializer_list<std::pair<int32_t, int32_t>> parts, const std::string & salt = "") {
+    Job chat = job(0, 0, 1, salt);
+    for (const auto & [first, length] : parts) {
+        const std::vector<int32_t> part = job(first, length).prompt;
+        chat.prompt.insert(chat.prompt.end(), part.begin(), part.end());
+    }
+    chat.min_shifted_run = 8;
+    return chat;
+}
+
+// Runs the jobs one after another on three slots, and returns the slot of the last.
+int32_t slot_of_last(const std::vector<Job> & jobs) {
+    FakeServer server(3, setup());
+    for (const Job & next : jobs) {
+        server.submit(next);
+        server.run_until_idle();
+    }
+    return server.jobs.rbegin()->second.slot.value_or(-1);
+}
+
+void under_cache_reuse_a_chat_that_is_cut_at_the_front_finds_its_slot_unless_its_salt_differs() {
+    const Job other = chat({{1, 4}, {200, 40}});
+    const Job whole = chat({{1, 4}, {10, 80}});
+    Job cut = chat({{1, 4}, {50, 40}, {150, 10}});
+    CHECK(slot_of_last({other, whole, cut}) == 1);
+    CHECK(slot_of_last({other, whole, chat({{1, 4}, {50, 40}, {150, 10}}, "salt")}) == 2);
+    cut.min_shifted_run = 0;
+    CHECK(slot_of_last({other, whole, cut}) == 2);
+}
+
+void under_cache_reuse_a_small_gain_does_not_cost_another_chat_its_slot() {
+    const Job first = chat({{1, 32}, {40, 140}});
+    CHECK(slot_of_last({first, chat({{60, 12}, {200, 4}})}) == 1); // It quotes the first.
+    CHECK(slot_of_last({first, chat({{1, 32}, {200, 20}})}) == 1); // It has the first's system prompt.
+    CHECK(slot_of_last({first, chat({{1, 32}, {40, 140}, {200, 4}})}) == 0);
+}
+
+// This is the loop in llama-server's server-context.cpp.
+size_t tokens_that_the_server_reuses(const std::vector<int32_t> & held, const std::vector<int32_t> & prompt,
+                                     size_t min_run) {
+    size_t wanted = 0;
+    for (size_t from = 0; from < held.size() && wanted < prompt.size();) {
+        size_t run = 0;
+        while (from + run < held.size() && wanted + run < prompt.size() && held[from + run] == prompt[wanted + run]) {
+            ++run;
+        }
+        from += run >= min_run ? run : 1;
+        wanted += run >= min_run ? run : 0;
+    }
+    return wanted;
+}
+
+void the_search_for_runs_to_shift_agrees_with_the_servers_and_is_linear() {
+    std::mt19937 random(1); // NOLINT(cert-msc32-c,cert-msc51-cpp)
+    const auto text = [&](size_t most) {
+        std::vector<int32_t> tokens(random() % most);
+        std::generate(tokens.begin(), tokens.end(), [&] { return random() % 4 == 0 ? 1 : 0; });
+        return tokens;
+    };
+    for (int32_t trial = 0; trial < 20000; ++trial) {
+        const std::vector<int32_t> held = text(80);
+        const Prefix prompt{text(40), "", {}};
+        const int32_t min_run = 1 + trial % 12;
+        CHECK(static_cast<size_t>(tokens_after_shifting(held, prompt, 0, min_run)) ==
+              tokens_that_the_server_reuses(held, prompt.tokens, min_run));
+    }
+    // The server's own loop would compare 10^12 tokens here.
+    Prefix prompt{std::vector<int32_t>(1 << 20), "", {}};
+    prompt.tokens.back() = 1;
+    CHECK(tokens_after_shifting(std::vector<int32_t>(2 << 20), prompt, 0, prompt.length()) == 0);
+}
+
 void the_index_shares_a_prompt_that_a_busy_slot_holds() {
     FakeServer server(2, setup());
     server.submit(job(1, 32, 20));
@@ -273,6 +348,44 @@ void counters_outlast_a_sleep() {
     }
 }
 
+void a_busy_server_logs_its_status_and_an_idle_one_does_not() {
+    std::vector<std::string> lines;
+    ServerSetup logged = setup();
+    logged.reports_metrics = false;
+    logged.status_seconds = 0;
+    logged.log = [&](const std::string & line) { lines.push_back(line); };
+    FakeServer server(3, logged);
+    for (const int32_t length : {32, 64}) {
+        server.submit(job(1, length, 2));
+        server.run_until_idle();
+        server.step();
+    }
+    CHECK(lines.size() == 4); // Each request has taken two steps.
+    CHECK(lines[3] ==
+          "1 running, 0 waiting; pool 25% used, 0% cached; hit rate 33% (32 of 64 new prompt tokens); preemptions 0 "
+          "(0 new)");
+    for (const int32_t first : {101, 121, 141}) {
+        server.submit(job(first, 60, 60));
+    }
+    server.run_until_idle();
+    const auto tells_of_the_first_preemption = [](const std::string & line) {
+        return line.find("preemptions 1 (1 new)") != std::string::npos;
+    };
+    CHECK(std::count_if(lines.begin(), lines.end(), tells_of_the_first_preemption) == 1);
+}
+
+void the_status_is_due_every_ten_seconds_despite_short_pauses() {
+    StatusLog log(ServerSetup().status_seconds, {});
+    Ids due;
+    for (int second = 100; second < 200; ++second) {
+        const bool is_busy = (second < 135 || second >= 170) && second % 7 != 0;
+        if (log.is_due(second, is_busy)) {
+            due.push_back(second);
+        }
+    }
+    CHECK(due == Ids({110, 120, 130, 180, 190}));
+}
+
 } // namespace
 
 int main(int argc, char ** argv) {
@@ -288,6 +401,9 @@ int main(int argc, char ** argv) {
         TEST(a_slot_action_runs_as_soon_as_its_slot_is_idle),
         TEST(during_a_batch_only_inference_tasks_are_taken),
         TEST(a_follow_up_takes_its_slot_again_unless_its_salt_differs),
+        TEST(under_cache_reuse_a_chat_that_is_cut_at_the_front_finds_its_slot_unless_its_salt_differs),
+        TEST(under_cache_reuse_a_small_gain_does_not_cost_another_chat_its_slot),
+        TEST(the_search_for_runs_to_shift_agrees_with_the_servers_and_is_linear),
         TEST(the_index_shares_a_prompt_that_a_busy_slot_holds),
         TEST(with_a_required_salt_an_unsalted_request_leaves_nothing),
         TEST(a_full_pool_preempts_the_youngest_and_every_request_ends_right),
@@ -295,6 +411,8 @@ int main(int argc, char ** argv) {
         TEST(a_task_that_cannot_be_launched_fails_alone),
         TEST(shutting_down_answers_every_client),
         TEST(counters_outlast_a_sleep),
+        TEST(a_busy_server_logs_its_status_and_an_idle_one_does_not),
+        TEST(the_status_is_due_every_ten_seconds_despite_short_pauses),
     };
     return RUN_TESTS(tests, argc, argv);
 }

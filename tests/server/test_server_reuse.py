@@ -86,3 +86,17 @@ def test_restored_kv_gives_stocks_tokens_from_any_slot_and_stays_out_of_the_stor
     assert [answer["timings"]["cache_n"] for answer in answers] == [205, 205, 144, 224]
     assert_stocks(tiny_model(), asked, answers, 40)
     assert list((tmp_path / "store").iterdir()) == []
+
+
+@pytest.mark.parametrize("system_tokens", [20, 400])
+def test_under_cache_reuse_chats_that_drop_their_oldest_turn_compute_only_the_newest(tiny_model, system_tokens):
+    """The chats take turns, and have the same system prompt."""
+    system, *turns = prompts(system_tokens, *[50] * 30, seed=1)
+    histories = [[[who * 10 + i, *turns[who * 10 + i]] for i in range(10)] for who in range(3)]
+    with paged_server(tiny_model(), "-c", 4096, "-np", 4, "--cache-reuse", 32) as server:
+        computed = [
+            complete(server, sum(history[first : first + 7], system), 1)["timings"]["prompt_n"]
+            for first in range(4)
+            for history in histories
+        ]
+    assert computed[3:] == [51] * 9

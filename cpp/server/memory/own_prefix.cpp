@@ -3,8 +3,36 @@
 #include "cpp/llama/memory/opaque_state.h"
 
 #include <algorithm>
+#include <tuple>
 
 namespace ggml_paged {
+namespace {
+
+using TokenIterator = std::vector<int32_t>::const_iterator;
+
+// Returns where the `length` tokens at `run` first occur from `begin` to `end`, or `end` if they do not. This is the
+// search of Knuth, Morris and Pratt, because the standard library's take quadratic time on text that repeats.
+TokenIterator find_run(TokenIterator begin, TokenIterator end, TokenIterator run, int32_t length) {
+    std::vector<int32_t> borders(length + 1); // [i] The run's first i tokens end with this many of its first tokens.
+    const auto extend = [&](int32_t matched, int32_t token) {
+        while (matched > 0 && run[matched] != token) {
+            matched = borders[matched];
+        }
+        return run[matched] == token ? matched + 1 : 0;
+    };
+    for (int32_t i = 1; i < length; ++i) {
+        borders[i + 1] = extend(borders[i], run[i]);
+    }
+    for (int32_t matched = 0; begin != end;) {
+        matched = extend(matched, *begin++);
+        if (matched == length) {
+            return begin - length;
+        }
+    }
+    return end;
+}
+
+} // namespace
 
 int32_t load_best_checkpoint(const std::vector<llama_context *> & contexts, const Slots & slots, int32_t slot,
                              const Prefix & prompt, int32_t tokens) {
@@ -33,14 +61,9 @@ int32_t load_best_checkpoint(const std::vector<llama_context *> & contexts, cons
 int32_t tokens_after_shifting(const std::vector<int32_t> & held, const Prefix & prompt, int32_t common,
                               int32_t min_run) {
     auto wanted = prompt.tokens.begin() + common;
-    for (auto from = held.begin() + common; from != held.end() && wanted != prompt.tokens.end();) {
-        const auto [held_end, wanted_end] = std::mismatch(from, held.end(), wanted, prompt.tokens.end());
-        if (held_end - from >= min_run) {
-            from = held_end;
-            wanted = wanted_end;
-        } else {
-            ++from;
-        }
+    for (auto from = held.begin() + common; std::min(held.end() - from, prompt.tokens.end() - wanted) >= min_run;) {
+        from = find_run(from, held.end(), wanted, min_run);
+        std::tie(from, wanted) = std::mismatch(from, held.end(), wanted, prompt.tokens.end());
     }
     return static_cast<int32_t>(wanted - prompt.tokens.begin());
 }

@@ -12,8 +12,8 @@ int32_t load_best_checkpoint(const std::vector<llama_context *> & contexts, cons
 
 // Under --cache-reuse, llama-server goes on past the `common` tokens of what a slot has `held` and the prompt. It finds
 // the prompt's next tokens further on in the slot, in runs of at least `min_run`, and shifts their KV into place. This
-// returns how many of the prompt's tokens it will then have.
-int32_t tokens_after_shifting(const std::vector<int32_t> & held, const Prefix & prompt, int32_t common,
-                              int32_t min_run);
+// returns how many of the prompt's tokens it will then have, in linear time. `min_run` must be positive.
+GGML_PAGED_API int32_t tokens_after_shifting(const std::vector<int32_t> & held, const Prefix & prompt, int32_t common,
+                                             int32_t min_run);
 
 } // namespace ggml_paged
