@@ -26,6 +26,7 @@ public:
         int32_t snapshots = 0; // This counts the snapshots that hang on the node, and the children that lead to one.
         std::unique_ptr<Node> child = nullptr;            // Further children are in `branches_`.
         mutable std::unique_ptr<Digest> digest = nullptr; // It is null until the store needs it.
+        int32_t swap_references = 0; // Swap counts the node's block in host memory, and each child that leads to one.
     };
 
     explicit PrefixTree(HashFunction hash) : hash_(hash) {}
