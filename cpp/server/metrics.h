@@ -31,9 +31,6 @@ struct CacheReport {
     const char * miss = nullptr; // This is "diverged", "evicted", "no snapshot", "private" or null.
 };
 
-// Returns the report as a line for the log.
-GGML_PAGED_API std::string describe(const CacheReport & report);
-
 // The help texts in metrics.cpp describe the fields.
 struct ServerStats {
     int64_t blocks = 0;

@@ -402,7 +402,14 @@ void SlotScheduler::start_batch() {
 
 CacheReport SlotScheduler::before_prompt(int32_t slot) {
     Request * request = slots_[slot].request;
-    return request != nullptr ? slots_[slot].kv.before_prompt(*request) : CacheReport();
+    if (request == nullptr) {
+        return {};
+    }
+    const CacheReport report = slots_[slot].kv.before_prompt(*request);
+    if (setup_.log) {
+        setup_.log("task " + std::to_string(request->id()) + ": " + describe(report));
+    }
+    return report;
 }
 
 void SlotScheduler::on_token(int32_t slot) {

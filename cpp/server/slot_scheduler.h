@@ -47,7 +47,8 @@ public:
     // recompute.
     GGML_PAGED_API void start_batch();
 
-    // Call it as the server turns to the slot's prompt, and before the server looks for KV to reuse.
+    // Call it as the server turns to the slot's prompt, and before the server looks for KV to reuse. It logs what
+    // the request reuses, and returns that.
     GGML_PAGED_API CacheReport before_prompt(int32_t slot);
 
     // Call it for each token that the server samples for the slot.

@@ -31,7 +31,7 @@ def test_a_prompt_says_where_it_diverged(tiny_model):
         report(server, TEXT, id_slot=0)
         assert report(server, edited_at(70), id_slot=1) == (70, 64, "diverged")
         assert report(server, OTHER) == (0, 0, "diverged")
-        eventually(lambda: "ggml-paged: 70 tokens matched, 64 reused: diverged at token 70\n" in server.log())
+        eventually(lambda: ": 70 tokens matched, 64 reused: diverged at token 70\n" in server.log())
 
 
 def test_a_hybrid_that_diverges_between_snapshots_says_that_it_has_none(tiny_model):

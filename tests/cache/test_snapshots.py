@@ -172,7 +172,7 @@ def test_a_full_store_keeps_snapshots_by_the_same_rule(tmp_path):
 
 
 def test_the_budget_counts_the_index_that_snapshots_keep_alive():
-    """A snapshot of one byte keeps 1,000 nodes, which take a quarter of a MiB. A shared start counts once."""
+    """A snapshot of one byte keeps 1,000 nodes, which take a third of a MiB. A shared start counts once."""
 
     def held(prompts):
         cache = Cache(1024, snapshots=Snapshots(1, lambda _: b"s", lambda *_: None, 1 << 20))
@@ -183,7 +183,7 @@ def test_the_budget_counts_the_index_that_snapshots_keep_alive():
         assert cache.stats().snapshot_bytes <= 1 << 20
         return cache.stats().snapshots
 
-    assert 6 <= held([own] * 16000 for own in range(30)) <= 12
+    assert 5 <= held([own] * 16000 for own in range(30)) <= 8
     assert held([0] * 15990 + [own] * 10 for own in range(30)) == 30
 
 

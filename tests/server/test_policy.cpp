@@ -354,7 +354,11 @@ TEST(a_busy_server_logs_its_status_and_an_idle_one_does_not) {
     ServerSetup logged = setup();
     logged.reports_metrics = false;
     logged.status_seconds = 0;
-    logged.log = [&](const std::string & line) { lines.push_back(line); };
+    logged.log = [&](const std::string & line) {
+        if (line.rfind("task ", 0) != 0) { // Those lines tell what one request has reused.
+            lines.push_back(line);
+        }
+    };
     FakeServer server(3, logged);
     for (const int32_t length : {32, 64}) {
         server.submit(job(1, length, 2));

@@ -91,4 +91,23 @@ std::string PrefixTree::whole_key(const Node & node) {
     return key;
 }
 
+// A node has up to four allocations: itself, its key, its digest and its entry among the tree's branches.
+int64_t KeptNodes::bytes_of(const PrefixTree::Node & node) {
+    constexpr size_t overhead_bytes = 112;
+    return static_cast<int64_t>(sizeof(node) + node.key.capacity() + sizeof(Digest) + overhead_bytes);
+}
+
+// A node counts the entries that hang on it, and the children that lead to one.
+void KeptNodes::add(PrefixTree::Node * node) noexcept {
+    for (; node != nullptr && node->kept[keeper_]++ == 0; node = node->parent) {
+        bytes_ += bytes_of(*node);
+    }
+}
+
+void KeptNodes::remove(PrefixTree::Node * node) noexcept {
+    for (; node != nullptr && --node->kept[keeper_] == 0; node = node->parent) {
+        bytes_ -= bytes_of(*node);
+    }
+}
+
 } // namespace ggml_paged

@@ -3,6 +3,7 @@
 
 #include "cpp/common/sha256.h"
 
+#include <array>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -23,10 +24,9 @@ public:
         bool storable;      // see Prefix::storable
         int32_t block = -1; // -1 unless the block is in the pool
         int32_t references = 0;
-        int32_t snapshots = 0; // This counts the snapshots that hang on the node, and the children that lead to one.
         std::unique_ptr<Node> child = nullptr;            // Further children are in `branches_`.
         mutable std::unique_ptr<Digest> digest = nullptr; // It is null until the store needs it.
-        int32_t swap_references = 0; // Swap counts the node's block in host memory, and each child that leads to one.
+        std::array<int32_t, 2> kept = {};                 // [KeptNodes::Keeper]
     };
 
     explicit PrefixTree(HashFunction hash) : hash_(hash) {}
@@ -62,6 +62,26 @@ private:
     // This table owns the roots and every child that is not its parent's `child`. Most nodes are an only child and stay
     // out of the table, which would otherwise outgrow the CPU's caches.
     std::unordered_multimap<uint64_t, std::unique_ptr<Node>> branches_;
+};
+
+// Adds up the bytes of the nodes that one tier of host memory keeps alive. An entry of the tier keeps its node and all
+// of that node's ancestors, even those whose blocks are lost. Each node counts once.
+class KeptNodes {
+public:
+    enum class Keeper : uint8_t { swap, snapshots };
+
+    explicit KeptNodes(Keeper keeper) : keeper_(static_cast<size_t>(keeper)) {}
+
+    static int64_t bytes_of(const PrefixTree::Node & node);
+    int64_t bytes() const { return bytes_; }
+
+    // These record that an entry hangs on the node, or no longer does. They accept null, and leave references alone.
+    void add(PrefixTree::Node * node) noexcept;
+    void remove(PrefixTree::Node * node) noexcept;
+
+private:
+    size_t keeper_;
+    int64_t bytes_ = 0;
 };
 
 } // namespace ggml_paged

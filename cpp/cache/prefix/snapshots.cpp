@@ -9,9 +9,8 @@
 namespace ggml_paged {
 namespace {
 
-// These estimate what the allocator takes for a snapshot's entries in the maps, and for a node with its digest.
+// This estimates what the allocator takes for a snapshot's entries in the maps.
 constexpr int64_t entry_bytes = 1024;
-constexpr int64_t bare_node_bytes = sizeof(PrefixTree::Node) + sizeof(Digest) + 64;
 
 // This much of the index lies outside the budget, so that a budget of n snapshots holds n, however small they are.
 constexpr int64_t free_index_bytes = 1 << 20;
@@ -23,12 +22,12 @@ Snapshots::Snapshots(PrefixCache & index, std::unique_ptr<SequenceState> state, 
 
 Snapshots::~Snapshots() {
     for (const auto & entry : in_host_.entries()) {
-        count_nodes(entry.value.place.node.get(), -1);
+        nodes_.remove(entry.value.place.node.get());
     }
 }
 
 int64_t Snapshots::bytes() const {
-    return in_host_.bytes() + std::max<int64_t>(0, node_bytes_ + count() * entry_bytes - free_index_bytes);
+    return in_host_.bytes() + std::max<int64_t>(0, nodes_.bytes() + count() * entry_bytes - free_index_bytes);
 }
 
 Store * Snapshots::store() const {
@@ -180,7 +179,7 @@ void Snapshots::add_to_host(const std::string & name, Snapshot snapshot, int32_t
     remove_from_host(name);
     PrefixTree::Node * node = snapshot.place.node.get();
     in_host_.add({name, std::move(snapshot), bytes});
-    count_nodes(node, 1);
+    nodes_.add(node);
     try {
         if (!ranking_.has(name, length)) {
             ranking_.add(name, length, std::max<int64_t>(bytes, 1));
@@ -193,22 +192,11 @@ void Snapshots::add_to_host(const std::string & name, Snapshot snapshot, int32_t
 
 void Snapshots::remove_from_host(const std::string & name) noexcept {
     if (const auto * entry = in_host_.find(name)) {
-        count_nodes(entry->value.place.node.get(), -1);
+        nodes_.remove(entry->value.place.node.get());
         if (!in_store_.has(name)) {
             ranking_.remove(name);
         }
         in_host_.remove(name);
-    }
-}
-
-// Records that one snapshot more, or one less, hangs on `last`. A node that several snapshots keep alive counts once.
-void Snapshots::count_nodes(PrefixTree::Node * last, int32_t change) noexcept {
-    for (PrefixTree::Node * node = last; node != nullptr; node = node->parent) {
-        node->snapshots += change;
-        if (node->snapshots != std::max(change, 0)) {
-            return;
-        }
-        node_bytes_ += change * (bare_node_bytes + static_cast<int64_t>(node->key.capacity()));
     }
 }
 

@@ -86,7 +86,6 @@ private:
     Content find_in_host(const Place & place);
     void add_to_host(const std::string & name, Snapshot snapshot, int32_t length, int64_t bytes);
     void remove_from_host(const std::string & name) noexcept;
-    void count_nodes(PrefixTree::Node * last, int32_t change) noexcept;
     void drop(const std::string & name);
     void keep_to_budget();
     bool try_write_to_store(const std::string & name);
@@ -95,7 +94,7 @@ private:
     std::unique_ptr<SequenceState> state_;
     std::string state_id_;
     int64_t max_bytes_;
-    int64_t node_bytes_ = 0; // The snapshots in host memory keep this much of the tree alive.
+    KeptNodes nodes_{KeptNodes::Keeper::snapshots};
 
     // These go by a snapshot's name, which is also that of its file. The ranking has the snapshots of both.
     Lru<std::string, Snapshot> in_host_;

@@ -19,12 +19,6 @@ void blend(double & estimate, double measured) {
 // A block in host memory has three allocations: its KV, and its entries in the LRU's list and map.
 constexpr int64_t host_entry_bytes = 176;
 
-// A node has up to four allocations: itself, its key, its digest and its entry among the tree's branches.
-int64_t bytes_of(const PrefixTree::Node & node) {
-    constexpr size_t overhead_bytes = 112;
-    return static_cast<int64_t>(sizeof(node) + node.key.capacity() + sizeof(Digest) + overhead_bytes);
-}
-
 } // namespace
 
 Swap::Swap(const ggml_paged_swap_params & params, std::shared_ptr<StoreFolder> folder, int32_t block_size,
@@ -88,7 +82,7 @@ bool Swap::belongs_in_store(const Node & node) {
 
 // A block that host memory could not hold beside the nodes of its prefix would only push out all the others.
 bool Swap::fits_in_host(const Node & node) const {
-    return static_cast<int64_t>(params_.block_bytes) + host_entry_bytes + node.blocks * bytes_of(node) <=
+    return static_cast<int64_t>(params_.block_bytes) + host_entry_bytes + node.blocks * KeptNodes::bytes_of(node) <=
            params_.host_bytes;
 }
 
@@ -123,25 +117,15 @@ std::optional<std::string> Swap::copy_out(const Node & node) {
 void Swap::add_to_host(Node & node, std::string content) {
     const int64_t bytes = static_cast<int64_t>(content.size()) + host_entry_bytes;
     host_.add({node.hash, {&node, std::move(content)}, bytes});
-    retain(node);
+    PrefixTree::retain(&node);
+    nodes_.add(&node);
     while (host_bytes() > params_.host_bytes) {
         evict_from_host();
     }
 }
 
-// A block keeps its node and all of that node's ancestors alive, even those whose blocks are in the store or lost. Each
-// such node counts once.
-void Swap::retain(Node & node) noexcept {
-    PrefixTree::retain(&node);
-    for (Node * kept = &node; kept != nullptr && kept->swap_references++ == 0; kept = kept->parent) {
-        node_bytes_ += bytes_of(*kept);
-    }
-}
-
 void Swap::release(Node & node) noexcept {
-    for (Node * kept = &node; kept != nullptr && --kept->swap_references == 0; kept = kept->parent) {
-        node_bytes_ -= bytes_of(*kept);
-    }
+    nodes_.remove(&node);
     tree_.release(&node);
 }
 

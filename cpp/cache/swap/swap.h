@@ -69,9 +69,8 @@ private:
     std::optional<std::string> copy_out(const Node & node);
     const HostBlock * find_in_host(const Node & node);
     void add_to_host(Node & node, std::string content);
-    void retain(Node & node) noexcept;
     void release(Node & node) noexcept;
-    int64_t host_bytes() const { return host_.bytes() + node_bytes_; }
+    int64_t host_bytes() const { return host_.bytes() + nodes_.bytes(); }
     void evict_from_host();
     bool fits_in_host(const Node & node) const;
     bool belongs_in_host();
@@ -84,7 +83,7 @@ private:
     Warnings & warnings_;
     bool always_uses_host_ = false;
     Lru<uint64_t, HostBlock> host_;
-    int64_t node_bytes_ = 0;       // The blocks in host memory keep this much of the tree alive.
+    KeptNodes nodes_{KeptNodes::Keeper::swap};
     std::unique_ptr<Store> store_; // The pointer is null if there is no store.
 
     // These fields estimate the time to compute one block, to copy it to host memory, and to copy it to disk. Each is 0

@@ -41,11 +41,7 @@ public:
     void start_batch() { dispatcher_.scheduler().start_batch(); }
 
     void before_prompt(server_slot & slot) {
-        const CacheReport report = dispatcher_.scheduler().before_prompt(slot.id);
-        by_version::cache_report_of(slot, by_version::best) = report;
-        if (report.matched >= 0) {
-            SLT_INF(slot, "ggml-paged: %s\n", describe(report).c_str());
-        }
+        by_version::cache_report_of(slot, by_version::best) = dispatcher_.scheduler().before_prompt(slot.id);
     }
 
     // Returns true if the task has been moved into the dispatcher.

@@ -65,10 +65,10 @@ CacheReport PromptHistory::explain(const Prefix & prompt, int32_t max_tokens, co
 }
 
 std::string describe(const CacheReport & report) {
-    const std::string miss = report.miss != nullptr ? report.miss : "";
-    return std::to_string(report.matched) + " tokens matched, " + std::to_string(report.reused) + " reused" +
-           (miss.empty() ? "" : ": " + miss) +
-           (miss == "diverged" ? " at token " + std::to_string(report.matched) : "");
+    const std::string matched = std::to_string(report.matched);
+    const std::string miss = report.miss != nullptr ? std::string(": ") + report.miss : "";
+    return matched + " tokens matched, " + std::to_string(report.reused) + " reused" + miss +
+           (miss == ": diverged" ? " at token " + matched : "");
 }
 
 } // namespace ggml_paged

@@ -40,4 +40,7 @@ private:
     std::list<Text> texts_; // The newest comes first.
 };
 
+// Words the report for the log.
+std::string describe(const CacheReport & report);
+
 } // namespace ggml_paged

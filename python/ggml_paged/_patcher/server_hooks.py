@@ -11,12 +11,18 @@ _QUEUE = "tools/server/server-queue.cpp"
 _TASK = "tools/server/server-task.h"
 _TASK_SOURCE = "tools/server/server-task.cpp"
 
+_END_OF_STRUCT = Pattern(r"\n\};", "};")
 _SLOT = struct("server_slot")
 _PRE_DECODE = (SERVER, function("pre_decode"))
 _TASKS = (SERVER, function("process_single_task"))
 
 SERVER_HOOKS = (
-    Hook("request declarations", SERVER_CONTEXT, '#include "ggml-paged-requests.h"', after=(FIRST_INCLUDE,)),
+    Hook(
+        "request declarations",
+        _TASK,
+        '#include "ggml-paged-requests.h"',
+        after=(struct("server_task_result_error"), _END_OF_STRUCT),
+    ),
     Hook(
         "server declarations",
         SERVER_CONTEXT,
@@ -52,14 +58,12 @@ SERVER_HOOKS = (
         within=(function("server_context::start_loop"),),
         after=(code(".start_loop(...);"),),
     ),
-    Hook("signal declarations", _MAIN, '#include "ggml-paged-requests.h"', after=(FIRST_INCLUDE,)),
     Hook(
         "signal",
         _MAIN,
         "    if (ggml_paged::defer_signal(signal, shutdown_handler)) return;",
         within=(function("signal_handler", "signal"),),
     ),
-    Hook("late request declarations", _QUEUE, '#include "ggml-paged-requests.h"', after=(FIRST_INCLUDE,)),
     Hook(
         "late requests",
         _QUEUE,
@@ -71,7 +75,7 @@ SERVER_HOOKS = (
         "drafters",
         "common/speculative.cpp",
         '#include "ggml-paged-drafters.h"',
-        after=(struct("common_speculative"), Pattern(r"\n\};", "};")),
+        after=(struct("common_speculative"), _END_OF_STRUCT),
     ),
     Hook(
         "slot's owner",
@@ -222,7 +226,6 @@ SERVER_HOOKS = (
         after=(code("json props = ...;"),),
         instead=versions.VERSION,
     ),
-    Hook("echo declarations", _TASK_SOURCE, '#include "ggml-paged-requests.h"', after=(FIRST_INCLUDE,)),
     Hook(
         "echo",
         _TASK_SOURCE,
