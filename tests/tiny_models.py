@@ -25,10 +25,15 @@ SHAPES = {
     "qwen2vl": (3, 1, 32),  # M-RoPE
     "qwen35": (2, 1, 32),  # hybrid: gated delta net
     "lfm2": (3, 1, 32),  # hybrid: short convolutions
+    "qwen4exp": (2, 1, 32),  # hybrid, with sparse attention over pooled keys, and n-gram embeddings
 }
 
 WINDOW = 24
 DELTA_HEADS, DELTA_SIZE = 2, 16
+
+# A token of qwen4exp attends to TOP_K keys and its own last few. With so many heads, the indexer's scores do not tie.
+TOP_K, INDEXER_HEADS = 32, 16
+RESIDUALS, MIXER_RANK, NGRAM_HEADS = 2, 8, 2
 
 
 def _recurrent_shapes(architecture, width):
@@ -52,7 +57,7 @@ def _recurrent_shapes(architecture, width):
 def _hybrid_layer_shapes(architecture, width, hidden, layer):
     """The even layers are recurrent. A layer after the model's own is the head for multi-token prediction (MTP)."""
     shapes = _layer_shapes(architecture, width, hidden, 0)
-    if architecture == "qwen35":
+    if architecture != "lfm2":
         shapes["post_attention_norm.weight"] = shapes.pop("ffn_norm.weight")
         shapes["attn_q.weight"] = (2 * shapes["attn_q.weight"][0], width)  # with its gate
     if layer == LAYERS:
@@ -64,6 +69,59 @@ def _hybrid_layer_shapes(architecture, width, hidden, layer):
     return others | _recurrent_shapes(architecture, width)
 
 
+def _mixer_shapes(name, width):
+    rows = RESIDUALS * width
+    return {f"{name}_norm": (rows,), f"{name}_down": (MIXER_RANK, rows), f"{name}_up": (rows, MIXER_RANK)}
+
+
+def _sparse_layer_shapes(width, hidden, experts, layer):
+    """A layer of qwen4exp is one of qwen35 with an indexer and experts, and with mixers in place of its norms."""
+    rows, size = RESIDUALS * width, SHAPES["qwen4exp"][2]
+    shapes = {"ffn_gate_inp": (experts, width), "ffn_gate_inp_shexp": (width,)}
+    for part, shape in {"up": (hidden, width), "gate": (hidden, width), "down": (width, hidden)}.items():
+        shapes |= {f"ffn_{part}_exps": (experts, *shape), f"ffn_{part}_shexp": shape}
+    for name in ("hc_attn", "hc_ffn"):
+        shapes |= _mixer_shapes(name, width) | {f"{name}_inject": (RESIDUALS, rows)}
+    if layer == 0:
+        shapes |= {f"ple_norm_{part}": (rows,) for part in ("key", "query", "conv")}
+        shapes |= {"ple_key": (rows, width), "ple_value": (width, width), "ple_conv1d": (rows, 4)}
+    if layer % 2 == 1:
+        shapes |= {"indexer.q_proj": (INDEXER_HEADS * size, width), "indexer.k_proj": (size, width)}
+        shapes |= {"indexer.q_norm": (size,), "indexer.k_norm": (size,)}
+    if layer == LAYERS:
+        shapes |= _mixer_shapes("nextn.hc_head", width) | {"nextn.hnorm": (rows,)}
+    hybrid = _hybrid_layer_shapes("qwen4exp", width, hidden, layer)
+    kept = {name: shape for name, shape in hybrid.items() if not name.startswith(("ffn_", "attn_norm", "post_"))}
+    return kept | {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+def _describe_sparse_model(writer, width, layers):
+    numbers = {
+        "attention.indexer.head_count": INDEXER_HEADS,
+        "attention.indexer.key_length": SHAPES["qwen4exp"][2],
+        "attention.indexer.top_k": TOP_K,
+        "hyper_connection.count": RESIDUALS,
+        "hyper_connection.low_rank": MIXER_RANK,
+        "ple.ngram_size": NGRAM_HEADS + 1,
+        "ple.heads_per_ngram": 1,
+        "ple.conv_kernel": 4,
+        "ple.eos_token_id": END_OF_TEXT,
+        "ple.image_token_id": END_OF_TEXT + 1,
+        "embedding_length_per_layer_input": width // NGRAM_HEADS,
+    }
+    for name, value in numbers.items():
+        writer.add_uint32(f"qwen4exp.{name}", value)
+    kinds = gguf.GGUFValueType
+    for name, values, kind in (
+        ("attention.compress_ratios", [4] * layers, kinds.UINT32),
+        ("ple.layers", [0], kinds.UINT32),
+        ("ple.layer_multipliers", [1, 3, 5], kinds.UINT64),
+        ("ple.head_offsets", [0, VOCABULARY], kinds.UINT64),
+        ("ple.head_vocab_sizes", [VOCABULARY] * NGRAM_HEADS, kinds.UINT64),
+    ):
+        writer.add_key_value(f"qwen4exp.{name}", values, kinds.ARRAY, kind)
+
+
 def _describe_memory(writer, architecture, mtp):
     if architecture in ("gemma2", "gemma3"):
         writer.add_sliding_window(WINDOW)
@@ -71,17 +129,17 @@ def _describe_memory(writer, architecture, mtp):
         writer.add_attn_logit_softcapping(2.0)
     if architecture == "gemma3":
         writer.add_uint32("gemma3.attention.sliding_window_pattern", 2)
-    if architecture in ("qwen2vl", "qwen35"):
+    if architecture in ("qwen2vl", "qwen35", "qwen4exp"):
         writer.add_rope_dimension_sections([6, 5, 5, 0])
     if architecture == "lfm2":
         writer.add_shortconv_l_cache(3)
-    if architecture == "qwen35":
+    if architecture in ("qwen35", "qwen4exp"):
         writer.add_ssm_conv_kernel(4)
         writer.add_ssm_inner_size(DELTA_HEADS * DELTA_SIZE)
         writer.add_ssm_state_size(DELTA_SIZE)
         writer.add_ssm_time_step_rank(DELTA_HEADS)
         writer.add_ssm_group_count(1)
-        writer.add_uint32("qwen35.full_attention_interval", 2)
+        writer.add_uint32(f"{architecture}.full_attention_interval", 2)
     if mtp:
         writer.add_uint32(f"{architecture}.nextn_predict_layers", 1)
 
@@ -104,7 +162,7 @@ def _layer_shapes(architecture, width, hidden, experts):
     if architecture == "starcoder2":
         shapes |= {f"{name}.bias": (width,) for name in ("attn_norm", "attn_output", "ffn_norm", "ffn_down")}
         return shapes | {"ffn_up.bias": (hidden,)}
-    if architecture in ("qwen3", "gemma3", "qwen35", "lfm2"):
+    if architecture in ("qwen3", "gemma3", "qwen35", "qwen4exp", "lfm2"):
         shapes |= {"attn_q_norm.weight": (size,), "attn_k_norm.weight": (size,)}
     if architecture in ("gemma2", "gemma3"):
         shapes |= {"post_attention_norm.weight": (width,), "post_ffw_norm.weight": (width,)}
@@ -119,7 +177,7 @@ def _layer_shapes(architecture, width, hidden, experts):
 
 def _random_tensor(random, name, shape):
     values = random.standard_normal(shape, dtype=np.float32)
-    if name.endswith("norm.weight"):
+    if name.endswith("norm.weight") or ".ple_norm_" in name:
         return 1 + values / 10
     if name.endswith(".bias"):
         return values / 10
@@ -127,7 +185,7 @@ def _random_tensor(random, name, shape):
         return values / 100 - 0.05
     if name.endswith(("conv.weight", "conv1d.weight")):  # ggml convolves only in f32.
         return values / 2
-    return (values * (1.0 if name == "token_embd.weight" else 1.5 / np.sqrt(shape[-1]))).astype(np.float16)
+    return (values * (1.0 if name.endswith("token_embd.weight") else 1.5 / np.sqrt(shape[-1]))).astype(np.float16)
 
 
 def _add_tokenizer(writer, ascii_only=False):
@@ -193,6 +251,10 @@ def write_tiny_model(
     writer.add_layer_norm_eps(1e-5)
     writer.add_layer_norm_rms_eps(1e-5)
     _describe_memory(writer, architecture, mtp)
+    if architecture == "qwen4exp":
+        experts = experts or 2
+        _describe_sparse_model(writer, width, LAYERS + mtp)
+        writer.add_expert_feed_forward_length(hidden)
     if longrope:
         writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE)
         writer.add_rope_scaling_orig_ctx_len(longrope)
@@ -219,8 +281,14 @@ def write_tiny_model(
         shapes["output.weight"] = (VOCABULARY, width)
     if architecture in ("falcon", "starcoder2"):
         shapes["output_norm.bias"] = (width,)
+    if architecture == "qwen4exp":
+        del shapes["output_norm.weight"]
+        shapes |= {f"{name}.weight": shape for name, shape in _mixer_shapes("output_hc", width).items()}
+        shapes["per_layer_token_embd.weight"] = (NGRAM_HEADS * VOCABULARY, width // NGRAM_HEADS)
     for layer in range(LAYERS + mtp):
-        if architecture in ("qwen35", "lfm2"):
+        if architecture == "qwen4exp":
+            own = _sparse_layer_shapes(width, hidden, experts, layer)
+        elif architecture in ("qwen35", "lfm2"):
             own = _hybrid_layer_shapes(architecture, width, hidden, layer)
         else:
             own = _layer_shapes(architecture, width, hidden, experts)
@@ -231,17 +299,22 @@ def write_tiny_model(
         if letters and name == "output.weight":
             tensor[list(letters.encode())] *= 20
             tensor /= 10
-        writer.add_tensor(name, tensor)
+        # A matmul in f16 rounds enough to change which keys an indexer selects.
+        writer.add_tensor(name, tensor.astype(np.float32) if architecture == "qwen4exp" else tensor)
     return _write(writer, path)
 
 
-def with_a_tokenizer(source, path):
-    """Copies one of llama.cpp's test models, and gives the copy a tokenizer that maps its 128 tokens to ASCII."""
+def with_a_tokenizer(source, path, top_k=None):
+    """Copies one of llama.cpp's test models, and gives the copy a tokenizer that maps its 128 tokens to ASCII.
+
+    The indexers of those models select every key. With `top_k`, they select that many keys or blocks of keys.
+    """
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
     for name, field in reader.fields.items():
         if not name.startswith(("GGUF.", "tokenizer.", "general.architecture")) and field.contents() != []:
-            writer.add_key_value(name, field.contents(), field.types[0], *field.types[1:])
+            value = top_k if top_k and name.endswith(".indexer.top_k") else field.contents()
+            writer.add_key_value(name, value, field.types[0], *field.types[1:])
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list([bytes_to_unicode()[byte] for byte in range(128)])
