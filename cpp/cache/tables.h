@@ -65,6 +65,9 @@ public:
     // swapped out early, where they would push new tokens far into the pool.
     bool stays_compact = false;
 
+    // If this is set too, those blocks are evicted even if there is no host memory to take them.
+    bool drops_to_stay_compact = false;
+
     // The user of the tables may add to this total the time that it spends choosing cells and planning attention.
     mutable double planning_seconds = 0;
 

@@ -326,7 +326,7 @@ void PrefixCache::free_low_blocks(int64_t blocks) noexcept {
 
 void PrefixCache::evict_until_free(int64_t blocks) noexcept {
     const Pool & pool = tables_.pool();
-    if (tables_.stays_compact && swap_ && swap_->has_host_memory()) {
+    if (tables_.stays_compact && (tables_.drops_to_stay_compact || (swap_ && swap_->has_host_memory()))) {
         free_low_blocks(blocks);
     }
     announce_evictions(blocks);
