@@ -34,6 +34,11 @@ set(sources
     llama/options.cpp
     llama/paged_context.cpp
     llama/pool_size.cpp
+    llama/sparse/indexer.cpp
+    llama/sparse/indexer_scores.cpp
+    llama/sparse/pooled_keys.cpp
+    llama/sparse/saved_streams.cpp
+    llama/sparse/streams.cpp
     matmul/invariance.cpp
     matmul/lora.cpp
     matmul/strategy.cpp

@@ -41,6 +41,9 @@ target_link_libraries(ggml-paged-test-exact PRIVATE llama)
 add_executable(ggml-paged-test-memory llama/test_memory.cpp)
 target_link_libraries(ggml-paged-test-memory PRIVATE llama)
 
+add_executable(ggml-paged-test-sparse llama/test_sparse.cpp)
+target_link_libraries(ggml-paged-test-sparse PRIVATE llama)
+
 add_executable(ggml-paged-test-window llama/test_window.cpp)
 target_link_libraries(ggml-paged-test-window PRIVATE llama)
 

@@ -52,6 +52,7 @@ MAY_ALSO_INCLUDE = {
     "cpp/server/request_fields.cpp": {"cpp/server/hooks", "cpp/schema"},
     "cpp/versions/cell_index.h": {"cpp/llama"},
     "cpp/versions/decode.h": {"llama.cpp"},
+    "cpp/versions/sparse.h": {"llama.cpp"},
     "ggml_paged/llama.h": {"llama.cpp"},
 }
 

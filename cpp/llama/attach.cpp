@@ -8,6 +8,7 @@
 #include "cpp/llama/options.h"
 #include "cpp/llama/paged_context.h"
 #include "cpp/versions/library.h"
+#include "cpp/versions/sparse.h"
 
 #include <ggml-paged-hooks.h>
 #include <llama-context.h>
@@ -22,13 +23,22 @@ namespace {
 using Access = ggml_paged_cache_access;
 
 // Architectures are compared by name in this file, because a fork may lack their enumerators.
-bool needs_split_cache(const llama_model & model) {
+bool needs_streams(const llama_model & model) {
     return model.arch_name() == "minimax-m3";
 }
 
+// True if the streams cannot lie over one pool, as sparse/streams.cpp lays them. The model's graph numbers the rows of
+// a stream's KV heads in f32, which is exact only up to 2^24.
+bool needs_split_cache(const llama_model & model, const llama_context_params & params) {
+    const int64_t cells = params.n_ctx > 0 ? params.n_ctx : model.hparams.n_ctx_train;
+    return needs_streams(model) && (!by_version::has_msa_cache || cells * model.hparams.indexer_n_head > 1 << 24);
+}
+
 // Returns the reason why the context's memory cannot have a pool, or null if it can.
-const char * why_no_pool(const llama_model & model, llama_memory_i * memory) {
-    if (needs_split_cache(model)) {
+const char * why_no_pool(const llama_context & context) {
+    const llama_model & model = context.get_model();
+    llama_memory_i * memory = context.get_memory();
+    if (!context.get_cparams().kv_unified) {
         return "this architecture loses its sparse attention in a unified cache";
     }
     if (model.arch_name() == "dflash") {
@@ -56,7 +66,9 @@ const char * why_not_exact(const llama_context & context) {
     return nullptr;
 }
 
-KvBlocks kv_blocks_of(const llama_kv_cache & cache, int32_t block_size, bool has_m_rope) {
+// An indexer's cache may have V tensors, but nothing is written to them.
+KvBlocks kv_blocks_of(const llama_kv_cache & cache, const llama_kv_cache * indexer, int32_t block_size,
+                      bool has_m_rope) {
     std::vector<ggml_tensor *> by_rows;
     std::vector<ggml_tensor *> by_columns;
     for (const auto & layer : Access::layers(cache)) {
@@ -70,6 +82,11 @@ KvBlocks kv_blocks_of(const llama_kv_cache & cache, int32_t block_size, bool has
             by_rows.push_back(layer.v);
         }
     }
+    if (indexer != nullptr) {
+        for (const auto & layer : Access::layers(*indexer)) {
+            by_rows.push_back(layer.k);
+        }
+    }
     return {std::move(by_rows), by_columns, block_size, has_m_rope ? cache.get_size() : 0};
 }
 
@@ -79,18 +96,33 @@ std::shared_ptr<CellTables> add_pool(llama_context & context, const llama_kv_cac
     const llama_hparams & hparams = context.get_model().hparams;
     const int64_t max_blocks = window.slides() ? INT32_MAX : ceil_div(options.max_cells, options.block_size);
     const auto blocks = static_cast<int32_t>(std::min<int64_t>(cells.size() / options.block_size, max_blocks));
-    KvBlocks content = kv_blocks_of(cache, options.block_size, hparams.n_pos_per_embd() > 1);
+    const by_version::SparseMemory sparse = by_version::sparse_parts_of(*context.get_memory());
+    const llama_kv_cache * indexer = &cache == sparse.attention ? sparse.indexer : nullptr;
+    KvBlocks content = kv_blocks_of(cache, indexer, options.block_size, hparams.n_pos_per_embd() > 1);
     cells.paged = std::make_shared<CellTables>(context, cells, blocks, std::move(content), window,
                                                !window.slides() && is_causal(context));
+    if (indexer != nullptr) {
+        cells.paged->pair_with_indexer(Access::cells(*indexer), sparse.stale_from);
+    }
     return cells.paged;
 }
 
 // Memory comes on demand only to a pool that the scheduler budgets, since any other would fail requests if it shrank.
+// An indexer that pools its keys also writes to free cells, which must have memory.
 void claim_on_demand(const llama_context & context, const llama_kv_cache & cache, OnDemandMemory::Buffers & buffers) {
     CellTables & tables = *Access::cells(cache).paged;
-    if (tables.can_share() && !Access::transposes_v(cache)) {
+    if (tables.can_share() && !tables.has_indexer() && !Access::transposes_v(cache)) {
         const auto cells_ahead = static_cast<int32_t>(2 * context.n_batch());
         tables.set_on_demand(OnDemandMemory::claim(buffers, tables.content().tensors(), cells_ahead));
+    }
+}
+
+// Some graphs compute their sparse layers without the function in which attention's hook lies.
+void record_sparse_layers(llama_memory_i & memory, PagedContext & paged) {
+    if (const llama_kv_cache * indexer = by_version::sparse_parts_of(memory).indexer) {
+        for (const auto & layer : Access::layers(*indexer)) {
+            paged.record_stock(static_cast<int>(layer.il), sparse_attention);
+        }
     }
 }
 
@@ -109,7 +141,7 @@ void hooks::adjust_params(const llama_model & model, llama_context_params & para
     if (params.n_outputs_max > 0 && params.n_outputs_max < params.n_batch) {
         params.n_outputs_max = std::min(params.n_outputs_max + spare_outputs, params.n_batch);
     }
-    if (needs_split_cache(model)) {
+    if (needs_split_cache(model, params)) {
         params.kv_unified = false; // --kv-paged asked for a unified cache before the model was known.
         return;
     }
@@ -127,7 +159,7 @@ std::shared_ptr<PagedContext> hooks::attach(llama_context & context) {
         return nullptr;
     }
     OnDemandMemory::Buffers buffers = OnDemandBuffer::take_new();
-    if (const char * reason = why_no_pool(context.get_model(), context.get_memory())) {
+    if (const char * reason = why_no_pool(context)) {
         if (options.exact) {
             refuse_exact_mode(reason);
         }
@@ -143,7 +175,12 @@ std::shared_ptr<PagedContext> hooks::attach(llama_context & context) {
         claim_on_demand(context, *cache, buffers);
     }
     map_whole(buffers);
-    return std::make_shared<PagedContext>(context, std::move(pools), options.exact);
+    if (needs_streams(context.get_model())) { // From now on, only the graph and its masks read this setting.
+        const_cast<llama_cparams &>(context.get_cparams()).kv_unified = false;
+    }
+    auto paged = std::make_shared<PagedContext>(context, std::move(pools), options.exact);
+    record_sparse_layers(*context.get_memory(), *paged);
+    return paged;
 }
 
 // The line is logged as a warning, because llama.cpp's programs hide the library's info lines by default.

@@ -65,6 +65,10 @@ const KvBlocks * PagedContext::content() const {
     return tables() ? &pools_[0]->content() : nullptr;
 }
 
+bool PagedContext::has_indexer() const {
+    return has_pools() && pools_[0]->has_indexer();
+}
+
 CellTables * PagedContext::tables_of(const ggml_tensor * keys) const {
     for (const auto & pool : pools_) {
         if (pool->content().contains(keys)) {
@@ -125,7 +129,8 @@ bool PagedContext::offloads_a_cpu_layer() const {
 
 bool PagedContext::may_use_stock_attention() const {
     const auto is_offloaded = [](const auto & entry) { return entry.second.is_offloaded(); };
-    return has_used_stock_attention_ || layers_.empty() || std::any_of(layers_.begin(), layers_.end(), is_offloaded);
+    return has_used_stock_attention_ || has_indexer() || layers_.empty() ||
+           std::any_of(layers_.begin(), layers_.end(), is_offloaded);
 }
 
 ggml_paged_llama_stats PagedContext::stats() const {
@@ -168,8 +173,9 @@ std::string PagedContext::describe() const {
     for (const auto & [tokens, layers] : by_offload) {
         text << "; from " << tokens << " tokens a batch, stock attention on the GPU in " << list_of(layers);
     }
-    if (reads_all_cells() && context_.n_seq_max() > 1) {
-        text << "; stock attention on this GPU reads every sequence's cells, so several long sequences at once may be "
+    if ((reads_all_cells() || has_indexer()) && context_.n_seq_max() > 1) {
+        text << (has_indexer() ? "; sparse attention masks" : "; stock attention on this GPU reads")
+             << " every sequence's cells, so several long sequences at once may be "
                 "faster without paging and with --no-kv-unified";
     }
     text << (is_exact() ? "; exact, with " + exact_graphs_->describe() : matmul_->describe());

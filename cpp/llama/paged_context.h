@@ -21,6 +21,9 @@ class CellTables;
 class ExactGraphs;
 class MatmulDispatch;
 
+// This is the reason for stock attention in a layer that attends only to the keys that an indexer selects.
+constexpr const char * sparse_attention = "sparse attention";
+
 // Holds one llama_context's pools, and records which of its layers run the paged op.
 class GGML_PAGED_CLASS_API PagedContext {
 public:
@@ -51,6 +54,7 @@ public:
     std::optional<int64_t> on_demand_bytes() const;
 
     bool has_pools() const { return !pools_.empty(); }
+    bool has_indexer() const;
     const std::vector<std::shared_ptr<CellTables>> & pools() const { return pools_; }
     const std::string & why_no_pool() const { return why_no_pool_; }
 

@@ -74,6 +74,28 @@ auto set_token_id(Extra & extra, int32_t id, Preferred) -> decltype(extra.tok, v
 template <typename Extra>
 void set_token_id(Extra &, int32_t, Fallback) {}
 
+// Returns the id that a cell records for an embedding, such as an image's.
+template <typename Hparams>
+auto embedding_id(const Hparams & hparams, Preferred) -> decltype(hparams.ple_embd_token, int32_t()) {
+    return hparams.ple_n_heads > 0 ? hparams.ple_embd_token : -1;
+}
+
+template <typename Hparams>
+int32_t embedding_id(const Hparams &, Fallback) {
+    return -1;
+}
+
+// Returns a recurrent layer's state for n-gram embeddings, or null if it has none.
+template <typename Memory>
+auto ngram_state(const Memory & memory, size_t layer, Preferred) -> typename decltype(memory.p_l)::value_type {
+    return memory.p_l[layer];
+}
+
+template <typename Memory>
+ggml_tensor * ngram_state(const Memory &, size_t, Fallback) {
+    return nullptr;
+}
+
 // Splits off a micro-batch in which each sequence keeps its last `tail` tokens together. An older tree cannot do that,
 // and takes one sequence at a time, as it always does for sequences with rollback snapshots.
 template <typename Batch>

@@ -56,7 +56,7 @@ private:
     }
 
     // Under M-RoPE an image's patches share one position. These patches arrive column by column, which is not the order
-    // in which the mask ranks them.
+    // in which the mask ranks them. qwen4exp ranks them by cell in stock, so there they must arrive row by row.
     void add_image(llama_seq_id sequence) {
         const llama_rope_type rope = llama_model_rope_type(model());
         if (rope != LLAMA_ROPE_TYPE_MROPE && rope != LLAMA_ROPE_TYPE_IMROPE) {
@@ -68,7 +68,8 @@ private:
             std::vector<float> embedding(llama_model_n_embd_inp(model()));
             std::generate(embedding.begin(), embedding.end(),
                           [&] { return std::normal_distribution<float>()(random_); });
-            patches.push_back({0, start, {sequence}, embedding, start + i % 6, start + i / 6});
+            const auto [row, column] = architecture() == "qwen4exp" ? std::pair(i / 5, i % 5) : std::pair(i % 6, i / 6);
+            patches.push_back({0, start, {sequence}, embedding, start + row, start + column});
         }
         decode(patches);
     }

@@ -32,12 +32,16 @@ inline int vocabulary_size() {
     return llama_vocab_n_tokens(llama_model_get_vocab(model()));
 }
 
+inline std::string architecture() {
+    std::array<char, 64> name{};
+    llama_model_meta_val_str(model(), "general.architecture", name.data(), name.size());
+    return name.data();
+}
+
 // Returns the position at which sequences start. Llama 4's attention chunks are 8,192 tokens long whatever its file
 // says, so its sequences start near the end of a chunk.
 inline llama_pos origin() {
-    std::array<char, 64> architecture{};
-    llama_model_meta_val_str(model(), "general.architecture", architecture.data(), architecture.size());
-    return strcmp(architecture.data(), "llama4") == 0 ? 8192 - 50 : 0;
+    return architecture() == "llama4" ? 8192 - 50 : 0;
 }
 
 // Returns infinity if the sizes differ or a value is NaN.

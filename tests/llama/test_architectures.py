@@ -89,6 +89,19 @@ def test_the_docs_table_is_current(comparisons, reuse):
     assert f"{sum(not isinstance(found, str) for found in reuse.values())} reuse prefixes" in head
 
 
+def test_gemma_4s_shared_layers_run_the_op_on_the_outputs_alone(architectures):
+    """The first micro-batches have no output, and the later ones have some among other sequences' prompts."""
+    prompts = [np.random.default_rng(length).integers(128, size=length) for length in (70, 5, 41, 23)]
+    logprobs, stats = {}, {}
+    for paged in (True, False):
+        with Engine(architectures / "gemma4-dense.gguf", 512, 4, paged, threads=1, batch_tokens=32) as engine:
+            done = engine.generate(prompts, 6, ignore_eos=True, logprobs=1, forced_tokens=[range(6)] * 4)
+            logprobs[paged] = [token.logprob for completion in done for token in completion.logprobs]
+            stats[paged] = (engine.info.paged_layers, engine.stats().op_runs > 0)
+    assert stats[True] == (10, True)
+    assert logprobs[True] == pytest.approx(logprobs[False], abs=0.01)
+
+
 def failures_of_llama_cpps_context_test(models, folder, *flags):
     """Returns the set of (model, case) pairs that fail."""
     options = ["--models", models, "-j", os.cpu_count(), "--logs", folder, "--logs-on-fail", "never", *flags]

@@ -38,9 +38,9 @@ def test_a_restored_slot_serves_its_salt_alone_even_if_others_come_first(model, 
 
 
 def test_with_a_cache_of_its_own_kind_too(architectures, tmp_path):
-    model = with_a_tokenizer(architectures / "deepseek32-moe.gguf", tmp_path / "model.gguf")
+    model = with_a_tokenizer(architectures / "deepseek4-moe.gguf", tmp_path / "model.gguf")
     text = {"logit_bias": []}
-    saved(model, tmp_path, "--kv-paged", cache_salt="a", **text)
+    saved(model, tmp_path, "--kv-paged", "-np", 1, cache_salt="a", **text)
     with local_server("-m", model, "--kv-paged", "-c", 1024, "-np", 1, "--slot-save-path", tmp_path) as server:
         for salt, reused in (("b", 0), ("a", 200)):
             server.ask("/slots/0?action=restore", FILE)

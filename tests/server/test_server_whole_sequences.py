@@ -10,18 +10,26 @@ from tiny_models import with_a_tokenizer
 
 STEM, OTHER = prompts(200, 200)
 
-# The first two can be cut back anywhere. The others have a recurrent state, a sliding window or compressed keys.
-OWN_KINDS = ["deepseek32-moe", "minimax-m3-moe", "qwen4exp-moe", "dots3note-moe", "deepseek4-moe"]
+# DeepSeek-V4's cache is of its own kind, and split by sequence. The others are only treated as such: the first can be
+# cut back anywhere, and the rest have a recurrent state or a sliding window.
+OWN_KINDS = ["deepseek32-moe", "qwen4exp-moe", "dots3note-moe", "deepseek4-moe"]
 
 
-@pytest.fixture(scope="module", params=OWN_KINDS)
-def model(request, architectures):
-    return with_a_tokenizer(architectures / f"{request.param}.gguf", architectures / f"{request.param}.whole")
+def on_whole_sequences(name, architectures, monkeypatch):
+    if name != "deepseek4-moe":
+        monkeypatch.setenv("LD_PRELOAD", OPAQUE_MEMORY["LD_PRELOAD"])
+    path = architectures / f"{name}.whole"
+    return path if path.exists() else with_a_tokenizer(architectures / f"{name}.gguf", path)
 
 
-@pytest.fixture(scope="module")
-def cuttable(architectures):
-    return with_a_tokenizer(architectures / "deepseek32-moe.gguf", architectures / "cuttable.whole")
+@pytest.fixture(params=OWN_KINDS)
+def model(request, architectures, monkeypatch):
+    return on_whole_sequences(request.param, architectures, monkeypatch)
+
+
+@pytest.fixture
+def cuttable(architectures, monkeypatch):
+    return on_whole_sequences("deepseek32-moe", architectures, monkeypatch)
 
 
 def reuse_of(answers):
@@ -36,7 +44,8 @@ def test_no_prompt_reuses_less_than_in_stock(model):
         stocks = [complete(stock, prompt, 4) for prompt in asked]
     with local_server(*flags, "--kv-paged") as server:
         ours = [complete(server, prompt, 4) for prompt in asked]
-        assert "reused through whole sequences, because this architecture" in server.log()
+        reason = "this architecture" if "deepseek4" in model.name else ""
+        assert f"reused through whole sequences, because {reason}" in server.log()
     assert sum(reuse_of(stocks)) > 300
     assert [max(own, theirs) for own, theirs in zip(reuse_of(ours), reuse_of(stocks), strict=True)] == reuse_of(ours)
     assert_stocks(model, asked, ours, 4)

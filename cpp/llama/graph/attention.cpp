@@ -19,6 +19,7 @@
 #include <llama-cparams.h>
 #include <llama-graph.h>
 #include <llama-hparams.h>
+#include <llama-model.h>
 
 #include <array>
 #include <cstdlib>
@@ -27,6 +28,20 @@
 
 namespace ggml_paged {
 namespace {
+
+// True if this is the mask that the KV cache fills, and the model has not edited it.
+bool is_plain_mask(const ggml_tensor * mask) {
+    return mask != nullptr && mask->op == GGML_OP_NONE && std::strcmp(mask->name, plain_mask_name) == 0;
+}
+
+// Gemma 4's layers that read another layer's KV are computed only for the batch's outputs. Their mask has those tokens'
+// rows of the plain mask.
+bool has_only_outputs(const llm_graph_context & graph, const hooks::Attention & attention, const PagedContext & paged) {
+    const ggml_tensor * mask = attention.mask;
+    return mask != nullptr && mask->op == GGML_OP_NONE && !is_plain_mask(mask) &&
+           ggml_nrows(mask) == attention.q->ne[2] && !graph.hparams.has_kv(attention.layer) &&
+           paged.context().get_model().arch_name() == "gemma4";
+}
 
 const PlanInput & plan_for(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
                            int32_t cuda_device, const char * kernel) {
@@ -48,8 +63,9 @@ const PlanInput & plan_for(const llm_graph_context & graph, const hooks::Attenti
     params.cuda_device = cuda_device;
     params.kernel = kernel;
     params.exact = paged.is_exact();
-    const auto matches = [&](const PlanInput & known) { return known.matches(tables, params); };
-    return input_for<PlanInput>(graph, matches, graph, std::ref(paged), tables, params);
+    const auto slices = static_cast<int32_t>(has_only_outputs(graph, attention, paged) ? attention.mask->ne[3] : 0);
+    const auto matches = [&](const PlanInput & known) { return known.matches(tables, params, slices); };
+    return input_for<PlanInput>(graph, matches, graph, std::ref(paged), tables, params, slices);
 }
 
 ggml_tensor * slopes_for(const llm_graph_context & graph, int64_t heads) {
@@ -62,11 +78,6 @@ ggml_tensor * slopes_for(const llm_graph_context & graph, int64_t heads) {
 ggml_tensor * whole_pool(ggml_context * ctx, const ggml_tensor & view, const Pool & pool) {
     return ggml_view_3d(ctx, view.view_src, view.ne[0], view.ne[1], pool.cells(), view.nb[1], view.nb[2],
                         view.view_offs);
-}
-
-// True if this is the mask that the KV cache fills, and the model has not edited it. The op replaces no other mask.
-bool is_plain_mask(const ggml_tensor * mask) {
-    return mask != nullptr && mask->op == GGML_OP_NONE && std::strcmp(mask->name, plain_mask_name) == 0;
 }
 
 // Makes llama.cpp allocate and fill the plain masks, which it does only for tensors in the graph. Paged layers do not
@@ -101,7 +112,10 @@ const char * why_stock(const llm_graph_context & graph, const hooks::Attention &
     const llama_hparams & hparams = graph.hparams;
     const Window & window = tables->attention_window();
     const bool is_chunked = window.type == LLAMA_SWA_TYPE_CHUNKED;
+    const bool has_known_mask = (is_plain_mask(attention.mask) && attention.q->ne[2] == graph.n_tokens) ||
+                                has_only_outputs(graph, attention, paged);
     const std::pair<bool, const char *> obstacles[] = {
+        {tables->has_indexer() && !has_known_mask, sparse_attention},
         {paged.why_stock_attention() != nullptr, paged.why_stock_attention()},
         {window.slides() && (window.size == 0 || (window.type != LLAMA_SWA_TYPE_STANDARD && !is_chunked)),
          "this kind of window"},
@@ -111,7 +125,7 @@ const char * why_stock(const llm_graph_context & graph, const hooks::Attention &
         {hparams.n_pos_per_embd() > 1 && (window.slides() || hparams.use_alibi), "M-RoPE with a window or ALiBi"},
         {attention.bias != nullptr, "attention bias"},
         {attention.v->nb[1] > attention.v->nb[2], "this architecture has no flash attention"},
-        {!is_plain_mask(attention.mask) || attention.q->ne[2] != graph.n_tokens, "the model edits the mask"},
+        {!has_known_mask, "the model edits the mask"},
         {!can_read(attention.k->type) || !can_read(attention.v->type), "this KV type"},
     };
     for (const auto & [applies, reason] : obstacles) {
@@ -186,7 +200,7 @@ ggml_tensor * leave_to_stock(const llm_graph_context & graph, const hooks::Atten
     if (tables != nullptr && tables->needs_no_mask() && !paged.only_reserves(graph)) {
         tables->commit_whole_pool();
     }
-    if (paged.stats().paged_layers > 0 && !is_plain_mask(attention.mask)) {
+    if (paged.stats().paged_layers > 0 && !is_plain_mask(attention.mask) && reason != sparse_attention) {
         keep_plain_masks(graph);
     }
     return nullptr;
@@ -214,6 +228,9 @@ ggml_tensor * attend_on_cpu(const llm_graph_context & graph, const hooks::Attent
                            ggml_paged_plan_kernel(plan_for(graph, attention, paged, -1, nullptr).plan()));
     }
     record_stock_on_gpu(graph, layer);
+    if (!is_plain_mask(attention.mask)) {
+        keep_plain_masks(graph);
+    }
     return nullptr;
 }
 
@@ -263,6 +280,20 @@ ggml_tensor * attend_on_gpu(const llm_graph_context & graph, const hooks::Attent
     return leave_to_stock(graph, attention, paged, reason);
 }
 
+ggml_tensor * attend(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged) {
+    if (const char * reason = why_stock(graph, attention, paged)) {
+        return leave_to_stock(graph, attention, paged, reason);
+    }
+    if (ggml_is_empty(attention.q)) { // The layer is computed only for outputs, and this batch has none.
+        return ggml_view_2d(graph.ctx0, attention.q, attention.v->ne[0] * attention.q->ne[1], 0, attention.q->nb[2], 0);
+    }
+    ggml_backend_buffer_type_t memory = ggml_backend_buffer_get_type(attention.k->view_src->buffer);
+    if (memory == lazy_buffer_type() || memory == ggml_backend_cpu_buffer_type()) {
+        return attend_on_cpu(graph, attention, paged);
+    }
+    return attend_on_gpu(graph, attention, paged, backend_for_buffer_type(graph, stock_buffer_type(memory)));
+}
+
 } // namespace
 
 ggml_tensor * hooks::build_attention(const llm_graph_context & graph, const Attention & attention) {
@@ -270,14 +301,12 @@ ggml_tensor * hooks::build_attention(const llm_graph_context & graph, const Atte
     if (paged == nullptr) {
         return nullptr;
     }
-    if (const char * reason = why_stock(graph, attention, *paged)) {
-        return leave_to_stock(graph, attention, *paged, reason);
+    ggml_tensor * result = attend(graph, attention, *paged);
+    // Under sparse/streams.cpp the mask has a part for each sequence, but a dense layer's keys are a single stream.
+    if (result == nullptr && paged->has_pools() && !graph.cparams.kv_unified) {
+        attention.mask = ggml_reshape_2d(graph.ctx0, attention.mask, attention.mask->ne[0], ggml_nrows(attention.mask));
     }
-    ggml_backend_buffer_type_t memory = ggml_backend_buffer_get_type(attention.k->view_src->buffer);
-    if (memory == lazy_buffer_type() || memory == ggml_backend_cpu_buffer_type()) {
-        return attend_on_cpu(graph, attention, *paged);
-    }
-    return attend_on_gpu(graph, attention, *paged, backend_for_buffer_type(graph, stock_buffer_type(memory)));
+    return result;
 }
 
 } // namespace ggml_paged

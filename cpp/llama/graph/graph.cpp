@@ -6,10 +6,12 @@
 #include "cpp/llama/graph/offload.h"
 #include "cpp/llama/memory/cell_tables.h"
 #include "cpp/llama/paged_context.h"
+#include "cpp/llama/sparse/indexer_scores.h"
 #include "cpp/matmul/dispatch.h"
 #include "cpp/versions/library.h"
 
 #include <ggml-paged-hooks.h>
+#include <llama-context.h>
 #include <llama-cparams.h>
 
 #include <functional>
@@ -47,7 +49,10 @@ void hooks::finish_graph(const llm_graph_context & graph) {
         !paged->may_use_stock_attention() && ggml_graph_get_tensor(graph.gf, plain_mask_name) == nullptr;
     for (const auto & pool : paged->pools()) {
         pool->set_needs_no_mask(needs_no_mask);
-        pool->stays_compact = paged->reads_all_cells();
+        pool->stays_compact = paged->reads_all_cells() || pool->has_indexer();
+    }
+    if (paged->has_indexer()) {
+        skip_masked_keys(*graph.gf);
     }
     if (paged->is_exact()) {
         paged->exact_graphs().make_batch_invariant(graph);
@@ -67,7 +72,7 @@ bool hooks::needs_no_mask(const CellTables & tables) {
 }
 
 bool hooks::needs_no_cell_lists(const CellTables & tables) {
-    return tables.needs_no_mask() || tables.mask_is_checked();
+    return tables.needs_no_mask() || tables.mask_is_checked() || !tables.context().get_cparams().kv_unified;
 }
 
 } // namespace ggml_paged

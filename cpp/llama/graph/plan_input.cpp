@@ -43,8 +43,8 @@ int32_t threads_for(const llama_cparams & cparams, const llama_ubatch & ubatch) 
 }
 
 PlanInput::PlanInput(const llm_graph_context & graph, PagedContext & paged, const CellTables & tables,
-                     const ggml_paged_plan_params & params)
-    : tables_(tables), params_(params) {
+                     const ggml_paged_plan_params & params, int32_t output_slices)
+    : tables_(tables), params_(params), output_slices_(output_slices) {
     ggml_paged_plan * plan = nullptr;
     require_ok(ggml_paged_plan_create(&params, &plan));
     plan_.reset(plan);
@@ -63,18 +63,18 @@ PlanInput::PlanInput(const llm_graph_context & graph, PagedContext & paged, cons
     ggml_set_input(ggml_set_name(cuda_tables_, "paged_tables"));
 }
 
-bool PlanInput::matches(const CellTables & tables, const ggml_paged_plan_params & other) const {
+bool PlanInput::matches(const CellTables & tables, const ggml_paged_plan_params & other, int32_t output_slices) const {
     const auto shape = [](const ggml_paged_plan_params & p) {
         return std::tie(p.heads, p.kv_heads, p.k_dim, p.v_dim, p.cuda_device, p.kernel);
     };
-    return &tables == &tables_ && shape(params_) == shape(other);
+    return &tables == &tables_ && shape(params_) == shape(other) && output_slices == output_slices_;
 }
 
 bool PlanInput::can_reuse(const llm_graph_params & graph) {
     if (cuda_tables_ == nullptr) {
         return params_.threads == threads_for(graph.cparams, graph.ubatch);
     }
-    if (static_cast<int64_t>(graph.ubatch.n_tokens) != params_.queries) {
+    if (!choose_queries(graph.ubatch)) {
         return false;
     }
     plan_batch(graph.ubatch);
@@ -92,14 +92,38 @@ void PlanInput::set_input(const llama_ubatch * ubatch) {
     }
 }
 
+// Returns false if the micro-batch's queries do not fit this input's shape.
+bool PlanInput::choose_queries(const llama_ubatch & ubatch) {
+    const uint32_t slices = std::max(output_slices_, 1);
+    const uint32_t slice_tokens = ubatch.n_tokens / slices;
+    query_tokens_.clear();
+    for (uint32_t slice = 0; slice < slices; ++slice) {
+        for (uint32_t token = slice * slice_tokens; token < (slice + 1) * slice_tokens; ++token) {
+            if (output_slices_ == 0 || ubatch.output[token] != 0) {
+                query_tokens_.push_back(token);
+            }
+        }
+        const size_t end = size_t{slice + 1} * params_.queries / slices;
+        if (query_tokens_.size() > end || (output_slices_ == 0 && query_tokens_.size() < end)) {
+            return false;
+        }
+        query_tokens_.resize(end, slice * slice_tokens); // The model discards the results of the padding.
+    }
+    return true;
+}
+
 // A token that belongs to several sequences attends to the keys of the first of them, as under stock's mask.
 void PlanInput::plan_batch(const llama_ubatch & ubatch) {
     const Stopwatch stopwatch(tables_.planning_seconds);
-    query_sequences_.clear();
-    for (uint32_t i = 0; i < ubatch.n_tokens; ++i) {
-        query_sequences_.push_back(ubatch.seq_idx[ubatch.seq_id[i][0]]);
+    if (!choose_queries(ubatch)) {
+        fail(GGML_PAGED_INTERNAL, "the graph was built for a batch of another shape");
     }
-    query_positions_.assign(ubatch.pos, ubatch.pos + ubatch.n_tokens);
+    query_sequences_.clear();
+    query_positions_.clear();
+    for (const uint32_t token : query_tokens_) {
+        query_sequences_.push_back(ubatch.seq_idx[ubatch.seq_id[token][0]]);
+        query_positions_.push_back(ubatch.pos[token]);
+    }
     run_counts_.clear();
     runs_.clear();
     for (uint32_t i = 0; i < ubatch.n_seqs_unq; ++i) {
@@ -122,9 +146,10 @@ void PlanInput::rank_images(const llama_ubatch & ubatch, int32_t index, size_t f
     runs_.resize(first_run);
     order.add_runs(runs_);
     const size_t tokens = ubatch.n_tokens;
-    for (size_t i = 0; i < tokens; ++i) {
-        if (query_sequences_[i] == index) {
-            query_positions_[i] = order.rank_of({ubatch.pos[i], ubatch.pos[tokens + i], ubatch.pos[2 * tokens + i]});
+    for (size_t query = 0; query < query_tokens_.size(); ++query) {
+        if (const uint32_t i = query_tokens_[query]; query_sequences_[query] == index) {
+            query_positions_[query] =
+                order.rank_of({ubatch.pos[i], ubatch.pos[tokens + i], ubatch.pos[2 * tokens + i]});
         }
     }
 }

@@ -18,8 +18,10 @@ int32_t threads_for(const llama_cparams & cparams, const llama_ubatch & ubatch);
 // device share one PlanInput.
 class PlanInput : public llm_graph_input_i {
 public:
+    // If `output_slices` is 0, each token of a micro-batch is a query. Otherwise the micro-batch is cut into that many
+    // equal slices, and the queries are each slice's outputs, padded to the same number.
     PlanInput(const llm_graph_context & graph, PagedContext & paged, const CellTables & tables,
-              const ggml_paged_plan_params & params);
+              const ggml_paged_plan_params & params, int32_t output_slices);
 
     ggml_paged_plan * plan() const { return plan_.get(); }
 
@@ -28,7 +30,7 @@ public:
     ggml_tensor * cuda_tables() const { return cuda_tables_; }
 
     // True if a layer with this KV cache and these parameters can share this input.
-    bool matches(const CellTables & tables, const ggml_paged_plan_params & other) const;
+    bool matches(const CellTables & tables, const ggml_paged_plan_params & other, int32_t output_slices) const;
 
     int32_t queries() const { return params_.queries; }
 
@@ -40,12 +42,14 @@ public:
     void set_input(const llama_ubatch * ubatch) override;
 
 private:
+    bool choose_queries(const llama_ubatch & ubatch);
     void plan_batch(const llama_ubatch & ubatch);
     void rank_images(const llama_ubatch & ubatch, int32_t index, size_t first_run);
     int64_t needed_length() const;
 
     const CellTables & tables_;
     ggml_paged_plan_params params_;
+    int32_t output_slices_;
     std::unique_ptr<ggml_paged_plan, void (*)(ggml_paged_plan *)> plan_{nullptr, ggml_paged_plan_free};
     ggml_tensor * cuda_tables_ = nullptr;
 
@@ -55,6 +59,7 @@ private:
 
     std::vector<int32_t> run_counts_;
     std::vector<ggml_paged_run> runs_;
+    std::vector<uint32_t> query_tokens_; // [query]: its index in the micro-batch
     std::vector<int32_t> query_sequences_;
     std::vector<int32_t> query_positions_;
 };

@@ -1,4 +1,4 @@
-// The hook of ggml-cpu.c, which hands a tagged matmul to the function that its node carries.
+// The hook of ggml-cpu.c, which hands a tagged matmul or indexer to the function that its node carries.
 #pragma once
 
 #include "../../matmul/tag.h"
@@ -15,6 +15,8 @@ static void ggml_paged_cpu_wait(const struct ggml_paged_cpu_thread * thread) {
 static void ggml_paged_cpu_compute(const struct ggml_paged_cpu_thread * thread, struct ggml_tensor * node,
                                    bool reference, void * work, size_t work_bytes) {
     struct ggml_compute_params params = *(const struct ggml_compute_params *)thread->params;
+    params.ith = thread->index;
+    params.nth = thread->count;
     params.use_ref = reference;
     if (work != NULL) {
         params.wdata = work;
@@ -23,11 +25,8 @@ static void ggml_paged_cpu_compute(const struct ggml_paged_cpu_thread * thread, 
     ggml_compute_forward(&params, node);
 }
 
-// Returns true if the node is a tagged matmul, which has then been computed.
+// Returns true if the node is tagged, and has then been computed.
 static inline bool ggml_paged_cpu_takes(const struct ggml_compute_params * params, const struct ggml_tensor * node) {
-    if (node->op != GGML_OP_MUL_MAT && node->op != GGML_OP_MUL_MAT_ID) {
-        return false;
-    }
     const uint64_t mark = ggml_paged_cpu_mark_of(node);
     if (memcmp(node->padding, &mark, sizeof(mark)) != 0) {
         return false;

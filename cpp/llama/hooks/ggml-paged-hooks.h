@@ -8,6 +8,7 @@
 #include <vector>
 
 struct ggml_backend_buffer_type;
+struct ggml_context;
 struct ggml_tensor;
 struct llama_context;
 struct llama_context_params;
@@ -29,6 +30,7 @@ class PagedContext;
 namespace ggml_paged::hooks {
 
 using Cells = std::vector<uint32_t>;
+using PlacedTokens = std::vector<std::pair<int32_t, uint32_t>>; // (position, cell)
 
 // Turns on what the paged path implies: a unified KV cache and flash attention.
 void adjust_params(const llama_model & model, llama_context_params & params);
@@ -90,9 +92,21 @@ void before_save(CellTables & tables);
 // Rotates the keys of the cells that have been shifted, and of no others. Returns false to leave the K-shift to stock.
 bool shift_keys(llama_context & context, llama_kv_cache & cache);
 
-// These are the arguments of llm_graph_context::build_attn_mha that the op needs.
+// These keep an image's tokens in order for an indexer that pools its keys. See sparse/pooled_keys.cpp.
+void order_images(const CellTables & indexer, int32_t sequence, PlacedTokens & tokens, size_t pooled);
+int64_t rank_of(const PlacedTokens & tokens, int32_t position, uint32_t cell);
+
+// These give MiniMax-M3's graph a stream for each sequence, all over the one pool. See sparse/streams.cpp.
+void split_into_streams(llama_batch_allocr & batch, std::vector<llama_ubatch> & ubatches, uint32_t max_tokens);
+void share_pool(std::initializer_list<ggml_tensor *> views, int64_t streams);
+ggml_tensor * view_of_streams(ggml_context * ctx, ggml_tensor * source, int64_t width, int64_t rows, int64_t streams,
+                              size_t row_bytes, size_t stream_bytes, size_t offset);
+void map_positions(const CellTables & tables, int32_t sequence, std::vector<int32_t> & cells);
+void unmask_positions(const CellTables & tables, int32_t sequence, int32_t last, float * row);
+
+// These are the arguments of llm_graph_context::build_attn_mha that the op needs. The hook may reshape the mask.
 struct Attention {
-    ggml_tensor *q, *k, *v, *bias, *mask, *sinks, *v_mla;
+    ggml_tensor *q, *k, *v, *bias, *&mask, *sinks, *v_mla;
     float scale;
     int layer;
 };

@@ -1,22 +1,14 @@
 #include "cpp/llama/memory/caches.h"
 
+#include "cpp/versions/sparse.h"
+
 #include <llama-kv-cache-iswa.h>
 #include <llama-memory-hybrid-iswa.h>
 #include <llama-memory-hybrid.h>
 
-#include <typeinfo>
-
 namespace ggml_paged {
-namespace {
 
-// Casts only if the memory has exactly this type. A subclass may keep a second cache whose cells must mirror those of
-// the first, which our placement would break.
-template <typename Memory>
-Memory * as(llama_memory_i & memory) {
-    return typeid(memory) == typeid(Memory) ? static_cast<Memory *>(&memory) : nullptr;
-}
-
-} // namespace
+using by_version::as;
 
 std::vector<llama_kv_cache *> caches_of(llama_memory_i & memory) {
     if (auto * plain = as<llama_kv_cache>(memory)) {
@@ -31,7 +23,11 @@ std::vector<llama_kv_cache *> caches_of(llama_memory_i & memory) {
     if (auto * hybrid = as<llama_memory_hybrid_iswa>(memory)) {
         return {hybrid->get_mem_attn()->get_base(), hybrid->get_mem_attn()->get_swa()};
     }
-    return {};
+    const by_version::SparseMemory sparse = by_version::sparse_parts_of(memory);
+    if (sparse.window != nullptr) {
+        return {sparse.attention, sparse.window};
+    }
+    return sparse.attention != nullptr ? std::vector{sparse.attention} : std::vector<llama_kv_cache *>();
 }
 
 llama_memory_recurrent * recurrent_memory_of(llama_memory_i & memory) {
@@ -40,6 +36,9 @@ llama_memory_recurrent * recurrent_memory_of(llama_memory_i & memory) {
     }
     if (auto * hybrid = as<llama_memory_hybrid_iswa>(memory)) {
         return hybrid->get_mem_recr();
+    }
+    if (llama_memory_recurrent * recurrent = by_version::sparse_parts_of(memory).recurrent) {
+        return recurrent;
     }
     return as<llama_memory_recurrent>(memory);
 }

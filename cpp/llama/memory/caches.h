@@ -33,8 +33,8 @@ struct Window {
     }
 };
 
-// Returns the memory's KV caches, with the full-attention cache first. Returns none if the memory is of a kind that
-// must keep stock's placement.
+// Returns the memory's KV caches, with the full-attention cache first, and without an indexer's. Returns none if the
+// memory is of a kind that must keep stock's placement.
 std::vector<llama_kv_cache *> caches_of(llama_memory_i & memory);
 
 // Returns the recurrent part of a memory of one of those kinds, or a recurrent memory itself. Otherwise returns null.

@@ -1,8 +1,10 @@
 #include "cpp/llama/memory/cell_tables.h"
 
 #include "cpp/common/error.h"
+#include "cpp/versions/library.h"
 
 #include <llama-context.h>
+#include <llama-model.h>
 
 #include <algorithm>
 #include <numeric>
@@ -109,6 +111,9 @@ void CellTables::purge_cells(const hooks::Cells & chosen) {
             cells_.rm(cell);
         }
     }
+    if (indexer_ != nullptr) {
+        indexer_->purge_cells(chosen);
+    }
 }
 
 // Removes the cell from each sequence whose window it has left. The sequence's earlier cells go too, because
@@ -144,8 +149,17 @@ void CellTables::move_cells(int32_t sequence, const hooks::Cells & sources, cons
         context_.synchronize();
         content_.copy(copies);
     }
+    reassign(sequence, copies);
+    if (indexer_ != nullptr) {
+        indexer_->reassign(sequence, copies);
+    }
+}
+
+// Moves the sequence from the source of each copy to its target.
+void CellTables::reassign(int32_t sequence, const std::vector<KvBlocks::Copy> & copies) {
     for (const KvBlocks::Copy & copy : copies) {
         for (int32_t from = copy.from, to = copy.to; from < copy.from + copy.cells; ++from, ++to) {
+            mark_stale(sequence, cells_.pos_get(from));
             cells_.pos_set(to, cells_.pos_get(from));
             cells_.ext_set(to, cells_.ext_get(from));
             cells_.shift[to] = cells_.shift[from]; // The keys may still await a K-shift.
@@ -158,8 +172,12 @@ void CellTables::move_cells(int32_t sequence, const hooks::Cells & sources, cons
 void CellTables::remove_cells(int32_t sequence, const hooks::Cells & removed) {
     for (const uint32_t cell : removed) {
         if (cells_.seq_has(cell, sequence)) {
+            mark_stale(sequence, cells_.pos_get(cell));
             cells_.seq_rm(cell, sequence);
         }
+    }
+    if (indexer_ != nullptr) {
+        indexer_->remove_cells(sequence, removed);
     }
 }
 
@@ -235,11 +253,12 @@ int32_t CellTables::whole_block(int32_t sequence, int32_t index) const {
 
 // llama.cpp sees the cells of a cached block as empty, so each cell's position and token id are written again.
 void CellTables::attach(int32_t sequence, int32_t block, const int32_t * tokens) {
+    const int32_t embedding_id = by_version::embedding_id(context_.get_model().hparams, by_version::best);
     for (int32_t i = 0; i < pool_.block_size(); ++i) {
         const int32_t cell = block * pool_.block_size() + i;
         const auto [position, row, column] =
             content_.has_coordinates() ? content_.coordinates(cell) : KvBlocks::Coordinates{length(sequence), 0, 0};
-        add_cell(sequence, cell, {position, row, column, tokens[i]});
+        add_cell(sequence, cell, {position, row, column, tokens[i] >= 0 ? tokens[i] : embedding_id});
     }
 }
 
@@ -254,7 +273,7 @@ void CellTables::fork(int32_t parent, int32_t child, int32_t length) {
     const hooks::Cells cells = cells_of(parent, 0, length);
     const int32_t shared = length / block_size * block_size;
     for (int32_t i = 0; i < shared; ++i) {
-        cells_.seq_add(cells[i], child);
+        add_cell(child, cells[i], token_in(cells[i]));
     }
     if (shared == length) {
         return;
@@ -282,6 +301,9 @@ void CellTables::check() const {
         }
     }
     Tables::check();
+    if (indexer_ != nullptr) {
+        check_indexer();
+    }
 }
 
 void hooks::cell_gains(CellTables & tables, int32_t sequence, int32_t position, uint32_t cell) {

@@ -36,12 +36,26 @@ public:
     CellTables(llama_context & context, llama_kv_cells & cells, int32_t blocks, KvBlocks content,
                Window attention_window, bool can_share);
 
+    const llama_context & context() const { return context_; }
     const llama_kv_cells & cells() const { return cells_; }
     const KvBlocks & content() const { return content_; }
 
     // Unlike Tables::window, this window frees no block by itself. Placement takes back the cells of expired tokens
     // when it needs them.
     const Window & attention_window() const { return attention_window_; }
+
+    // A sparse-attention model's indexer has a KV cache of its own, which must have each token in the same cell as this
+    // one. llama.cpp's calls change both caches. After this call, so do the methods of this class, and the indexer's
+    // cache takes the cells that this pool chooses. This pool's content must include the indexer's keys.
+    // `stale_from` is that of by_version::SparseMemory.
+    void pair_with_indexer(llama_kv_cells & cells, int32_t * stale_from);
+    bool has_indexer() const { return indexer_ != nullptr; }
+
+    // For an indexer's tables, returns those that they are paired with. Otherwise returns null.
+    CellTables * attention_tables() const { return attention_tables_; }
+
+    // These are the cells that the latest restore of a sequence chose, which the indexer's restore takes too.
+    hooks::Cells restored_cells;
 
     // Makes the pool map its GPU memory on demand through `memory`, unless that is null.
     void set_on_demand(std::shared_ptr<OnDemandMemory> memory);
@@ -141,6 +155,9 @@ private:
 
     const std::vector<ggml_paged_run> & current_runs(int32_t sequence) const;
     void remove_expired(uint32_t cell);
+    void reassign(int32_t sequence, const std::vector<KvBlocks::Copy> & copies);
+    void mark_stale(int32_t sequence, int32_t position);
+    void check_indexer() const;
 
     // True if `position` has left the window of a sequence that ends at `last`, even if its drafts are rolled back.
     bool has_expired(int32_t sequence, int32_t position, int32_t last) const;
@@ -157,6 +174,9 @@ private:
     KvBlocks content_;
     Window attention_window_;
     std::shared_ptr<OnDemandMemory> on_demand_;
+    CellTables * indexer_ = nullptr;
+    CellTables * attention_tables_ = nullptr;
+    int32_t * stale_from_ = nullptr; // [sequence]; only an indexer's tables may have this
     bool can_share_;
     bool needs_no_mask_ = false;
     bool mask_is_checked_ = false;

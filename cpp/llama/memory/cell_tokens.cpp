@@ -23,6 +23,10 @@ void CellTables::add_cell(int32_t sequence, uint32_t cell, const CellToken & tok
         cells_.ext_set(cell, extra);
     }
     cells_.seq_add(cell, sequence);
+    mark_stale(sequence, token.position);
+    if (indexer_ != nullptr) {
+        indexer_->add_cell(sequence, cell, token);
+    }
 }
 
 std::vector<int32_t> CellTables::owners_of(int32_t cell) const {

@@ -4,6 +4,7 @@
 #include "cpp/llama/memory/saved_cells.h"
 #include "cpp/llama/memory/snapshot_io.h"
 #include "cpp/llama/paged_context.h"
+#include "cpp/versions/library.h"
 
 #include <llama-context.h>
 #include <llama-memory-recurrent.h>
@@ -137,6 +138,9 @@ int64_t LlamaState::max_size() const {
                 bytes += 32 + (tensor != nullptr
                                    ? ggml_nbytes(tensor) / memory.recurrent->size / (1 + memory.recurrent->n_rs_seq)
                                    : 0);
+            }
+            if (const ggml_tensor * tensor = by_version::ngram_state(*memory.recurrent, layer, by_version::best)) {
+                bytes += 32 + tensor->nb[1];
             }
         }
     }

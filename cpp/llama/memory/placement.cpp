@@ -165,7 +165,12 @@ bool Placement::release_expired_block() {
     return true;
 }
 
+// llama.cpp places a batch in both of a sparse model's caches before it writes to either. The same dry run therefore
+// gives the indexer the same cells.
 std::vector<hooks::Cells> hooks::place_batch(CellTables & tables, const std::vector<llama_ubatch> & ubatches) {
+    if (tables.attention_tables() != nullptr) {
+        return place_batch(*tables.attention_tables(), ubatches);
+    }
     const Stopwatch stopwatch(tables.planning_seconds);
     if (!tables.prepare_for_tokens()) {
         return {};
@@ -173,13 +178,15 @@ std::vector<hooks::Cells> hooks::place_batch(CellTables & tables, const std::vec
     return Placement(tables).place(ubatches.data(), ubatches.size());
 }
 
+namespace {
+
 // The cells are sorted because a saved state lists its tokens in cell order, and saving a restored sequence again must
 // give the same bytes.
-hooks::Cells hooks::place_restored(CellTables & tables, const llama_ubatch & ubatch) {
+hooks::Cells choose_restored(CellTables & tables, const llama_ubatch & ubatch) {
     if (!tables.prepare_for_tokens()) {
         return {};
     }
-    Cells cells = Placement(tables).place_in_new_blocks(ubatch.n_tokens);
+    hooks::Cells cells = Placement(tables).place_in_new_blocks(ubatch.n_tokens);
     std::sort(cells.begin(), cells.end());
     if (!tables.restores_in_position_order()) {
         return cells;
@@ -192,11 +199,30 @@ hooks::Cells hooks::place_restored(CellTables & tables, const llama_ubatch & uba
     };
     std::sort(by_position.begin(), by_position.end(),
               [&](uint32_t a, uint32_t b) { return coordinates(a) < coordinates(b); });
-    Cells placed(cells.size());
+    hooks::Cells placed(cells.size());
     for (size_t i = 0; i < cells.size(); ++i) {
         placed[by_position[i]] = cells[i];
     }
     return placed;
+}
+
+// Returns the cells that the attention cache has just restored, or none if the indexer's state is of other tokens.
+hooks::Cells follow_restored(CellTables & attention, const llama_ubatch & ubatch) {
+    const hooks::Cells cells = std::exchange(attention.restored_cells, {});
+    const auto is_at = [&](uint32_t cell, llama_pos position) {
+        return attention.cells().seq_has(cell, ubatch.seq_id_unq[0]) && attention.cells().pos_get(cell) == position;
+    };
+    return std::equal(cells.begin(), cells.end(), ubatch.pos, ubatch.pos + ubatch.n_tokens, is_at) ? cells
+                                                                                                   : hooks::Cells();
+}
+
+} // namespace
+
+hooks::Cells hooks::place_restored(CellTables & tables, const llama_ubatch & ubatch) {
+    if (tables.attention_tables() != nullptr) {
+        return follow_restored(*tables.attention_tables(), ubatch);
+    }
+    return tables.restored_cells = choose_restored(tables, ubatch);
 }
 
 } // namespace ggml_paged

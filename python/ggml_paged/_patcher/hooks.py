@@ -41,6 +41,64 @@ def _adapter_hook(kind: str, builder: str, statement: str) -> Hook:
     )
 
 
+def _pooled_keys_hook(name: str, line: str, within: str, *after: str) -> Hook:
+    return Hook(name, "src/llama-memory-hybrid-idx.cpp", line, (function(within),), after, only_if="kpool_by_order")
+
+
+def _streams_hook(name: str, line: str, within: str, *after: str) -> Hook:
+    scope = (function(f"llama_kv_cache_msa{within}"),) if within else ()
+    return Hook(name, "src/llama-kv-cache-msa.cpp", line, scope, after, only_if="llama_kv_cache_msa")
+
+
+_SPARSE_HOOKS = (
+    _pooled_keys_hook(
+        "image order",
+        "        if (cells.paged) ggml_paged::hooks::order_images(*cells.paged, s, sq.cells, sq.j_next);",
+        "llama_memory_hybrid_idx::kpool_layout_update",
+        code("size_t j = sq.j_next;"),
+    ),
+    _pooled_keys_hook(
+        "image rank",
+        "    if (const auto rank = ggml_paged::hooks::rank_of(cells, pos, cell); rank >= 0) return rank;",
+        "int64_t kpool_rank",
+    ),
+    _streams_hook("streams, declarations", '#include "ggml-paged-streams.h"', "", FIRST_INCLUDE),
+    _streams_hook(
+        "streams, restore",
+        "    if (ggml_paged::hooks::restore_stream(*this, io, seq_id, flags)) return;",
+        "::state_read",
+    ),
+    _streams_hook(
+        "streams, split",
+        "        if (kv_base->get_cells(0).paged) ggml_paged::hooks::split_into_streams(balloc, ubatches, n_ubatch);",
+        "::init_batch",
+        before(code("if (balloc.get_n_used")),
+    ),
+    # Each of these two hooks takes the place of the loop over all cells that follows it.
+    _streams_hook(
+        "streams, cells",
+        "        if (cells.paged) ggml_paged::hooks::map_positions(*cells.paged, seq_id, map); else",
+        "_context::set_input_pos_slot",
+        before(code("for (uint32_t j")),
+    ),
+    _streams_hook(
+        "streams, mask",
+        "        if (cells.paged) ggml_paged::hooks::unmask_positions(*cells.paged, seq_id, p1, data + i*n_pos); else",
+        "_context::set_input_pos_mask",
+        before(code("for (uint32_t j")),
+    ),
+    # The variable hides ggml's function for the rest of the sparse layer.
+    Hook(
+        "streams, views",
+        "src/models/minimax-m3.cpp",
+        "                ggml_paged::hooks::share_pool({ ik_kv, k, v }, ns); "
+        "const auto ggml_view_3d = ggml_paged::hooks::view_of_streams;",
+        within=(function("llama_model_minimax_m3::graph::graph"),),
+        after=(code("v = mctx_cur->get_v(...);"),),
+        only_if="llama_kv_cache_msa",
+    ),
+)
+
 LIBRARY_HOOKS = (
     Hook("build", "CMakeLists.txt", f"add_subdirectory({FOLDER})", after=(code("add_subdirectory(src)"),)),
     Hook("declarations", "src/llama-cparams.h", '#include "ggml-paged-hooks.h"', after=(FIRST_INCLUDE,)),
@@ -193,6 +251,7 @@ LIBRARY_HOOKS = (
     _rollback_hook("hybrid", "*mem_recr", "mem_attn->get_n_stream() > 1"),
     _rollback_hook("hybrid-iswa", "*mem_recr", "mem_attn->get_base()->get_n_stream() > 1"),
     _rollback_hook("hybrid-idx", "*get_mem_recr()", "get_mem_attn()->get_n_stream() > 1"),
+    *_SPARSE_HOOKS,
     # These hooks skip two loops over all pairs of sequences, which matter only if a token is in several sequences.
     Hook(
         "coupled sequences, checked",
