@@ -99,6 +99,9 @@ struct Request {
 
     MessageStarts message_starts;
 
+    // llama-server has a checkpoint a micro-batch before the one near a prompt's end, for an edit close to that end.
+    int32_t micro_batch_tokens = 512;
+
     Rank rank{};
     int32_t sequence = 0;             // The request has this sequence while it runs.
     int32_t pending_tokens = 0;       // This many last tokens were sampled or drafted, and have never been computed.

@@ -7,9 +7,6 @@
 namespace ggml_paged {
 namespace {
 
-// llama-server has a checkpoint this far before a prompt's end, for an edit near that end.
-constexpr int32_t far_from_end = SnapshotPlan::near_end + 512;
-
 // Most points are worth a snapshot only if it would save this many tokens.
 constexpr int32_t min_gain = 16;
 
@@ -41,7 +38,7 @@ SnapshotPlan::SnapshotPlan(const Request & request, int32_t branch_point, bool h
         return;
     }
     take(request, request.prompt_length - near_end, 1);
-    take(request, request.prompt_length - far_from_end, min_gain);
+    take(request, request.prompt_length - near_end - request.micro_batch_tokens, min_gain);
     take(request, branch_point, min_gain);
     expect(request.computed(), possible); // The request may be an aside, after which its chat goes on from there.
     const MessageStarts & messages = request.message_starts;

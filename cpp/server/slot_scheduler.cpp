@@ -203,6 +203,7 @@ void SlotScheduler::add_request(Slot & slot, const Slots::Status & status) {
     request.prompt_length = request.length();
     request.share = task.scope.shares;
     request.message_starts = std::move(task.message_starts);
+    request.micro_batch_tokens = static_cast<int32_t>(llama_n_ubatch(&context_));
     request.can_split = task.can_split;
     request.max_reuse = task.max_reuse;
     request.max_chunk = scores_prompt(task.options) ? spare_outputs : INT32_MAX;

@@ -41,6 +41,12 @@ def test_a_hybrid_that_diverges_between_snapshots_says_that_it_has_none(tiny_mod
         assert report(server, edited_at(75)) == (75, 64, "diverged")
 
 
+def test_an_edit_near_the_end_resumes_a_micro_batch_before_it_as_in_stock(tiny_model):
+    with paged_server(tiny_model("qwen35"), "-c", 1024, "-np", 1, "-ub", 32) as server:
+        report(server, TEXT)
+        assert report(server, edited_at(170)) == (170, 164, "diverged")
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])
 def test_a_prompt_whose_blocks_are_gone_says_that_they_were_evicted(tiny_model, architecture):
     with paged_server(tiny_model(architecture), "-c", 256, "-np", 1, "--cache-ram", 0) as server:

@@ -43,6 +43,11 @@ public:
 
         CHECK(paged_.load(paged_.save()));
         extend("reloaded", {1, 1, 1, 1}, 6);
+
+        if (architecture() == "minimax-m3") {
+            load_split_context();
+            extend("split", {2, 2, 2, 2}, 3);
+        }
     }
 
 private:
@@ -54,6 +59,25 @@ private:
         params.n_threads = params.n_threads_batch = count > 1 ? 2 : 1;
         params.type_k = params.type_v = GGML_TYPE_BF16;
         return params;
+    }
+
+    // Version 0.2.0 kept this model's cache split, and its users may have saved whole contexts.
+    void load_split_context() {
+        llama_context_params params = params_for(sequences);
+        params.kv_unified = false;
+        const Context split(false, params);
+        for (int sequence = 0; sequence < sequences; ++sequence) {
+            remove(sequence);
+            std::vector<Token> tokens;
+            for (int i = 0; i < 25 * sequence; ++i) {
+                tokens.push_back({static_cast<llama_token>(random_() % vocabulary_size()), i, {0}});
+                oracles_[sequence].decode({tokens.back()});
+                tokens.back().owners = {sequence};
+            }
+            CHECK(tokens.empty() || !split.decode(tokens).empty());
+        }
+        paged_.decode({{1, 0, {0}}}); // The load must drop this token.
+        CHECK(paged_.load(split.save()) && paged_.end_of(0) == 0 && paged_.end_of(3) == 75);
     }
 
     void remove(int sequence) {

@@ -50,7 +50,7 @@ def test_the_tokens_of_an_image_keep_their_order_in_blocks_that_do_not(tiny_mode
 
 def test_minimax_m3s_dense_layers_work_on_stock_attention_too(architectures, tmp_path):
     model = with_a_tokenizer(architectures / "minimax-m3-moe.gguf", tmp_path / "model.gguf", top_k=8)
-    assert "reloaded" in run_trial(model, GGML_PAGED_KERNEL="stock")
+    assert "split" in run_trial(model, GGML_PAGED_KERNEL="stock")
 
 
 def answer_logits(engine, prompts, tokens, **options):

@@ -1,4 +1,4 @@
-// The hook of llama-kv-cache-msa.cpp that loads a sequence which a split cache saved. False leaves the state to stock.
+// The hook of llama-kv-cache-msa.cpp that loads a state which a split cache saved. False leaves the state to stock.
 #pragma once
 
 #include <llama-kv-cache-msa.h>

@@ -54,8 +54,8 @@ public:
     // For an indexer's tables, returns those that they are paired with. Otherwise returns null.
     CellTables * attention_tables() const { return attention_tables_; }
 
-    // These are the cells that the latest restore of a sequence chose, which the indexer's restore takes too.
-    hooks::Cells restored_cells;
+    // For each sequence, these are the cells that its restore chose, until the indexer's restore has taken them too.
+    std::map<int32_t, hooks::Cells> restored_cells;
 
     // Makes the pool map its GPU memory on demand through `memory`, unless that is null.
     void set_on_demand(std::shared_ptr<OnDemandMemory> memory);

@@ -208,7 +208,7 @@ hooks::Cells choose_restored(CellTables & tables, const llama_ubatch & ubatch) {
 
 // Returns the cells that the attention cache has just restored, or none if the indexer's state is of other tokens.
 hooks::Cells follow_restored(CellTables & attention, const llama_ubatch & ubatch) {
-    const hooks::Cells cells = std::exchange(attention.restored_cells, {});
+    const hooks::Cells cells = std::exchange(attention.restored_cells[ubatch.seq_id_unq[0]], {});
     const auto is_at = [&](uint32_t cell, llama_pos position) {
         return attention.cells().seq_has(cell, ubatch.seq_id_unq[0]) && attention.cells().pos_get(cell) == position;
     };
@@ -222,7 +222,11 @@ hooks::Cells hooks::place_restored(CellTables & tables, const llama_ubatch & uba
     if (tables.attention_tables() != nullptr) {
         return follow_restored(*tables.attention_tables(), ubatch);
     }
-    return tables.restored_cells = choose_restored(tables, ubatch);
+    Cells cells = choose_restored(tables, ubatch);
+    if (tables.has_indexer()) {
+        tables.restored_cells[ubatch.seq_id_unq[0]] = cells;
+    }
+    return cells;
 }
 
 } // namespace ggml_paged

@@ -1,10 +1,12 @@
-// Stock, and our releases up to 0.2.0, split MiniMax-M3's cache by sequence. A sequence that such a cache saved has a
-// part for each stream, of which all but one are empty. llama.cpp would refuse it, because the pool is one stream.
+// Stock, and our versions up to 0.2.0, split MiniMax-M3's cache by sequence. A state that such a cache saved has a part
+// for each stream. llama.cpp would refuse it, because the pool is one stream.
 #if __has_include(<llama-kv-cache-msa.h>)
 
 #include "cpp/common/error.h"
+#include "cpp/llama/memory/cell_tables.h"
 
 #include <ggml-paged-streams.h>
+#include <llama-context.h>
 #include <llama-io.h>
 
 #include <array>
@@ -44,21 +46,30 @@ uint32_t read_number(llama_io_read_i & in) {
     return number;
 }
 
+// In one sequence's state, all parts but one are empty. In a whole context's, each part is the sequence of its number.
 void restore_cache(llama_kv_cache & cache, llama_io_read_i & in, int32_t sequence, uint32_t flags) {
     const uint32_t streams = read_number(in);
     if (streams == 0) {
         fail(GGML_PAGED_INVALID_ARGUMENT, "the saved state has no stream");
     }
+    const bool has_many_sequences = sequence < 0 && streams > 1;
+    if (has_many_sequences) {
+        if (const uint32_t most = cache.get_cells(0).paged->context().n_seq_max(); streams > most) {
+            fail(GGML_PAGED_INVALID_ARGUMENT, "the saved state has ", streams, " sequences, but the context only ",
+                 most);
+        }
+        cache.clear(true);
+    }
     for (uint32_t stream = 0; stream < streams; ++stream) {
         OneStream part(in, read_number(in));
-        cache.state_read(part, sequence, flags);
+        cache.state_read(part, has_many_sequences ? static_cast<int32_t>(stream) : sequence, flags);
     }
 }
 
 } // namespace
 
 bool hooks::restore_stream(llama_kv_cache_msa & memory, llama_io_read_i & in, int32_t sequence, uint32_t flags) {
-    if (!memory.get_base()->get_cells(0).paged || sequence < 0 || (flags & LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) != 0) {
+    if (!memory.get_base()->get_cells(0).paged || (flags & LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY) != 0) {
         return false;
     }
     try {
