@@ -11,6 +11,9 @@ target_link_libraries(ggml-paged-test-server PRIVATE llama)
 add_library(opaque-memory SHARED server/opaque_memory.cpp)
 target_link_libraries(opaque-memory PRIVATE llama)
 
+add_library(no-compute SHARED agents/no_compute.c)
+target_link_libraries(no-compute PRIVATE ggml)
+
 add_executable(ggml-paged-test-cuda cuda/test_cuda.cpp)
 target_link_libraries(ggml-paged-test-cuda PRIVATE ggml-paged)
 

@@ -9,6 +9,9 @@ from ggml_paged._bench import agents
 from ggml_paged._bench.agent_traces import MAX_LENGTH, agent_trace
 from ggml_paged._server import local_server
 from ggml_paged.cli import main
+from support import BUILD
+
+NO_COMPUTE = {"LD_PRELOAD": BUILD / "bin" / "libno-compute.so"}
 
 
 def computed_by_each(model, traces, room):
@@ -18,10 +21,11 @@ def computed_by_each(model, traces, room):
     for trace in traces:
         computed = {}
         for side, flags in sides.items():
-            with local_server(*common, *flags) as server:
-                computed[side] = sum(timings["prompt_n"] for timings in agents.replay(server, trace))
+            with local_server(*common, *flags, variables=NO_COMPUTE) as server:
+                timings = agents.replay(server, trace)
+                assert ("cache_matched" in timings[0]) == (side == agents.PAGED)
+                computed[side] = sum(one["prompt_n"] for one in timings)
                 if side == agents.PAGED:
-                    assert server.metrics()["op_runs_total"] > 0
                     perfect = sum(agents.perfect_prefill(server, trace))
         counts.append((computed.pop(agents.PAGED), min(computed.values()), perfect))
     return counts
@@ -29,7 +33,7 @@ def computed_by_each(model, traces, room):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("room", [8, 27, 100])
-@pytest.mark.parametrize("kind", ["plain", "window", "hybrid"])
+@pytest.mark.parametrize("kind", ["plain", "window", "hybrid", "sparse"])
 def test_no_trace_computes_more_than_stock(agent_model, kind, room):
     traces = (agent_trace(seed, agents.CALLS) for seed in range(int(os.environ.get("TRACES", "200"))))
     counts = computed_by_each(agent_model(kind), traces, room)
@@ -48,6 +52,9 @@ def test_the_benchmarks_row_counts_tokens_against_stock_and_a_perfect_cache(agen
     paged, *stock = json.loads(capsys.readouterr().out)
     assert 1 <= paged["over_perfect"] <= 1.15 < min(side["over_perfect"] for side in stock)
     assert paged["over_stock"] == paged["prefilled"] / min(side["prefilled"] for side in stock)
+    # The long form counts the same tokens, though it computes nothing.
+    ((ours, best, _),) = computed_by_each(agent_model("hybrid"), [agent_trace(0, 30)], 8)
+    assert (ours, ours / best) == (paged["prefilled"], paged["over_stock"])
 
 
 def test_traces_have_every_kind_of_rewriting_and_fit_a_slot():

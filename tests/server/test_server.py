@@ -237,8 +237,9 @@ def test_a_client_that_leaves_the_queue_is_never_computed(tiny_model):
 
 
 def test_1024_slots_serve_1024_answers_at_once(tiny_model):
+    """A target for the time between tokens would let the first answers end before the last start, on a busy machine."""
     asked = prompts(*[3] * 1024)
-    with paged_server(tiny_model(), "-c", 16384, "-np", 1024, "--kv-watermark", 0) as server:
+    with paged_server(tiny_model(), "-c", 16384, "-np", 1024, "--kv-watermark", 0, "--kv-target-tbt", 0) as server:
         answers = complete(server, asked, 6)
         assert server.metrics()["requests_running_peak"] == 1024
     assert_stocks(tiny_model(), asked[::64], answers[::64], 6)

@@ -105,7 +105,7 @@ class RandomModel:
             writer.add_rope_freq_base(500000)
             writer.add_tokenizer_model("none")
             return
-        tokens = ["<|im_end|>", "<|im_start|>", *map(bytes_to_unicode().get, range(128))]
+        tokens = ["<|im_end|>", "<|im_start|>", *map(bytes_to_unicode().__getitem__, range(128))]
         tokens += (f"#{number}" for number in range(len(tokens), self.vocabulary))
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre("gpt-2")
