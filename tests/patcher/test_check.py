@@ -47,6 +47,14 @@ def test_a_tree_that_compiles_passes_and_is_not_written_to(tree, project):
     assert {path: path.stat().st_mtime_ns for path in tree.rglob("*")} == before
 
 
+def test_a_hooked_file_in_a_unity_build_is_checked(tree, project):
+    count = build_sources(tree, project, "src/models/minimax-m3.cpp")
+    with (tree / "src/CMakeLists.txt").open("a") as file:
+        file.write("add_library(models models/minimax-m3.cpp)\ntarget_compile_options(models PRIVATE --version)\n")
+        file.write("set_target_properties(models PROPERTIES UNITY_BUILD ON)\n")
+    assert re.match(f"The {count + 2} files .* pass", check_syntax(tree, project, True))
+
+
 @pytest.mark.parametrize(("target", "way_out"), [("llama", "Rebase the tree"), ("server-context", "add --no-server")])
 def test_a_missing_symbol_is_named_with_the_way_out(tree, project, target, way_out):
     (tree / "src/CMakeLists.txt").write_text(f"set(name {target} PARENT_SCOPE)\n")

@@ -84,6 +84,10 @@ def compilations(tree: Path, build: Path) -> list[Compilation]:
             one = Compilation(path.relative_to(root).as_posix(), entry["command"], entry["directory"])
             if one.name in hooked or (one.is_ours and not one.name.startswith(_INDEPENDENT)):
                 found[one.name] = one
+            elif root == build and path.parent.name == "Unity":  # CMake has joined several of the tree's files.
+                joined = path.read_text(encoding="utf-8")
+                for name in (name for name in hooked if f'"{(tree / name).as_posix()}"' in joined):
+                    found[name] = Compilation(name, one.command, one.directory)
     return list(found.values())
 
 
