@@ -95,7 +95,8 @@ void SnapshotPlan::space_out(const Request & request) {
     int32_t last = users.empty() ? 0 : users.front();
     for (const int32_t start : users) {
         if (start - last > stock_spacing) {
-            take(request, last = start, min_gain);
+            take(request, start, min_gain);
+            last = start;
         }
     }
     const int32_t spacing = std::max(min_spacing, (request.prompt_length - request.computed()) / spaced_snapshots);

@@ -47,6 +47,7 @@ def test_no_trace_computes_more_than_stock(agent_model, kind, room):
 def test_the_benchmarks_row_counts_tokens_against_stock_and_a_perfect_cache(agent_model, monkeypatch, capsys):
     monkeypatch.setattr(agents, "CALLS", 30)
     monkeypatch.setattr(agents, "ROOM", 8)
+    monkeypatch.setattr(agents, "SLOT_SIMILARITIES", [0.5])
     model = str(agent_model("hybrid"))
     assert main(["bench", "serve", "--rows", "coding-agent-hybrid", "-m", model, "-t", "1", "--json"]) == 0
     paged, *stock = json.loads(capsys.readouterr().out)

@@ -134,7 +134,9 @@ void SnapshotRanking::on_reach(const Path & path, const Forecast & forecast, int
 // A snapshot's first visitor is most likely the chat that left it, and says nothing of other chats.
 void SnapshotRanking::on_hit(const Path & path) {
     const std::vector<Entry *> linked = link(path);
-    if (Entry & last = *linked.back(); (last.visitors = std::min(last.visitors + 1, 2)) == 2) {
+    Entry & last = *linked.back();
+    last.visitors = std::min(last.visitors + 1, 2);
+    if (last.visitors == 2) {
         last.popularity += 1;
         last.chance += 1;
     }

@@ -73,7 +73,7 @@ private:
         std::set<Entry *> children;
         double chance = 0;
         double time = 0;       // `chance` was set at this time.
-        int32_t visitors = 0;  // This many requests have resumed from the snapshot.
+        int32_t visitors = 0;  // This many requests have resumed from the snapshot. The count stops at 2.
         double popularity = 0; // This part of the chance comes from recent visitors.
     };
 

@@ -21,6 +21,9 @@ SLOTS = 4
 CALLS = 80
 ROOM = 27  # The default --cache-ram holds this many snapshots of a 27B Qwen 3.5.
 
+# With the first, which is stock's default, agents that share a system prompt take each other's slots.
+SLOT_SIMILARITIES = (0.1, 0.5)
+
 AGENT_ROWS = {
     "coding-agent-plain": QWEN_3_0_6B_CUT,
     "coding-agent-window": GEMMA_3_270M,
@@ -51,7 +54,11 @@ def sides(snapshot: float | None, room: int) -> dict[str, list[object]]:
     if snapshot:
         counts = [max(1, int(share * mib / snapshot / SLOTS)) for share in (0.5, 1)]
         settings = [(count, max(0, round(mib - count * SLOTS * snapshot))) for count in counts]
-    stock: list[list[object]] = [["--ctx-checkpoints", count, "--cache-ram", rest] for count, rest in settings]
+    stock: list[list[object]] = [
+        ["--ctx-checkpoints", count, "--cache-ram", rest, "-sps", similarity]
+        for count, rest in settings
+        for similarity in SLOT_SIMILARITIES
+    ]
     named = {" ".join(map(str, flags)): ["-no-kvu", "-fa", "on", *flags] for flags in stock}
     return {PAGED: ["--kv-paged", "--cache-ram", mib], **named}
 
