@@ -46,6 +46,13 @@ def test_drafts_and_mixed_adapters_leave_the_tokens_of_a_request_alone(server, t
     assert all(answer["timings"]["draft_n"] > 0 for answer in together)
 
 
+def test_timings_say_why_a_request_missed(server, tiny_model):
+    (text,) = prompts(100)
+    with local_server("-m", tiny_model(), "--kv-paged", "-c", 256, "-np", 1, program=server) as running:
+        timings = [complete(running, prompt, 1)["timings"] for prompt in (text, [*text[:70], 127 - text[70]])]
+    assert [(one["cache_matched"], one.get("cache_miss")) for one in timings] == [(0, None), (70, "diverged")]
+
+
 def test_a_real_model_passes_verify(server, smollm_q8):
     assert "paged attention in 30 of 30 layers" in verify(server, smollm_q8, "-n", 24)
 

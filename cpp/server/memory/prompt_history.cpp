@@ -39,8 +39,8 @@ void PromptHistory::erase(const std::string & scope) {
 // A hit may end with the last whole block, or with the snapshot near the end of a prompt, and is then no miss. Every
 // request takes a snapshot there and one at its end, so if either is lacking, it has been evicted.
 CacheReport PromptHistory::explain(const Prefix & prompt, int32_t max_tokens, const Reuse & reuse) const {
-    std::pair<int32_t, bool> best = {-1,
-                                     false}; // These are the common tokens, and whether they are all of either text.
+    // These are the most tokens in common, and whether they are all of either text.
+    std::pair<int32_t, bool> best = {-1, false};
     int32_t had_snapshot = 0;
     for (const auto & [text, prompt_length] : texts_) {
         if (text.scope == prompt.scope) {
