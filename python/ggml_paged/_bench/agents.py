@@ -15,8 +15,8 @@ from .._server import LocalServer, local_server
 from . import NO_PAGED_LAYER, Figures, interleaved, ratios, thread_flags
 from .agent_traces import MAX_LENGTH, TEMPLATE, Call, agent_trace
 from .random_models import GEMMA_3_270M, QWEN_3_0_6B_CUT, QWEN_3_5_0_8B_CUT
+from .serve import PAGED
 
-PAGED = "paged"
 SLOTS = 4
 CALLS = 80
 ROOM = 27  # The default --cache-ram holds this many snapshots of a 27B Qwen 3.5.
