@@ -25,6 +25,7 @@ class Hook:
         line where the last match ends.
     only_if: a file in which this pattern matches nothing does not need the hook.
     instead: hooks for older trees. If this hook has no place and each of them has one, they are added in its stead.
+    includes: the name of a hook for the same place, whose code this one has too. That hook is then left out.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Hook:
     after: tuple[str, ...] = ()
     only_if: str = ""
     instead: tuple["Hook", ...] = ()
+    includes: str = ""
 
 
 def _blank(found: re.Match[str]) -> str:

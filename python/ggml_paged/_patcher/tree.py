@@ -77,6 +77,7 @@ def _hooked_files(tree: Path, hooks: tuple[Hook, ...], missing: list[str]) -> di
         for name in sorted({hook.file for hook in hooks})
         if (content := content_of(tree / name)) is not None
     }
+    placed: list[tuple[Hook, int]] = []
     for hook in hooks:
         if hook.file not in sources:
             folder = PurePosixPath(hook.file).parent
@@ -84,10 +85,13 @@ def _hooked_files(tree: Path, hooks: tuple[Hook, ...], missing: list[str]) -> di
                 missing.append(f"no place for the hook '{hook.name}': {hook.file} is missing")
         elif sources[hook.file].needs(hook):
             try:
-                for chosen, place in _placed(hook, sources):
-                    sources[chosen.file].add(place, chosen.code)
+                placed += _placed(hook, sources)
             except PatchError as error:
                 missing.append(str(error))
+    included = {hook.includes for hook, _ in placed}
+    for hook, place in placed:
+        if hook.name not in included:
+            sources[hook.file].add(place, hook.code)
     return {name: source.with_hooks().encode(errors="surrogateescape") for name, source in sources.items()}
 
 

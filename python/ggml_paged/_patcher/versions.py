@@ -24,12 +24,19 @@ CELL_GAINS = (
     Hook(
         "cell index",
         _CELLS_FILE,
-        "    ggml_paged::by_version::CellIndex paged_index; "
+        "    std::shared_ptr<ggml_paged::CellTables> paged; ggml_paged::by_version::CellIndex paged_index; "
         "const auto & seq_pos_get(llama_seq_id s) const { return paged_index.of(s); }",
         within=(CELLS,),
         after=(code("public:"),),
+        includes="cell state",
     ),
-    Hook("index cleared", _CELLS_FILE, "        paged_index.clear();", within=(CELLS, function("reset"))),
+    Hook(
+        "index cleared",
+        _CELLS_FILE,
+        "        if (paged) { ggml_paged::hooks::cells_clear(*paged); } paged_index.clear();",
+        within=(CELLS, function("reset")),
+        includes="cells clear",
+    ),
     _at_call("cell gains", "seq_add", "seq_pos_inc", "seq_id"),
     _at_call("cell gains", "seq_keep", "seq_pos_inc", "seq_id"),
     _at_call("cell gains", "seq_pos_add", "seq_pos_inc", "s"),
