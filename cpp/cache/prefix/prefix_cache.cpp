@@ -305,15 +305,29 @@ void PrefixCache::announce_evictions(int64_t free_blocks) noexcept {
 }
 
 // Frees that many blocks near the start of the pool: within twice what is in use, and room for a few cached prompts.
+// Stock's slots keep four chats, so that part reaches further if it and host memory could not hold four of the longest.
 void PrefixCache::free_low_blocks(int64_t blocks) noexcept {
     constexpr int32_t spare_cells = 2048;
+    constexpr int64_t kept_chats = 4;
     const Pool & pool = tables_.pool();
-    const int64_t end = 2 * (pool.used_blocks() + blocks) + spare_cells / pool.block_size();
-    if (end >= pool.usable_blocks()) {
+    int64_t end = 2 * (pool.used_blocks() + blocks) + spare_cells / pool.block_size();
+    int32_t counted = 0;
+    const auto has_too_few = [&] {
+        for (; end < pool.usable_blocks() && counted < end && blocks > 0; ++counted) {
+            blocks -= pool.fill(counted) == 0 && !pool.is_pinned(counted) ? 1 : 0;
+        }
+        return end < pool.usable_blocks() && blocks > 0;
+    };
+    if (!has_too_few()) {
         return;
     }
-    for (int32_t block = 0; block < end && blocks > 0; ++block) {
-        blocks -= pool.fill(block) == 0 && !pool.is_pinned(block) ? 1 : 0;
+    int32_t longest = 0;
+    for (const Node * node : by_block_) {
+        longest = std::max(longest, node != nullptr ? node->blocks : 0);
+    }
+    end = std::max(end, kept_chats * longest - (swap_ ? swap_->host_blocks() : 0));
+    if (!has_too_few()) {
+        return;
     }
     for (int32_t block = pool.oldest_cached(), next = 0; blocks > 0 && block != pool.blocks(); block = next) {
         next = pool.next_cached(block);
