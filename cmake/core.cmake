@@ -78,8 +78,16 @@ set(sources
     common/${system}/pages.cpp
     common/sha256.cpp
     common/threads.cpp
+    fused/convolution.cpp
+    fused/delta_net.cpp
+    fused/expert_sum.cpp
+    fused/fused_ops.cpp
+    fused/graph_editor.cpp
+    fused/norm.cpp
     matmul/cpu/fusion.cpp
+    matmul/cpu/grids.cpp
     matmul/cpu/runner.cpp
+    matmul/cpu/tasks.cpp
     matmul/dispatch.cpp
     matmul/float_matmul.cpp
     scheduler/api.cpp
@@ -106,7 +114,7 @@ if(WIN32)
     list(APPEND core_libraries advapi32)
 endif()
 ggml_paged_compile_for_each_isa(ggml-paged-core core_objects cpp/attention/cpu/kernel.cpp cpp/matmul/float_kernel.cpp)
-ggml_paged_compile_for_each_isa(ggml-paged-core core_objects INT8 cpp/matmul/cpu/kernel.cpp)
+ggml_paged_compile_for_each_isa(ggml-paged-core core_objects INT8 cpp/matmul/cpu/kernel.cpp cpp/fused/kernel.cpp)
 
 if(GGML_CUDA OR GGML_PAGED_CUDA)
     add_subdirectory(cuda)

@@ -163,7 +163,8 @@ private:
         fill_normal(values.data(), rows * s_.dim);
         const size_t period = rows * ggml_row_size(s_.type, s_.dim);
         std::vector<char> bytes(ggml_nbytes(layers_[0]) + period);
-        ggml_quantize_chunk(s_.type, values.data(), bytes.data(), 0, rows, s_.dim, nullptr);
+        const std::vector<float> importance(s_.dim, 1);
+        ggml_quantize_chunk(s_.type, values.data(), bytes.data(), 0, rows, s_.dim, importance.data());
         for (size_t at = period; at + period <= bytes.size(); at += period) {
             std::memcpy(&bytes[at], bytes.data(), period);
         }
@@ -220,7 +221,9 @@ void run(const std::vector<std::string> & arguments) {
     if (arguments.size() == 1 && arguments[0] == "types") {
         const auto builds = weight_formats_builds();
         for (const WeightFormat & format : builds.empty() ? WeightFormats{} : *builds.front().code) {
-            std::cout << ggml_type_name(format.type) << "\n";
+            if (format.type != GGML_TYPE_COUNT) {
+                std::cout << ggml_type_name(format.type) << "\n";
+            }
         }
         return;
     }

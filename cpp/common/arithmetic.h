@@ -1,9 +1,12 @@
-// Small functions on integers.
+// Small functions on integers, and a constant.
 #pragma once
 
 #include <cstdint>
 
 namespace ggml_paged {
+
+// An exponent is multiplied by this, so that powers of 2 can stand for those of e.
+constexpr float log2_e = 1.44269504088896341F;
 
 // These functions are static so that the linker never uses a copy that was compiled for another instruction set.
 

@@ -1,6 +1,7 @@
 #include "cpp/llama/paged_context.h"
 
 #include "cpp/attention/kernel_names.h"
+#include "cpp/fused/fused_ops.h"
 #include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/gpu/on_demand_memory.h"
 #include "cpp/llama/graph/known_architectures.h"
@@ -40,6 +41,7 @@ const PagedContext * PagedContext::of(const llama_context & context) {
 
 PagedContext::PagedContext(const llama_context & context, std::vector<std::shared_ptr<CellTables>> pools, bool exact)
     : context_(context), pools_(std::move(pools)), matmul_(std::make_shared<MatmulDispatch>()),
+      fused_ops_(std::make_shared<FusedOps>(matmul_->kernel_name())),
       exact_graphs_(exact ? std::make_shared<ExactGraphs>(*matmul_) : nullptr) {
     is_unknown_ = !is_known_architecture(context.get_model().arch_name());
     const char * kernel = std::getenv("GGML_PAGED_KERNEL");
@@ -48,7 +50,8 @@ PagedContext::PagedContext(const llama_context & context, std::vector<std::share
 }
 
 PagedContext::PagedContext(const llama_context & context, std::string why_no_pool)
-    : context_(context), why_no_pool_(std::move(why_no_pool)), matmul_(std::make_shared<MatmulDispatch>()) {}
+    : context_(context), why_no_pool_(std::move(why_no_pool)), matmul_(std::make_shared<MatmulDispatch>()),
+      fused_ops_(std::make_shared<FusedOps>(matmul_->kernel_name())) {}
 
 void PagedContext::keep_stock_attention(const char * reason) {
     why_stock_attention_ = reason;
@@ -145,7 +148,7 @@ ggml_paged_llama_stats PagedContext::stats() const {
 
 std::string PagedContext::describe() const {
     if (pools_.empty()) {
-        return "nothing is paged: " + why_no_pool_ + matmul_->describe();
+        return "nothing is paged: " + why_no_pool_ + matmul_->describe() + fused_ops_->describe();
     }
     std::ostringstream text;
     text << pools_[0]->pool().blocks() << " blocks of " << pools_[0]->pool().block_size() << " tokens";
@@ -178,7 +181,7 @@ std::string PagedContext::describe() const {
              << " every sequence's cells, so several long sequences at once may be "
                 "faster without paging and with --no-kv-unified";
     }
-    text << (is_exact() ? "; exact, with " + exact_graphs_->describe() : matmul_->describe());
+    text << (is_exact() ? "; exact, with " + exact_graphs_->describe() : matmul_->describe()) << fused_ops_->describe();
     return text.str();
 }
 

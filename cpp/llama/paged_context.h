@@ -19,6 +19,7 @@ namespace ggml_paged {
 
 class CellTables;
 class ExactGraphs;
+class FusedOps;
 class MatmulDispatch;
 
 // This is the reason for stock attention in a layer that attends only to the keys that an indexer selects.
@@ -69,6 +70,7 @@ public:
     bool checks_masks() const { return is_unknown_ && why_stock_attention_ == nullptr; }
 
     MatmulDispatch & matmul() const { return *matmul_; }
+    FusedOps & fused_ops() const { return *fused_ops_; }
     SequenceAdapters & adapters() { return adapters_; }
 
     bool is_exact() const { return exact_graphs_ != nullptr; }
@@ -130,6 +132,7 @@ private:
     const char * why_stock_attention_ = nullptr;
     bool is_unknown_ = false; // The architecture is not among the known_architectures.
     std::shared_ptr<MatmulDispatch> matmul_;
+    std::shared_ptr<FusedOps> fused_ops_;
     std::shared_ptr<ExactGraphs> exact_graphs_;
     SequenceAdapters adapters_;
 

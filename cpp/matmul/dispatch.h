@@ -30,7 +30,7 @@ public:
     // Tags the node whatever its number of tokens, which makes it batch-invariant. Returns false if ggml keeps it.
     bool take(ggml_tensor & node);
 
-    void fuse(ggml_cgraph & graph) const { runner_.fuse(graph); }
+    void fuse(ggml_cgraph & graph, bool keeps_bits) const { runner_.fuse(graph, keeps_bits); }
 
     // Returns the name of the instruction set, or "stock".
     const char * kernel_name() const { return kernels_.first; }

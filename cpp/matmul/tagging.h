@@ -15,9 +15,14 @@ inline bool is_matmul(const ggml_tensor & node) {
     return !ggml_is_empty(&node) && (node.op == GGML_OP_MUL_MAT_ID || (node.op == GGML_OP_MUL_MAT && !has_hint));
 }
 
+// Returns the tensor that owns the memory of a view, or else the tensor itself.
+inline const ggml_tensor * memory_of(const ggml_tensor * tensor) {
+    return tensor->view_src != nullptr ? tensor->view_src : tensor;
+}
+
 // Returns the buffer that holds the weights, or null if the graph computes them and they have no buffer yet.
 inline ggml_backend_buffer_t buffer_of(const ggml_tensor & weights) {
-    return (weights.view_src != nullptr ? *weights.view_src : weights).buffer;
+    return memory_of(&weights)->buffer;
 }
 
 // The tag is tied to the node's address (see tag.h), so a copy of the node is not tagged.

@@ -14,34 +14,52 @@ from support import BUILD
 NO_COMPUTE = {"LD_PRELOAD": BUILD / "bin" / "libno-compute.so"}
 
 
-def computed_by_each(model, traces, room):
-    """Returns, for each trace, the tokens that we compute, those of stock's best setting, and a perfect cache's."""
-    common = agents.common_flags(model, 1)
-    sides, counts = agents.sides(agents.snapshot_mib(common), room), []
-    for trace in traces:
-        computed = {}
-        for side, flags in sides.items():
-            with local_server(*common, *flags, variables=NO_COMPUTE) as server:
-                timings = agents.replay(server, trace)
-                assert ("cache_matched" in timings[0]) == (side == agents.PAGED)
-                computed[side] = sum(one["prompt_n"] for one in timings)
-                if side == agents.PAGED:
-                    perfect = sum(agents.perfect_prefill(server, trace))
-        counts.append((computed.pop(agents.PAGED), min(computed.values()), perfect))
-    return counts
+def serving(model, flags):
+    return local_server(*agents.common_flags(model, 1), *flags, variables=NO_COMPUTE)
+
+
+def computes_fewer(server, trace, perfect, limit):
+    """True if the server computes fewer than `limit` tokens. It stops once even a perfect cache would reach them."""
+    least = sum(perfect)
+    for call, needed in zip(trace, perfect, strict=True):
+        if least >= limit:
+            break
+        (timings,) = agents.replay(server, [call])
+        assert "cache_matched" not in timings
+        least += timings["prompt_n"] - needed
+    return least < limit
+
+
+def compare(model, trace, sides, perfect, factor):
+    """Returns the tokens that we compute, and the stock settings of whose tokens that is over `factor` times."""
+    with serving(model, sides[agents.PAGED]) as server:
+        timings = agents.replay(server, trace)
+    assert "cache_matched" in timings[0]
+    ours, better = sum(one["prompt_n"] for one in timings), []
+    for side, flags in sides.items():
+        if side != agents.PAGED and ours > factor * sum(perfect):
+            with serving(model, flags) as server:
+                better += [side] if computes_fewer(server, trace, perfect, ours / factor) else []
+    return ours, better
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("room", [8, 27, 100])
 @pytest.mark.parametrize("kind", ["plain", "window", "hybrid", "sparse"])
-def test_no_trace_computes_more_than_stock(agent_model, kind, room):
-    traces = (agent_trace(seed, agents.CALLS) for seed in range(int(os.environ.get("TRACES", "200"))))
-    counts = computed_by_each(agent_model(kind), traces, room)
-    ours, stock, perfect = map(sum, zip(*counts, strict=True))
-    worst = max(own / best for own, best, _ in counts)
-    print(f"over a perfect cache: {ours / perfect:.3f}, stock {stock / perfect:.3f}; worst over stock: {worst:.3f}")
-    assert worst <= 1.05
-    assert room < 27 or ours <= 1.15 * perfect
+def test_no_trace_computes_more_than_stock(agent_model, kind):
+    model = agent_model(kind)
+    snapshot = agents.snapshot_mib(agents.common_flags(model, 1))
+    sums, perfect_sum = dict.fromkeys([8, 27, 100], 0), 0
+    for seed in range(int(os.environ.get("TRACES", "200"))):
+        trace = agent_trace(seed, agents.CALLS)
+        with serving(model, []) as server:
+            perfect = agents.perfect_prefill(server, trace)
+        perfect_sum += sum(perfect)
+        for room in sums:
+            ours, better = compare(model, trace, agents.sides(snapshot, room), perfect, 1.05)
+            assert better == [], f"trace {seed}, with room for {room}"
+            sums[room] += ours
+    print({f"over a perfect cache, with room for {room}": round(ours / perfect_sum, 3) for room, ours in sums.items()})
+    assert max(sums[27], sums[100]) <= 1.15 * perfect_sum
 
 
 def test_the_benchmarks_row_counts_tokens_against_stock_and_a_perfect_cache(agent_model, monkeypatch, capsys):
@@ -54,8 +72,14 @@ def test_the_benchmarks_row_counts_tokens_against_stock_and_a_perfect_cache(agen
     assert 1 <= paged["over_perfect"] <= 1.15 < min(side["over_perfect"] for side in stock)
     assert paged["over_stock"] == paged["prefilled"] / min(side["prefilled"] for side in stock)
     # The long form counts the same tokens, though it computes nothing.
-    ((ours, best, _),) = computed_by_each(agent_model("hybrid"), [agent_trace(0, 30)], 8)
-    assert (ours, ours / best) == (paged["prefilled"], paged["over_stock"])
+    trace, sides = agent_trace(0, 30), agents.sides(agents.snapshot_mib(agents.common_flags(model, 1)), 8)
+    with serving(model, []) as server:
+        perfect = agents.perfect_prefill(server, trace)
+    best = min(stock, key=lambda side: side["prefilled"])
+    sides = {side: sides[side] for side in (agents.PAGED, best["side"])}
+    for margin, better in ((-1, []), (1, [best["side"]])):
+        factor = paged["prefilled"] / (best["prefilled"] + margin)
+        assert compare(model, trace, sides, perfect, factor) == (paged["prefilled"], better)
 
 
 def test_traces_have_every_kind_of_rewriting_and_fit_a_slot():

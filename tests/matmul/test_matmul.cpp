@@ -51,6 +51,9 @@ void for_each_case(const std::function<void(const Case &)> & visit) {
 #endif
     for (const auto & [isa, formats] : builds) {
         for (const WeightFormat & format : *formats) {
+            if (format.type == GGML_TYPE_COUNT) {
+                continue;
+            }
             if (ggml_backend_buffer_type_t buffer_type =
                     format.is_repacked ? repacking_buffer_type(format.type) : ggml_backend_cpu_buffer_type()) {
                 std::cerr << name_of(isa) << " " << ggml_type_name(format.type) << " "
@@ -104,18 +107,6 @@ TEST(repacking_changes_no_bit) {
     });
 }
 
-// Writes `scale` to the f16 scales of a block, or a valid exponent in MXFP4, whose other bytes may be anything.
-void set_scales(ggml_type type, char * block, ggml_fp16_t scale) {
-    if (type == GGML_TYPE_MXFP4) {
-        *block = static_cast<char>(scale % 200);
-        return;
-    }
-    std::memcpy(block + (type == GGML_TYPE_Q6_K ? 208 : 0), &scale, sizeof(scale));
-    if (type == GGML_TYPE_Q4_K || type == GGML_TYPE_Q5_K) {
-        std::memset(block + 2, 0, sizeof(scale)); // With mins, a weight could be the small difference of large terms.
-    }
-}
-
 // The largest codes and activations, all of one sign, are where sums in 16 bits would overflow.
 TEST(zero_and_extreme_values_equal_the_reference) {
     for_each_case([](const Case & c) {
@@ -134,7 +125,8 @@ TEST(zero_and_extreme_values_equal_the_reference) {
         }
         weights.set(bytes);
         Floats x = random_floats(dim);
-        for (const float value : {1.0F, -3e4F, 0.0F, 1e-3F}) {
+        const bool sums_in_f16 = c.type == GGML_TYPE_Q4_1 || c.type == GGML_TYPE_Q5_1;
+        for (const float value : {1.0F, sums_in_f16 ? -2e3F : -3e4F, 0.0F, 1e-3F}) {
             x.insert(x.end(), dim, value);
         }
         for (int64_t i = 0; i < 4 * dim; ++i) {
@@ -242,7 +234,7 @@ int64_t fused_runs_of(const Case & c, int64_t tokens, GraphTail tail) {
         ggml_build_forward_expand(graph, result);
         runner.tag(*product, *runner.format_for(*product));
         if (fuses) {
-            runner.fuse(*graph);
+            runner.fuse(*graph, true);
         }
         const ggml_gallocr_ptr allocator(ggml_gallocr_new(ggml_backend_cpu_buffer_type()));
         CHECK(ggml_gallocr_alloc_graph(allocator.get(), graph));
@@ -310,7 +302,7 @@ TEST(ggml_keeps_what_the_kernels_cannot_read) {
         CHECK(!is_taken(dispatch, weights, GGML_TYPE_F16));
         CHECK(!is_taken(dispatch, c.weights(1, 8)));
         CHECK(!is_taken(dispatch, Weights(GGML_TYPE_F16, ggml_backend_cpu_buffer_type(), 24, 16)));
-        CHECK(!is_taken(dispatch, Weights(GGML_TYPE_Q4_1, ggml_backend_cpu_buffer_type(), 32, 16)));
+        CHECK(!is_taken(dispatch, Weights(GGML_TYPE_TQ2_0, ggml_backend_cpu_buffer_type(), 256, 16)));
         ggml_backend_buffer_set_usage(weights.tensor->buffer, GGML_BACKEND_BUFFER_USAGE_ANY); // as in a KV cache
         CHECK(!is_taken(dispatch, weights));
         CHECK(dispatch.runs() == 0);

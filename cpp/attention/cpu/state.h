@@ -3,12 +3,10 @@
 #pragma once
 
 #include "cpp/attention/operands.h"
+#include "cpp/common/arithmetic.h"
 #include "cpp/simd/cache_line.h"
 
 namespace ggml_paged {
-
-// Scores are multiplied by this, so that the softmax can use powers of 2.
-constexpr float log2_e = 1.44269504088896341F;
 
 // A state is an array of floats with its fields at these offsets. The values start on the second cache line.
 constexpr int32_t state_max = 0;              // the largest score, or `no_score` if the row saw no key

@@ -1,5 +1,6 @@
 // The hooks that run while llama.cpp builds a graph, other than attention's. add_adapters applies each sequence's
 // adapters. finish_graph tells the pools what the graph reads, and hands matmuls to our kernels or to exact mode.
+#include "cpp/fused/fused_ops.h"
 #include "cpp/llama/adapters/adapter_input.h"
 #include "cpp/llama/exact/exact_graphs.h"
 #include "cpp/llama/graph/inputs.h"
@@ -63,7 +64,8 @@ void hooks::finish_graph(const llm_graph_context & graph) {
     }
     // An eval callback may read any node, and another back end may be given part of a fused run.
     if (graph.cparams.cb_eval == nullptr && ggml_backend_sched_get_n_backends(graph.sched) == 1) {
-        paged->matmul().fuse(*graph.gf);
+        paged->fused_ops().rewrite(*graph.gf);
+        paged->matmul().fuse(*graph.gf, paged->is_exact());
     }
 }
 

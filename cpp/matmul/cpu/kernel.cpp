@@ -2,11 +2,16 @@
 //
 // A few tokens are multiplied straight from the unpacked codes, in registers. For more tokens, a part of the strip is
 // unpacked once into a panel that stays in the L1 cache, and then multiplied by one tile of tokens after another.
-// Both paths prefetch the next strip evenly as they go, so that reading memory overlaps with the arithmetic.
+// Both paths prefetch later strips evenly as they go, so that reading memory overlaps with the arithmetic.
 #include "cpp/matmul/cpu/kernel.h"
 
+#include "cpp/matmul/cpu/formats/grid_quants.h"
+#include "cpp/matmul/cpu/formats/k_quants.h"
+#include "cpp/matmul/cpu/formats/small_blocks.h"
 #include "cpp/matmul/cpu/tile.h"
+#include "cpp/simd/exponential.h"
 #include "cpp/simd/tiles.h"
+#include "cpp/versions/weight_types.h"
 
 namespace ggml_paged::GGML_PAGED_ISA {
 namespace {
@@ -14,10 +19,13 @@ namespace {
 // A strip has this many vectors of rows.
 constexpr int strip_width = 2;
 
-// Up to this many tokens are multiplied without a panel. K-quants of 5 and 6 bits need more registers to unpack, which
+// Up to this many tokens are multiplied without a panel. A block of 256 needs more registers to unpack, which
 // leaves fewer for tokens.
 template <typename F>
-constexpr int max_direct_tokens = F::bytes >= Q5K::bytes ? 3 : 4;
+constexpr int max_direct_tokens = F::Scheme::widens             ? 0
+                                  : F::Scheme::has_float_scales ? 4
+                                  : registers == 32             ? 3
+                                                                : 2;
 
 // From this many tokens on, 8-bit codes are widened to 16 bits, which is slower to unpack and faster to multiply.
 constexpr int min_widened_tokens = 12;
@@ -31,22 +39,39 @@ constexpr int max_tile_tokens = registers == 32 ? 6
 // The codes of a panel take half of a 32 kB L1 cache.
 constexpr size_t panel_bytes = 16384;
 
-// Prefetches a range of memory in equal parts.
+// Prefetches a strip's lookahead in `parts` equal parts, of a cache line or less in each stream.
 class Prefetcher {
 public:
-    Prefetcher(const char * from, size_t bytes, size_t parts)
-        : at_(from), lines_(ceil_div(bytes, parts * line_bytes)), step_(ceil_div(bytes, parts * lines_)) {}
+    Prefetcher(const Strip & strip, size_t vectors, size_t parts)
+        : at_(strip.lookahead.from), stride_(strip.lookahead.stream_stride),
+          step_(ceil_div(vectors * lanes * strip.row_bytes / prefetch_streams, parts)) {}
 
     GGML_PAGED_INLINE void next_part() {
-        GGML_PAGED_NO_UNROLL
-        for (size_t i = 0; i < lines_; ++i, at_ += step_) {
-            GGML_PAGED_PREFETCH_TO_L2(at_);
+        GGML_PAGED_UNROLL
+        for (size_t i = 0; i < prefetch_streams; ++i) {
+            GGML_PAGED_PREFETCH_TO_L2(at_ + i * stride_);
+        }
+        at_ += step_;
+    }
+
+    // Unpacking a vector of rows takes this many parts for each 32 values, or for each block if it has fewer.
+    template <typename F>
+    static constexpr size_t unpacking_parts =
+        ceil_div(lanes * F::bytes / (F::blocks * F::Scheme::prefetch_points), prefetch_streams * line_bytes);
+
+    template <typename F>
+    GGML_PAGED_INLINE void unpacked(size_t group) {
+        if (group % (F::Scheme::groups / F::Scheme::prefetch_points) == 0) {
+            GGML_PAGED_UNROLL
+            for (size_t i = 0; i < unpacking_parts<F>; ++i) {
+                next_part();
+            }
         }
     }
 
 private:
     const char * at_;
-    size_t lines_;
+    size_t stride_;
     size_t step_;
 };
 
@@ -62,22 +87,17 @@ GGML_PAGED_INLINE typename F::Rows rows_at(const char * weights, size_t row_byte
     return {weights + block * F::bytes * F::Rows::interleave, row_bytes};
 }
 
-// A sink for `unpack` (see formats.h) that multiplies each group as it arrives.
+// A sink for `unpack` (see formats/format.h) that multiplies each group as it arrives.
 template <typename F, int tokens>
 struct Multiplier {
     using S = typename F::Scheme;
 
     Tile<S, 1, tokens> tile;
-    const char * ahead;
+    Prefetcher prefetcher;
 
     template <typename Scale>
     GGML_PAGED_INLINE void group(size_t index, const Ints * codes, Scale scale) {
-        constexpr size_t bytes = lanes * F::bytes / S::groups;
-        GGML_PAGED_UNROLL
-        for (size_t at = 0; at < bytes; at += line_bytes) {
-            GGML_PAGED_PREFETCH_TO_L2(ahead + at);
-        }
-        ahead += bytes;
+        prefetcher.unpacked<F>(index);
         const Ints converted = tile_scale<S>(scale);
         tile.add_group(index, [&](size_t step, int) { return codes[step]; }, [&](int) { return converted; });
     }
@@ -87,14 +107,15 @@ struct Multiplier {
 
 template <typename F, int tokens>
 GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_directly(const Strip & strip, const char * weights,
-                                                              const char * ahead, Vec * totals) {
-    Multiplier<F, tokens> sink{{strip.tokens, 0, totals, strip_width}, ahead};
-    const size_t blocks = strip.dim / F::Scheme::block_values;
+                                                              Prefetcher & prefetcher, Vec * totals) {
+    Multiplier<F, tokens> sink{{strip.tokens, 0, totals, strip_width}, prefetcher};
+    const size_t blocks = strip.dim / (F::blocks * F::Scheme::block_values);
     const size_t row_bytes = strip.row_bytes;
     for (size_t block = 0; block < blocks; ++block) {
         F::unpack(rows_at<F>(weights, row_bytes, block), sink);
     }
     sink.tile.finish();
+    prefetcher = sink.prefetcher;
 }
 
 template <typename S>
@@ -108,18 +129,20 @@ struct Panel {
     static constexpr size_t blocks = panel_bytes / (S::groups * sizeof(UnpackedGroup::codes));
 
     UnpackedGroup groups[blocks * S::groups];
-    BlockScales scales[S::groups > 1 ? blocks : 1][strip_width];
+    BlockScales scales[blocks][strip_width];
 };
 
 // A sink for `unpack` that stores one vector of rows in a panel.
-template <typename S>
+template <typename F, typename S = typename F::Scheme>
 struct PanelWriter {
     typename Panel<S>::UnpackedGroup * groups;
     BlockScales (*scales)[strip_width];
     size_t vector;
+    Prefetcher prefetcher;
 
     template <typename Scale>
-    GGML_PAGED_INLINE void group(size_t /*index*/, const Ints * codes, Scale scale) {
+    GGML_PAGED_INLINE void group(size_t index, const Ints * codes, Scale scale) {
+        prefetcher.unpacked<F>(index);
         Ints products = splat_int(0);
         GGML_PAGED_UNROLL
         for (size_t step = 0; step < S::steps; ++step) {
@@ -141,11 +164,13 @@ struct PanelWriter {
     // The fields are copied one by one, because GCC would copy the whole struct through general registers.
     GGML_PAGED_INLINE void finish(const BlockScales & block) {
         BlockScales & to = (*scales++)[vector];
-        to.scale = block.scale;
+        if constexpr (!S::has_float_scales) {
+            to.scale = block.scale;
+        }
         if constexpr (S::has_mins) {
             to.min_scale = block.min_scale;
             GGML_PAGED_UNROLL
-            for (int i = 0; i < 4; ++i) {
+            for (int i = 0; i < (S::has_float_scales ? 0 : S::min_pairs); ++i) {
                 to.mins[i] = block.mins[i];
             }
         }
@@ -154,15 +179,16 @@ struct PanelWriter {
 
 template <typename F>
 GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void fill_panel(const Strip & strip, size_t first, size_t blocks,
-                                                       Panel<typename F::Scheme> & panel) {
+                                                       Panel<typename F::Scheme> & panel, Prefetcher & prefetcher) {
     const size_t row_bytes = strip.row_bytes;
     GGML_PAGED_NO_UNROLL
     for (int vector = 0; vector < strip_width; ++vector) {
         const char * weights = weights_of(strip, vector);
-        PanelWriter<typename F::Scheme> sink{panel.groups, panel.scales, static_cast<size_t>(vector)};
-        for (size_t block = first; block < first + blocks; ++block) {
+        PanelWriter<F> sink{panel.groups, panel.scales, static_cast<size_t>(vector), prefetcher};
+        for (size_t block = first / F::blocks; block < (first + blocks) / F::blocks; ++block) {
             F::unpack(rows_at<F>(weights, row_bytes, block), sink);
         }
+        prefetcher = sink.prefetcher;
     }
 }
 
@@ -175,19 +201,21 @@ GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_panel(const Panel<S> & pane
     const auto * group = panel.groups;
     for (size_t block = 0; block < blocks; ++block) {
         GGML_PAGED_NO_UNROLL
-        for (size_t index = 0; index < S::groups; ++index, ++group) {
+        for (size_t point = 0; point < S::prefetch_points; ++point) {
             ahead.next_part();
-            const auto codes = [&](size_t step, int w) { return group->codes[step][w]; };
-            const auto scale = [&](int w) { return group->scale[w]; };
-            if constexpr (S::widens) {
-                tile.add_wide_group(index, codes, [&](int w) { return group->start[w]; }, scale);
-            } else {
-                tile.add_group(index, codes, scale);
+            constexpr size_t groups = S::groups / S::prefetch_points;
+            GGML_PAGED_UNROLL
+            for (size_t i = 0; i < groups; ++i, ++group) {
+                const auto codes = [&](size_t step, int w) { return group->codes[step][w]; };
+                const auto scale = [&](int w) { return group->scale[w]; };
+                if constexpr (S::widens) {
+                    tile.add_wide_group(point, codes, [&](int w) { return group->start[w]; }, scale);
+                } else {
+                    tile.add_group(point * groups + i, codes, scale);
+                }
             }
         }
-        if constexpr (S::groups > 1) {
-            tile.finish_block(panel.scales[block]);
-        }
+        tile.finish_block(panel.scales[block]);
     }
     tile.finish();
     prefetcher = ahead;
@@ -197,6 +225,7 @@ GGML_PAGED_INLINE Vec apply(Epilogue epilogue, Vec sums, const float * operand) 
     switch (epilogue) {
         case Epilogue::none: return sums;
         case Epilogue::add: return sums + load(operand);
+        case Epilogue::swiglu: return sums * silu(load(operand));
     }
     GGML_PAGED_UNREACHABLE();
 }
@@ -238,15 +267,16 @@ GGML_PAGED_INLINE void prefetch_strip(const float * values) {
 // The tokens' results lie far apart and are not in the cache. So during the last panel, each tile prefetches its
 // results and operands before it multiplies, and stores the results straight after.
 template <typename S>
-void multiply_by_panels(const Strip & strip, Vec * totals, void (*fill)(const Strip &, size_t, size_t, Panel<S> &)) {
+void multiply_by_panels(const Strip & strip, Vec * totals,
+                        void (*fill)(const Strip &, size_t, size_t, Panel<S> &, Prefetcher &), size_t fill_parts) {
     Panel<S> panel;
     const size_t blocks = strip.dim / S::block_values;
     const size_t tiles = ceil_div(strip.token_count, max_tile_tokens<S>);
-    Prefetcher prefetcher(strip.next, strip.row_bytes * strip_width * lanes, tiles * blocks * S::groups);
+    Prefetcher prefetcher(strip, strip_width, (strip_width * fill_parts + tiles) * blocks * S::prefetch_points);
     for (size_t first = 0; first < blocks; first += Panel<S>::blocks) {
         const bool is_last = blocks - first <= Panel<S>::blocks;
         const size_t count = is_last ? blocks - first : Panel<S>::blocks;
-        fill(strip, first, count, panel);
+        fill(strip, first, count, panel, prefetcher);
         RowTiles<max_tile_tokens<S>>(strip.token_count).each([&](size_t token, auto tile) {
             constexpr int tokens = decltype(tile)::value;
             for (size_t t = token; is_last && t < token + tokens; ++t) {
@@ -266,11 +296,13 @@ void multiply_by_panels(const Strip & strip, Vec * totals, void (*fill)(const St
 
 template <typename F>
 void multiply_by_vectors(const Strip & strip, Vec * totals) {
-    for (int64_t vector = 0; vector < strip_width; ++vector) {
+    const int64_t vectors = strip.rows - strip.first_row > lanes ? strip_width : 1;
+    const size_t points = strip.dim / F::Scheme::block_values * F::Scheme::prefetch_points;
+    Prefetcher prefetcher(strip, vectors, vectors * points * Prefetcher::unpacking_parts<F>);
+    for (int64_t vector = 0; vector < vectors; ++vector) {
         const char * weights = weights_of(strip, vector);
-        const char * ahead = vector + 1 < strip_width ? weights + lanes * strip.row_bytes : strip.next;
         with_count<max_direct_tokens<F>>(strip.token_count, [&](auto tokens) {
-            multiply_directly<F, decltype(tokens)::value>(strip, weights, ahead, totals + vector);
+            multiply_directly<F, decltype(tokens)::value>(strip, weights, prefetcher, totals + vector);
         });
     }
     write_results(strip, 0, strip.token_count, totals);
@@ -280,18 +312,19 @@ template <typename F>
 void multiply(const Strip & strip) {
     Vec totals[max_strip_tokens * strip_width];
     std::memset(totals, 0, sizeof(Vec) * strip_width * strip.token_count);
-    if constexpr (!F::Scheme::widens) {
+    if constexpr (max_direct_tokens<F> > 0) {
         if (strip.token_count <= max_direct_tokens<F>) {
             multiply_by_vectors<F>(strip, totals);
             return;
         }
     }
-    multiply_by_panels<typename F::Scheme>(strip, totals, fill_panel<F>);
+    multiply_by_panels<typename F::Scheme>(strip, totals, fill_panel<F>, Prefetcher::unpacking_parts<F>);
 }
 
 template <typename F, typename S = typename F::Scheme>
-constexpr StripKernel kernel = {strip_width * lanes, S::block_values, sizeof(typename S::Activations), F::convert,
-                                multiply<F>};
+constexpr StripKernel kernel = {strip_width * lanes, max_direct_tokens<F>,
+                                S::block_values,     sizeof(typename S::Activations),
+                                F::convert,          multiply<F>};
 
 template <typename F>
 const StripKernel & kernel_for(int64_t tokens) {
@@ -325,6 +358,20 @@ constexpr WeightFormat formats[] = {
     format<Iq4Xs>(GGML_TYPE_IQ4_XS),
     format<Mxfp4<PlainRows>>(GGML_TYPE_MXFP4),
     format<Mxfp4<RepackedRows>>(GGML_TYPE_MXFP4),
+    format<Nvfp4>(by_version::nvfp4_type<ggml_type>(by_version::best)),
+    format<Q41>(GGML_TYPE_Q4_1),
+    format<Q51>(GGML_TYPE_Q5_1),
+    format<Q20>(by_version::q2_0_type<ggml_type>(by_version::best)),
+    format<Q2K<PlainRows>>(GGML_TYPE_Q2_K),
+    format<Q2K<RepackedRows>>(GGML_TYPE_Q2_K),
+    format<Q3K>(GGML_TYPE_Q3_K),
+    format<Iq1S>(GGML_TYPE_IQ1_S),
+    format<Iq1M>(GGML_TYPE_IQ1_M),
+    format<Iq2Xxs>(GGML_TYPE_IQ2_XXS),
+    format<Iq2Xs>(GGML_TYPE_IQ2_XS),
+    format<Iq2S>(GGML_TYPE_IQ2_S),
+    format<Iq3Xxs>(GGML_TYPE_IQ3_XXS),
+    format<Iq3S>(GGML_TYPE_IQ3_S),
     format<HalfFloats<false>>(GGML_TYPE_F16, is_avx512 ? 64 : 32),
     format<HalfFloats<true>>(GGML_TYPE_BF16, is_avx512 ? INT64_MAX : 16), // ggml may have AVX-512's bf16 instructions.
 };

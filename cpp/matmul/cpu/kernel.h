@@ -23,7 +23,8 @@ constexpr int32_t max_strip_tokens = 128;
 // What a kernel does to each sum before it stores the result.
 enum class Epilogue : uint8_t {
     none,
-    add, // result = sum + operand
+    add,    // result = sum + operand
+    swiglu, // result = sum * silu(operand)
 };
 
 struct MatmulToken {
@@ -32,7 +33,17 @@ struct MatmulToken {
     const float * operand; // [rows], for the epilogue. It may be `result` itself.
 };
 
-// A strip is the rows of a matrix that one call multiplies: `strip_rows` of them from `first_row`, or all that remain.
+// A core reads memory a fifth faster from several places at once than from one.
+constexpr size_t prefetch_streams = 4;
+
+// The weights that a call prefetches for later ones: as many bytes as its own strip has, in equal streams.
+struct Lookahead {
+    const char * from;
+    size_t stream_stride;
+};
+
+// A strip is the rows of a matrix that one call multiplies: `strip_rows` of them from `first_row`, or all that remain
+// before row `rows`.
 struct Strip {
     const char * weights; // [rows][dim]
     size_t row_bytes;
@@ -42,11 +53,14 @@ struct Strip {
     const MatmulToken * tokens;
     int32_t token_count;
     Epilogue epilogue;
-    const char * next; // The weights of the next call, which this one prefetches.
+    Lookahead lookahead;
 };
 
 struct StripKernel {
     int32_t strip_rows;
+
+    // For up to this many tokens, half a strip takes half the time. For more it takes as long as a whole strip.
+    int32_t max_direct_tokens;
 
     // The quantised activations of a token take `block_bytes` for each `block_values` values.
     int32_t block_values;

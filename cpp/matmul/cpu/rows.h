@@ -78,6 +78,9 @@ public:
     GGML_PAGED_INLINE Vec read_f16(size_t offset) const {
         return load_interleaved_f16(block_ + offset * interleave, stride_);
     }
+    GGML_PAGED_INLINE Ints read_half(size_t offset) const {
+        return load_interleaved_halves(block_ + offset * interleave, stride_);
+    }
     GGML_PAGED_INLINE Ints read_byte(size_t offset) const {
         return load_interleaved_bytes(block_ + offset * interleave, stride_);
     }

@@ -9,6 +9,9 @@ namespace {
 // A fused matmul keeps its MatmulOutput in its op_params, just before the tag. ggml leaves zeros there.
 constexpr size_t output_offset = GGML_PAGED_CPU_TAG_OFFSET - sizeof(MatmulOutput);
 
+// A window of strips has about this many bytes, so that each of its streams is a few pages long.
+constexpr size_t window_bytes = 32768;
+
 template <typename Value>
 Value op_param(const ggml_tensor & node, size_t offset) {
     Value value;
@@ -53,6 +56,18 @@ float * row_at(const ggml_tensor & t, int64_t i1, int64_t i2, int64_t i3) {
                                      i3 % t.ne[3] * t.nb[3]);
 }
 
+const char * matrix_at(const ggml_tensor & weights, int64_t matrix) {
+    const int64_t i3 = matrix < weights.ne[2] ? 0 : matrix / weights.ne[2];
+    return static_cast<const char *>(weights.data) + (matrix - i3 * weights.ne[2]) * weights.nb[2] + i3 * weights.nb[3];
+}
+
+// True if --numa has spread the threads over several nodes. A thread's share of the weights then lies in its own node.
+bool ggml_uses_numa() {
+    ggml_backend_reg_t cpu = ggml_backend_reg_by_name("CPU");
+    void * is_numa = cpu != nullptr ? ggml_backend_reg_get_proc_address(cpu, "ggml_backend_cpu_is_numa") : nullptr;
+    return is_numa != nullptr && reinterpret_cast<bool (*)()>(is_numa)();
+}
+
 // Calls visit(matrix, row of the activations, i1, i2, i3) for each row of the result.
 template <typename Visit>
 void for_each_token(const ggml_tensor & node, const Visit & visit) {
@@ -78,6 +93,8 @@ void for_each_token(const ggml_tensor & node, const Visit & visit) {
 
 GGML_PAGED_DISPATCH(GGML_PAGED_INT8_ISAS, WeightFormats, weight_formats)
 
+MatmulRunner::MatmulRunner(const WeightFormats & formats) : formats_(formats), is_numa_(ggml_uses_numa()) {}
+
 const WeightFormat * MatmulRunner::format_for(const ggml_tensor & node) const {
     const bool takes_floats = is_matmul(node) && node.type == GGML_TYPE_F32 && node.src[1]->type == GGML_TYPE_F32 &&
                               node.src[1]->nb[0] == sizeof(float);
@@ -93,8 +110,9 @@ void MatmulRunner::tag(ggml_tensor & node, const WeightFormat & format) {
     const StripKernel & kernel = format.kernel_for(tokens_per_matrix(node));
     activations_.reserve(ggml_nrows(node.src[1]) * token_bytes(kernel, weights.ne[0]) / sizeof(float));
     tokens_.resize(std::max<size_t>(tokens_.size(), ggml_nrows(&node)));
+    counts_.reserve(matrices_of(weights));
     ends_.reserve(matrices_of(weights));
-    blocks_.reserve(matrices_of(weights) + ggml_nrows(&node) / max_strip_tokens);
+    tasks_.reserve(ggml_nrows(&node));
     const auto run = [](const ggml_paged_cpu_thread * thread, const ggml_tensor * tagged, void * runner) {
         static_cast<MatmulRunner *>(runner)->compute(*thread, *tagged);
     };
@@ -103,6 +121,11 @@ void MatmulRunner::tag(ggml_tensor & node, const WeightFormat & format) {
 
 bool MatmulRunner::has_tagged(const ggml_tensor & node) const {
     return op_param<ggml_paged_cpu_tag>(node, GGML_PAGED_CPU_TAG_OFFSET).data == this && is_matmul(node);
+}
+
+MatmulOutput MatmulRunner::output_of(const ggml_tensor & node) {
+    const auto output = op_param<MatmulOutput>(node, output_offset);
+    return output.result != nullptr ? output : MatmulOutput{Epilogue::none, false, &node, nullptr};
 }
 
 void MatmulRunner::set_output(ggml_tensor & node, const MatmulOutput & output) {
@@ -117,22 +140,21 @@ void MatmulRunner::compute(const ggml_paged_cpu_thread & thread, const ggml_tens
         return;
     }
     const StripKernel & kernel = format->kernel_for(tokens_per_matrix(node));
-    const auto fused = op_param<MatmulOutput>(node, output_offset);
-    const MatmulOutput output = fused.result != nullptr ? fused : MatmulOutput{Epilogue::none, &node, &node};
+    const MatmulOutput output = output_of(node);
     if (thread.index == 0) {
         ++runs_;
         fused_runs_ += output.epilogue != Epilogue::none ? 1 : 0;
         group_tokens(node, output, kernel);
-        const auto tasks = static_cast<int64_t>(blocks_.size()) * ceil_div<int64_t>(weights.ne[1], kernel.strip_rows);
-        queue_count_ = std::min(thread.count, max_threads);
-        for (int i = 0; i < queue_count_; ++i) {
-            queues_[i].next.store(tasks * i / queue_count_, std::memory_order_relaxed);
-            queues_[i].end = tasks * (i + 1) / queue_count_;
-        }
+        tasks_.divide(kernel, output.result->ne[0], counts_, thread.count, !is_numa_);
     }
-    quantise(thread, *node.src[1], kernel);
+    if (!output.is_quantised) {
+        quantise(thread, *node.src[1], kernel);
+    }
     thread.wait(&thread);
-    multiply(thread, weights, kernel, output.epilogue);
+    for (int64_t i = ends_.back() + thread.index; i < ggml_nrows(&node); i += thread.count) {
+        std::fill_n(tokens_[i].result, output.result->ne[0], 0.0F); // The token is routed to no expert.
+    }
+    multiply(thread.index, weights, output, kernel);
 }
 
 void MatmulRunner::quantise(const ggml_paged_cpu_thread & thread, const ggml_tensor & x, const StripKernel & kernel) {
@@ -150,71 +172,62 @@ void MatmulRunner::quantise(const ggml_paged_cpu_thread & thread, const ggml_ten
     }
 }
 
-// Sorts the tokens by matrix, with a counting sort. A token that is routed to no expert gets a row of zeros.
+// Sorts the tokens by matrix, with a counting sort.
 void MatmulRunner::group_tokens(const ggml_tensor & node, const MatmulOutput & output, const StripKernel & kernel) {
     const ggml_tensor & weights = *node.src[0];
     const auto exists = [&](int64_t matrix) { return matrix >= 0 && matrix < matrices_of(weights); };
-    ends_.assign(matrices_of(weights), 0);
-    for_each_token(node, [&](int64_t matrix, int64_t, int64_t i1, int64_t i2, int64_t i3) {
+    counts_.assign(matrices_of(weights), 0);
+    for_each_token(node, [&](int64_t matrix, int64_t, int64_t, int64_t, int64_t) {
         if (exists(matrix)) {
-            ++ends_[matrix];
-        } else {
-            std::fill_n(row_at(node, i1, i2, i3), node.ne[0], 0.0F);
+            ++counts_[matrix];
         }
     });
 
-    blocks_.clear();
-    int64_t first = 0;
-    for (int64_t matrix = 0; matrix < matrices_of(weights); ++matrix) {
-        const char * data = static_cast<const char *>(weights.data) + matrix % weights.ne[2] * weights.nb[2] +
-                            matrix / weights.ne[2] * weights.nb[3];
-        int64_t left = std::exchange(ends_[matrix], first);
-        for (int64_t blocks = ceil_div<int64_t>(left, max_strip_tokens); blocks > 0; --blocks) {
-            const int64_t count = ceil_div(left, blocks);
-            blocks_.push_back({data, &tokens_[first], static_cast<int32_t>(count)});
-            first += count;
-            left -= count;
-        }
+    ends_.clear();
+    int64_t next = 0;
+    for (const int64_t count : counts_) {
+        ends_.push_back(std::exchange(next, next + count));
     }
 
     const size_t stride = token_bytes(kernel, weights.ne[0]);
     for_each_token(node, [&](int64_t matrix, int64_t row, int64_t i1, int64_t i2, int64_t i3) {
-        if (exists(matrix)) {
-            tokens_[ends_[matrix]++] = {activations() + row * stride, row_at(*output.result, i1, i2, i3),
-                                        row_at(*output.operand, i1, i2, i3)};
-        }
+        float * result = row_at(*output.result, i1, i2, i3);
+        const float * operand = output.epilogue == Epilogue::add ? row_at(*output.operand, i1, i2, i3) : result;
+        tokens_[exists(matrix) ? ends_[matrix]++ : next++] = {activations() + row * stride, result, operand};
     });
 }
 
-// Takes a quarter of the tasks left in the thread's own queue, or else in another thread's. Returns an empty range when
-// all queues are empty.
-MatmulRunner::Tasks MatmulRunner::claim(const ggml_paged_cpu_thread & thread, int & emptied_queues) {
-    for (; emptied_queues < queue_count_; ++emptied_queues) {
-        TaskQueue & queue = queues_[(thread.index + emptied_queues) % queue_count_];
-        if (const int64_t left = queue.end - queue.next.load(std::memory_order_relaxed); left > 0) {
-            const int64_t count = ceil_div<int64_t>(left, 4);
-            if (const int64_t first = queue.next.fetch_add(count, std::memory_order_relaxed); first < queue.end) {
-                return {first, std::min(first + count, queue.end)};
-            }
-        }
+// The strips are prefetched a window at a time: each strip of a window takes its share of every stream of the next.
+void MatmulRunner::multiply(int thread, const ggml_tensor & weights, const MatmulOutput & output,
+                            const StripKernel & kernel) {
+    const size_t row_bytes = weights.nb[1];
+    const size_t strip_bytes = tasks_.strip_rows() * row_bytes;
+    int64_t window = 1;
+    while (window * strip_bytes < window_bytes && 8 * window <= tasks_.tasks_per_thread()) {
+        window *= 2;
     }
-    return {};
-}
-
-void MatmulRunner::multiply(const ggml_paged_cpu_thread & thread, const ggml_tensor & weights,
-                            const StripKernel & kernel, Epilogue epilogue) {
-    const int64_t strips = ceil_div<int64_t>(weights.ne[1], kernel.strip_rows);
-    int emptied_queues = 0;
-    for (Tasks tasks = claim(thread, emptied_queues); tasks.first < tasks.end;) {
-        const int64_t task = tasks.first++;
-        if (tasks.first == tasks.end) { // The next task is claimed early, so that the kernel can prefetch its weights.
-            tasks = claim(thread, emptied_queues);
+    MatmulTasks::Cursor cursor(tasks_, thread);
+    for (int64_t number = cursor.take(); number >= 0; number = cursor.take()) {
+        const MatmulTasks::Task task = tasks_[number];
+        const int64_t place = number & (window - 1);
+        const int64_t next_window = number - place + window;
+        const MatmulTasks::Task next = cursor.expects(next_window) ? tasks_[next_window] : task;
+        const auto multiply_strip = [&](const ggml_tensor & matrices, size_t skipped_rows, Epilogue epilogue) {
+            const char * ahead = matrix_at(matrices, next.matrix) + (skipped_rows + next.first_row) * row_bytes;
+            const Lookahead lookahead =
+                cursor.expects(next_window)
+                    ? Lookahead{ahead + place * strip_bytes / prefetch_streams, window * strip_bytes / prefetch_streams}
+                    : Lookahead{ahead, strip_bytes / prefetch_streams};
+            kernel.multiply({matrix_at(matrices, task.matrix) + skipped_rows * row_bytes, row_bytes, task.end_row,
+                             weights.ne[0], task.first_row, &tokens_[task.first_token], task.tokens, epilogue,
+                             lookahead});
+        };
+        if (output.epilogue == Epilogue::swiglu) { // The gate goes to the result, where the epilogue finds it.
+            multiply_strip(weights, 0, Epilogue::none);
+            multiply_strip(*output.operand, output.operand == &weights ? output.result->ne[0] : 0, output.epilogue);
+        } else {
+            multiply_strip(weights, 0, output.epilogue);
         }
-        const int64_t next = tasks.first < tasks.end ? tasks.first : task;
-        const char * ahead = blocks_[next / strips].weights + next % strips * kernel.strip_rows * weights.nb[1];
-        const TokenBlock & block = blocks_[task / strips];
-        kernel.multiply({block.weights, weights.nb[1], weights.ne[1], weights.ne[0], task % strips * kernel.strip_rows,
-                         block.tokens, block.count, epilogue, ahead});
     }
 }
 

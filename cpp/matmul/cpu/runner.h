@@ -3,13 +3,11 @@
 
 #include "cpp/common/buffer.h"
 #include "cpp/common/export.h"
-#include "cpp/common/threads.h"
 #include "cpp/matmul/cpu/kernel.h"
+#include "cpp/matmul/cpu/tasks.h"
 #include "cpp/matmul/tagging.h"
 #include "cpp/simd/isa.h"
 
-#include <array>
-#include <atomic>
 #include <vector>
 
 namespace ggml_paged {
@@ -20,8 +18,12 @@ GGML_PAGED_API std::vector<IsaBuild<WeightFormats>> weight_formats_builds();
 // Says where a matmul's result goes: to the matmul's own node, or through an epilogue to the last node of a fused run.
 struct MatmulOutput {
     Epilogue epilogue;
+    bool is_quantised; // The runner's previous matmul has left the same activations in the same form.
     const ggml_tensor * result;
-    const ggml_tensor * operand; // Its rows are broadcast over the result's. Without an epilogue it is `result`.
+
+    // For Epilogue::add, its rows are broadcast over the result's. For Epilogue::swiglu it is the weights of the up
+    // projection. They may be the matmul's own, whose first half of the rows is then the gate's.
+    const ggml_tensor * operand;
 };
 
 // The threads first quantise the activations together. Each then multiplies its own share of the strips, and afterwards
@@ -30,7 +32,7 @@ struct MatmulOutput {
 // A runner holds the scratch memory of all its nodes, so they must not be computed at the same time.
 class GGML_PAGED_CLASS_API MatmulRunner {
 public:
-    explicit MatmulRunner(const WeightFormats & formats) : formats_(formats) {}
+    explicit MatmulRunner(const WeightFormats & formats);
 
     // Returns the format of the node's weights if the node is a matmul that the kernels can compute, and else null.
     const WeightFormat * format_for(const ggml_tensor & node) const;
@@ -43,49 +45,32 @@ public:
 
     // Finds runs of nodes that begin with a tagged matmul. The matmul then writes the result of the run's last node,
     // and ggml skips the rest of the run. The CPU back end must compute the whole graph, with no eval callback.
-    void fuse(ggml_cgraph & graph) const;
+    // With `keeps_bits`, it fuses only what changes no bit of a result.
+    void fuse(ggml_cgraph & graph, bool keeps_bits) const;
 
     // These count the matmuls that have been computed, and those of them that had an epilogue.
     int64_t runs() const { return runs_; }
     int64_t fused_runs() const { return fused_runs_; }
 
 private:
-    // Tokens that are multiplied by the same matrix, and few enough for one call of a kernel.
-    struct TokenBlock {
-        const char * weights;
-        const MatmulToken * tokens;
-        int32_t count;
-    };
-
-    // The tasks that a thread has yet to start. A task is one strip of one TokenBlock.
-    struct alignas(64) TaskQueue {
-        std::atomic<int64_t> next;
-        int64_t end;
-    };
-
-    struct Tasks {
-        int64_t first;
-        int64_t end;
-    };
-
     bool has_tagged(const ggml_tensor & node) const;
+    static MatmulOutput output_of(const ggml_tensor & node);
     static void set_output(ggml_tensor & node, const MatmulOutput & output);
+    void share_activations(ggml_cgraph & graph) const;
     void compute(const ggml_paged_cpu_thread & thread, const ggml_tensor & node);
     void quantise(const ggml_paged_cpu_thread & thread, const ggml_tensor & x, const StripKernel & kernel);
     void group_tokens(const ggml_tensor & node, const MatmulOutput & output, const StripKernel & kernel);
-    Tasks claim(const ggml_paged_cpu_thread & thread, int & emptied_queues);
-    void multiply(const ggml_paged_cpu_thread & thread, const ggml_tensor & weights, const StripKernel & kernel,
-                  Epilogue epilogue);
+    void multiply(int thread, const ggml_tensor & weights, const MatmulOutput & output, const StripKernel & kernel);
 
     char * activations() const { return reinterpret_cast<char *>(activations_.data()); }
 
-    std::array<TaskQueue, max_threads> queues_{};
-    int queue_count_ = 0;
+    MatmulTasks tasks_;
     WeightFormats formats_;
     FloatBuffer activations_;
-    std::vector<MatmulToken> tokens_; // These are sorted by matrix.
+    std::vector<MatmulToken> tokens_; // These are sorted by matrix. Those that are routed to no expert come last.
+    std::vector<int64_t> counts_;     // The number of tokens for each matrix.
     std::vector<int64_t> ends_;       // The end of each matrix's tokens.
-    std::vector<TokenBlock> blocks_;
+    bool is_numa_;
     int64_t runs_ = 0;
     int64_t fused_runs_ = 0;
 };

@@ -2,8 +2,10 @@
 // multiplied by four activations that are broadcast to all lanes. So no sum across lanes is ever needed.
 #pragma once
 
-#include "cpp/matmul/cpu/formats.h"
+#include "cpp/matmul/cpu/formats/format.h"
 #include "cpp/matmul/cpu/kernel.h"
+
+#include <type_traits>
 
 namespace ggml_paged::GGML_PAGED_ISA {
 
@@ -17,7 +19,9 @@ GGML_PAGED_INLINE Ints tile_scale(Vec scale) {
 template <typename S>
 GGML_PAGED_INLINE Ints tile_scale(Ints scale) {
     constexpr char low_halves[16] = {0, 1, 0, 1, 4, 5, 4, 5, 8, 9, 8, 9, 12, 13, 12, 13};
-    return S::adds_halves ? look_up(scale, splat_quarter(low_halves)) : bits_of(to_floats(scale));
+    return S::pairs_groups  ? scale
+           : S::adds_halves ? look_up(scale, splat_quarter(low_halves))
+                            : bits_of(to_floats(scale));
 }
 
 // These widen the even or the odd signed bytes to halves.
@@ -40,7 +44,7 @@ public:
         for (int t = 0; t < tokens; ++t) {
             x_[t] = token[t].x;
         }
-        each([&](int t, int w) { sums_[t][w] = S::groups == 1 ? total(t, w) : splat(0); });
+        each([&](int t, int w) { sums_[t][w] = S::has_float_scales ? total(t, w) : splat(0); });
     }
 
     // Adds one group's products to the sums. codes(step, w) and scale(w) return its weights for vector `w` of the rows.
@@ -49,7 +53,9 @@ public:
         GGML_PAGED_UNROLL
         for (size_t first = 0; first < S::steps; first += S::run_steps) {
             Ints dots[tokens][width];
-            each([&](int t, int w) { dots[t][w] = splat_int(start_of(block(t), group)); });
+            each([&](int t, int w) {
+                dots[t][w] = splat_int(start_of(block(t), (group * S::steps + first) / S::run_steps));
+            });
             GGML_PAGED_UNROLL
             for (size_t step = first; step < first + S::run_steps; ++step) {
                 Ints held[width];
@@ -57,7 +63,9 @@ public:
                 for (int w = 0; w < width; ++w) {
                     held[w] = in_register(codes(step, w));
                 }
-                each([&](int t, int w) { dots[t][w] = in_register(add_step(dots[t][w], held[w], t, group, step)); });
+                each([&](int t, int w) {
+                    dots[t][w] = in_register<Dot>(add_step(dots[t][w], held[w], t, group, step));
+                });
             }
             add_scaled(dots, scale);
         }
@@ -85,39 +93,35 @@ public:
             each([&](int t, int w) {
                 const Ints first = add_halves(even[w], odd_activations(t, group, step));
                 const Ints second = add_halves(odd[w], even_activations(t, group, step));
-                dots[t][w] = in_register(add_half_dots(dots[t][w], first, second));
+                dots[t][w] = in_register<int32_t>(add_half_dots(dots[t][w], first, second));
             });
         }
         add_scaled(dots, scale);
     }
 
-    // Ends a block of 256, given its scales for each vector of rows.
+    // Ends a block, given its scales for each vector of rows.
     GGML_PAGED_INLINE void finish_block(const BlockScales * scales) {
         each([&](int t, int w) {
-            Vec sum = scales[w].scale * (S::adds_halves ? to_floats(bits_of(sums_[t][w])) : sums_[t][w]);
-            if constexpr (S::has_mins) {
-                Ints mins = half_dots(scales[w].mins[0], splat_int(block(t).sums[0]));
-                GGML_PAGED_UNROLL
-                for (int i = 1; i < 4; ++i) {
-                    mins = add_half_dots(mins, scales[w].mins[i], splat_int(block(t).sums[i]));
-                }
-                sum = fma(-scales[w].min_scale, to_floats(mins), sum);
+            if constexpr (!S::has_float_scales) {
+                total(t, w) = fma(scaled_sum(t, w, scales[w]), splat(block(t).scale), total(t, w));
+                sums_[t][w] = splat(0);
+            } else if constexpr (S::has_mins) {
+                sums_[t][w] = fma(scales[w].min_scale, from_bits(splat_int(block(t).sums[0])), sums_[t][w]);
             }
-            total(t, w) = fma(sum, splat(block(t).scale), total(t, w));
-            sums_[t][w] = splat(0);
         });
         at_ += sizeof(Activations);
     }
 
     // Completes the totals, after the last block.
     GGML_PAGED_INLINE void finish() {
-        if constexpr (S::groups == 1) {
+        if constexpr (S::has_float_scales) {
             each([&](int t, int w) { total(t, w) = sums_[t][w]; });
         }
     }
 
 private:
     using Activations = typename S::Activations;
+    using Dot = std::conditional_t<S::is_float, float, std::conditional_t<S::adds_halves, int16_t, int32_t>>;
 
     template <typename Visit>
     static GGML_PAGED_INLINE void each(const Visit & visit) {
@@ -130,9 +134,9 @@ private:
         }
     }
 
-    static GGML_PAGED_INLINE int32_t start_of(const Activations & x, size_t group) {
+    static GGML_PAGED_INLINE int32_t start_of(const Activations & x, size_t run) {
         if constexpr (S::has_offset) {
-            return x.sums[group];
+            return x.sums[run];
         } else {
             return 0;
         }
@@ -171,17 +175,29 @@ private:
             Vec & sum = sums_[t][w];
             if constexpr (S::is_float) {
                 sum = sum + from_bits(dots[t][w]);
-            } else if constexpr (S::groups == 1) {
+            } else if constexpr (S::has_float_scales) {
                 const Ints whole = S::adds_halves ? half_dots(dots[t][w], splat_int(0x10001)) : dots[t][w];
                 sum = fma(to_floats(whole), from_bits(scale(w)) * splat(block(t).scale), sum);
             } else if constexpr (S::adds_halves) {
-                sum = in_register(from_bits(add_half_dots(bits_of(sum), dots[t][w], scale(w))));
+                sum = from_bits(in_register<int32_t>(add_half_dots(bits_of(sum), dots[t][w], scale(w))));
             } else {
                 sum = fma(to_floats(dots[t][w]), from_bits(scale(w)), sum);
             }
         });
-        if constexpr (S::groups == 1) { // The group is a whole block.
-            at_ += sizeof(Activations);
+    }
+
+    // Returns the dot product of a block of 256, but for the activations' scale.
+    GGML_PAGED_INLINE Vec scaled_sum(int t, int w, const BlockScales & scales) const {
+        const Vec sum = scales.scale * (S::adds_halves ? to_floats(bits_of(sums_[t][w])) : sums_[t][w]);
+        if constexpr (S::has_mins) {
+            Ints mins = half_dots(scales.mins[0], splat_int(block(t).sums[0]));
+            GGML_PAGED_UNROLL
+            for (int i = 1; i < S::min_pairs; ++i) {
+                mins = add_half_dots(mins, scales.mins[i], splat_int(block(t).sums[i]));
+            }
+            return fma(-scales.min_scale, to_floats(mins), sum);
+        } else {
+            return sum;
         }
     }
 

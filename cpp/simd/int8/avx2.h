@@ -17,11 +17,30 @@ inline Ints from_quarters(__m128i low, __m128i high) {
     return _mm256_inserti128_si256(_mm256_castsi128_si256(low), high, 1);
 }
 
+// Pins `x` in a register. The compiler might otherwise reorder a chain of additions, and run out of registers.
+// `Element` must be that of the instruction which gives `x`, or GCC copies it to another register each time.
+template <typename Element = long long>
+GGML_PAGED_INLINE Ints in_register(Ints x) {
+#if GGML_PAGED_GNU && defined(__AVX2__)                        // SIMDe's emulation has no such registers.
+    typedef Element Elements __attribute__((vector_size(32))); // NOLINT(modernize-use-using): GCC needs this form
+    auto elements = reinterpret_cast<Elements>(x);
+    GGML_PAGED_PIN(elements, "+x");
+    x = reinterpret_cast<Ints>(elements);
+#endif
+    return x;
+}
+
 inline Ints splat_int(int32_t x) { return _mm256_set1_epi32(x); }
 inline Ints splat_byte(int x) { return _mm256_set1_epi8(static_cast<char>(x)); }
 
 // Repeats 16 bytes in every quarter.
 inline Ints splat_quarter(const char * from) { return _mm256_broadcastsi128_si256(load_16_bytes(from)); }
+
+// Returns word_of(lane) in each lane.
+template <typename WordOf>
+GGML_PAGED_INLINE Ints from_lanes(const WordOf & word_of) {
+    return from_quarters(quarter_from_lanes(word_of, 0), quarter_from_lanes(word_of, 4));
+}
 
 // Returns `low` in the first four of every eight lanes, and `high` in the others.
 inline Ints splat_by_fours(int32_t low, int32_t high) {
@@ -54,10 +73,15 @@ inline Ints shift_left(Ints x, Ints bits) { return _mm256_sllv_epi32(x, bits); }
 inline Ints shift_right(Ints x, int bits) { return _mm256_srli_epi32(x, bits); }
 inline Ints shift_right_signed(Ints x, int bits) { return _mm256_srai_epi32(x, bits); }
 
+// Returns the low halves of `low`'s lanes, with the high halves of `high`'s.
+inline Ints blend_halves(Ints low, Ints high) { return _mm256_blend_epi16(low, high, 0xaa); }
+
 // Looks each byte of `indices` up in its own quarter of `table`. A negative index gives zero.
 inline Ints look_up(Ints table, Ints indices) { return _mm256_shuffle_epi8(table, indices); }
 
-// These interleave the lanes, or the pairs of lanes, of the low or high half of each quarter.
+// These interleave the bytes, the lanes, or the pairs of lanes, of the low or high half of each quarter.
+inline Ints zip_low_bytes(Ints a, Ints b) { return _mm256_unpacklo_epi8(a, b); }
+inline Ints zip_high_bytes(Ints a, Ints b) { return _mm256_unpackhi_epi8(a, b); }
 inline Ints zip_low(Ints a, Ints b) { return _mm256_unpacklo_epi32(a, b); }
 inline Ints zip_high(Ints a, Ints b) { return _mm256_unpackhi_epi32(a, b); }
 inline Ints zip_low_pairs(Ints a, Ints b) { return _mm256_unpacklo_epi64(a, b); }
@@ -79,9 +103,6 @@ inline Ints add_signed_byte_dots(Ints sums, Ints codes, Ints x) {
     return add_half_dots(sums, byte_pair_dots(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes)),
                          _mm256_set1_epi16(1));
 }
-
-// Pins `x` in a register. The compiler might otherwise reorder a chain of additions, and run out of registers.
-inline Ints in_register(Ints x) { return bits_of(in_register(from_bits(x))); }
 
 // Loads 16 bytes for each quarter, `stride` bytes apart.
 inline Ints load_quarters(const char * from, size_t stride) {
@@ -106,6 +127,10 @@ inline void load_interleaved(const char * from, size_t /*stride*/, Ints & low, I
 }
 
 inline Vec load_interleaved_f16(const char * from, size_t /*stride*/) { return load_f16(from); }
+
+inline Ints load_interleaved_halves(const char * from, size_t /*stride*/) {
+    return _mm256_cvtepu16_epi32(load_16_bytes(from));
+}
 
 inline Ints load_interleaved_bytes(const char * from, size_t /*stride*/) {
     return _mm256_cvtepu8_epi32(load_8_bytes(from));

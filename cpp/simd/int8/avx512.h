@@ -14,9 +14,29 @@ inline __m256i load_two_quarters(const char * from, size_t stride) {
     return _mm256_inserti128_si256(_mm256_castsi128_si256(load_16_bytes(from)), load_16_bytes(from + stride), 1);
 }
 
+template <typename Element = long long>
+GGML_PAGED_INLINE Ints in_register(Ints x) {
+#if GGML_PAGED_GNU && defined(__AVX512F__)                     // SIMDe's emulation has no such registers.
+    typedef Element Elements __attribute__((vector_size(64))); // NOLINT(modernize-use-using): GCC needs this form
+    auto elements = reinterpret_cast<Elements>(x);
+    GGML_PAGED_PIN(elements, "+v");
+    x = reinterpret_cast<Ints>(elements);
+#endif
+    return x;
+}
+
 inline Ints splat_int(int32_t x) { return _mm512_set1_epi32(x); }
 inline Ints splat_byte(int x) { return _mm512_set1_epi8(static_cast<char>(x)); }
 inline Ints splat_quarter(const char * from) { return _mm512_broadcast_i32x4(load_16_bytes(from)); }
+
+template <typename WordOf>
+GGML_PAGED_INLINE Ints from_lanes(const WordOf & word_of) {
+    const auto half = [&](int first) {
+        const __m256i low = _mm256_castsi128_si256(quarter_from_lanes(word_of, first));
+        return _mm256_inserti128_si256(low, quarter_from_lanes(word_of, first + 4), 1);
+    };
+    return joined(half(0), half(8));
+}
 
 inline Ints splat_by_fours(int32_t low, int32_t high) {
     return _mm512_set_epi32(high, high, high, high, low, low, low, low, high, high, high, high, low, low, low, low);
@@ -39,8 +59,11 @@ inline Ints shift_left(Ints x, int bits) { return _mm512_slli_epi32(x, bits); }
 inline Ints shift_left(Ints x, Ints bits) { return _mm512_sllv_epi32(x, bits); }
 inline Ints shift_right(Ints x, int bits) { return _mm512_srli_epi32(x, bits); }
 inline Ints shift_right_signed(Ints x, int bits) { return _mm512_srai_epi32(x, bits); }
+inline Ints blend_halves(Ints low, Ints high) { return _mm512_mask_blend_epi16(0xaaaaaaaa, low, high); }
 inline Ints look_up(Ints table, Ints indices) { return _mm512_shuffle_epi8(table, indices); }
 
+inline Ints zip_low_bytes(Ints a, Ints b) { return _mm512_unpacklo_epi8(a, b); }
+inline Ints zip_high_bytes(Ints a, Ints b) { return _mm512_unpackhi_epi8(a, b); }
 inline Ints zip_low(Ints a, Ints b) { return _mm512_unpacklo_epi32(a, b); }
 inline Ints zip_high(Ints a, Ints b) { return _mm512_unpackhi_epi32(a, b); }
 inline Ints zip_low_pairs(Ints a, Ints b) { return _mm512_unpacklo_epi64(a, b); }
@@ -55,8 +78,6 @@ inline Ints add_signed_byte_dots(Ints sums, Ints codes, Ints x) {
     const Ints signed_x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(codes), _mm512_setzero_si512(), x);
     return add_half_dots(sums, byte_pair_dots(_mm512_abs_epi8(codes), signed_x), _mm512_set1_epi16(1));
 }
-
-inline Ints in_register(Ints x) { return bits_of(in_register(from_bits(x))); }
 
 inline Ints load_quarters(const char * from, size_t stride) {
     return joined(load_two_quarters(from, stride), load_two_quarters(from + 2 * stride, stride));
@@ -78,6 +99,10 @@ inline void load_interleaved(const char * from, size_t stride, Ints & low, Ints 
 
 inline Vec load_interleaved_f16(const char * from, size_t stride) {
     return _mm512_cvtph_ps(load_two_quarters(from, stride));
+}
+
+inline Ints load_interleaved_halves(const char * from, size_t stride) {
+    return _mm512_cvtepu16_epi32(load_two_quarters(from, stride));
 }
 
 inline Ints load_interleaved_bytes(const char * from, size_t stride) {

@@ -50,24 +50,22 @@ def _json_lines(output: str) -> list[Figures]:
     return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
 
 
-def run_command(
-    command: Sequence[str], line_count: int, parse: Callable[[str], list[Figures]] = _json_lines
-) -> tuple[list[Figures], str]:
-    """Runs a command, and returns the `line_count` results that `parse` finds in its output, and its log."""
+def run_without_our_variables(command: Sequence[str]) -> "subprocess.CompletedProcess[str]":
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_KV_")}
+    return subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
+
+
+def run_program(program: str, arguments: Sequence[object], line_count: int) -> tuple[list[Figures], str]:
+    """Runs an installed program, and returns the `line_count` JSON lines that it prints, and its log."""
+    command = program_command(program, arguments)
     for _ in range(3):  # llama.cpp's programs sometimes exit before their last lines are written.
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
-        lines = parse(done.stdout) or parse(done.stderr)
+        done = run_without_our_variables(command)
+        lines = _json_lines(done.stdout) or _json_lines(done.stderr)
         if done.returncode != 0:
             break
         if len(lines) == line_count:
             return lines, done.stderr
     raise no_figures_error(command, done.stderr)
-
-
-def run_program(program: str, arguments: Sequence[object], line_count: int) -> tuple[list[Figures], str]:
-    """Runs an installed program, and returns the `line_count` JSON lines that it prints, and its log."""
-    return run_command(program_command(program, arguments), line_count)
 
 
 def ratios(above: Sequence[float], below: Sequence[float]) -> Figures:

@@ -16,11 +16,13 @@ from . import (
     SMALL_MODEL,
     Figures,
     interleaved,
+    no_figures_error,
     ratios,
-    run_command,
     run_program,
+    run_without_our_variables,
     thread_flags,
 )
+from .random_models import LLAMA_3_8B_CUT, QWEN_3_5_4B_CUT, QWEN_3_5_35B_A3B_CUT, RandomModel, WeightTypes
 
 OUR_MODES = {"paged": ["--kv-paged"], "exact": ["--kv-exact"]}
 PHASES = {"prefill": "speed_pp", "decode": "speed_tg"}
@@ -32,7 +34,13 @@ class DecodeRow:
     new: int
     sequences: tuple[int, ...]
     flags: tuple[str, ...] = ()
-    models: tuple[str, ...] = (SMALL_MODEL,)  # These run unless the user names a model.
+    models: tuple[str | tuple[RandomModel, WeightTypes], ...] = (SMALL_MODEL,)  # These run unless the user names one.
+    phases: tuple[str, ...] = tuple(PHASES)
+    batches: tuple[int, ...] = ()
+
+    def runs(self) -> list["DecodeRow"]:
+        """Returns this row, and another for the decode of its `batches`, whose prompts are too short to time."""
+        return [self, *([DecodeRow(4, 16, self.batches, phases=("decode",))] if self.batches else [])]
 
     def arguments(self) -> list[str]:
         sizes = {
@@ -60,10 +68,23 @@ DECODE_ROWS = {
     "q8-kv": DecodeRow(4096, 32, (1,), ("-ctk", "q8_0", "-ctv", "q8_0")),
 }
 
+
+def _one_and_batches(*models: tuple[RandomModel, WeightTypes]) -> DecodeRow:
+    return DecodeRow(512, 32, (1,), models=models, batches=(4, 16))
+
+
+_A3B_Q4 = (QWEN_3_5_35B_A3B_CUT, WeightTypes("Q4_K", "Q5_K", "Q8_0"))
 _LARGE_MODELS = (f"{LARGE_MODEL}:Q4_K_M", f"{LARGE_MODEL}:Q8_0")
 LARGE_DECODE_ROWS = {
     "1.7b-short": DecodeRow(128, 32, (1, 4, 16), models=_LARGE_MODELS),
     "1.7b-long": DecodeRow(4096, 32, (1,), models=_LARGE_MODELS),
+    "a3b-q4": _one_and_batches(_A3B_Q4),
+    "a3b-iq2": _one_and_batches((QWEN_3_5_35B_A3B_CUT, WeightTypes("IQ2_XS", "IQ3_XXS", "Q5_K"))),
+    "a3b-deep": DecodeRow(16384, 32, (1,), models=(_A3B_Q4,)),
+    "hybrid-q4": _one_and_batches((QWEN_3_5_4B_CUT, WeightTypes("Q4_K", "Q6_K", "Q4_K"))),
+    "llama-q3": _one_and_batches((LLAMA_3_8B_CUT, WeightTypes("Q3_K", "Q4_K", "Q3_K"))),
+    "llama-iq3": _one_and_batches((LLAMA_3_8B_CUT, WeightTypes("IQ3_S", "IQ3_S", "IQ3_S"))),
+    "granite-moe": _one_and_batches(),  # Its model needs llama.cpp's converter, so the user must name the file.
 }
 
 
@@ -80,6 +101,14 @@ def _table_rows(output: str) -> list[Figures]:
     return [{"speed_pp": float(cells[5]), "speed_tg": float(cells[7])} for cells in rows]
 
 
+def _run_rival(command: Sequence[str]) -> list[Figures]:
+    """Returns the rows that a rival prints. It may fail on the larger batches, but not on all of them."""
+    done = run_without_our_variables(command)
+    if not (lines := _table_rows(done.stdout) or _table_rows(done.stderr)):
+        raise no_figures_error(command, done.stderr)
+    return lines
+
+
 def _fastest(sides: Sequence[str], speeds: Mapping[str, list[float]]) -> str | None:
     """Returns the side with the highest median, among those that ran in every round."""
     complete = [side for side in sides if len(speeds[side]) == len(speeds["paged"])]
@@ -88,7 +117,7 @@ def _fastest(sides: Sequence[str], speeds: Mapping[str, list[float]]) -> str | N
 
 def _compared(speeds: dict[str, list[float]], stock: Sequence[str], rivals: Sequence[str]) -> Figures:
     """Compares the sides, given each side's speed in every round."""
-    medians = {side: statistics.median(values) for side, values in speeds.items()}
+    medians = {side: statistics.median(values) for side, values in speeds.items() if values}
     figures: Figures = {"paged": medians["paged"], "rounds": speeds}
     if "exact" in speeds:
         figures["exact"] = {"speed": medians["exact"], "to_paged": ratios(speeds["exact"], speeds["paged"])}
@@ -101,13 +130,13 @@ def _compared(speeds: dict[str, list[float]], stock: Sequence[str], rivals: Sequ
     return figures
 
 
-def _winners(sides: Sequence[str], rounds: Mapping[str, list[list[Figures]]]) -> set[str]:
+def _winners(sides: Sequence[str], rounds: Mapping[str, list[list[Figures]]], phases: Sequence[str]) -> set[str]:
     """Returns the sides whose first round was the fastest in a phase, by the geometric mean of its figures."""
 
     def winner(key: str) -> str:
         return max(sides, key=lambda side: statistics.geometric_mean(line[key] for line in rounds[side][0]))
 
-    return {winner(key) for key in PHASES.values() if sides}
+    return {winner(PHASES[phase]) for phase in phases if sides}
 
 
 def time_decode(
@@ -133,7 +162,7 @@ def time_decode(
     rounds: dict[str, list[list[Figures]]] = {side: [] for side in (*modes, *rivals)}
 
     def go_on() -> set[str]:
-        return {*ours, *_winners(list(stock_modes), rounds), *_winners(rivals, rounds)}
+        return {*ours, *_winners(list(stock_modes), rounds, row.phases), *_winners(rivals, rounds, row.phases)}
 
     with progress(f"Timing {name}", round_count) as show:
         for side in interleaved(list(rounds), round_count, go_on if finalists else None, show):
@@ -141,15 +170,15 @@ def time_decode(
                 arguments = [*common, "--output-format", "jsonl", *modes[side]]
                 lines, log = run_program("llama-batched-bench", arguments, len(row.sequences))
             else:
-                lines, log = run_command([*shlex.split(side), *common], len(row.sequences), _table_rows)
+                lines = _run_rival([*shlex.split(side), *common])
             if side == ("exact" if exact else "paged"):
                 description = _description_in(log)
             rounds[side].append(lines)
 
     results = []
     for i, sequences in enumerate(row.sequences):
-        for phase, key in PHASES.items():
-            speeds = {side: [lines[i][key] for lines in done] for side, done in rounds.items()}
+        for phase in row.phases:
+            speeds = {side: [lines[i][PHASES[phase]] for lines in done if lines[i:]] for side, done in rounds.items()}
             place = {"row": name, "sequences": sequences, "phase": phase}
             results.append({**place, "description": description, **_compared(speeds, list(stock_modes), rivals)})
     return results

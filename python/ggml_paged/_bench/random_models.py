@@ -1,34 +1,58 @@
 """Writes random models in the shapes of real ones, and random adapters, for timing with no download."""
 
+import ctypes
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
 from gguf.vocab import bytes_to_unicode
 from numpy.typing import NDArray
 
-GROUP = 32
+from .._paths import native_path
+
 DELTA_SIZE, CONVOLUTION = 128, 4
 
-# A tensor repeats this many random groups. The number is prime and exceeds any tensor's rows, so no two rows match.
-PERIOD = 131071
+# A tensor repeats a period of random blocks. Each length is prime, so that rows differ, and the first exceeds any tensor's
+# rows. The types with blocks of 256 are slow to quantise.
+PERIODS = {32: 131071, 256: 509}
 
 Shapes = dict[str, tuple[int, ...]]
 
 
+@dataclass(frozen=True)
+class WeightTypes:
+    """The types of the feed-forward's gate and up projections, of its down projection, and of the other matrices."""
+
+    gate_and_up: str
+    down: str
+    rest: str
+    output: str = "Q6_K"
+
+    def of(self, name: str) -> str:
+        kind = name.rpartition(".")[2].removesuffix("_exps")
+        types = {"ffn_gate": self.gate_and_up, "ffn_up": self.gate_and_up, "ffn_down": self.down}
+        return (types | {"output": self.output, "token_embd": self.output}).get(kind, self.rest)
+
+
 @functools.cache
-def _groups(kind: gguf.GGMLQuantizationType, spread: float) -> NDArray[Any]:
-    return gguf.quants.quantize(spread * np.random.default_rng(0).standard_normal((PERIOD, GROUP), np.float32), kind)
+def _blocks(kind: gguf.GGMLQuantizationType, spread: float) -> NDArray[np.uint8]:
+    values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    count, row = (PERIODS[256], 256) if values == 256 else (PERIODS[32], max(values, 32))
+    weights = np.random.default_rng(0).standard_normal((count, row), np.float32) * np.float32(spread)
+    blocks, importance = np.empty((count, row // values * block_bytes), np.uint8), np.ones(row, np.float32)
+    sizes = map(ctypes.c_int64, (0, count, row))
+    ggml = ctypes.CDLL(str(next(native_path("lib").glob("libggml-base.*"))))
+    ggml.ggml_quantize_chunk(kind.value, weights.ctypes, blocks.ctypes, *sizes, importance.ctypes)
+    return blocks
 
 
-def _matrix(name: str, size: tuple[int, ...], kind: gguf.GGMLQuantizationType, start: int) -> NDArray[Any]:
+def _matrix(name: str, size: tuple[int, ...], kind: gguf.GGMLQuantizationType, start: int) -> NDArray[np.uint8]:
     """Returns random weights, scaled so that attention is sharp and a wrong key moves the logits."""
-    groups = _groups(kind, 1.0 if name == "token_embd" else 1.5 / math.sqrt(size[1]))
-    return np.resize(np.roll(groups, start, axis=0), (size[0], size[1] // GROUP * groups.shape[1]))
+    blocks = _blocks(kind, 1.0 if name == "token_embd" else 1.5 / math.sqrt(size[-1]))
+    return np.resize(np.roll(blocks, start, axis=0), gguf.quant_shape_to_byte_shape(size, kind))
 
 
 @dataclass(frozen=True)
@@ -37,6 +61,7 @@ class RandomModel:
 
     window: the sliding window of five layers in six, for Gemma 3.
     delta_heads: the key heads and the value heads of the gated delta net of three layers in four, for Qwen 3.5.
+    experts: how many each layer has, and how many of them a token uses. It also uses a shared one.
     vocabulary: by default it is much smaller than the real models'. Every token is ASCII, so any answer is valid text,
         and each character of a prompt is one token. A Llama has no tokenizer.
     """
@@ -50,7 +75,18 @@ class RandomModel:
     head_size: int
     window: int = 0
     delta_heads: tuple[int, int] | None = None
+    experts: tuple[int, int] | None = None
     vocabulary: int = 4096
+
+    def _feed_forward_shapes(self) -> Shapes:
+        up, down = (self.hidden, self.width), (self.width, self.hidden)
+        dense: Shapes = {"ffn_up": up, "ffn_gate": up, "ffn_down": down}
+        if not self.experts:
+            return dense
+        shapes: Shapes = {"ffn_gate_inp": (self.experts[0], self.width), "ffn_gate_inp_shexp": (self.width,)}
+        for name, shape in dense.items():
+            shapes |= {f"{name}_exps": (self.experts[0], *shape), f"{name}_shexp": shape}
+        return shapes
 
     def _delta_net_shapes(self, key_heads: int, value_heads: int) -> Shapes:
         values = value_heads * DELTA_SIZE
@@ -65,7 +101,7 @@ class RandomModel:
         norms = ["attn_norm", "post_attention_norm" if self.delta_heads else "ffn_norm"]
         norms += ["post_attention_norm", "post_ffw_norm"] if self.window else []
         shapes: Shapes = dict.fromkeys(norms, (width,))
-        shapes |= {"ffn_up": (self.hidden, width), "ffn_gate": (self.hidden, width), "ffn_down": (width, self.hidden)}
+        shapes |= self._feed_forward_shapes()
         if self.delta_heads and layer % 4 != 3:
             return shapes | self._delta_net_shapes(*self.delta_heads)
         shapes["attn_q"] = (2 * q if self.delta_heads else q, width)  # Qwen 3.5 computes a gate with its queries.
@@ -75,7 +111,7 @@ class RandomModel:
 
     def _shapes(self) -> Shapes:
         shapes: Shapes = {"token_embd": (self.vocabulary, self.width), "output_norm": (self.width,)}
-        if self.architecture == "llama":
+        if self.architecture in ("llama", "qwen35moe"):
             shapes["output"] = shapes["token_embd"]
         for layer in range(self.layers):
             shapes |= {f"blk.{layer}.{name}": shape for name, shape in self._layer_shapes(layer).items()}
@@ -94,8 +130,14 @@ class RandomModel:
         writer.add_layer_norm_rms_eps(1e-5)
         if self.window:
             writer.add_sliding_window(self.window)
+        if self.experts:
+            writer.add_expert_count(self.experts[0])
+            writer.add_expert_used_count(self.experts[1])
+            writer.add_expert_feed_forward_length(self.hidden)
+            writer.add_expert_shared_feed_forward_length(self.hidden)
         if self.delta_heads:
-            writer.add_rope_dimension_sections([self.head_size // 4, self.head_size // 8, self.head_size // 8, 0])
+            writer.add_rope_dimension_count(self.head_size // 4)
+            writer.add_rope_dimension_sections([self.head_size // 16, self.head_size // 32, self.head_size // 32, 0])
             writer.add_ssm_conv_kernel(CONVOLUTION)
             writer.add_ssm_state_size(DELTA_SIZE)
             writer.add_ssm_group_count(self.delta_heads[0])
@@ -115,29 +157,32 @@ class RandomModel:
         writer.add_bos_token_id(0)
         writer.add_eos_token_id(0)
 
-    def write(self, folder: Path, weights: str = "Q8_0") -> Path:
+    def write(self, folder: Path, weights: str | WeightTypes = "Q8_0") -> Path:
         """Writes the model one tensor at a time, as fast as the disk allows, unless its file already exists."""
-        path = folder / f"{self.architecture}-{weights}.gguf"
+        types = WeightTypes(*[weights] * 4) if isinstance(weights, str) else weights
+        path = folder / f"{self.architecture}-{'-'.join(dict.fromkeys(astuple(types)))}.gguf"
         if path.exists():
             return path
         unfinished = path.with_suffix(".part")
         writer = gguf.GGUFWriter(unfinished, self.architecture)
         self._describe(writer)
-        shapes, kind, f32 = self._shapes(), gguf.GGMLQuantizationType[weights], gguf.GGMLQuantizationType.F32
-        matrices = {name for name, shape in shapes.items() if len(shape) == 2 and not name.endswith("conv1d")}
+        shapes = self._shapes()
+        matrices = {name for name, shape in shapes.items() if len(shape) > 1 and not name.endswith("conv1d")}
+        kinds = {}
         for name, shape in shapes.items():
-            own_kind = kind if name in matrices else f32
-            stored = gguf.quant_shape_to_byte_shape(shape, own_kind)
+            is_quantised = name in matrices and not name.endswith("ffn_gate_inp")  # A router stays in f32.
+            kinds[name] = gguf.GGMLQuantizationType[types.of(name) if is_quantised else "F32"]
+            stored = gguf.quant_shape_to_byte_shape(shape, kinds[name])
             ending = {"ssm_a": "", "ssm_dt": ".bias"}.get(name.rpartition(".")[2], ".weight")
-            writer.add_tensor_info(name + ending, stored, np.dtype(np.uint8), math.prod(stored), own_kind)
+            writer.add_tensor_info(name + ending, stored, np.dtype(np.uint8), math.prod(stored), kinds[name])
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        starts = np.random.default_rng(1).integers(PERIOD, size=len(shapes))
+        starts = np.random.default_rng(1).integers(PERIODS[32], size=len(shapes))
         for (name, shape), start in zip(shapes.items(), starts, strict=True):
             value = -0.05 if name.endswith("ssm_a") else 1  # A delta net's state decays only if this is negative.
             writer.write_tensor_data(
-                _matrix(name, shape, kind, start) if name in matrices else np.full(shape, value, "f4")
+                _matrix(name, shape, kinds[name], start) if name in matrices else np.full(shape, value, "f4")
             )
         writer.close()
         return unfinished.rename(path)
@@ -172,3 +217,10 @@ GEMMA_3_270M = RandomModel("gemma3", 18, 640, 2048, 4, 1, 256, window=512)
 # These have 4 of the real models' 28 and 24 layers.
 QWEN_3_0_6B_CUT = RandomModel("qwen3", 4, 1024, 3072, 16, 8, 128)
 QWEN_3_5_0_8B_CUT = RandomModel("qwen35", 4, 1024, 3584, 8, 2, 256, delta_heads=(16, 16))
+
+# These have 4, 4 and 2 of the real models' 40, 32 and 32 layers, and a vocabulary that is cut in proportion.
+QWEN_3_5_35B_A3B_CUT = RandomModel(
+    "qwen35moe", 4, 2048, 512, 16, 2, 256, delta_heads=(16, 32), experts=(256, 8), vocabulary=24832
+)
+QWEN_3_5_4B_CUT = RandomModel("qwen35", 4, 2560, 9216, 16, 4, 256, delta_heads=(16, 32), vocabulary=31040)
+LLAMA_3_8B_CUT = RandomModel("llama", 2, 4096, 14336, 32, 8, 128, vocabulary=8016)

@@ -20,6 +20,7 @@ from .._bench.scale import time_scale
 from .._bench.schedule import SCHEDULE_ROWS, time_schedule
 from .._bench.serve import LARGE_SERVE_ROWS, SERVE_ROWS, SWEEP_ROWS, time_serve
 from .._bench.soak import soak
+from .._errors import Error
 from .._progress import progress
 from . import options, plots
 from .terminal import console, table
@@ -213,15 +214,20 @@ def _decode(args: argparse.Namespace) -> int:
     }
     rows = {name: (DECODE_ROWS | LARGE_DECODE_ROWS)[name] for name in args.rows}
     models = {name: [args.model] if args.model else row.models for name, row in rows.items()}
-    files = {model: resolve_model(model) for names in models.values() for model in names}
+    if without := [name for name in rows if not models[name]]:
+        raise Error(f"the row {without[0]} has no model of its own: name a GGUF file with -m")
+    files = {model: resolve_model(model) for names in models.values() for model in names if isinstance(model, str)}
     sides = {"exact": args.exact, "stock": not args.no_stock, "rivals": args.rival, "finalists": args.finalists}
     results = []
     for name, row in rows.items():
         for model in models[name]:
-            weights = {"weights": model.rpartition(":")[2]} if len(models[name]) > 1 else {}
-            results += [
-                result | weights for result in time_decode(name, row, files[model], args.rounds, args.threads, **sides)
-            ]
+            weights = {"weights": str(model).rpartition(":")[2]} if len(models[name]) > 1 else {}
+            with tempfile.TemporaryDirectory() as folder:
+                file = files[model] if isinstance(model, str) else model[0].write(Path(folder), model[1])
+                for run in row.runs():
+                    results += [
+                        one | weights for one in time_decode(name, run, file, args.rounds, args.threads, **sides)
+                    ]
     _report(results, columns, args.json)
     if args.plot:
         plots.decode(results, args.plot)

@@ -1,0 +1,82 @@
+// What the fused ops share: the data of their nodes, and helpers for the functions that compute them.
+#pragma once
+
+#include "cpp/fused/graph_editor.h"
+#include "cpp/fused/kernel.h"
+
+#include <cstring>
+
+namespace ggml_paged {
+
+// Each fused node of one kind points to the same FusedOp, which must outlive it.
+struct FusedOp {
+    const FusedKernels * kernels = nullptr;
+    int64_t runs = 0;
+    bool is_used = false;
+
+    // Returns the data for a new node of this kind.
+    void * use() {
+        is_used = true;
+        return this;
+    }
+
+    // Returns the kernels for one thread's call of a node's function, and counts the node once.
+    static const FusedKernels & start(void * op, int thread) {
+        if (thread == 0) {
+            ++static_cast<FusedOp *>(op)->runs;
+        }
+        return *static_cast<FusedOp *>(op)->kernels;
+    }
+};
+
+// Each of these fuses its op if `node` is the one that it names, and stands in a graph as llama.cpp builds it.
+
+bool is_delta_net(const ggml_tensor & node);
+
+// A GATED_DELTA_NET, with the gather of its state before it and the copy after it. It returns true if it fused them.
+bool fuse_delta_net(GraphEditor & graph, ggml_tensor & node, FusedOp & op);
+
+// True if this ggml's GATED_DELTA_NET computes what our kernel does, for the heads and options of `node`.
+bool delta_net_agrees_with_ggml(const ggml_tensor & node, const FusedKernels & kernels);
+
+// The norms of a fused delta net's queries, keys and result.
+void fuse_norms_around(GraphEditor & graph, ggml_tensor & delta_net, FusedOp & op);
+
+// An SSM_CONV, with the CONCAT of its state and inputs, the store of the new state, any bias, and SiLU.
+void fuse_convolution(GraphEditor & graph, ggml_tensor & node, FusedOp & op);
+
+// The MUL of the experts' results by their weights, and the ADDs that sum them.
+void fuse_expert_sum(GraphEditor & graph, ggml_tensor & node, FusedOp & op);
+
+// A node's own parameters lie at the end of its op_params, which a custom op leaves unused.
+template <typename Params>
+void set_params(ggml_tensor & node, const Params & params) {
+    static_assert(sizeof(params) <= GGML_MAX_OP_PARAMS / 2);
+    std::memcpy(reinterpret_cast<char *>(node.op_params) + GGML_MAX_OP_PARAMS / 2, &params, sizeof(params));
+}
+
+template <typename Params>
+Params params_of(const ggml_tensor & node) {
+    Params params;
+    std::memcpy(&params, reinterpret_cast<const char *>(node.op_params) + GGML_MAX_OP_PARAMS / 2, sizeof(params));
+    return params;
+}
+
+inline float * floats_at(const ggml_tensor & tensor, int64_t i0, int64_t i1 = 0, int64_t i2 = 0, int64_t i3 = 0) {
+    return reinterpret_cast<float *>(static_cast<char *>(tensor.data) + i0 * tensor.nb[0] + i1 * tensor.nb[1] +
+                                     i2 * tensor.nb[2] + i3 * tensor.nb[3]);
+}
+
+inline size_t stride_of(const ggml_tensor & tensor, int dimension) {
+    return tensor.nb[dimension] / sizeof(float);
+}
+
+// Calls visit(task) for a thread's equal share of `count` tasks.
+template <typename Visit>
+void for_share(int64_t count, int thread, int threads, const Visit & visit) {
+    for (int64_t task = count * thread / threads, end = count * (thread + 1) / threads; task < end; ++task) {
+        visit(task);
+    }
+}
+
+} // namespace ggml_paged
