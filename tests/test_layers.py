@@ -25,6 +25,7 @@ MAY_INCLUDE = {
     "cuda/hooks": {"ggml"},
     "cpp/simd": CORE,
     "cpp/matmul": CORE | {"cpp/simd", "cpp/versions", "ggml"},
+    "cpp/fused": CORE | {"cpp/simd", "cpp/matmul", "ggml"},
     "cpp/attention": CORE | {"ggml"},
     "cpp/attention/cpu": CORE | {"cpp/attention", "cpp/simd", "ggml"},
     "cpp/attention/gpu": CORE | {"cpp/attention", "cuda", "cuda/hooks", "ggml"},
@@ -34,7 +35,7 @@ MAY_INCLUDE = {
     "cpp/schema": {"cpp/versions"},
     "cpp/llama/gpu": CORE | {"cpp/attention/gpu", "cpp/cache", "ggml"},
     "cpp/llama": CORE
-    | {"cpp/llama/gpu", "cpp/versions", "cpp/attention", "cpp/matmul", "cpp/cache", "ggml", "llama.cpp"},
+    | {"cpp/llama/gpu", "cpp/versions", "cpp/attention", "cpp/matmul", "cpp/fused", "cpp/cache", "ggml", "llama.cpp"},
     "cpp/server": ABOVE_LLAMA | {"cpp/versions", "programs"},
     "cpp/server/hooks": {"cpp/server", "cpp/llama", "cpp/versions", "programs"},
     "cpp/engine": ABOVE_LLAMA,

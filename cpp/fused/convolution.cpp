@@ -12,7 +12,7 @@ constexpr int64_t kept = convolution_width - 1;
 constexpr int64_t tile_tokens = 64;
 
 // The inputs are [sequence][channel][token], as a transposed view, and the gathered state is [sequence][channel][kept].
-enum Source : uint8_t { inputs, state, weights, cells, bias };
+enum ConvolutionSource : uint8_t { inputs, state, weights, cells, bias };
 
 // Says where the new state goes within the source `cells`. The strides are in floats.
 struct Store {
@@ -69,6 +69,9 @@ Store store_of(const ggml_tensor & node, const ggml_tensor & joined) {
     if (node.op == GGML_OP_SET_ROWS) {
         const bool matches = last.nb[1] == sizeof(float) && node.nb[2] == kept * sizeof(float);
         return {stride_of(node, 3), stride_of(node, 1), matches ? slots : 0};
+    }
+    if (ggml_is_contiguous(&node)) {
+        return {static_cast<size_t>(kept * channels), 0, 1};
     }
     if (node.ne[0] == kept * channels) {
         return {stride_of(node, 1), 0, 1};

@@ -8,11 +8,6 @@
 namespace ggml_paged {
 namespace {
 
-bool is_view(const ggml_tensor & node) {
-    return node.op == GGML_OP_VIEW || node.op == GGML_OP_RESHAPE || node.op == GGML_OP_PERMUTE ||
-           node.op == GGML_OP_TRANSPOSE;
-}
-
 bool is_output(const ggml_tensor & node) {
     return (node.flags & GGML_TENSOR_FLAG_OUTPUT) != 0;
 }

@@ -15,6 +15,12 @@ inline bool is_matmul(const ggml_tensor & node) {
     return !ggml_is_empty(&node) && (node.op == GGML_OP_MUL_MAT_ID || (node.op == GGML_OP_MUL_MAT && !has_hint));
 }
 
+// True if the node only gives another tensor's memory a new shape.
+inline bool is_view(const ggml_tensor & node) {
+    return node.op == GGML_OP_VIEW || node.op == GGML_OP_RESHAPE || node.op == GGML_OP_PERMUTE ||
+           node.op == GGML_OP_TRANSPOSE;
+}
+
 // Returns the tensor that owns the memory of a view, or else the tensor itself.
 inline const ggml_tensor * memory_of(const ggml_tensor * tensor) {
     return tensor->view_src != nullptr ? tensor->view_src : tensor;

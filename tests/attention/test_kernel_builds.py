@@ -71,5 +71,5 @@ def test_the_x86_kernels_compile_where_vectors_have_no_operators(isa):
     """SIMDE_NO_VECTOR makes the vectors unions, as MSVC's are."""
     flags = [*INCLUDES, *simde_flags(), "-DSIMDE_NO_VECTOR"]
     flags += ["-DGGML_PAGED_GNU=0", f"-DGGML_PAGED_ISA={isa}", f'-DGGML_PAGED_SIMD_HEADER="cpp/simd/int8/{isa}.h"']
-    sources = [ROOT / source for source in (*PER_ISA_SOURCES, "cpp/matmul/cpu/kernel.cpp")]
+    sources = [ROOT / source for source in (*PER_ISA_SOURCES, "cpp/matmul/cpu/kernel.cpp", "cpp/fused/kernel.cpp")]
     run("c++", "-std=c++17", "-fsyntax-only", *flags, *sources)

@@ -3,10 +3,12 @@
 #include "../c/harness.h"
 #include "cpp/llama/exact/store_key.h"
 #include "cpp/matmul/dispatch.h"
+#include "cpp/matmul/trial.h"
 #include "reference.h"
 
 #include <functional>
 #include <iostream>
+#include <optional>
 
 #ifdef EMULATED_ISA
 namespace ggml_paged::EMULATED_ISA {
@@ -269,6 +271,144 @@ TEST(a_residual_or_bias_is_fused_where_that_is_safe_and_changes_no_bit) {
         for (const GraphTail tail : unfused) {
             CHECK(fused_runs_of(c, 2, tail) == 0);
         }
+    });
+}
+
+// Runs a graph of the inputs x and ids after the fusion pass, or with none. Returns its result, and counts fused
+// matmuls.
+template <typename Build>
+Floats run_graph(const Case & c, const Floats & values, int64_t tokens, std::optional<bool> keeps_bits,
+                 int64_t & fused_runs, const Build & build) {
+    const ggml_context_ptr context = new_context();
+    ggml_context * ctx = context.get();
+    ggml_tensor * x = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, static_cast<int64_t>(values.size()) / tokens, 1, tokens);
+    ggml_tensor * ids = ggml_new_tensor_2d(ctx, GGML_TYPE_I32, 2, tokens);
+    ggml_tensor * result = build(ctx, x, ids);
+    ggml_cgraph * graph = ggml_new_graph_custom(ctx, 16, false);
+    ggml_build_forward_expand(graph, ids);
+    ggml_build_forward_expand(graph, result);
+    MatmulRunner runner(*c.kernels);
+    for (int i = 0; i < ggml_graph_n_nodes(graph); ++i) {
+        if (const WeightFormat * format = runner.format_for(*ggml_graph_node(graph, i))) {
+            runner.tag(*ggml_graph_node(graph, i), *format);
+        }
+    }
+    if (keeps_bits) {
+        runner.fuse(*graph, *keeps_bits);
+    }
+    const ggml_gallocr_ptr allocator(ggml_gallocr_new(ggml_backend_cpu_buffer_type()));
+    CHECK(ggml_gallocr_alloc_graph(allocator.get(), graph));
+    std::memcpy(x->data, values.data(), ggml_nbytes(x));
+    for (int32_t i = 0; i < 2 * tokens; ++i) {
+        static_cast<int32_t *>(ids->data)[i] = i == 3 ? -1 : i % 3;
+    }
+    GgmlCpu().compute(graph, 2);
+    fused_runs += runner.fused_runs();
+    return {static_cast<float *>(result->data), static_cast<float *>(result->data) + ggml_nelements(result)};
+}
+
+TEST(the_gate_the_up_projection_and_swiglu_are_one_op_unless_bits_must_be_kept) {
+    for_each_case([](const Case & c) {
+        if (c.type != GGML_TYPE_Q4_0 && c.type != GGML_TYPE_IQ2_XS) {
+            return;
+        }
+        // The two matrices must lie in one buffer, as a model's do.
+        const Weights both = c.weights(1, 96, 3);
+        const Weights up = c.weights(1, 96, 3);
+        ggml_tensor up_beside = *up.tensor;
+        up_beside.buffer = both.tensor->buffer;
+        const auto check = [&](int64_t tokens, const auto & build) {
+            const Floats x = random_floats(tokens * both.tensor->ne[0]);
+            int64_t fused_runs = 0;
+            const Floats expected = run_graph(c, x, tokens, std::nullopt, fused_runs, build);
+            CHECK(run_graph(c, x, tokens, true, fused_runs, build) == expected && fused_runs == 0);
+            const Floats fused = run_graph(c, x, tokens, false, fused_runs, build);
+            CHECK(relative_difference(fused.data(), expected.data(), fused.size()) < 1e-6);
+            return fused_runs;
+        };
+        const auto halves = [&](ggml_context * ctx, ggml_tensor * x, ggml_tensor * ids, size_t gate) {
+            ggml_tensor * p = ggml_mul_mat_id(ctx, both.tensor, x, ids);
+            const auto half = [&](size_t i) {
+                return ggml_view_3d(ctx, p, 48, 2, p->ne[2], p->nb[1], p->nb[2], i * 48 * 4);
+            };
+            return ggml_swiglu_split(ctx, half(gate), half(1 - gate));
+        };
+        for (const int64_t tokens : {3, 9}) {
+            CHECK(check(tokens, [&](auto ctx, auto x, auto ids) { return halves(ctx, x, ids, 0); }) == 1);
+            CHECK(check(tokens, [&](auto ctx, auto x, auto ids) { return halves(ctx, x, ids, 1); }) == 0);
+            CHECK(check(tokens, [&](auto ctx, auto x, auto ids) {
+                      return ggml_swiglu_split(ctx, ggml_mul_mat_id(ctx, both.tensor, x, ids),
+                                               ggml_mul_mat_id(ctx, &up_beside, x, ids));
+                  }) == 1);
+            CHECK(check(tokens, [&](auto ctx, auto x, auto) {
+                      return ggml_swiglu_split(ctx, ggml_mul_mat(ctx, both.tensor, x),
+                                               ggml_mul_mat(ctx, &up_beside, x));
+                  }) == 1);
+            CHECK(check(tokens, [&](auto ctx, auto x, auto) {
+                      return ggml_geglu_split(ctx, ggml_mul_mat(ctx, both.tensor, x), ggml_mul_mat(ctx, &up_beside, x));
+                  }) == 0);
+        }
+    });
+}
+
+int quantised_rows = 0;
+StripKernel counting_kernel;
+
+TEST(matmuls_of_one_input_quantise_it_once_unless_it_changes_between_them) {
+    for_each_case([](const Case & c) {
+        if (c.type != GGML_TYPE_Q8_0) {
+            return;
+        }
+        static const StripKernel * real = nullptr;
+        WeightFormat format =
+            *std::find_if(c.kernels->begin(), c.kernels->end(), [&](auto row) { return row.type == c.type; });
+        counting_kernel = *(real = &format.kernel_for(1));
+        counting_kernel.quantise = [](const float * x, int64_t dim, char * to) {
+            ++quantised_rows, real->quantise(x, dim, to);
+        };
+        format.kernel_for = [](int64_t) -> const StripKernel & { return counting_kernel; };
+        const WeightFormats table = {&format, 1};
+        const Weights weights = c.weights(1, 32);
+        const Floats values = random_floats(32);
+        for (const bool changes : {false, true}) {
+            const auto build = [&](ggml_context * ctx, ggml_tensor * x, ggml_tensor *) {
+                ggml_tensor * first = ggml_mul_mat(ctx, weights.tensor, x);
+                first = changes ? ggml_mul(ctx, first, ggml_sqr_inplace(ctx, x)) : first;
+                return ggml_sub(ctx, ggml_sqr(ctx, first), ggml_mul_mat(ctx, weights.tensor, x));
+            };
+            int64_t fused_runs = 0;
+            quantised_rows = 0;
+            CHECK(run_graph({&table, c.type, c.buffer_type}, values, 1, true, fused_runs, build) ==
+                  run_graph(c, values, 1, std::nullopt, fused_runs, build));
+            CHECK(quantised_rows == (changes ? 2 : 1));
+        }
+    });
+}
+
+// ggml repacks q2_K only for AVX-512, so on other processors the layout is made here.
+TEST(repacked_q2_k_gives_the_bits_of_the_plain_layout) {
+    for_each_case([](const Case & c) {
+        if (c.type != GGML_TYPE_Q2_K || c.is_repacked()) {
+            return;
+        }
+        const Weights weights = c.weights(1, 16);
+        std::vector<char> repacked(weights.plain.size());
+        for (size_t i = 0; i < repacked.size(); ++i) {
+            const size_t row = i / 84 % 8;
+            const size_t at = (i % 84 + 4) % 84; // The f16 scales move to the front.
+            const size_t piece = at < 20 ? 2 : 8;
+            const size_t start = at < 20 ? at / 2 * 2 : 20 + (at - 20) / 8 * 8;
+            repacked[i / 672 * 672 + 8 * start + row * piece + at - start] = weights.plain[i];
+        }
+        const auto is_it = [](const WeightFormat & row) { return row.type == GGML_TYPE_Q2_K && row.is_repacked; };
+        const StripKernel & kernel = std::find_if(c.kernels->begin(), c.kernels->end(), is_it)->kernel_for(1);
+        const Floats x = random_floats(256);
+        Floats quantised(256);
+        Floats result(16);
+        kernel.quantise(x.data(), 256, reinterpret_cast<char *>(quantised.data()));
+        const MatmulToken token = {reinterpret_cast<char *>(quantised.data()), result.data(), result.data()};
+        kernel.multiply({repacked.data(), 84, 16, 256, 0, &token, 1, Epilogue::none, {repacked.data(), 0}});
+        CHECK(result == multiply(weights, x, c.kernels));
     });
 }
 

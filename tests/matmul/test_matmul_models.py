@@ -8,7 +8,8 @@ import pytest
 
 import ggml_paged
 from ggml_paged import Engine
-from support import BUILD, TAKES_ALL_MATMULS, llama, run
+from ggml_paged._bench.random_models import RandomModel, WeightTypes
+from support import BUILD, TAKES_ALL_MATMULS, cli, llama, run
 
 pytestmark = pytest.mark.skipif(not TAKES_ALL_MATMULS, reason="needs an x86 processor without AMX")
 
@@ -60,6 +61,29 @@ def test_the_matmul_runs_under_the_flag_and_only_reorders_sums(wide_model, famil
         logits_of(model, paged=False, flash_attention=False, kv_type="f32")[0] - logits_of(model, paged=False)[0]
     )
     assert rms(ours - theirs) < 2 * rms(among_stock)
+
+
+@pytest.mark.parametrize(
+    "types",
+    [
+        ("IQ1_S", "IQ1_M", "Q2_K", "Q3_K"),
+        ("IQ2_XXS", "IQ2_XS", "Q4_1", "IQ2_S"),
+        ("IQ3_XXS", "IQ3_S", "Q5_1", "Q6_K"),
+        ("NVFP4", "NVFP4", "Q8_0", "Q6_K"),
+        ("Q2_0",),
+    ],
+    ids="-".join,
+)
+def test_a_hybrid_of_experts_in_few_bits_passes_verify_on_the_fused_ops(tmp_path, types):
+    shape = RandomModel("qwen35moe", 4, 256, 256, 2, 1, 128, delta_heads=(1, 2), experts=(4, 4), vocabulary=256)
+    if len(types) == 1:  # The package gguf does not know this type.
+        model = tmp_path / "model.gguf"
+        llama("llama-quantize", "--pure", shape.write(tmp_path, "F16"), model, *types)
+    else:
+        model = shape.write(tmp_path, WeightTypes(*types))
+    taken, fused = re.search(r"matmul for ([^;]*); fused ([^;]*)", logits_of(model)[1]).groups()
+    assert (set(taken.upper().split(", ")), fused) == (set(types), "delta net, convolution, sum of experts")
+    assert json.loads(cli("verify", "-m", model, "--json", "--sequences", 8, "-n", 16).stdout)["passed"]
 
 
 def test_the_variable_chooses_an_instruction_set_or_is_refused(tiny_model, monkeypatch):

@@ -52,7 +52,7 @@ def run_each_test(program, folder):
         sanitized(program, name, env={"TMPDIR": str(folder)})
 
 
-@pytest.mark.parametrize("program", ["api", "pool", "layout", "threads", "kernels", "matmul"])
+@pytest.mark.parametrize("program", ["api", "pool", "layout", "threads", "kernels", "matmul", "fused"])
 def test_the_c_tests_touch_no_wrong_memory(address, program, tmp_path):
     run_each_test(address / f"ggml-paged-test-{program}", tmp_path)
 

@@ -147,7 +147,7 @@ void MatmulRunner::share_activations(ggml_cgraph & graph) const {
             set_output(node, output);
             quantised = node.src[1];
             form = kernel.quantise;
-        } else if (quantised != nullptr && node.view_src == memory_of(quantised)) {
+        } else if (quantised != nullptr && node.view_src == memory_of(quantised) && !is_view(node)) {
             quantised = nullptr; // The node may change the activations in place.
         }
     }

@@ -350,7 +350,7 @@ constexpr WeightFormat formats[] = {
     format<Q40<RepackedRows>>(GGML_TYPE_Q4_0),
     format<Q4K<PlainRows>>(GGML_TYPE_Q4_K, 1, is_avx512 ? 2 : 1),
     format<Q4K<RepackedRows>>(GGML_TYPE_Q4_K, 1, is_avx512 ? 2 : 1),
-    format<Q6K>(GGML_TYPE_Q6_K, 2),
+    format<Q6K>(GGML_TYPE_Q6_K),
     format<Q5K>(GGML_TYPE_Q5_K),
     format<Q50>(GGML_TYPE_Q5_0),
     format<Iq4Nl<PlainRows>>(GGML_TYPE_IQ4_NL),

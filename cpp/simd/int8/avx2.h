@@ -6,6 +6,8 @@
 #include "cpp/simd/avx2.h"
 #include "cpp/simd/int8/sse.h"
 
+#include <type_traits>
+
 namespace ggml_paged::avx2 {
 
 using Ints = __m256i;
@@ -19,13 +21,22 @@ inline Ints from_quarters(__m128i low, __m128i high) {
 
 // Pins `x` in a register. The compiler might otherwise reorder a chain of additions, and run out of registers.
 // `Element` must be that of the instruction which gives `x`, or GCC copies it to another register each time.
-template <typename Element = long long>
+template <typename Element = int64_t>
 GGML_PAGED_INLINE Ints in_register(Ints x) {
-#if GGML_PAGED_GNU && defined(__AVX2__)                        // SIMDe's emulation has no such registers.
-    typedef Element Elements __attribute__((vector_size(32))); // NOLINT(modernize-use-using): GCC needs this form
-    auto elements = reinterpret_cast<Elements>(x);
-    GGML_PAGED_PIN(elements, "+x");
-    x = reinterpret_cast<Ints>(elements);
+#if GGML_PAGED_GNU && defined(__AVX2__) // SIMDe's emulation has no such registers.
+    const auto pinned = [](auto elements) {
+        GGML_PAGED_PIN(elements, "+x");
+        return reinterpret_cast<Ints>(elements);
+    };
+    if constexpr (sizeof(Element) == 2) {
+        x = pinned(reinterpret_cast<__v16hi>(x));
+    } else if constexpr (std::is_floating_point_v<Element>) {
+        x = pinned(reinterpret_cast<Vec>(x));
+    } else if constexpr (sizeof(Element) == 4) {
+        x = pinned(reinterpret_cast<__v8si>(x));
+    } else {
+        x = pinned(x);
+    }
 #endif
     return x;
 }

@@ -4,6 +4,8 @@
 #include "cpp/simd/avx512.h"
 #include "cpp/simd/int8/sse.h"
 
+#include <type_traits>
+
 namespace ggml_paged::avx512 {
 
 using Ints = __m512i;
@@ -14,13 +16,22 @@ inline __m256i load_two_quarters(const char * from, size_t stride) {
     return _mm256_inserti128_si256(_mm256_castsi128_si256(load_16_bytes(from)), load_16_bytes(from + stride), 1);
 }
 
-template <typename Element = long long>
+template <typename Element = int64_t>
 GGML_PAGED_INLINE Ints in_register(Ints x) {
-#if GGML_PAGED_GNU && defined(__AVX512F__)                     // SIMDe's emulation has no such registers.
-    typedef Element Elements __attribute__((vector_size(64))); // NOLINT(modernize-use-using): GCC needs this form
-    auto elements = reinterpret_cast<Elements>(x);
-    GGML_PAGED_PIN(elements, "+v");
-    x = reinterpret_cast<Ints>(elements);
+#if GGML_PAGED_GNU && defined(__AVX512F__) // SIMDe's emulation has no such registers.
+    const auto pinned = [](auto elements) {
+        GGML_PAGED_PIN(elements, "+v");
+        return reinterpret_cast<Ints>(elements);
+    };
+    if constexpr (sizeof(Element) == 2) {
+        x = pinned(reinterpret_cast<__v32hi>(x));
+    } else if constexpr (std::is_floating_point_v<Element>) {
+        x = pinned(reinterpret_cast<Vec>(x));
+    } else if constexpr (sizeof(Element) == 4) {
+        x = pinned(reinterpret_cast<__v16si>(x));
+    } else {
+        x = pinned(x);
+    }
 #endif
     return x;
 }
