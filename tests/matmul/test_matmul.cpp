@@ -141,6 +141,37 @@ TEST(zero_and_extreme_values_equal_the_reference) {
     });
 }
 
+// Each token has one activation of 127, and all others equal. So the sums in 16 bits pass every size up to the largest.
+TEST(the_largest_codes_equal_the_reference_as_the_activations_grow) {
+    for_each_case([](const Case & c) {
+        if (c.type != GGML_TYPE_Q5_K && c.type != GGML_TYPE_IQ2_XS && c.type != GGML_TYPE_IQ3_XXS) {
+            return;
+        }
+        // The last entry of each grid has large values, and in iq2_xs only the largest.
+        Weights weights = c.weights(1, 16);
+        std::vector<char> bytes(weights.plain.size(), -1);
+        for (size_t at = 0; at < bytes.size(); ++at) {
+            const size_t place = at % weights.tensor->nb[1];
+            const bool has_signs =
+                c.type == GGML_TYPE_IQ2_XS ? place % 2 == 1 : c.type == GGML_TYPE_IQ3_XXS && place >= 66;
+            bytes[at] = static_cast<char>(has_signs ? c.type == GGML_TYPE_IQ2_XS : -1);
+        }
+        for (size_t at = 0; at < bytes.size(); at += weights.tensor->nb[1]) {
+            set_scales(c.type, &bytes[at], 0x3c00);
+        }
+        weights.set(bytes);
+        for (const float value : {66.0F, 67.0F, 95.0F, 96.0F, 127.0F}) {
+            Floats x(size_t{4} * 256, value);
+            std::fill_n(x.begin(), 256, 1); // The tile's other tokens decide, though this one would fit.
+            for (size_t i = 0; i < x.size(); i += 256) {
+                x[i] = 127;
+                std::fill_n(&x[i + 1], 31, 0);
+            }
+            c.check(weights, x);
+        }
+    });
+}
+
 TEST(a_batch_may_be_larger_than_one_call_takes) {
     for_each_case([](const Case & c) {
         if (c.type == GGML_TYPE_Q4_0) {

@@ -199,7 +199,7 @@ GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_panel(const Panel<S> & pane
     Tile<S, strip_width, tokens> tile(token, first, totals, strip_width);
     Prefetcher ahead = prefetcher;
     const auto * group = panel.groups;
-    for (size_t block = 0; block < blocks; ++block) {
+    const auto add_block = [&](auto run_steps) {
         GGML_PAGED_NO_UNROLL
         for (size_t point = 0; point < S::prefetch_points; ++point) {
             ahead.next_part();
@@ -211,9 +211,20 @@ GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_panel(const Panel<S> & pane
                 if constexpr (S::widens) {
                     tile.add_wide_group(point, codes, [&](int w) { return group->start[w]; }, scale);
                 } else {
-                    tile.add_group(point * groups + i, codes, scale);
+                    tile.template add_group<decltype(run_steps)::value>(point * groups + i, codes, scale);
                 }
             }
+        }
+    };
+    for (size_t block = 0; block < blocks; ++block) {
+        if constexpr (S::has_long_runs) {
+            if (tile.allows_long_runs()) {
+                add_block(Count<2 * S::run_steps>());
+            } else {
+                add_block(Count<S::run_steps>());
+            }
+        } else {
+            add_block(Count<S::run_steps>());
         }
         tile.finish_block(panel.scales[block]);
     }

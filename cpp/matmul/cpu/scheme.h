@@ -53,6 +53,11 @@ struct Scheme {
                                                                                                      : steps;
     static constexpr int runs = block_values / 4 / run_steps;
 
+    // A run is short enough for the largest activations, which hardly ever come together. Where a block's activations
+    // are small enough for codes of this magnitude, runs of twice the length give the same sums.
+    static constexpr bool has_long_runs = run_steps < steps && !has_float_scales;
+    static constexpr int largest_code = codes == Codes::seven_bits ? 43 : 31;
+
     static constexpr bool has_signed_bytes = !has_vnni && codes == Codes::bytes;
     static constexpr bool widens = codes == Codes::wide_bytes;
 
@@ -65,6 +70,9 @@ struct Scheme {
         // With mins, each entry holds the sums of two groups of `x`, in 16 bits each; or, in a block of 32, the bits of
         // their sum times `scale`. Otherwise an entry is the value from which a run's dot product starts.
         int32_t sums[has_mins ? min_pairs : runs];
+
+        // The first entry is 1 if long runs fit. The others are the values from which their dot products start.
+        int32_t long_runs[has_long_runs && has_offset ? 1 + runs / 2 : 1];
     };
 };
 
@@ -80,6 +88,7 @@ struct FloatScheme {
     static constexpr bool has_mins = false;
     static constexpr bool has_offset = false;
     static constexpr bool pairs_groups = false;
+    static constexpr bool has_long_runs = false;
     static constexpr bool adds_halves = false;
     static constexpr bool has_signed_bytes = false;
     static constexpr bool widens = false;
@@ -96,7 +105,7 @@ using Small32In16s = Scheme<32, 16, Codes::small>;
 using FourBits32 = Scheme<32, 32, Codes::four_bits_and_min>;
 using FiveBits32 = Scheme<32, 32, has_vnni ? Codes::four_bits_and_min : Codes::five_bits_and_min>;
 using TwoBits256 = Scheme<256, has_vnni ? 16 : 32, Codes::four_bits_and_min, !has_vnni>;
-using ThreeBits256 = Scheme<256, has_vnni ? 16 : 32, Codes::small, !has_vnni>;
+using Small256InPairs = Scheme<256, has_vnni ? 16 : 32, Codes::small, !has_vnni>;
 using FourBits256 = Scheme<256, 32, Codes::four_bits_and_min>;
 using FiveBits256 = Scheme<256, 32, has_vnni ? Codes::four_bits_and_min : Codes::five_bits_and_min>;
 using Small256 = Scheme<256, 16, Codes::small>;
@@ -110,6 +119,21 @@ constexpr int byte_offset = has_vnni ? 128 : 0;
 
 inline int32_t from_halves(int32_t low, int32_t high) {
     return static_cast<int32_t>((static_cast<uint32_t>(low) & 0xffff) | static_cast<uint32_t>(high) << 16);
+}
+
+template <typename S, int offset>
+void prepare_long_runs(typename S::Activations & block) {
+    constexpr int values = 8 * S::run_steps;
+    bool fit = true;
+    for (size_t i = 0; i < S::runs / 2; ++i) {
+        const HalfSums magnitudes = half_sums_of<values, true>(block.x + values * i);
+        fit = fit && magnitudes.low <= INT16_MAX / S::largest_code && magnitudes.high <= INT16_MAX / S::largest_code;
+        if constexpr (S::has_offset) {
+            const HalfSums sums = half_sums_of<values>(block.x + values * i);
+            block.long_runs[1 + i] = from_halves(-offset * sums.low, -offset * sums.high);
+        }
+    }
+    block.long_runs[0] = fit ? 1 : 0;
 }
 
 // The order of each 16 quantised activations.
@@ -166,6 +190,9 @@ void quantise(const float * x, int64_t dim, char * to) {
                 block->sums[i] =
                     S::adds_halves ? from_halves(-offset * sums.low, -offset * sums.high) : -offset * sums.total();
             }
+        }
+        if constexpr (S::has_long_runs) {
+            prepare_long_runs<S, offset>(*block);
         }
     }
 }

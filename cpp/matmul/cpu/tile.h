@@ -47,17 +47,27 @@ public:
         each([&](int t, int w) { sums_[t][w] = S::has_float_scales ? total(t, w) : splat(0); });
     }
 
+    // True if the current block of every token allows long runs.
+    GGML_PAGED_INLINE bool allows_long_runs() const {
+        int32_t all = 1;
+        GGML_PAGED_UNROLL
+        for (int t = 0; t < tokens; ++t) {
+            all &= block(t).long_runs[0];
+        }
+        return all != 0;
+    }
+
     // Adds one group's products to the sums. codes(step, w) and scale(w) return its weights for vector `w` of the rows.
-    template <typename CodesOf, typename ScaleOf>
+    template <int run_steps = S::run_steps, typename CodesOf, typename ScaleOf>
     GGML_PAGED_INLINE void add_group(size_t group, const CodesOf & codes, const ScaleOf & scale) {
         GGML_PAGED_UNROLL
-        for (size_t first = 0; first < S::steps; first += S::run_steps) {
+        for (size_t first = 0; first < S::steps; first += run_steps) {
             Ints dots[tokens][width];
             each([&](int t, int w) {
-                dots[t][w] = splat_int(start_of(block(t), (group * S::steps + first) / S::run_steps));
+                dots[t][w] = splat_int(start_of<run_steps>(block(t), (group * S::steps + first) / run_steps));
             });
             GGML_PAGED_UNROLL
-            for (size_t step = first; step < first + S::run_steps; ++step) {
+            for (size_t step = first; step < first + run_steps; ++step) {
                 Ints held[width];
                 GGML_PAGED_UNROLL
                 for (int w = 0; w < width; ++w) {
@@ -134,9 +144,10 @@ private:
         }
     }
 
+    template <int run_steps>
     static GGML_PAGED_INLINE int32_t start_of(const Activations & x, size_t run) {
         if constexpr (S::has_offset) {
-            return x.sums[run];
+            return run_steps > S::run_steps ? x.long_runs[1 + run] : x.sums[run];
         } else {
             return 0;
         }

@@ -39,14 +39,15 @@ struct HalfSums {
     int32_t total() const { return low + high; }
 };
 
-// Sums the signed bytes that lie in the low halves of the lanes, and separately those in the high halves.
-template <int count>
+// Sums the signed bytes, or their magnitudes, that lie in the low halves of the lanes, and separately those in the high
+// halves.
+template <int count, bool magnitudes = false>
 HalfSums half_sums_of(const int8_t * x) {
     __m128i sums = _mm_setzero_si128();
     for (int i = 0; i < count; i += 16) {
         const auto * from = reinterpret_cast<const __m128i *>(x + i);
         const __m128i bytes = count == 8 ? _mm_loadl_epi64(from) : _mm_loadu_si128(from);
-        sums = _mm_add_epi16(sums, _mm_maddubs_epi16(_mm_set1_epi8(1), bytes));
+        sums = _mm_add_epi16(sums, _mm_maddubs_epi16(_mm_set1_epi8(1), magnitudes ? _mm_abs_epi8(bytes) : bytes));
     }
     sums = _mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0x4e));
     const int32_t both = _mm_cvtsi128_si32(_mm_add_epi16(sums, _mm_shuffle_epi32(sums, 0xb1)));

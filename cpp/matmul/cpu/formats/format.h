@@ -66,6 +66,12 @@ GGML_PAGED_INLINE Ints spread_nibble(Ints x, int index) {
     return look_up(splat_quarter(set_unless_zero), copies & splat_int(0x08040201));
 }
 
+// Gives paired[0] the low halves of `first` and `second`, and paired[1] their high halves.
+GGML_PAGED_INLINE void pair_halves(Ints first, Ints second, Ints * paired) {
+    paired[0] = blend_halves(first, shift_left(second, 16));
+    paired[1] = blend_halves(shift_right(first, 16), second);
+}
+
 // Returns a table for look_up, of `values` plus `offset`.
 template <int offset>
 GGML_PAGED_INLINE Ints table_of(const int8_t (&values)[16]) {

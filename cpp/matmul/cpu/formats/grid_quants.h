@@ -86,19 +86,36 @@ struct GridFormat : Format<S, PlainRows, block_bytes, offset> {
         F::read(rows, block);
         GGML_PAGED_NO_UNROLL
         for (size_t part = 0; part < 8; ++part) {
-            constexpr int groups = 32 / S::group_values;
-            GGML_PAGED_UNROLL
-            for (int group = 0; group < groups; ++group) {
-                Ints codes[S::steps];
+            const auto nibbles = [&](int i) {
+                return levels(block, grid, part, i) | F::sign_nibbles(block.signs[part], i);
+            };
+            const auto decode = [&](Ints both, Ints & low, Ints & high) {
+                low = look_up(table, bit_field(both, 0, 4));
+                high = look_up(table, bit_field(both, 4, 4));
+            };
+            const auto scale = [&](int group) {
+                return (shift_right(shift_left(block.scales[part], 1), 4 * group) & splat_int(0x1e)) | splat_int(1);
+            };
+            Ints codes[S::steps];
+            if constexpr (S::pairs_groups) {
                 GGML_PAGED_UNROLL
-                for (int step = 0; step < S::steps; step += 2) {
-                    const int i = (group * S::steps + step) / 2;
-                    const Ints nibbles = levels(block, grid, part, i) | F::sign_nibbles(block.signs[part], i);
-                    codes[step] = look_up(table, bit_field(nibbles, 0, 4));
-                    codes[step + 1] = look_up(table, bit_field(nibbles, 4, 4));
+                for (int step = 0; step < 8; step += 4) {
+                    Ints paired[2];
+                    pair_halves(nibbles(step / 4), nibbles(2 + step / 4), paired);
+                    decode(paired[0], codes[step], codes[step + 2]);
+                    decode(paired[1], codes[step + 1], codes[step + 3]);
                 }
-                const Ints doubled = shift_right(shift_left(block.scales[part], 1), 4 * group) & splat_int(0x1e);
-                sink.group(part * groups + group, codes, doubled | splat_int(1));
+                sink.group(part, codes, scale(0) | shift_left(scale(1), 16));
+            } else {
+                constexpr int groups = 32 / S::group_values;
+                GGML_PAGED_UNROLL
+                for (int group = 0; group < groups; ++group) {
+                    GGML_PAGED_UNROLL
+                    for (int step = 0; step < S::steps; step += 2) {
+                        decode(nibbles((group * S::steps + step) / 2), codes[step], codes[step + 1]);
+                    }
+                    sink.group(part * groups + group, codes, scale(group));
+                }
             }
         }
         sink.finish({block.scale, splat(0), {}});
@@ -147,7 +164,7 @@ struct Iq1S : Iq1Format<Iq1S, Small256In32s, 50> {
 
 // The low bytes of 32 indices; a nibble for each, with 3 more bits and a sign; and four times 16 bits, which each have
 // four scales of 3 bits and a nibble of the f16 scale.
-struct Iq1M : Iq1Format<Iq1M, Small256, 56> {
+struct Iq1M : Iq1Format<Iq1M, Small256InPairs, 56> {
     static GGML_PAGED_INLINE void read(const Rows & rows, Block & block) {
         Ints low_bytes[8];
         Ints words[4];

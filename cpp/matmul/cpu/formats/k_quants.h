@@ -8,15 +8,15 @@ namespace ggml_paged::GGML_PAGED_ISA {
 // Reads the 32 bytes that have bits of two groups of 16, in the order that the scheme multiplies them in.
 template <typename S, typename Rows>
 GGML_PAGED_INLINE void read_two_groups(const Rows & rows, size_t offset, Ints * words) {
-    Ints plain[8];
-    rows.template read_words<8>(offset, plain);
-    GGML_PAGED_UNROLL
-    for (int i = 0; i < 8; ++i) {
-        const Ints first = plain[i / 2];
-        const Ints second = plain[4 + i / 2];
-        words[i] = !S::pairs_groups ? plain[i]
-                   : i % 2 == 0     ? blend_halves(first, shift_left(second, 16))
-                                    : blend_halves(shift_right(first, 16), second);
+    if constexpr (S::pairs_groups) {
+        Ints plain[8];
+        rows.template read_words<8>(offset, plain);
+        GGML_PAGED_UNROLL
+        for (size_t i = 0; i < 4; ++i) {
+            pair_halves(plain[i], plain[4 + i], words + 2 * i);
+        }
+    } else {
+        rows.template read_words<8>(offset, words);
     }
 }
 
@@ -78,7 +78,7 @@ struct Q2K : Format<TwoBits256, Rows, 84, 0> {
 
 // 32 bytes whose bit i is the third bit of a code among the values from 32 i on; the other two bits, as in q2_K; the
 // nibbles of the 16 groups' scales, those of the first 8 in the low nibbles; their upper two bits; and an f16 scale.
-struct Q3K : Format<ThreeBits256, PlainRows, 110, 4> {
+struct Q3K : Format<Small256InPairs, PlainRows, 110, 4> {
     template <typename Sink>
     static GGML_PAGED_INLINE void unpack(const Rows & rows, Sink & sink) {
         Ints tail[4];
