@@ -11,6 +11,7 @@ import pytest
 from ggml_paged._bench import arrivals, interleaved
 from ggml_paged._bench import attention as bench_attention
 from ggml_paged._bench import decode as bench_decode
+from ggml_paged._bench.random_models import RandomModel, WeightTypes
 from ggml_paged._bench import matmul as bench_matmul
 from ggml_paged._bench import serve as bench_serve
 from ggml_paged._bench.load import Answer, Request, summary
@@ -122,6 +123,29 @@ def test_decode_times_rivals_and_goes_on_with_the_finalists(tiny_model, monkeypa
         assert row["rival"]["speed"] == pytest.approx(
             max(sum(row["rounds"][rival]) / 2 for rival in finalists & {*rivals})
         )
+
+
+def test_a_row_writes_its_random_model_and_a_rival_may_fail_on_the_largest_batch(monkeypatch, capsys, tmp_path):
+    shape = RandomModel("qwen35moe", 4, 256, 256, 2, 1, 128, delta_heads=(1, 2), experts=(4, 2), vocabulary=256)
+    row = bench_decode.DecodeRow(8, 4, (1,), models=((shape, WeightTypes("Q4_K", "Q5_K", "Q8_0")),), batches=(2, 3))
+    monkeypatch.setitem(bench_decode.LARGE_DECODE_ROWS, "a3b-q4", row)
+    monkeypatch.setenv("LD_PRELOAD", with_the_whole_log({})["LD_PRELOAD"])
+    (rival := tmp_path / "rival").write_text("#!/bin/sh\necho '| 4 | 16 | 2 | 40 | 1 | 50 | 1 | 70 | 2 | 60 |'\nexit 1\n")
+    rival.chmod(0o755)
+    assert main(["bench", "decode", "--rows", "a3b-q4", "--rounds", "1", "-t", "1", "--json", f"--rival={rival}"]) == 0
+    rows = json.loads(capsys.readouterr().out)
+    assert [(row["sequences"], row["phase"], row.get("rival", {}).get("speed")) for row in rows] == [
+        (1, "prefill", 50),
+        (1, "decode", 70),
+        (2, "decode", 70),
+        (3, "decode", None),
+    ]
+    assert "matmul for q4_K, q5_K, q6_K, q8_0; fused delta net" in rows[0]["description"] or not TAKES_ALL_MATMULS
+
+
+def test_the_row_of_a_real_model_asks_for_its_file():
+    done = cli("bench", "decode", "--rows", "granite-moe", check=False)
+    assert (done.returncode, "name a GGUF file with -m" in done.stderr) == (2, True)
 
 
 def test_a_rival_that_cannot_be_run_is_refused_before_any_timing():
