@@ -175,10 +175,12 @@ bool fuse_delta_net(GraphEditor & graph, ggml_tensor & node, FusedOp & op) {
     const Cells cells = {static_cast<int32_t>(states->ne[1] / slots_of(node)),
                          static_cast<int32_t>(store->view_offs / row_bytes), static_cast<int32_t>(shape[3]),
                          static_cast<int32_t>(std::min<int64_t>(shape[2], slots_of(node)))};
+    const bool is_dense = slots_of(node) == 1 && ggml_is_contiguous(store);
+    const bool has_slots = store->ne[0] == states->ne[0] && store->ne[1] == cells.sequences &&
+                           store->nb[1] == row_bytes && store->nb[2] == cells.count * row_bytes;
     const bool stores_to_cells = memory_of(store) == memory_of(states) && store->view_offs % row_bytes == 0 &&
-                                 store->ne[0] == states->ne[0] && store->ne[1] == cells.sequences &&
-                                 store->ne[2] == cells.slots && store->nb[1] == row_bytes &&
-                                 (slots_of(node) == 1 || store->nb[2] == cells.count * row_bytes);
+                                 ggml_nelements(store) == states->ne[0] * cells.sequences * cells.slots &&
+                                 (is_dense || has_slots);
     // The one use of the cache in between moves the states of sequences that are not in the batch.
     const auto moves_others = [&](const ggml_tensor * use) {
         return is_op(use, GGML_OP_CPY) && memory_of(use->src[0]) == gather;

@@ -20,8 +20,8 @@ public:
     explicit FusedOps(std::string_view isa);
     explicit FusedOps(const FusedKernels * kernels);
 
-    // The graph must not be allocated yet, and the CPU back end must compute all of it, with no eval callback. This
-    // object must outlive the graph.
+    // The graph must not be allocated yet, and the CPU back end must compute all of it. An eval callback would
+    // find the replaced nodes empty. This object must outlive the graph.
     void rewrite(ggml_cgraph & graph);
 
     // Names the ops that graphs have been given, for the log. Returns an empty string if there are none.

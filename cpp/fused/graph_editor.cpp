@@ -8,6 +8,8 @@
 namespace ggml_paged {
 namespace {
 
+constexpr size_t max_sources = 8;
+
 bool is_output(const ggml_tensor & node) {
     return (node.flags & GGML_TENSOR_FLAG_OUTPUT) != 0;
 }
@@ -54,13 +56,17 @@ void GraphEditor::replace(ggml_tensor & node, std::initializer_list<ggml_tensor 
                           void * data) {
     const ggml_context_ptr context(ggml_init({ggml_tensor_overhead(), nullptr, true}));
     Nodes arguments(sources);
+    // Should a fork's graph be fused for some batches only, this source makes ggml's allocator plan again. It would not
+    // notice a new source that is a view.
+    arguments.resize(max_sources);
+    arguments.push_back(arguments[0]->view_src != nullptr ? arguments[0]->view_src : arguments[0]);
     const ggml_tensor * custom = ggml_custom_4d(context.get(), GGML_TYPE_F32, 1, 1, 1, 1, arguments.data(),
                                                 static_cast<int>(arguments.size()), compute, GGML_N_TASKS_MAX, data);
     const ggml_tensor old = node;
     node.op = GGML_OP_CUSTOM;
     std::memcpy(node.op_params, custom->op_params, sizeof(node.op_params));
     std::copy(std::begin(custom->src), std::end(custom->src), node.src);
-    for (const ggml_tensor * source : sources) {
+    for (const ggml_tensor * source : arguments) {
         if (source != nullptr) {
             users_[source].push_back(&node);
         }

@@ -32,7 +32,7 @@ public:
     Nodes uses_between(const ggml_tensor * memory, const ggml_tensor * first, const ggml_tensor * last) const;
 
     // Turns the node into a custom op, which `compute` runs on all threads. It keeps its shape, users and place in the
-    // graph. Nodes that only it needed are erased. A source may be null.
+    // graph. Nodes that only it needed are erased. There are at most 8 sources, and any but the first may be null.
     void replace(ggml_tensor & node, std::initializer_list<ggml_tensor *> sources, ggml_custom_op_t compute,
                  void * data);
 

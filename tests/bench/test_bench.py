@@ -130,7 +130,9 @@ def test_a_row_writes_its_random_model_and_a_rival_may_fail_on_the_largest_batch
     row = bench_decode.DecodeRow(8, 4, (1,), models=((shape, WeightTypes("Q4_K", "Q5_K", "Q8_0")),), batches=(2, 3))
     monkeypatch.setitem(bench_decode.LARGE_DECODE_ROWS, "a3b-q4", row)
     monkeypatch.setenv("LD_PRELOAD", with_the_whole_log({})["LD_PRELOAD"])
-    (rival := tmp_path / "rival").write_text("#!/bin/sh\necho '| 4 | 16 | 2 | 40 | 1 | 50 | 1 | 70 | 2 | 60 |'\nexit 1\n")
+    (rival := tmp_path / "rival").write_text(
+        "#!/bin/sh\necho '| 4 | 16 | 2 | 40 | 1 | 50 | 1 | 70 | 2 | 60 |'\nexit 1\n"
+    )
     rival.chmod(0o755)
     assert main(["bench", "decode", "--rows", "a3b-q4", "--rounds", "1", "-t", "1", "--json", f"--rival={rival}"]) == 0
     rows = json.loads(capsys.readouterr().out)

@@ -69,7 +69,7 @@ def reuse(architectures, comparisons):
 
 
 def row_of(name, comparison, reuse):
-    description = comparison["description"].partition("; version")[0]
+    description = re.split("; fused |; version", comparison["description"])[0]
     indexed = "no" if isinstance(reuse, str) else "yes"
     if not (layers := re.search(r"paged attention in (\d+ of \d+)", description)):
         return f"| {name} | {indexed} | no | none | {description.removeprefix('nothing is paged: ')} |\n"

@@ -75,7 +75,10 @@ def test_the_matmul_runs_under_the_flag_and_only_reorders_sums(wide_model, famil
     ids="-".join,
 )
 def test_a_hybrid_of_experts_in_few_bits_passes_verify_on_the_fused_ops(tmp_path, types):
-    shape = RandomModel("qwen35moe", 4, 256, 256, 2, 1, 128, delta_heads=(1, 2), experts=(4, 4), vocabulary=256)
+    # At the default gain, the layers before the first attention multiply any rounding, which stock's modes all share.
+    shape = RandomModel(
+        "qwen35moe", 8, 256, 256, 2, 1, 128, delta_heads=(1, 2), experts=(4, 4), vocabulary=256, gain=0.5
+    )
     if len(types) == 1:  # The package gguf does not know this type.
         model = tmp_path / "model.gguf"
         llama("llama-quantize", "--pure", shape.write(tmp_path, "F16"), model, *types)
@@ -83,7 +86,7 @@ def test_a_hybrid_of_experts_in_few_bits_passes_verify_on_the_fused_ops(tmp_path
         model = shape.write(tmp_path, WeightTypes(*types))
     taken, fused = re.search(r"matmul for ([^;]*); fused ([^;]*)", logits_of(model)[1]).groups()
     assert (set(taken.upper().split(", ")), fused) == (set(types), "delta net, convolution, sum of experts")
-    assert json.loads(cli("verify", "-m", model, "--json", "--sequences", 8, "-n", 16).stdout)["passed"]
+    assert json.loads(cli("verify", "-m", model, "--json", "--sequences", 8, "-n", 20).stdout)["passed"]
 
 
 def test_the_variable_chooses_an_instruction_set_or_is_refused(tiny_model, monkeypatch):

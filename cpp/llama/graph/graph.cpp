@@ -62,9 +62,13 @@ void hooks::finish_graph(const llm_graph_context & graph) {
             paged->matmul().take_if_faster(*ggml_graph_node(graph.gf, i));
         }
     }
-    // An eval callback may read any node, and another back end may be given part of a fused run.
-    if (graph.cparams.cb_eval == nullptr && ggml_backend_sched_get_n_backends(graph.sched) == 1) {
+    // An eval callback may read any node, and another back end may be given part of a fused run. Exact mode has pinned
+    // every node to the CPU, and needs the same ops with a callback as without.
+    const bool is_unobserved = graph.cparams.cb_eval == nullptr && ggml_backend_sched_get_n_backends(graph.sched) == 1;
+    if (is_unobserved || paged->is_exact()) {
         paged->fused_ops().rewrite(*graph.gf);
+    }
+    if (is_unobserved) {
         paged->matmul().fuse(*graph.gf, paged->is_exact());
     }
 }

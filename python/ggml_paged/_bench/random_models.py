@@ -49,10 +49,8 @@ def _blocks(kind: gguf.GGMLQuantizationType, spread: float) -> NDArray[np.uint8]
     return blocks
 
 
-def _matrix(name: str, size: tuple[int, ...], kind: gguf.GGMLQuantizationType, start: int) -> NDArray[np.uint8]:
-    """Returns random weights, scaled so that attention is sharp and a wrong key moves the logits."""
-    blocks = _blocks(kind, 1.0 if name == "token_embd" else 1.5 / math.sqrt(size[-1]))
-    return np.resize(np.roll(blocks, start, axis=0), gguf.quant_shape_to_byte_shape(size, kind))
+def _matrix(size: tuple[int, ...], kind: gguf.GGMLQuantizationType, spread: float, start: int) -> NDArray[np.uint8]:
+    return np.resize(np.roll(_blocks(kind, spread), start, axis=0), gguf.quant_shape_to_byte_shape(size, kind))
 
 
 @dataclass(frozen=True)
@@ -64,6 +62,7 @@ class RandomModel:
     experts: how many each layer has, and how many of them a token uses. It also uses a shared one.
     vocabulary: by default it is much smaller than the real models'. Every token is ASCII, so any answer is valid text,
         and each character of a prompt is one token. A Llama has no tokenizer.
+    gain: how much each matrix scales its input. By default attention is sharp, so that a wrong key moves the logits.
     """
 
     architecture: str
@@ -77,6 +76,7 @@ class RandomModel:
     delta_heads: tuple[int, int] | None = None
     experts: tuple[int, int] | None = None
     vocabulary: int = 4096
+    gain: float = 1.5
 
     def _feed_forward_shapes(self) -> Shapes:
         up, down = (self.hidden, self.width), (self.width, self.hidden)
@@ -181,8 +181,9 @@ class RandomModel:
         starts = np.random.default_rng(1).integers(PERIODS[32], size=len(shapes))
         for (name, shape), start in zip(shapes.items(), starts, strict=True):
             value = -0.05 if name.endswith("ssm_a") else 1  # A delta net's state decays only if this is negative.
+            spread = 1.0 if name == "token_embd" else self.gain / math.sqrt(shape[-1])
             writer.write_tensor_data(
-                _matrix(name, shape, kinds[name], start) if name in matrices else np.full(shape, value, "f4")
+                _matrix(shape, kinds[name], spread, start) if name in matrices else np.full(shape, value, "f4")
             )
         writer.close()
         return unfinished.rename(path)
