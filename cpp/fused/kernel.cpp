@@ -145,6 +145,7 @@ void convolve(const ConvolutionTile & tile) {
             state[tap][channel] = tile.state[channel * kept + tap];
         }
     }
+    // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): no token is over `kept` before the first
     const auto input = [&](int64_t token) { return token < 0 ? state[kept + token] : tile.x[token]; };
 
     for (int64_t token = tile.first_token; token < tile.end_token; ++token) {

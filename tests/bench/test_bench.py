@@ -11,10 +11,10 @@ import pytest
 from ggml_paged._bench import arrivals, interleaved
 from ggml_paged._bench import attention as bench_attention
 from ggml_paged._bench import decode as bench_decode
-from ggml_paged._bench.random_models import RandomModel, WeightTypes
 from ggml_paged._bench import matmul as bench_matmul
 from ggml_paged._bench import serve as bench_serve
 from ggml_paged._bench.load import Answer, Request, summary
+from ggml_paged._bench.random_models import RandomModel, WeightTypes
 from ggml_paged._paths import native_path
 from ggml_paged.cli import main
 from support import TAKES_ALL_MATMULS, cli, with_the_whole_log

@@ -1,4 +1,4 @@
-"""Runs test_matmul.cpp and test_fused.cpp on every instruction set: natively where this CPU can, and else through SIMDe."""
+"""Runs test_matmul.cpp and test_fused.cpp on every instruction set: natively, or else through SIMDe."""
 
 import pytest
 

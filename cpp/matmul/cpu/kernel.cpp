@@ -8,6 +8,7 @@
 #include "cpp/matmul/cpu/formats/grid_quants.h"
 #include "cpp/matmul/cpu/formats/k_quants.h"
 #include "cpp/matmul/cpu/formats/small_blocks.h"
+#include "cpp/matmul/cpu/prefetcher.h"
 #include "cpp/matmul/cpu/tile.h"
 #include "cpp/simd/exponential.h"
 #include "cpp/simd/tiles.h"
@@ -39,42 +40,6 @@ constexpr int max_tile_tokens = registers == 32 ? 6
 // The codes of a panel take half of a 32 kB L1 cache.
 constexpr size_t panel_bytes = 16384;
 
-// Prefetches a strip's lookahead in `parts` equal parts, of a cache line or less in each stream.
-class Prefetcher {
-public:
-    Prefetcher(const Strip & strip, size_t vectors, size_t parts)
-        : at_(strip.lookahead.from), stride_(strip.lookahead.stream_stride),
-          step_(ceil_div(vectors * lanes * strip.row_bytes / prefetch_streams, parts)) {}
-
-    GGML_PAGED_INLINE void next_part() {
-        GGML_PAGED_UNROLL
-        for (size_t i = 0; i < prefetch_streams; ++i) {
-            GGML_PAGED_PREFETCH_TO_L2(at_ + i * stride_);
-        }
-        at_ += step_;
-    }
-
-    // Unpacking a vector of rows takes this many parts for each 32 values, or for each block if it has fewer.
-    template <typename F>
-    static constexpr size_t unpacking_parts =
-        ceil_div(lanes * F::bytes / (F::blocks * F::Scheme::prefetch_points), prefetch_streams * line_bytes);
-
-    template <typename F>
-    GGML_PAGED_INLINE void unpacked(size_t group) {
-        if (group % (F::Scheme::groups / F::Scheme::prefetch_points) == 0) {
-            GGML_PAGED_UNROLL
-            for (size_t i = 0; i < unpacking_parts<F>; ++i) {
-                next_part();
-            }
-        }
-    }
-
-private:
-    const char * at_;
-    size_t stride_;
-    size_t step_;
-};
-
 // Returns the weights of one of the strip's vectors of rows. A vector that would reach past the matrix is moved back,
 // so that it ends with the last row.
 const char * weights_of(const Strip & strip, int64_t vector) {
@@ -93,7 +58,7 @@ struct Multiplier {
     using S = typename F::Scheme;
 
     Tile<S, 1, tokens> tile;
-    Prefetcher prefetcher;
+    WeightPrefetcher prefetcher;
 
     template <typename Scale>
     GGML_PAGED_INLINE void group(size_t index, const Ints * codes, Scale scale) {
@@ -107,7 +72,7 @@ struct Multiplier {
 
 template <typename F, int tokens>
 GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_directly(const Strip & strip, const char * weights,
-                                                              Prefetcher & prefetcher, Vec * totals) {
+                                                              WeightPrefetcher & prefetcher, Vec * totals) {
     Multiplier<F, tokens> sink{{strip.tokens, 0, totals, strip_width}, prefetcher};
     const size_t blocks = strip.dim / (F::blocks * F::Scheme::block_values);
     const size_t row_bytes = strip.row_bytes;
@@ -138,7 +103,7 @@ struct PanelWriter {
     typename Panel<S>::UnpackedGroup * groups;
     BlockScales (*scales)[strip_width];
     size_t vector;
-    Prefetcher prefetcher;
+    WeightPrefetcher prefetcher;
 
     template <typename Scale>
     GGML_PAGED_INLINE void group(size_t index, const Ints * codes, Scale scale) {
@@ -179,7 +144,8 @@ struct PanelWriter {
 
 template <typename F>
 GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void fill_panel(const Strip & strip, size_t first, size_t blocks,
-                                                       Panel<typename F::Scheme> & panel, Prefetcher & prefetcher) {
+                                                       Panel<typename F::Scheme> & panel,
+                                                       WeightPrefetcher & prefetcher) {
     const size_t row_bytes = strip.row_bytes;
     GGML_PAGED_NO_UNROLL
     for (int vector = 0; vector < strip_width; ++vector) {
@@ -195,11 +161,11 @@ GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void fill_panel(const Strip & strip, size
 template <typename S, int tokens>
 GGML_PAGED_NOINLINE GGML_PAGED_FLATTEN void multiply_panel(const Panel<S> & panel, size_t first, size_t blocks,
                                                            const MatmulToken * token, Vec * totals,
-                                                           Prefetcher & prefetcher) {
+                                                           WeightPrefetcher & prefetcher) {
     Tile<S, strip_width, tokens> tile(token, first, totals, strip_width);
-    Prefetcher ahead = prefetcher;
+    WeightPrefetcher ahead = prefetcher;
     const auto * group = panel.groups;
-    const auto add_block = [&](auto run_steps) {
+    const auto add_block = [&]([[maybe_unused]] auto run_steps) {
         GGML_PAGED_NO_UNROLL
         for (size_t point = 0; point < S::prefetch_points; ++point) {
             ahead.next_part();
@@ -279,11 +245,12 @@ GGML_PAGED_INLINE void prefetch_strip(const float * values) {
 // results and operands before it multiplies, and stores the results straight after.
 template <typename S>
 void multiply_by_panels(const Strip & strip, Vec * totals,
-                        void (*fill)(const Strip &, size_t, size_t, Panel<S> &, Prefetcher &), size_t fill_parts) {
+                        void (*fill)(const Strip &, size_t, size_t, Panel<S> &, WeightPrefetcher &),
+                        size_t fill_parts) {
     Panel<S> panel;
     const size_t blocks = strip.dim / S::block_values;
     const size_t tiles = ceil_div(strip.token_count, max_tile_tokens<S>);
-    Prefetcher prefetcher(strip, strip_width, (strip_width * fill_parts + tiles) * blocks * S::prefetch_points);
+    WeightPrefetcher prefetcher(strip, strip_width, (strip_width * fill_parts + tiles) * blocks * S::prefetch_points);
     for (size_t first = 0; first < blocks; first += Panel<S>::blocks) {
         const bool is_last = blocks - first <= Panel<S>::blocks;
         const size_t count = is_last ? blocks - first : Panel<S>::blocks;
@@ -309,7 +276,7 @@ template <typename F>
 void multiply_by_vectors(const Strip & strip, Vec * totals) {
     const int64_t vectors = strip.rows - strip.first_row > lanes ? strip_width : 1;
     const size_t points = strip.dim / F::Scheme::block_values * F::Scheme::prefetch_points;
-    Prefetcher prefetcher(strip, vectors, vectors * points * Prefetcher::unpacking_parts<F>);
+    WeightPrefetcher prefetcher(strip, vectors, vectors * points * WeightPrefetcher::unpacking_parts<F>);
     for (int64_t vector = 0; vector < vectors; ++vector) {
         const char * weights = weights_of(strip, vector);
         with_count<max_direct_tokens<F>>(strip.token_count, [&](auto tokens) {
@@ -329,7 +296,7 @@ void multiply(const Strip & strip) {
             return;
         }
     }
-    multiply_by_panels<typename F::Scheme>(strip, totals, fill_panel<F>, Prefetcher::unpacking_parts<F>);
+    multiply_by_panels<typename F::Scheme>(strip, totals, fill_panel<F>, WeightPrefetcher::unpacking_parts<F>);
 }
 
 template <typename F, typename S = typename F::Scheme>

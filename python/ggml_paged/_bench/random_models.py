@@ -15,8 +15,8 @@ from .._paths import native_path
 
 DELTA_SIZE, CONVOLUTION = 128, 4
 
-# A tensor repeats a period of random blocks. Each length is prime, so that rows differ, and the first exceeds any tensor's
-# rows. The types with blocks of 256 are slow to quantise.
+# A tensor repeats a period of random blocks, whose length is prime so that its rows differ. The period is short for the
+# types with blocks of 256, which are slow to quantise.
 PERIODS = {32: 131071, 256: 509}
 
 Shapes = dict[str, tuple[int, ...]]

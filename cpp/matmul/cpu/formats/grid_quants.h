@@ -69,6 +69,7 @@ struct GridBlock {
 
 // F::read(rows, block) fills in a Block, F::grid is its member of Grids, and F::values its table of codes.
 template <typename F, typename S, size_t block_bytes, int offset, typename Index, size_t entry_values>
+// NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): a format is never constructed
 struct GridFormat : Format<S, PlainRows, block_bytes, offset> {
     using Block = GridBlock<Index, entry_values>;
 
@@ -136,6 +137,7 @@ private:
 
 // In the IQ1 types, the 8 values of an entry have one sign, and its byte of `signs` is 0 or 0x88.
 template <typename F, typename S, size_t block_bytes>
+// NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility)
 struct Iq1Format : GridFormat<F, S, block_bytes, 9, uint16_t, 8> {
     static constexpr auto grid = &Grids::iq1;
     static constexpr auto & values = iq1_values;
