@@ -62,6 +62,13 @@ def test_no_trace_computes_more_than_stock(agent_model, kind):
     assert max(sums[27], sums[100]) <= 1.15 * perfect_sum
 
 
+def test_a_sparse_model_keeps_four_agents_chats_that_host_memory_has_no_room_for(agent_model):
+    model, trace = agent_model("sparse"), agent_trace(14, agents.CALLS)
+    with serving(model, ["--kv-paged", "--cache-ram", 5]) as server:
+        computed = sum(timings["prompt_n"] for timings in agents.replay(server, trace))
+        assert computed < 1.25 * sum(agents.perfect_prefill(server, trace))
+
+
 def test_the_benchmarks_row_counts_tokens_against_stock_and_a_perfect_cache(agent_model, monkeypatch, capsys):
     monkeypatch.setattr(agents, "CALLS", 30)
     monkeypatch.setattr(agents, "ROOM", 8)
