@@ -64,9 +64,10 @@ def test_no_trace_computes_more_than_stock(agent_model, kind):
 
 def test_a_sparse_model_keeps_four_agents_chats_that_host_memory_has_no_room_for(agent_model):
     model, trace = agent_model("sparse"), agent_trace(14, agents.CALLS)
-    with serving(model, ["--kv-paged", "--cache-ram", 5]) as server:
-        computed = sum(timings["prompt_n"] for timings in agents.replay(server, trace))
-        assert computed < 1.25 * sum(agents.perfect_prefill(server, trace))
+    sides = agents.sides(agents.snapshot_mib(agents.common_flags(model, 1)), 8)
+    with serving(model, []) as server:
+        perfect = agents.perfect_prefill(server, trace)
+    assert compare(model, trace, sides, perfect, 1.05)[1] == []
 
 
 def test_the_benchmarks_row_counts_tokens_against_stock_and_a_perfect_cache(agent_model, monkeypatch, capsys):
