@@ -2,8 +2,10 @@
 
 #include "cpp/common/arguments.h"
 #include "cpp/common/arithmetic.h"
+#include "cpp/common/pages.h"
 
 #include <algorithm>
+#include <bitset>
 
 namespace ggml_paged {
 namespace {
@@ -20,6 +22,7 @@ Pool::Pool(int32_t blocks, int32_t block_size) : block_size_(block_size), usable
     require_range(block_size, 1, max_cells, "block_size");
     require_range(blocks, 1, max_cells / block_size, "blocks");
     references_.resize(static_cast<size_t>(blocks) * block_size);
+    drop_pages(references_.data(), references_.size() * sizeof(int32_t)); // Most of a large pool is never used.
     fill_.resize(blocks);
     taken_bitmap_.resize(ceil_div(blocks, word_bits));
     pinned_.resize(blocks);
@@ -143,6 +146,14 @@ int32_t Pool::extent() const {
         --extent;
     }
     return extent;
+}
+
+int32_t Pool::free_blocks_below(int32_t end) const {
+    size_t taken = std::bitset<word_bits>(taken_bitmap_[end / word_bits] & (bit_of(end) - 1)).count();
+    for (int32_t word = 0; word < end / word_bits; ++word) {
+        taken += std::bitset<word_bits>(taken_bitmap_[word]).count();
+    }
+    return end - static_cast<int32_t>(taken);
 }
 
 std::optional<int32_t> Pool::free_block() {

@@ -72,6 +72,9 @@ public:
     // Returns how many blocks there are up to the last used or cached block.
     int32_t extent() const;
 
+    // Counts the free blocks among the first `end`, which must be fewer than the pool has.
+    int32_t free_blocks_below(int32_t end) const;
+
     // Returns the lowest free block, if there is one.
     std::optional<int32_t> free_block();
 

@@ -311,14 +311,7 @@ void PrefixCache::free_low_blocks(int64_t blocks) noexcept {
     constexpr int64_t kept_chats = 4;
     const Pool & pool = tables_.pool();
     int64_t end = 2 * (pool.used_blocks() + blocks) + spare_cells / pool.block_size();
-    int32_t counted = 0;
-    const auto has_too_few = [&] {
-        for (; end < pool.usable_blocks() && counted < end && blocks > 0; ++counted) {
-            blocks -= pool.fill(counted) == 0 && !pool.is_pinned(counted) ? 1 : 0;
-        }
-        return end < pool.usable_blocks() && blocks > 0;
-    };
-    if (!has_too_few()) {
+    if (end >= pool.usable_blocks() || pool.free_blocks_below(static_cast<int32_t>(end)) >= blocks) {
         return;
     }
     int32_t longest = 0;
@@ -326,9 +319,10 @@ void PrefixCache::free_low_blocks(int64_t blocks) noexcept {
         longest = std::max(longest, node != nullptr ? node->blocks : 0);
     }
     end = std::max(end, kept_chats * longest - (swap_ ? swap_->host_blocks() : 0));
-    if (!has_too_few()) {
+    if (end >= pool.usable_blocks()) {
         return;
     }
+    blocks -= pool.free_blocks_below(static_cast<int32_t>(end));
     for (int32_t block = pool.oldest_cached(), next = 0; blocks > 0 && block != pool.blocks(); block = next) {
         next = pool.next_cached(block);
         if (block < end) {

@@ -41,6 +41,10 @@ ggml_backend_buffer_type * lazy_if_on_cpu(ggml_backend_buffer_type * stock);
 
 // On the paged path, gives the pages of a range that holds only zeros back to the system. It still reads as zeros.
 void release_zeros(void * data, size_t bytes);
+template <typename... Vectors>
+void release_zeros_in(Vectors &... vectors) {
+    (release_zeros(vectors.data(), vectors.size() * sizeof(vectors[0])), ...);
+}
 
 // Gives each KV cache of a new context its pool. Returns null if the paged path is off.
 std::shared_ptr<PagedContext> attach(llama_context & context);

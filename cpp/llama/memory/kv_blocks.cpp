@@ -1,6 +1,7 @@
 #include "cpp/llama/memory/kv_blocks.h"
 
 #include "cpp/common/error.h"
+#include "cpp/common/pages.h"
 #include "cpp/llama/gpu/on_demand_buffer.h"
 #include "cpp/llama/gpu/transfers.h"
 #include "cpp/llama/memory/lazy_memory.h"

@@ -1,6 +1,5 @@
 #include "cpp/llama/memory/lazy_memory.h"
 
-#include "cpp/common/arithmetic.h"
 #include "cpp/common/pages.h"
 #include "cpp/llama/gpu/on_demand_buffer.h"
 #include "cpp/llama/options.h"
@@ -8,22 +7,10 @@
 #include <ggml-backend-impl.h>
 #include <ggml-paged-hooks.h>
 
-#include <algorithm>
 #include <cstring>
 
 namespace ggml_paged {
 namespace {
-
-struct PageRange {
-    char * data;
-    size_t bytes;
-};
-
-PageRange whole_pages_in(void * data, size_t bytes) {
-    const auto address = reinterpret_cast<size_t>(data);
-    const size_t skipped = std::min(bytes, round_up(address, page_bytes()) - address);
-    return {static_cast<char *>(data) + skipped, (bytes - skipped) / page_bytes() * page_bytes()};
-}
 
 // Does what memset does, but zeroes whole pages by discarding them.
 void fill(void * data, uint8_t value, size_t bytes) {
@@ -62,12 +49,6 @@ ggml_backend_buffer_type_t lazy_buffer_type() {
     return &type;
 }
 
-void drop_pages(void * data, size_t bytes) {
-    if (const PageRange pages = whole_pages_in(data, bytes); pages.bytes > 0) {
-        discard_pages(pages.data, pages.bytes);
-    }
-}
-
 ggml_backend_buffer_type * hooks::lazy_if_on_cpu(ggml_backend_buffer_type * stock) {
     const bool is_on_cpu = stock == ggml_backend_cpu_buffer_type();
     return discarded_pages_read_as_zeros && is_on_cpu && current_options().enabled ? lazy_buffer_type() : stock;
@@ -84,7 +65,7 @@ ggml_backend_buffer_type * hooks::kv_buffer_type(ggml_backend_buffer_type * stoc
 // A small range is left alone, because llama.cpp also resets the short-lived copy that it makes of a batch's cells.
 void hooks::release_zeros(void * data, size_t bytes) {
     constexpr size_t min_bytes = size_t{32} << 10;
-    if (discarded_pages_read_as_zeros && bytes >= min_bytes && current_options().enabled) {
+    if (bytes >= min_bytes && current_options().enabled) {
         drop_pages(data, bytes);
     }
 }

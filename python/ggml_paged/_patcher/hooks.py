@@ -177,7 +177,7 @@ LIBRARY_HOOKS = (
     Hook(
         "cell memory",
         "src/llama-kv-cells.h",
-        "        ggml_paged::hooks::release_zeros(seq.data(), seq.size() * sizeof(seq[0]));",
+        "        ggml_paged::hooks::release_zeros_in(seq, shift);",
         within=(CELLS, function("reset")),
         after=(code("used.clear();"),),
     ),
