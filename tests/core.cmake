@@ -19,7 +19,7 @@ list(TRANSFORM sources PREPEND ${here}/../cpp/attention/)
 add_executable(ggml-paged-test-layout ${here}/attention/test_layout.cpp ${sources})
 target_link_libraries(ggml-paged-test-layout PRIVATE ggml-paged)
 
-foreach(name fused matmul tasks)
+foreach(name fused fusion matmul tasks)
     add_executable(ggml-paged-test-${name} ${here}/matmul/test_${name}.cpp)
     target_link_libraries(ggml-paged-test-${name} PRIVATE ggml-paged)
 endforeach()

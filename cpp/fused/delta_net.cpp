@@ -142,7 +142,7 @@ ggml_tensor * store_of(const GraphEditor & graph, const ggml_tensor & node) {
     return store != nullptr && graph.users(store).empty() ? store : nullptr;
 }
 
-// A tensor of its own with the shape of another, but for one sequence of a few tokens.
+// A small tensor that owns its values, which are fixed and lie between -0.25 and 0.
 struct TrialTensor {
     ggml_tensor * tensor;
     std::vector<float> values;
@@ -203,7 +203,8 @@ bool fuse_delta_net(GraphEditor & graph, ggml_tensor & node, FusedOp & op) {
     return true;
 }
 
-// Versions of ggml differ in how they pair heads, lay a state out and order the slots. The trial has two heads of keys.
+// Versions of ggml differ in how they pair heads, lay a state out and order the slots. The trial has two heads of keys
+// and four of values, whatever the model has.
 bool delta_net_agrees_with_ggml(const ggml_tensor & node, const FusedKernels & kernels) {
     constexpr int64_t size = fused_multiple;
     constexpr int64_t heads = 4;

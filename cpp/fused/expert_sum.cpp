@@ -29,9 +29,12 @@ void compute_expert_sum(ggml_tensor * node, int thread, int threads, void * op) 
 } // namespace
 
 void fuse_expert_sum(GraphEditor & graph, ggml_tensor & node, FusedOp & op) {
+    if (node.op != GGML_OP_MUL) {
+        return;
+    }
     const GraphEditor::Nodes & views = graph.users(&node);
-    if (node.op != GGML_OP_MUL || node.view_src != nullptr || node.ne[0] % fused_multiple != 0 || node.ne[1] < 2 ||
-        node.ne[3] != 1 || static_cast<int64_t>(views.size()) != node.ne[1] || !has_float_rows(node.src[0]) ||
+    if (node.view_src != nullptr || node.ne[0] % fused_multiple != 0 || node.ne[1] < 2 || node.ne[3] != 1 ||
+        static_cast<int64_t>(views.size()) != node.ne[1] || !has_float_rows(node.src[0]) ||
         !has_float_rows(node.src[1]) || node.src[1]->ne[0] != 1 ||
         !std::equal(node.ne + 1, node.ne + 4, node.src[1]->ne + 1)) {
         return;

@@ -4,6 +4,7 @@
 // on the model and the context, but not on the batch.
 #pragma once
 
+#include "cpp/common/tensors.h"
 #include "cpp/matmul/tagging.h"
 
 #include <ggml.h>
@@ -53,10 +54,6 @@ inline bool is_op(const ggml_tensor * node, ggml_op op) {
 
 inline bool is_silu(const ggml_tensor * node) {
     return is_op(node, GGML_OP_UNARY) && ggml_get_unary_op(node) == GGML_UNARY_OP_SILU;
-}
-
-inline bool has_float_rows(const ggml_tensor * tensor) {
-    return tensor->type == GGML_TYPE_F32 && tensor->nb[0] == sizeof(float);
 }
 
 } // namespace ggml_paged

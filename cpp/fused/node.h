@@ -4,8 +4,6 @@
 #include "cpp/fused/graph_editor.h"
 #include "cpp/fused/kernel.h"
 
-#include <cstring>
-
 namespace ggml_paged {
 
 // Each fused node of one kind points to the same FusedOp, which must outlive it.
@@ -29,15 +27,17 @@ struct FusedOp {
     }
 };
 
-// Each of these fuses its op if `node` is the one that it names, and stands in a graph as llama.cpp builds it.
-
+// True if the node is a GATED_DELTA_NET whose shapes our kernel can compute.
 bool is_delta_net(const ggml_tensor & node);
+
+// True if this ggml's GATED_DELTA_NET computes what our kernel does, in a small trial that has the kind of gate and the
+// rollback slots of `node`.
+bool delta_net_agrees_with_ggml(const ggml_tensor & node, const FusedKernels & kernels);
+
+// Each of these fuses its op if `node` is the one that it names, and stands in a graph as llama.cpp builds it.
 
 // A GATED_DELTA_NET, with the gather of its state before it and the copy after it. It returns true if it fused them.
 bool fuse_delta_net(GraphEditor & graph, ggml_tensor & node, FusedOp & op);
-
-// True if this ggml's GATED_DELTA_NET computes what our kernel does, for the heads and options of `node`.
-bool delta_net_agrees_with_ggml(const ggml_tensor & node, const FusedKernels & kernels);
 
 // The norms of a fused delta net's queries, keys and result.
 void fuse_norms_around(GraphEditor & graph, ggml_tensor & delta_net, FusedOp & op);
@@ -52,19 +52,16 @@ void fuse_expert_sum(GraphEditor & graph, ggml_tensor & node, FusedOp & op);
 template <typename Params>
 void set_params(ggml_tensor & node, const Params & params) {
     static_assert(sizeof(params) <= GGML_MAX_OP_PARAMS / 2);
-    std::memcpy(reinterpret_cast<char *>(node.op_params) + GGML_MAX_OP_PARAMS / 2, &params, sizeof(params));
+    set_op_param(node, GGML_MAX_OP_PARAMS / 2, params);
 }
 
 template <typename Params>
 Params params_of(const ggml_tensor & node) {
-    Params params;
-    std::memcpy(&params, reinterpret_cast<const char *>(node.op_params) + GGML_MAX_OP_PARAMS / 2, sizeof(params));
-    return params;
+    return op_param<Params>(node, GGML_MAX_OP_PARAMS / 2);
 }
 
 inline float * floats_at(const ggml_tensor & tensor, int64_t i0, int64_t i1 = 0, int64_t i2 = 0, int64_t i3 = 0) {
-    return reinterpret_cast<float *>(static_cast<char *>(tensor.data) + i0 * tensor.nb[0] + i1 * tensor.nb[1] +
-                                     i2 * tensor.nb[2] + i3 * tensor.nb[3]);
+    return element_of<float>(tensor, i0, i1, i2, i3);
 }
 
 inline size_t stride_of(const ggml_tensor & tensor, int dimension) {

@@ -12,9 +12,7 @@ struct NormParams {
 };
 
 float float_param(const ggml_tensor & node, int index) {
-    float value = 0;
-    std::memcpy(&value, node.op_params + index, sizeof(value));
-    return value;
+    return op_param<float>(node, index * sizeof(float));
 }
 
 void compute_norm(ggml_tensor * node, int thread, int threads, void * op) {

@@ -1,5 +1,6 @@
 #include "cpp/llama/sparse/indexer_scores.h"
 
+#include "cpp/common/tensors.h"
 #include "cpp/matmul/tagging.h"
 
 #include <algorithm>
@@ -12,12 +13,6 @@ namespace {
 
 constexpr int64_t keys_in_a_task = 32;
 constexpr int64_t max_key_size = 1024;
-
-template <typename T>
-T * element_of(const ggml_tensor & tensor, int64_t i0, int64_t i1, int64_t i2 = 0) {
-    return reinterpret_cast<T *>(static_cast<char *>(tensor.data) + i0 * tensor.nb[0] + i1 * tensor.nb[1] +
-                                 i2 * tensor.nb[2]);
-}
 
 // Has ggml score `count` keys for one token, on this thread alone.
 void score(ggml_paged_cpu_thread thread, const ggml_tensor & node, int64_t token, int64_t first, int64_t count) {

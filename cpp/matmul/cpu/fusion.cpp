@@ -1,5 +1,6 @@
 // The graph pass that fuses a matmul with the nodes that follow it. It removes no node and no edge: ggml's allocator
 // reuses one graph's placement for the next graph of that size, so tensors must live equally long in every batch.
+#include "cpp/common/tensors.h"
 #include "cpp/matmul/cpu/runner.h"
 #include "cpp/versions/compute_flag.h"
 
@@ -19,10 +20,6 @@ using NodeIterator = ggml_tensor * const *;
 // read as they store must be a source of the last node, which the result either replaces exactly or does not overlap.
 using Fusion = std::optional<MatmulOutput> (*)(NodeIterator nodes, NodeIterator end);
 
-bool has_float_rows(const ggml_tensor & tensor, int64_t length) {
-    return tensor.type == GGML_TYPE_F32 && tensor.nb[0] == sizeof(float) && tensor.ne[0] == length;
-}
-
 // MUL_MAT, and then ADD of a bias or a residual.
 std::optional<MatmulOutput> matmul_and_add(NodeIterator nodes, NodeIterator end) {
     if (end - nodes < 2 || nodes[0]->op != GGML_OP_MUL_MAT || nodes[1]->op != GGML_OP_ADD) {
@@ -32,8 +29,8 @@ std::optional<MatmulOutput> matmul_and_add(NodeIterator nodes, NodeIterator end)
     const ggml_tensor * sum = nodes[1];
     const ggml_tensor * addend = sum->src[sum->src[0] == matmul ? 1 : 0];
     const bool adds_it_once = (sum->src[0] == matmul) != (sum->src[1] == matmul);
-    if (!adds_it_once || !ggml_are_same_shape(sum, matmul) || !has_float_rows(*sum, matmul->ne[0]) ||
-        !has_float_rows(*addend, matmul->ne[0])) {
+    if (!adds_it_once || !ggml_are_same_shape(sum, matmul) || !has_float_rows(sum) || !has_float_rows(addend) ||
+        addend->ne[0] != matmul->ne[0]) {
         return std::nullopt;
     }
     return MatmulOutput{Epilogue::add, false, sum, addend};
@@ -42,7 +39,7 @@ std::optional<MatmulOutput> matmul_and_add(NodeIterator nodes, NodeIterator end)
 bool is_swiglu(const ggml_tensor & node, const ggml_tensor * gate, const ggml_tensor * up) {
     const bool is_swapped = node.op_params[1] != 0;
     return node.op == GGML_OP_GLU && ggml_get_glu_op(&node) == GGML_GLU_OP_SWIGLU && !is_swapped &&
-           node.src[0] == gate && node.src[1] == up && has_float_rows(node, gate->ne[0]);
+           node.src[0] == gate && node.src[1] == up && has_float_rows(&node) && node.ne[0] == gate->ne[0];
 }
 
 // The gate's matmul, the up projection's, and SwiGLU of the two.

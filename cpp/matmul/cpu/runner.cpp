@@ -1,5 +1,7 @@
 #include "cpp/matmul/cpu/runner.h"
 
+#include "cpp/common/tensors.h"
+
 #include <algorithm>
 #include <utility>
 
@@ -11,13 +13,6 @@ constexpr size_t output_offset = GGML_PAGED_CPU_TAG_OFFSET - sizeof(MatmulOutput
 
 // A window of strips has about this many bytes, so that each of its streams is a few pages long.
 constexpr size_t window_bytes = 32768;
-
-template <typename Value>
-Value op_param(const ggml_tensor & node, size_t offset) {
-    Value value;
-    std::memcpy(&value, reinterpret_cast<const char *>(node.op_params) + offset, sizeof(value));
-    return value;
-}
 
 // Returns null if no kernel can read the weights: they are of another type or shape, on a GPU, in a layout such as
 // AMX's, or not loaded.
@@ -52,8 +47,7 @@ int64_t matrices_of(const ggml_tensor & weights) {
 
 // Indices past the tensor's size wrap around, which broadcasts it.
 float * row_at(const ggml_tensor & t, int64_t i1, int64_t i2, int64_t i3) {
-    return reinterpret_cast<float *>(static_cast<char *>(t.data) + i1 % t.ne[1] * t.nb[1] + i2 % t.ne[2] * t.nb[2] +
-                                     i3 % t.ne[3] * t.nb[3]);
+    return element_of<float>(t, 0, i1 % t.ne[1], i2 % t.ne[2], i3 % t.ne[3]);
 }
 
 const char * matrix_at(const ggml_tensor & weights, int64_t matrix) {
@@ -129,7 +123,7 @@ MatmulOutput MatmulRunner::output_of(const ggml_tensor & node) {
 }
 
 void MatmulRunner::set_output(ggml_tensor & node, const MatmulOutput & output) {
-    std::memcpy(reinterpret_cast<char *>(node.op_params) + output_offset, &output, sizeof(output));
+    set_op_param(node, output_offset, output);
 }
 
 void MatmulRunner::compute(const ggml_paged_cpu_thread & thread, const ggml_tensor & node) {

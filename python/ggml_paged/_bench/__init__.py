@@ -55,17 +55,25 @@ def run_without_our_variables(command: Sequence[str]) -> "subprocess.CompletedPr
     return subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
 
 
+def run_for_lines(
+    command: Sequence[str], parse: Callable[[str], list[Figures]], line_count: int
+) -> tuple[list[Figures], "subprocess.CompletedProcess[str]"]:
+    """Returns the lines that a program prints, which are fewer than `line_count` only if it keeps failing."""
+    for _ in range(3):  # llama.cpp's programs sometimes exit before their last lines are written.
+        done = run_without_our_variables(command)
+        lines = parse(done.stdout) or parse(done.stderr)
+        if done.returncode != 0 or len(lines) == line_count:
+            break
+    return lines, done
+
+
 def run_program(program: str, arguments: Sequence[object], line_count: int) -> tuple[list[Figures], str]:
     """Runs an installed program, and returns the `line_count` JSON lines that it prints, and its log."""
     command = program_command(program, arguments)
-    for _ in range(3):  # llama.cpp's programs sometimes exit before their last lines are written.
-        done = run_without_our_variables(command)
-        lines = _json_lines(done.stdout) or _json_lines(done.stderr)
-        if done.returncode != 0:
-            break
-        if len(lines) == line_count:
-            return lines, done.stderr
-    raise no_figures_error(command, done.stderr)
+    lines, done = run_for_lines(command, _json_lines, line_count)
+    if done.returncode != 0 or len(lines) != line_count:
+        raise no_figures_error(command, done.stderr)
+    return lines, done.stderr
 
 
 def ratios(above: Sequence[float], below: Sequence[float]) -> Figures:

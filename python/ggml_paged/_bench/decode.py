@@ -18,8 +18,8 @@ from . import (
     interleaved,
     no_figures_error,
     ratios,
+    run_for_lines,
     run_program,
-    run_without_our_variables,
     thread_flags,
 )
 from .random_models import LLAMA_3_8B_CUT, QWEN_3_5_4B_CUT, QWEN_3_5_35B_A3B_CUT, RandomModel, WeightTypes
@@ -101,10 +101,10 @@ def _table_rows(output: str) -> list[Figures]:
     return [{"speed_pp": float(cells[5]), "speed_tg": float(cells[7])} for cells in rows]
 
 
-def _run_rival(command: Sequence[str]) -> list[Figures]:
+def _run_rival(command: Sequence[str], row_count: int) -> list[Figures]:
     """Returns the rows that a rival prints. It may fail on the larger batches, but not on all of them."""
-    done = run_without_our_variables(command)
-    if not (lines := _table_rows(done.stdout) or _table_rows(done.stderr)):
+    lines, done = run_for_lines(command, _table_rows, row_count)
+    if not lines:
         raise no_figures_error(command, done.stderr)
     return lines
 
@@ -170,7 +170,7 @@ def time_decode(
                 arguments = [*common, "--output-format", "jsonl", *modes[side]]
                 lines, log = run_program("llama-batched-bench", arguments, len(row.sequences))
             else:
-                lines = _run_rival([*shlex.split(side), *common])
+                lines = _run_rival([*shlex.split(side), *common], len(row.sequences))
             if side == ("exact" if exact else "paged"):
                 description = _description_in(log)
             rounds[side].append(lines)
