@@ -84,6 +84,8 @@ set(sources
     fused/fused_ops.cpp
     fused/graph_editor.cpp
     fused/norm.cpp
+    fused/recurrent_state.cpp
+    fused/scan.cpp
     matmul/cpu/fusion.cpp
     matmul/cpu/grids.cpp
     matmul/cpu/runner.cpp

@@ -23,8 +23,8 @@ bool may_fuse(ggml_cgraph & graph) {
     bool has_candidate = false;
     for (int i = 0; i < ggml_graph_n_nodes(&graph); ++i) {
         const ggml_tensor & node = *ggml_graph_node(&graph, i);
-        has_candidate =
-            has_candidate || node.op == GGML_OP_SSM_CONV || node.op == GGML_OP_MUL_MAT_ID || is_delta_net(node);
+        has_candidate = has_candidate || node.op == GGML_OP_SSM_CONV || node.op == GGML_OP_SSM_SCAN ||
+                        node.op == GGML_OP_MUL_MAT_ID || is_delta_net(node);
         for (const ggml_tensor * source : node.src) {
             if (source != nullptr && (source->flags & GGML_TENSOR_FLAG_PARAM) != 0) {
                 return false;
@@ -39,7 +39,7 @@ bool may_fuse(ggml_cgraph & graph) {
 FusedOps::FusedOps(std::string_view isa) : FusedOps(kernels_named(isa)) {}
 
 FusedOps::FusedOps(const FusedKernels * kernels)
-    : delta_net{kernels}, norm{kernels}, convolution{kernels}, expert_sum{kernels} {}
+    : delta_net{kernels}, scan{kernels}, norm{kernels}, convolution{kernels}, expert_sum{kernels} {}
 
 void FusedOps::rewrite(ggml_cgraph & graph) {
     if (delta_net.kernels == nullptr || !may_fuse(graph)) {
@@ -52,21 +52,25 @@ void FusedOps::rewrite(ggml_cgraph & graph) {
         if (is_delta_net(*node) && agrees_with_ggml(*node) && fuse_delta_net(editor, *node, delta_net)) {
             fuse_norms_around(editor, *node, norm);
         }
+        if (is_scan(*node) && agrees_with_ggml(*node)) {
+            fuse_scan(editor, *node, scan);
+        }
     }
 }
 
 bool FusedOps::agrees_with_ggml(const ggml_tensor & node) {
-    const std::pair kind(node.src[3]->ne[0] > 1, node.op_params[0]);
+    const std::tuple kind(node.op, node.src[3]->ne[0] > 1, node.op_params[0]);
     if (agrees_.count(kind) == 0) {
-        agrees_[kind] = delta_net_agrees_with_ggml(node, *delta_net.kernels);
+        agrees_[kind] = is_scan(node) ? scan_agrees_with_ggml(node, *scan.kernels)
+                                      : delta_net_agrees_with_ggml(node, *delta_net.kernels);
     }
     return agrees_[kind];
 }
 
 std::string FusedOps::describe() const {
     std::vector<const char *> names;
-    for (const auto & [op, name] : {std::pair(&delta_net, "delta net"), std::pair(&convolution, "convolution"),
-                                    std::pair(&expert_sum, "sum of experts")}) {
+    for (const auto & [op, name] : {std::pair(&delta_net, "delta net"), std::pair(&scan, "scan"),
+                                    std::pair(&convolution, "convolution"), std::pair(&expert_sum, "sum of experts")}) {
         if (op->is_used) {
             names.push_back(name);
         }

@@ -1,5 +1,5 @@
-// Replaces runs of nodes in llama.cpp's graphs by fused ops on the CPU: the gated delta net with its norms, the
-// convolution of recurrent layers, and the sum of experts.
+// Replaces runs of nodes in llama.cpp's graphs by fused ops on the CPU: the gated delta net with its norms, Mamba 2's
+// scan, the convolution of recurrent layers, and the sum of experts.
 #pragma once
 
 #include "cpp/common/export.h"
@@ -8,6 +8,7 @@
 
 #include <map>
 #include <string>
+#include <tuple>
 
 namespace ggml_paged {
 
@@ -28,6 +29,7 @@ public:
     std::string describe() const;
 
     FusedOp delta_net;
+    FusedOp scan;
     FusedOp norm;
     FusedOp convolution;
     FusedOp expert_sum;
@@ -35,7 +37,8 @@ public:
 private:
     bool agrees_with_ggml(const ggml_tensor & node);
 
-    std::map<std::pair<bool, int32_t>, bool> agrees_; // By whether each key has a gate, and by the rollback slots.
+    // The key is the op, whether a delta net has a gate for each key, and the rollback slots.
+    std::map<std::tuple<ggml_op, bool, int32_t>, bool> agrees_;
 };
 
 } // namespace ggml_paged

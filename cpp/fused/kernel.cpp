@@ -72,7 +72,7 @@ private:
         const float beta = *tile_.beta[token];
         const int64_t size = size_;
         const float * from = state_;
-        float * to = tile_.new_state.slots[later < tile_.new_state.count ? later : 0];
+        float * to = tile_.new_state.before(later);
         state_ = to;
         if (later > 1) {
             prefetch(tile_.k[token + 2], size);
@@ -81,7 +81,7 @@ private:
             prefetch(tile_.result[token + 1], tile_.columns);
         }
 
-        float results[max_delta_net_columns];
+        float results[max_state_columns];
         for (int64_t column = 0; column < tile_.columns; column += 2, from += 2 * size, to += 2 * size) {
             const auto delta_of = [&](int64_t j) {
                 return splat(beta * (v[j] - (gates_keys ? 1 : *decay) * dots_[j]));
@@ -119,7 +119,7 @@ private:
     const float * state_;
     float scale_ = 1 / sqrtf(static_cast<float>(size_));
     const float * next_key_ = nullptr;
-    float dots_[max_delta_net_columns] = {}; // Each column's dot product with `next_key_`.
+    float dots_[max_state_columns] = {}; // Each column's dot product with `next_key_`.
     float decays_[2][gates_keys ? max_delta_net_size : lanes] = {};
     float decayed_key_[gates_keys ? max_delta_net_size : 1] = {};
 };
@@ -129,6 +129,49 @@ void delta_net(const DeltaNetTile & tile) {
         DeltaNet<true>(tile).run();
     } else {
         DeltaNet<false>(tile).run();
+    }
+}
+
+void scan(const ScanTile & given) {
+    const ScanTile tile = given; // The compiler would otherwise read the fields again after each store.
+    const float * state = tile.state;
+    for (int64_t token = 0; token < tile.tokens; ++token) {
+        const int64_t later = tile.tokens - 1 - token;
+        const float step = *tile.step[token];
+        const float dt = step > 20 ? step : logf(1 + expf(step));
+        const Vec decay = splat(expf(tile.a * dt));
+        const float * const b = tile.b[token];
+        const float * const c = tile.c[token];
+        const float * from = state;
+        float * to = tile.new_state.before(later);
+        state = to;
+        if (later > 0) {
+            prefetch(tile.b[token + 1], tile.size);
+            prefetch(tile.c[token + 1], tile.size);
+            prefetch(tile.x[token + 1], tile.columns);
+            prefetch(tile.result[token + 1], tile.columns);
+            prefetch(tile.step[token + 1], 1);
+        }
+        for (int64_t column = 0; column < tile.columns; column += 4, from += 4 * tile.size, to += 4 * tile.size) {
+            const float * const x = tile.x[token] + column;
+            const Vec inputs[4] = {splat(x[0] * dt), splat(x[1] * dt), splat(x[2] * dt), splat(x[3] * dt)};
+            Vec sums[4] = {};
+            if (later == 0) { // The next tile's state most often follows this one's.
+                prefetch(from + tile.columns * tile.size, 4 * tile.size);
+            }
+            for (int64_t i = 0; i < tile.size; i += lanes) {
+                const Vec key = in_register(load(b + i));
+                const Vec query = in_register(load(c + i));
+                GGML_PAGED_UNROLL
+                for (int64_t j = 0; j < 4; ++j) {
+                    const Vec updated = fma(inputs[j], key, load(from + j * tile.size + i) * decay);
+                    store(to + j * tile.size + i, updated);
+                    sums[j] = fma(updated, query, sums[j]);
+                }
+            }
+            float * const result = tile.result[token] + column;
+            store_sums(sums[0], sums[1], sums[2], sums[3], result, result + 2);
+        }
     }
 }
 
@@ -202,6 +245,6 @@ void sum(const WeightedSum & given) {
 
 } // namespace
 
-extern const FusedKernels fused_kernels = {delta_net, convolve, normalise, sum};
+extern const FusedKernels fused_kernels = {delta_net, scan, convolve, normalise, sum};
 
 } // namespace ggml_paged::GGML_PAGED_ISA

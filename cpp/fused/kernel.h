@@ -26,10 +26,15 @@ struct FloatRows {
 struct StateSlots {
     FloatRows<float> slots;
     int64_t count;
+
+    // Returns where the state goes after a token that has `later` tokens behind it.
+    GGML_PAGED_INLINE float * before(int64_t later) const { return slots[later < count ? later : 0]; }
 };
 
+// A tile has a multiple of 4 columns of a state, and at most this many.
+constexpr int64_t max_state_columns = 32;
+
 constexpr int64_t max_delta_net_size = 256;
-constexpr int64_t max_delta_net_columns = 32;
 
 // Some columns of one head of a gated delta net, for consecutive tokens of one sequence. For each token,
 //
@@ -46,6 +51,24 @@ struct DeltaNetTile {
     FloatRows<const float> v;    // [tokens][columns]
     FloatRows<const float> gate; // [tokens][1 or size]
     FloatRows<const float> beta; // [tokens][1]
+    FloatRows<float> result;     // [tokens][columns]
+    const float * state;         // [columns][size]. It may be one of the new slots.
+    StateSlots new_state;
+};
+
+// Some columns of one head of Mamba 2, for consecutive tokens of one sequence. For each token, with dt =
+// softplus(step),
+//
+//     state = exp(a dt) state + b (dt x)^T;  result = state c
+struct ScanTile {
+    int64_t size; // The length of a column.
+    int64_t columns;
+    int64_t tokens;
+    float a;
+    FloatRows<const float> step; // [tokens][1]
+    FloatRows<const float> x;    // [tokens][columns]
+    FloatRows<const float> b;    // [tokens][size]
+    FloatRows<const float> c;    // [tokens][size]
     FloatRows<float> result;     // [tokens][columns]
     const float * state;         // [columns][size]. It may be one of the new slots.
     StateSlots new_state;
@@ -89,6 +112,7 @@ struct WeightedSum {
 
 struct FusedKernels {
     void (*delta_net)(const DeltaNetTile & tile);
+    void (*scan)(const ScanTile & tile);
     void (*convolve)(const ConvolutionTile & tile);
     void (*normalise)(const NormRow & row);
     void (*sum)(const WeightedSum & sum);

@@ -27,17 +27,21 @@ struct FusedOp {
     }
 };
 
-// True if the node is a GATED_DELTA_NET whose shapes our kernel can compute.
+// True if the node is a GATED_DELTA_NET, or an SSM_SCAN, whose shapes our kernel can compute.
 bool is_delta_net(const ggml_tensor & node);
+bool is_scan(const ggml_tensor & node);
 
-// True if this ggml's GATED_DELTA_NET computes what our kernel does, in a small trial that has the kind of gate and the
-// rollback slots of `node`.
+// True if this ggml's op computes what our kernel does, in a small trial that has the options of `node`.
 bool delta_net_agrees_with_ggml(const ggml_tensor & node, const FusedKernels & kernels);
+bool scan_agrees_with_ggml(const ggml_tensor & node, const FusedKernels & kernels);
 
 // Each of these fuses its op if `node` is the one that it names, and stands in a graph as llama.cpp builds it.
 
 // A GATED_DELTA_NET, with the gather of its state before it and the copy after it. It returns true if it fused them.
 bool fuse_delta_net(GraphEditor & graph, ggml_tensor & node, FusedOp & op);
+
+// An SSM_SCAN, with the copy of its new states.
+void fuse_scan(GraphEditor & graph, ggml_tensor & node, FusedOp & op);
 
 // The norms of a fused delta net's queries, keys and result.
 void fuse_norms_around(GraphEditor & graph, ggml_tensor & delta_net, FusedOp & op);

@@ -118,6 +118,51 @@ TEST(the_delta_net_equals_the_reference_with_the_same_bits_in_any_batches) {
     });
 }
 
+TEST(the_scan_equals_the_reference_with_the_same_bits_in_any_batches) {
+    for_each_isa([](const FusedKernels & kernels) {
+        constexpr size_t size = 48;
+        constexpr size_t columns = 8;
+        constexpr size_t tokens = 6;
+        const Floats steps = {0.3F, -2, 25, -40, 1, 0};
+        const Floats x = random_between(tokens * columns, -0.2F, 0.2F);
+        const Floats b = random_between(tokens * size, -0.2F, 0.2F);
+        const Floats c = random_between(tokens * size, -0.2F, 0.2F);
+        const Floats start = random_floats(columns * size);
+        const auto run = [&](size_t batch) {
+            std::pair<Floats, Floats> state_and_result(start, tokens * columns);
+            auto & [state, result] = state_and_result;
+            for (size_t first = 0; first < tokens; first += batch) {
+                kernels.scan({size,
+                              columns,
+                              static_cast<int64_t>(batch),
+                              -0.5F,
+                              {&steps[first], 1},
+                              {&x[first * columns], columns},
+                              {&b[first * size], size},
+                              {&c[first * size], size},
+                              {&result[first * columns], columns},
+                              state.data(),
+                              {{state.data(), 0}, 1}});
+            }
+            return state_and_result;
+        };
+        const auto whole = run(tokens);
+        std::vector<double> state(start.begin(), start.end());
+        for (size_t i = 0; i < tokens * columns; ++i) {
+            const double dt = std::log1p(std::exp(double{steps[i / columns]}));
+            double sum = 0;
+            for (size_t j = 0; j < size; ++j) {
+                double & value = state[i % columns * size + j];
+                value = value * std::exp(-0.5 * dt) + b[i / columns * size + j] * dt * x[i];
+                sum += value * c[i / columns * size + j];
+            }
+            CHECK(is_near(whole.second[i], sum));
+        }
+        CHECK(std::equal(whole.first.begin(), whole.first.end(), state.begin(), is_near));
+        CHECK(run(1) == whole && run(3) == whole);
+    });
+}
+
 TEST(the_convolution_the_norm_and_the_sum_equal_the_reference) {
     for_each_isa([](const FusedKernels & kernels) {
         constexpr size_t size = 48;
@@ -214,7 +259,7 @@ private:
     std::vector<ggml_backend_buffer_ptr> buffers_;
 };
 
-// One recurrent layer of Qwen 3.5 on a cache of 5 cells, of which the batch has those from the second on.
+// One recurrent layer on a cache of 5 cells, of which the batch has those from the second on.
 struct Layer {
     static constexpr int64_t cells = 5;
     static constexpr int64_t size = 32;
@@ -227,7 +272,7 @@ struct Layer {
     int64_t tokens;
     int64_t slots = 1;
     int64_t gates = 1;
-    bool shows_state = false;
+    bool shows_state = false; // Another node reads a delta net's old state, or a scan's result too early.
 
     int64_t written() const { return std::min(slots, tokens); }
 
@@ -263,29 +308,37 @@ struct Layer {
         return ggml_silu(ctx, ggml_ssm_conv(ctx, joined, graph.input({4, channels, 1, 1})));
     }
 
-    // Returns the layer's result and its two caches.
-    std::vector<Floats> run(FusedOps & ops, int32_t threads) const {
+    // Returns some heads of the convolution's result.
+    ggml_tensor * part(Graph & graph, ggml_tensor * mixed, int64_t first, int64_t count) const {
+        return ggml_view_4d(graph.ctx, mixed, size, count, tokens, sequences, size * 4, mixed->nb[1], mixed->nb[2],
+                            first * size * 4);
+    }
+
+    // Copies the new states, which follow the result in `both`, to the cache.
+    void store(Graph & graph, ggml_tensor * both, ggml_tensor * cache) const {
+        const size_t row = cache->nb[1];
+        graph.add(ggml_cpy(graph.ctx,
+                           ggml_view_3d(graph.ctx, both, cache->ne[0], sequences, written(), row, sequences * row,
+                                        tokens * sequences * heads * size * 4),
+                           ggml_view_3d(graph.ctx, cache, cache->ne[0], sequences, written(), row, cells * row, row)));
+    }
+
+    // Returns the result and the two caches of a layer of Qwen 3.5.
+    std::vector<Floats> run_delta_net(FusedOps & ops, int32_t threads) const {
         Graph graph;
         ggml_context * ctx = graph.ctx;
         ggml_tensor * inputs = graph.input({3 * channels, cells * slots, 1, 1});
         ggml_tensor * cache = graph.input({size * size * heads, cells * slots, 1, 1});
         ggml_tensor * mixed = convolve(graph, inputs);
-        const auto part = [&](int64_t first, int64_t count) {
-            return ggml_view_4d(ctx, mixed, size, count, tokens, sequences, size * 4, mixed->nb[1], mixed->nb[2],
-                                first * size * 4);
-        };
         const auto unit = [&](ggml_tensor * x) { return ggml_scale(ctx, ggml_rms_norm(ctx, x, 1e-3F), 0.17F); };
         ggml_tensor * state = ggml_reshape_4d(ctx, gather(graph, cache), size, size, heads, sequences);
         ggml_tensor * gate = graph.input({gates, heads, tokens, sequences}, -0.3F, 0);
         ggml_tensor * beta = graph.input({1, heads, tokens, sequences}, 0, 1);
-        ggml_tensor * both = ggml_gated_delta_net(ctx, unit(part(0, key_heads)), unit(part(key_heads, key_heads)),
-                                                  part(2 * key_heads, heads), gate, beta, state, slots);
-        const size_t row = cache->nb[1];
+        ggml_tensor * both = ggml_gated_delta_net(ctx, unit(part(graph, mixed, 0, key_heads)),
+                                                  unit(part(graph, mixed, key_heads, key_heads)),
+                                                  part(graph, mixed, 2 * key_heads, heads), gate, beta, state, slots);
+        store(graph, both, cache);
         const size_t token = both->nb[1];
-        graph.add(ggml_cpy(ctx,
-                           ggml_view_3d(ctx, both, cache->ne[0], sequences, written(), row, sequences * row,
-                                        tokens * sequences * token),
-                           ggml_view_3d(ctx, cache, cache->ne[0], sequences, written(), row, cells * row, row)));
         ggml_tensor * result =
             ggml_view_4d(ctx, both, size, heads, tokens, sequences, size * 4, token, tokens * token, 0);
         result = ggml_mul(ctx, ggml_rms_norm(ctx, result, 1e-3F), graph.input({size, 1, 1, 1}));
@@ -294,14 +347,40 @@ struct Layer {
                          threads);
     }
 
-    void check(FusedOps & ops) const {
+    // Does the same for a layer of Mamba 2. llama.cpp gathers all but the first state after the scan.
+    std::vector<Floats> run_mamba(FusedOps & ops, int32_t threads) const {
+        Graph graph;
+        ggml_context * ctx = graph.ctx;
+        ggml_tensor * inputs = graph.input({3 * channels, cells * slots, 1, 1});
+        ggml_tensor * cache = graph.input({size * size * heads, cells * slots, 1, 1});
+        ggml_tensor * mixed = convolve(graph, inputs);
+        ggml_tensor * both = ggml_ssm_scan(
+            ctx, ggml_reshape_4d(ctx, cache, size, size, heads, cells * slots),
+            part(graph, mixed, 2 * key_heads, heads), graph.input({heads, tokens, sequences, 1}),
+            graph.input({1, heads, 1, 1}, -1, 0), part(graph, mixed, 0, key_heads),
+            part(graph, mixed, key_heads, key_heads), graph.table({rows.begin(), rows.begin() + sequences}), slots);
+        graph.add(both);
+        ggml_tensor * result = ggml_view_1d(ctx, both, size * heads * tokens * sequences, 0);
+        if (shows_state) {
+            graph.add(result = ggml_sqr(ctx, result));
+        }
+        const size_t row = cache->nb[1];
+        const int64_t others = static_cast<int64_t>(rows.size()) - sequences;
+        ggml_tensor * tail = ggml_get_rows(ctx, cache, ggml_view_1d(ctx, graph.table(rows), sequences + others - 1, 4));
+        graph.add(ggml_cpy(ctx, ggml_view_2d(ctx, tail, cache->ne[0], others, row, (sequences - 1) * row),
+                           ggml_view_2d(ctx, cache, cache->ne[0], others, row, (1 + sequences) * row)));
+        store(graph, both, cache);
+        return graph.run(ops, {ggml_neg(ctx, result), inputs, cache}, threads);
+    }
+
+    void check(FusedOps & ops, decltype(&Layer::run_mamba) run = &Layer::run_delta_net) const {
         FusedOps none(nullptr);
-        const std::vector<Floats> theirs = run(none, 1);
-        const std::vector<Floats> ours = run(ops, 1);
+        const std::vector<Floats> theirs = (this->*run)(none, 1);
+        const std::vector<Floats> ours = (this->*run)(ops, 1);
         CHECK(relative_difference(ours[0].data(), theirs[0].data(), ours[0].size()) < 1e-5);
         CHECK(ours[1] == theirs[1]);
         CHECK(std::equal(ours[2].begin(), ours[2].end(), theirs[2].begin(), is_near));
-        CHECK(run(ops, 3) == ours);
+        CHECK((this->*run)(ops, 3) == ours);
     }
 };
 
@@ -323,6 +402,8 @@ TEST(a_recurrent_layer_gives_ggmls_results_wherever_its_states_come_from) {
             layer.check(ops);
             CHECK(ops.delta_net.runs == 2 && ops.convolution.runs == 2 && ops.norm.runs == 6);
             CHECK(ops.describe() == "; fused delta net, convolution");
+            layer.check(ops, &Layer::run_mamba);
+            CHECK(ops.scan.runs == 2);
         }
     });
 }
@@ -335,8 +416,16 @@ TEST(ggml_keeps_a_delta_net_whose_state_something_else_reads) {
     });
 }
 
+TEST(ggml_keeps_a_scan_whose_result_is_read_before_its_state_is_stored) {
+    for_each_isa([](const FusedKernels & kernels) {
+        FusedOps ops(&kernels);
+        Layer{{1}, 1, 2, 1, 1, true}.check(ops, &Layer::run_mamba);
+        CHECK(ops.scan.runs == 0 && ops.convolution.runs == 2);
+    });
+}
+
 // A kernel that takes the keys for the queries stands for a ggml whose op means something else.
-TEST(ggml_keeps_a_delta_net_that_it_computes_in_another_way) {
+TEST(ggml_keeps_a_delta_net_or_a_scan_that_it_computes_in_another_way) {
     static const FusedKernels * right = nullptr;
     for_each_isa([](const FusedKernels & kernels) {
         right = &kernels;
@@ -346,9 +435,15 @@ TEST(ggml_keeps_a_delta_net_that_it_computes_in_another_way) {
             std::swap(swapped.q, swapped.k);
             right->delta_net(swapped);
         };
+        other.scan = [](const ScanTile & tile) {
+            ScanTile swapped = tile;
+            std::swap(swapped.b, swapped.c);
+            right->scan(swapped);
+        };
         FusedOps ops(&other);
         Layer{{1}, 1, 2}.check(ops);
-        CHECK(ops.delta_net.runs == 0);
+        Layer{{1}, 1, 2}.check(ops, &Layer::run_mamba);
+        CHECK(ops.delta_net.runs == 0 && ops.scan.runs == 0);
     });
 }
 

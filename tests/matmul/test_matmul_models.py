@@ -89,6 +89,12 @@ def test_a_hybrid_of_experts_in_few_bits_passes_verify_on_the_fused_ops(tmp_path
     assert json.loads(cli("verify", "-m", model, "--json", "--sequences", 8, "-n", 20).stdout)["passed"]
 
 
+def test_a_mamba_2_hybrid_passes_verify_with_its_state_in_place(tmp_path):
+    model = RandomModel("granitehybrid", 8, 256, 256, 4, 2, 64, vocabulary=256, gain=0.5).write(tmp_path)
+    assert logits_of(model)[1].endswith("; fused scan, convolution")
+    assert json.loads(cli("verify", "-m", model, "--json", "--sequences", 8, "-n", 20).stdout)["passed"]
+
+
 def test_the_variable_chooses_an_instruction_set_or_is_refused(tiny_model, monkeypatch):
     monkeypatch.setenv("GGML_PAGED_MATMUL", "avx2")
     assert "; avx2 matmul for f16" in logits_of(tiny_model())[1]

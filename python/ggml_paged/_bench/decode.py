@@ -22,7 +22,14 @@ from . import (
     run_program,
     thread_flags,
 )
-from .random_models import LLAMA_3_8B_CUT, QWEN_3_5_4B_CUT, QWEN_3_5_35B_A3B_CUT, RandomModel, WeightTypes
+from .random_models import (
+    GRANITE_4_H_MICRO_CUT,
+    LLAMA_3_8B_CUT,
+    QWEN_3_5_4B_CUT,
+    QWEN_3_5_35B_A3B_CUT,
+    RandomModel,
+    WeightTypes,
+)
 
 OUR_MODES = {"paged": ["--kv-paged"], "exact": ["--kv-exact"]}
 PHASES = {"prefill": "speed_pp", "decode": "speed_tg"}
@@ -82,6 +89,7 @@ LARGE_DECODE_ROWS = {
     "a3b-iq2": _one_and_batches((QWEN_3_5_35B_A3B_CUT, WeightTypes("IQ2_XS", "IQ3_XXS", "Q5_K"))),
     "a3b-deep": DecodeRow(16384, 32, (1,), models=(_A3B_Q4,)),
     "hybrid-q4": _one_and_batches((QWEN_3_5_4B_CUT, WeightTypes("Q4_K", "Q6_K", "Q4_K"))),
+    "mamba-q4": _one_and_batches((GRANITE_4_H_MICRO_CUT, WeightTypes("Q4_K", "Q6_K", "Q4_K"))),
     "llama-q3": _one_and_batches((LLAMA_3_8B_CUT, WeightTypes("Q3_K", "Q4_K", "Q3_K"))),
     "llama-iq3": _one_and_batches((LLAMA_3_8B_CUT, WeightTypes("IQ3_S", "IQ3_S", "IQ3_S"))),
     "granite-moe": _one_and_batches(),  # Its model needs llama.cpp's converter, so the user must name the file.

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from .._paths import native_path
 
 DELTA_SIZE, CONVOLUTION = 128, 4
+MAMBA_HEAD_SIZE, MAMBA_STATE_SIZE = 64, 128
 
 # A tensor repeats a period of random blocks, whose length is prime so that its rows differ. The period is short for the
 # types with blocks of 256, which are slow to quantise.
@@ -55,7 +56,7 @@ def _matrix(size: tuple[int, ...], kind: gguf.GGMLQuantizationType, spread: floa
 
 @dataclass(frozen=True)
 class RandomModel:
-    """The shape of a model.
+    """The shape of a model. In a granitehybrid, three layers in four are Mamba 2.
 
     window: the sliding window of five layers in six, for Gemma 3.
     delta_heads: the key heads and the value heads of the gated delta net of three layers in four, for Qwen 3.5.
@@ -96,6 +97,13 @@ class RandomModel:
         shapes |= {"ssm_conv1d": (channels, CONVOLUTION), "ssm_norm": (DELTA_SIZE,), "ssm_out": (self.width, values)}
         return shapes | {"ssm_dt": (value_heads,), "ssm_a": (value_heads,)}
 
+    def _mamba_shapes(self) -> Shapes:
+        inner = 2 * self.width
+        heads, channels = inner // MAMBA_HEAD_SIZE, inner + 2 * MAMBA_STATE_SIZE
+        shapes: Shapes = {"ssm_in": (inner + channels + heads, self.width), "ssm_out": (self.width, inner)}
+        shapes |= {"ssm_conv1d": (channels, CONVOLUTION), "ssm_conv1d.bias": (channels,), "ssm_norm": (inner,)}
+        return shapes | {"ssm_dt": (heads,), "ssm_a": (heads, 1), "ssm_d": (heads, 1)}
+
     def _layer_shapes(self, layer: int) -> Shapes:
         width, q, kv = self.width, self.heads * self.head_size, self.kv_heads * self.head_size
         norms = ["attn_norm", "post_attention_norm" if self.delta_heads else "ffn_norm"]
@@ -104,9 +112,11 @@ class RandomModel:
         shapes |= self._feed_forward_shapes()
         if self.delta_heads and layer % 4 != 3:
             return shapes | self._delta_net_shapes(*self.delta_heads)
+        if self.architecture == "granitehybrid" and layer % 4 != 3:
+            return shapes | self._mamba_shapes()
         shapes["attn_q"] = (2 * q if self.delta_heads else q, width)  # Qwen 3.5 computes a gate with its queries.
         shapes |= {"attn_k": (kv, width), "attn_v": (kv, width), "attn_output": (width, q)}
-        head_norms = [] if self.architecture == "llama" else ["attn_q_norm", "attn_k_norm"]
+        head_norms = [] if self.architecture in ("llama", "granitehybrid") else ["attn_q_norm", "attn_k_norm"]
         return shapes | dict.fromkeys(head_norms, (self.head_size,))
 
     def _shapes(self) -> Shapes:
@@ -124,7 +134,16 @@ class RandomModel:
         writer.add_embedding_length(self.width)
         writer.add_feed_forward_length(self.hidden)
         writer.add_head_count(self.heads)
-        writer.add_head_count_kv(self.kv_heads)
+        if self.architecture == "granitehybrid":
+            writer.add_head_count_kv([self.kv_heads if layer % 4 == 3 else 0 for layer in range(self.layers)])
+            writer.add_logit_scale(1)
+            writer.add_ssm_conv_kernel(CONVOLUTION)
+            writer.add_ssm_state_size(MAMBA_STATE_SIZE)
+            writer.add_ssm_group_count(1)
+            writer.add_ssm_time_step_rank(2 * self.width // MAMBA_HEAD_SIZE)
+            writer.add_ssm_inner_size(2 * self.width)
+        else:
+            writer.add_head_count_kv(self.kv_heads)
         writer.add_key_length(self.head_size)
         writer.add_value_length(self.head_size)
         writer.add_layer_norm_rms_eps(1e-5)
@@ -167,20 +186,20 @@ class RandomModel:
         writer = gguf.GGUFWriter(unfinished, self.architecture)
         self._describe(writer)
         shapes = self._shapes()
-        matrices = {name for name, shape in shapes.items() if len(shape) > 1 and not name.endswith("conv1d")}
+        matrices = {name for name, shape in shapes.items() if len(shape) > 1 and shape[-1] > CONVOLUTION}
         kinds = {}
         for name, shape in shapes.items():
             is_quantised = name in matrices and not name.endswith("ffn_gate_inp")  # A router stays in f32.
             kinds[name] = gguf.GGMLQuantizationType[types.of(name) if is_quantised else "F32"]
             stored = gguf.quant_shape_to_byte_shape(shape, kinds[name])
-            ending = {"ssm_a": "", "ssm_dt": ".bias"}.get(name.rpartition(".")[2], ".weight")
+            ending = {"ssm_a": "", "ssm_d": "", "bias": "", "ssm_dt": ".bias"}.get(name.rpartition(".")[2], ".weight")
             writer.add_tensor_info(name + ending, stored, np.dtype(np.uint8), math.prod(stored), kinds[name])
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         starts = np.random.default_rng(1).integers(PERIODS[32], size=len(shapes))
         for (name, shape), start in zip(shapes.items(), starts, strict=True):
-            value = -0.05 if name.endswith("ssm_a") else 1  # A delta net's state decays only if this is negative.
+            value = -0.05 if name.endswith("ssm_a") else 1  # A recurrent state decays only if this is negative.
             spread = 1.0 if name == "token_embd" else self.gain / math.sqrt(shape[-1])
             writer.write_tensor_data(
                 _matrix(shape, kinds[name], spread, start) if name in matrices else np.full(shape, value, "f4")
@@ -219,9 +238,10 @@ GEMMA_3_270M = RandomModel("gemma3", 18, 640, 2048, 4, 1, 256, window=512)
 QWEN_3_0_6B_CUT = RandomModel("qwen3", 4, 1024, 3072, 16, 8, 128)
 QWEN_3_5_0_8B_CUT = RandomModel("qwen35", 4, 1024, 3584, 8, 2, 256, delta_heads=(16, 16))
 
-# These have 4, 4 and 2 of the real models' 40, 32 and 32 layers, and a vocabulary that is cut in proportion.
+# These have 4, 4, 2 and 4 of the real models' 40, 32, 32 and 40 layers, and a vocabulary that is cut in proportion.
 QWEN_3_5_35B_A3B_CUT = RandomModel(
     "qwen35moe", 4, 2048, 512, 16, 2, 256, delta_heads=(16, 32), experts=(256, 8), vocabulary=24832
 )
 QWEN_3_5_4B_CUT = RandomModel("qwen35", 4, 2560, 9216, 16, 4, 256, delta_heads=(16, 32), vocabulary=31040)
 LLAMA_3_8B_CUT = RandomModel("llama", 2, 4096, 14336, 32, 8, 128, vocabulary=8016)
+GRANITE_4_H_MICRO_CUT = RandomModel("granitehybrid", 4, 2048, 8192, 32, 8, 64, vocabulary=10032)
