@@ -80,6 +80,7 @@ set(sources
     common/threads.cpp
     fused/convolution.cpp
     fused/delta_net.cpp
+    fused/draft_journal.cpp
     fused/expert_sum.cpp
     fused/fused_ops.cpp
     fused/graph_editor.cpp
@@ -93,6 +94,10 @@ set(sources
     matmul/dispatch.cpp
     matmul/float_matmul.cpp
     scheduler/api.cpp
+    scheduler/drafts/drafter.cpp
+    scheduler/drafts/speculation.cpp
+    scheduler/drafts/step_cost.cpp
+    scheduler/drafts/suffix_matches.cpp
     scheduler/kv_manager.cpp
     scheduler/planner.cpp
     scheduler/request.cpp

@@ -6,6 +6,7 @@ set(sources
     llama/adapters/sequence_adapters.cpp
     llama/api.cpp
     llama/attach.cpp
+    llama/drafts.cpp
     llama/exact/exact_graphs.cpp
     llama/exact/store_key.cpp
     llama/fingerprint.cpp
@@ -43,6 +44,7 @@ set(sources
     matmul/lora.cpp
     matmul/strategy.cpp
     server/dispatcher.cpp
+    server/drafts/slot_drafts.cpp
     server/idle_timer.cpp
     server/memory/own_prefix.cpp
     server/memory/prompt_history.cpp
@@ -85,8 +87,14 @@ function(ggml_paged_add_program_sources)
     endif()
     if(TARGET server-context AND server_has_hooks)
         target_sources(server-context PRIVATE
-            ${folder}/echo/echo.cpp ${folder}/echo/token_texts.cpp ${folder}/request_fields.cpp ${folder}/setup.cpp
-            ${folder}/shutdown.cpp ${folder}/tasks.cpp)
+            ${folder}/drafts/default_drafter.cpp ${folder}/echo/echo.cpp ${folder}/echo/token_texts.cpp
+            ${folder}/request_fields.cpp ${folder}/setup.cpp ${folder}/shutdown.cpp ${folder}/tasks.cpp)
+        get_target_property(server server-context SOURCE_DIR)
+        file(STRINGS ${server}/server-context.cpp has_probabilities REGEX "populate_token_probs.*spec_i_batch")
+        if(has_probabilities)
+            set_property(SOURCE ${folder}/tasks.cpp TARGET_DIRECTORY server-context
+                APPEND PROPERTY COMPILE_DEFINITIONS GGML_PAGED_DRAFTS_HAVE_PROBABILITIES)
+        endif()
     endif()
 endfunction()
 

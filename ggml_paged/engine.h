@@ -104,9 +104,12 @@ struct ggml_paged_engine_request {
     // keep_logits, because a prefix hit gives no logits.
     int32_t share;
 
-    int32_t adapter;      // from ggml_paged_engine_load_adapter; default -1: none
-    float adapter_scale;  // default 1
-    int32_t draft_tokens; // the most draft tokens that a step takes from prompt lookup, up to 64; default 0
+    int32_t adapter;     // from ggml_paged_engine_load_adapter; default -1: none
+    float adapter_scale; // default 1
+
+    // A step checks at most this many draft tokens, up to 64, and only as many as pay. 0 turns drafts off. The default,
+    // -1, turns them on unless the model has a GPU.
+    int32_t draft_tokens;
 
     // The text is JSON that satisfies this schema, unless it ends with GGML_PAGED_FINISH_LENGTH: stop strings and stop
     // tokens do not cut it short. A schema that cannot be enforced is refused, and so is one together with `grammar` or
@@ -127,6 +130,9 @@ struct ggml_paged_engine_request {
     // `prompt_logprobs` top tokens. A cached token has no logits, so only the KV before the scored tokens is reused.
     int32_t prompt_logprobs; // default -1: the prompt is not scored
     int32_t first_scored;    // default 1
+
+    const int32_t * prediction; // [prediction_length], copied: what the answer is likely to be, as a source of drafts
+    int32_t prediction_length;
 };
 
 struct ggml_paged_token {

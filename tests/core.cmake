@@ -10,6 +10,9 @@ target_link_libraries(ggml-paged-test-pool PRIVATE ggml-paged)
 add_executable(ggml-paged-test-budget ${here}/scheduler/test_token_budget.cpp)
 target_link_libraries(ggml-paged-test-budget PRIVATE ggml-paged)
 
+add_executable(ggml-paged-test-drafts ${here}/scheduler/test_drafts.cpp)
+target_link_libraries(ggml-paged-test-drafts PRIVATE ggml-paged)
+
 add_executable(ggml-paged-test-threads ${here}/c/test_threads.cpp)
 target_link_libraries(ggml-paged-test-threads PRIVATE ggml-paged Threads::Threads)
 

@@ -48,6 +48,7 @@ MAY_ALSO_INCLUDE = {
     "cpp/engine/chat/templates.cpp": {"cpp/versions", "programs"},
     "cpp/engine/json_answer.cpp": {"cpp/schema", "programs"},
     "cpp/engine/json_input.h": {"programs"},
+    "cpp/llama/drafts.h": {"cpp/scheduler"},
     "cpp/server/echo/echo.cpp": {"cpp/server/hooks"},
     "cpp/server/flags.cpp": {"cpp/server/hooks", "cpp/schema"},
     "cpp/server/request_fields.cpp": {"cpp/server/hooks", "cpp/schema"},

@@ -11,14 +11,13 @@ namespace ggml_paged::hooks {
 
 constexpr auto request_options = [](auto &) { return RequestOptions(); };
 constexpr auto enforce_chat_schema = [](auto &) {};
-constexpr auto enforce_schema = [](auto &...) {};
+constexpr auto read_request = [](auto &&...) {};
 constexpr auto copy_request_fields = [](auto &...) {};
 constexpr auto apply_request_fields = [](auto &...) {};
 constexpr auto is_secret = [](auto &) { return false; };
 constexpr auto add_retry_after = [](auto &...) {};
 constexpr auto add_props = [](auto &) {};
 constexpr auto add_timings = [](auto &...) {};
-constexpr auto read_echo = [](auto &...) {};
 constexpr auto add_echo_to_stream = [](auto &...) {};
 constexpr auto refuse_if_stopped = [](auto &) {};
 constexpr auto add_echo = [](auto &...) {};

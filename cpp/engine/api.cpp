@@ -42,7 +42,7 @@ void ggml_paged_engine_request_defaults(ggml_paged_engine_request * request, siz
     defaults.top_p = defaults.typical_p = defaults.repeat_penalty = defaults.adapter_scale = 1;
     defaults.penalty_window = 64;
     defaults.first_scored = 1;
-    defaults.logprobs = defaults.prompt_logprobs = defaults.adapter = defaults.share = -1;
+    defaults.logprobs = defaults.prompt_logprobs = defaults.adapter = defaults.share = defaults.draft_tokens = -1;
     defaults.parent = queued.parent;
     write_defaults(defaults, request, size);
 }

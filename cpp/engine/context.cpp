@@ -5,6 +5,7 @@
 #include "cpp/common/ggml_types.h"
 #include "cpp/common/threads.h"
 #include "cpp/engine/errors.h"
+#include "cpp/llama/drafts.h"
 #include "cpp/llama/fingerprint.h"
 #include "cpp/llama/memory/opaque_state.h"
 #include "cpp/llama/options.h"
@@ -170,6 +171,7 @@ Context::Context(const Model & model, const ggml_paged_engine_params & params)
     if (why_not_indexed == nullptr) {
         set_up_snapshots(params);
     }
+    takes_drafts_ = stock_tables_ == nullptr && why_no_drafts(*context_) == nullptr; // StockTables cannot cut back.
     description_ = paged != nullptr ? paged->describe() : "nothing is paged: the paged path is off";
 }
 

@@ -24,9 +24,11 @@ public:
         return std::min(batch_tokens_, static_cast<int32_t>(llama_n_batch(context_.get())));
     }
     const llama_context & get() const { return *context_; }
+    llama_context & get() { return *context_; }
     int32_t sequence_tokens() const { return static_cast<int32_t>(llama_n_ctx_seq(context_.get())); }
 
     bool runs_on_one_gpu() const;
+    bool takes_drafts() const { return takes_drafts_; }
 
     // Gives the sequence an adapter of its own. Returns false if the adapter can only be set for a whole batch.
     // Repeating the call with the sequence's present adapter costs nothing.
@@ -83,6 +85,7 @@ private:
     std::set<const Lora *> reserved_for_;  // The graph has room for the nodes of these adapters.
     std::vector<SequenceAdapter> sequence_adapters_;
     bool shares_prefixes_ = false;
+    bool takes_drafts_ = false;
     std::string description_;
 };
 

@@ -2,7 +2,7 @@
 
 #include "cpp/common/arguments.h"
 #include "cpp/common/stopwatch.h"
-#include "cpp/engine/drafts.h"
+#include "cpp/llama/drafts.h"
 #include "cpp/llama/fingerprint.h"
 #include "cpp/llama/pool_size.h"
 
@@ -63,7 +63,11 @@ std::array<LengthLimit, 3> length_limits(const Model & model, const Context & co
 
 Engine::Engine(const ggml_paged_engine_params & params)
     : model_(params.model_path, params.gpu_layers), context_(model_, params),
-      scheduler_(context_.tables(), scheduler_params(params, context_)), paces_all_(params.target_tbt > 0) {
+      scheduler_(context_.tables(), scheduler_params(params, context_)), paces_all_(params.target_tbt > 0),
+      shares_(params.prefix_cache) {
+    if (context_.takes_drafts()) {
+        scheduler_.enable_drafters(draft_support_of(context_.get()));
+    }
     if (context_.runs_on_one_gpu()) {
         scheduler_.budget().use_micro_batches(context_.batch_tokens());
     }
@@ -109,6 +113,21 @@ void Engine::check(const ggml_paged_engine_request & request) const {
     model_.check_tokens(request.prompt, request.prompt_length, "the prompt");
 }
 
+std::optional<Drafter> Engine::drafter_for(const ggml_paged_engine_request & request,
+                                           std::optional<std::string> scope) const {
+    require_range(request.draft_tokens, -1, 64, "draft_tokens");
+    require_range(request.prediction_length, 0, max_length(), "the length of the prediction");
+    model_.check_tokens(request.prediction, request.prediction_length, "the prediction");
+    const int32_t by_default = uses_only_the_cpu(context_.get()) ? Drafter::max_drafts : 0;
+    const int32_t limit = request.draft_tokens < 0 ? by_default : request.draft_tokens;
+    if (limit == 0 || !context_.takes_drafts()) {
+        return std::nullopt;
+    }
+    return Drafter(limit, shares_ ? std::move(scope) : std::nullopt,
+                   {request.prompt, request.prompt + request.prompt_length},
+                   {request.prediction, request.prediction + request.prediction_length});
+}
+
 int64_t Engine::submit(const ggml_paged_engine_request & request) {
     check(request);
     Generation generation(model_, request, model_.adapter(request.adapter, request.adapter_scale));
@@ -127,7 +146,9 @@ int64_t Engine::submit(const ggml_paged_engine_request & request) {
     queued.share = request.share < 0 ? !request.keep_logits : request.share > 0;
     queued.keep = request.keep;
     queued.parent = request.parent;
-    const int64_t id = scheduler_.submit(queued, {paces_all_ || request.stream, generation.first_unscored()});
+    const int64_t id =
+        scheduler_.submit(queued, {paces_all_ || request.stream, generation.first_unscored(),
+                                   drafter_for(request, queued.share ? std::optional(scope) : std::nullopt)});
     try {
         generations_.emplace(id, std::move(generation));
     } catch (...) {
@@ -158,7 +179,6 @@ void Engine::step() {
     logits_.clear();
     saved_logits_.clear();
     sampled_.clear();
-    drafting_.clear();
     failed_.clear();
     streamed_ = false;
     const Scheduler::Step & step = scheduler_.next_step();
@@ -186,9 +206,6 @@ void Engine::step() {
         }
         throw;
     }
-    for (const int64_t id : drafting_) {
-        try_or_skip([&] { draft(id); });
-    }
     if (scheduler_.is_idle()) {
         try_or_skip([&] { context_.on_idle(); });
     }
@@ -197,6 +214,9 @@ void Engine::step() {
 // Computes the step as one batch, plus a batch for each adapter that cannot be set for single sequences. A batch's
 // chunks are sorted by sequence id, because a cache that is not unified computes only neighbouring sequences together.
 void Engine::compute(const Scheduler::Step & step) {
+    if (context_.takes_drafts()) {
+        expect_drafts(context_.get(), step[0].drafts);
+    }
     batch_adapters_.clear();
     for (const ggml_paged_chunk & chunk : step) {
         const Adapter & adapter = generations_.at(chunk.request).adapter();
@@ -279,19 +299,12 @@ void Engine::sample(const ggml_paged_chunk & chunk, const float * const * logits
         }
         sampled_.resize(end, -1);
         streamed_ |= generation.streams();
-        if (generation.draft_tokens() > 0) {
-            drafting_.push_back(chunk.request);
+        if (chunk.drafts > 0) {
+            accept_drafts(context_.get(), chunk.sequence, accepted - (chunk.length - chunk.drafts));
         }
     }
     for (int32_t t = 0; generation.keeps_logits() && t < accepted; ++t) {
         kept_logits_.push_back({chunk.request, chunk.position + t, logits[t]});
-    }
-}
-
-void Engine::draft(int64_t id) {
-    if (const Request * request = scheduler_.unfinished(id)) {
-        const std::vector<int32_t> tokens = look_up_draft(request->prefix.tokens, generations_.at(id).draft_tokens());
-        scheduler_.set_draft(id, tokens.data(), static_cast<int32_t>(tokens.size()));
     }
 }
 

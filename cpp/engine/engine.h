@@ -35,16 +35,18 @@ public:
 
 private:
     void check(const ggml_paged_engine_request & request) const;
+    std::optional<Drafter> drafter_for(const ggml_paged_engine_request & request,
+                                       std::optional<std::string> scope) const;
     void compute(const Scheduler::Step & step);
     int32_t needed_logits(const ggml_paged_chunk & chunk) const;
     void compute_batch(const Scheduler::Step & step, size_t first, size_t last);
     void sample(const ggml_paged_chunk & chunk, const float * const * logits);
-    void draft(int64_t id);
 
     Model model_;
     Context context_;
     Scheduler scheduler_;
     bool paces_all_; // True if the target for the time between tokens also holds for requests that do not stream.
+    bool shares_;    // False if the prefix cache is off. No request then learns drafts from another either.
     std::unordered_map<int64_t, Generation> generations_;
     std::deque<TokenReport> reports_;
     TokenReport taken_report_{};
@@ -56,7 +58,6 @@ private:
     std::vector<const float *> logits_;           // [token]; null for a token without logits
     std::deque<std::vector<float>> saved_logits_; // Copies of the logits that a later batch would overwrite.
     std::vector<int32_t> sampled_;
-    std::vector<int64_t> drafting_;
     std::vector<int64_t> failed_;
     std::vector<ggml_paged_logits> kept_logits_;
     std::vector<llama_token_data> candidates_;

@@ -8,8 +8,7 @@ Generation::Generation(const Model & model, const ggml_paged_engine_request & re
     : model_(model), sampler_(model, request), filter_(request), adapter_(adapter), logprobs_(request.logprobs),
       prompt_logprobs_(request.prompt_logprobs), prompt_length_(request.prompt_length),
       next_scored_(request.prompt_logprobs >= 0 ? request.first_scored : request.prompt_length),
-      min_tokens_(request.min_tokens), draft_tokens_(request.draft_tokens), keep_logits_(request.keep_logits),
-      stream_(request.stream),
+      min_tokens_(request.min_tokens), keep_logits_(request.keep_logits), stream_(request.stream),
       reports_tokens_(stream_ || logprobs_ >= 0 || filter_.is_active() || request.stop_token_count > 0) {
     require_range(request.prompt_logprobs, -1, 1024, "prompt_logprobs");
     require_at_least(request.first_scored, 1, "first_scored");
@@ -27,7 +26,6 @@ Generation::Generation(const Model & model, const ggml_paged_engine_request & re
         stop_tokens_.insert(stop_tokens_.end(), model.end_tokens().begin(), model.end_tokens().end());
     }
     require_range(request.logprobs, -1, 1024, "logprobs");
-    require_range(request.draft_tokens, 0, 64, "draft_tokens");
     if (filter_.is_active() && !model.has_tokenizer()) {
         fail(GGML_PAGED_UNSUPPORTED, "this model has no tokenizer, so it has no text to stop at");
     }

@@ -19,7 +19,6 @@ public:
     const Adapter & adapter() const { return adapter_; }
     bool keeps_logits() const { return keep_logits_; }
     bool streams() const { return stream_; }
-    int32_t draft_tokens() const { return draft_tokens_; }
 
     // True if the text ended before its grammar did, because no token could continue it.
     bool is_cut_short() const { return is_cut_short_; }
@@ -56,7 +55,6 @@ private:
     int32_t prompt_length_;
     int32_t next_scored_;
     int32_t min_tokens_;
-    int32_t draft_tokens_;
     bool keep_logits_;
     bool stream_;
     bool reports_tokens_;

@@ -21,6 +21,13 @@ struct Store {
     int64_t slots;
 };
 
+void compute_convolution(ggml_tensor * node, int thread, int threads, void * op);
+
+const RecurrentOp & convolution_op() {
+    static const RecurrentOp op = {compute_convolution, {{inputs, 0}}};
+    return op;
+}
+
 void compute_convolution(ggml_tensor * node, int thread, int threads, void * op) {
     const FusedKernels & kernels = FusedOp::start(op, thread);
     const auto store = params_of<Store>(*node);
@@ -28,11 +35,17 @@ void compute_convolution(ggml_tensor * node, int thread, int threads, void * op)
     const int64_t tokens = x.ne[0];
     const int64_t channels = x.ne[1];
     const int64_t columns = ceil_div(channels, max_convolution_channels);
-    const int64_t rows = ceil_div(tokens, tile_tokens);
+    // The drafts fit one tile, which reads its state before it writes any. So their replay can work in place.
+    const int64_t drafts = FusedOp::record_drafts(op, thread, convolution_op(), *node, [](DraftJournal::Entry & entry) {
+        entry.sources[state].data = entry.sources[cells].data;
+    });
+    const int64_t known = tokens - drafts;
+    const int64_t known_rows = ceil_div(known, tile_tokens);
+    const int64_t rows = known_rows + (drafts > 0 ? 1 : 0);
     for_share(x.ne[2] * rows * columns, thread, threads, [&](int64_t task) {
         const int64_t sequence = task / columns / rows;
-        const int64_t first = task / columns % rows * tile_tokens;
-        const int64_t end = std::min(first + tile_tokens, tokens);
+        const int64_t first = std::min(task / columns % rows * tile_tokens, known);
+        const int64_t end = first < known ? std::min(first + tile_tokens, known) : tokens;
         const int64_t channel = task % columns * max_convolution_channels;
         float * new_state = floats_at(*node->src[cells], channel * kept) + sequence * store.sequence_stride;
         kernels.convolve({std::min(max_convolution_channels, channels - channel),
@@ -43,7 +56,7 @@ void compute_convolution(ggml_tensor * node, int thread, int threads, void * op)
                           floats_at(*node->src[weights], 0, channel),
                           node->src[bias] != nullptr ? floats_at(*node->src[bias], channel) : nullptr,
                           floats_at(*node->src[state], 0, channel, sequence),
-                          {{new_state, store.slot_stride}, end == tokens ? store.slots : 0}});
+                          {{new_state, store.slot_stride}, end == known ? store.slots : 0}});
     });
 }
 
@@ -125,6 +138,9 @@ void fuse_convolution(GraphEditor & graph, ggml_tensor & node, FusedOp & op) {
     graph.replace(*last, {joined->src[1], joined->src[0], node.src[1], target, added}, compute_convolution, op.use());
     graph.erase(*store);
     set_params(*last, where);
+    if (is_weight(last->src[weights])) {
+        op.journal->add_op(convolution_op(), *last, kept * channels);
+    }
 }
 
 } // namespace ggml_paged

@@ -10,6 +10,13 @@ namespace {
 // These are the sources of a fused node. The first five, and the state, are in the order of ggml's own op.
 enum Source : uint8_t { q, k, v, gate, beta, gathered, cache, table };
 
+void compute_delta_net(ggml_tensor * node, int thread, int threads, void * op);
+
+const RecurrentOp & delta_net_op() {
+    static const RecurrentOp op = {compute_delta_net, {{v, 2}, {q, 2}, {k, 2}, {gate, 2}, {beta, 2}}};
+    return op;
+}
+
 void compute_delta_net(ggml_tensor * node, int thread, int threads, void * op) {
     const FusedKernels & kernels = FusedOp::start(op, thread);
     const auto cells = params_of<Cells>(*node);
@@ -19,28 +26,28 @@ void compute_delta_net(ggml_tensor * node, int thread, int threads, void * op) {
     const int64_t tokens = node->src[v]->ne[2];
     const int64_t columns = columns_of_a_tile(*node->src[v], threads);
     const int64_t tiles = size / columns;
+    const int64_t drafts = FusedOp::record_drafts(op, thread, delta_net_op(), *node,
+                                                  [](DraftJournal::Entry & entry) { point_at_own_cell(entry, table); });
     for_share(cells.sequences * heads * tiles, thread, threads, [&](int64_t task) {
         const int64_t sequence = task / tiles / heads;
         const int64_t head = task / tiles % heads;
         const int64_t column = task % tiles * columns;
-        const auto rows_of = [&](Source source, int64_t first) {
-            const ggml_tensor & tensor = *node->src[source];
-            return FloatRows<const float>{floats_at(tensor, first, head % tensor.ne[1], 0, sequence),
-                                          stride_of(tensor, 2)};
+        const auto run = [&](int64_t token, int64_t count, const float * state, StateSlots new_state) {
+            const auto rows_of = [&](Source source, int64_t first) {
+                const ggml_tensor & tensor = *node->src[source];
+                return FloatRows<const float>{floats_at(tensor, first, head % tensor.ne[1], token, sequence),
+                                              stride_of(tensor, 2)};
+            };
+            const FloatRows<float> result = {floats_at(*node, head * size + column, sequence * tokens + token),
+                                             stride_of(*node, 1)};
+            kernels.delta_net({size, columns, count, node->src[gate]->ne[0] > 1, rows_of(q, 0), rows_of(k, 0),
+                               rows_of(v, column), rows_of(gate, 0), rows_of(beta, 0), result, state, new_state});
         };
         const int64_t at = (head * size + column) * size;
-        kernels.delta_net({size,
-                           columns,
-                           tokens,
-                           node->src[gate]->ne[0] > 1,
-                           rows_of(q, 0),
-                           rows_of(k, 0),
-                           rows_of(v, column),
-                           rows_of(gate, 0),
-                           rows_of(beta, 0),
-                           {floats_at(*node, head * size + column, sequence * tokens), stride_of(*node, 1)},
-                           cells.old_state(states, *node->src[table], floats_at(*node->src[gathered], 0), sequence, at),
-                           cells.new_state(states, sequence, at)});
+        run_known_then_drafts(
+            tokens, drafts,
+            cells.old_state(states, *node->src[table], floats_at(*node->src[gathered], 0), sequence, at),
+            cells.new_state(states, sequence, at), run);
     });
 }
 
@@ -56,7 +63,7 @@ bool has_kernel(const ggml_tensor & node) {
         const int64_t * own = node.src[source]->ne;
         return own[0] == length && shape[1] % own[1] == 0 && own[2] == shape[2] && own[3] == shape[3];
     };
-    return size % fused_multiple == 0 && size <= max_delta_net_size && has_heads(q, size) && has_heads(k, size) &&
+    return size % fused_multiple == 0 && size <= max_state_size && has_heads(q, size) && has_heads(k, size) &&
            (has_heads(gate, 1) || has_heads(gate, size)) && has_heads(beta, 1) && node.ne[0] == size * shape[1] &&
            state[0] == size && state[1] == size && state[2] == shape[1] && state[3] == shape[3] &&
            node.ne[1] == (shape[2] + slots_of(node) * size) * shape[3];
@@ -113,6 +120,7 @@ bool fuse_delta_net(GraphEditor & graph, ggml_tensor & node, FusedOp & op) {
     set_params(node, *cells);
     node.ne[1] = node.src[v]->ne[2] * node.src[v]->ne[3]; // The result no longer holds the states.
     node.nb[2] = node.nb[3] = node.ne[1] * node.nb[1];
+    op.journal->add_op(delta_net_op(), node, states->ne[0]);
     return true;
 }
 

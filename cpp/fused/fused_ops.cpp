@@ -39,9 +39,11 @@ bool may_fuse(ggml_cgraph & graph) {
 FusedOps::FusedOps(std::string_view isa) : FusedOps(kernels_named(isa)) {}
 
 FusedOps::FusedOps(const FusedKernels * kernels)
-    : delta_net{kernels}, scan{kernels}, norm{kernels}, convolution{kernels}, expert_sum{kernels} {}
+    : delta_net{kernels, &journal}, scan{kernels, &journal}, norm{kernels}, convolution{kernels, &journal},
+      expert_sum{kernels} {}
 
 void FusedOps::rewrite(ggml_cgraph & graph) {
+    journal.start_graph();
     if (delta_net.kernels == nullptr || !may_fuse(graph)) {
         return;
     }

@@ -20,6 +20,8 @@ public:
     // Uses the instruction set that has this name. If none has, it leaves every graph as it is.
     explicit FusedOps(std::string_view isa);
     explicit FusedOps(const FusedKernels * kernels);
+    FusedOps(const FusedOps &) = delete;
+    FusedOps & operator=(const FusedOps &) = delete;
 
     // The graph must not be allocated yet, and the CPU back end must compute all of it. An eval callback would
     // find the replaced nodes empty. This object must outlive the graph.
@@ -28,6 +30,7 @@ public:
     // Names the ops that graphs have been given, for the log. Returns an empty string if there are none.
     std::string describe() const;
 
+    DraftJournal journal;
     FusedOp delta_net;
     FusedOp scan;
     FusedOp norm;

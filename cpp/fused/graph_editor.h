@@ -4,8 +4,8 @@
 // on the model and the context, but not on the batch.
 #pragma once
 
-#include "cpp/common/tensors.h"
 #include "cpp/matmul/tagging.h"
+#include "cpp/matmul/tensors.h"
 
 #include <ggml.h>
 

@@ -120,8 +120,8 @@ private:
     float scale_ = 1 / sqrtf(static_cast<float>(size_));
     const float * next_key_ = nullptr;
     float dots_[max_state_columns] = {}; // Each column's dot product with `next_key_`.
-    float decays_[2][gates_keys ? max_delta_net_size : lanes] = {};
-    float decayed_key_[gates_keys ? max_delta_net_size : 1] = {};
+    float decays_[2][gates_keys ? max_state_size : lanes] = {};
+    float decayed_key_[gates_keys ? max_state_size : 1] = {};
 };
 
 void delta_net(const DeltaNetTile & tile) {

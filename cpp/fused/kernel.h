@@ -34,7 +34,8 @@ struct StateSlots {
 // A tile has a multiple of 4 columns of a state, and at most this many.
 constexpr int64_t max_state_columns = 32;
 
-constexpr int64_t max_delta_net_size = 256;
+// A column has at most this many values.
+constexpr int64_t max_state_size = 256;
 
 // Some columns of one head of a gated delta net, for consecutive tokens of one sequence. For each token,
 //

@@ -1,14 +1,18 @@
 // What the fused ops share: the data of their nodes, and helpers for the functions that compute them.
 #pragma once
 
+#include "cpp/fused/draft_journal.h"
 #include "cpp/fused/graph_editor.h"
 #include "cpp/fused/kernel.h"
+
+#include <algorithm>
 
 namespace ggml_paged {
 
 // Each fused node of one kind points to the same FusedOp, which must outlive it.
 struct FusedOp {
     const FusedKernels * kernels = nullptr;
+    DraftJournal * journal = nullptr; // Only the recurrent ops have one, and not in a trial or a replay.
     int64_t runs = 0;
     bool is_used = false;
 
@@ -24,6 +28,22 @@ struct FusedOp {
             ++static_cast<FusedOp *>(op)->runs;
         }
         return *static_cast<FusedOp *>(op)->kernels;
+    }
+
+    // Returns how many of the last tokens of a node's one sequence are drafts, which must leave the state alone. On one
+    // thread, it records them and calls finish(entry).
+    template <typename Finish>
+    static int64_t record_drafts(void * op, int thread, const RecurrentOp & kind, const ggml_tensor & node,
+                                 const Finish & finish) {
+        DraftJournal * journal = static_cast<FusedOp *>(op)->journal;
+        const auto [source, dimension] = kind.inputs[0];
+        const int64_t * shape = node.src[source]->ne;
+        const int64_t drafts =
+            journal != nullptr ? journal->drafts_among(shape[dimension], shape[std::max(dimension + 1, 2)]) : 0;
+        if (DraftJournal::Entry * entry = drafts > 0 && thread == 0 ? journal->record(kind, node) : nullptr) {
+            finish(*entry);
+        }
+        return drafts;
     }
 };
 
@@ -66,6 +86,11 @@ Params params_of(const ggml_tensor & node) {
 
 inline float * floats_at(const ggml_tensor & tensor, int64_t i0, int64_t i1 = 0, int64_t i2 = 0, int64_t i3 = 0) {
     return element_of<float>(tensor, i0, i1, i2, i3);
+}
+
+// True if the tensor's values outlast the graph, as a model's weights do.
+inline bool is_weight(const ggml_tensor * tensor) {
+    return memory_of(tensor)->op == GGML_OP_NONE && memory_of(tensor)->buffer != nullptr;
 }
 
 inline size_t stride_of(const ggml_tensor & tensor, int dimension) {

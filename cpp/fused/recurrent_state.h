@@ -62,6 +62,23 @@ struct Gather {
 void replace_by_gather(GraphEditor & graph, ggml_tensor & node, ggml_tensor * cache, ggml_tensor * table,
                        const Gather & gather);
 
+// Points the journal's copy of a table at the one cell of a batch with drafts.
+inline void point_at_own_cell(DraftJournal::Entry & entry, int table) {
+    entry.row = params_of<Cells>(entry.node).first;
+    entry.sources[table].data = &entry.row;
+}
+
+// Calls run(first token, tokens, old state, new state) for a tile's known tokens, and then for any drafts, whose states
+// go to scratch memory.
+template <typename Run>
+void run_known_then_drafts(int64_t tokens, int64_t drafts, const float * state, StateSlots new_state, const Run & run) {
+    run(0, tokens - drafts, state, new_state);
+    if (drafts > 0) {
+        float scratch[max_state_columns * max_state_size];
+        run(tokens - drafts, drafts, new_state.slots[0], StateSlots{{scratch, 0}, 1});
+    }
+}
+
 // Returns how many columns of a head's state one task takes.
 int64_t columns_of_a_tile(const ggml_tensor & values, int threads);
 

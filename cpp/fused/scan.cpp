@@ -10,6 +10,13 @@ namespace {
 // These are the sources of a fused node. They are those of ggml's own op, but for the first and the last.
 enum ScanSource : uint8_t { scanned, scan_x, scan_step, scan_a, scan_b, scan_c, scan_table, scan_cache };
 
+void compute_scan(ggml_tensor * node, int thread, int threads, void * op);
+
+const RecurrentOp & scan_op() {
+    static const RecurrentOp op = {compute_scan, {{scan_x, 2}, {scan_step, 1}, {scan_b, 2}, {scan_c, 2}}};
+    return op;
+}
+
 void compute_scan(ggml_tensor * node, int thread, int threads, void * op) {
     const FusedKernels & kernels = FusedOp::start(op, thread);
     const auto cells = params_of<Cells>(*node);
@@ -20,29 +27,31 @@ void compute_scan(ggml_tensor * node, int thread, int threads, void * op) {
     const int64_t columns = columns_of_a_tile(x, threads);
     const int64_t tiles = x.ne[0] / columns;
     float * results = floats_at(*node->src[scanned], 0);
+    const int64_t drafts = FusedOp::record_drafts(op, thread, scan_op(), *node, [](DraftJournal::Entry & entry) {
+        point_at_own_cell(entry, scan_table);
+        entry.sources[scanned].data = entry.node.data;
+    });
     for_share(cells.sequences * heads * tiles, thread, threads, [&](int64_t task) {
         const int64_t sequence = task / tiles / heads;
         const int64_t head = task / tiles % heads;
         const int64_t column = task % tiles * columns;
-        const auto rows_of = [&](ScanSource source, int64_t first) {
-            const ggml_tensor & tensor = *node->src[source];
-            return FloatRows<const float>{floats_at(tensor, first, head * tensor.ne[1] / heads, 0, sequence),
-                                          stride_of(tensor, 2)};
+        const auto run = [&](int64_t token, int64_t count, const float * state, StateSlots new_state) {
+            const auto rows_of = [&](ScanSource source, int64_t first) {
+                const ggml_tensor & tensor = *node->src[source];
+                return FloatRows<const float>{floats_at(tensor, first, head * tensor.ne[1] / heads, token, sequence),
+                                              stride_of(tensor, 2)};
+            };
+            const ggml_tensor & steps = *node->src[scan_step];
+            const FloatRows<const float> step = {floats_at(steps, head, token, sequence), stride_of(steps, 1)};
+            const FloatRows<float> result = {results + ((sequence * x.ne[2] + token) * heads + head) * x.ne[0] + column,
+                                             static_cast<size_t>(heads * x.ne[0])};
+            kernels.scan({size, columns, count, *floats_at(*node->src[scan_a], 0, head), step, rows_of(scan_x, column),
+                          rows_of(scan_b, 0), rows_of(scan_c, 0), result, state, new_state});
         };
-        const ggml_tensor & steps = *node->src[scan_step];
         const int64_t at = (head * x.ne[0] + column) * size;
-        kernels.scan(
-            {size,
-             columns,
-             x.ne[2],
-             *floats_at(*node->src[scan_a], 0, head),
-             {floats_at(steps, head, 0, sequence), stride_of(steps, 1)},
-             rows_of(scan_x, column),
-             rows_of(scan_b, 0),
-             rows_of(scan_c, 0),
-             {results + (sequence * x.ne[2] * heads + head) * x.ne[0] + column, static_cast<size_t>(heads * x.ne[0])},
-             cells.old_state(cache, *node->src[scan_table], results + ggml_nelements(&x), sequence, at),
-             cells.new_state(cache, sequence, at)});
+        run_known_then_drafts(
+            x.ne[2], drafts, cells.old_state(cache, *node->src[scan_table], results + ggml_nelements(&x), sequence, at),
+            cells.new_state(cache, sequence, at), run);
     });
 }
 
@@ -65,8 +74,9 @@ bool is_scan(const ggml_tensor & node) {
     const ggml_tensor & x = *node.src[scan_x];
     const int64_t size = node.src[scan_b]->ne[0];
     const ggml_tensor * cache = node.src[0]->view_src;
-    return node.src[scan_a]->ne[0] == 1 && size % fused_multiple == 0 && x.ne[0] % 4 == 0 && cache != nullptr &&
-           node.src[0]->view_offs == 0 && ggml_is_contiguous(node.src[0]) && cache->ne[0] == size * x.ne[0] * x.ne[1] &&
+    return node.src[scan_a]->ne[0] == 1 && is_weight(node.src[scan_a]) && size % fused_multiple == 0 &&
+           size <= max_state_size && x.ne[0] % 4 == 0 && cache != nullptr && node.src[0]->view_offs == 0 &&
+           ggml_is_contiguous(node.src[0]) && cache->ne[0] == size * x.ne[0] * x.ne[1] &&
            ggml_nelements(&node) == ggml_nelements(&x) + slots_of(node) * cache->ne[0] * x.ne[3];
 }
 
@@ -88,6 +98,7 @@ void fuse_scan(GraphEditor & graph, ggml_tensor & node, FusedOp & op) {
                    node.src[scan_table], cache},
                   compute_scan, op.use());
     set_params(*store, *cells);
+    op.journal->add_op(scan_op(), *store, cache->ne[0]);
     replace_by_gather(graph, node, cache, node.src[scan_table], {*cells, 0, ggml_nelements(&x)});
     const auto first_other = static_cast<int64_t>(uses[1]->src[0]->view_offs / cache->nb[1]);
     replace_by_gather(graph, *uses[0], cache, uses[0]->src[1], {{}, first_other, 0});

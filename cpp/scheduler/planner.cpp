@@ -77,6 +77,7 @@ void Planner::plan_once() {
     try_or_skip([&] { preempt_for_priority(); });
     continue_decoding();
     continue_prompts();
+    try_or_skip([&] { add_drafts(); });
 }
 
 void Planner::begin_step() {
@@ -171,6 +172,29 @@ void Planner::continue_prompts() {
             let_others_overtake(*request);
         }
         grant_or_preempt(*request);
+    }
+}
+
+// Drafters get only steps that would do nothing but decode, since a prompt's token is worth more than any guess. A step
+// that keeps prompts out in order to time the decoding gets no drafts either. Drafts take only spare blocks.
+void Planner::add_drafts() {
+    const auto is_one_token = [](const Grant & grant) { return grant.is_decode && grant.tokens + grant.drafts == 1; };
+    if (!speculation_ || grants_.empty() || !std::all_of(grants_.begin(), grants_.end(), is_one_token) ||
+        (tokens_left_ <= 0 && !(waiting_.empty() && prompts_.empty()))) {
+        return;
+    }
+    std::vector<Speculation::Share> shares;
+    shares.reserve(grants_.size());
+    for (const Grant & grant : grants_) {
+        shares.push_back({grant.request, grant.request->drafter ? sequences_.drafts_of(*grant.request) : 0});
+    }
+    speculation_->choose(shares, max_tokens_);
+    for (size_t i = 0; i < shares.size(); ++i) {
+        Grant & grant = grants_[i];
+        grant.drafts = drafts_within(*grant.request, shares[i].drafts, grant.blocks + spare_blocks());
+        const int64_t blocks =
+            grant.drafts > 0 ? sequences_.blocks_for(*grant.request, 1 + grant.drafts) : grant.blocks;
+        promised_blocks_ += blocks - std::exchange(grant.blocks, blocks);
     }
 }
 
@@ -397,24 +421,36 @@ void Planner::revoke(Request & request) {
     }
 }
 
+// A drafter's drafts give way to prompts, so a step that has some says nothing of what decoding costs beside a prompt.
 void Planner::count_step(double seconds) {
     int32_t decode_tokens = 0;
     int32_t prefill_tokens = 0;
     for (const Grant & grant : grants_) {
         (grant.is_decode ? decode_tokens : prefill_tokens) += grant.tokens + grant.drafts;
     }
-    budget_.record_step(decode_tokens, prefill_tokens, seconds);
+    const auto requests = static_cast<int32_t>(grants_.size());
+    if (speculation_) {
+        speculation_->cost().record(prefill_tokens == 0 ? requests : 0, decode_tokens, seconds);
+    }
+    if (!speculation_ || prefill_tokens > 0 || decode_tokens == requests) {
+        budget_.record_step(decode_tokens, prefill_tokens, seconds);
+    }
     ++steps_;
 }
 
 // Draft tokens must never cause a preemption, so they leave the prompts' blocks, and one token and one block for each
 // running request that has no grant yet.
 int32_t Planner::drafts_that_fit(const Request & request) const {
-    const int32_t wanted = request.uncomputed() == 1 ? sequences_.drafts_of(request) : 0;
+    const int32_t wanted = request.uncomputed() == 1 && !request.drafter ? sequences_.drafts_of(request) : 0;
     const auto others = static_cast<int32_t>(running_.size() - grants_.size() - 1);
-    int32_t drafts = std::clamp(tokens_left_ - 1 - others, 0, wanted);
-    while (drafts > 0 && sequences_.blocks_for(request, 1 + drafts) >
-                             std::max(sequences_.blocks_for(request, 1), spare_blocks() - reserved_blocks_ - others)) {
+    return drafts_within(request, std::clamp(tokens_left_ - 1 - others, 0, wanted),
+                         spare_blocks() - reserved_blocks_ - others);
+}
+
+// Returns how many of the drafts fit in `blocks`, or in those that the request's last token needs anyway.
+int32_t Planner::drafts_within(const Request & request, int32_t drafts, int64_t blocks) const {
+    while (drafts > 0 &&
+           sequences_.blocks_for(request, 1 + drafts) > std::max(sequences_.blocks_for(request, 1), blocks)) {
         --drafts;
     }
     return drafts;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpp/common/export.h"
+#include "cpp/scheduler/drafts/speculation.h"
 #include "cpp/scheduler/sequence_owner.h"
 #include "cpp/scheduler/token_budget.h"
 
@@ -34,6 +35,10 @@ public:
     Planner(Coordinator & cache, SequenceOwner & sequences, const ggml_paged_scheduler_params & params);
 
     TokenBudget & budget() { return budget_; }
+
+    // Without this call, a request's drafter is never used.
+    void enable_drafters(DraftSupport support) { speculation_.emplace(std::move(support)); }
+    Speculation * speculation() { return speculation_ ? &*speculation_ : nullptr; }
 
     // Returns Rank::arrival for a request that arrives now.
     int64_t arrival(int32_t priority) const { return steps_ - int64_t{priority} * ageing_steps_; }
@@ -88,6 +93,7 @@ private:
     void preempt_for_priority();
     void continue_decoding();
     void continue_prompts();
+    void add_drafts();
     Request * next_prompt();
     void let_others_overtake(const Request & leader);
     void find_overtakers(const Request & leader);
@@ -109,6 +115,7 @@ private:
     int32_t next_chunk(const Request & request) const;
     bool next_chunk_fits(const Request & request) const;
     int32_t drafts_that_fit(const Request & request) const;
+    int32_t drafts_within(const Request & request, int32_t drafts, int64_t blocks) const;
     int64_t spare_blocks() const { return cache_.available_blocks() - promised_blocks_; }
 
     void move(Request & request, bool is_running);
@@ -121,6 +128,7 @@ private:
     int32_t ageing_steps_;
     int32_t watermark_blocks_ = 0;
     TokenBudget budget_;
+    std::optional<Speculation> speculation_;
 
     Queue waiting_;
     Queue running_;

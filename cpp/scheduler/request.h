@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpp/cache/prefix/prefix.h"
+#include "cpp/scheduler/drafts/drafter.h"
 #include "cpp/scheduler/snapshot_plan.h"
 #include "ggml_paged/scheduler.h"
 
@@ -101,6 +102,10 @@ struct Request {
 
     // llama-server has a checkpoint a micro-batch before the one near a prompt's end, for an edit close to that end.
     int32_t micro_batch_tokens = 512;
+
+    // With a drafter, the planner chooses the number of drafts. Without one, all of the owner's drafts that fit are
+    // taken.
+    std::optional<Drafter> drafter;
 
     Rank rank{};
     int32_t sequence = 0;             // The request has this sequence while it runs.

@@ -39,6 +39,8 @@ int64_t Scheduler::submit(const ggml_paged_request & given, Extras extras) {
     request.last_token_time = now_in_seconds();
     request.has_token_budget = extras.has_token_budget;
     request.max_reuse = extras.max_reuse;
+    request.drafter = std::move(extras.drafter);
+    request.draft_chunk.reserve(request.drafter ? 1 + request.drafter->limit() : 0);
 
     const auto entry = by_id_.emplace(next_id_, nullptr).first;
     try {
@@ -107,6 +109,10 @@ void Scheduler::add_chunk(const Planner::Grant & grant) {
         request.cached_tokens = request.computed();
         stats_.prompt_tokens += request.prompt_length;
         stats_.cached_tokens += request.computed();
+    }
+    if (request.drafter && grant.drafts > 0) {
+        request.draft_chunk.assign(1, request.prefix.tokens.back());
+        std::copy_n(request.drafter->tokens().begin(), grant.drafts, std::back_inserter(request.draft_chunk));
     }
     const int32_t * tokens = grant.drafts > 0 ? request.draft_chunk.data() : &request.prefix.tokens[request.computed()];
     step_.push_back({request.id(), request.sequence, request.computed(), tokens, grant.tokens + grant.drafts,
@@ -186,6 +192,9 @@ int32_t Scheduler::accept_tokens(Request & request, int32_t drafts, const int32_
 }
 
 void Scheduler::finish(Request & request) {
+    if (Speculation * speculation = planner_.speculation()) {
+        try_or_skip([&] { speculation->remember(request); });
+    }
     sequences_.finish(request);
     Planner::Queue::node_type node = planner_.remove(request);
     node.key().arrival = request.rank.arrival = planner_.steps();

@@ -21,6 +21,7 @@ public:
     struct Extras {
         bool has_token_budget;
         int32_t max_reuse;
+        std::optional<Drafter> drafter;
     };
 
     Scheduler(std::shared_ptr<Tables> tables, const ggml_paged_scheduler_params & params);
@@ -29,8 +30,9 @@ public:
     ~Scheduler();
 
     TokenBudget & budget() { return planner_.budget(); }
+    void enable_drafters(DraftSupport support) { planner_.enable_drafters(std::move(support)); }
 
-    int64_t submit(const ggml_paged_request & given, Extras extras = {true, INT32_MAX});
+    int64_t submit(const ggml_paged_request & given, Extras extras = {true, INT32_MAX, std::nullopt});
     void abort(int64_t id);
     void set_draft(int64_t id, const int32_t * tokens, int32_t count);
     void stop_after(int64_t id, int32_t generated);

@@ -24,6 +24,9 @@ int64_t RequestSequences::blocks_for(const Request & request, int32_t tokens) co
 }
 
 int32_t RequestSequences::drafts_of(const Request & request) const {
+    if (request.drafter) {
+        return request.max_tokens - request.generated() - 1;
+    }
     return std::max(0, static_cast<int32_t>(request.draft_chunk.size()) - 1);
 }
 

@@ -105,6 +105,16 @@ void Dispatcher::before_step() {
     });
 }
 
+bool Dispatcher::after_save(int32_t slot, const PendingTask & task, bool has_adapters) {
+    try {
+        scheduler_.after_save(slot, task.file, has_adapters);
+        return true;
+    } catch (const std::exception & error) {
+        slots_.refuse(task.id, error.what(), false);
+        return false;
+    }
+}
+
 void Dispatcher::shut_down() {
     const auto refuse = [&](int task) { slots_.refuse(task, "the server is shutting down", true); };
     for (const PendingTask & action : slot_actions_) {

@@ -30,6 +30,10 @@ public:
     // Launches the tasks that can have slots now, and sets every slot's budget for the next batch.
     GGML_PAGED_API void before_step();
 
+    // Calls SlotScheduler::after_save for a task that has saved the slot. If that fails, it answers the task and
+    // returns false.
+    GGML_PAGED_API bool after_save(int32_t slot, const PendingTask & task, bool has_adapters);
+
     // Answers every client with a 503 and writes the store. This cannot wait for the destructor, because llama-server
     // first waits for its clients to leave, and may be killed meanwhile.
     GGML_PAGED_API void shut_down();

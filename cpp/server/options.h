@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 namespace ggml_paged {
 
@@ -28,6 +29,7 @@ struct RequestOptions {
     int64_t arrival = 0; // The dispatcher sets this from Planner::arrival. A higher priority makes it earlier.
     double received = 0; // The dispatcher sets this to now_in_seconds() as it queues the task.
     std::shared_ptr<Echo> echo;
+    std::vector<int32_t> prediction;
 };
 
 // What a slot may put into this step's batch. The default sets no limit, as in stock.

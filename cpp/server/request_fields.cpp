@@ -12,6 +12,7 @@ namespace ggml_paged::hooks {
 namespace {
 
 constexpr size_t max_salt_bytes = 1024;
+constexpr size_t max_prediction_bytes = 1 << 20;
 
 bool has_field(const json & object, const char * name) {
     return object.is_object() && object.contains(name) && !object.at(name).is_null();
@@ -45,6 +46,50 @@ bool asks_for_json(const json & request) {
     return has_field(format, "type") && format.at("type") != "text";
 }
 
+// Sees to it that an answer which ends by itself satisfies its JSON schema, and so drops the stop strings.
+void enforce_schema(const json & request, server_task & task) {
+    // The grammar may also be that of a schema on the server's command line.
+    if (asks_for_json(request) || task.params.sampling.grammar.type == COMMON_GRAMMAR_TYPE_OUTPUT_FORMAT) {
+        task.params.antiprompt.clear();
+    }
+    if (request.contains("messages")) {
+        return;
+    }
+    if (asks_for_json(request)) {
+        throw std::invalid_argument("response_format applies only to chats: give the schema as json_schema");
+    }
+    if (has_field(request, "json_schema")) {
+        if (request.contains("grammar")) {
+            throw std::invalid_argument("give grammar or json_schema, not both");
+        }
+        const json schema = enforceable(request.at("json_schema"), "json_schema");
+        if (!schema.empty()) { // The server takes an empty schema to mean any object.
+            task.params.sampling.grammar.grammar = json_schema_to_grammar(schema);
+        }
+        task.params.antiprompt.clear();
+    }
+}
+
+// OpenAI's `prediction` has a text, or a list of parts that each have one.
+std::string text_of_prediction(const json & prediction) {
+    const json content = has_field(prediction, "content") ? prediction.at("content") : json();
+    bool is_valid = content.is_string() || content.is_array();
+    std::string text = content.is_string() ? content.get<std::string>() : "";
+    for (size_t i = 0; content.is_array() && i < content.size() && is_valid; ++i) {
+        is_valid = has_field(content.at(i), "text") && content.at(i).at("text").is_string();
+        text += is_valid ? content.at(i).at("text").get<std::string>() : "";
+    }
+    if (!is_valid) {
+        throw std::invalid_argument(
+            R"(prediction must be {"type": "content", "content": a text or a list of text parts})");
+    }
+    if (text.size() > max_prediction_bytes) {
+        throw std::invalid_argument(
+            string_format("prediction has %zu bytes but may have at most %zu", text.size(), max_prediction_bytes));
+    }
+    return text;
+}
+
 } // namespace
 
 // Rewrites the request's schema into the one form of `response_format` that every version of llama-server reads and
@@ -67,32 +112,6 @@ void enforce_chat_schema(json & request) {
         format["schema"] = enforceable(*in_format, "response_format");
     }
     request["response_format"] = format;
-}
-
-void enforce_schema(const json & request, server_task & task) {
-    if (!default_options().enabled) {
-        return;
-    }
-    // The grammar may also be that of a schema on the server's command line.
-    if (asks_for_json(request) || task.params.sampling.grammar.type == COMMON_GRAMMAR_TYPE_OUTPUT_FORMAT) {
-        task.params.antiprompt.clear();
-    }
-    if (request.contains("messages")) {
-        return;
-    }
-    if (asks_for_json(request)) {
-        throw std::invalid_argument("response_format applies only to chats: give the schema as json_schema");
-    }
-    if (has_field(request, "json_schema")) {
-        if (request.contains("grammar")) {
-            throw std::invalid_argument("give grammar or json_schema, not both");
-        }
-        const json schema = enforceable(request.at("json_schema"), "json_schema");
-        if (!schema.empty()) { // The server takes an empty schema to mean any object.
-            task.params.sampling.grammar.grammar = json_schema_to_grammar(schema);
-        }
-        task.params.antiprompt.clear();
-    }
 }
 
 // The salt may also be in `metadata`, which proxies pass on when they drop unknown fields.
@@ -120,6 +139,24 @@ RequestOptions request_options(const json & request) {
     return options;
 }
 
+void read_request(const json & request, size_t index, bool may_echo, const llama_vocab * vocabulary,
+                  server_task & task) {
+    if (!default_options().enabled) {
+        return;
+    }
+    task.params.paged = request_options(request);
+    enforce_schema(request, task);
+    if (may_echo) {
+        read_echo(request, index, vocabulary, task);
+    }
+    if (has_field(request, "prediction")) {
+        const std::string text = text_of_prediction(request.at("prediction"));
+        if (llama_vocab_type(vocabulary) != LLAMA_VOCAB_TYPE_NONE) {
+            task.params.paged.prediction = common_tokenize(vocabulary, text, false, false);
+        }
+    }
+}
+
 void copy_request_fields(const std::string & original, json & converted) {
     if (!default_options().enabled) {
         return;
@@ -143,6 +180,15 @@ void apply_request_fields(const json & request, std::vector<server_task> & tasks
     for (server_task & task : tasks) {
         task.params.paged = options;
         task.params.cache_prompt &= !default_options().enabled || json_value(request, "cache_prompt", true);
+    }
+}
+
+void refuse_if_stopped(server_task_result_ptr & result) {
+    if (result == nullptr && has_stopped()) {
+        auto error = std::make_unique<server_task_result_error>();
+        error->err_type = ERROR_TYPE_UNAVAILABLE;
+        error->err_msg = "the server is shutting down";
+        result = std::move(error);
     }
 }
 

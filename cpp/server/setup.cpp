@@ -73,6 +73,8 @@ ServerSetup setup_of(const common_params & params, const std::vector<llama_conte
     setup.has_projector = has_projector;
     setup.contexts = contexts;
     setup.drafters = drafters;
+    setup.wants_default_drafts =
+        drafters == nullptr && !params.embedding && params.speculative.types == common_params_speculative().types;
     setup.why_opaque = why_opaque(contexts, drafters != nullptr, has_projector);
     setup.model_id = params.paged.store.empty() ? "" : model_id(params, *contexts[0], setup.exact);
     setup.log = [](const std::string & line) { LOG_INF("ggml-paged: %s\n", line.c_str()); };

@@ -26,7 +26,8 @@ struct ServerSetup {
     int32_t slots = 0;
     int32_t slot_tokens = 0;               // This is the size of each slot's context.
     std::vector<llama_context *> contexts; // The model's context comes first, and then any draft model's.
-    Drafters * drafters = nullptr;         // This is null unless the server drafts tokens.
+    Drafters * drafters = nullptr;         // This is null unless one of llama-server's own drafters is on.
+    bool wants_default_drafts = false;     // No flag has chosen a drafter, or none.
 
     // If this is set, it says why the index must keep whole sequences, and cannot keep blocks.
     const char * why_opaque = nullptr;

@@ -45,6 +45,7 @@ SlotScheduler::SlotScheduler(Slots & slots, const ServerSetup & setup)
     if (const PagedContext * paged = PagedContext::of(context_); paged != nullptr && paged->runs_on_one_gpu()) {
         planner_->budget().use_micro_batches(static_cast<int32_t>(llama_n_ubatch(&context_)));
     }
+    drafts_ = SlotDrafts::create(setup, *planner_);
     setup.owners->resize(setup.slots);
     slots_.reserve(setup.slots);
     for (int32_t id = 0; id < setup.slots; ++id) {
@@ -85,6 +86,11 @@ void SlotScheduler::stop(Request & request) {
 
 int64_t SlotScheduler::blocks_for(const Request & request, int32_t tokens) const {
     return slots_[request.sequence].kv.blocks_for(request, tokens);
+}
+
+// The planner's drafts need a batch whose every token it has planned.
+int32_t SlotScheduler::drafts_of(const Request & request) const {
+    return drafts_ && (!request.drafter || has_unplanned_tokens_) ? 0 : server_.max_drafts(request.sequence);
 }
 
 template <typename Predicate>
@@ -136,6 +142,9 @@ bool SlotScheduler::evict_kept_request() {
 
 void SlotScheduler::update() {
     llama_synchronize(&context_); // Blocks may be copied next, so the last batch must have finished.
+    if (const std::optional<int32_t> failed = drafts_ ? drafts_->end_step() : std::nullopt) {
+        slots_[*failed].kv.clear();
+    }
     if (const std::optional<double> start = std::exchange(step_start_, std::nullopt)) {
         const double seconds = now_in_seconds() - *start;
         planner_->count_step(seconds);
@@ -199,9 +208,11 @@ void SlotScheduler::add_request(Slot & slot, const Slots::Status & status) {
         return;
     }
     Request request;
+    request.drafter = drafts_ ? SlotDrafts::drafter_for(task) : std::nullopt;
     request.prefix = std::move(task.prompt);
     request.prompt_length = request.length();
     request.share = task.scope.shares;
+    request.has_token_budget = setup_.options.target_tbt_ms != 0;
     request.message_starts = std::move(task.message_starts);
     request.micro_batch_tokens = static_cast<int32_t>(llama_n_ubatch(&context_));
     request.can_split = task.can_split;
@@ -266,6 +277,9 @@ void SlotScheduler::end(Slot & slot, const Slots::Status & status) {
         append_new_tokens(*slot.request, status);
         slot.kv.sync(slot.request);
     }
+    if (drafts_ && slot.request != nullptr) {
+        planner_->speculation()->remember(*slot.request);
+    }
     slot.kv.on_end(slot.request);
     if (slot.request != nullptr) {
         planner_->remove(*std::exchange(slot.request, nullptr));
@@ -311,11 +325,11 @@ int32_t SlotScheduler::max_step_tokens() const {
 void SlotScheduler::plan() {
     recomputes_.clear();
     shifting_.clear();
-    bool needs_whole_pool = false;
+    has_unplanned_tokens_ = false;
     for (const Slot & slot : slots_) {
         const bool is_ours = slot.request != nullptr || slot.is_unplanned;
         server_.set_budget(slot.id, {is_ours});
-        needs_whole_pool |= !is_ours && slot.task >= 0 && server_.status(slot.id).phase > Phase::started;
+        has_unplanned_tokens_ |= !is_ours && slot.task >= 0 && server_.status(slot.id).phase > Phase::started;
     }
     const bool has_step = !planner_->plan(max_step_tokens()).empty();
     if (has_step) {
@@ -324,7 +338,7 @@ void SlotScheduler::plan() {
     } else if (planner_->waits_for_memory()) {
         pause_for_memory();
     }
-    cache_->evict_until_free(needs_whole_pool ? cache_->kv().cache().max_blocks() : planner_->promised_blocks());
+    cache_->evict_until_free(has_unplanned_tokens_ ? cache_->kv().cache().max_blocks() : planner_->promised_blocks());
     if (!has_step) {
         return;
     }
@@ -452,6 +466,9 @@ void SlotScheduler::before_restore(int32_t slot, const std::string & file, const
 void SlotScheduler::before_erase(int32_t slot) {
     if (setup_.drafters != nullptr) {
         setup_.drafters->erase(slot, slots_[slot].kv.scope().salt);
+    }
+    if (drafts_) {
+        planner_->speculation()->forget(slots_[slot].kv.scope().salt);
     }
     slots_[slot].kv.erase();
 }

@@ -5,6 +5,7 @@
 
 #include "cpp/common/export.h"
 #include "cpp/server/batch_rotation.h"
+#include "cpp/server/drafts/slot_drafts.h"
 #include "cpp/server/latency_recorder.h"
 #include "cpp/server/setup.h"
 #include "cpp/server/slots.h"
@@ -23,6 +24,9 @@ public:
 
     // False if no request can reuse another's KV, so that all are private.
     bool shares() const;
+
+    // Returns null unless the planner makes the drafts.
+    SlotDrafts * drafts() const { return drafts_.get(); }
 
     // Returns the arrival time for the Rank of a request that arrives now.
     int64_t arrival(int32_t priority) const;
@@ -61,7 +65,7 @@ public:
     void before_erase(int32_t slot);
 
     // Records whose KV the slot's file holds. `has_adapters` says that the server has loaded any. Throws on failure.
-    GGML_PAGED_API void after_save(int32_t slot, const std::string & file, bool has_adapters);
+    void after_save(int32_t slot, const std::string & file, bool has_adapters);
 
     // True if the pool's GPU memory comes on demand. While every slot is idle, release_memory then swaps out all the KV
     // and gives that memory back.
@@ -88,7 +92,7 @@ private:
     void stop(Request & request) override;
     bool evict_kept_request() override;
     int64_t blocks_for(const Request & request, int32_t tokens) const override;
-    int32_t drafts_of(const Request & request) const override { return server_.max_drafts(request.sequence); }
+    int32_t drafts_of(const Request & request) const override;
 
     template <typename Predicate>
     Slot * least_recently_used(const Predicate & qualifies);
@@ -110,10 +114,12 @@ private:
     llama_context & context_;
     std::unique_ptr<SlotCache> cache_;
     std::unique_ptr<Planner> planner_;
+    std::unique_ptr<SlotDrafts> drafts_;
     std::vector<Slot> slots_;
     const Slot * slot_to_save_ = nullptr; // This slot's swapped KV must stay while room is made for it.
     std::vector<Recompute> recomputes_;
-    std::vector<int32_t> shifting_; // The server will shift these slots' contexts in the planned step.
+    std::vector<int32_t> shifting_;     // The server will shift these slots' contexts in the planned step.
+    bool has_unplanned_tokens_ = false; // A task that is not ours to schedule runs in that step.
     int64_t peak_running_ = 0;
     int64_t recomputed_tokens_ = 0;
     BatchRotation rotation_;

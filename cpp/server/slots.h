@@ -4,8 +4,6 @@
 
 #include "cpp/server/tasks.h"
 
-#include <array>
-
 namespace ggml_paged {
 
 class Slots {
@@ -28,12 +26,7 @@ public:
         int64_t last_used;
     };
 
-    // A copy of a slot's sliding-window or recurrent state, which the server took after `tokens` of the prompt.
-    struct Checkpoint {
-        int32_t min_position;
-        int64_t tokens;
-        std::array<std::pair<const uint8_t *, size_t>, 2> states; // [context] These are the bytes, and their number.
-    };
+    using Checkpoint = PromptCheckpoint;
 
     struct PromptCounts {
         int64_t prefilled_tokens;

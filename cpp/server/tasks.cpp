@@ -12,6 +12,13 @@
 namespace ggml_paged {
 namespace {
 
+// An older server reports no probabilities for the tokens of a step with drafts. cmake/hooks.cmake finds out.
+#ifdef GGML_PAGED_DRAFTS_HAVE_PROBABILITIES
+constexpr bool drafts_have_probabilities = true;
+#else
+constexpr bool drafts_have_probabilities = false;
+#endif
+
 PendingTask::Kind kind_of(const server_task & task) {
     if (task.need_sampling() || task.need_logits() || task.need_embd()) {
         return PendingTask::Kind::inference;
@@ -160,8 +167,16 @@ Prefix prefix_of(const server_tokens & tokens) {
     return prefix;
 }
 
-void set_held_tokens(server_tokens & held, const server_tokens & prompt, int32_t count) {
-    held.keep_first(std::min<size_t>(held.get_common_prefix(prompt), count));
+void hold_first(server_prompt & prompt_held, const server_task * task, int32_t count) {
+    if (count == 0) {
+        by_version::forget(prompt_held, by_version::best);
+        return;
+    }
+    server_tokens & held = prompt_held.tokens;
+    const server_tokens & prompt = task->tokens;
+    const int64_t kept = std::min<int64_t>(count, static_cast<int64_t>(held.get_common_prefix(prompt)));
+    prompt_held.checkpoints.remove_if([&](const auto & one) { return by_version::checkpoint(one).n_tokens > kept; });
+    held.keep_first(kept);
     while (held.size() < static_cast<size_t>(count)) {
         if (prompt[held.size()] == LLAMA_TOKEN_NULL) {
             by_version::push_input(held, prompt.find_chunk(held.size()).get(), by_version::best);
@@ -169,6 +184,17 @@ void set_held_tokens(server_tokens & held, const server_tokens & prompt, int32_t
             held.push_back(prompt[held.size()]);
         }
     }
+}
+
+std::vector<PromptCheckpoint> checkpoints_of(const server_prompt & prompt) {
+    std::vector<PromptCheckpoint> all;
+    for (const auto & stored : prompt.checkpoints) {
+        const common_prompt_checkpoint & held = by_version::checkpoint(stored);
+        all.push_back({held.pos_min,
+                       held.n_tokens,
+                       {{{held.data_tgt.data(), held.data_tgt.size()}, {held.data_dft.data(), held.data_dft.size()}}}});
+    }
+    return all;
 }
 
 // This must agree with the server's own pre_decode. It refuses a prompt that is too long, and applies an aLoRA from the
@@ -187,6 +213,11 @@ SlotTask slot_task_of(const server_task & task, Scope scope, const SlotFacts & s
     result.kept_tokens = std::min(slot.context_size - 4, asked_to_keep + (slot.adds_bos ? 1 : 0));
     result.dropped_tokens = task.params.n_discard;
     result.can_split = task.need_sampling();
+    const common_params_sampling & sampling = task.params.sampling;
+    const bool loses_probabilities =
+        sampling.n_probs > 0 && (task.params.post_sampling_probs || !drafts_have_probabilities);
+    result.takes_drafts = (task.type == SERVER_TASK_TYPE_COMPLETION || task.type == SERVER_TASK_TYPE_INFILL) &&
+                          !loses_probabilities && !sampling.backend_sampling;
     return result;
 }
 

@@ -5,6 +5,7 @@
 #include "cpp/scheduler/snapshot_plan.h"
 #include "cpp/server/options.h"
 
+#include <array>
 #include <functional>
 #include <map>
 #include <memory>
@@ -15,6 +16,7 @@ struct common_adapter_lora_info;
 struct common_speculative;
 struct llama_adapter_lora;
 struct llama_context;
+struct server_prompt;
 struct server_queue;
 struct server_task;
 struct server_tokens;
@@ -98,6 +100,16 @@ struct SlotTask {
 
     // True if the prompt may be prefilled in chunks of any size.
     bool can_split = true;
+
+    // False if drafts would cost the task its probabilities, or if it samples on a back end.
+    bool takes_drafts = false;
+};
+
+// A copy of a slot's sliding-window or recurrent state, which the server took after `tokens` of the prompt.
+struct PromptCheckpoint {
+    int32_t min_position;
+    int64_t tokens;
+    std::array<std::pair<const uint8_t *, size_t>, 2> states; // [context] These are the bytes, and their number.
 };
 
 // The rest of this file is compiled into llama-server, where its types are known.
@@ -131,8 +143,10 @@ Scope scope_of(const server_task & task, const Adapters & adapters, const Adapte
 // An image or a sound becomes an input, whose digest covers its content and its size in tokens.
 Prefix prefix_of(const server_tokens & tokens);
 
-// Makes `held` the first `count` tokens of `prompt`, which must not end inside an image.
-void set_held_tokens(server_tokens & held, const server_tokens & prompt, int32_t count);
+// Implements Slots::set_kv_tokens. The first `count` tokens of the task's prompt must not end inside an image.
+void hold_first(server_prompt & held, const server_task * task, int32_t count);
+
+std::vector<PromptCheckpoint> checkpoints_of(const server_prompt & prompt);
 
 // What a task's SlotTask depends on, besides the task itself.
 struct SlotFacts {

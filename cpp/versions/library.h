@@ -33,6 +33,17 @@ bool is_non_causal_everywhere(const Hparams &, Fallback) {
     return true;
 }
 
+// Returns how many experts a token uses in a layer.
+template <typename Hparams>
+auto experts_used(const Hparams & hparams, Preferred) -> decltype(hparams.n_expert_used_max()) {
+    return hparams.n_expert_used_max();
+}
+
+template <typename Hparams>
+uint32_t experts_used(const Hparams & hparams, Fallback) {
+    return hparams.n_expert_used;
+}
+
 // True while a new context builds trial graphs, to see which kinds of flash attention its devices have.
 template <typename Cparams>
 auto probes_attention(const Cparams & cparams, Preferred) -> decltype(cparams.auto_fkvr) {

@@ -107,8 +107,11 @@ auto max_drafts(const Drafter * drafter, const common_params &, Preferred)
     return common_speculative_n_max(drafter);
 }
 
+// If the parameters name no drafter, the drafter is ours, which has its own limit.
 inline int32_t max_drafts(const common_speculative *, const common_params & params, Fallback) {
-    return common_speculative_n_max(&params.speculative);
+    return params.speculative.types == common_params_speculative().types
+               ? INT32_MAX
+               : common_speculative_n_max(&params.speculative);
 }
 
 template <typename Metrics>

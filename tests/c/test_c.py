@@ -4,7 +4,7 @@ import pytest
 
 from support import BUILD, names_of_c_tests, run
 
-NAMES = ("api", "pool", "budget", "layout", "threads", "llama")
+NAMES = ("api", "pool", "budget", "drafts", "layout", "threads", "llama")
 PROGRAMS = {name: BUILD / "bin" / f"ggml-paged-test-{name}" for name in NAMES}
 
 

@@ -25,12 +25,14 @@ def _answer_in(tokens):
 
 
 def _ask_alone(oracle, files, question):
-    return _answer_in(oracle.generate([question.prompt], share=False, **_options(question, files))[0].logprobs)
+    return _answer_in(
+        oracle.generate([question.prompt], share=False, draft_tokens=0, **_options(question, files))[0].logprobs
+    )
 
 
 def _ask(engine, files, tally, request):
     options = _options(request.question, files) | {"cache_salt": request.salt, "share": not request.private}
-    options |= {"priority": request.priority, "draft_tokens": 3 if files.kind.drafts else 0}
+    options |= {"priority": request.priority}
     if request.leaves_after is not None:
         with contextlib.closing(engine.stream(request.question.prompt, **options)) as stream:
             tally.judge_start(request, [token.token for token in itertools.islice(stream, request.leaves_after + 1)])
@@ -43,8 +45,8 @@ def _ask(engine, files, tally, request):
             tally.judge(request, _answer_in(completion.logprobs), completions[0].cached_tokens)
 
 
-def _play(engine, files, tally, requests):
-    with ThreadPoolExecutor(8) as pool:
+def _play(engine, files, tally, requests, threads=8):
+    with ThreadPoolExecutor(threads) as pool:
         list(pool.map(functools.partial(_ask, engine, files, tally), requests))
     engine.check()
     stats = engine.stats()
@@ -70,7 +72,9 @@ def run_engine(files, chance, answers, requests_a_run):
                 before = engine.stats().store_bytes
                 left = _play(engine, files, tally, [traffic.request(True) for _ in range(requests_a_run // 6)])
                 assert (left.cached_blocks, left.host_bytes, left.snapshots, left.store_bytes) == (0, 0, 0, before)
-                stats = _play(engine, files, tally, [traffic.request() for _ in range(requests_a_run)])
+                _play(engine, files, tally, [traffic.request() for _ in range(requests_a_run)])
+                # A hybrid has drafts only while one request runs.
+                stats = _play(engine, files, tally, [traffic.request() for _ in range(requests_a_run // 4)], 1)
             tally.add(preemptions=stats.preemptions, op_runs=stats.op_runs)
             tally.add(drafted=stats.drafted_tokens, accepted=stats.accepted_tokens)
             assert_no_secret_in(store)

@@ -19,7 +19,7 @@ class Kind:
     architecture: str
     kv_type: str = "f16"
     flags: tuple = ()  # The oracle does not get these.
-    drafts: str | None = None  # the server's --spec-type
+    drafts: str | None = None  # This is the server's --spec-type. Without it the server has our default drafts.
     adapters: tuple = ()  # These are their types. A quantised adapter cannot share a batch with the others.
     experts: int = 0
     in_engine: bool = True
@@ -27,6 +27,11 @@ class Kind:
     context: int | None = None  # An answer that reaches this length shifts its context.
     pools: tuple = (256, 512, 1024)  # These are the values of -c.
     is_opaque: bool = False  # The index keeps whole sequences, as for a cache of its own kind.
+
+    @property
+    def has_default_drafts(self):
+        """No fused op computes LFM2's convolution."""
+        return self.architecture != "lfm2"
 
 
 KINDS = {
@@ -37,7 +42,7 @@ KINDS = {
     "delta-net": Kind("qwen35"),
     "short-conv": Kind("lfm2"),
     "m-rope": Kind("qwen2vl"),
-    "draft": Kind("llama", drafts="draft-simple"),
+    "draft": Kind("llama", drafts="draft-simple", in_engine=False),
     "window-draft": Kind("gemma3", drafts="draft-simple", in_engine=False),
     "hybrid-draft": Kind("lfm2", drafts="draft-simple", in_engine=False),
     "mtp": Kind("qwen35", drafts="draft-mtp", in_engine=False),
@@ -48,6 +53,7 @@ KINDS = {
     "window-shift": Kind(
         "gemma3", drafts="draft-simple", model_flags=_WIDE_WINDOW, context=96, pools=(256,), in_engine=False
     ),
+    "default-shift": Kind("gemma3", model_flags=_WIDE_WINDOW, context=96, pools=(256,), in_engine=False),
     "ngrams": Kind("llama", flags=_NGRAMS, drafts="ngram-map-k,ngram-mod", context=96, in_engine=False),
     "hybrid-ngrams": Kind("lfm2", flags=_NGRAMS, drafts="ngram-mod,ngram-cache", in_engine=False),
     "hybrid-shift": Kind("lfm2", flags=_NGRAMS, drafts="ngram-mod,ngram-cache", context=96, in_engine=False),
@@ -80,6 +86,9 @@ class Files:
         )
 
     def oracle_flags(self, mode="--kv-exact"):
+        return [*self._model_flags(mode), "--spec-type", "none"]
+
+    def _model_flags(self, mode):
         adapters = ["--lora", ",".join(map(str, self.adapters))] if self.adapters else []
         shifts = ["--context-shift", "--kv-unified-per-slot", self.kind.context] if self.kind.context else []
         kv_type = ["-ctk", self.kind.kv_type, "-ctv", self.kind.kv_type]
@@ -87,7 +96,7 @@ class Files:
 
     def server_flags(self, mode="--kv-exact"):
         """The draft model is the model itself, but for one letter that it never drafts."""
-        flags = [*self.oracle_flags(mode), *self.kind.flags]
+        flags = [*self._model_flags(mode), *self.kind.flags]
         if self.kind.drafts:
             flags += ["--spec-type", self.kind.drafts, *_DRAFTS]
         if self.kind.drafts == "draft-simple":

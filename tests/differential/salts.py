@@ -37,6 +37,7 @@ def _ask(server, kind, request, other, unrelated):
 def run_salts(files, chance, answers, requests_a_run):
     kind, tally = files.kind, Tally()
     flags = [*files.server_flags(), "-c", 256 * requests_a_run, "-np", SLOTS, "--slot-save-path", files.folder]
+    flags += ["--kv-target-tbt", 0]  # The clock then has no part in the length of a draft.
     with local_server(*files.oracle_flags(), "-c", 256, "-np", 1) as oracle:
         traffic = Traffic(chance, kind, functools.partial(ask_alone, oracle, kind))
         for run in itertools.count():

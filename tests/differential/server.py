@@ -127,7 +127,7 @@ def run_server(files, chance, answers, requests_a_run):
                     left = play(server, [asks(server, traffic.request(True)) for _ in range(requests_a_run // 6)], 8)
                     traces = {name: left[name] for name in ("blocks_cached", "swap_bytes", "snapshots", "store_bytes")}
                     assert traces == {"blocks_cached": 0, "swap_bytes": 0, "snapshots": 0, "store_bytes": before}
-                for clients in (10, chance.choice([1, 2, 4])):
+                for clients in (10, chance.choice([1, 2, 4]) if run else 1):  # A hybrid drafts for one client.
                     actions = [
                         moves(server)
                         if saves and chance.random() < SLOT_ACTION_SHARE

@@ -34,7 +34,7 @@ def check(run, name, folder, answers, requests_a_run):
 def check_crowd(run, name, *arguments):
     counts = check(run, name, *arguments)
     assert min(counts["preemptions"], counts["disconnects"]) > 0
-    assert not KINDS[name].drafts or 0 < counts["accepted"] < counts["drafted"]
+    assert (0 < counts["accepted"] < counts["drafted"]) == bool(KINDS[name].drafts or KINDS[name].has_default_drafts)
     assert not KINDS[name].context or counts["shifts"] > 0
 
 
@@ -65,6 +65,6 @@ def test_shifted_and_restored_kv_gives_stocks_answers_in_the_default_mode(name, 
 
 
 @quick_and_long(8)
-@pytest.mark.parametrize("name", ["ngrams", "hybrid-ngrams", "mtp", "window-shift"])
+@pytest.mark.parametrize("name", ["plain", "delta-net", "ngrams", "hybrid-ngrams", "mtp", "window-shift"])
 def test_no_field_of_an_answer_depends_on_another_salts_text(name, answers, tmp_path):
     assert check(run_salts, name, tmp_path, answers, 100 if answers else 30)["drafted"] > 0

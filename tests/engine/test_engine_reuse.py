@@ -1,4 +1,4 @@
-"""Tests that the engine's prefix hits, swapping, forks and drafts save work and leave the answers unchanged."""
+"""Tests that the engine's prefix hits, swapping and forks save work and leave the answers unchanged."""
 
 import asyncio
 
@@ -169,19 +169,6 @@ def test_beam_search_recomputes_when_its_forks_do_not_fit(tiny_model):
 @pytest.mark.real_model
 def test_beam_search_on_smollm_agrees_with_a_naive_one(smollm):
     assert check_beams(smollm, "The three largest cities of France are", 12, kv_tokens=1024) == 4 * 11
-
-
-@pytest.mark.parametrize("options", [{}, {"temperature": 0.4, "seed": 1, "repeat_penalty": 0.8}], ids=str)
-def test_drafts_change_no_token_and_the_right_ones_save_steps(tiny_model, options):
-    prompts, running = [random_tokens(6, seed) * 4 for seed in range(3)], []
-    with Engine(tiny_model()) as plain, Engine(tiny_model()) as drafting:
-        expected = plain.generate(prompts, 120, ignore_eos=True, **options)
-        watched = options | {"on_step": lambda: running.append(drafting.stats().running)}
-        assert drafting.generate(prompts, 120, ignore_eos=True, draft_tokens=5, **watched) == expected
-        stats = drafting.stats()
-        drafting.check()
-    assert 0 < stats.accepted_tokens < stats.drafted_tokens
-    assert sum(running) == 3 * 119 - stats.accepted_tokens  # A request is still running after each step but its last.
 
 
 @pytest.mark.parametrize(("architecture", "forked"), [("gemma2", 59), ("qwen2vl", 59), ("qwen35", 56), ("lfm2", 56)])

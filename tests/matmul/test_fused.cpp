@@ -232,13 +232,19 @@ public:
     void add(ggml_tensor * node) { ggml_build_forward_expand(graph_, node); }
 
     // Returns the values of `results` after the graph has run.
-    std::vector<Floats> run(FusedOps & ops, const std::vector<ggml_tensor *> & results, int32_t threads) {
+    std::vector<Floats> run(FusedOps & ops, const std::vector<ggml_tensor *> & results, int32_t threads,
+                            int32_t drafts = 0, int32_t accepted = 0) {
         ggml_set_output(results[0]);
         add(results[0]);
         ops.rewrite(*graph_);
         const ggml_gallocr_ptr allocator(ggml_gallocr_new(ggml_backend_cpu_buffer_type()));
         CHECK(ggml_gallocr_alloc_graph(allocator.get(), graph_));
+        ops.journal.expect(drafts);
         GgmlCpu().compute(graph_, threads);
+        if (drafts > 0) {
+            CHECK(ops.journal.is_complete());
+            ops.journal.accept(accepted, *ops.delta_net.kernels, threads);
+        }
         std::vector<Floats> values;
         values.reserve(results.size());
         for (const ggml_tensor * result : results) {
@@ -273,6 +279,8 @@ struct Layer {
     int64_t slots = 1;
     int64_t gates = 1;
     bool shows_state = false; // Another node reads a delta net's old state, or a scan's result too early.
+    int32_t drafts = 0;
+    int32_t accepted = 0;
 
     int64_t written() const { return std::min(slots, tokens); }
 
@@ -344,7 +352,7 @@ struct Layer {
         result = ggml_mul(ctx, ggml_rms_norm(ctx, result, 1e-3F), graph.input({size, 1, 1, 1}));
         result = ggml_mul(ctx, result, ggml_silu(ctx, graph.input({size, heads, tokens, sequences})));
         return graph.run(ops, {shows_state ? ggml_add(ctx, result, ggml_sum(ctx, state)) : result, inputs, cache},
-                         threads);
+                         threads, drafts, accepted);
     }
 
     // Does the same for a layer of Mamba 2. llama.cpp gathers all but the first state after the scan.
@@ -370,7 +378,7 @@ struct Layer {
         graph.add(ggml_cpy(ctx, ggml_view_2d(ctx, tail, cache->ne[0], others, row, (sequences - 1) * row),
                            ggml_view_2d(ctx, cache, cache->ne[0], others, row, (1 + sequences) * row)));
         store(graph, both, cache);
-        return graph.run(ops, {ggml_neg(ctx, result), inputs, cache}, threads);
+        return graph.run(ops, {ggml_neg(ctx, result), inputs, cache}, threads, drafts, accepted);
     }
 
     void check(FusedOps & ops, decltype(&Layer::run_mamba) run = &Layer::run_delta_net) const {
@@ -404,6 +412,22 @@ TEST(a_recurrent_layer_gives_ggmls_results_wherever_its_states_come_from) {
             CHECK(ops.describe() == "; fused delta net, convolution");
             layer.check(ops, &Layer::run_mamba);
             CHECK(ops.scan.runs == 2);
+        }
+    });
+}
+
+TEST(accepted_drafts_leave_the_state_that_the_same_tokens_give_without_drafts) {
+    for_each_isa([](const FusedKernels & kernels) {
+        for (const auto run : {&Layer::run_delta_net, &Layer::run_mamba}) {
+            for (const int32_t row : {1, 3}) { // The second state comes from another cell.
+                for (int32_t accepted = 0; accepted <= 4; ++accepted) {
+                    FusedOps ops(&kernels);
+                    const std::vector<Floats> drafted = (Layer{{row}, 1, 5, 1, 1, false, 4, accepted}.*run)(ops, 3);
+                    const std::vector<Floats> plain = (Layer{{row}, 1, 1 + accepted}.*run)(ops, 1);
+                    CHECK(drafted[0] == (Layer{{row}, 1, 5}.*run)(ops, 1)[0]);
+                    CHECK(drafted[1] == plain[1] && drafted[2] == plain[2]);
+                }
+            }
         }
     });
 }

@@ -11,11 +11,6 @@ namespace {
 // ggml's GPU back ends offload a matmul from this many tokens on, by default.
 constexpr int32_t usual_offload_tokens = 32;
 
-bool is_gpu(ggml_backend_dev_t device) {
-    return device != nullptr && ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_CPU &&
-           ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_ACCEL;
-}
-
 bool offloads_matmul(const llm_graph_context & graph, int32_t tokens) {
     const ggml_context_ptr ctx(ggml_init({3 * ggml_tensor_overhead(), nullptr, true}));
     ggml_tensor * matmul =
@@ -45,6 +40,11 @@ int32_t min_tokens_to_offload(const llm_graph_context & graph) {
 }
 
 } // namespace
+
+bool is_gpu(ggml_backend_dev_t device) {
+    return device != nullptr && ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_CPU &&
+           ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_ACCEL;
+}
 
 // If the weights are on a GPU, stock copies the KV there for every batch. For small batches the op is faster, because
 // it reads the KV in place.

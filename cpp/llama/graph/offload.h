@@ -2,12 +2,14 @@
 // scheduler moves the matmuls of a large batch to a GPU, and attention goes with the matmul that follows it.
 #pragma once
 
-#include <cstdint>
+#include <ggml-backend.h>
 
 struct llama_model;
 struct llm_graph_context;
 
 namespace ggml_paged {
+
+bool is_gpu(ggml_backend_dev_t device);
 
 // Returns the fewest tokens of a batch in which the layer's attention is better left to stock on a GPU, or INT32_MAX.
 int32_t min_offloaded_tokens(const llm_graph_context & graph, const llama_model & model, int layer);

@@ -1,7 +1,7 @@
 #include "cpp/llama/sparse/indexer_scores.h"
 
-#include "cpp/common/tensors.h"
 #include "cpp/matmul/tagging.h"
+#include "cpp/matmul/tensors.h"
 
 #include <algorithm>
 #include <array>

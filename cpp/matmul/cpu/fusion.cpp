@@ -1,7 +1,7 @@
 // The graph pass that fuses a matmul with the nodes that follow it. It removes no node and no edge: ggml's allocator
 // reuses one graph's placement for the next graph of that size, so tensors must live equally long in every batch.
-#include "cpp/common/tensors.h"
 #include "cpp/matmul/cpu/runner.h"
+#include "cpp/matmul/tensors.h"
 #include "cpp/versions/compute_flag.h"
 
 #include <algorithm>

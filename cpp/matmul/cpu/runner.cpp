@@ -1,6 +1,6 @@
 #include "cpp/matmul/cpu/runner.h"
 
-#include "cpp/common/tensors.h"
+#include "cpp/matmul/tensors.h"
 
 #include <algorithm>
 #include <utility>

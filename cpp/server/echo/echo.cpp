@@ -1,7 +1,6 @@
 #include "cpp/server/echo/echo.h"
 
 #include "cpp/common/logprobs.h"
-#include "cpp/llama/options.h"
 #include "cpp/server/echo/token_texts.h"
 #include "cpp/server/hooks/ggml-paged-requests.h"
 
@@ -128,7 +127,7 @@ void Echo::score(size_t index, int32_t token, llama_context & context, int32_t r
 // A cached token has no logits, so a prompt that is scored reuses no KV.
 void hooks::read_echo(const json & request, size_t index, const llama_vocab * vocabulary, server_task & task) {
     task_params & params = task.params;
-    if (!default_options().enabled || !json_value(request, "echo", false)) {
+    if (!json_value(request, "echo", false)) {
         return;
     }
     std::vector<int32_t> tokens;

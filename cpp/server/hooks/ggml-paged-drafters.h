@@ -1,7 +1,7 @@
-// Implements Drafters. The drafters' types are private to common/speculative.cpp, so this is compiled there.
+// Changes the server's drafters. Their types are private to common/speculative.cpp, so this is compiled there.
 #pragma once
 
-#include "cpp/server/drafts/drafters.h"
+#include "cpp/server/drafts/default_drafter.h"
 #include "cpp/server/drafts/salted_tables.h"
 
 #include <algorithm>
@@ -36,6 +36,23 @@ public:
     }
 
     SaltedTables<common_ngram_mod> tables;
+};
+
+struct PlannedDrafts final : common_speculative_impl_ngram_simple {
+    using Base = common_speculative_impl_ngram_simple;
+    PlannedDrafts(const Base & stock, SlotDrafts & given) : Base(stock), drafts(given) {}
+
+    void draft(common_speculative_draft_params_vec & slots) override {
+        for (llama_seq_id slot = 0; slot < static_cast<llama_seq_id>(n_seq); ++slot) {
+            if (slots[slot].drafting) {
+                *slots[slot].result = drafts.take(slot, slots[slot].n_max);
+            }
+        }
+    }
+
+    void accept(llama_seq_id slot, uint16_t accepted, bool /*is_other*/) override { drafts.accept(slot, accepted); }
+
+    SlotDrafts & drafts;
 };
 
 // The drafters ngram-map-k, ngram-map-k4v and MTP keep state that goes with a slot's KV. ngram-cache keeps all that a
@@ -125,7 +142,13 @@ private:
 
 } // namespace ggml_paged::hooks
 
-// NOLINTNEXTLINE(misc-definitions-in-headers): one file includes this header
+// NOLINTBEGIN(misc-definitions-in-headers): one file includes this header
+void ggml_paged::redirect_drafter(common_speculative & drafter, SlotDrafts & drafts) {
+    auto & stock = drafter.impls.at(0);
+    stock = std::make_unique<hooks::PlannedDrafts>(dynamic_cast<hooks::PlannedDrafts::Base &>(*stock), drafts);
+}
+
 std::unique_ptr<ggml_paged::Drafters> ggml_paged::drafters_of(common_speculative & drafters) {
     return std::make_unique<hooks::ServerDrafters>(drafters);
 }
+// NOLINTEND(misc-definitions-in-headers)

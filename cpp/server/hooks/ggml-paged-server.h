@@ -3,6 +3,7 @@
 
 #include "cpp/llama/options.h"
 #include "cpp/server/dispatcher.h"
+#include "cpp/server/drafts/default_drafter.h"
 #include "cpp/server/echo/echo.h"
 #include "ggml-paged-requests.h"
 #include "ggml-paged-slots.h"
@@ -35,9 +36,15 @@ public:
         });
     }
 
-    explicit Server(Impl & impl) : impl_(impl), slots_(impl), dispatcher_(slots_, slots_.setup()) {}
+    explicit Server(Impl & impl)
+        : impl_(impl), slots_(impl), dispatcher_(slots_, slots_.setup()),
+          drafter_(dispatcher_.scheduler().drafts(), impl.slots, impl.spec, impl.ctx_tgt_seq_rm_type) {}
 
-    void before_step() { dispatcher_.before_step(); }
+    void before_step() {
+        dispatcher_.before_step();
+        drafter_.before_step();
+    }
+
     void start_batch() { dispatcher_.scheduler().start_batch(); }
 
     void before_prompt(server_slot & slot) {
@@ -57,16 +64,8 @@ public:
         return true;
     }
 
-    // Returns false if the task has failed, and has been answered.
     bool after_save(const server_slot & slot, const server_task & task) {
-        try {
-            dispatcher_.scheduler().after_save(slot.id, task.slot_action.filepath,
-                                               !impl_.params_base.lora_adapters.empty());
-            return true;
-        } catch (const std::exception & error) {
-            slots_.refuse(task.id, error.what(), false);
-            return false;
-        }
+        return dispatcher_.after_save(slot.id, task_of(task), !impl_.params_base.lora_adapters.empty());
     }
 
     void before_decode() {
@@ -117,6 +116,7 @@ private:
     Impl & impl_;
     ServerSlots<Impl> slots_;
     Dispatcher dispatcher_;
+    DefaultDrafter drafter_;
 };
 
 } // namespace ggml_paged::hooks

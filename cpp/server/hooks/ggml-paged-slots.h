@@ -93,7 +93,7 @@ public:
         if (!at(id).can_speculate() || at(id).state != SLOT_STATE_GENERATING) {
             return 0;
         }
-        const int32_t most = by_version::max_drafts(impl_.spec.get(), impl_.params_base, by_version::best);
+        const int32_t most = by_version::max_drafts(at(id).spec, impl_.params_base, by_version::best);
         return std::max(0, std::min(at(id).get_n_draft_max(), most));
     }
 
@@ -104,16 +104,7 @@ public:
         }
     }
 
-    void set_kv_tokens(int32_t id, int32_t count) override {
-        auto & prompt = at(id).prompt;
-        if (count == 0) {
-            by_version::forget(prompt, by_version::best);
-            return;
-        }
-        const int64_t kept = std::min<int64_t>(count, prompt.tokens.get_common_prefix(at(id).task->tokens));
-        prompt.checkpoints.remove_if([&](const auto & held) { return by_version::checkpoint(held).n_tokens > kept; });
-        set_held_tokens(prompt.tokens, at(id).task->tokens, count);
-    }
+    void set_kv_tokens(int32_t id, int32_t count) override { hold_first(at(id).prompt, at(id).task.get(), count); }
 
     void fail(int32_t id, const std::string & message) override {
         if (at(id).is_processing()) {
@@ -122,17 +113,7 @@ public:
         }
     }
 
-    std::vector<Checkpoint> checkpoints(int32_t id) const override {
-        std::vector<Checkpoint> all;
-        for (const auto & stored : at(id).prompt.checkpoints) {
-            const common_prompt_checkpoint & held = by_version::checkpoint(stored);
-            all.push_back(
-                {held.pos_min,
-                 held.n_tokens,
-                 {{{held.data_tgt.data(), held.data_tgt.size()}, {held.data_dft.data(), held.data_dft.size()}}}});
-        }
-        return all;
-    }
+    std::vector<Checkpoint> checkpoints(int32_t id) const override { return checkpoints_of(at(id).prompt); }
 
     PromptCounts prompt_counts() const override {
         return {static_cast<int64_t>(by_version::computed_tokens(impl_.metrics)),

@@ -43,6 +43,7 @@ class Options:
     logit_bias: Mapping[int, float] | None = None
     json_schema: Mapping[str, Any] | str | None = None
     prompt_logprobs: int | None = None
+    prediction: str | Sequence[int] | None = None
 
     def overridden(self, own: Mapping[str, Any]) -> "Options":
         if unknown := own.keys() - {field.name for field in dataclasses.fields(self)}:
@@ -50,9 +51,9 @@ class Options:
         return dataclasses.replace(self, **own)
 
     def fields(self, index: int) -> dict[str, object]:
-        """Returns the fields of ggml_paged_engine_request for completion `index` of a call, except `adapter`."""
+        """Returns the fields of ggml_paged_engine_request for completion `index` of a call, except those that need the model."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        del fields["stop"], fields["lora"], fields["stop_token_ids"], fields["logit_bias"]
+        del fields["stop"], fields["lora"], fields["stop_token_ids"], fields["logit_bias"], fields["prediction"]
         fields["adapter_scale"] = fields.pop("lora_scale")
         fields["ignore_eos"] = bool(self.ignore_eos)
         fields["seed"] = None if self.seed is None else (self.seed + index) % 0xFFFFFFFF

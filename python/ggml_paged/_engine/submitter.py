@@ -103,6 +103,12 @@ class Submitter:
         adapter = None if options.lora is None else self._adapter(Path(options.lora))
         tokens = self.prompt_tokens(prompt)
         common = {"prompt": tokens, "prompt_length": len(tokens), "adapter": adapter, "stream": job.streams} | fields
+        if options.prediction is not None:
+            try:
+                prediction = self.prompt_tokens(options.prediction)
+            except Error as error:
+                raise type(error)(f"the prediction is read as a prompt is, and {error}") from None
+            common |= {"prediction": prediction, "prediction_length": len(prediction)}
         if options.max_tokens is None:
             common["max_tokens"] = max(self._driver.info.max_length - len(tokens), 1)
         scored: list[Token] | None = None if options.prompt_logprobs is None else []

@@ -16,6 +16,7 @@ from .._bench.arrivals import time_arrivals
 from .._bench.attention import ATTENTION_ROWS, KV_TYPES, time_cpu_row, time_scaling
 from .._bench.decode import DECODE_ROWS, LARGE_DECODE_ROWS, time_decode
 from .._bench.matmul import MATMUL_ROWS, TOKEN_COUNTS, means_by_type, time_matmul, weight_types
+from .._bench.one_user import ONE_USER_MODEL, ONE_USER_ROWS, time_one_user
 from .._bench.scale import time_scale
 from .._bench.schedule import SCHEDULE_ROWS, time_schedule
 from .._bench.serve import LARGE_SERVE_ROWS, SERVE_ROWS, SWEEP_ROWS, time_serve
@@ -81,6 +82,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     serve_views.add_argument(
         "--soak", type=options.positive, metavar="N", help="instead of the rows, send N short requests to a small pool"
     )
+    serve.add_argument("--no-stock", action="store_true", help="leave stock out of the one-user rows")
     serve.set_defaults(run=_serve)
     for kind in (decode, serve):
         kind.add_argument("-m", "--model", help="a GGUF file or a Hugging Face name (default: each row's own)")
@@ -94,7 +96,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         (matmul, MATMUL_ROWS, (), 5),
         (decode, DECODE_ROWS, LARGE_DECODE_ROWS, 3),
         (schedule, SCHEDULE_ROWS, (), 5),
-        (serve, [*SERVE_ROWS, "sweep"], [*LARGE_SERVE_ROWS, "arrivals", "coding-agent", *AGENT_ROWS], 1),
+        (
+            serve,
+            [*SERVE_ROWS, "sweep"],
+            [*LARGE_SERVE_ROWS, "arrivals", "coding-agent", *AGENT_ROWS, "one-user", *ONE_USER_ROWS],
+            1,
+        ),
     ):
         default = f"all but the slow ones: {', '.join(large_rows)}" if large_rows else "all"
         kind.add_argument(
@@ -258,6 +265,12 @@ def _serve(args: argparse.Namespace) -> int:
         with tempfile.TemporaryDirectory() as folder:
             model = resolve_model(args.model) if args.model else AGENT_ROWS[name].write(Path(folder))
             agents += time_agents(name, model, args.rounds, args.threads)
+    one_user = []
+    for name in (name for name in ONE_USER_ROWS if {name, "one-user"} & set(args.rows)):
+        model = resolve_model(args.model or ONE_USER_MODEL)
+        one_user += time_one_user(
+            name, model, args.rounds, args.threads, finalists=args.finalists, stock=not args.no_stock
+        )
     arrivals = []
     if "arrivals" in args.rows:
         model = resolve_model(args.model or SMALL_MODEL)
@@ -276,9 +289,11 @@ def _serve(args: argparse.Namespace) -> int:
         "Texts": "{different_texts:.0f}",
         "MiB": "{resident_mib:.0f}",
         "Of no adapter": "{to_no_adapter[ratio]:.0%}",
+        "Drafts accepted": "{accepted:.0f}/{drafted:.0f}",
+        "Times no drafts": "{to_no_drafts[ratio]:.2f}",
         "Requests/s sustained": "{sustained_rate:.2f}",
     }
-    _report(results + agents + arrivals, columns, args.json)
+    _report(results + agents + one_user + arrivals, columns, args.json)
     if results and not args.json:
         console().print("Time to first token (TTFT) and time between tokens (TBT) are shown as median/99th percentile.")
     if args.plot and arrivals:

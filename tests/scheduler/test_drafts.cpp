@@ -1,0 +1,180 @@
+// Tests the drafter and the choice of a draft's length, on made-up tokens and made-up times.
+#include "../c/harness.h"
+#include "cpp/scheduler/drafts/speculation.h"
+
+#include <cmath>
+#include <numeric>
+#include <random>
+
+using namespace ggml_paged;
+
+namespace {
+
+using Tokens = Drafter::Tokens;
+
+Tokens counting(int32_t first, int32_t count) {
+    Tokens tokens(count);
+    std::iota(tokens.begin(), tokens.end(), first);
+    return tokens;
+}
+
+Tokens operator+(Tokens a, const Tokens & b) {
+    a.insert(a.end(), b.begin(), b.end());
+    return a;
+}
+
+Tokens guess(const Tokens & text, const Tokens & earlier = {}, const Tokens & end_tokens = {}) {
+    Drafter drafter(4, "", {}, {});
+    drafter.draft(text, earlier, end_tokens);
+    return drafter.tokens();
+}
+
+TEST(a_draft_continues_the_longest_match_wherever_it_lies) {
+    for (int32_t before = 0; before < 40; ++before) {
+        const Tokens start = counting(1000, before) + counting(1, 10) + counting(2000, 40 - before);
+        CHECK(guess(start + Tokens{5, 77, 4, 5, 88} + counting(1, 5)) == counting(6, 4));
+    }
+    CHECK(guess({1, 2, 3}).empty() && guess({1}).empty());
+    CHECK(guess({9, 1, 2, 3}, counting(1, 5)) == counting(4, 2));
+}
+
+TEST(equal_matches_vote) {
+    CHECK(guess({1, 5, 90, 1, 5, 91, 1, 6, 92, 1}).at(0) == 5);
+}
+
+TEST(a_draft_stops_before_an_end_token_an_image_or_the_end_of_an_earlier_answer) {
+    const Tokens text = counting(1, 9) + counting(1, 4);
+    CHECK(guess(text, {}, {7, 100}) == counting(5, 2));
+    CHECK(guess({1, 2, 3, -1, -1, 8, 1, 2}) == Tokens{3});
+    CHECK(guess(counting(1, 4), counting(1, 5) + Tokens{-1, 6}) == Tokens{5});
+}
+
+TEST(a_prediction_is_found_from_the_answers_first_token) {
+    Drafter drafter(32, std::nullopt, counting(100, 30), counting(1, 20));
+    drafter.draft(counting(100, 30) + Tokens{1}, {}, {});
+    CHECK(drafter.tokens() == counting(2, 19) && drafter.chance(0) > 0.8);
+}
+
+struct Run {
+    int32_t steps = 0;
+    int32_t drafted = 0;
+    double cost = 0;
+};
+
+Request request_for(const Tokens & prompt, std::optional<std::string> salt = "") {
+    Request request;
+    request.prefix.tokens = prompt;
+    request.prompt_length = request.length();
+    request.drafter.emplace(32, std::move(salt), prompt, Tokens());
+    return request;
+}
+
+// Generates `answer` in steps that cost what `truth` says, and tells the speculation so.
+Run generate(Speculation & speculation, Request request, const Tokens & answer, const CostShape & truth) {
+    Run run;
+    for (request.prefix.tokens.push_back(answer[0]); request.generated() < static_cast<int32_t>(answer.size());) {
+        const auto rest = answer.begin() + request.generated();
+        std::vector<Speculation::Share> shares = {{&request, static_cast<int32_t>(answer.end() - rest - 1)}};
+        speculation.choose(shares, 512);
+        const int32_t drafts = shares[0].drafts;
+        const auto wrong = std::mismatch(rest, rest + drafts, request.drafter.value().tokens().begin()).first;
+        request.prefix.tokens.insert(request.prefix.tokens.end(), rest, wrong + 1);
+        speculation.cost().record(1, 1 + drafts, 0.01 * truth.of(1 + drafts));
+        run = {run.steps + 1, run.drafted + drafts, run.cost + truth.of(1 + drafts)};
+    }
+    speculation.remember(request);
+    return run;
+}
+
+Tokens random_tokens(int32_t count, int32_t vocabulary) {
+    static std::mt19937 generator(1);
+    Tokens tokens(count);
+    std::generate(tokens.begin(), tokens.end(), [&] { return static_cast<int32_t>(generator() % vocabulary); });
+    return tokens;
+}
+
+TEST(a_copied_answer_takes_few_steps_and_an_unpredictable_one_costs_little_more_than_without_drafts) {
+    for (const CostShape & cost : {CostShape{0.1}, CostShape{0.25}, CostShape{0.25, 1.0 / 32, 0.4}}) {
+        Speculation speculation({cost, INT32_MAX, false, {}});
+        const Tokens text = random_tokens(300, 50000);
+        CHECK(generate(speculation, request_for(text), text, cost).cost < 0.65 * 299 * cost.of(1));
+        for (const int32_t vocabulary : {20, 300, 3000}) {
+            const Run run = generate(speculation, request_for(random_tokens(1000, vocabulary)),
+                                     random_tokens(256, vocabulary), cost);
+            CHECK(run.cost < 255 * cost.of(1) / 0.97);
+        }
+    }
+}
+
+TEST(dearer_steps_and_more_requests_get_fewer_drafts) {
+    const auto drafts_of = [](const DraftSupport & support, size_t count, int32_t step_tokens = 512) {
+        std::vector<Request> requests(count, request_for(counting(1, 50) + counting(1, 3)));
+        std::vector<Speculation::Share> shares;
+        shares.reserve(count);
+        for (Request & request : requests) {
+            shares.push_back({&request, 100});
+        }
+        Speculation(support).choose(shares, step_tokens);
+        return shares[0].drafts;
+    };
+    const DraftSupport dense = {{0.1}, INT32_MAX, false, {}};
+    const int32_t alone = drafts_of(dense, 1);
+    CHECK(alone > drafts_of(dense, 4) && drafts_of(dense, 4) > 0 && drafts_of(dense, 32) == 0);
+    CHECK(alone > drafts_of({{0.3}, INT32_MAX, false, {}}, 1));
+    CHECK(alone > drafts_of({{0.1, 1.0 / 32, 0.5}, INT32_MAX, false, {}}, 1));
+    CHECK(drafts_of(dense, 1, 3) == 2 && drafts_of({{0.1}, 2, false, {}}, 1) == 1);
+    CHECK(drafts_of({{0.1}, INT32_MAX, true, {}}, 1) == alone && drafts_of({{0.1}, INT32_MAX, true, {}}, 2) == 0);
+}
+
+TEST(the_cost_of_a_token_follows_the_clock_through_noise_and_a_changing_load) {
+    std::mt19937 generator(0);
+    for (const double truth : {0.03, 0.25, 1.0}) {
+        StepCost cost({0.25});
+        for (int32_t step = 0; step < 300; ++step) {
+            const int32_t tokens = generator() % 2 == 0 ? 1 : 1 + static_cast<int32_t>(generator() % 12);
+            const double noise = std::exp(std::normal_distribution(0.0, 0.05)(generator)) * (step % 50 == 49 ? 10 : 1);
+            cost.record(1, tokens, (1 + step / 100.0) * noise * CostShape{truth}.of(tokens));
+        }
+        CHECK(std::abs(std::log(cost.measured().token / truth)) < 0.3 && cost.estimate().token == 0.25);
+    }
+}
+
+TEST(the_clock_changes_no_step_of_a_private_request_or_of_one_with_no_token_budget) {
+    const Tokens text = random_tokens(400, 50000);
+    Tokens edited = text;
+    for (size_t i = 0; i < edited.size(); i += 9) {
+        edited[i] = 7;
+    }
+    const auto drafted = [&](bool has_token_budget, bool share, double truth) {
+        Speculation speculation({{0.25}, INT32_MAX, false, {}});
+        Request request = request_for(text);
+        request.has_token_budget = has_token_budget;
+        request.share = share;
+        return generate(speculation, request, edited, {truth}).drafted;
+    };
+    CHECK(drafted(true, true, 0.02) > drafted(true, true, 1));
+    CHECK(drafted(false, true, 0.02) == drafted(false, true, 1) &&
+          drafted(true, false, 0.02) == drafted(true, false, 1));
+}
+
+TEST(an_answer_serves_only_its_own_salt_and_only_until_it_is_forgotten_or_old) {
+    Speculation speculation({{0.1}, INT32_MAX, false, {}});
+    const auto drafted = [&](std::optional<std::string> salt, int32_t first = 100, int32_t length = 50) {
+        return generate(speculation, request_for({1, 2}, std::move(salt)), counting(first, length), {0.1}).drafted;
+    };
+    CHECK(drafted(std::nullopt) == 0 && drafted(std::nullopt) == 0 && drafted("") == 0);
+    CHECK(drafted("a") == 0 && drafted("b") == 0 && drafted("a") > 40 && drafted(std::nullopt) == 0);
+    speculation.forget("a");
+    CHECK(drafted("a") == 0 && drafted("b") > 40);
+
+    Request long_one = request_for({1, 2}, "b");
+    long_one.prefix.tokens = counting(1000, 40000);
+    speculation.remember(long_one);
+    CHECK(drafted("b") == 0 && drafted("b", 40000) > 40 && drafted("b", 2000) == 0);
+    for (int32_t salt = 0; salt < 64; ++salt) {
+        drafted(std::to_string(salt));
+    }
+    CHECK(drafted("0") > 40 && drafted("a") == 0);
+}
+
+} // namespace
