@@ -15,7 +15,8 @@ NO_COMPUTE = {"LD_PRELOAD": BUILD / "bin" / "libno-compute.so"}
 
 
 def serving(model, flags):
-    return local_server(*agents.common_flags(model, 1), *flags, variables=NO_COMPUTE)
+    """A recurrent state can take drafts only in a graph that is computed."""
+    return local_server(*agents.common_flags(model, 1), "--spec-type", "none", *flags, variables=NO_COMPUTE)
 
 
 def computes_fewer(server, trace, perfect, limit):
@@ -62,9 +63,10 @@ def test_no_trace_computes_more_than_stock(agent_model, kind):
     assert max(sums[27], sums[100]) <= 1.15 * perfect_sum
 
 
-def test_a_sparse_model_keeps_four_agents_chats_that_host_memory_has_no_room_for(agent_model):
-    model, trace = agent_model("sparse"), agent_trace(14, agents.CALLS)
-    sides = agents.sides(agents.snapshot_mib(agents.common_flags(model, 1)), 8)
+@pytest.mark.parametrize(("seed", "room"), [(14, 8), (97, 27)])
+def test_a_sparse_model_keeps_four_agents_chats_that_host_memory_has_no_room_for(agent_model, seed, room):
+    model, trace = agent_model("sparse"), agent_trace(seed, agents.CALLS)
+    sides = agents.sides(agents.snapshot_mib(agents.common_flags(model, 1)), room)
     with serving(model, []) as server:
         perfect = agents.perfect_prefill(server, trace)
     assert compare(model, trace, sides, perfect, 1.05)[1] == []

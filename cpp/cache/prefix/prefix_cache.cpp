@@ -305,10 +305,11 @@ void PrefixCache::announce_evictions(int64_t free_blocks) noexcept {
 }
 
 // Frees that many blocks near the start of the pool: within twice what is in use, and room for a few cached prompts.
-// Stock's slots keep four chats, so that part reaches further if it and host memory could not hold four of the longest.
+// Stock's slots keep four chats. Here the branches that those have left take room too, and a block may be both in the
+// pool and in host memory. So that part reaches further if it and host memory could not hold eight of the longest.
 void PrefixCache::free_low_blocks(int64_t blocks) noexcept {
     constexpr int32_t spare_cells = 2048;
-    constexpr int64_t kept_chats = 4;
+    constexpr int64_t kept_chats = 8;
     const Pool & pool = tables_.pool();
     int64_t end = 2 * (pool.used_blocks() + blocks) + spare_cells / pool.block_size();
     if (end >= pool.usable_blocks() || pool.free_blocks_below(static_cast<int32_t>(end)) >= blocks) {
