@@ -88,9 +88,13 @@ int64_t SlotScheduler::blocks_for(const Request & request, int32_t tokens) const
     return slots_[request.sequence].kv.blocks_for(request, tokens);
 }
 
-// The planner's drafts need a batch whose every token it has planned.
+// The planner's drafts need a batch whose every token it has planned. The server adds all accepted drafts to a slot
+// before it asks whether the context is full, so they must leave room for two more tokens, or the answer ends early.
 int32_t SlotScheduler::drafts_of(const Request & request) const {
-    return drafts_ && (!request.drafter || has_unplanned_tokens_) ? 0 : server_.max_drafts(request.sequence);
+    if (drafts_ && (!request.drafter || has_unplanned_tokens_)) {
+        return 0;
+    }
+    return std::clamp(setup_.slot_tokens - request.length() - 2, 0, server_.max_drafts(request.sequence));
 }
 
 template <typename Predicate>

@@ -183,7 +183,9 @@ def verify_server(
         description = _description(server.log())
     if has_hooks:
         lengths = [len(prompt) + new_tokens + 1 for prompt in prompts]
-        with local_server(*common, "-c", max(*lengths, sum(lengths) // 4), flag, program=program) as server:
+        # With drafts, one answer could end before the others have filled the pool.
+        tight = ["-c", max(*lengths, sum(lengths) // 4), "--spec-type", "none"]
+        with local_server(*common, *tight, flag, program=program) as server:
             paged.append(_run_paged("pressure", server, prompts, new_tokens))
 
     stock = []

@@ -135,9 +135,11 @@ def exchange(server, route, data=None, headers=None, over_socket=False):
 
 
 def without_what_varies(value):
-    """Leaves out ids, times and slots' numbers."""
+    """Leaves out ids, times, slots' numbers and the counts of drafts, which follow the times."""
     if isinstance(value, dict):
-        varies = re.compile(r"(item_|response_)?id|id_slot|(created|completed)(_at)?|.*_(ms|per_second)|media_marker")
+        varies = re.compile(
+            r"(item_|response_)?id|id_slot|(created|completed)(_at)?|.*_(ms|per_second)|media_marker|draft_n.*"
+        )
         return {key: without_what_varies(inner) for key, inner in value.items() if not varies.fullmatch(key)}
     return list(map(without_what_varies, value)) if isinstance(value, list) else value
 

@@ -46,6 +46,19 @@ def test_drafts_and_mixed_adapters_leave_the_tokens_of_a_request_alone(server, t
     assert all(answer["timings"]["draft_n"] > 0 for answer in together)
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "qwen35"])
+def test_the_default_drafts_change_no_token(server, tiny_model, architecture):
+    flags, (prompt,) = ["-m", tiny_model(architecture), "--kv-exact", "-c", 256, "-np", 1], prompts(30)
+    with local_server(*flags, "--spec-type", "none", program=server) as running:
+        plain = [complete(running, prompt, 80) for _ in range(2)][1]
+    guess = "".join(letter if i % 17 else "?" for i, letter in enumerate(plain["content"], 1))
+    with local_server(*flags, program=server) as running:
+        drafted = complete(running, prompt, 80, prediction={"content": guess})
+        assert len(complete(running, prompt, 80, n_probs=1)["completion_probabilities"][-1]["top_logprobs"]) == 1
+    assert (drafted["tokens"], plain["timings"].get("draft_n", 0)) == (plain["tokens"], 0)
+    assert 0 < drafted["timings"]["draft_n_accepted"] < drafted["timings"]["draft_n"]
+
+
 def test_timings_say_why_a_request_missed(server, tiny_model):
     (text,) = prompts(100)
     with local_server("-m", tiny_model(), "--kv-paged", "-c", 256, "-np", 1, program=server) as running:

@@ -117,7 +117,7 @@ def test_a_patched_tree_configures_without_python_and_its_libraries_take_in_all_
         "cpp/server/flags.cpp",
         *(f"cpp/schema/{name}.cpp" for name in ("check", "document", "formats", "pattern")),
     }
-    names = ("echo/echo", "echo/token_texts", "request_fields", "setup", "shutdown", "tasks")
+    names = ("drafts/default_drafter", "echo/echo", "echo/token_texts", "request_fields", "setup", "shutdown", "tasks")
     assert in_server == {f"cpp/server/{name}.cpp" for name in names}
     ours = {path.relative_to(ROOT).as_posix() for path in (ROOT / "cpp").rglob("*.cpp")} - in_common - in_server
     unused = ("cpp/bench/", "cpp/engine/", "cpp/common/windows/")

@@ -126,6 +126,19 @@ TEST(dearer_steps_and_more_requests_get_fewer_drafts) {
     CHECK(drafts_of({{0.1}, INT32_MAX, true, {}}, 1) == alone && drafts_of({{0.1}, INT32_MAX, true, {}}, 2) == 0);
 }
 
+TEST(one_requests_drafts_slow_another_stream_by_at_most_a_half) {
+    const auto drafts_beside_prose = [](bool has_token_budget) {
+        Request copying = request_for(counting(1, 90) + counting(1, 40));
+        Request prose = request_for(counting(1, 90));
+        copying.has_token_budget = false;
+        prose.has_token_budget = has_token_budget;
+        std::vector<Speculation::Share> shares = {{&copying, 100}, {&prose, 100}};
+        Speculation({{0.25}, INT32_MAX, false, {}}).choose(shares, 512);
+        return shares[0].drafts;
+    };
+    CHECK(drafts_beside_prose(true) == 3 && drafts_beside_prose(false) > 8);
+}
+
 TEST(the_cost_of_a_token_follows_the_clock_through_noise_and_a_changing_load) {
     std::mt19937 generator(0);
     for (const double truth : {0.03, 0.25, 1.0}) {

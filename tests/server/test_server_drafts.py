@@ -1,10 +1,14 @@
 """The server's default drafts: when they run, what they are learnt from, and that they leave the answers alone."""
 
+import functools
+
 import pytest
 
 from ggml_paged._server import ServerError, local_server
-from serving import complete, paged_server, prompts
+from serving import assert_stocks, complete, paged_server, prompts
 from support import TAKES_ALL_MATMULS
+
+drafting_server = functools.partial(paged_server, default_drafts=True)
 
 (PROMPT,) = prompts(30)
 
@@ -22,7 +26,7 @@ def drafted(server, **options):
 
 
 def test_an_answer_gives_drafts_only_to_its_own_salt_until_its_slot_is_erased(tiny_model, tmp_path):
-    with paged_server(tiny_model(), "-c", 512, "-np", 1, "--slot-save-path", tmp_path) as server:
+    with drafting_server(tiny_model(), "-c", 512, "-np", 1, "--slot-save-path", tmp_path) as server:
         owners = [{"cache_prompt": False}, {"cache_salt": "a", "cache_prompt": False}, {"cache_salt": "a"}, {}]
         assert [drafted(server, **owner) for owner in [*owners, {"cache_salt": "b"}, *owners[:2]]] == [0] * 7
         counts = [drafted(server), drafted(server, cache_salt="a")]
@@ -41,7 +45,7 @@ def test_spec_type_none_turns_drafts_off_and_stock_has_none(tiny_model, flags):
 
 
 def test_the_log_says_why_a_model_has_no_drafts(tiny_model):
-    with paged_server(tiny_model("lfm2"), "-c", 512) as server:
+    with drafting_server(tiny_model("lfm2"), "-c", 512) as server:
         assert [drafted(server), drafted(server)] == [0, 0]
         assert "ggml-paged: no drafts: our fused ops do not compute all of this model's recurrent state" in server.log()
 
@@ -49,13 +53,13 @@ def test_the_log_says_why_a_model_has_no_drafts(tiny_model):
 @pytest.mark.parametrize("content", [TEXT, [{"type": "text", "text": TEXT[:9]}, {"type": "text", "text": TEXT[9:]}]])
 def test_a_chats_prediction_gives_drafts(tiny_model, content):
     chat = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": len(TEXT), "grammar": FORCED["grammar"]}
-    with paged_server(tiny_model(), "-c", 512, "--chat-template", "chatml") as server:
+    with drafting_server(tiny_model(), "-c", 512, "--chat-template", "chatml") as server:
         answer = server.ask("/v1/chat/completions", chat | {"prediction": {"type": "content", "content": content}})
     assert (answer["choices"][0]["message"]["content"], answer["timings"]["draft_n_accepted"] > 40) == (TEXT, True)
 
 
 def test_a_bad_prediction_is_refused(tiny_model):
-    with paged_server(tiny_model(), "-c", 512) as server:
+    with drafting_server(tiny_model(), "-c", 512) as server:
         for prediction in ("text", {"content": 5}, {"content": [{"text": 5}]}, {"content": "a" * (2**20 + 1)}):
             with pytest.raises(ServerError, match=r"prediction (must be|has 1048577 bytes)"):
                 complete(server, PROMPT, prediction=prediction)
@@ -74,7 +78,7 @@ def test_drafts_change_no_bit_of_an_answer_or_of_the_next_turn(tiny_model, archi
         )
 
     flags = [tiny_model(architecture), "--kv-exact", "-c", 512, "-np", 2]
-    with paged_server(*flags, "--spec-type", "none") as plain, paged_server(*flags) as drafting:
+    with paged_server(*flags) as plain, drafting_server(*flags) as drafting:
         first, expected = turns(plain)
         guess = "".join(letter if i % 17 else "?" for i, letter in enumerate(first["content"], 1))
         first, found = turns(drafting, prediction={"content": guess})
@@ -86,7 +90,7 @@ def test_drafts_change_no_bit_of_an_answer_or_of_the_next_turn(tiny_model, archi
 
 def test_probabilities_after_sampling_cost_a_request_its_drafts(tiny_model):
     options = {"n_probs": 1, "post_sampling_probs": True, "prediction": {"content": TEXT}}
-    with paged_server(tiny_model(), "-c", 512) as server:
+    with drafting_server(tiny_model(), "-c", 512) as server:
         answer = complete(server, [1, 2, 3], len(TEXT), **FORCED, **options)
     assert [len(token["top_probs"]) for token in answer["completion_probabilities"]] == [1] * len(TEXT)
 
@@ -94,9 +98,25 @@ def test_probabilities_after_sampling_cost_a_request_its_drafts(tiny_model):
 @pytest.mark.parametrize("architecture", KINDS)
 def test_a_stop_string_inside_a_draft_ends_the_answer_and_leaves_the_slot_right(tiny_model, architecture):
     flags = [tiny_model(architecture), "--kv-exact", "-c", 512, "-np", 1]
-    with paged_server(*flags) as server:
+    with drafting_server(*flags) as server:
         answer = complete(server, PROMPT, len(TEXT), **FORCED, stop=["4"], prediction={"content": TEXT})
         assert (answer["content"], answer["timings"]["draft_n"] > 0) == (TEXT.partition("4")[0], True)
         turn = [*PROMPT, *answer["tokens"], 5]
         reused, fresh = (complete(server, turn, 3, n_probs=2, cache_prompt=caches) for caches in (True, False))
     assert reused["completion_probabilities"] == fresh["completion_probabilities"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 2]], ids=str)
+def test_drafts_do_not_end_an_answer_before_the_context_is_full(tiny_model, flags):
+    with drafting_server(tiny_model(), "-c", 256, *flags) as server:
+        for length in (150, 151, 160):
+            answer = complete(server, [97] * length, -1, **FORCED | {"grammar": 'root ::= "bcdefg" root'})
+            assert (answer["tokens_predicted"], answer["timings"]["draft_n"] > 50) == (256 - length, True)
+
+
+def test_a_crowd_with_drafts_that_overfills_the_pool_gets_stocks_tokens(other_kind):
+    asked = prompts(30, 50, 17, 41, 60, 25)
+    with drafting_server(other_kind, "-c", 256, "-np", 6) as server:
+        answers = complete(server, asked, 150)
+        assert server.metrics()["preemptions_total"] > 0
+    assert_stocks(other_kind, asked, answers, 150)

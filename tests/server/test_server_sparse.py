@@ -7,7 +7,7 @@ import pytest
 from differential.default_mode import run_default_mode
 from differential.kinds import Files, Kind
 from ggml_paged._server import local_server
-from serving import complete, prompts
+from serving import NO_DRAFTS, complete, prompts
 from tiny_models import with_a_tokenizer, write_tiny_model
 from tiny_projectors import IMAGE_TOKENS, image, write_tiny_projector
 
@@ -59,7 +59,7 @@ def test_no_prompt_reuses_less_than_in_stock(model):
 
 def test_forked_preempted_and_stored_kv_gives_stocks_answers(model, tmp_path):
     asked = [STEM[:40] + rest for rest in prompts(10, 30, 3, 21, seed=1)]
-    flags = ["-m", model, *FLAGS, "--kv-paged", "-c", 256, "-np", 4, "--kv-store", tmp_path / "store"]
+    flags = ["-m", model, *FLAGS, "--kv-paged", *NO_DRAFTS, "-c", 256, "-np", 4, "--kv-store", tmp_path / "store"]
     with local_server(*flags) as server:
         forks = complete(server, asked[1], 8, n_probs=1, n=3)
         together = complete(server, asked, 50, n_probs=1)
@@ -70,6 +70,17 @@ def test_forked_preempted_and_stored_kv_gives_stocks_answers(model, tmp_path):
     with local_server("-m", model, *FLAGS, "-c", 256, "-np", 1) as stock:
         assert_like(together, alone(stock, asked, 50))
         assert_like([*forks, stored], alone(stock, [asked[1]], 8) * 4)
+
+
+def test_right_and_wrong_drafts_leave_stocks_answers(model):
+    with local_server("-m", model, *FLAGS, "-c", 256, "-np", 1) as stock:
+        (right,) = alone(stock, [STEM[:50]], 80)
+    guess = "".join(letter if i % 13 else "?" for i, letter in enumerate(right["content"], 1))
+    with local_server("-m", model, *FLAGS, "--kv-paged", "-c", 256, "-np", 1) as server:
+        answer = complete(server, STEM[:50], 80, n_probs=1, cache_prompt=False, prediction={"content": guess})
+        assert ("no drafts" in server.log()) != (answer["timings"].get("draft_n", 0) > 0)
+    print(answer["timings"])
+    assert_like([answer], [right])
 
 
 def test_a_slot_that_minimax_m3s_split_cache_saved_is_restored(architectures, tmp_path):

@@ -10,7 +10,11 @@ constexpr size_t kept_tokens = 1 << 15;
 constexpr size_t kept_salts = 64;
 
 // Drafts must gain at least this factor, because llama.cpp builds its graph again when a step changes its size.
-constexpr double min_gain = 1.03;
+constexpr double min_speed_up = 1.03;
+
+// One request's drafts hold up the other streams of its step. So a shared step may take at most this many times as
+// long, which is less than what we gain over stock on a batch.
+constexpr double max_slowdown = 1.5;
 
 struct Candidate {
     double chance; // The token is right, and so are the drafts before it.
@@ -26,8 +30,13 @@ void Speculation::choose(std::vector<Share> & shares, int32_t step_tokens) {
     };
     const CostShape & cost =
         std::any_of(shares.begin(), shares.end(), may_use_clock) ? cost_.measured() : cost_.estimate();
-    const int32_t room = std::min(Drafter::max_drafts, std::min(step_tokens, support_.step_tokens) - requests);
-    double best_rate = min_gain * requests / cost.of(requests);
+    const auto has_token_budget = [](const Share & share) { return share.request->has_token_budget; };
+    const bool holds_others_up = requests > 1 && std::any_of(shares.begin(), shares.end(), has_token_budget);
+    int32_t room = std::min(Drafter::max_drafts, std::min(step_tokens, support_.step_tokens) - requests);
+    while (holds_others_up && room > 0 && cost.of(requests + room) > max_slowdown * cost.of(requests)) {
+        --room;
+    }
+    double best_rate = min_speed_up * requests / cost.of(requests);
     if (room <= 0 || (support_.needs_own_step && requests > 1) ||
         (requests + room) / cost.of(requests + room) <= best_rate) {
         return;

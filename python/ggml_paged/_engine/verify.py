@@ -224,7 +224,12 @@ def _prompts(engine: Engine, count: int, wanted: tuple[int, ...], new_tokens: in
 
 
 def _generate(
-    engine: Engine, reference: _Reference, label: str, on_logits: OnLogits | None = None, forced: bool = False
+    engine: Engine,
+    reference: _Reference,
+    label: str,
+    on_logits: OnLogits | None = None,
+    forced: bool = False,
+    drafts: bool = True,
 ) -> list[list[int]]:
     earlier = engine.stats().generated_tokens
     with progress(label, len(reference.prompts) * reference.new_tokens) as show:
@@ -235,12 +240,14 @@ def _generate(
             on_step=lambda: show(engine.stats().generated_tokens - earlier),
             on_logits=on_logits,
             forced_tokens=reference.tokens if forced else None,
+            draft_tokens=None if drafts else 0,
         )
     return [completion.tokens for completion in completions]
 
 
 def _run_freely(run: PagedRun, engine: Engine, reference: _Reference) -> None:
-    for sequence, tokens in enumerate(_generate(engine, reference, f"Paged, {run.name}, free-running")):
+    drafts = run.name != "pressure"  # With drafts, one answer could end before the others have filled the pool.
+    for sequence, tokens in enumerate(_generate(engine, reference, f"Paged, {run.name}, free-running", drafts=drafts)):
         differing = np.flatnonzero(np.not_equal(tokens, reference.tokens[sequence]))
         if differing.size > 0:
             first = int(differing[0])
