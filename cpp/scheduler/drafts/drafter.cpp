@@ -40,8 +40,8 @@ double Drafter::chance(size_t index) const {
 // A guess is checked against the text whether or not a step computed it, so a request that gets no drafts still learns.
 // Each outcome is a step of Newton's method on the bias. The evidence is capped, so that the bias can follow a change.
 void Drafter::learn(const Tokens & text) {
-    constexpr double prior_evidence = 2.5;
-    constexpr double max_evidence = 4;
+    constexpr double prior_evidence = 1;
+    constexpr double max_evidence = 5.5;
     bool is_right = true;
     for (size_t i = 0; is_right && i < tokens_.size() && length_ + i < text.size(); ++i) {
         const double expected = chance(i);
