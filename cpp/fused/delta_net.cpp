@@ -102,12 +102,15 @@ bool fuse_delta_net(GraphEditor & graph, ggml_tensor & node, FusedOp & op) {
     }
     ggml_tensor * states = gather->src[0];
     const std::optional<Cells> cells = cells_of(*store, *states, node, *node.src[v]);
-    // The one use of the cache in between moves the states of sequences that are not in the batch.
+    // Before the op, the cache may be used to move the states of sequences that are not in the batch. Older versions of
+    // llama.cpp gather those apart.
     const auto moves_others = [&](const ggml_tensor * use) {
-        return is_op(use, GGML_OP_CPY) && memory_of(use->src[0]) == gather;
+        return is_op(use, GGML_OP_GET_ROWS) ||
+               (is_op(use, GGML_OP_CPY) && is_op(memory_of(use->src[0]), GGML_OP_GET_ROWS));
     };
-    const GraphEditor::Nodes uses = graph.uses_between(memory_of(states), gather, store);
-    if (!cells || !std::all_of(uses.begin(), uses.end(), moves_others)) {
+    const GraphEditor::Nodes uses = graph.uses_between(memory_of(states), gather, &node);
+    if (!cells || !std::all_of(uses.begin(), uses.end(), moves_others) ||
+        !graph.uses_between(memory_of(states), &node, store).empty()) {
         return false;
     }
 

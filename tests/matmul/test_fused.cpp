@@ -281,6 +281,7 @@ struct Layer {
     bool shows_state = false; // Another node reads a delta net's old state, or a scan's result too early.
     int32_t drafts = 0;
     int32_t accepted = 0;
+    bool gathers_apart = false; // Older versions of llama.cpp gather the other sequences' states apart.
 
     int64_t written() const { return std::min(slots, tokens); }
 
@@ -288,6 +289,14 @@ struct Layer {
     ggml_tensor * gather(Graph & graph, ggml_tensor * cache) const {
         const size_t row = cache->nb[1];
         const int64_t others = static_cast<int64_t>(rows.size()) - sequences;
+        if (gathers_apart) {
+            ggml_tensor * own = ggml_get_rows(graph.ctx, cache, graph.table({rows.begin(), rows.begin() + sequences}));
+            graph.add(own);
+            graph.add(ggml_cpy(graph.ctx,
+                               ggml_get_rows(graph.ctx, cache, graph.table({rows.begin() + sequences, rows.end()})),
+                               ggml_view_2d(graph.ctx, cache, cache->ne[0], others, row, (1 + sequences) * row)));
+            return own;
+        }
         ggml_tensor * all = ggml_get_rows(graph.ctx, cache, graph.table(rows));
         graph.add(ggml_cpy(graph.ctx, ggml_view_2d(graph.ctx, all, cache->ne[0], others, row, sequences * row),
                            ggml_view_2d(graph.ctx, cache, cache->ne[0], others, row, (1 + sequences) * row)));
@@ -403,6 +412,7 @@ TEST(a_recurrent_layer_gives_ggmls_results_wherever_its_states_come_from) {
         {{11, 7}, 2, 5, 3},           // The states are rolled back by 2 tokens and by 1.
         {{7, 6}, 2, 2, 3},            // They also swap their cells, and there are fewer tokens than slots.
         {{6}, 1, 1, 3},
+        {{3, 2, 4, 1}, 2, 3, 1, 1, false, 0, 0, true},
     };
     for_each_isa([&](const FusedKernels & kernels) {
         for (const Layer & layer : layers) {
