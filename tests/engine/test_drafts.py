@@ -18,7 +18,7 @@ KINDS = ["llama", "gemma3", "qwen2vl", *(pytest.param(kind, marks=NEEDS_FUSED_OP
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """model(kind) is the path of a tiny model whose answers have few different tokens, so that drafts are often right."""
+    """model(kind) is the path of a tiny model whose answers have few different tokens, so drafts are often right."""
     folder = tmp_path_factory.mktemp("drafts")
 
     @functools.cache

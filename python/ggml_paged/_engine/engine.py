@@ -157,7 +157,8 @@ class Engine:
             forcing).
         options: seed, top_k, top_p, min_p, typical_p, repeat_penalty, frequency_penalty, presence_penalty,
             penalty_window, logit_bias, grammar, json_schema, stop, stop_token_ids, min_tokens, logprobs,
-            prompt_logprobs, lora, lora_scale, priority, draft_tokens, prediction and share. docs/python.md describes each.
+            prompt_logprobs, lora, lora_scale, priority, draft_tokens, prediction and share.
+            docs/python.md describes each.
         """
         listed = list(each_prompt(prompts))
         chosen = Options(max_tokens, temperature, ignore_eos, cache_salt, **options)

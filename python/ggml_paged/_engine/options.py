@@ -51,7 +51,7 @@ class Options:
         return dataclasses.replace(self, **own)
 
     def fields(self, index: int) -> dict[str, object]:
-        """Returns the fields of ggml_paged_engine_request for completion `index` of a call, except those that need the model."""
+        """Returns the fields of ggml_paged_engine_request for completion `index`, except those that need the model."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         del fields["stop"], fields["lora"], fields["stop_token_ids"], fields["logit_bias"], fields["prediction"]
         fields["adapter_scale"] = fields.pop("lora_scale")

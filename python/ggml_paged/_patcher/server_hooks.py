@@ -176,8 +176,8 @@ SERVER_HOOKS = (
     Hook(
         "request fields, read",
         SERVER_CONTEXT,
-        "            ggml_paged::hooks::read_request(data, i, res_type == TASK_RESPONSE_TYPE_OAI_CMPL, ctx_server.vocab, "
-        "task);",
+        "            ggml_paged::hooks::read_request(data, i, res_type == TASK_RESPONSE_TYPE_OAI_CMPL, "
+        "ctx_server.vocab, task);",
         within=(function("server_routes::handle_completions_impl"),),
         after=(code("task.params = ...;"),),
     ),
