@@ -77,7 +77,8 @@ Run generate(Speculation & speculation, Request request, const Tokens & answer, 
         std::vector<Speculation::Share> shares = {{&request, static_cast<int32_t>(answer.end() - rest - 1)}};
         speculation.choose(shares, 512);
         const int32_t drafts = shares[0].drafts;
-        const auto wrong = std::mismatch(rest, rest + drafts, request.drafter.value().tokens().begin()).first;
+        const Tokens drafted = request.drafter ? request.drafter->tokens() : Tokens();
+        const auto wrong = std::mismatch(rest, rest + drafts, drafted.begin()).first;
         request.prefix.tokens.insert(request.prefix.tokens.end(), rest, wrong + 1);
         speculation.cost().record(1, 1 + drafts, 0.01 * truth.of(1 + drafts));
         run = {run.steps + 1, run.drafted + drafts, run.cost + truth.of(1 + drafts)};

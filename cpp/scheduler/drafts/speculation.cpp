@@ -52,8 +52,8 @@ void Speculation::choose(std::vector<Share> & shares, int32_t step_tokens) {
             }
         }
     }
-    std::stable_sort(candidates.begin(), candidates.end(),
-                     [](const Candidate & a, const Candidate & b) { return a.chance > b.chance; });
+    std::sort(candidates.begin(), candidates.end(),
+              [](const Candidate & a, const Candidate & b) { return a.chance > b.chance; });
     double yield = requests;
     for (int32_t taken = 0, count = 1; count <= std::min(room, static_cast<int32_t>(candidates.size())); ++count) {
         yield += candidates[count - 1].chance;
