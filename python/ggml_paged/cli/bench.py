@@ -54,14 +54,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     matmul.set_defaults(run=_matmul)
     decode = kinds.add_parser("decode", help="prefill and decode in llama-batched-bench, beside stock's best mode")
-    decode.add_argument(
-        "--rival",
-        action="append",
-        default=[],
-        type=_rival,
-        metavar="PROGRAM",
-        help="also time another build's llama-batched-bench; quote it with any flags, and repeat it for each mode",
-    )
+    _add_rival(decode, "llama-batched-bench")
     decode.add_argument("--exact", action="store_true", help="also time exact mode")
     decode_views = decode.add_mutually_exclusive_group()
     decode_views.add_argument(
@@ -83,6 +76,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--soak", type=options.positive, metavar="N", help="instead of the rows, send N short requests to a small pool"
     )
     serve.add_argument("--no-stock", action="store_true", help="leave stock out of the one-user rows")
+    _add_rival(serve, "llama-server in the one-user rows")
     serve.set_defaults(run=_serve)
     for kind in (decode, serve):
         kind.add_argument("-m", "--model", help="a GGUF file or a Hugging Face name (default: each row's own)")
@@ -117,6 +111,17 @@ def _rival(text: str) -> str:
     if shutil.which("".join(shlex.split(text)[:1])) is None:
         raise argparse.ArgumentTypeError(f"{text!r} does not begin with a program that can be run")
     return text
+
+
+def _add_rival(kind: argparse.ArgumentParser, program: str) -> None:
+    kind.add_argument(
+        "--rival",
+        action="append",
+        default=[],
+        type=_rival,
+        metavar="PROGRAM",
+        help=f"also time another build's {program}; quote it with any flags, and repeat it for each mode",
+    )
 
 
 def _add_rounds(kind: argparse.ArgumentParser, rounds: int) -> None:
@@ -269,7 +274,7 @@ def _serve(args: argparse.Namespace) -> int:
     for name in (name for name in ONE_USER_ROWS if {name, "one-user"} & set(args.rows)):
         model = resolve_model(args.model or ONE_USER_MODEL)
         one_user += time_one_user(
-            name, model, args.rounds, args.threads, finalists=args.finalists, stock=not args.no_stock
+            name, model, args.rounds, args.threads, finalists=args.finalists, stock=not args.no_stock, rivals=args.rival
         )
     arrivals = []
     if "arrivals" in args.rows:
@@ -291,6 +296,7 @@ def _serve(args: argparse.Namespace) -> int:
         "Of no adapter": "{to_no_adapter[ratio]:.0%}",
         "Drafts accepted": "{accepted:.0f}/{drafted:.0f}",
         "Times no drafts": "{to_no_drafts[ratio]:.2f}",
+        "Times the rival": "{rival[ratio]:.2f}",
         "Requests/s sustained": "{sustained_rate:.2f}",
     }
     _report(results + agents + one_user + arrivals, columns, args.json)
