@@ -10,7 +10,7 @@ export CCACHE_BASEDIR := $(CURDIR)
 
 C_FILES = $(shell find ggml_paged cmake cpp cuda tests examples -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: demo test haproxy test-differential test-agents test-forks test-upstream test-vulkan test-cuda-build fuzz install wheel cuda-check cuda-kit lint format clean
+.PHONY: demo test haproxy test-differential test-agents test-data test-forks test-upstream test-vulkan test-cuda-build fuzz install wheel cuda-check cuda-kit lint format clean
 
 demo: install
 	$(VENV)/bin/ggml-paged demo
@@ -32,6 +32,13 @@ test-differential: install $(VENV)/.dev
 # The long form: TRACES coding agents' traces for each kind of model and each budget, beside stock.
 test-agents: install $(VENV)/.dev
 	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest -rP -m slow --numprocesses=auto tests/agents $(PYTEST_ARGS)
+
+# Real models through llama.cpp's converter, and Ray Data. They get an environment of their own, which has torch.
+test-data: wheel
+	$(PYTHON) -m venv build/data
+	build/data/bin/pip uninstall --quiet --yes ggml-paged
+	build/data/bin/pip install --quiet "$$(ls dist/ggml_paged-*.whl)[convert,tables]" pillow pytest "ray[data]" sentence-transformers
+	build/data/bin/pytest -rP tests/data/test_*.py $(PYTEST_ARGS)
 
 # llama.cpp's own server tests, in stock and under the flag.
 test-upstream: install $(VENV)/.dev

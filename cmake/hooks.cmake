@@ -32,6 +32,7 @@ set(sources
     llama/memory/placement.cpp
     llama/memory/rollback_snapshots.cpp
     llama/memory/saved_cells.cpp
+    llama/model_traits.cpp
     llama/options.cpp
     llama/paged_context.cpp
     llama/pool_size.cpp

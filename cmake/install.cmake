@@ -86,3 +86,11 @@ install(FILES ${PROJECT_BINARY_DIR}/ggml-paged-llama.pc DESTINATION lib/pkgconfi
 install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/ggml-paged DESTINATION share) # `ggml-paged patch` copies these sources.
 install(FILES ${GGML_PAGED_LLAMA_TREE}/LICENSE DESTINATION licenses/llama.cpp)
 install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/licenses/ DESTINATION licenses/llama.cpp OPTIONAL)
+
+# The extra `convert` runs llama.cpp's converter, which finds these files by their places in the tree.
+install(FILES ${stock_tree}/convert_hf_to_gguf.py DESTINATION share/llama.cpp OPTIONAL)
+foreach(folder conversion gguf-py/gguf models/templates)
+    install(DIRECTORY ${stock_tree}/${folder}/ DESTINATION share/llama.cpp/${folder} OPTIONAL PATTERN __pycache__ EXCLUDE)
+endforeach()
+install(FILES ${stock_tree}/models/ggml-vocab-gpt-neox.gguf ${stock_tree}/models/ggml-vocab-llama-spm.gguf
+    DESTINATION share/llama.cpp/models OPTIONAL)

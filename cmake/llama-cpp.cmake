@@ -67,6 +67,7 @@ if(GGML_PAGED_AVX2)
 endif()
 
 set(LLAMA_BUILD_COMMON ON) # The engine uses llama-common's chat templates and JSON schemas.
+set(LLAMA_BUILD_MTMD ON) # It computes images with libmtmd.
 set(LLAMA_BUILD_TOOLS ${GGML_PAGED_TOOLS})
 set(LLAMA_BUILD_SERVER ${GGML_PAGED_TOOLS})
 option(LLAMA_OPENSSL "llama: use openssl to support HTTPS" OFF)

@@ -25,20 +25,29 @@ include(${PROJECT_SOURCE_DIR}/cmake/hooks.cmake)
 target_link_libraries(llama PUBLIC ggml-paged)
 
 add_library(ggml-paged-engine
+    engine/answer.cpp
     engine/api.cpp
+    engine/chat/chat_request.cpp
+    engine/chat/images.cpp
     engine/chat/markup.cpp
+    engine/chat/reply.cpp
     engine/chat/templates.cpp
+    engine/chat/tool_choice.cpp
     engine/context.cpp
+    engine/embedding.cpp
     engine/engine.cpp
     engine/errors.cpp
     engine/generation.cpp
-    engine/json_answer.cpp
     engine/model.cpp
     engine/output.cpp
-    engine/sampler.cpp)
-target_link_libraries(ggml-paged-engine PUBLIC llama PRIVATE llama-common)
+    engine/sampling/constraints.cpp
+    engine/sampling/grammar.cpp
+    engine/sampling/sampler.cpp)
+target_link_libraries(ggml-paged-engine PUBLIC llama PRIVATE llama-common mtmd)
+target_include_directories(ggml-paged-engine SYSTEM PRIVATE ${GGML_PAGED_LLAMA_TREE}/vendor)
 # llama-common's headers define static functions that we do not call.
-set_property(SOURCE engine/chat/templates.cpp PROPERTY COMPILE_OPTIONS -Wno-unused-function)
+set_property(SOURCE engine/chat/images.cpp engine/chat/reply.cpp engine/chat/templates.cpp engine/chat/tool_choice.cpp
+    PROPERTY COMPILE_OPTIONS -Wno-unused-function)
 ggml_paged_export_only_ours(ggml-paged-engine)
 add_library(ggml-paged::engine ALIAS ggml-paged-engine)
 

@@ -62,6 +62,12 @@ struct ggml_paged_engine_params {
     bool on_demand;
 };
 
+// The bytes of a PNG, JPEG, GIF or BMP file, of up to 2^27 pixels.
+struct ggml_paged_image {
+    const char * data;
+    size_t bytes;
+};
+
 struct ggml_paged_engine_request {
     size_t size;
     const int32_t * prompt; // copied
@@ -133,6 +139,44 @@ struct ggml_paged_engine_request {
 
     const int32_t * prediction; // [prediction_length], copied: what the answer is likely to be, as a source of drafts
     int32_t prediction_length;
+
+    const char * regex;    // The whole text matches this regular expression, unless it is cut short or stopped.
+    bool clips_max_tokens; // Where max_tokens does not fit beside the prompt, it is lowered and not refused.
+
+    // A chat takes the place of `prompt`. It is as for ggml_paged_engine_apply_template, and may also have OpenAI's
+    // `tool_choice` and `parallel_tool_calls`. Unless the request has a grammar, a schema or a regex, its tool calls
+    // follow their schemas, and ggml_paged_engine_get_answer gives the parsed reply.
+    const char * chat;
+
+    // [image_count], copied: an image for each of the chat's parts {"type": "media_marker", "text": ""}, in order.
+    const struct ggml_paged_image * images;
+    int32_t image_count;
+
+    // If this is not NULL, the request generates nothing, and ggml_paged_engine_get_answer gives the prompt's
+    // embedding. "default" is the model's own pooling. For a model that has none it is "last" if attention is causal,
+    // and "mean" if not; such a model also takes "mean", "cls" and "last".
+    const char * pooling;
+};
+
+struct ggml_paged_tool_call {
+    const char * id; // empty unless the model wrote one
+    const char * name;
+    const char * arguments; // JSON
+};
+
+// What a finished request has besides its tokens.
+struct ggml_paged_answer {
+    int32_t prompt_length;
+    const float * embedding; // [embedding_size], not normalised; NULL unless the request had `pooling`
+
+    // These are a chat's reply, as llama-server parses it. `content` is NULL if there was nothing to parse, so that the
+    // tokens' text is the whole reply. A call that max_tokens cut short is left out.
+    const char * content;
+    size_t content_bytes;
+    const char * reasoning;
+    size_t reasoning_bytes;
+    const struct ggml_paged_tool_call * tool_calls; // [tool_call_count]
+    int32_t tool_call_count;
 };
 
 struct ggml_paged_token {
@@ -181,6 +225,8 @@ struct ggml_paged_engine_info {
     int64_t max_prompt_bytes; // a text with more bytes than this has more than max_length tokens
     int32_t start_token;      // BOS, or -1
     int32_t end_token;        // EOS, or -1
+    int32_t embedding_size;
+    int32_t max_embedding_length; // the most tokens in a prompt with `pooling`
 };
 
 GGML_PAGED_API void ggml_paged_engine_defaults(struct ggml_paged_engine_params * params, size_t size);
@@ -225,6 +271,13 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_apply_template(struct gg
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_tokenize_chat(struct ggml_paged_engine * engine,
                                                                       const char * chat, const int32_t ** tokens,
                                                                       int32_t * count);
+
+// Tells whether llama.cpp can show tools in this Jinja chat template, and parse their calls.
+GGML_PAGED_API enum ggml_paged_status ggml_paged_template_calls_tools(const char * chat_template, bool * calls_tools);
+
+// Loads the model's vision projector (mmproj) from a GGUF file, which requests with images need. An engine has one.
+GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_load_projector(struct ggml_paged_engine * engine,
+                                                                       const char * path);
 
 // Queues a request. Fails with GGML_PAGED_TOO_LARGE if the request exceeds the pool, or the context that the model was
 // trained for.
@@ -276,6 +329,10 @@ GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_get_logits(const struct 
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_take_result(struct ggml_paged_engine * engine,
                                                                     struct ggml_paged_result * result, size_t size,
                                                                     bool * found);
+
+// Gets the answer of the request whose result was taken last. Its pointers are valid until the next result is taken.
+GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_get_answer(const struct ggml_paged_engine * engine,
+                                                                   struct ggml_paged_answer * answer, size_t size);
 
 GGML_PAGED_API enum ggml_paged_status ggml_paged_engine_get_info(const struct ggml_paged_engine * engine,
                                                                  struct ggml_paged_engine_info * info, size_t size);

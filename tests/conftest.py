@@ -9,6 +9,7 @@ import pytest
 
 import ggml_paged
 from ggml_paged._models.resolve import DEFAULT_MODEL
+from scripted_model import write_scripted_model
 from support import BUILD, llama, run
 from tiny_models import with_a_tokenizer, write_tiny_model
 
@@ -37,6 +38,11 @@ def tiny_model(tmp_path_factory):
     """tiny_model(architecture) is the path of a small model with random weights."""
     folder = tmp_path_factory.mktemp("models")
     return functools.cache(lambda architecture="llama": write_tiny_model(folder / f"{architecture}.gguf", architecture))
+
+
+@pytest.fixture(scope="session")
+def scripted_model(tmp_path_factory):
+    return write_scripted_model(tmp_path_factory.mktemp("scripted") / "scripted.gguf")
 
 
 @pytest.fixture(scope="session")

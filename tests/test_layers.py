@@ -45,8 +45,9 @@ MAY_INCLUDE = {
 # These files join two layers on purpose.
 MAY_ALSO_INCLUDE = {
     "cpp/attention/create_backend.cpp": {"cpp/attention/cpu", "cpp/attention/gpu"},
-    "cpp/engine/chat/templates.cpp": {"cpp/versions", "programs"},
-    "cpp/engine/json_answer.cpp": {"cpp/schema", "programs"},
+    "cpp/engine/chat/images.cpp": {"programs"},
+    **{f"cpp/engine/chat/{name}.cpp": {"cpp/versions", "programs"} for name in ("reply", "templates", "tool_choice")},
+    "cpp/engine/sampling/constraints.cpp": {"cpp/schema", "programs"},
     "cpp/engine/json_input.h": {"programs"},
     "cpp/llama/drafts.h": {"cpp/scheduler"},
     "cpp/server/echo/echo.cpp": {"cpp/server/hooks"},
@@ -70,7 +71,18 @@ TYPE_DEFINITION = r"^(?:struct|class|enum class) (?:GGML_PAGED_CLASS_API |aligna
 
 # A subpackage or module of the Python package may import those before it.
 PYTHON_LAYERS = ["_errors", "_paths", "_progress", "_samples", "_patcher", "_server", "_verify_server"]
-PYTHON_LAYERS += ["_bindings", "_models", "_engine", "_batches", "__init__", "evaluation", "_bench", "cli", "__main__"]
+PYTHON_LAYERS += [
+    "_bindings",
+    "_models",
+    "_tables",
+    "_engine",
+    "_batches",
+    "__init__",
+    "evaluation",
+    "_bench",
+    "cli",
+    "__main__",
+]
 
 
 def sources(*folders):

@@ -9,6 +9,7 @@ from tiny_models import WIDTH, _random_tensor, _write
 
 PATCH, SIDE, VISION_WIDTH = 8, 96, 32
 IMAGE_TOKENS = 36
+PROJECTORS = {"llama": "gemma3", "gemma3": "gemma3", "qwen2vl": "qwen2vl_merger", "qwen35": "qwen2vl_merger"}
 
 
 def write_tiny_projector(path, kind):

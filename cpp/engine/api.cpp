@@ -119,19 +119,21 @@ ggml_paged_status ggml_paged_engine_tokenize_chat(ggml_paged_engine * engine, co
         Model & model = required(engine, "engine").model();
         required(tokens, "tokens");
         required(count, "count");
-        const std::vector<std::string> pieces = model.chat_templates().apply_in_pieces(&required(chat, "chat"));
-        int64_t bytes = 0;
-        for (const std::string & piece : pieces) {
-            bytes += static_cast<int64_t>(piece.size());
-        }
-        if (model.has_tokenizer() && bytes > engine->max_prompt_bytes()) {
-            fail(GGML_PAGED_TOO_LARGE, "a chat of ", bytes, " bytes cannot fit the ", engine->max_length(),
-                 " tokens that the pool and the model's context allow: shorten it");
-        }
-        engine->tokens = model.tokenize_pieces(pieces);
+        engine->tokens = tokenize_chat(model, &required(chat, "chat"), engine->max_length());
         *tokens = engine->tokens.data();
         *count = static_cast<int32_t>(engine->tokens.size());
     });
+}
+
+ggml_paged_status ggml_paged_template_calls_tools(const char * chat_template, bool * calls_tools) {
+    return guard([&] {
+        bool & out = required(calls_tools, "calls_tools");
+        out = can_call_tools(&required(chat_template, "chat_template"));
+    });
+}
+
+ggml_paged_status ggml_paged_engine_load_projector(ggml_paged_engine * engine, const char * path) {
+    return guard([&] { required(engine, "engine").load_projector(&required(path, "path")); });
 }
 
 ggml_paged_status ggml_paged_engine_submit(ggml_paged_engine * engine, const ggml_paged_engine_request * request,
@@ -210,6 +212,11 @@ ggml_paged_status ggml_paged_engine_take_result(ggml_paged_engine * engine, ggml
     return guard([&] {
         write_if_found([&] { return required(engine, "engine").take_result(); }, result, size, found, "result");
     });
+}
+
+ggml_paged_status ggml_paged_engine_get_answer(const ggml_paged_engine * engine, ggml_paged_answer * answer,
+                                               size_t size) {
+    return guard([&] { write_struct(required(engine, "engine").taken_answer(), answer, size, "answer"); });
 }
 
 ggml_paged_status ggml_paged_engine_get_info(const ggml_paged_engine * engine, ggml_paged_engine_info * info,

@@ -23,6 +23,7 @@ constexpr int32_t max_auto_kv_tokens = 1 << 20;
 constexpr int32_t min_auto_kv_tokens = 4096; // llama.cpp does not shrink a context below this size either.
 constexpr int32_t fallback_kv_tokens = 8192;
 constexpr int32_t max_batch_tokens = 1 << 16;
+constexpr int32_t max_auto_whole_text = 8192;
 
 // The block tables of a context that has no full-attention pool. llama.cpp places the tokens itself, and the scheduler
 // uses these blocks only to count the cells in use.
@@ -90,7 +91,17 @@ llama_context_ptr create_context(const Model & model, const ggml_paged_engine_pa
     context_params.n_seq_max = params.max_sequences;
     // llama.cpp needs the batch, and therefore the context, to fit one token of each sequence.
     context_params.n_ctx = round_up(std::max(kv_tokens, params.max_sequences), 256);
-    context_params.n_batch = context_params.n_ubatch = std::max(batch_tokens_for(params), params.max_sequences);
+    // Without causal attention a text cannot be chunked, so a batch has room for the longest.
+    const int32_t whole_text =
+        model.is_causal() ? 0 : std::min({llama_model_n_ctx_train(&model.get()), kv_tokens, max_auto_whole_text});
+    context_params.n_batch = context_params.n_ubatch =
+        std::max({batch_tokens_for(params), params.max_sequences, whole_text});
+    if (model.pooling() == LLAMA_POOLING_TYPE_MEAN) {
+        // llama.cpp aborts as it reserves the graph of this pooling, unless the sequences divide a whole batch.
+        context_params.n_batch = round_up(static_cast<int32_t>(context_params.n_batch), params.max_sequences);
+        context_params.n_ubatch = context_params.n_batch;
+        context_params.n_ctx = std::max(context_params.n_ctx, context_params.n_batch);
+    }
     context_params.n_threads = context_params.n_threads_batch = resolve_threads(params.threads);
     context_params.type_k = context_params.type_v = checked_kv_type(params.kv_type);
     if (!params.paged) {
@@ -105,9 +116,6 @@ llama_context_ptr create_context(const Model & model, const ggml_paged_engine_pa
         {params.paged, params.exact, params.on_demand || default_options().on_demand, params.block_size, kv_tokens}));
     if (!context) {
         fail(GGML_PAGED_UNSUPPORTED, "cannot make a context of ", kv_tokens, " tokens: ", errors.cause());
-    }
-    if (llama_get_memory(context.get()) == nullptr) {
-        fail(GGML_PAGED_BAD_MODEL, "this model keeps no cache, so it cannot generate token by token");
     }
     return context;
 }
@@ -140,7 +148,11 @@ void warn_if_no_memory_is_left(llama_context & context, const ggml_paged_engine_
 
 int32_t measure_kv_tokens(const Model & model, const ggml_paged_engine_params & params, std::string & warning) {
     int32_t kv_tokens = kv_tokens_for(model, params, warning);
-    warn_if_no_memory_is_left(*create_or_shrink_context(model, params, kv_tokens), params, warning);
+    const llama_context_ptr context = create_or_shrink_context(model, params, kv_tokens);
+    if (llama_get_memory(context.get()) == nullptr) {
+        fail(GGML_PAGED_BAD_MODEL, "this model keeps no cache, so it has no pool");
+    }
+    warn_if_no_memory_is_left(*context, params, warning);
     return kv_tokens;
 }
 
@@ -245,15 +257,16 @@ bool Context::try_set_adapter(int32_t sequence, const Adapter & adapter) {
     return present.is_per_sequence;
 }
 
-void Context::start_batch(const Adapter & adapter) {
+void Context::start_batch(const Adapter & adapter, bool embeds) {
     set_for_context(adapter);
+    llama_set_embeddings(context_.get(), embeds_ = embeds);
     llama_batch_ext_clear(batch_.get());
     rows_ = 0;
 }
 
-void Context::add(const ggml_paged_chunk & chunk, int32_t outputs) {
-    for (int32_t i = 0; i < chunk.length; ++i, ++rows_) {
-        const llama_pos position = chunk.position + i;
+void Context::add(const ggml_paged_chunk & chunk, const Prefix & prefix, int32_t outputs) {
+    for (int32_t i = prefix.input_tokens_at(chunk.position); i < chunk.length; ++i, ++rows_) {
+        const llama_pos position = prefix.position_after(chunk.position + i);
         const bool output = i >= chunk.length - outputs;
         if (llama_batch_ext_add_token(batch_.get(), chunk.sequence, chunk.tokens[i]) != rows_ ||
             !llama_batch_ext_set_pos(batch_.get(), rows_, &position) ||
@@ -269,6 +282,9 @@ void Context::add(const ggml_paged_chunk & chunk, int32_t outputs) {
 }
 
 void Context::compute() {
+    if (rows_ == 0) {
+        return;
+    }
     const LlamaErrors errors;
     const int32_t result = llama_process(context_.get(), LLAMA_PROCESS_TYPE_DECODE, batch_.get());
     if (result != 0) {
@@ -278,12 +294,21 @@ void Context::compute() {
     llama_synchronize(context_.get()); // The caller may copy KV blocks next.
 }
 
-const float * Context::logits(int32_t row) const {
-    const float * logits = llama_get_logits_ith(context_.get(), row);
-    if (logits == nullptr) {
-        fail(GGML_PAGED_BAD_MODEL, "this model gives no logits, so it cannot generate");
+const float * Context::output(int32_t row, int32_t sequence) const {
+    const bool is_pooled = llama_pooling_type(context_.get()) != LLAMA_POOLING_TYPE_NONE;
+    const float * values = !embeds_    ? llama_get_logits_ith(context_.get(), row)
+                           : is_pooled ? llama_get_embeddings_seq(context_.get(), sequence)
+                                       : llama_get_embeddings_ith(context_.get(), row);
+    if (values == nullptr) {
+        fail(GGML_PAGED_BAD_MODEL,
+             embeds_ ? "this model gives no embeddings" : "this model gives no logits, so it cannot generate");
     }
-    return logits;
+    return values;
+}
+
+int32_t Context::output_size() const {
+    const llama_model * model = llama_get_model(context_.get());
+    return embeds_ ? llama_model_n_embd_out(model) : llama_vocab_n_tokens(llama_model_get_vocab(model));
 }
 
 // The paged op never reads another sequence's cells, so it needs no clearing. Stock attention may read them with a

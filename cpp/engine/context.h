@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpp/cache/block_tables.h"
+#include "cpp/cache/prefix/prefix.h"
 #include "cpp/engine/model.h"
 #include "ggml_paged/engine.h"
 
@@ -23,6 +24,9 @@ public:
     int32_t batch_tokens() const {
         return std::min(batch_tokens_, static_cast<int32_t>(llama_n_batch(context_.get())));
     }
+    // One batch holds this many tokens. That is more than a step's budget where a whole text must fit in a batch.
+    int32_t batch_capacity() const { return static_cast<int32_t>(llama_n_ubatch(context_.get())); }
+    bool keeps_a_cache() const { return llama_get_memory(context_.get()) != nullptr; }
     const llama_context & get() const { return *context_; }
     llama_context & get() { return *context_; }
     int32_t sequence_tokens() const { return static_cast<int32_t>(llama_n_ctx_seq(context_.get())); }
@@ -34,15 +38,18 @@ public:
     // Repeating the call with the sequence's present adapter costs nothing.
     bool try_set_adapter(int32_t sequence, const Adapter & adapter);
 
-    // Starts an empty batch, all of whose tokens will run under this adapter.
-    void start_batch(const Adapter & adapter);
+    // Starts an empty batch, all of whose tokens will run under this adapter, and give embeddings or else logits.
+    void start_batch(const Adapter & adapter, bool embeds);
 
-    // Adds a chunk to the batch, and asks for the logits of the chunk's last `outputs` tokens.
-    void add(const ggml_paged_chunk & chunk, int32_t outputs);
+    // Adds a chunk's tokens to the batch, and asks for the outputs of the last `outputs` of them. It leaves out the
+    // images that the chunk starts with, which the caller computes. `prefix` gives each token's position.
+    void add(const ggml_paged_chunk & chunk, const Prefix & prefix, int32_t outputs);
     void compute();
 
-    // Returns the logits of the computed batch's token number `row`, counted from 0.
-    const float * logits(int32_t row) const;
+    // Returns the logits or the embedding of the computed batch's token number `row`, counted from 0. Where the model
+    // pools embeddings, each token has the pooled vector of its sequence.
+    const float * output(int32_t row, int32_t sequence) const;
+    int32_t output_size() const;
 
     // Keeps the NaN in an overflowed sequence's KV from reaching later sequences. This may clear the whole cache, so
     // call it only when no sequence is running.
@@ -80,6 +87,7 @@ private:
     llama_context_ptr context_;
     std::unique_ptr<llama_batch_ext, void (*)(llama_batch_ext *)> batch_;
     int32_t rows_ = 0;
+    bool embeds_ = false;
     std::shared_ptr<Tables> tables_;
     BlockTables * stock_tables_ = nullptr; // Points to `tables_` if the context has no pool to schedule by.
     std::set<const Lora *> reserved_for_;  // The graph has room for the nodes of these adapters.

@@ -81,12 +81,18 @@ int32_t Engine::max_length() const {
     return kv_tokens + 1; // The last token is never computed, and so needs no KV.
 }
 
+int32_t Engine::max_embedding_length() const {
+    return std::min(max_length() - 1, embeds_in_one_batch(model_) ? context_.batch_capacity() : INT32_MAX);
+}
+
 ggml_paged_engine_info Engine::info() const {
     ggml_paged_engine_info info{};
     context_.describe(info);
     info.vocabulary_size = model_.vocabulary_size();
     info.max_length = max_length();
-    info.max_prompt_bytes = max_prompt_bytes();
+    info.max_prompt_bytes = max_length() * model_.longest_token_bytes();
+    info.embedding_size = llama_model_n_embd_out(&model_.get());
+    info.max_embedding_length = max_embedding_length();
     info.has_tokenizer = model_.has_tokenizer();
     info.chat_template = llama_model_chat_template(&model_.get(), nullptr);
     info.end_tokens = model_.end_tokens().data();
@@ -99,9 +105,24 @@ ggml_paged_engine_info Engine::info() const {
     return info;
 }
 
+void Engine::load_projector(const char * path) {
+    if (projector_) {
+        fail(GGML_PAGED_EXISTS, "the engine has a projector already");
+    }
+    projector_.emplace(model_, context_, path);
+}
+
 // Checks the request's length and prompt; the scheduler and Generation check its other fields. The scheduler tests the
 // pool's size too, but its error cannot name the engine's kv_tokens.
 void Engine::check(const ggml_paged_engine_request & request) const {
+    if (request.pooling == nullptr && !context_.keeps_a_cache()) {
+        fail(GGML_PAGED_UNSUPPORTED, "this model keeps no cache, so it can embed a text but cannot generate");
+    }
+    if (request.pooling != nullptr && request.prompt_length > max_embedding_length()) {
+        fail(GGML_PAGED_TOO_LARGE, "a text of ", request.prompt_length, " tokens is longer than the ",
+             max_embedding_length(), " that can be embedded: truncate it",
+             max_embedding_length() < max_length() - 1 ? " or raise batch_tokens" : "");
+    }
     const int64_t needed = int64_t{request.prompt_length} + request.max_tokens - 1;
     for (const LengthLimit & limit : length_limits(model_, context_)) {
         if (needed > limit.tokens) {
@@ -110,7 +131,10 @@ void Engine::check(const ggml_paged_engine_request & request) const {
                  ": shorten it", limit.remedy);
         }
     }
-    model_.check_tokens(request.prompt, request.prompt_length, "the prompt");
+    if (request.chat == nullptr) {
+        require_range(request.image_count, 0, 0, "image_count, in a request with no chat,");
+        model_.check_tokens(request.prompt, request.prompt_length, "the prompt");
+    }
 }
 
 std::optional<Drafter> Engine::drafter_for(const ggml_paged_engine_request & request,
@@ -128,9 +152,22 @@ std::optional<Drafter> Engine::drafter_for(const ggml_paged_engine_request & req
                    {request.prediction, request.prediction + request.prediction_length});
 }
 
-int64_t Engine::submit(const ggml_paged_engine_request & request) {
+int64_t Engine::submit(ggml_paged_engine_request request) {
+    ChatRequest chat;
+    std::vector<int32_t> chat_tokens;
+    if (request.chat != nullptr) {
+        chat = ChatRequest(model_, projector_ ? &*projector_ : nullptr, context_, request, max_length());
+        chat_tokens = std::move(chat.tokens);
+        request.prompt = chat_tokens.data();
+        request.prompt_length = static_cast<int32_t>(chat_tokens.size());
+    }
+    if (request.pooling != nullptr) {
+        request.max_tokens = 1; // The scheduler ends a request at a sampled token.
+    } else if (request.clips_max_tokens && request.prompt_length >= 0) {
+        request.max_tokens = std::min(request.max_tokens, std::max(max_length() - request.prompt_length, 1));
+    }
     check(request);
-    Generation generation(model_, request, model_.adapter(request.adapter, request.adapter_scale));
+    Generation generation(model_, request, model_.adapter(request.adapter, request.adapter_scale), std::move(chat));
     const std::string scope = scope_of(generation.adapter(), request.cache_salt, context_.get());
 
     ggml_paged_request queued;
@@ -146,9 +183,13 @@ int64_t Engine::submit(const ggml_paged_engine_request & request) {
     queued.share = request.share < 0 ? !request.keep_logits : request.share > 0;
     queued.keep = request.keep;
     queued.parent = request.parent;
-    const int64_t id =
-        scheduler_.submit(queued, {paces_all_ || request.stream, generation.first_unscored(),
-                                   drafter_for(request, queued.share ? std::optional(scope) : std::nullopt)});
+    const Embedding * embedding = generation.embedding();
+    const ImagePrompt * images = generation.images();
+    const int64_t id = scheduler_.submit(
+        queued,
+        {paces_all_ || request.stream, embedding != nullptr ? embedding->max_reuse() : generation.first_unscored(),
+         drafter_for(request, queued.share ? std::optional(scope) : std::nullopt),
+         embedding == nullptr || !embeds_in_one_batch(model_), images != nullptr ? &images->prefix() : nullptr});
     try {
         generations_.emplace(id, std::move(generation));
     } catch (...) {
@@ -195,7 +236,11 @@ void Engine::step() {
                                        "adapter's scale too large");
         }
         for (size_t i = 0; i < step.size(); ++i) {
-            sample(step[i], &logits_[first_logits_[i]]);
+            if (generations_.at(step[i].request).embeds()) {
+                pool(step[i], &logits_[first_logits_[i]]);
+            } else {
+                sample(step[i], &logits_[first_logits_[i]]);
+            }
         }
         scheduler_.commit(sampled_.data(), static_cast<int32_t>(sampled_.size()));
     } catch (...) {
@@ -211,7 +256,8 @@ void Engine::step() {
     }
 }
 
-// Computes the step as one batch, plus a batch for each adapter that cannot be set for single sequences. A batch's
+// Computes the step as one batch, plus a batch for each adapter that cannot be set for single sequences. Embeddings
+// have batches of their own. A batch's
 // chunks are sorted by sequence id, because a cache that is not unified computes only neighbouring sequences together.
 void Engine::compute(const Scheduler::Step & step) {
     if (context_.takes_drafts()) {
@@ -222,24 +268,47 @@ void Engine::compute(const Scheduler::Step & step) {
         const Adapter & adapter = generations_.at(chunk.request).adapter();
         batch_adapters_.push_back(context_.try_set_adapter(chunk.sequence, adapter) ? Adapter() : adapter);
     }
-    const auto adapter_of = [&](size_t i) { return batch_adapters_[i].key(); };
+    const auto batch_of = [&](size_t i) {
+        return std::pair(generations_.at(step[i].request).embeds(), batch_adapters_[i].key());
+    };
     order_.resize(step.size());
     std::iota(order_.begin(), order_.end(), 0);
     std::sort(order_.begin(), order_.end(), [&](size_t a, size_t b) {
-        return std::pair(adapter_of(a), step[a].sequence) < std::pair(adapter_of(b), step[b].sequence);
+        return std::pair(batch_of(a), step[a].sequence) < std::pair(batch_of(b), step[b].sequence);
     });
     first_logits_.resize(step.size());
     for (size_t first = 0, last = 0; first < step.size(); first = last) {
-        while (last < step.size() && adapter_of(order_[last]) == adapter_of(order_[first])) {
-            ++last;
-        }
+        int32_t room = context_.batch_capacity();
+        do {
+            room -= step[order_[last++]].length;
+        } while (last < step.size() && batch_of(order_[last]) == batch_of(order_[first]) &&
+                 step[order_[last]].length <= room);
         compute_batch(step, first, last);
     }
 }
 
-// Returns how many of the chunk's last tokens need logits, to be sampled from or to score the prompt.
+// Computes the images that the chunk starts with, if there are any. A failure is the fault of the chunk's request.
+void Engine::compute_images(const ggml_paged_chunk & chunk) {
+    ImagePrompt * images = generations_.at(chunk.request).images();
+    if (images == nullptr || images->prefix().input_tokens_at(chunk.position) == 0) {
+        return;
+    }
+    try {
+        images->compute(context_, chunk);
+    } catch (...) {
+        failed_.push_back(chunk.request);
+        throw;
+    }
+    if (chunk.position + chunk.length >= images->prefix().input_ends.back()) {
+        images->release();
+    }
+}
+
+// Returns how many of the chunk's last tokens need logits, to be sampled from or to score the prompt, or embeddings.
 int32_t Engine::needed_logits(const ggml_paged_chunk & chunk) const {
-    const int32_t scored = chunk.position + chunk.length - generations_.at(chunk.request).first_unscored();
+    const Generation & generation = generations_.at(chunk.request);
+    const int32_t scored =
+        generation.embeds() ? chunk.length : chunk.position + chunk.length - generation.first_unscored();
     return std::max(chunk.samples ? 1 + chunk.drafts : 0, scored);
 }
 
@@ -249,29 +318,47 @@ void Engine::compute_batch(const Scheduler::Step & step, size_t first, size_t la
     const auto outputs_of = [&](const ggml_paged_chunk & chunk) {
         return generations_.at(chunk.request).keeps_logits() ? chunk.length : needed_logits(chunk);
     };
-    context_.start_batch(batch_adapters_[order_[first]]);
+    const auto prefix_of = [&](const ggml_paged_chunk & chunk) -> const Prefix & {
+        return scheduler_.unfinished(chunk.request)->prefix;
+    };
+    context_.start_batch(batch_adapters_[order_[first]], generations_.at(step[order_[first]].request).embeds());
     for (size_t i = first; i < last; ++i) {
-        context_.add(step[order_[i]], outputs_of(step[order_[i]]));
+        const ggml_paged_chunk & chunk = step[order_[i]];
+        compute_images(chunk);
+        context_.add(chunk, prefix_of(chunk), outputs_of(chunk));
     }
     context_.compute();
 
+    const int32_t size = context_.output_size();
     int32_t row = 0;
     for (size_t i = first; i < last; ++i) {
         const ggml_paged_chunk & chunk = step[order_[i]];
         const int32_t first_output = chunk.length - outputs_of(chunk);
         const int32_t first_needed = chunk.length - needed_logits(chunk);
         first_logits_[order_[i]] = logits_.size();
-        for (int32_t t = 0; t < chunk.length; ++t, ++row) {
-            const float * logits = t >= first_output ? context_.logits(row) : nullptr;
-            if (t >= first_needed && !can_choose_from(logits, model_.vocabulary_size()) &&
+        const int32_t image_tokens = prefix_of(chunk).input_tokens_at(chunk.position);
+        logits_.resize(logits_.size() + image_tokens);
+        for (int32_t t = image_tokens; t < chunk.length; ++t, ++row) {
+            const float * logits = t >= first_output ? context_.output(row, chunk.sequence) : nullptr;
+            if (t >= first_needed && !can_choose_from(logits, size) &&
                 (failed_.empty() || failed_.back() != chunk.request)) {
                 failed_.push_back(chunk.request);
             }
             if (logits != nullptr && last < step.size()) {
-                logits = saved_logits_.emplace_back(logits, logits + model_.vocabulary_size()).data();
+                logits = saved_logits_.emplace_back(logits, logits + size).data();
             }
             logits_.push_back(logits);
         }
+    }
+}
+
+void Engine::pool(const ggml_paged_chunk & chunk, const float * const * embeddings) {
+    Embedding & embedding = *generations_.at(chunk.request).embedding();
+    for (int32_t t = 0; t < chunk.length; ++t) {
+        embedding.add(chunk.position + t, embeddings[t]);
+    }
+    if (chunk.samples) {
+        sampled_.push_back(0);
     }
 }
 
@@ -328,12 +415,24 @@ std::optional<ggml_paged_token> Engine::take_token() {
 std::optional<ggml_paged_result> Engine::take_result() {
     auto result = scheduler_.take_result();
     if (result) {
-        if (generations_.at(result->request).is_cut_short()) {
+        auto entry = generations_.extract(result->request);
+        Generation & generation = entry.mapped();
+        if (generation.is_cut_short()) {
             result->finish_reason = GGML_PAGED_FINISH_LENGTH;
+        } else if (generation.embeds()) {
+            result->finish_reason = GGML_PAGED_FINISH_STOP;
+            result->length = 0;
         }
-        generations_.erase(result->request);
+        taken_answer_.emplace(generation, result->finish_reason == GGML_PAGED_FINISH_LENGTH);
     }
     return result;
+}
+
+const ggml_paged_answer & Engine::taken_answer() const {
+    if (!taken_answer_) {
+        fail(GGML_PAGED_OUT_OF_ORDER, "there is no answer: take a result first");
+    }
+    return taken_answer_->get();
 }
 
 } // namespace ggml_paged

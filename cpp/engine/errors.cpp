@@ -59,18 +59,22 @@ struct LlamaCallbacks {
     }
 };
 
+void log_as_llama(ggml_log_level level, const char * text, void * user) {
+    LlamaCallbacks::on_log(level, text, user);
+}
+
 void set_llama_quiet(bool quiet) {
     is_quiet = quiet;
 }
 
-LlamaErrors::LlamaErrors(Aborts aborts) : aborts_(aborts) {
+LlamaErrors::LlamaErrors(Aborts aborts) : aborts_(aborts), outer_(listener) {
     static std::once_flag installed;
     std::call_once(installed, LlamaCallbacks::install);
     listener = this;
 }
 
 LlamaErrors::~LlamaErrors() {
-    listener = nullptr;
+    listener = outer_;
 }
 
 std::string LlamaErrors::cause() const {

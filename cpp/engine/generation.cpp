@@ -4,9 +4,12 @@
 
 namespace ggml_paged {
 
-Generation::Generation(const Model & model, const ggml_paged_engine_request & request, Adapter adapter)
-    : model_(model), sampler_(model, request), filter_(request), adapter_(adapter), logprobs_(request.logprobs),
-      prompt_logprobs_(request.prompt_logprobs), prompt_length_(request.prompt_length),
+Generation::Generation(const Model & model, const ggml_paged_engine_request & request, Adapter adapter,
+                       ChatRequest && chat)
+    : model_(model), images_(std::move(chat.images)), reply_(std::move(chat.reply)),
+      sampler_(model, request, reply_ ? reply_->tool_rules() : std::nullopt),
+      filter_(request, reply_ ? reply_->stops() : std::vector<std::string>()), adapter_(adapter),
+      logprobs_(request.logprobs), prompt_logprobs_(request.prompt_logprobs), prompt_length_(request.prompt_length),
       next_scored_(request.prompt_logprobs >= 0 ? request.first_scored : request.prompt_length),
       min_tokens_(request.min_tokens), keep_logits_(request.keep_logits), stream_(request.stream),
       reports_tokens_(stream_ || logprobs_ >= 0 || filter_.is_active() || request.stop_token_count > 0) {
@@ -28,6 +31,9 @@ Generation::Generation(const Model & model, const ggml_paged_engine_request & re
     require_range(request.logprobs, -1, 1024, "logprobs");
     if (filter_.is_active() && !model.has_tokenizer()) {
         fail(GGML_PAGED_UNSUPPORTED, "this model has no tokenizer, so it has no text to stop at");
+    }
+    if (request.pooling != nullptr) {
+        embedding_.emplace(model, request.pooling, request.prompt_length);
     }
     if (request.forced_tokens != nullptr) {
         model.check_tokens(request.forced_tokens, request.max_tokens, "forced_tokens");
@@ -54,14 +60,27 @@ Generation::Choice Generation::next(const Request & request, int32_t index, cons
     is_cut_short_ = !sampled && !model_.end_tokens().empty();
     const bool is_stop_token = std::count(stop_tokens_.begin(), stop_tokens_.end(), choice.token) > 0;
     choice.is_last = choice.stops || is_stop_token || index + 1 == request.max_tokens;
+    // Some templates close a tool call with an end-of-text token, so the parser sees those too.
+    std::string text;
+    if (reply_ && sampled && (!is_stop_token || llama_vocab_is_eog(llama_model_get_vocab(&model_.get()), *sampled))) {
+        text = reply_->add(*sampled);
+    } else if (reports_tokens_ && sampled) {
+        text = model_.detokenize(&*sampled, 1);
+    }
+    if (is_stop_token) {
+        text.clear();
+    }
     if (!reports_tokens_) {
         return choice;
     }
     TokenReport & report = reports.emplace_back();
     report.request = request.id();
     report.token = choice.token;
-    const std::string text = sampled && !is_stop_token ? model_.detokenize(&choice.token, 1) : "";
     report.text = index + 1 < min_tokens_ ? text : filter_.add(text, choice.is_last);
+    reported_bytes_ += report.text.size();
+    if (reply_ && filter_.has_stopped()) {
+        reply_->truncate(reported_bytes_);
+    }
     if (logprobs_ >= 0) {
         report.logprobs = logprobs_of(logits, model_.vocabulary_size(), choice.token, logprobs_);
     }

@@ -1,9 +1,10 @@
 // The per-request state of sampling and output.
 #pragma once
 
-#include "cpp/engine/context.h"
+#include "cpp/engine/chat/chat_request.h"
+#include "cpp/engine/embedding.h"
 #include "cpp/engine/output.h"
-#include "cpp/engine/sampler.h"
+#include "cpp/engine/sampling/sampler.h"
 #include "cpp/scheduler/request.h"
 
 #include <deque>
@@ -14,11 +15,18 @@ namespace ggml_paged {
 // reported about each token.
 class Generation {
 public:
-    Generation(const Model & model, const ggml_paged_engine_request & request, Adapter adapter);
+    Generation(const Model & model, const ggml_paged_engine_request & request, Adapter adapter, ChatRequest && chat);
 
     const Adapter & adapter() const { return adapter_; }
     bool keeps_logits() const { return keep_logits_; }
     bool streams() const { return stream_; }
+    int32_t prompt_length() const { return prompt_length_; }
+
+    // Each of these returns null unless the request has such a part.
+    ImagePrompt * images() { return images_ ? &*images_ : nullptr; }
+    Embedding * embedding() { return embedding_ ? &*embedding_ : nullptr; }
+    const Reply * reply() const { return reply_ ? &*reply_ : nullptr; }
+    bool embeds() const { return embedding_.has_value(); }
 
     // True if the text ended before its grammar did, because no token could continue it.
     bool is_cut_short() const { return is_cut_short_; }
@@ -45,6 +53,9 @@ public:
 
 private:
     const Model & model_;
+    std::optional<ImagePrompt> images_;
+    std::optional<Reply> reply_;
+    std::optional<Embedding> embedding_;
     Sampler sampler_;
     StopFilter filter_;
     std::vector<int32_t> forced_tokens_;
@@ -59,6 +70,7 @@ private:
     bool stream_;
     bool reports_tokens_;
     bool is_cut_short_ = false;
+    size_t reported_bytes_ = 0;
 };
 
 } // namespace ggml_paged

@@ -96,7 +96,7 @@ std::vector<int32_t> Model::tokenize_pieces(const std::vector<std::string> & pie
     return tokens;
 }
 
-// Tokenizes `text` without the space that SentencePiece puts before every text. A character is put in front to take
+// SentencePiece puts a space before every text. A character is put in front to take
 // that space, and its tokens are dropped. Another is tried if it merges with `text`, or is not in the vocabulary.
 std::vector<int32_t> Model::tokenize_continuation(const std::string & text) const {
     for (const std::string lead : {"\n", "0", "a", "."}) {
@@ -124,6 +124,10 @@ std::string Model::detokenize(const int32_t * tokens, int32_t count) const {
         text += common_token_to_piece(vocabulary_, tokens[i], false);
     }
     return text;
+}
+
+std::string Model::piece_of(int32_t token) const {
+    return common_token_to_piece(vocabulary_, token, true);
 }
 
 const char * Model::text_of(llama_token (*special)(const llama_vocab *)) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpp/engine/chat/templates.h"
+#include "cpp/llama/model_traits.h"
 
 #include <llama-cpp.h>
 
@@ -39,6 +40,8 @@ public:
     bool has_tokenizer() const { return llama_vocab_type(vocabulary_) != LLAMA_VOCAB_TYPE_NONE; }
     const std::vector<int32_t> & end_tokens() const { return end_tokens_; }
 
+    bool is_causal() const { return has_causal_attention(*model_); }
+    enum llama_pooling_type pooling() const { return pooling_of(*model_); }
     int64_t longest_token_bytes() const { return longest_token_bytes_; }
 
     // Throws on a token outside the vocabulary.
@@ -49,7 +52,13 @@ public:
     // Tokenizes the pieces as one text, except that no token spans two of them.
     std::vector<int32_t> tokenize_pieces(const std::vector<std::string> & pieces) const;
 
+    // Tokenizes a text that goes on from another, and so gets no start token and no leading space.
+    std::vector<int32_t> tokenize_continuation(const std::string & text) const;
+
     std::string detokenize(const int32_t * tokens, int32_t count) const;
+
+    // Returns a token's text. Unlike detokenize, it spells out a special token.
+    std::string piece_of(int32_t token) const;
 
     // Returns the text of the special token that a function such as llama_vocab_bos gives, or "" if the model has none.
     const char * text_of(llama_token (*special)(const llama_vocab *)) const;
@@ -62,8 +71,6 @@ public:
     Adapter adapter(int32_t id, float scale) const;
 
 private:
-    std::vector<int32_t> tokenize_continuation(const std::string & text) const;
-
     llama_model_ptr model_;
     const llama_vocab * vocabulary_;
     std::vector<int32_t> end_tokens_;

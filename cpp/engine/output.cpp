@@ -10,7 +10,8 @@ constexpr int32_t max_stop_bytes = 1024;
 
 } // namespace
 
-StopFilter::StopFilter(const ggml_paged_engine_request & request) {
+StopFilter::StopFilter(const ggml_paged_engine_request & request, std::vector<std::string> more)
+    : stops_(std::move(more)) {
     require_range(request.stop_count, 0, max_stops, "the number of stop strings");
     require_array(static_cast<const void *>(request.stops), request.stop_count, "stops");
     for (int32_t i = 0; i < request.stop_count; ++i) {

@@ -20,7 +20,8 @@ struct TokenReport {
 // Passes a request's text through, but holds back any ending that may turn out to be the start of a stop string.
 class StopFilter {
 public:
-    explicit StopFilter(const ggml_paged_engine_request & request);
+    // The text ends at any of the request's stop strings, and at any of `more`.
+    StopFilter(const ggml_paged_engine_request & request, std::vector<std::string> more);
 
     bool is_active() const { return !stops_.empty(); }
     bool has_stopped() const { return stopped_; }

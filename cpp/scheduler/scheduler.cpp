@@ -39,6 +39,12 @@ int64_t Scheduler::submit(const ggml_paged_request & given, Extras extras) {
     request.last_token_time = now_in_seconds();
     request.has_token_budget = extras.has_token_budget;
     request.max_reuse = extras.max_reuse;
+    request.can_split = extras.can_split;
+    if (extras.images != nullptr) {
+        request.prefix.inputs = extras.images->inputs;
+        request.prefix.input_ends = extras.images->input_ends;
+        request.prefix.positions_after_inputs = extras.images->positions_after_inputs;
+    }
     request.drafter = std::move(extras.drafter);
     request.draft_chunk.reserve(request.drafter ? 1 + request.drafter->limit() : 0);
 

@@ -22,6 +22,8 @@ public:
         bool has_token_budget;
         int32_t max_reuse;
         std::optional<Drafter> drafter;
+        bool can_split;
+        const Prefix * images; // If not null, this says where the prompt's inputs end.
     };
 
     Scheduler(std::shared_ptr<Tables> tables, const ggml_paged_scheduler_params & params);
@@ -32,7 +34,7 @@ public:
     TokenBudget & budget() { return planner_.budget(); }
     void enable_drafters(DraftSupport support) { planner_.enable_drafters(std::move(support)); }
 
-    int64_t submit(const ggml_paged_request & given, Extras extras = {true, INT32_MAX, std::nullopt});
+    int64_t submit(const ggml_paged_request & given, Extras extras = {true, INT32_MAX, std::nullopt, true, nullptr});
     void abort(int64_t id);
     void set_draft(int64_t id, const int32_t * tokens, int32_t count);
     void stop_after(int64_t id, int32_t generated);

@@ -72,28 +72,42 @@ std::string spelling_of(uint32_t character) {
     return escape;
 }
 
-// Returns the ranges as a character class. Characters that JSON must escape are left out, since the grammar writes them
-// unescaped. A lone symbol gets brackets too, because the converter repeats escaped and non-ASCII literals wrongly.
-std::string class_of(const Ranges & ranges) {
+std::string spelling_of(const Ranges & ranges, const Ranges & left_out) {
     std::string text;
-    for (const auto & [first, last] :
-         complement(joined(complement(ranges), {{0, 0x1F}, {'"', '"'}, {'\\', '\\'}, {0xD800, 0xDFFF}}))) {
+    for (const auto & [first, last] : complement(joined(joined(complement(ranges), left_out), {{0xD800, 0xDFFF}}))) {
         text += spelling_of(first) + (last > first ? "-" + spelling_of(last) : "");
     }
+    return text;
+}
+
+// Returns the ranges as a character class. Characters that JSON must escape are left out, since the grammar writes them
+// unescaped. A lone symbol gets brackets too, because the converter repeats escaped and non-ASCII literals wrongly.
+std::string class_in_json(const Ranges & ranges) {
+    const std::string text = spelling_of(ranges, {{0, 0x1F}, {'"', '"'}, {'\\', '\\'}});
     if (text.empty()) {
         throw PatternFault("a part of it matches only quotes, backslashes or control characters: remove that part");
     }
     return text.size() == 1 ? text : "[" + text + "]";
 }
 
+// A grammar stops reading a token at a NUL.
+std::string class_in_gbnf(const Ranges & ranges) {
+    const std::string text = spelling_of(ranges, {{0, 0}});
+    if (text.empty()) {
+        throw PatternFault("a part of it matches no character but NUL: remove that part");
+    }
+    return "[" + text + "]";
+}
+
 bool is_one_of(char character, std::string_view characters) {
     return characters.find(character) != std::string_view::npos;
 }
 
-// Rewrites the text between a pattern's anchors. Throws a PatternFault at any construct that may be translated wrongly.
+// Rewrites the text between a pattern's anchors, with each character or class as `class_of` writes it. Throws a
+// PatternFault at any construct that may be translated wrongly.
 class PatternReader {
 public:
-    explicit PatternReader(std::string_view text) : rest_(text) {}
+    PatternReader(std::string_view text, std::string (*class_of)(const Ranges &)) : rest_(text), class_of_(class_of) {}
 
     std::string read() {
         std::string rewritten = read_alternatives(0);
@@ -119,7 +133,7 @@ private:
                 rewritten += '|';
                 continue;
             }
-            rewritten += take("(") ? read_group(depth + 1) : class_of(read_atom());
+            rewritten += take("(") ? read_group(depth + 1) : class_of_(read_atom());
             const std::string_view quantifier = rest_;
             read_quantifier();
             rewritten += quantifier.substr(0, quantifier.size() - rest_.size());
@@ -251,6 +265,7 @@ private:
     }
 
     std::string_view rest_;
+    std::string (*class_of_)(const Ranges &);
 };
 
 } // namespace
@@ -259,7 +274,18 @@ std::string enforceable_pattern(const std::string & pattern) {
     if (pattern.size() < 2 || pattern.front() != '^' || pattern.back() != '$') {
         throw PatternFault("it must start with ^ and end with $");
     }
-    return "^" + PatternReader(std::string_view(pattern).substr(1, pattern.size() - 2)).read() + "$";
+    return "^" + PatternReader(std::string_view(pattern).substr(1, pattern.size() - 2), class_in_json).read() + "$";
+}
+
+// GBNF writes groups, alternatives and quantifiers as a regular expression does.
+std::string grammar_of_regex(std::string_view regex) {
+    regex.remove_prefix(regex.substr(0, 1) == "^" ? 1 : 0);
+    if (!regex.empty() && regex.back() == '$') {
+        const std::string_view before = regex.substr(0, regex.size() - 1);
+        const size_t backslashes = before.size() - (before.find_last_not_of('\\') + 1);
+        regex.remove_suffix(backslashes % 2 == 0 ? 1 : 0);
+    }
+    return "root ::= (" + PatternReader(regex, class_in_gbnf).read() + ")";
 }
 
 } // namespace ggml_paged

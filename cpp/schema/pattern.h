@@ -1,9 +1,10 @@
-// Rewrites a regular expression into the forms that llama.cpp translates correctly into a grammar for a JSON string.
+// Rewrites a regular expression into a form that llama.cpp follows correctly: a pattern for a JSON string, or GBNF.
 #pragma once
 
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 namespace ggml_paged {
 
@@ -16,5 +17,8 @@ struct PatternFault : std::runtime_error {
 
 // Returns a pattern whose strings all match `pattern` and need no escape in JSON. Throws a PatternFault if it cannot.
 std::string enforceable_pattern(const std::string & pattern);
+
+// Returns a GBNF grammar whose texts all match the whole of `regex`. Throws a PatternFault if it cannot.
+std::string grammar_of_regex(std::string_view regex);
 
 } // namespace ggml_paged

@@ -282,7 +282,7 @@ void SlotScheduler::end(Slot & slot, const Slots::Status & status) {
         slot.kv.sync(slot.request);
     }
     if (drafts_ && slot.request != nullptr) {
-        planner_->speculation()->remember(*slot.request);
+        try_or_skip([&] { planner_->speculation()->remember(*slot.request); });
     }
     slot.kv.on_end(slot.request);
     if (slot.request != nullptr) {

@@ -1,4 +1,4 @@
-"""Shows progress on standard error: a bar on a terminal, and a line every few seconds in a log."""
+"""Shows progress on standard error: a bar on a terminal or in a notebook, and a line every few seconds in a log."""
 
 import sys
 import time
@@ -6,23 +6,33 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 LOG_INTERVAL_SECONDS = 10
+BAR_DELAY_SECONDS = 1  # A call that is done sooner shows nothing.
+
+
+def is_interactive() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[float], None]]:
-    """Yields a function, which the caller calls with how much of `total` is done."""
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.markup import escape
-        from rich.progress import Progress
+def progress(label: str, total: int, shows: bool | None = True) -> Iterator[Callable[[float], None]]:
+    """Yields a function, which the caller calls with how much of `total` is done.
 
-        # The bar redraws only on a call, since a thread of its own would take a core from the timed work.
-        console = Console(stderr=True, soft_wrap=True)
-        with Progress(console=console, transient=True, auto_refresh=False, redirect_stdout=sys.stdout.isatty()) as bar:
-            task = bar.add_task(escape(label), total=total)
-            yield _at_most_every(0.25, lambda done: bar.update(task, completed=done, refresh=True))
-    else:
+    shows: with None, progress is shown to a person, but is not written into a log.
+    """
+    if shows is not False and is_interactive():
+        from tqdm import tqdm
+
+        layout = "{l_bar}{bar}| {n:.0f}/{total} [{elapsed}<{remaining}]"
+        with tqdm(desc=label, total=total, leave=False, delay=BAR_DELAY_SECONDS, bar_format=layout) as bar:
+
+            def advance(done: float) -> None:
+                bar.update(done - bar.n)
+
+            yield advance
+    elif shows:
         yield _at_most_every(LOG_INTERVAL_SECONDS, lambda done: print(f"{label}: {done / total:.0%}", file=sys.stderr))
+    else:
+        yield lambda _: None
 
 
 def _at_most_every(seconds: float, show: Callable[[float], None]) -> Callable[[float], None]:

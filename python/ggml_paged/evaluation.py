@@ -74,7 +74,7 @@ class PagedLM(TemplateLM):  # type: ignore[misc]
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         settings = {} if add_generation_prompt else {"continue_final_message": True}
-        return self.engine._driver.apply_template(chat_request(self.engine.info, chat_history, settings))
+        return self.engine._driver.apply_template(chat_request(self.engine.info, chat_history, settings).json)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: object) -> list[int]:
         tokens = self.engine.tokenize(string)
@@ -128,7 +128,7 @@ class PagedLM(TemplateLM):  # type: ignore[misc]
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         prompts = [self._prompt_of(*request.args) for request in requests]
         texts = []
-        with closing(self.engine.generate_each(prompts)) as outcomes:  # type: ignore[type-var]
+        with closing(self.engine.generate_each(prompts)) as outcomes:
             for request, outcome in zip(requests, outcomes, strict=True):
                 if isinstance(outcome, Error):
                     raise outcome

@@ -38,7 +38,8 @@ def out(tmp_path):
 @pytest.fixture(scope="module")
 def expected(tiny_model):
     with Engine(tiny_model()) as engine:
-        return [vars(completion) for completion in engine.generate(PROMPTS, 5)]
+        fields = ("index", "text", "tokens", "finish_reason", "cached_tokens")
+        return [{name: getattr(completion, name) for name in fields} for completion in engine.generate(PROMPTS, 5)]
 
 
 def test_generate_writes_a_line_for_each_prompt_in_order(generate, expected):

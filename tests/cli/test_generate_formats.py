@@ -128,7 +128,7 @@ def test_the_right_text_is_taken_for_the_prompt(read, name, content, options, pr
         ("a.tsv", 'text\tid\n"Long\t1\n\nhe is 6"\t2\n', "lines 2 to 4 could each be a row"),
         ("a.json", '{"name": "set", "tags": ["a", "b"], "text": "hello"}', "in 'text' or in the list 'tags'"),
         ("a.json", '{"name": "set", "tags": ["a", "b"]}', "its list 'tags' may not be the prompts"),
-        ("a.jsonl", '{"instruction": "a", "input": "b"}', "'input' or 'instruction': choose with --column"),
+        ("a.jsonl", '{"question": "a", "input": "b"}', "'input' or 'question': choose with --column"),
         ("a.csv", "id,prompt\n", "holds no prompts"),
         ("a.xlsx", b"PK\3\4 and so on", "save it as CSV"),
         ("a.json", '[\n{"prompt": "a"},\n]', "line [23]: not JSON"),
@@ -199,7 +199,7 @@ def test_an_openai_batch_is_answered_in_its_format_and_resumes(generate, engine,
     content = lines(
         [
             batch_line("a", "/v1/chat/completions", **chat, max_completion_tokens=3, logprobs=True, top_logprobs=2),
-            batch_line("b", "/v1/embeddings", input="q"),
+            batch_line("b", "/v1/moderations", input="q"),
             batch_line("c", "/v1/completions", prompt="q", n=2, temperature=2, seed=1, logprobs=1),
             batch_line("d", "/v1/chat/completions", **chat, max_tokens=6, response_format=schema),
         ]
@@ -342,7 +342,7 @@ def test_no_schema_is_dropped(generate):
 
 
 def test_a_batch_call_that_would_not_be_served_as_asked_is_an_error(read):
-    unserved = {"functions": [{"name": "f"}], "echo": True, "suffix": "end", "tool_choice": "required"}
+    unserved = {"functions": [{"name": "f"}], "echo": True, "suffix": "end"}
     harmless = {"functions": None, "echo": False, "suffix": "", "tool_choice": "auto"}
     bodies = [harmless, *({name: value} for name, value in unserved.items())]
     fine, *refused = read("a.jsonl", lines(batch_line("a", "/v1/completions", prompt="q", **body) for body in bodies))

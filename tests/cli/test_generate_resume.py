@@ -32,13 +32,13 @@ def out(tmp_path):
 
 @pytest.fixture
 def generate(model, tmp_path, out, capsys):
-    """Gives a function that runs the command on `text`, or on a file that exists, and returns status and stderr."""
+    """Gives a function that runs the command on `text` or an existing file, and returns the status and the messages."""
 
     def run(text, *options, name="prompts.txt"):
         if text is not None:
             (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
         words = ["generate", "-m", model, "--prompts", tmp_path / name, "-o", out, *OPTIONS, *options]
-        return main(list(map(str, words))), capsys.readouterr().err
+        return main(list(map(str, words))), re.sub(r"ggml-paged: \d+ done, .*\n$", "", capsys.readouterr().err)
 
     return run
 

@@ -21,13 +21,15 @@ from ggml_paged._paths import native_path
 from ggml_paged._server import Client, free_ports, running
 from ggml_paged.cli import _parser, serve
 from oracle import Batch, assert_close
+from scripted_model import ANSWER
 from serving import complete
 from support import ROOT, copy_stock_tree, run
 from tiny_models import write_tiny_lora, write_tiny_model
 
 DOCS = pages_in(ROOT)
 PAGES = DOCS | {RELEASED / "examples.md": (RELEASED / "examples.md").read_text(encoding="utf-8")}
-SNIPPETS = blocks(PAGES, "python")
+# tests/data runs the example for Ray.
+SNIPPETS = {name: code for name, code in blocks(PAGES, "python").items() if not code.startswith("import ray")}
 # The commands that start a server go into SERVERS instead, and tests/forks patches llama-cpp-python.
 SCRIPTS = [text for text in commands(PAGES) if re.match("printf|ggml-paged (?!serve|patch llama_cpp_python)", text)]
 # --replicas is left to tests/cli/test_serve.py. --host is left out, because tests listen only on loopback.
@@ -35,7 +37,8 @@ SERVERS = [text for text in commands(PAGES) if re.match("(ggml-paged serve|llama
 
 
 def with_model(text, model):
-    return text.replace(DEFAULT_MODEL, str(model)).replace("model.gguf", str(model))
+    names = (DEFAULT_MODEL, "Qwen/Qwen3-0.6B", "sentence-transformers/all-MiniLM-L6-v2", "model.gguf")
+    return re.sub("|".join(map(re.escape, names)), str(model), text)
 
 
 def stock_answers(model):
@@ -99,6 +102,21 @@ def check_scores(printed, *_):
     assert (first < 0, second < 0, first != second, greedy) == (True, True, True, 2)
 
 
+def check_labelled_frame(printed, *_):
+    assert re.fullmatch(r" +title +body +is_positive\n(\d .* (True|False)\n){2}", printed)
+    (code,) = (code for code in SNIPPETS.values() if "pydantic.BaseModel" in code)
+    assert len(list(filter(None, code.splitlines()))) <= 6
+
+
+def check_embeddings(_, variables, __):
+    cosines = variables["vectors"] @ variables["vectors"][0]
+    assert (cosines[0], len(cosines), max(cosines[1:]) < 0.999) == (pytest.approx(1), 3, True)
+
+
+def check_tool_loop(printed, variables, _):
+    assert (printed, variables["chat"][-1]["content"]) == (f"{ANSWER}\n", "5")
+
+
 # Each key is a phrase that only its snippet has. The check takes the snippet's output, its variables and the model.
 SNIPPET_CHECKS = {
     "print(completion.text)": check_greedy_texts,
@@ -110,17 +128,26 @@ SNIPPET_CHECKS = {
     "ggml_paged.Scheduler(": check_scheduler,
     "lm_eval.simple_evaluate(": check_evaluation,
     "engine.score(": check_scores,
+    "pydantic.BaseModel": check_labelled_frame,
+    "engine.embed(": check_embeddings,
+    "reply.tool_calls": check_tool_loop,
 }
 
 
 def check_answers_file(_, folder, model):
     written = [json.loads(line) for line in (folder / "answers.jsonl").read_text().splitlines()]
-    assert written == [vars(answer) for answer in stock_answers(model)]
+    fields = ("index", "text", "tokens", "finish_reason", "cached_tokens")
+    assert written == [{name: getattr(answer, name) for name in fields} for answer in stock_answers(model)]
 
 
 def check_labels(_, folder, __):
     written = [json.loads(line) for line in (folder / "labels.jsonl").read_text().splitlines()]
     assert [(line["id"], json.loads(line["text"]) in ("good", "bad")) for line in written] == [("1", True), ("2", True)]
+
+
+def check_labelled_table(_, folder, __):
+    rows = '"title","body","answer"\n"Quick","And cheap.","(good|bad)"\n"Broke","In a day.","(good|bad)"\n'
+    assert re.fullmatch(rows, (folder / "labelled.csv").read_text())
 
 
 def check_batch_output(_, folder, model):
@@ -155,6 +182,7 @@ COMMAND_CHECKS = {
     "bench matmul": check_matmul_table,
     "-o answers.jsonl": check_answers_file,
     "-o labels.jsonl": check_labels,
+    "-o labelled.csv": check_labelled_table,
     "-o batch-output.jsonl": check_batch_output,
     "verify -m": check_verdict,
     "verify --exact": check_exact_verdict,
@@ -169,10 +197,11 @@ def check_for(example, checks):
 
 
 @pytest.mark.parametrize("name", SNIPPETS)
-def test_each_snippet_gives_the_right_output(name, tiny_model, capsys):
+def test_each_snippet_gives_the_right_output(name, tiny_model, scripted_model, capsys):
     check, variables = check_for(SNIPPETS[name], SNIPPET_CHECKS), {}
-    exec(with_model(SNIPPETS[name], tiny_model()), variables)
-    check(capsys.readouterr().out, variables, tiny_model())
+    model = scripted_model if check is check_tool_loop else tiny_model()
+    exec(with_model(SNIPPETS[name], model), variables)
+    check(capsys.readouterr().out, variables, model)
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.splitlines()[-1])

@@ -5,6 +5,12 @@ from types import SimpleNamespace
 import pytest
 
 
+@pytest.fixture(autouse=True)
+def _without_the_extra_convert(monkeypatch):
+    """tests/data runs llama.cpp's converter."""
+    monkeypatch.setattr("ggml_paged._models.llama_converter.is_installed", lambda: False)
+
+
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("GGML_PAGED_CACHE", str(tmp_path / "cache"))

@@ -7,6 +7,7 @@ import pytest
 
 import ggml_paged
 from ggml_paged import resolve_model
+from ggml_paged._models.resolve import projector_of
 
 PARTS = [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
 FILES = ["README.md", "m-BF16.gguf", "m-F16.gguf", "m-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf", "mmproj-F16.gguf", *PARTS]
@@ -70,7 +71,8 @@ def hub(tmp_path, monkeypatch, files):
 @pytest.mark.parametrize("repository", ["someone/m-GGUF", "someone/m"])
 def test_a_type_chooses_its_files_which_are_downloaded_once(hub, repository, suffix, chosen):
     first, again = (resolve_model(repository + suffix) for _ in range(2))
-    assert (first, first.as_posix().endswith(chosen[0]), hub) == (again, True, chosen)
+    assert (first, first.as_posix().endswith(chosen[0]), hub) == (again, True, [*chosen, "mmproj-F16.gguf"])
+    assert projector_of(first).name == "mmproj-F16.gguf"
 
 
 def test_any_part_of_a_split_model_stands_for_all(hub):
@@ -124,7 +126,8 @@ def test_a_file_with_a_sidecars_name_is_not_the_model(hub, files, sidecar):
     files |= {sidecar: {}, "z-Q5_K_M.gguf": {}}
     with pytest.raises(ggml_paged.ModelError, match=r"no model in Q8_0.*someone/m-GGUF/FILE\.gguf"):
         resolve_model("someone/m-GGUF:Q8_0")
-    assert (resolve_model("someone/m-GGUF").name, hub) == ("z-Q5_K_M.gguf", ["z-Q5_K_M.gguf"])
+    projectors = [sidecar] if "mmproj" in sidecar else []
+    assert (resolve_model("someone/m-GGUF").name, hub) == ("z-Q5_K_M.gguf", ["z-Q5_K_M.gguf", *projectors])
     assert resolve_model(f"someone/m-GGUF/{sidecar}").as_posix().endswith(sidecar)
     assert resolve_model("someone/m-GGUF").name == "z-Q5_K_M.gguf"
 

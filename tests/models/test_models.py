@@ -158,7 +158,7 @@ def assert_refused(folder, cache, cause):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"model_type": "gpt2"}, "of the gpt2 family.*python convert_hf_to_gguf.py /.*/model --outfile"),
+        ({"model_type": "gpt2"}, 'of the gpt2 family.*pip install "..convert."'),
         ({"architectures": ["LlamaForSequenceClassification"]}, "is a LlamaForSequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "its own code"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
@@ -234,7 +234,7 @@ def test_a_download_fetches_every_file_that_matters_and_no_other(repository):
 @pytest.mark.usefixtures("cache")
 def test_an_unsupported_tokenizer_is_refused_before_the_weights_are_downloaded(repository):
     write_checkpoint(repository.folder, byte_level(normalizer={"type": "NFKC"}))
-    with pytest.raises(ggml_paged.ModelError, match=r"NFKC.*--remote someone/model"):
+    with pytest.raises(ggml_paged.ModelError, match=r"someone/model needs.*NFKC"):
         resolve_model("someone/model")
     assert repository.downloads.isdisjoint(SHARDS)
 

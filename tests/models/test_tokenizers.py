@@ -199,7 +199,7 @@ WRONG = [
 @pytest.mark.parametrize(("files", "cause"), WRONG, ids=[cause for _, cause in WRONG])
 @pytest.mark.usefixtures("cache")
 def test_a_tokenizer_that_llama_cpp_would_get_wrong_is_refused(tmp_path, files, cause):
-    with pytest.raises(ggml_paged.ModelError, match=f"{cause}.*(convert_hf_to_gguf|download them again)"):
+    with pytest.raises(ggml_paged.ModelError, match=f"{cause}.*(pip install|download them again)"):
         resolve_model(write_checkpoint(tmp_path / "model", files))
 
 

@@ -5,9 +5,8 @@ import pytest
 from ggml_paged._server import local_server
 from serving import complete, paged_server
 from tiny_models import write_tiny_model
-from tiny_projectors import IMAGE_TOKENS, image, write_tiny_projector
+from tiny_projectors import IMAGE_TOKENS, PROJECTORS, image, write_tiny_projector
 
-PROJECTORS = {"llama": "gemma3", "gemma3": "gemma3", "qwen2vl": "qwen2vl_merger", "qwen35": "qwen2vl_merger"}
 INTRO = "Here is a picture: "
 
 

@@ -1,5 +1,6 @@
 #include "cpp/engine/chat/templates.h"
 
+#include "cpp/engine/chat/tool_choice.h"
 #include "cpp/engine/json_input.h"
 #include "cpp/versions/chat.h"
 
@@ -178,6 +179,13 @@ std::vector<std::string> ChatTemplates::apply_in_pieces(const char * chat) const
     });
 }
 
+common_chat_params ChatTemplates::reply_format(const char * chat) const {
+    return explaining(GGML_PAGED_INVALID_ARGUMENT, refusal, [&] {
+        return format_for_chosen_tools(parse_json(chat, max_chat_bytes, "the chat's size in bytes"), *templates_,
+                                       read(chat));
+    });
+}
+
 size_t ChatTemplates::mark(Inputs & inputs, Markup::Marks marks) const {
     size_t count = 0;
     // A marker can break a template that compares names or parses JSON, so only whole tokens are marked in those.
@@ -220,12 +228,18 @@ ChatTemplates::Inputs ChatTemplates::read(const char * chat) const {
     if (inputs.messages.empty()) {
         fail(GGML_PAGED_INVALID_ARGUMENT, "the chat has no messages");
     }
-    for (const common_chat_msg & message : inputs.messages) {
+    for (common_chat_msg & message : inputs.messages) {
         require_plain_role(message.role);
+        for (common_chat_msg_content_part & part : message.content_parts) {
+            if (part.type == "media_marker") {
+                part.text = image_marker_;
+            }
+        }
     }
     if (fields.contains("tools")) {
         inputs.tools = common_chat_tools_parse_oaicompat(fields.at("tools"));
     }
+    read_tool_choice(fields, *templates_, inputs);
     read_continuation(fields, inputs);
 
     // These three are llama-server's defaults.

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+struct common_chat_params;
 struct common_chat_templates;
 struct common_chat_templates_inputs;
 struct llama_model;
@@ -26,6 +27,12 @@ public:
     // Model::tokenize_pieces then tokenizes such a token as plain text.
     std::vector<std::string> apply_in_pieces(const char * chat) const;
 
+    // The text of a prompt has this in the place of each image.
+    const std::string & image_marker() const { return image_marker_; }
+
+    // Returns llama-common's grammar and parser for the reply. Throws if they cannot enforce the chat's tool_choice.
+    common_chat_params reply_format(const char * chat) const;
+
 private:
     using Inputs = common_chat_templates_inputs;
 
@@ -39,6 +46,7 @@ private:
     std::unique_ptr<common_chat_templates, void (*)(common_chat_templates *)> templates_;
     bool supports_thinking_;
     std::string marker_ = random_marker();
+    std::string image_marker_ = random_marker();
     Markup markup_;      // These tokens are plain text in any message but the assistant's.
     Markup turn_markup_; // These tokens, which open and close turns, are plain text in the assistant's too.
     mutable std::set<std::string> shown_shapes_; // Chats of these shapes have passed require_all_shown.

@@ -1,21 +1,28 @@
-"""Makes the line of output for a record. A call in an OpenAI batch file is answered in that API's format."""
+"""Makes the line of output for a record."""
 
 import dataclasses
-import itertools
+import json
 import re
-import time
-from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from .._engine.engine import Engine
-from .._engine.results import Completion, ScoredCompletion, Token
-from .records import CHAT_URL, Record
+from .._engine.results import Completion
+from .._tables.answer_columns import CUT_OFF, AnswerColumns
+from .openai_output import batch_line
+from .records import Record
 
 Answer = dict[str, Any]
 
 _ANSWER = re.compile(
     rb'\{"index": \d+, .*"tokens": \[[\d, ]*\], "finish_reason": "|\{"id": "batch_req_\d{1,7}", .*"response": '
 )
+
+# A line has these fields of a completion only where they have a value.
+_OPTIONAL_FIELDS = ("reasoning", "tool_calls")
+
+# A row's column of one of these names gets "input_" before it in a line.
+_OWN_FIELDS = {"index", "text", "tokens", "finish_reason", "cached_tokens", "logprobs", "prompt_logprobs", "error"}
+_OWN_FIELDS |= {"turns", *_OPTIONAL_FIELDS}
 
 
 def starts_of(index: int) -> tuple[bytes, bytes]:
@@ -28,71 +35,53 @@ def is_answer(line: bytes) -> bool:
     return _ANSWER.match(line) is not None
 
 
+def holds_only_answers(path: Path) -> bool:
+    with path.open("rb") as file:
+        could_be_json = file.peek(1)[:1] in b"{\r\n"  # A binary file may be one huge line.
+        return could_be_json and all(is_answer(line) for line in file if line.strip())
+
+
 def is_failure(line: bytes) -> bool:
     """True for the line of a failed record. No generated text can match, since JSON escapes the quotes in a string."""
-    return b'"finish_reason": "error"' in line or b'"response": null' in line
+    return (b'"tokens": [], "finish_reason": "error"' if line.startswith(b'{"index"') else b'"response": null') in line
 
 
 def failure(index: int, record: Record, cause: str) -> Answer:
     if record.call is not None:
-        return _batch_line(index, record, None, {"code": "invalid_request", "message": cause})
+        return batch_line(index, record, None, cause)
     empty = {"text": "", "tokens": [], "finish_reason": "error", "cached_tokens": 0}
     return {"index": index, **record.ids, **empty, "error": cause}
 
 
-def success(
-    index: int, record: Record, completions: Sequence[Completion], prompt: str | list[int], engine: Engine, model: str
-) -> Answer:
-    if record.call is None:
-        return {"index": index, **record.ids} | dataclasses.asdict(dataclasses.replace(completions[0], index=index))
-    is_chat = record.call.url == CHAT_URL
-    prompt_tokens = len(engine.tokenize(prompt) if isinstance(prompt, str) else prompt)
-    completion_tokens = sum(len(completion.tokens) for completion in completions)
-    body = {
-        "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{index}",
-        "object": "chat.completion" if is_chat else "text_completion",
-        "created": int(time.time()),
-        "model": record.call.model or model,
-        "choices": [_choice(number, completion, is_chat, engine) for number, completion in enumerate(completions)],
-        "usage": {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": completions[0].cached_tokens},
-        },
-    }
-    return _batch_line(index, record, {"status_code": 200, "request_id": f"req_{index}", "body": body}, None)
+def success(index: int, record: Record, completions: list[Completion]) -> Answer:
+    """`completions` has the reply to each of the user's turns."""
+    fields = dataclasses.asdict(dataclasses.replace(completions[-1], index=index, parsed=None))
+    left_out = {"prompt_length", "parsed", *(name for name in _OPTIONAL_FIELDS if not fields[name])}
+    turns = {"turns": [completion.text for completion in completions]} if record.later_turns else {}
+    return {"index": index, **record.ids} | {name: fields[name] for name in fields if name not in left_out} | turns
 
 
-def _batch_line(index: int, record: Record, response: Answer | None, error: Answer | None) -> Answer:
-    return {"id": f"batch_req_{index}", "custom_id": record.ids.get("custom_id"), "response": response, "error": error}
+def cells_of(answer: Answer, columns: AnswerColumns, has_schema: bool) -> dict[str, object]:
+    """Returns the cells that a table gets for a line, with the cause if the line has no answer."""
+    value, cause = answer.get("turns") or answer.get("tool_calls") or answer["text"], answer.get("error")
+    if cause is None and has_schema:
+        try:
+            value, cause = (
+                (None, CUT_OFF) if answer["finish_reason"] == "length" else (json.loads(answer["text"]), None)
+            )
+        except (ValueError, RecursionError) as error:
+            cause = f"the answer's JSON cannot be read: {error}"
+    return dict(zip(columns.names, columns.cells(None if cause else value), strict=True)) | {columns.error: cause}
 
 
-def _choice(index: int, completion: Completion, is_chat: bool, engine: Engine) -> Answer:
-    text = {"message": {"role": "assistant", "content": completion.text}} if is_chat else {"text": completion.text}
-    logprobs = None
-    if isinstance(completion, ScoredCompletion) and completion.logprobs:
-        logprobs = (_chat_logprobs if is_chat else _text_logprobs)(completion.logprobs, engine)
-    return {"index": index, **text, "logprobs": logprobs, "finish_reason": completion.finish_reason}
-
-
-def _chat_logprobs(tokens: Sequence[Token], engine: Engine) -> Answer:
-    def entry(token: int, logprob: float | None) -> Answer:
-        return {"token": engine.detokenize([token]), "logprob": logprob, "bytes": None}
-
-    return {
-        "content": [
-            entry(token.token, token.logprob) | {"top_logprobs": [entry(*top) for top in (token.top or {}).items()]}
-            for token in tokens
-        ]
-    }
-
-
-def _text_logprobs(tokens: Sequence[Token], engine: Engine) -> Answer:
-    texts = [engine.detokenize([token.token]) for token in tokens]
-    return {
-        "tokens": texts,
-        "token_logprobs": [token.logprob for token in tokens],
-        "top_logprobs": [{engine.detokenize([t]): value for t, value in (token.top or {}).items()} for token in tokens],
-        "text_offset": [0, *itertools.accumulate(map(len, texts[:-1]))],
-    }
+def with_row(answer: Answer, record: Record, columns: AnswerColumns, has_schema: bool) -> Answer:
+    """Adds the record's own columns to its line, and the answer's columns."""
+    cells = cells_of(answer, columns, has_schema)
+    cause = cells.pop(columns.error)
+    line = answer | ({"error": cause} if cause else {})
+    for prefix, added in (("input_", record.row or {}), ("model_", cells)):
+        for name, cell in added.items():
+            while name in _OWN_FIELDS or (name in line and name not in record.ids):
+                name = prefix + name
+            line[name] = cell
+    return line

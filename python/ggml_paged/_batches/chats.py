@@ -1,5 +1,6 @@
 """Reads the chat of a record, in OpenAI's format or ShareGPT's, and drops the reference reply that ends it."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from .._errors import InvalidArgumentError
 
 _ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
+_ROLES |= {"function_call": "assistant", "observation": "tool"}
 
 # These fields of a turn are passed to the chat template. Others, such as a turn's language, are dropped.
 _MESSAGE_FIELDS = ("name", "tool_calls", "tool_call_id", "reasoning_content")
@@ -42,14 +44,38 @@ def sharegpt_messages(turns: object, system: object) -> list[dict[str, Any]]:
     """Converts turns to OpenAI's format. Each may be in ShareGPT's format or in OpenAI's."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise InvalidArgumentError('a conversation must be a list such as [{"from": "human", "value": "Hello"}]')
-    messages = [{"role": "system", "content": system}] if system else []
+    messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     for given in turns:
         turn = {name.strip().casefold(): value for name, value in given.items()}
         if (role := _role_of(turn)) not in ("system", "developer", "user", "assistant", "tool"):
             raise InvalidArgumentError(f"a turn is from {role[:40]!r}, which is none of human, gpt, system and tool")
         others = {name: turn[name] for name in _MESSAGE_FIELDS if turn.get(name)}
-        messages.append({"role": role, "content": turn.get("value", turn.get("content")), **others})
+        message = {"role": role, "content": turn.get("value", turn.get("content")), **others}
+        if _speaker_of(turn) == "function_call":
+            message |= {"content": None, "tool_calls": _calls_in(message["content"], len(messages))}
+        elif _speaker_of(turn) == "observation" and messages and messages[-1].get("tool_calls"):
+            message.setdefault("tool_call_id", messages[-1]["tool_calls"][0].get("id"))
+        messages.append(message)
     return messages
+
+
+def _calls_in(text: Any, turn: int) -> list[dict[str, Any]]:
+    """Reads LLaMA-Factory's turn "function_call": JSON with a name and arguments, or a list of those."""
+    try:
+        value = json.loads(text)
+        functions = [
+            (call["name"], call.get("arguments", {})) for call in (value if isinstance(value, list) else [value])
+        ]
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
+        raise InvalidArgumentError('a function_call must be JSON such as {"name": "add", "arguments": {}}') from None
+    return [
+        {
+            "id": f"c{turn:05}{i:03}",
+            "type": "function",
+            "function": {"name": name, "arguments": given if isinstance(given, str) else json.dumps(given)},
+        }
+        for i, (name, given) in enumerate(functions)
+    ]
 
 
 def has_role(chat: Chat, *roles: str) -> bool:
@@ -67,6 +93,9 @@ def with_system_message(chat: Chat, system: str | None) -> Any:
     return [{"role": "system", "content": system}, *chat.messages]
 
 
+def _speaker_of(turn: Mapping[str, Any]) -> str:
+    return str(turn.get("from", turn.get("role", ""))).casefold()
+
+
 def _role_of(turn: Mapping[str, Any]) -> str:
-    speaker = str(turn.get("from", turn.get("role", ""))).casefold()
-    return _ROLES.get(speaker, speaker)
+    return _ROLES.get(speaker := _speaker_of(turn), speaker)

@@ -14,7 +14,7 @@ from typing import Any
 from .._errors import InvalidArgumentError
 from .._models.gguf_files import parts_of
 from .chats import Chat
-from .records import Record
+from .records import Cells, Inputs, Record
 
 FORMAT = 3
 
@@ -83,7 +83,7 @@ class BatchJob:
         Texts are stored only as digests, because others may be able to read the checkpoint but not the output.
         """
         options = {
-            name: _digest(value) if name in ("system", "json_schema") and value is not None else value
+            name: _digest(value) if name in ("system", "json_schema", "template") and value is not None else value
             for name, value in self.options.items()
         }
         return {
@@ -112,11 +112,19 @@ def digest_of(records: Sequence[Record]) -> str:
     """Returns a hash of the records that does not depend on the encoding or format of their file."""
     digest = hashlib.sha256()
     for record in records:
-        content = None if isinstance(record.content, Exception) else record.content
-        prompt = {"messages": content.messages} if isinstance(content, Chat) else content
         call = None if record.call is None else [record.call.url, record.call.model, record.call.choices]
-        digest.update(json.dumps([prompt, record.ids, sorted(record.options.items()), call]).encode())
+        parts = [_prompt_of(record), record.ids, sorted(record.options.items()), call, *record.later_turns]
+        digest.update(json.dumps(parts, default=str).encode())
     return digest.hexdigest()
+
+
+def _prompt_of(record: Record) -> object:
+    content = record.content
+    if isinstance(content, Chat):
+        return {"messages": content.messages}
+    if isinstance(content, Cells):
+        return {"cells": content.texts}
+    return vars(content) if isinstance(content, Inputs) else None if isinstance(content, Exception) else content
 
 
 def _digest(value: object) -> str:

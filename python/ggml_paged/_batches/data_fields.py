@@ -12,7 +12,7 @@ _EVERYDAY_WORDS = ("temperature", "seed", "stop")
 # A request to OpenAI's API or to llama-server may have these fields, so they are no sign that a record holds data.
 _REQUEST_FIELDS = {
     *("model", "n", "best_of", "stream", "stream_options", "echo", "suffix", "user", "metadata", "store"),
-    *("service_tier", "reasoning_effort", "tool_choice", "parallel_tool_calls", "functions", "function_call"),
+    *("service_tier", "reasoning_effort", "functions", "function_call"),
     *("cache_prompt", "prompt_cache_key", "priority", "lora"),
 }
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from .._errors import InvalidArgumentError
 from .chats import is_chat
-from .records import OTHER_PROMPT_NAMES, PROMPT_FIELDS, field_name
+from .known_shapes import prompt_names_among
+from .names import OTHER_PROMPT_NAMES, PROMPT_FIELDS, field_name
 
-_REQUEST_FIELDS = {*PROMPT_FIELDS, "custom_id"}
+_REQUEST_FIELDS = {*PROMPT_FIELDS, "custom_id", "turns"}
 
 # A list under one of these keys is the file's prompts, even if its items are not objects.
 _LIST_KEYS = {*OTHER_PROMPT_NAMES, "texts", "inputs", "questions", "instructions", "queries"}
@@ -42,12 +43,12 @@ def other_prompt_field(values: Iterable[object]) -> str | None:
     # The messages of one chat each have a "content", but they are not prompts.
     if names & set(PROMPT_FIELDS) or {"role", "content"} <= names or any(map(_has_request_body, records)):
         return None
-    candidates = [name for name in OTHER_PROMPT_NAMES if name in names]
+    candidates = prompt_names_among([name for name in OTHER_PROMPT_NAMES if name in names])
     if len(candidates) > 1:
         raise InvalidArgumentError(
             f"the prompts could be in {' or '.join(map(repr, candidates))}: choose with --column"
         )
-    return candidates[0] if candidates else None
+    return candidates[0] if candidates else "turns" if "turns" in names else None
 
 
 def _has_request_body(record: Mapping[str, Any]) -> bool:

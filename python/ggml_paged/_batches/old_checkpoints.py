@@ -6,13 +6,17 @@ from collections.abc import Sequence
 
 from .chats import Chat, has_role
 from .checkpoint import BatchJob, Checkpoint
+from .names import IDS
 from .records import ANY_OBJECT, Content, Record
+
+# Those versions ignored these fields.
+_LATER_OPTIONS = ("tool_choice", "parallel_tool_calls", "regex")
 
 
 def differences(saved: Checkpoint, job: BatchJob) -> list[str]:
     """Names what has changed since `saved`. These formats identify a model only by the name of its file."""
     now = {name: job.options[name] for name in ("max_tokens", "temperature", "seed", "ignore_eos")}
-    now |= {name: job.options[name] or None for name in ("chat", "system", "json_schema")}
+    now |= {name: job.options[name] or None for name in ("chat", "system", "json_schema", "template")}
     now |= {"model": job.model.name, "prompts": _digest_of(job.records)}
     return [name for name, value in now.items() if saved.get(name) != value]
 
@@ -21,12 +25,17 @@ def answers_to_keep(job: BatchJob) -> int:
     """Returns the index of the first record that those versions misread, from which on the answers are computed again.
 
     They kept a chat's reference reply in formats other than ShareGPT, could lose a developer's message, left --system
-    out of a chat, and let a grammar or a request for any JSON object override --json-schema.
+    out of a chat, and let a grammar or a request for any JSON object override --json-schema. They left a
+    tool call as text.
     """
 
     def was_wrong(record: Record) -> bool:
         beat_schema = "grammar" in record.options or record.options.get("json_schema") is ANY_OBJECT
-        if record.misread or (beat_schema and job.options["json_schema"] is not None):
+        if (
+            record.misread
+            or record.options.keys() & {"tools", *_LATER_OPTIONS}
+            or (beat_schema and job.options["json_schema"] is not None)
+        ):
             return True
         if not isinstance(chat := record.content, Chat):
             return False
@@ -39,9 +48,11 @@ def answers_to_keep(job: BatchJob) -> int:
 def _digest_of(records: Sequence[Record]) -> str:
     digest = hashlib.sha256()
     for record in (each.misread or each for each in records):
-        digest.update(json.dumps(_as_it_was_read(record.content)).encode())
-        if record.ids or record.options or record.call:
-            digest.update(json.dumps([record.ids, record.options, record.call], default=vars, sort_keys=True).encode())
+        digest.update(json.dumps(_as_it_was_read(record.content), default=str).encode())
+        ids = {name: value for name, value in record.ids.items() if name in IDS}
+        options = {name: value for name, value in record.options.items() if name not in _LATER_OPTIONS}
+        if ids or options or record.call:
+            digest.update(json.dumps([ids, options, record.call], default=vars, sort_keys=True).encode())
     return digest.hexdigest()
 
 

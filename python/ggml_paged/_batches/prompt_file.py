@@ -6,36 +6,25 @@ import io
 import itertools
 import json
 import re
-import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import nullcontext, suppress
-from pathlib import Path
-from typing import TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 from .._errors import InvalidArgumentError, TooLargeError
-from . import tables
+from .._tables.template import Template
+from . import containers, tables
 from .chats import Chat
+from .containers import MAX_PROMPTS, Sheet
 from .json_layout import other_prompt_field, wrapped_records
-from .records import (
-    OPTION_TYPES,
-    OTHER_PROMPT_NAMES,
-    PROMPT_FIELDS,
-    BatchCall,
-    Record,
-    RecordReader,
-    content_of,
-    field_name,
-)
-
-MAX_FILE_BYTES = 256 << 20
-MAX_PROMPTS = 1_000_000
+from .names import OPTION_TYPES, OTHER_PROMPT_NAMES, PROMPT_FIELDS, field_name
+from .records import BatchCall, Cells, Record, RecordReader, content_of
 
 FORMATS = ("text", "json", "table")
 _FORMAT_OF_SUFFIX = dict.fromkeys((".jsonl", ".ndjson", ".json"), "json") | dict.fromkeys(
     (".csv", ".tsv", ".tab"), "table"
 )
 
-_RECORD = r'(?i)^\s*\{.*"(' + "|".join([*PROMPT_FIELDS, *OTHER_PROMPT_NAMES, "custom_id"]) + r')"\s*:'
+_RECORD = r'(?i)^\s*\{.*"(' + "|".join([*PROMPT_FIELDS, *OTHER_PROMPT_NAMES, "custom_id", "turns"]) + r')"\s*:'
 _RECORD_OF_FORMAT_1 = r'^\s*\{.*"(prompt|messages)"\s*:'
 
 Lines = list[tuple[int, str]]
@@ -49,12 +38,14 @@ class PromptFile:
     skipped: how many lines or rows were skipped, by kind, such as "empty rows".
     option_fields: the fields that were taken as options.
     ignored_fields: the fields that are neither prompts, ids nor options.
+    arrow: a Parquet file's table, with the types of its columns.
     """
 
     records: list[Record]
     skipped: collections.Counter[str]
     option_fields: set[str] = dataclasses.field(default_factory=set)
     ignored_fields: set[str] = dataclasses.field(default_factory=set)
+    arrow: Any = None
 
     @property
     def data_named_like_options(self) -> list[str]:
@@ -66,22 +57,39 @@ class PromptFile:
 
 
 def read_prompts(
-    name: str, form: str | None = None, column: str | None = None, option_columns: Collection[str] | None = None
+    name: str,
+    form: str | None = None,
+    column: str | None = None,
+    option_columns: Collection[str] | None = None,
+    *,
+    template: Template | None = None,
+    sheet: str | None = None,
+    keeps_rows: bool = False,
 ) -> PromptFile:
     """Reads the file `name`, or standard input if that is "-". docs/batches.md has the rules.
 
     A bad record becomes a `Record` with an error, and only a fault of the whole file is raised.
     """
-    text, lines = _read(name)
-    form = form or _FORMAT_OF_SUFFIX.get(Path(name).suffix.lower())
-    is_data_set = column is not None and field_name(column) not in PROMPT_FIELDS
-    reader = RecordReader(column, () if option_columns is None and is_data_set else option_columns)
+    is_data_set = template is not None or (column is not None and field_name(column) not in PROMPT_FIELDS)
+    column = template.columns[0] if template else column
+    reader = RecordReader(
+        column, () if option_columns is None and is_data_set else option_columns, template, keeps_rows
+    )
     skipped: collections.Counter[str] = collections.Counter()
-    try:
-        records = _records(text, lines, name, form, reader, skipped)
-    except InvalidArgumentError as error:
-        raise type(error)(f"{name}: {error}") from None
-    records = _within_limits(records, name)
+    arrow = None
+    with _naming(name):
+        data, ending = containers.read_bytes(name)
+        if containers.is_workbook(data):
+            records = _worksheet(containers.read_workbook(data, sheet), reader, skipped)
+        elif sheet is not None:
+            raise InvalidArgumentError("it is no workbook: leave out --sheet")
+        elif containers.is_parquet(data):
+            records = _parquet(arrow := containers.read_parquet(data), reader)
+        else:
+            records = _records(*_decoded(data), ending, form or _FORMAT_OF_SUFFIX.get(ending), reader, skipped)
+        records = _within_limits(records)
+        if template and not any(isinstance(record.content, Cells) for record in records):
+            raise InvalidArgumentError(f"{records[0].place}: {records[0].content}")
     if missing := sorted(set(option_columns or ()) - reader.found_options):
         raise InvalidArgumentError(f"{name} has no column or field {missing[0]!r}: take it out of --option-columns")
     if any(record.call for record in records):  # A bad line of a batch file is answered in that format too.
@@ -89,7 +97,7 @@ def read_prompts(
             r if r.call or not isinstance(r.content, Exception) else dataclasses.replace(r, call=BatchCall())
             for r in records
         ]
-    return PromptFile(records, skipped, reader.found_options, reader.ignored)
+    return PromptFile(records, skipped, reader.found_options, reader.ignored, arrow)
 
 
 def read_as_format_1(name: str) -> PromptFile:
@@ -98,11 +106,49 @@ def read_as_format_1(name: str) -> PromptFile:
     def read(place: str, value: object) -> Record:
         return Record(place, content_of(value if isinstance(value, dict) else {"prompt": value}, {}))
 
-    text, lines = _read(name)
-    suffix = Path(name).suffix.lower()
+    with _naming(name):
+        data, suffix = containers.read_bytes(name)
+        text, lines = _decoded(data)
     if _FORMAT_OF_SUFFIX.get(suffix) != "json" and (suffix == ".txt" or not _are_records(lines, _RECORD_OF_FORMAT_1)):
-        return PromptFile(_plain_lines(lines), _blank_lines(text, lines))
+        return PromptFile(_plain_lines(lines, read), _blank_lines(text, lines))
     return PromptFile(_json_lines(lines, read), _blank_lines(text, lines))
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgumentError as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def _worksheet(sheets: list[Sheet], reader: RecordReader, skipped: collections.Counter[str]) -> list[Record]:
+    found = [(sheet, header) for sheet in sheets if (header := tables.find_header(sheet, reader.column, True))]
+    if len(found) > 1:
+        names = " or ".join(repr(sheet.name) for sheet, _ in found)
+        raise InvalidArgumentError(f"the prompts could be in the sheet {names[:200]}: choose with --sheet")
+    if sheets and not found:
+        raise _no_header_error(reader, ", ".join(next(cells for _, cells in sheets[0].texts(1) if cells)))
+    return _table(*found[0], reader, skipped) if found else []
+
+
+def _parquet(table: Any, reader: RecordReader) -> list[Record]:
+    """Its rows are read as JSON's records are, except that a column is data unless --option-columns names it."""
+    reader.option_fields = reader.option_fields or ()
+    rows = table.to_pylist()
+    _choose_field(reader, rows)
+    wanted = {field_name(reader.column)} if reader.column else {*PROMPT_FIELDS, "body"}
+    if rows and wanted.isdisjoint(map(field_name, table.column_names)):
+        raise _no_header_error(reader, ", ".join(table.column_names))
+    return [reader.read(f"row {number}", row) for number, row in enumerate(rows, 1)]
+
+
+def _no_header_error(reader: RecordReader, first_row: str) -> InvalidArgumentError:
+    remedy = "Name the column with --column, or take each line as a prompt with --format text"
+    return InvalidArgumentError(
+        f"no header has a column named {reader.column or 'prompt'!r}; the first row is {first_row[:100]!r}. "
+        + ("Mend the name in --template, or write a brace that is text as {{ or }}" if reader.template else remedy)
+    )
 
 
 def _blank_lines(text: str, lines: Lines) -> collections.Counter[str]:
@@ -110,13 +156,13 @@ def _blank_lines(text: str, lines: Lines) -> collections.Counter[str]:
 
 
 def _records(
-    text: str, lines: Lines, name: str, form: str | None, reader: RecordReader, skipped: collections.Counter[str]
+    text: str, lines: Lines, ending: str, form: str | None, reader: RecordReader, skipped: collections.Counter[str]
 ) -> list[Record]:
     column = reader.column
     if form == "text":
         skipped += _blank_lines(text, lines)
-        return _plain_lines(lines)
-    is_named_text = form is None and Path(name).suffix.lower() == ".txt"
+        return _plain_lines(lines, reader.read)
+    is_named_text = form is None and ending == ".txt"
     starts_as_json = lines[0][1].lstrip()[0] in "[{"
     if form != "table" and not is_named_text:
         if starts_as_json and (items := _items_of_document(text, lines, form == "json", column)) is not None:
@@ -129,10 +175,7 @@ def _records(
     if header := tables.find_header(text, column, form == "table"):
         return _table(text, header, reader, skipped)
     if form == "table" or column:
-        raise InvalidArgumentError(
-            f"no header has a column named {column or 'prompt'!r}; the first row is {lines[0][1][:100]!r}. "
-            "Name the column with --column, or take each line as a prompt with --format text"
-        )
+        raise _no_header_error(reader, lines[0][1])
     if _are_records(lines, _RECORD):
         raise InvalidArgumentError("it is named as text, but looks like JSON Lines: add --format json or --format text")
     if len(lines) > 2 and tables.looks_like_a_table(text):
@@ -141,7 +184,7 @@ def _records(
             "name the column of prompts with --column, or take each line as a prompt with --format text"
         )
     skipped += _blank_lines(text, lines)
-    return _plain_lines(lines)
+    return _plain_lines(lines, reader.read)
 
 
 def _choose_field(reader: RecordReader, values: Iterable[object]) -> None:
@@ -156,38 +199,32 @@ def _values_of(lines: Lines) -> Iterator[object]:
             yield json.loads(line, strict=False)
 
 
-def _read(name: str) -> tuple[str, Lines]:
+def _decoded(data: bytes) -> tuple[str, Lines]:
     """Returns the text, and its lines that are not blank with their numbers.
 
     splitlines() would also split at a form feed or U+2028. Files that were concatenated may have a byte-order mark at
     the start of any line.
     """
-    with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as file:
-        data = file.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise TooLargeError(f"{name} is past the limit of {MAX_FILE_BYTES >> 20} MiB: split it")
     encoding = json.detect_encoding(data)
     try:
         # Both error handlers leave surrogates where the bytes are wrong, so that only those lines are lost.
         text = data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass")
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise InvalidArgumentError(f"{name}, line {line}: not valid {error.encoding}: save the file as UTF-8") from None
+        raise InvalidArgumentError(f"line {line}: not valid {error.encoding}: save the file as UTF-8") from None
     every = (line.removesuffix("\n").removeprefix("\ufeff") for line in io.StringIO(text, newline=None))
-    lines = _within_limits(((number, line) for number, line in enumerate(every, 1) if line.strip()), name)
-    if text.startswith(("PK\3\4", "\udcd0\udccf\x11", "PAR1", "\x1f\udc8b")):
-        raise InvalidArgumentError(f"{name} is a workbook, Parquet or compressed: save it as CSV or JSON Lines")
+    lines = _within_limits(((number, line) for number, line in enumerate(every, 1) if line.strip()))
     if _holds_for_most(lines, "\0"):
-        raise InvalidArgumentError(f"{name} holds NUL characters, so it is not text in UTF-8: save the file as UTF-8")
+        raise InvalidArgumentError("it holds NUL characters, so it is not text in UTF-8: save the file as UTF-8")
     return text, lines
 
 
-def _within_limits(items: Iterable[T], name: str) -> list[T]:
+def _within_limits(items: Iterable[T]) -> list[T]:
     listed = list(itertools.islice(items, MAX_PROMPTS + 1))
     if not listed:
-        raise InvalidArgumentError(f"{name} holds no prompts")
+        raise InvalidArgumentError("it holds no prompts")
     if len(listed) > MAX_PROMPTS:
-        raise TooLargeError(f"{name} is past the limit of {MAX_PROMPTS:,} prompts: split it")
+        raise TooLargeError(f"it is past the limit of {MAX_PROMPTS:,} prompts: split it")
     return listed
 
 
@@ -207,8 +244,12 @@ def _fault_of(text: str) -> InvalidArgumentError | None:
     return None
 
 
-def _plain_lines(lines: Lines) -> list[Record]:
-    return [Record(f"line {number}", _fault_of(line) or line) for number, line in lines]
+def _plain_lines(lines: Lines, read: Callable[[str, object], Record]) -> list[Record]:
+    return [_with_fault(read(f"line {number}", line), _fault_of(line)) for number, line in lines]
+
+
+def _with_fault(record: Record, fault: InvalidArgumentError | None) -> Record:
+    return dataclasses.replace(record, content=fault) if fault else record
 
 
 def _json_lines(lines: Lines, read: Callable[[str, object], Record]) -> list[Record]:
@@ -217,7 +258,7 @@ def _json_lines(lines: Lines, read: Callable[[str, object], Record]) -> list[Rec
             record = read(place, json.loads(line, strict=False))  # Strict parsing would refuse a tab in a string.
         except (ValueError, RecursionError) as error:
             record = Record(place, InvalidArgumentError(f"not JSON: {getattr(error, 'msg', error)}"))
-        return dataclasses.replace(record, content=fault) if (fault := _fault_of(line)) else record
+        return _with_fault(record, _fault_of(line))
 
     return [record_of(f"line {number}", line) for number, line in lines]
 
@@ -247,15 +288,21 @@ def _items_of_document(text: str, lines: Lines, is_named_json: bool, column: str
     return document if is_named_json or len(lines) > 1 or any(isinstance(item, dict) for item in document) else None
 
 
-def _table(text: str, header: tables.Header, reader: RecordReader, skipped: collections.Counter[str]) -> list[Record]:
+def _table(
+    text: str | Sheet, header: tables.Header, reader: RecordReader, skipped: collections.Counter[str]
+) -> list[Record]:
     options = reader.option_fields = [name for name in reader.option_fields or () if name in header.names]
     column = tables.prompt_column(header, reader.column, options)
     reader.column = None if column == "messages" else column
+    used = {column, "id", *(map(field_name, reader.template.columns) if reader.template else ())}
+    used |= {"input", "context"} if column == "instruction" else set()
+    if repeated := [name for name in used if header.names.count(name) > 1]:
+        raise InvalidArgumentError(f"two columns are named {repeated[0]!r}: rename one")
     records = []
-    for number, fields, fault in tables.read_rows(text, header, column, options, skipped):
+    for number, fields, row, fault in tables.read_rows(text, header, column, options, skipped):
         if column == "messages":
             fields.pop("prompt", None)
-        record = reader.read(f"line {number}", fields)
-        error = InvalidArgumentError(fault) if fault else _fault_of(f"{fields[column]}{fields.get('id')}")
-        records.append(dataclasses.replace(record, content=error) if error else record)
+        error = InvalidArgumentError(fault) if fault else _fault_of("".join(str(fields.get(name)) for name in used))
+        place = f"{'row' if isinstance(text, Sheet) else 'line'} {number}"
+        records.append(_with_fault(reader.read(place, fields, row), error))
     return records

@@ -1,40 +1,23 @@
 """Turns one record of a file, such as a JSON object or a table's row, into a request."""
 
 import dataclasses
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._errors import InvalidArgumentError
+from .._tables.template import Template, text_of_cell
 from .chats import Chat, chat_of, is_chat, sharegpt_messages
+from .known_shapes import in_usual_shape, mt_bench_turns
+from .names import IDS, OPTION_TYPES, field_name, is_id
+from .responses import chat_body_of
 
-IDS = ("id", "custom_id")
 CHAT_URL, COMPLETION_URL = "/v1/chat/completions", "/v1/completions"
+RESPONSES_URL, EMBEDDINGS_URL = "/v1/responses", "/v1/embeddings"
+_NEEDED_FIELDS = {CHAT_URL: "messages", COMPLETION_URL: "prompt", RESPONSES_URL: "input", EMBEDDINGS_URL: "input"}
 MAX_CHOICES = 128
 
-# These are the options that a record may set, with their types in JSON. A record must not be able to name a file.
-_NUMBER = (int, float)
-OPTION_TYPES: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(("max_tokens", "min_tokens", "seed", "top_k", "prompt_logprobs", "top_logprobs"), (int,)),
-    **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p"), _NUMBER),
-    **dict.fromkeys(("repeat_penalty", "frequency_penalty", "presence_penalty"), _NUMBER),
-    **dict.fromkeys(("ignore_eos", "add_generation_prompt", "continue_final_message"), (bool,)),
-    **dict.fromkeys(("logit_bias", "json_schema", "response_format", "chat_template_kwargs"), (dict,)),
-    **dict.fromkeys(("stop_token_ids", "tools"), (list,)),
-    **dict.fromkeys(("grammar", "cache_salt"), (str,)),
-    "logprobs": (int, bool),
-    "stop": (str, list),
-}
-_SYNONYMS = dict.fromkeys(("max_completion_tokens", "max_new_tokens", "n_predict"), "max_tokens")
-_SYNONYMS["repetition_penalty"] = "repeat_penalty"
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", dict: "an object", list: "a list"}
-
-# A record with one of these fields is a request. A file whose prompts are in any other field is a data set.
-PROMPT_FIELDS = ("prompt", "messages", "conversations")
-
-# A field or column of one of these names holds the prompts only if there is no other candidate.
-OTHER_PROMPT_NAMES = ("prompts", "text", "input", "question", "instruction", "query", "content")
 
 # This is the schema of a record that asks for JSON and gives no schema. Callers test for it with `is`.
 ANY_OBJECT = {"type": "object"}
@@ -45,7 +28,6 @@ _UNSERVED: dict[str, tuple[tuple[object, ...], str]] = {
     "functions": ((), 'give them as "tools"'),
     "echo": ((), "take it out, and put the prompt before the answer yourself"),
     "suffix": ((), "write it into the prompt, with the model's fill-in-the-middle tokens"),
-    "tool_choice": (("auto", "none"), 'take it out, or give the arguments\' schema as "json_schema"'),
 }
 
 
@@ -58,7 +40,27 @@ class BatchCall:
     choices: int = 1
 
 
-Content = str | list[int] | Chat | InvalidArgumentError
+@dataclass(frozen=True, slots=True)
+class Cells:
+    """A row's cells for --template. The prompt is made when it is needed, so that no row holds the template."""
+
+    template: Template
+    texts: tuple[str, ...]
+
+    def prompt(self) -> str:
+        return self.template.fill(self.texts)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The texts of a call to /v1/embeddings."""
+
+    texts: list[Any]
+    dimensions: int | None
+    is_base64: bool
+
+
+Content = str | list[int] | Chat | Cells | Inputs | InvalidArgumentError
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,12 +72,8 @@ class Record:
     call: BatchCall | None = None
     # If version 0.2.0 read the record wrongly, this is what it read. Its checkpoints hold the digest of that.
     misread: "Record | None" = None
-
-
-def field_name(name: str) -> str:
-    """Returns the usual spelling of a field's or a column's name, so that "Max Tokens" gives "max_tokens"."""
-    plain = re.sub(r"[\s-]+", "_", name.strip().casefold())
-    return _SYNONYMS.get(plain, plain)
+    later_turns: tuple[str, ...] = ()  # The user says each of these after the model's reply, as in MT-Bench.
+    row: Mapping[str, Any] | None = field(default=None, compare=False)  # The record as it is written, if it is kept.
 
 
 def content_of(fields: Mapping[str, Any], options: Mapping[str, Any]) -> Content:
@@ -97,24 +95,67 @@ class RecordReader:
 
     column: the field that holds the prompt, in place of "prompt".
     option_fields: the fields that are options. With None, each field that has an option's name is that option.
+    template: makes the prompt from several fields.
+    keeps_rows: whether the output repeats each record.
     """
 
-    def __init__(self, column: str | None, option_fields: Collection[str] | None) -> None:
+    def __init__(
+        self,
+        column: str | None,
+        option_fields: Collection[str] | None,
+        template: Template | None = None,
+        keeps_rows: bool = False,
+    ) -> None:
         self.column = column
         self.option_fields = option_fields
+        self.template = template
+        self.keeps_rows = keeps_rows
         self.ignored: set[str] = set()
         self.found_options: set[str] = set()
 
-    def read(self, place: str, value: object) -> Record:
+    def read(self, place: str, value: object, row: Mapping[str, Any] | None = None) -> Record:
+        """`row` has a table's cells as they are written. Any other record is its own row."""
+        row = row or (value if isinstance(value, dict) else {"prompt": value})
         fields = _by_usual_name(value) if isinstance(value, dict) else {"prompt": value}
-        ids = {name: fields[name] for name in IDS if name in fields}
+        if self.template is not None:
+            record = self._fill(place, self.template, row, fields)
+        else:
+            record = self._read_any_shape(place, fields, self.column if isinstance(value, dict) else None)
+        return dataclasses.replace(record, row=row) if self.keeps_rows else record
+
+    def _fill(self, place: str, template: Template, row: Mapping[str, Any], fields: dict[str, Any]) -> Record:
+        try:
+            cells = tuple(text_of_cell(row[name]) for name in template.columns_among(row))
+            return Record(
+                place, Cells(template, cells), _ids_in(fields), _options_in(self._option_fields_of(fields, None))
+            )
+        except InvalidArgumentError as error:
+            return Record(place, error, _ids_in(fields))
+
+    def _read_any_shape(self, place: str, fields: dict[str, Any], column: str | None) -> Record:
+        """Version 0.2.0 knew no data set's shape, so `misread` is the record as it reads without that knowledge."""
+        usual, later_turns = in_usual_shape(fields, column), mt_bench_turns(fields, column)[1:]
+        record = self._read(place, dict(usual), column)
+        if record.call and record.call.url in (RESPONSES_URL, EMBEDDINGS_URL):
+            return dataclasses.replace(
+                record, misread=Record(place, InvalidArgumentError(), record.ids, call=BatchCall())
+            )
+        if usual == fields:
+            return record
+        old = RecordReader(self.column, self.option_fields)._read(place, fields, column)
+        return dataclasses.replace(record, misread=old.misread or old, later_turns=tuple(later_turns))
+
+    def _read(self, place: str, fields: dict[str, Any], column: str | None) -> Record:
+        ids = _ids_in(fields)
         call = None
         try:
             if self._is_batch_call(fields):
                 call = BatchCall()
                 call, fields = _batch_call(fields)
-            elif self.column is not None and isinstance(value, dict):
-                fields = _with_prompt_from(self.column, fields)
+                if call.url == EMBEDDINGS_URL:
+                    return Record(place, _inputs_of(fields), ids, call=call)
+            elif column is not None:
+                fields = _with_prompt_from(column, fields)
             fields = _with_usual_chat(fields)
             is_sharegpt = "conversations" in fields and not fields.keys() & {"prompt", "messages"}
             turns = fields.pop("conversations") if is_sharegpt else None
@@ -138,10 +179,16 @@ class RecordReader:
 
     def _option_fields_of(self, fields: Mapping[str, Any], call: BatchCall | None) -> dict[str, Any]:
         names = OPTION_TYPES if call is not None or self.option_fields is None else self.option_fields
-        self.ignored.update(name for name in fields if name not in names and name not in ("prompt", "messages", *IDS))
+        used = ("prompt", "messages", *IDS)
+        self.ignored.update(name for name in fields if name not in names and name not in used)
         options = {name: value for name, value in fields.items() if name in names}
         self.found_options.update(options)
         return options
+
+
+def _ids_in(fields: Mapping[str, Any]) -> dict[str, object]:
+    others = {name: value for name, value in fields.items() if is_id(name) and isinstance(value, str | int)}
+    return {name: fields[name] for name in IDS if name in fields} | others
 
 
 def _by_usual_name(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -190,14 +237,26 @@ def _batch_call(line: Mapping[str, Any]) -> tuple[BatchCall, dict[str, Any]]:
         raise InvalidArgumentError('its "body" must be an object')
     body = _by_usual_name(line["body"])
     url = line.get("url", CHAT_URL if "messages" in body else COMPLETION_URL)
-    if url not in (CHAT_URL, COMPLETION_URL):
-        raise InvalidArgumentError(f"its url is {str(url)[:80]!r}, but only {CHAT_URL} and {COMPLETION_URL} are served")
-    if (needed := "messages" if url == CHAT_URL else "prompt") not in body:
+    needed = _NEEDED_FIELDS.get(url) if isinstance(url, str) else None
+    if needed is None:
+        raise InvalidArgumentError(f"its url is {str(url)[:80]!r}, but only {', '.join(_NEEDED_FIELDS)} are served")
+    if needed not in body:
         raise InvalidArgumentError(f'a call to {url} needs "{needed}" in its body')
+    body = chat_body_of(body) if url == RESPONSES_URL else body
     choices = 1 if (given := body.pop("n", None)) is None else given
     if type(choices) is not int or not 1 <= choices <= MAX_CHOICES:
         raise InvalidArgumentError(f"n must be a whole number from 1 to {MAX_CHOICES}")
     return BatchCall(url, body.pop("model", None), choices), body
+
+
+def _inputs_of(body: Mapping[str, Any]) -> Inputs:
+    given, dimensions, encoding = body["input"], body.get("dimensions"), body.get("encoding_format") or "float"
+    is_list = isinstance(given, list) and not all(type(token) is int for token in given)
+    if dimensions is not None and (type(dimensions) is not int or dimensions < 1):
+        raise InvalidArgumentError(f"dimensions must be a whole number from 1 up, not {str(dimensions)[:40]!r}")
+    if encoding not in ("float", "base64"):
+        raise InvalidArgumentError(f"encoding_format is {str(encoding)[:40]!r}: use float or base64")
+    return Inputs(given if is_list else [given], dimensions, encoding == "base64")
 
 
 def _options_in(fields: Mapping[str, Any]) -> dict[str, Any]:

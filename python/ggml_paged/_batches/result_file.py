@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .._errors import InvalidArgumentError
-from .answers import Answer, is_answer, is_failure, starts_of
+from .answers import Answer, holds_only_answers, is_failure, starts_of
 from .checkpoint import Checkpoint, cannot_resume, draft_path, read_checkpoint, unfinished_path, write_checkpoint
 
 _CHECKSUM_DIGITS = 8
@@ -35,7 +35,7 @@ def is_same_file(path: Path, other: Path | str | int) -> bool:
 
 def _line_of(answer: Answer) -> str:
     # json.dumps escapes all but printable ASCII, so no control character reaches a terminal.
-    return json.dumps(answer) + "\n"
+    return json.dumps(answer, default=str) + "\n"
 
 
 def _checksum_of(line: bytes) -> str:
@@ -76,7 +76,7 @@ class ResultFile:
         self.path = Path(os.path.realpath(path)) if path.is_symlink() else path
         self.saved: Checkpoint | None = None
         self.checkpoint: Checkpoint = {}
-        self._checksums: list[str] = []
+        self._checksums = bytearray()
         self._unwritten: list[bytes] = []
         self.is_resumable = False
         self._is_new = not self.path.exists()
@@ -91,7 +91,7 @@ class ResultFile:
                     f"{self.path} holds the answers of an unfinished job: go on with --resume, "
                     "or move or delete it to start again"
                 )
-            elif self._has_old_answers and not _holds_only_answers(self.path):
+            elif self._has_old_answers and not holds_only_answers(self.path):
                 raise InvalidArgumentError(
                     f"{self.path} holds something other than answers, which would be lost: "
                     "choose another output, or move or delete it"
@@ -144,7 +144,7 @@ class ResultFile:
                 self.path.unlink()
 
     def _count(self, line: bytes, has_failed: bool) -> None:
-        self._checksums.append(_checksum_of(line))
+        self._checksums += _checksum_of(line).encode()
         self.count += 1
         self.errors += has_failed
 
@@ -157,7 +157,7 @@ class ResultFile:
 
     def _save_checkpoint(self, is_finished: bool) -> None:
         os.fsync(self._file.fileno())
-        write_checkpoint(self.path, self.checkpoint | {"checksums": "".join(self._checksums)}, is_finished)
+        write_checkpoint(self.path, self.checkpoint | {"checksums": self._checksums.decode()}, is_finished)
 
     def _require_room_for_checkpoint(self) -> None:
         try:
@@ -168,12 +168,6 @@ class ResultFile:
                 f"cannot write a checkpoint beside {self.path}: {error.strerror}: "
                 "choose another folder, or leave out -o and redirect standard output"
             ) from None
-
-
-def _holds_only_answers(path: Path) -> bool:
-    with path.open("rb") as file:
-        could_be_json = file.peek(1)[:1] in b"{\r\n"  # A binary file may be one huge line.
-        return could_be_json and all(is_answer(line) for line in file if line.strip())
 
 
 def _locked(path: Path) -> BinaryIO:

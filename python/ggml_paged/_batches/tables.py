@@ -1,4 +1,4 @@
-"""Reads CSV and TSV files as spreadsheets save them: with any usual separator, a title and empty rows."""
+"""Reads worksheets, CSV and TSV as spreadsheets save them: with any usual separator, a title and empty rows."""
 
 import collections
 import csv
@@ -13,7 +13,9 @@ from typing import Any
 
 from .._errors import InvalidArgumentError
 from .chats import is_chat
-from .records import IDS, OPTION_TYPES, OTHER_PROMPT_NAMES, field_name
+from .containers import Sheet
+from .known_shapes import prompt_names_among
+from .names import IDS, OPTION_TYPES, OTHER_PROMPT_NAMES, field_name
 
 SEPARATORS = ",\t;|"
 NO_SEPARATOR = "\x1f"  # A table of one column is read with this, so that a comma stays in its cell.
@@ -45,6 +47,15 @@ class Header:
         return [field_name(cell) for cell in self.cells]
 
     @property
+    def titles(self) -> list[str]:
+        """The columns' names as they are written. One that is missing or repeated gets the column's number."""
+        width = max(index for index, name in enumerate(self.names, 1) if name)
+        cells = [cell.strip() for cell in self.cells[:width]]
+        return [
+            cell if cell and cell not in cells[:i] else f"{cell or 'column'} {i + 1}" for i, cell in enumerate(cells)
+        ]
+
+    @property
     def has_several_columns(self) -> bool:
         return sum(map(bool, self.names)) > 1
 
@@ -53,8 +64,11 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _rows(text: str, separator: str, first_line: int = 1, **dialect: bool) -> Iterator[tuple[int, list[str]]]:
+def _rows(text: str | Sheet, separator: str, first_line: int = 1, **dialect: bool) -> Iterator[tuple[int, list[str]]]:
     """Yields each row from `first_line` on, with the number of the line on which it starts."""
+    if isinstance(text, Sheet):
+        yield from text.texts(first_line)
+        return
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     lines = (line.removeprefix("\ufeff") for line in io.StringIO(text, newline=None))
     below = itertools.islice(lines, first_line - 1, None)
@@ -70,10 +84,11 @@ def _rows(text: str, separator: str, first_line: int = 1, **dialect: bool) -> It
         ) from None
 
 
-def _headers(text: str) -> Iterator[Header]:
+def _headers(text: str | Sheet) -> Iterator[Header]:
     """Yields every row near the top that could be a header, under each separator."""
-    head = text[:HEAD_CHARACTERS].replace("\0", "")
-    for separator in SEPARATORS + NO_SEPARATOR:
+    is_sheet = isinstance(text, Sheet)
+    head = text if isinstance(text, Sheet) else text[:HEAD_CHARACTERS].replace("\0", "")
+    for separator in NO_SEPARATOR if is_sheet else SEPARATORS + NO_SEPARATOR:
         rows: list[tuple[int, list[str], int, bool]] = []
         above = widest_above = 0
         for line, cells in _rows(head, separator, skipinitialspace=True):
@@ -87,7 +102,7 @@ def _headers(text: str) -> Iterator[Header]:
                 break
         for index, (line, cells, rows_above, may_be_data) in enumerate(rows):
             if (len(cells) > 1 or separator == NO_SEPARATOR) and not cells[0].strip().isdecimal():
-                fits = [len(later) == len(cells) for _, later, _, _ in rows[index + 1 :]]
+                fits = [is_sheet or len(later) == len(cells) for _, later, _, _ in rows[index + 1 :]]
                 yield Header(index, line, separator, cells, 2 * sum(fits) >= len(fits), rows_above, may_be_data)
 
 
@@ -95,7 +110,7 @@ def _is_name(cell: str) -> bool:
     return re.fullmatch(r"\s*(?!\d+\s*$)(?:[\w#.:()/-]+\s*){0,3}", cell[:41]) is not None and len(cell) <= 40
 
 
-def find_header(text: str, column: str | None, is_named_as_a_table: bool) -> Header | None:
+def find_header(text: str | Sheet, column: str | None, is_named_as_a_table: bool) -> Header | None:
     """Returns the row that names the column of prompts. The rows above it are a title.
 
     A line of prose can hold the word "prompt" between commas. So in a file that is not known to be a table, a header
@@ -134,7 +149,7 @@ def looks_like_a_table(text: str) -> bool:
     return any(h.fits_next_rows and all(map(_is_name, h.cells)) and not _is_padded(text, h) for h in first_rows)
 
 
-def _is_padded(text: str, header: Header) -> bool:
+def _is_padded(text: str | Sheet, header: Header) -> bool:
     _, cells = next(_rows(text, header.separator, header.line))
     return any(cell.startswith(" ") for cell in cells[1:])
 
@@ -151,7 +166,7 @@ def prompt_column(header: Header, column: str | None, option_columns: Collection
     used = (*candidates, *IDS, *option_columns)
     if repeated := [name for name in header.names if header.names.count(name) > 1 and name in used]:
         raise InvalidArgumentError(f"two columns are named {repeated[0]!r}: rename one")
-    if len(candidates) > 1:
+    if len(candidates := prompt_names_among(candidates)) > 1:
         raise InvalidArgumentError(
             f"the prompts could be in {' or '.join(map(repr, candidates))}: choose with --column"
         )
@@ -159,21 +174,22 @@ def prompt_column(header: Header, column: str | None, option_columns: Collection
 
 
 def read_rows(
-    text: str, header: Header, column: str, option_columns: Collection[str], skipped: collections.Counter[str]
-) -> Iterator[tuple[int, dict[str, Any], str | None]]:
-    """Yields the line number, the fields and the fault, if any, of each row. Counts the other rows in `skipped`."""
+    text: str | Sheet, header: Header, column: str, option_columns: Collection[str], skipped: collections.Counter[str]
+) -> Iterator[tuple[int, dict[str, Any], dict[str, Any], str | None]]:
+    """Yields each row's line number, fields, cells by title, and fault, if any. Counts the others in `skipped`."""
+    titles = header.titles
     names = header.names
     width = max(index for index, name in enumerate(names, 1) if name)
     above = itertools.takewhile(lambda row: row[0] < header.line, _rows(text, header.separator, skipinitialspace=True))
     skipped.update("rows above the header" if _filled(cells) else "empty rows" for _, cells in above)
-    first_line = header.line + 1 + sum(cell.count("\n") for cell in header.cells)
+    first_line = header.line + 1 + (0 if isinstance(text, Sheet) else "".join(header.cells).count("\n"))
     for number, cells in _rows(
         text, header.separator, first_line, strict=True, skipinitialspace=_is_padded(text, header)
     ):
         if not _filled(cells):
             skipped["empty rows"] += 1
             continue
-        if cells == [_FENCE] and text.startswith(_FENCE):
+        if cells == [_FENCE] and isinstance(text, str) and text.startswith(_FENCE):
             skipped["Markdown fences"] += 1
             continue
         if header.has_several_columns and _repeats_header(number, cells, names):
@@ -185,7 +201,8 @@ def read_rows(
         fields: dict[str, Any] = {name: cell for name, cell in pairs if name}
         fault = None
         if any(cell.strip() for cell in cells[width:]):
-            fault = f"it has {len(cells)} cells but the header has {width}: quote a cell with a separator"
+            remedy = "name every column" if isinstance(text, Sheet) else "quote a cell with a separator"
+            fault = f"it has {len(cells)} cells but the header has {width}: {remedy}"
         try:
             for name in option_columns:
                 fields[name] = _value_of(name, fields[name])
@@ -193,7 +210,8 @@ def read_rows(
             fault = fault or str(error)
         if column in ("messages", "conversations"):
             fields[column] = _chat_in(column, fields[column])
-        yield number, fields, fault
+        own: list[Any] = text.rows[number - 1] if isinstance(text, Sheet) else cells
+        yield number, fields, dict(zip(titles, itertools.chain(own, itertools.repeat(None)), strict=False)), fault
 
 
 def _refuse_merged_rows(line: int, cells: list[str], width: int) -> None:

@@ -92,15 +92,13 @@ class SchedulerStats:
         return self.later_token_seconds / max(self.generated_tokens - self.first_tokens, 1)
 
 
-def take_results(owner: Handle) -> list[Result]:
-    """Removes and returns the results of the requests that a scheduler or an engine has finished."""
-    results = []
+def take_result(owner: Handle) -> Result | None:
+    """Removes and returns the result of a request that a scheduler or an engine has finished, if there is one."""
     with owner._lock:
-        while (found := owner._struct_if_found("take_result", "result")) is not None:
-            reason = "stop" if found.finish_reason == lib.GGML_PAGED_FINISH_STOP else "length"
-            tokens = list(found.tokens[0 : found.length])
-            results.append(to_dataclass(Result, found, tokens=tokens, finish_reason=reason))
-    return results
+        if (found := owner._struct_if_found("take_result", "result")) is None:
+            return None
+        reason = "stop" if found.finish_reason == lib.GGML_PAGED_FINISH_STOP else "length"
+        return to_dataclass(Result, found, tokens=list(found.tokens[0 : found.length]), finish_reason=reason)
 
 
 class Scheduler(Handle):
@@ -215,7 +213,7 @@ class Scheduler(Handle):
         """
         tokens = int32_array(sampled, "sampled")
         self._call("commit", pointer_to(tokens), len(tokens))
-        results = take_results(self)
+        results = list(iter(lambda: take_result(self), None))
         self._cache._emit_warnings()
         return results
 

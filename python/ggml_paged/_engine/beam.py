@@ -1,9 +1,18 @@
 """Beam search, over any source of the next token's probabilities."""
 
+import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from .._bindings.scheduler import FinishReason
+from .._errors import InvalidArgumentError, TooLargeError
+from .driver import Driver
+from .jobs import Job
+from .options import Options
+from .prompts import Prompt, Text
+from .submitter import Submitter
+
+MAX_BEAMS = 1024
 
 
 @dataclass(frozen=True)
@@ -44,3 +53,43 @@ def search(
         ended += [h for h in best if h.tokens[-1] in end_tokens]
         live = [h for h in best if h.tokens[-1] not in end_tokens]
     return sorted(ended + live, key=lambda h: -h.logprob / len(h.tokens) ** length_penalty)
+
+
+def search_with(
+    driver: Driver, submitter: Submitter, prompt: Text, width: int, length_penalty: float, options: Options
+) -> list[Beam]:
+    """Runs the search on an engine, for `Engine.beam_search`."""
+    max_tokens = options.max_tokens or 0
+    if not (1 <= width <= MAX_BEAMS and max_tokens >= 1):
+        raise InvalidArgumentError(
+            f"width is {width} and max_tokens {max_tokens}: each must be at least 1, and width at most {MAX_BEAMS}"
+        )
+    start = submitter.prompt_tokens(prompt).tolist()
+    if len(start) + max_tokens > driver.info.max_length:
+        raise TooLargeError(f"{len(start)} tokens and {max_tokens} more exceed the engine's {driver.info.max_length}")
+    one_token = Options(1, cache_salt=options.cache_salt, logprobs=width, lora=options.lora)
+    kept: list[int] = []
+
+    def expand(hypotheses: list[Hypothesis]) -> list[tuple[int, dict[int, float]]]:
+        prompts: list[Prompt] = [start + hypothesis.tokens for hypothesis in hypotheses]
+
+        def as_fork(index: int) -> dict[str, object]:
+            return {"keep": True, "parent": hypotheses[index].parent}
+
+        job = Job()
+        submit = functools.partial(submitter.submit, job, prompts, one_token, 1, as_fork)
+        with submitter.running(job, submit) as events:
+            list(events)
+        driver.release(kept)
+        kept.extend(job.requests)
+        return [(key, request.tokens[0].top or {}) for key, request in job.requests.items()]
+
+    ends = () if options.ignore_eos else driver.info.end_tokens
+    try:
+        hypotheses = search(expand, width, max_tokens, ends, length_penalty)
+    finally:
+        driver.release(kept)
+    return [
+        Beam(driver.detokenize(h.tokens), h.tokens, h.logprob, "stop" if h.tokens[-1] in ends else "length")
+        for h in hypotheses
+    ]

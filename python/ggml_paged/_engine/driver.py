@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from .._bindings.native import Handle, Struct, call, ffi, int32_array, lib, pointer_to, text_of, to_dataclass
-from .._bindings.scheduler import Result, take_results
+from .._bindings.native import Handle, Struct, call, ffi, int32_array, lib, pointer_to, text_of, to_c, to_dataclass
+from .._bindings.scheduler import Result, take_result
 from .._errors import Error, InvalidArgumentError, NotFoundError, with_prompt_index
+from .answers import read_answer
 from .jobs import Job, Logits, Request, StepDone
 from .results import EngineInfo, Token
 
@@ -35,6 +36,14 @@ def measure_pool(model: Path, **params: object) -> tuple[int, bool]:
     struct = Struct("engine_params", model_path=os.fsencode(model), **params)
     call("engine_measure", struct.pointer, tokens, fits)
     return tokens[0], fits[0]
+
+
+def calls_tools(chat_template: str) -> bool:
+    """True if llama.cpp can show tools in this template, and parse their calls."""
+    _set_log_level()
+    result = ffi.new("bool *")
+    call("template_calls_tools", to_c("the chat template", chat_template), result)
+    return bool(result[0])
 
 
 class Driver(Handle):
@@ -70,12 +79,15 @@ class Driver(Handle):
             count = self._value("tokenize", "int32_t", data, len(data), tokens)
             return list(tokens[0][0:count]) if count else []
 
-    def detokenize(self, tokens: Any) -> str:
+    def bytes_of(self, tokens: Any) -> bytes:
         array = int32_array(tokens, "tokens")
         text = ffi.new("char **")
         with self._locked():
             size = self._value("detokenize", "size_t", pointer_to(array), len(array), text)
-            return str(ffi.unpack(text[0], size).decode(errors="replace"))
+            return bytes(ffi.unpack(text[0], size))
+
+    def detokenize(self, tokens: Any) -> str:
+        return self.bytes_of(tokens).decode(errors="replace")
 
     def apply_template(self, chat: str) -> str:
         """Returns the text of a `chat_request`, without a start token that tokenizing would add."""
@@ -194,7 +206,7 @@ class Driver(Handle):
             return []
         self._post_logits()
         to_stream = self._take_tokens()
-        for result in take_results(self):
+        while (result := take_result(self)) is not None:
             # A request is unknown if Ctrl-C came after it was submitted and before `start` recorded it.
             if (job := self._job_of.pop(result.request, None)) is not None:
                 self._finish(job.requests[result.request], result)
@@ -257,4 +269,5 @@ class Driver(Handle):
         request.text = (
             "".join(token.text for token in request.tokens) if request.tokens else self.detokenize(result.tokens)
         )
+        request.answer = read_answer(self._struct("get_answer", "answer"), self.info.embedding_size)
         request.result = result

@@ -2,39 +2,38 @@
 
 import dataclasses
 import functools
-import itertools
 import os
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _progress
 from .._bindings.cache import CacheStats
 from .._bindings.native import Struct, int32_array, pointer_to, to_dataclass
 from .._bindings.prefix import emit_warnings
-from .._errors import Error, InvalidArgumentError, TooLargeError, UnsupportedError
-from .._models.resolve import resolve_model
-from . import beam, scoring
+from .._errors import Error, InvalidArgumentError
+from .._models.resolve import projector_of, resolve_model
+from . import beam, embedding, mapping, pipeline, scoring
 from .beam import Beam
-from .chat import TEMPLATE_SETTINGS, Messages, chat_request
+from .chat import CHAT_SETTINGS, TEMPLATE_SETTINGS, Messages, chat_request, is_list_of_chats
 from .driver import Driver
-from .jobs import Event, Job, Logits, StepDone
-from .options import Options
+from .jobs import Job, Logits, Request, StepDone
+from .keywords import refuse_unknown, takes
+from .options import OPTION_NAMES, Options
 from .prompts import Prompt, Text, each_prompt
 from .results import Completion, EngineStats, Score, Token
 from .submitter import Submitter
 
 E = TypeVar("E", bound="Engine")
+T = TypeVar("T")
 OnLogits = Callable[[int, int, NDArray[np.float32]], None]
 
-MAX_BEAMS = 1024
-
-# `generate_each` reads this many prompts at a time. That is the limit of `max_sequences`, so batches stay full.
-READ_AHEAD = 1024
+# These options also apply to a request that generates nothing.
+_PREFILL_OPTIONS = ("cache_salt", "share", "priority", "lora", "lora_scale")
 
 
 class Engine:
@@ -65,8 +64,11 @@ class Engine:
     target_tbt: a target for the time between tokens, in seconds, which limits the prefill in a step while requests
         decode; 0 sets none. The default is derived from measured step times, and applies only to streams.
     on_demand: takes a CUDA GPU's memory for the pool as it is needed. Requests wait while another program has it.
+    mmproj: the GGUF file of a vision model's projector, for images in a chat. A model that was given by its name or its
+        folder brings its own.
     """
 
+    @takes()
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -90,10 +92,13 @@ class Engine:
         snapshot_bytes: int | None = None,
         target_tbt: float | None = None,
         on_demand: bool = False,
+        mmproj: str | os.PathLike[str] | None = None,
     ) -> None:
+        path = resolve_model(model)
+        projector = projector_of(path) if mmproj is None else resolve_model(mmproj)
         params = Struct(
             "engine_params",
-            model_path=os.fsencode(resolve_model(model)),
+            model_path=os.fsencode(path),
             kv_type=kv_type,
             kv_tokens=kv_tokens,
             max_sequences=max_sequences,
@@ -115,7 +120,7 @@ class Engine:
             on_demand=bool(on_demand),
         )
         self._driver = Driver(params)
-        self._submitter = Submitter(self._driver)
+        self._submitter = Submitter(self._driver, projector)
         self.info = self._driver.info
         emit_warnings(self._driver)
 
@@ -125,6 +130,7 @@ class Engine:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self.close()
 
+    @takes(*OPTION_NAMES)
     def generate(
         self,
         prompts: Iterable[Prompt] | str,
@@ -137,6 +143,7 @@ class Engine:
         on_step: Callable[[], None] | None = None,
         on_logits: OnLogits | None = None,
         forced_tokens: Sequence[Sequence[int]] | None = None,
+        progress: bool | None = None,
         **options: Any,
     ) -> list[Completion]:
         """Returns `n` completions of each prompt, as one flat list in the prompts' order.
@@ -145,7 +152,8 @@ class Engine:
         the engine is still usable.
 
         prompts: each is a string or a list of token ids. A lone string is one prompt. A mapping such as
-            {"prompt": "Hello", "max_tokens": 3} gives a prompt options of its own.
+            {"prompt": "Hello", "max_tokens": 3} gives a prompt options of its own. With "messages" in place of "prompt"
+            it is a chat, and may have the options of `chat` too.
         max_tokens: the most tokens to generate for each completion. With None, the context or the pool is the limit.
         temperature: 0 is greedy.
         ignore_eos: goes on past the end-of-text token.
@@ -155,9 +163,10 @@ class Engine:
             recomputed. A cache hit gives no logits, so the prompts then share no KV, unless `share=True`.
         forced_tokens: has, for each prompt, `max_tokens` tokens to take in place of the sampled tokens (teacher
             forcing).
+        progress: whether a long call shows its progress. By default it does on a terminal and in a notebook.
         options: seed, top_k, top_p, min_p, typical_p, repeat_penalty, frequency_penalty, presence_penalty,
-            penalty_window, logit_bias, grammar, json_schema, stop, stop_token_ids, min_tokens, logprobs,
-            prompt_logprobs, lora, lora_scale, priority, draft_tokens, prediction and share.
+            penalty_window, logit_bias, grammar, json_schema, regex, choices, stop, stop_token_ids, min_tokens,
+            logprobs, prompt_logprobs, lora, lora_scale, priority, draft_tokens, prediction and share.
             docs/python.md describes each.
         """
         listed = list(each_prompt(prompts))
@@ -172,9 +181,15 @@ class Engine:
             return {"keep_logits": on_logits is not None, "forced_tokens": forced}
 
         job = Job(lockstep=bool(on_step or on_logits))
-        with self._submitter.running(job, lambda: self._submitter.submit(job, listed, chosen, n, fields)) as events:
+        with (
+            self._submitter.running(job, lambda: self._submitter.submit(job, listed, chosen, n, fields)) as events,
+            _progress.progress("Generating", len(job.requests), progress) as show,
+        ):
+            finished = 0
             for event in events:
-                if isinstance(event, Logits) and on_logits is not None:
+                if isinstance(event, Request):
+                    show(finished := finished + 1)
+                elif isinstance(event, Logits) and on_logits is not None:
                     on_logits(event.prompt_index, event.position, event.values)
                 elif isinstance(event, StepDone):
                     if on_step is not None:
@@ -182,53 +197,21 @@ class Engine:
                     job.step_seen.set()
         return job.completions()
 
+    @takes(*OPTION_NAMES)
     def generate_each(
         self, prompts: Iterable[Prompt] | str, max_tokens: int | None = 16, temperature: float = 0.0, **options: Any
-    ) -> Iterator[Completion | Error]:
+    ) -> Generator[Completion | Error, None, None]:
         """Yields each prompt's `Completion`, or the `Error` that refused or ended it, in order and as soon as it can.
 
         The prompts are read as they are needed, so they may be endless. Closing the iterator aborts the requests that
         are under way. `options` are as in `generate`.
         """
         chosen = Options(max_tokens, temperature, **options)
-        unread = enumerate(each_prompt(prompts))
-        pending: deque[tuple[Job, Iterator[Event] | Error]] = deque()
+        with closing(pipeline.outcomes(self._driver, self._submitter, each_prompt(prompts), chosen, {})) as outcomes:
+            for outcome in outcomes:
+                yield outcome if isinstance(outcome, Error) else outcome.completion()
 
-        def start(index: int, prompt: Prompt) -> None:
-            job = Job()
-            pending.append((job, job.subscribe()))
-            try:
-                self._driver.start(job, lambda: self._submitter.submit_prompt(job, index, prompt, chosen, 1, {}))
-            except (InvalidArgumentError, UnsupportedError) as error:
-                error.prompt_index = index
-                pending[-1] = job, error
-
-        self._submitter.refuse_call_from_callback()
-        try:
-            while True:
-                if len(pending) <= READ_AHEAD and (more := list(itertools.islice(unread, READ_AHEAD))):
-                    with self._driver._locked():  # No step runs meanwhile, so the batches are repeatable.
-                        for index, prompt in more:
-                            start(index, prompt)
-                if not pending:
-                    break
-                job, outcome = pending[0]
-                if not isinstance(outcome, Error):
-                    try:
-                        list(outcome)
-                    except Error as error:
-                        if error.prompt_index is None:
-                            raise
-                        outcome = error
-                pending.popleft()
-                yield outcome if isinstance(outcome, Error) else job.completions()[0]
-        finally:
-            with suppress(Error), self._driver._locked():  # The engine may be closed.
-                for job, _ in pending:
-                    self._driver.cancel(job)
-        with suppress(Error):
-            emit_warnings(self._driver)
-
+    @takes(*OPTION_NAMES)
     def stream(
         self, prompt: Prompt, max_tokens: int | None = 16, temperature: float = 0.0, **options: Any
     ) -> Iterator[Token]:
@@ -250,30 +233,52 @@ class Engine:
         **options: Any,
     ) -> list[Completion]:
         """Does what `generate` does, for asyncio and without the callbacks. Cancelling aborts the requests."""
+        refuse_unknown(options, OPTION_NAMES)
         job, listed = Job(), list(each_prompt(prompts))
         async for _ in self._submitter.run_async(job, listed, Options(max_tokens, temperature, **options), n):
             pass
         return job.completions()
 
+    @takes(*OPTION_NAMES)
     def astream(
         self, prompt: Prompt, max_tokens: int | None = 16, temperature: float = 0.0, **options: Any
     ) -> AsyncIterator[Token]:
         """Does what `stream` does, for asyncio. Cancelling aborts the request."""
         return self._submitter.run_async(Job(streams=True), [prompt], Options(max_tokens, temperature, **options), 1)
 
+    @overload
     def chat(
-        self, messages: Messages, max_tokens: int | None = 256, temperature: float = 0.0, **options: Any
-    ) -> Completion:
-        """Returns the assistant's reply to `messages`, such as [{"role": "user", "content": "Hello"}].
+        self, messages: Messages, max_tokens: int | None = ..., temperature: float = ..., **options: Any
+    ) -> Completion: ...
 
-        `options` are those of `chat_prompt` and `generate`. To stream a reply, or to run many chats, pass
-        `chat_prompt(messages)` to the other methods.
+    @overload
+    def chat(
+        self, messages: Sequence[Messages], max_tokens: int | None = ..., temperature: float = ..., **options: Any
+    ) -> list[Completion]: ...
+
+    def chat(self, messages: Any, max_tokens: int | None = 256, temperature: float = 0.0, **options: Any) -> Any:
+        """Returns the assistant's reply to a chat such as [{"role": "user", "content": "Hello"}], or a list of replies
+        to a list of chats.
+
+        A message's content is a string, or a list of parts such as {"type": "text", "text": ...} and
+        {"type": "image", "image": ...}. An image is a pathlib.Path, a file's bytes, a Pillow image or a data: URL.
+
+        options: those of `chat_prompt` and `generate`, and these two of OpenAI's. `tool_choice` is "auto", "none",
+            "required" or {"type": "function", "function": {"name": ...}}. `parallel_tool_calls` allows several calls.
         """
         if "n" in options:
-            raise InvalidArgumentError("chat gives one answer: for n of them, pass chat_prompt(messages) to generate")
-        settings = {name: options.pop(name) for name in TEMPLATE_SETTINGS if name in options}
-        return self.generate([self.chat_prompt(messages, **settings)], max_tokens, temperature, **options)[0]
+            raise InvalidArgumentError('chat gives one answer: for n of them, pass {"messages": messages} to generate')
+        refuse_unknown(options, (*OPTION_NAMES, *CHAT_SETTINGS, "on_step", "on_logits", "forced_tokens", "progress"))
+        settings = {name: options.pop(name) for name in CHAT_SETTINGS if name in options}
+        is_list = is_list_of_chats(messages)
+        chats = messages if is_list else [messages]
+        prompts = [
+            {**settings, **(chat if is_list and isinstance(chat, Mapping) else {"messages": chat})} for chat in chats
+        ]
+        replies = self.generate(prompts, max_tokens, temperature, **options)
+        return replies if is_list else replies[0]
 
+    @takes()
     def chat_prompt(
         self,
         messages: Messages,
@@ -294,9 +299,76 @@ class Engine:
         continue_final_message: True makes it an error if the last message is not the assistant's.
         """
         values = (tools, chat_template_kwargs, add_generation_prompt, continue_final_message)
-        settings = {name: value for name, value in zip(TEMPLATE_SETTINGS, values, strict=True) if value is not None}
-        return self._driver.tokenize_chat(chat_request(self.info, messages, settings))
+        chat = chat_request(self.info, messages, dict(zip(TEMPLATE_SETTINGS, values, strict=True)))
+        if chat.images:
+            raise InvalidArgumentError(
+                'an image has no tokens: pass {"messages": messages} as the prompt, or call chat'
+            )
+        return self._driver.tokenize_chat(chat.json)
 
+    @takes(*OPTION_NAMES, *CHAT_SETTINGS)
+    def map(
+        self,
+        table: T,
+        template: str,
+        max_tokens: int | None = 256,
+        temperature: float = 0.0,
+        *,
+        system: str | None = None,
+        chat: bool | None = None,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> T:
+        """Returns a copy of the table with the column "answer", or with a column for each field of `json_schema`.
+
+        A row that gets no answer does not stop the others: the column "error" then says why, and a warning counts them.
+
+        table: a table of pandas, polars, Arrow or datasets, a list of dicts, or a dict of columns.
+        template: each row's prompt, in which {name} stands for the row's cell in that column, and {{ for a brace.
+        system: a system message for each row's chat.
+        chat: whether a prompt is the user's message in a chat. By default it is if the model has a chat template.
+        options: those of `chat`. Row i samples with `seed + i`.
+        """
+        settings = {name: options.pop(name) for name in CHAT_SETTINGS if name in options}
+        is_chat = bool(system or settings or self.info.chat_template) if chat is None else chat
+        if not is_chat and (system or settings):
+            raise InvalidArgumentError(f"{next(iter(settings), 'system')} needs a chat: leave out chat=False")
+        start = [{"role": "system", "content": system}] if system else []
+
+        def prompt_of(text: str) -> dict[str, Any]:
+            return (
+                {"messages": [*start, {"role": "user", "content": text}], **settings} if is_chat else {"prompt": text}
+            )
+
+        run = functools.partial(self.generate_each, max_tokens=max_tokens, temperature=temperature, **options)
+        result: T = mapping.map_table(run, table, template, prompt_of, Options(**options), progress)
+        return result
+
+    @takes(*_PREFILL_OPTIONS)
+    def embed(
+        self,
+        texts: Iterable[Text] | str,
+        *,
+        pooling: str | None = None,
+        normalize: bool = True,
+        truncate: bool = False,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> NDArray[np.float32]:
+        """Returns an array with a row for each text, which is a string or a list of token ids.
+
+        pooling: "mean", "cls" or "last", for a model that has no pooling of its own. The default is "last" for a model
+            that generates, and otherwise "mean".
+        normalize: gives each row the length 1, so that a dot product is a cosine.
+        truncate: cuts a text to `info.max_embedding_length` tokens. Otherwise a longer text is refused.
+        options: cache_salt, share, priority, lora and lora_scale, as in `generate`.
+        """
+        listed = list(each_prompt(texts))
+        with _progress.progress("Embedding", len(listed), progress) as show:
+            rows = embedding.embed(self._driver, self._submitter, listed, Options(**options), pooling, truncate, show)
+        return embedding.normalised(rows) if normalize else rows
+
+    @takes(*_PREFILL_OPTIONS)
     def score(self, pairs: Iterable[tuple[Text, Text]], **options: Any) -> list[Score]:
         """Returns how likely each continuation is after its context, for pairs of (context, continuation).
 
@@ -307,6 +379,7 @@ class Engine:
         """
         return scoring.score(self._driver, self._submitter, pairs, options)
 
+    @takes()
     def beam_search(
         self,
         prompt: Text,
@@ -322,39 +395,8 @@ class Engine:
 
         Beams are ranked by logprob / length ** length_penalty. Each beam is a fork, which shares its parent's KV.
         """
-        if not (1 <= width <= MAX_BEAMS and max_tokens >= 1):
-            raise InvalidArgumentError(
-                f"width is {width} and max_tokens {max_tokens}: each must be at least 1, and width at most {MAX_BEAMS}"
-            )
-        start = self._submitter.prompt_tokens(prompt).tolist()
-        if len(start) + max_tokens > self.info.max_length:
-            raise TooLargeError(f"{len(start)} tokens and {max_tokens} more exceed the engine's {self.info.max_length}")
-        options = Options(1, cache_salt=cache_salt, logprobs=width, lora=lora)
-        kept: list[int] = []
-
-        def expand(hypotheses: list[beam.Hypothesis]) -> list[tuple[int, dict[int, float]]]:
-            prompts: list[Prompt] = [start + hypothesis.tokens for hypothesis in hypotheses]
-
-            def as_fork(index: int) -> dict[str, object]:
-                return {"keep": True, "parent": hypotheses[index].parent}
-
-            job = Job()
-            submit = functools.partial(self._submitter.submit, job, prompts, options, 1, as_fork)
-            with self._submitter.running(job, submit) as events:
-                list(events)
-            self._driver.release(kept)
-            kept.extend(job.requests)
-            return [(key, request.tokens[0].top or {}) for key, request in job.requests.items()]
-
-        ends = () if ignore_eos else self.info.end_tokens
-        try:
-            hypotheses = beam.search(expand, width, max_tokens, ends, length_penalty)
-        finally:
-            self._driver.release(kept)
-        return [
-            Beam(self.detokenize(h.tokens), h.tokens, h.logprob, "stop" if h.tokens[-1] in ends else "length")
-            for h in hypotheses
-        ]
+        options = Options(max_tokens, ignore_eos=ignore_eos, cache_salt=cache_salt, lora=lora)
+        return beam.search_with(self._driver, self._submitter, prompt, width, length_penalty, options)
 
     def tokenize(self, text: str) -> list[int]:
         """Returns the tokens of `text`, with any that the model puts around a text, such as a start token.
@@ -366,6 +408,10 @@ class Engine:
     def detokenize(self, tokens: Any) -> str:
         """Returns the text of `tokens`, without special tokens. A character that is cut short becomes U+FFFD."""
         return self._driver.detokenize(tokens)
+
+    def token_bytes(self, token: int) -> bytes:
+        """Returns the bytes that a token adds to a text, which may be a part of a character."""
+        return self._driver.bytes_of([token])
 
     def stats(self) -> EngineStats:
         """Returns the counters of the scheduler and the KV cache, as they are now."""

@@ -4,6 +4,7 @@ import codecs
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 
 from .._bindings.native import to_dataclass
 from .._bindings.scheduler import Result
+from .answers import Answer
+from .options import parse_json
 from .results import Completion, ScoredCompletion, Token
 
 
@@ -21,16 +24,28 @@ class Request:
     prompt_index: int
     wants_logprobs: bool
     prompt_tokens: list[Token] | None = None  # These are the prompt's scored tokens, if the request wants any.
+    schema: object = None
     # The C engine reports single tokens only for a request that streams, has stops or wants logprobs.
     tokens: list[Token] = field(default_factory=list)
     result: Result | None = None
     text: str = ""
+    answer: Answer = field(default_factory=Answer)
     decoder: codecs.IncrementalDecoder = field(default_factory=lambda: codecs.getincrementaldecoder("utf-8")("replace"))
 
     def completion(self) -> Completion:
         kind = ScoredCompletion if self.wants_logprobs or self.prompt_tokens is not None else Completion
         scores = {"logprobs": self.tokens if self.wants_logprobs else [], "prompt_logprobs": self.prompt_tokens}
-        return to_dataclass(kind, self.result, index=self.prompt_index, text=self.text, **scores)
+        text = self.text if self.answer.content is None else self.answer.content
+        parts = {name: getattr(self.answer, name) for name in ("prompt_length", "reasoning", "tool_calls")}
+        return to_dataclass(
+            kind, self.result, index=self.prompt_index, text=text, parsed=self._parsed(), **parts, **scores
+        )
+
+    def _parsed(self) -> object:
+        if self.schema is not None and self.result is not None and self.result.finish_reason == "stop":
+            with suppress(ValueError, RecursionError):
+                return parse_json(self.text, self.schema)
+        return None
 
 
 @dataclass(frozen=True)

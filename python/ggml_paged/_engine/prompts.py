@@ -1,6 +1,5 @@
 """Checks the prompts of a call, and refuses a table whose columns would be mistaken for prompts or options."""
 
-import dataclasses
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -9,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import InvalidArgumentError
-from .options import Options
+from .options import OPTION_NAMES
 
 Text = str | Sequence[int] | NDArray[np.integer]
 
-# A mapping has the text under "prompt", and options for that prompt alone.
+# A mapping has the text under "prompt" or a chat under "messages", and options for that prompt alone.
 Prompt = Text | Mapping[str, Any]
 
 # OpenAI's API takes no higher temperature, so a higher value in a record is more likely a measurement.
@@ -52,17 +51,17 @@ def each_prompt(prompts: Iterable[Prompt] | str) -> Iterable[Prompt]:
     if is_table(prompts):
         raise InvalidArgumentError(f"the prompts are a whole table ({type(prompts).__name__}): {_ONE_COLUMN}")
     if isinstance(prompts, Mapping):
-        if "prompt" not in prompts:
+        if "prompt" not in prompts and "messages" not in prompts:
             raise InvalidArgumentError(
                 f'a mapping is one prompt, such as {{"prompt": "Hello"}}, but its keys are {str(list(prompts))[:100]}: '
                 "pass a list of the texts, such as list(mapping.values())"
             )
-        if isinstance(prompts["prompt"], list) and any(isinstance(item, str) for item in prompts["prompt"]):
+        if isinstance(prompts.get("prompt"), list) and any(isinstance(item, str) for item in prompts["prompt"]):
             raise InvalidArgumentError(f'a mapping is one prompt, but its "prompt" is a list of texts: {_ONE_COLUMN}')
         return [prompts]
     # A Hugging Face data set gives its rows as mappings, in which a column would pass for an option.
     columns = getattr(prompts, "column_names", None) if hasattr(type(prompts), "column_names") else None
-    if clashes := [option.name for option in dataclasses.fields(Options) if option.name in (columns or ())]:
+    if clashes := [name for name in OPTION_NAMES if name in (columns or ())]:
         raise InvalidArgumentError(
             f"the table's column {clashes[0]!r} is named like an option: {_ONE_COLUMN}, "
             "or pass list(table) to take its columns as options"

@@ -1,6 +1,7 @@
 """The values that an engine returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from .._bindings.cache import CacheStats
 from .._bindings.scheduler import FinishReason, SchedulerStats
@@ -30,11 +31,18 @@ class Completion:
     """What the engine generated for one prompt.
 
     index: the prompt's place among those of the call.
-    text: the generated text, without the end-of-text token or stop string.
+    text: the generated text, without the end-of-text token or stop string. A chat's reply is also without its
+        reasoning and its tool calls.
     tokens: the generated tokens, with the end-of-text token or stop string.
     finish_reason: "stop" after an end-of-text token or a stop string, or "length" if the answer was cut short: by
         `max_tokens`, or because no token could continue its grammar.
     cached_tokens: how many of the prompt's tokens were shared or came from the prefix cache, and so needed no prefill.
+    prompt_length: how many tokens the prompt has, those of its images included.
+    reasoning: what a thinking model wrote before its reply to a chat, or None.
+    tool_calls: a chat's calls, in OpenAI's format: {"id": ..., "type": "function", "function": {"name": ...,
+        "arguments": JSON}}.
+    parsed: under `json_schema`, the text's value, which is an instance if the schema is a pydantic class. It is None if
+        the text was cut short, or if the class's own validators refuse it.
     """
 
     index: int
@@ -42,6 +50,16 @@ class Completion:
     tokens: list[int]
     finish_reason: FinishReason
     cached_tokens: int
+    prompt_length: int = field(default=0, kw_only=True)
+    reasoning: str | None = field(default=None, kw_only=True)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list, kw_only=True)
+    parsed: Any = field(default=None, kw_only=True)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the assistant's message, to append to the chat."""
+        parts = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text} | {name: part for name, part in parts.items() if part}
 
 
 @dataclass(frozen=True)
@@ -96,6 +114,7 @@ class EngineInfo:
     end_tokens: the tokens that end a text.
     max_prompt_bytes: a text prompt with more bytes than this cannot fit, and is refused before it is tokenized.
     start_token, end_token: the BOS and EOS tokens, or None where the model has none.
+    embedding_size, max_embedding_length: the values in a row of `embed`, and the most tokens in one of its texts.
     """
 
     vocabulary_size: int
@@ -111,3 +130,5 @@ class EngineInfo:
     max_prompt_bytes: int
     start_token: int | None
     end_token: int | None
+    embedding_size: int
+    max_embedding_length: int

@@ -14,8 +14,6 @@ from .prompts import Text, is_table
 from .results import Score
 from .submitter import Submitter
 
-_OPTIONS = {"cache_salt", "share", "priority", "lora", "lora_scale"}
-
 
 def _tokens_of(pair: tuple[Text, Text], driver: Driver, submitter: Submitter) -> tuple[list[int], list[int]]:
     """Tokenizes a pair. Two strings are joined first, and a token across the join belongs to the continuation."""
@@ -62,8 +60,6 @@ def score(
             f"score takes (context, continuation) pairs, not a {type(pairs).__name__}: "
             'pass zip(table["context"], table["continuation"]), or mapping.items()'
         )
-    if unknown := options.keys() - _OPTIONS:
-        raise TypeError(f"score() takes no option {', '.join(sorted(unknown))}")
     chosen = Options(1, ignore_eos=True, logprobs=1, prompt_logprobs=1, **options)
     by_context: dict[tuple[int, ...], list[tuple[int, list[int]]]] = {}
     scores: list[Score] = []

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from .._bindings.native import Struct, int32_array, to_c
 from .._bindings.prefix import emit_warnings, take_warnings, warn
-from .._errors import Error, InvalidArgumentError, ModelError, TooLargeError, with_prompt_index
+from .._errors import Error, InvalidArgumentError, ModelError, TooLargeError, UnsupportedError, with_prompt_index
+from .chat import CHAT_SETTINGS, ChatRequest, chat_request
 from .driver import Driver
 from .jobs import Event, Job, Request
 from .options import Options
@@ -26,10 +27,12 @@ MAX_SAMPLES = 4096
 
 
 class Submitter:
-    """Checks and tokenizes prompts, loads their adapters, and submits them through a `Driver`."""
+    """Checks and tokenizes prompts, loads the adapters and the projector that they need, and submits them."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, projector: Path | None) -> None:
         self._driver = driver
+        self._projector = projector
+        self._has_loaded_projector = False
         self._adapters: dict[tuple[Path, int, int], int] = {}
         self._threads_in_callbacks: set[int] = set()
 
@@ -94,15 +97,19 @@ class Submitter:
     ) -> None:
         """Submits `n` requests for the prompt. The later requests are forks of the first, and share its KV."""
         first_sample = index * n
+        chat = None
         if isinstance(prompt, Mapping):
             refuse_data_as_options(prompt)
             own = dict(prompt)
+            if "messages" in own and "prompt" not in own:
+                settings = {name: own.pop(name) for name in CHAT_SETTINGS if name in own}
+                chat = chat_request(self._driver.info, own.pop("messages"), settings)
             prompt = own.pop("prompt", None)
             options = options.overridden(own)
             first_sample = 0 if "seed" in own else first_sample
+        common = self._prompt_fields(prompt) if chat is None else self._chat_fields(chat)
         adapter = None if options.lora is None else self._adapter(Path(options.lora))
-        tokens = self.prompt_tokens(prompt)
-        common = {"prompt": tokens, "prompt_length": len(tokens), "adapter": adapter, "stream": job.streams} | fields
+        common |= {"adapter": adapter, "stream": job.streams} | fields
         if options.prediction is not None:
             try:
                 prediction = self.prompt_tokens(options.prediction)
@@ -110,14 +117,29 @@ class Submitter:
                 raise type(error)(f"the prediction is read as a prompt is, and {error}") from None
             common |= {"prediction": prediction, "prediction_length": len(prediction)}
         if options.max_tokens is None:
-            common["max_tokens"] = max(self._driver.info.max_length - len(tokens), 1)
+            common |= {"max_tokens": self._driver.info.max_length, "clips_max_tokens": True}
         scored: list[Token] | None = None if options.prompt_logprobs is None else []
         for sample in range(n):
             request = Struct("engine_request", **options.fields(first_sample + sample) | common)
             request_id = self._driver._value("submit", "int64_t", request.pointer)
-            job.requests[request_id] = Request(index, options.logprobs is not None, scored)
+            job.requests[request_id] = Request(index, options.logprobs is not None, scored, options.json_schema)
             common.setdefault("parent", request_id)
             common["prompt_logprobs"] = None  # The first request scores the prompt for all.
+
+    def _prompt_fields(self, prompt: object) -> dict[str, object]:
+        tokens = self.prompt_tokens(prompt)
+        return {"prompt": tokens, "prompt_length": len(tokens)}
+
+    def _chat_fields(self, chat: ChatRequest) -> dict[str, object]:
+        """The projector is loaded for the first image, so that it takes no memory in a job of text."""
+        if chat.images and not self._has_loaded_projector:
+            if self._projector is None:
+                raise UnsupportedError(
+                    "this model came with no vision projector: name its file as Engine(..., mmproj=)"
+                )
+            self._driver._call("load_projector", to_c("mmproj", os.fsencode(self._projector)))
+            self._has_loaded_projector = True
+        return chat.fields()
 
     def _adapter(self, path: Path) -> int:
         """Returns the id of a LoRA adapter. Its file is loaded on first use, and again if it has changed."""

@@ -1,7 +1,7 @@
 """Reads a checkpoint's config.json as transformers does, and refuses settings that llama.cpp's Llama cannot follow.
 
-In the converter's modules, ModelError gives the reason why a checkpoint is not supported, and ValueError says how it
-is damaged. `convert` adds the model's name and the way out to both.
+In the converter's modules, ModelError gives the reason why a checkpoint is left to llama.cpp's converter, and
+ValueError says how it is damaged. `convert` adds the model's name and the way out to both.
 """
 
 import json
@@ -30,6 +30,10 @@ _ROPE_FIELDS = {
 }
 
 
+class UnfitError(ModelError):
+    """llama.cpp's converter would not notice this fault, and would write a wrong model."""
+
+
 def read_json(path: Path) -> Json:
     """Returns the object in the file, or an empty one if there is no such file."""
     if not path.exists() and not path.is_symlink():
@@ -51,6 +55,8 @@ def read_config(folder: Path) -> Json:
     """Returns config.json with its defaults filled in, and all of RoPE's settings under "rope"."""
     if not (given := read_json(folder / "config.json")):
         raise ValueError("its config.json is missing or damaged")
+    if (folder / "adapter_config.json").exists():
+        raise UnfitError("it has a PEFT adapter (adapter_config.json) that is not merged: merge it, or move it out")
     family = given.get("model_type")
     if family not in _DEFAULTS:
         raise ModelError(f"it is of the {family} family, not Llama's")
@@ -63,7 +69,6 @@ def read_config(folder: Path) -> Json:
                 name.lower() != f"{family}forcausallm" for name in classes
             ),
             "it brings its own code (auto_map)": config.get("auto_map"),
-            "it has a PEFT adapter (adapter_config.json) that is not merged": (folder / "adapter_config.json").exists(),
             "its weights are quantised": any(
                 config.get(key) for key in ("quantization_config", "quantization", "compression_config")
             ),

@@ -1,7 +1,6 @@
-"""Converts a Llama-family model from Hugging Face's layout to GGUF."""
+"""Converts a Llama-family model from Hugging Face's layout to GGUF, with no need of torch."""
 
 import re
-import shlex
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,7 +11,8 @@ from safetensors import SafetensorError
 
 from .._errors import ModelError
 from . import chat_templates
-from .config import Json, read_config
+from .config import Json, UnfitError, read_config
+from .llama_converter import NeedsLlamaConverterError
 from .vocabulary import add_vocabulary
 from .weights import INDEX, add_weights
 
@@ -47,11 +47,12 @@ def explaining(name: str) -> Iterator[None]:
     """Turns the errors of the converter's modules into a ModelError with the model's name and the way out."""
     try:
         yield
+    except UnfitError as error:
+        raise ModelError(f"cannot convert the model {name}, because {error}") from error
     except ModelError as error:
-        source = shlex.quote(name) if Path(name).is_dir() else f"--remote {name}"
-        raise ModelError(
-            f"cannot convert the model {name}, because {error}: use a GGUF file of it. To make one, run "
-            f"`python convert_hf_to_gguf.py {source} --outfile model.gguf` in a checkout of llama.cpp"
+        raise NeedsLlamaConverterError(
+            f"the model {name} needs llama.cpp's own converter, because {error}: install it with "
+            '`pip install ".[convert]"` in ggml-paged\'s checkout, or use a GGUF file of the model'
         ) from error
     except (
         SafetensorError,

@@ -102,6 +102,12 @@ def find_cached(repository: str, weight_type: str | None, file: str | None = Non
     return None
 
 
+def best_projector(names: Iterable[str]) -> str | None:
+    """Returns the name of the vision projector among a repository's files, in F16 if there is a choice."""
+    projectors = [name for name in names if re.search(r"mmproj.*\.gguf$", name, re.IGNORECASE)]
+    return min(projectors, key=lambda name: (not re.search(r"(?i)\bfp?16\b", name), name), default=None)
+
+
 def download(repository: str, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
@@ -118,6 +124,8 @@ def download_by_type(repository: str, weight_type: str | None) -> Path | None:
         return None
     for name in _candidates(names, repository, weight_type):
         if _is_model(path := download(repository, name), name, repository):
+            if projector := best_projector(names):
+                download(repository, projector)
             return path
     raise ModelError(
         f"{repository} has no model in {weight_type or 'GGUF'}, only {', '.join(names)[:1000]}. Drafts, adapters and "

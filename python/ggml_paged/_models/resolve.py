@@ -5,19 +5,25 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
 from .._errors import ModelError
 from .._paths import program_command
-from . import gguf_files
+from . import gguf_files, llama_converter
+from .hub import download_files, downloading
+from .llama_converter import NeedsLlamaConverterError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONVERTED_TYPES = ("F16", "Q8_0", "F32")
-WEIGHT_TYPES = (*CONVERTED_TYPES, "Q4_K_M")  # llama-quantize makes the others from F16.
+# llama-quantize makes these from F16. Its other types need an importance matrix.
+_QUANTISED_TYPES = (
+    "Q2_K Q3_K_S Q3_K_M Q3_K_L IQ3_S IQ3_M Q4_0 Q4_1 IQ4_NL IQ4_XS Q4_K_S Q4_K_M Q5_0 Q5_1 Q5_K_S Q5_K_M Q6_K"
+)
+WEIGHT_TYPES = (*CONVERTED_TYPES, "BF16", *_QUANTISED_TYPES.split())
 
 # This is part of a converted file's path. Raise it when the converter's output changes, and let migration.py keep
 # the older files that are still right.
@@ -36,8 +42,8 @@ def resolve_model(model: str | os.PathLike[str]) -> Path:
     `model` is one of these:
 
     - a GGUF file, or any part of a split one;
-    - a Hugging Face name, "owner/name", or a folder in that layout, of the Llama family. It is converted to F16, or to
-      Q8_0, Q4_K_M or F32 with a suffix such as ":Q8_0";
+    - a Hugging Face name, "owner/name", or a folder in that layout. It is converted to F16, or to another type with a
+      suffix such as ":Q4_K_M". A model outside the Llama family needs the extra `convert`;
     - a repository of GGUF files on Hugging Face, "owner/name" or "owner/name:Q5_K_M", as in llama.cpp's -hf;
     - a GGUF file on Hugging Face, "owner/name/file.gguf".
 
@@ -62,6 +68,22 @@ def resolve_model(model: str | os.PathLike[str]) -> Path:
     )
 
 
+def projector_of(model: Path) -> Path | None:
+    """Returns the vision projector that `resolve_model` converted or downloaded with this file, if there is one."""
+    if (converted := _projector_beside(model)).is_file():
+        return converted
+    # Hugging Face's cache has each revision of a repository in models--OWNER--NAME/snapshots/REVISION.
+    for folder in model.parents:
+        if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
+            best = gguf_files.best_projector(str(path.relative_to(folder)) for path in folder.rglob("*.gguf"))
+            return None if best is None else folder / best
+    return None
+
+
+def _projector_beside(model: Path) -> Path:
+    return model.with_name(f"mmproj-{model.name}")
+
+
 def _split_weight_type(model: str) -> tuple[str, str | None]:
     found = re.fullmatch(r"(.+):([\w-]+)", model)
     return (model, None) if found is None else (found[1], found[2])
@@ -76,20 +98,9 @@ def _convertible(name: str, weight_type: str | None) -> str:
     return chosen
 
 
-@contextmanager
-def _downloading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelError:
-        raise
-    except Exception as error:  # huggingface_hub passes on the errors of whichever HTTP library it uses.
-        cause = str(error).strip().partition("\n")[0]
-        raise ModelError(f"cannot download the model {name} from Hugging Face: {cause}") from error
-
-
 def _downloaded_file(repository: str, file: str) -> Path:
     try:
-        with _downloading(f"{repository}/{file}"):
+        with downloading(f"{repository}/{file}"):
             return gguf_files.download(repository, file)
     except ModelError:
         if cached := gguf_files.find_cached(repository, None, file):
@@ -98,7 +109,7 @@ def _downloaded_file(repository: str, file: str) -> Path:
 
 
 def _from_repository(name: str, weight_type: str | None) -> Path:
-    """Converts the repository's checkpoint if it can, and otherwise takes one of the repository's GGUF files.
+    """Tries our own converter, then the repository's GGUF files, and then llama.cpp's converter.
 
     A repository whose name ends in GGUF is taken to have no checkpoint, so its cached files need no network.
     """
@@ -107,28 +118,32 @@ def _from_repository(name: str, weight_type: str | None) -> Path:
         return cached
     try:
         return _converted_repository(name, _convertible(name, weight_type))
-    except ModelError as conversion_error:
-        if not has_only_gguf and (cached := gguf_files.find_cached(name, weight_type)):
-            return cached
-        try:
-            with _downloading(name):
-                downloaded = gguf_files.download_by_type(name, weight_type)
-        except ModelError as download_error:
-            is_unreachable = download_error.__cause__ is not None and not has_only_gguf
-            raise (conversion_error if is_unreachable else download_error) from None
-        if downloaded is None:
-            raise
-        return downloaded
+    except ModelError as error:
+        conversion_error = error
+    if not has_only_gguf and (cached := gguf_files.find_cached(name, weight_type)):
+        return cached
+    can_convert = isinstance(conversion_error, NeedsLlamaConverterError) and llama_converter.is_installed()
+    try:
+        with downloading(name):
+            if downloaded := gguf_files.download_by_type(name, weight_type):
+                return downloaded
+    except ModelError as download_error:
+        if has_only_gguf or (download_error.__cause__ is None and not can_convert):
+            raise download_error from None
+    if not can_convert:
+        raise conversion_error
+    return _repository_by_llama_cpp(name, _convertible(name, weight_type))
 
 
-def _download_checkpoint(name: str, weights: Sequence[str] = ()) -> Path:
-    """Returns a folder with the repository's small files, and with the files that match the patterns in `weights`."""
-    from huggingface_hub import snapshot_download
-
-    from .convert import SMALL_FILES
-
-    with _downloading(name):
-        return Path(snapshot_download(name, allow_patterns=[*SMALL_FILES, *weights]))
+def _repository_by_llama_cpp(name: str, weight_type: str) -> Path:
+    small_files = llama_converter.small_file_patterns()
+    has_projector = llama_converter.has_projector(download_files(name, small_files), name)
+    for patterns in llama_converter.WEIGHT_PATTERNS:
+        if any((folder := download_files(name, [*small_files, *patterns])).glob(patterns[0])):
+            target = _target(name.replace("/", "--"), weight_type)
+            _convert_into(target, folder, name, weight_type, llama_converter.convert, has_projector)
+            return target
+    raise ModelError(f"cannot convert the model {name}, because it has no model.safetensors or pytorch_model.bin")
 
 
 def _converted_repository(name: str, weight_type: str) -> Path:
@@ -138,27 +153,27 @@ def _converted_repository(name: str, weight_type: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     from . import migration
-    from .convert import check_small_files, explaining
+    from .convert import SMALL_FILES, check_small_files, convert, explaining
     from .weights import weight_patterns
 
     old = _first_version(target)
     if old.is_file() and migration.is_known_right(old, name):
         return _keep(old, target)
     try:
-        with _downloading(name):
+        with downloading(name):
             hf_hub_download(name, "config.json")  # A repository of GGUF files fails here.
-        folder = _download_checkpoint(name)
+        folder = download_files(name, SMALL_FILES)
         # Refuse an unsupported model before downloading gigabytes of weights.
         check_small_files(folder, name)
         if old.is_file() and migration.is_right(old, folder, name, has_weights=False):
             return _keep(old, target)
         with explaining(name):
             weights = weight_patterns(folder)
-        _convert_into(target, _download_checkpoint(name, weights), name, weight_type)
+        _convert_into(target, download_files(name, [*SMALL_FILES, *weights]), name, weight_type, convert)
     except ModelError as error:
         if not old.is_file():
             raise
-        raise ModelError(
+        raise type(error)(
             f"{error}. A version before 0.3.0 converted it into {old}, which could give wrong tokens, and so is used "
             "only once it has been checked against the repository's files"
         ) from error
@@ -171,11 +186,18 @@ def _converted_folder(folder: Path, weight_type: str) -> Path:
     if target.is_file():
         return _followed(target)
     from . import migration
+    from .convert import convert
 
-    old = _first_version(_target(_stem(folder, folder.iterdir()), weight_type))
-    if old.is_file() and migration.is_right(old, folder, str(folder), has_weights=True):
-        return _keep(old, target)
-    _convert_into(target, folder, str(folder), weight_type)
+    name, old = str(folder), _first_version(_target(_stem(folder, folder.iterdir()), weight_type))
+    try:
+        if old.is_file() and migration.is_right(old, folder, name, has_weights=True):
+            return _keep(old, target)
+        _convert_into(target, folder, name, weight_type, convert)
+    except NeedsLlamaConverterError:
+        if not llama_converter.is_installed():
+            raise
+        has_projector = llama_converter.has_projector(folder, name)
+        _convert_into(target, folder, name, weight_type, llama_converter.convert, has_projector)
     return target
 
 
@@ -213,18 +235,26 @@ def _quantise(source: Path, target: Path, name: str, weight_type: str) -> None:
         raise ModelError(f"cannot quantise the model {name} to {weight_type}:\n{done.stderr[-500:]}")
 
 
-def _convert_into(target: Path, folder: Path, name: str, weight_type: str) -> None:
-    """Converts in a temporary folder, so that `target` appears whole or not at all."""
-    from .convert import convert
-
+def _convert_into(
+    target: Path,
+    folder: Path,
+    name: str,
+    weight_type: str,
+    convert: Callable[[Path, Path, str, str], None],
+    has_projector: bool = False,
+) -> None:
+    """Converts in a temporary folder, so that `target` appears whole, after its projector, or not at all."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix="converting-") as scratch:
             if weight_type in CONVERTED_TYPES:
                 convert(folder, Path(scratch, target.name), name, weight_type)
             else:
-                convert(folder, Path(scratch, "F16.gguf"), name, "F16")
-                _quantise(Path(scratch, "F16.gguf"), Path(scratch, target.name), name, weight_type)
+                # F16 would lose the range of BF16.
+                convert(folder, Path(scratch, "floats.gguf"), name, "F32" if weight_type == "BF16" else "F16")
+                _quantise(Path(scratch, "floats.gguf"), Path(scratch, target.name), name, weight_type)
+            if has_projector and (projector := llama_converter.convert_projector(folder, Path(scratch), name)):
+                projector.replace(_projector_beside(target))
             Path(scratch, target.name).replace(target)
     except OSError as error:
         raise ModelError(f"cannot convert the model {name} into {target.parent}: {error}") from error

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from .._errors import ModelError
 from .._progress import progress
-from .config import Json, read_json
+from .config import Json, UnfitError, read_json
 
 INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
@@ -124,7 +124,7 @@ def _require_in_range(key: str, weight: NDArray[np.float32], stored: gguf.GGMLQu
     if not np.isfinite(largest):
         raise ValueError(f"its tensor {key} holds {largest}")
     if largest > _LARGEST_F16 and stored != gguf.GGMLQuantizationType.F32:
-        raise ModelError(f"its tensor {key} reaches {largest:g}, which only the type :F32 can hold")
+        raise UnfitError(f"its tensor {key} reaches {largest:g}, which only the type :F32 can hold")
 
 
 def add_weights(writer: gguf.GGUFWriter, folder: Path, config: Json, wanted: gguf.GGMLQuantizationType) -> None:

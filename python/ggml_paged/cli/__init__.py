@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from .. import Error, __version__
 from .._paths import FOLDERS, native_path
-from . import bench, demo, generate, patch, serve, verify
+from . import bench, demo, generate, models, patch, serve, verify
+from .options import EXIT_ERROR
 from .terminal import printable, say
 
-EXIT_ERROR = 2
 EXIT_INTERRUPTED = 130
 
 
@@ -24,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ggml-paged", description="Paged attention for ggml and llama.cpp.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, generate, serve, verify, bench, patch):
+    for module in (demo, generate, serve, models, verify, bench, patch):
         name = module.__name__.rpartition(".")[2]
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     path = commands.add_parser("path", help="Print where the programs, headers, libraries or CMake package are.")

@@ -1,38 +1,35 @@
-"""Complete a file of prompts, and write one JSON line for each."""
+"""Complete a file of prompts, or a prompt for each row of a table."""
 
 import argparse
-import collections
 import json
+import re
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
-from .. import Completion, Engine, Error, InvalidArgumentError, resolve_model
+from .. import Engine, InvalidArgumentError, resolve_model
 from .._batches import answers, checkpoint, old_checkpoints
-from .._batches.chats import Chat, with_system_message
 from .._batches.checkpoint import BatchJob
 from .._batches.data_fields import refuse_doubtful_options
-from .._batches.prompt_file import FORMATS, MAX_PROMPTS, PromptFile, read_as_format_1, read_prompts
-from .._batches.records import ANY_OBJECT, OPTION_TYPES, OTHER_PROMPT_NAMES, Record, field_name
+from .._batches.formatted_output import FormattedOutput, columns_of
+from .._batches.names import OPTION_TYPES, OTHER_PROMPT_NAMES, field_name, is_id
+from .._batches.prompt_file import FORMATS, PromptFile, read_as_format_1, read_prompts
+from .._batches.records import Record
 from .._batches.result_file import ResultFile, ResultStream, is_same_file, open_results
-from .._engine.chat import TEMPLATE_SETTINGS
-from .._engine.prompts import CheckedPrompt
+from .._batches.runner import Defaults, Runner, Tally
 from .._progress import progress
+from .._tables.answer_columns import AnswerColumns
+from .._tables.template import Template
 from . import options
 from .terminal import printable, say
 
 MAX_ERRORS_SHOWN = 20
 
-# Record i has the seed `seed + i`. The seeds of its `n` choices are this far apart, so that no two records share one.
-SEEDS_APART = MAX_PROMPTS
-
 # These options change the answers, so --resume needs the same values.
 _JOB_OPTIONS = ["max_tokens", "temperature", "seed", "ignore_eos", "chat", "system", "json_schema"]
-_JOB_OPTIONS += ["kv_type", "exact", "no_paged"]
+_JOB_OPTIONS += ["template", "kv_type", "exact", "no_paged"]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,10 +38,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--prompts",
         required=True,
         metavar="FILE",
-        help="one prompt a line, JSON (Lines), an OpenAI batch file, ShareGPT, CSV or TSV; - is standard input",
+        help="one prompt a line, JSON (Lines), an OpenAI batch file, ShareGPT, CSV, TSV, Parquet or xlsx, "
+        "compressed or not; - is standard input",
     )
     parser.add_argument("--format", choices=FORMATS, help="default: by the file's name and content")
-    parser.add_argument(
+    parser.add_argument("--sheet", metavar="NAME", help="a workbook's sheet (default: the one that has the prompts)")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--template",
+        type=_with_escapes,
+        metavar="TEXT",
+        help=r"each row's prompt, such as 'Classify: {title}\n{body}'; {{ is a brace, and \n a new line",
+    )
+    source.add_argument(
         "--column",
         metavar="NAME",
         help="the column or field that holds the prompts (default: prompt or messages, conversations in JSON, "
@@ -69,7 +75,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=options.not_negative, metavar="T", help="default: 0, greedy")
     parser.add_argument("--seed", type=int, help="default: a random one")
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the end of text")
-    parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="default: standard output")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="OUT",
+        help="JSON Lines, or by its ending .csv, .tsv, .json, .parquet or .xlsx (default: standard output)",
+    )
     parser.add_argument(
         "--resume", action="store_true", help="keep this job's results in OUT, and run the remaining prompts"
     )
@@ -94,6 +106,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
+def _with_escapes(text: str) -> str:
+    return re.sub(r"\\([nt\\])", lambda found: {"n": "\n", "t": "\t"}.get(found[1], found[1]), text)
+
+
 def _schema(text: str) -> object:
     try:
         return json.loads(Path(text[1:]).read_bytes() if text.startswith("@") else text)
@@ -111,40 +127,67 @@ def _option_names(text: str) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.output and args.output.is_file() and is_same_file(args.output, 0 if args.prompts == "-" else args.prompts):
-        raise InvalidArgumentError(f"{args.output} is the file of prompts, and would be overwritten: choose another")
+    _refuse_to_overwrite_the_prompts(args.output, args.prompts)
+    is_formatted = args.output is not None and FormattedOutput.is_named_by(args.output, args.resume)
+    formatted = FormattedOutput(args.output) if is_formatted else None
+    lines_path = formatted.lines_path if formatted else args.output
+    _refuse_to_overwrite_the_prompts(lines_path, args.prompts)
     if args.store:  # SIGTERM must exit by an exception, so that the engine is closed and writes the store.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with closing(open_results(args.output, args.resume)) as results:
+    with closing(open_results(lines_path, args.resume)) as results:
         saved = (results.saved if isinstance(results, ResultFile) else None) or {}
         is_format_1 = saved.get("format") == 1 or bool(saved.get("is_read_as_format_1"))
-        prompts = read_as_format_1(args.prompts) if is_format_1 else _read(args)
-        _say_what_is_left_out(args.prompts, prompts)
-        records, model = prompts.records, resolve_model(args.model)
+        keeps_rows = args.template is not None or (formatted is not None and formatted.is_table)
+        prompts = read_as_format_1(args.prompts) if is_format_1 else _read(args, keeps_rows)
+        records = prompts.records
+        if formatted and formatted.is_table and any(record.call for record in records):
+            raise InvalidArgumentError(f"an OpenAI batch is answered in JSON, so {args.output} cannot be a table")
+        schema = args.json_schema if isinstance(args.json_schema, str | None) else json.dumps(args.json_schema)
+        columns = AnswerColumns(schema, columns_of(records))
+        _say_what_is_left_out(args.prompts, prompts, columns if keeps_rows else None)
+        model, tally = resolve_model(args.model), Tally()
         if isinstance(results, ResultFile):
             chosen = {name: getattr(args, name) for name in _JOB_OPTIONS} | {"temperature": args.temperature or 0.0}
             _start(results, BatchJob(model, records, chosen, is_format_1), prompts.data_named_like_options)
         try:
             if results.count < len(records):
-                _complete(model, records, results, args)
+                tally = _complete(model, records, columns, results, args)
+            if formatted and results.errors < len(records):
+                formatted.write(records, columns, schema is not None, prompts.arrow)
         except KeyboardInterrupt:
             if results.is_resumable:
                 say(f"{results.count:,} of {len(records):,} are done: --resume goes on")
             raise
     if results.errors:
-        raise InvalidArgumentError(f"{results.errors:,} of {len(records):,} prompts were refused")
-    return 0
+        say(f"{results.errors:,} of {len(records):,} prompts were refused")
+    say(tally.summary())
+    return options.EXIT_ERROR if results.errors else 0
 
 
-def _read(args: argparse.Namespace) -> PromptFile:
-    prompts = read_prompts(args.prompts, args.format, args.column, args.option_columns)
+def _refuse_to_overwrite_the_prompts(output: Path | None, prompts: str) -> None:
+    if output and output.is_file() and is_same_file(output, 0 if prompts == "-" else prompts):
+        raise InvalidArgumentError(f"{output} is the file of prompts, and would be overwritten: choose another")
+
+
+def _read(args: argparse.Namespace, keeps_rows: bool) -> PromptFile:
+    template = None if args.template is None else Template(args.template)
+    prompts = read_prompts(
+        args.prompts,
+        args.format,
+        args.column,
+        args.option_columns,
+        template=template,
+        sheet=args.sheet,
+        keeps_rows=keeps_rows,
+    )
     if args.option_columns is None:
         refuse_doubtful_options(args.prompts, prompts, {"temperature": args.temperature, "seed": args.seed})
     return prompts
 
 
-def _say_what_is_left_out(name: str, prompts: PromptFile) -> None:
-    notes = []
+def _say_what_is_left_out(name: str, prompts: PromptFile, columns: AnswerColumns | None) -> None:
+    """`columns` is given if the output repeats each row, so that no field is ignored."""
+    notes = [columns.note()] if columns and columns.renamed else []
     if prompts.skipped:
         notes.append(f"skipped {', '.join(f'{kind}: {count:,}' for kind, count in prompts.skipped.items())}")
     if count := prompts.dropped_replies:
@@ -153,7 +196,8 @@ def _say_what_is_left_out(name: str, prompts: PromptFile) -> None:
         notes.append(f"taken as data and not as options: {', '.join(names)}; --option-columns names the options")
     for note in notes:
         say(printable(f"{name}: {note}"))
-    if ignored := sorted(prompts.ignored_fields - OPTION_TYPES.keys()):
+    ignored = sorted(name for name in prompts.ignored_fields - OPTION_TYPES.keys() if not is_id(name))
+    if ignored and columns is None:
         warnings.warn(f"{name}: these fields are ignored: {', '.join(ignored[:10])[:200]}", stacklevel=1)
 
 
@@ -174,72 +218,27 @@ def _start(results: ResultFile, job: BatchJob, data_named_like_options: list[str
         say(f"{removed:,} answers are computed again, since an earlier version misread {place}")
 
 
-def _complete(model: Path, records: list[Record], results: ResultFile | ResultStream, args: argparse.Namespace) -> None:
+def _complete(
+    model: Path,
+    records: list[Record],
+    columns: AnswerColumns,
+    results: ResultFile | ResultStream,
+    args: argparse.Namespace,
+) -> Tally:
     settings = {name: getattr(args, name) for name in ("exact", "kv_type", "threads", "store")}
+    defaults = Defaults(
+        args.max_tokens, args.temperature or 0.0, args.seed, args.ignore_eos, args.chat, args.system, args.json_schema
+    )
     with (
         Engine(model, args.kv_tokens, args.max_sequences, not args.no_paged, **settings) as engine,
         progress("Generating", len(records)) as show,
     ):
-        for index, prompt, outcome in _outcomes(engine, records, results.count, args):
-            if isinstance(outcome, Error):
-                cause = f"{records[index].place}: {outcome}"
-                if results.errors < MAX_ERRORS_SHOWN:
-                    say(printable(f"{args.prompts}, {cause}"))
-                results.add(answers.failure(index, records[index], cause), has_failed=True)
-            else:
-                results.add(
-                    answers.success(index, records[index], outcome, prompt, engine, model.name), has_failed=False
-                )
+        runner = Runner(engine, model.name, records, defaults)
+        for index, (line, cause) in enumerate(runner.lines(results.count), results.count):
+            if cause and results.errors < MAX_ERRORS_SHOWN:
+                say(printable(f"{args.prompts}, {cause}"))
+            if args.template is not None:
+                line = answers.with_row(line, records[index], columns, args.json_schema is not None)
+            results.add(line, has_failed=cause is not None)
             show(index + 1)
-
-
-def _prompt_of(engine: Engine, record: Record, args: argparse.Namespace) -> str | list[int]:
-    content = record.content
-    if isinstance(content, Error):
-        raise content
-    if "grammar" in record.options and args.json_schema is not None:
-        raise InvalidArgumentError("it has a grammar, so it cannot also follow --json-schema: take one of them out")
-    if isinstance(content, str) and content and (args.chat or args.system):
-        content = Chat([{"role": "user", "content": content}])
-    if not isinstance(content, Chat):
-        if content and record.options.get("tools"):
-            raise InvalidArgumentError('only a chat can show tools: give "messages", or add --chat')
-        return content
-    settings = {name: value for name, value in record.options.items() if name in TEMPLATE_SETTINGS}
-    return engine.chat_prompt(with_system_message(content, args.system), **settings)
-
-
-def _choices_of(record: Record) -> int:
-    return record.call.choices if record.call else 1
-
-
-def _outcomes(
-    engine: Engine, records: list[Record], first: int, args: argparse.Namespace
-) -> Iterator[tuple[int, str | list[int], list[Completion] | Error]]:
-    """Yields the index, the prompt and the completions or error of each record from `first` on."""
-    started: collections.deque[str | list[int] | Error] = collections.deque()
-
-    def requests() -> Iterator[dict[str, Any]]:
-        """Yields the requests. A bad record becomes an empty prompt, so that every record has an outcome."""
-        for index, record in enumerate(records[first:], first):
-            try:
-                started.append(prompt := _prompt_of(engine, record, args))
-            except Error as error:
-                started.append(error)
-                prompt = []
-            own = {name: value for name, value in record.options.items() if name not in TEMPLATE_SETTINGS}
-            if args.json_schema is not None and own.get("json_schema", ANY_OBJECT) is ANY_OBJECT:
-                own["json_schema"] = args.json_schema
-            seed = own.get("seed", None if args.seed is None else args.seed + index)
-            for choice in range(_choices_of(record)):
-                yield CheckedPrompt(own, prompt=prompt, seed=None if seed is None else seed + choice * SEEDS_APART)
-
-    outcomes = engine.generate_each(requests(), args.max_tokens, args.temperature or 0.0, ignore_eos=args.ignore_eos)
-    for index, record in enumerate(records[first:], first):
-        choices = [next(outcomes) for _ in range(_choices_of(record))]
-        completions = [choice for choice in choices if isinstance(choice, Completion)]
-        if isinstance(prompt := started.popleft(), Error):
-            yield index, [], prompt
-        else:
-            yield index, prompt, next((choice for choice in choices if isinstance(choice, Error)), completions)
-    next(outcomes, None)  # Exhausting the iterator makes it issue the engine's warnings.
+    return runner.tally

@@ -3,6 +3,8 @@
 import argparse
 import math
 
+EXIT_ERROR = 2
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) < 2**31:

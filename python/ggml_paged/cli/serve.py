@@ -3,11 +3,14 @@
 import argparse
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from .. import Error, TooLargeError, resolve_model
 from .._bindings.native import call, ffi
-from .._engine.driver import measure_pool
+from .._engine.driver import calls_tools, measure_pool
+from .._models.gguf_header import read_header
+from .._models.resolve import projector_of
 from .._server import LOOPBACK, server_command
 from . import options
 from .proxy import find_haproxy
@@ -109,12 +112,43 @@ def with_defaults(model: Path, flags: Sequence[str], replicas: int) -> list[str]
     return [*map(str, defaults), *flags]
 
 
+def _with_projector(model: Path, flags: Sequence[str]) -> list[str]:
+    has_chosen = (
+        _given(flags, "MMPROJ", "-mm", "--mmproj") is not None
+        or _given(flags, "MMPROJ_URL", "-mmu", "--mmproj-url") is not None
+        or _given(flags, "NO_MMPROJ_AUTO", "--no-mmproj", "--no-mmproj-auto") is not None
+    )
+    projector = None if has_chosen else projector_of(model)
+    return [*flags] if projector is None else ["--mmproj", str(projector), *flags]
+
+
+def _chat_template(model: Path, flags: Sequence[str]) -> str | None:
+    """Returns the Jinja template that the server will use for tools, or None if a flag names a built-in one."""
+    if file := _given(flags, "CHAT_TEMPLATE_FILE", "--chat-template-file"):
+        return Path(file).read_text(encoding="utf-8", errors="replace")
+    if given := _given(flags, "CHAT_TEMPLATE", "--chat-template"):
+        return given if "{" in given else None
+    metadata = header.metadata if (header := read_header(model)) else {}
+    return metadata.get("tokenizer.chat_template.tool_use") or metadata.get("tokenizer.chat_template")
+
+
+def _say_if_tools_cannot_be_called(model: Path, flags: Sequence[str]) -> None:
+    with suppress(Error, OSError):  # The server itself reports a template that is missing or damaged.
+        if (template := _chat_template(model, flags)) and not calls_tools(template):
+            say(
+                "this model's chat template cannot call tools, so a request's `tools` will not reach the model. "
+                "For an agent, choose another model, or give --chat-template-file"
+            )
+
+
 def _run(args: argparse.Namespace) -> int:
     if args.replicas:
         find_haproxy()
     model = resolve_model(args.model)
-    _share_the_host(args.passed_on, args.replicas or 1)
-    flags = with_defaults(model, args.passed_on, args.replicas or 1)
+    given = _with_projector(model, args.passed_on)
+    _share_the_host(given, args.replicas or 1)
+    flags = with_defaults(model, given, args.replicas or 1)
+    _say_if_tools_cannot_be_called(model, given)
     if not args.replicas:
         command = server_command([*flags, "--host", args.host, "--port", args.port])
         os.execv(command[0], command)

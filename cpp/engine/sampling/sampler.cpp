@@ -1,7 +1,6 @@
-#include "cpp/engine/sampler.h"
+#include "cpp/engine/sampling/sampler.h"
 
 #include "cpp/common/arguments.h"
-#include "cpp/engine/errors.h"
 
 #include <cmath>
 
@@ -12,7 +11,8 @@ namespace {
 // anyway.
 constexpr float min_temperature = 1e-5F;
 
-constexpr int64_t max_grammar_bytes = 1 << 20;
+// A greedy request whose grammar refuses the top token tries this many of the next best before all the others.
+constexpr int64_t runners_up = 256;
 
 // Biases are clamped, so that the softmax is defined even if they rule out every token. A token that `min_tokens`
 // forbids gets a logit far below any biased logit.
@@ -40,6 +40,9 @@ void check(const ggml_paged_engine_request & request) {
     if (request.grammar != nullptr && request.json_schema != nullptr) {
         fail(GGML_PAGED_INVALID_ARGUMENT, "give grammar or json_schema, not both");
     }
+    if (request.regex != nullptr && (request.grammar != nullptr || request.json_schema != nullptr)) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "give only one of regex, grammar and json_schema");
+    }
     if (request.forced_tokens != nullptr && request.json_schema != nullptr) {
         fail(GGML_PAGED_INVALID_ARGUMENT, "give forced_tokens or json_schema, not both");
     }
@@ -57,9 +60,9 @@ std::vector<llama_logit_bias> biases_of(const Model & model, const ggml_paged_en
 }
 
 // Builds the sampler chain in llama.cpp's usual order. Returns null if the request just takes the top token.
-llama_sampler_ptr make_chain(const ggml_paged_engine_request & r, int32_t vocabulary_size) {
+llama_sampler_ptr make_chain(const ggml_paged_engine_request & r, int32_t vocabulary_size, bool has_grammar) {
     const bool penalises = r.repeat_penalty != 1 || r.frequency_penalty != 0 || r.presence_penalty != 0;
-    const bool constrains = r.grammar != nullptr || r.json_schema != nullptr || r.bias_count > 0 || r.min_tokens > 0;
+    const bool constrains = has_grammar || r.bias_count > 0 || r.min_tokens > 0;
     if (r.temperature < min_temperature && !penalises && !constrains) {
         return nullptr;
     }
@@ -69,7 +72,9 @@ llama_sampler_ptr make_chain(const ggml_paged_engine_request & r, int32_t vocabu
         add(llama_sampler_init_penalties(vocabulary_size, r.penalty_window, r.repeat_penalty, r.frequency_penalty,
                                          r.presence_penalty));
         for (int32_t i = std::max(0, r.prompt_length - r.penalty_window); i < r.prompt_length; ++i) {
-            llama_sampler_accept(chain.get(), r.prompt[i]);
+            if (r.prompt[i] != LLAMA_TOKEN_NULL) {
+                llama_sampler_accept(chain.get(), r.prompt[i]);
+            }
         }
     }
     if (r.temperature < min_temperature) {
@@ -85,34 +90,27 @@ llama_sampler_ptr make_chain(const ggml_paged_engine_request & r, int32_t vocabu
     return chain;
 }
 
-llama_sampler_ptr make_grammar(const Model & model, const char * text) {
-    if (!model.has_tokenizer()) {
-        fail(GGML_PAGED_UNSUPPORTED, "this model has no tokenizer, so it cannot follow a grammar");
-    }
-    require_range(static_cast<int64_t>(std::strlen(text)), 1, max_grammar_bytes, "the grammar's length");
-    const LlamaErrors errors(LlamaErrors::Aborts::become_exceptions);
-    llama_sampler_ptr grammar(llama_sampler_init_grammar(llama_model_get_vocab(&model.get()), text, "root"));
-    if (!grammar) {
-        fail(GGML_PAGED_INVALID_ARGUMENT, "the grammar is not valid GBNF with a rule named root: ", errors.cause());
-    }
-    return grammar;
-}
-
 } // namespace
 
-Sampler::Sampler(const Model & model, const ggml_paged_engine_request & request)
-    : model_(model), vocabulary_size_(model.vocabulary_size()), biases_(biases_of(model, request)) {
+Sampler::Sampler(const Model & model, const ggml_paged_engine_request & request,
+                 const std::optional<ToolRules> & tool_rules)
+    : model_(model), vocabulary_size_(model.vocabulary_size()), is_greedy_(request.temperature < min_temperature),
+      biases_(biases_of(model, request)) {
     check(request);
-    chain_ = make_chain(request, vocabulary_size_);
     if (request.grammar != nullptr) {
-        grammar_ = make_grammar(model, request.grammar);
-    } else if (request.json_schema != nullptr) {
-        grammar_ = make_grammar(model, grammar_of_schema(request.json_schema).c_str());
-        json_text_.emplace();
+        grammar_.emplace(model, request.grammar);
+    } else if (request.json_schema != nullptr || request.regex != nullptr) {
+        grammar_.emplace(model, request.regex != nullptr ? grammar_of_text(request.regex)
+                                                         : grammar_of_schema(request.json_schema));
+        text_.emplace();
         if (model.end_tokens().empty()) {
-            fail(GGML_PAGED_UNSUPPORTED, "this model has no end-of-text token, so it cannot end an answer in JSON");
+            fail(GGML_PAGED_UNSUPPORTED, "this model has no end-of-text token, so it cannot end an answer ",
+                 request.regex != nullptr ? "that matches a regex" : "in JSON");
         }
+    } else if (tool_rules) {
+        grammar_.emplace(model, *tool_rules);
     }
+    chain_ = make_chain(request, vocabulary_size_, grammar_.has_value());
 }
 
 // Applying a grammar to a whole vocabulary is slow, so the grammar first checks only the token that is sampled without
@@ -125,14 +123,14 @@ std::optional<int32_t> Sampler::sample(const float * logits, const std::vector<i
     int32_t token = choose(logits, avoided, candidates, false);
     if (grammar_) {
         if (!grammar_allows(token)) {
-            token = choose(logits, avoided, candidates, true);
+            token = is_greedy_ ? best_allowed(candidates) : -1;
+            token = token >= 0 ? token : choose(logits, avoided, candidates, true);
         }
-        if (token < 0) {
+        if (token < 0 || !grammar_->accept(token)) {
             return std::nullopt;
         }
-        llama_sampler_accept(grammar_.get(), token);
-        if (json_text_) {
-            json_text_->add(model_.detokenize(&token, 1));
+        if (text_) {
+            text_->add(model_.detokenize(&token, 1));
         }
     }
     llama_sampler_accept(chain_.get(), token);
@@ -152,10 +150,10 @@ int32_t Sampler::choose(const float * logits, const std::vector<int32_t> & avoid
         candidates[token].logit = avoided_logit;
     }
     llama_token_data_array array = {candidates.data(), candidates.size(), -1, false};
-    if (within_grammar) {
-        llama_sampler_apply(grammar_.get(), &array);
+    if (within_grammar && grammar_) {
+        grammar_->apply(array);
         const auto ruled_out = [&](const llama_token_data & candidate) {
-            return candidate.logit == -INFINITY || !keeps_json_valid(candidate.id);
+            return candidate.logit == -INFINITY || !keeps_text_valid(candidate.id);
         };
         array.size = std::remove_if(array.data, array.data + array.size, ruled_out) - array.data;
         if (array.size == 0) {
@@ -166,21 +164,36 @@ int32_t Sampler::choose(const float * logits, const std::vector<int32_t> & avoid
     return array.data[array.selected].id;
 }
 
-bool Sampler::grammar_allows(int32_t token) {
-    llama_token_data candidate = {token, 0, 0};
-    llama_token_data_array array = {&candidate, 1, -1, false};
-    llama_sampler_apply(grammar_.get(), &array);
-    return candidate.logit != -INFINITY && keeps_json_valid(token);
+// Returns the best token that the grammar allows, or -1 if none of the runners-up is allowed. `candidates` must hold
+// the logits from which `choose` took the top token.
+int32_t Sampler::best_allowed(std::vector<llama_token_data> & candidates) const {
+    const auto end = candidates.begin() + std::min<int64_t>(runners_up, vocabulary_size_);
+    std::partial_sort(candidates.begin(), end, candidates.end(), [](const auto & a, const auto & b) {
+        return std::pair(-a.logit, a.id) < std::pair(-b.logit, b.id);
+    });
+    const auto best = std::find_if(candidates.begin(), end, [&](const llama_token_data & candidate) {
+        return candidate.logit != -INFINITY && grammar_allows(candidate.id);
+    });
+    return best != end ? best->id : -1;
 }
 
-// False for the tokens that a grammar accepts but that would break the JSON: a control token, whose name the grammar
+bool Sampler::grammar_allows(int32_t token) const {
+    llama_token_data candidate = {token, 0, 0};
+    llama_token_data_array array = {&candidate, 1, -1, false};
+    if (grammar_) {
+        grammar_->apply(array);
+    }
+    return candidate.logit != -INFINITY && keeps_text_valid(token);
+}
+
+// False for the tokens that a grammar accepts but that would break the text: a control token, whose name the grammar
 // reads though it adds no text; a token with a NUL, at which the grammar stops reading; and invalid UTF-8.
-bool Sampler::keeps_json_valid(int32_t token) const {
-    if (!json_text_ || llama_vocab_is_eog(llama_model_get_vocab(&model_.get()), token)) {
+bool Sampler::keeps_text_valid(int32_t token) const {
+    if (!text_ || llama_vocab_is_eog(llama_model_get_vocab(&model_.get()), token)) {
         return true;
     }
     const std::string piece = model_.detokenize(&token, 1);
-    return !piece.empty() && piece.find('\0') == std::string::npos && Utf8Check(*json_text_).add(piece);
+    return !piece.empty() && piece.find('\0') == std::string::npos && Utf8Check(*text_).add(piece);
 }
 
 } // namespace ggml_paged

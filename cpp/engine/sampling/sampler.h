@@ -1,8 +1,8 @@
 // Samples one request's tokens with llama.cpp's samplers, under a grammar if the request has one.
 #pragma once
 
-#include "cpp/engine/json_answer.h"
-#include "cpp/engine/model.h"
+#include "cpp/engine/sampling/constraints.h"
+#include "cpp/engine/sampling/grammar.h"
 #include "ggml_paged/engine.h"
 
 #include <optional>
@@ -11,8 +11,9 @@ namespace ggml_paged {
 
 class Sampler {
 public:
-    // Throws on a bad setting.
-    Sampler(const Model & model, const ggml_paged_engine_request & request);
+    // Throws on a bad setting. Only a request with no grammar, schema or regex of its own can have `tool_rules`.
+    Sampler(const Model & model, const ggml_paged_engine_request & request,
+            const std::optional<ToolRules> & tool_rules);
 
     // Returns no token if the grammar allows none. A token in `avoided` is taken only if no other is allowed.
     // `candidates` is scratch memory.
@@ -22,14 +23,16 @@ public:
 private:
     int32_t choose(const float * logits, const std::vector<int32_t> & avoided,
                    std::vector<llama_token_data> & candidates, bool within_grammar);
-    bool grammar_allows(int32_t token);
-    bool keeps_json_valid(int32_t token) const;
+    int32_t best_allowed(std::vector<llama_token_data> & candidates) const;
+    bool grammar_allows(int32_t token) const;
+    bool keeps_text_valid(int32_t token) const;
 
     const Model & model_;
     int32_t vocabulary_size_;
     llama_sampler_ptr chain_; // Null means greedy sampling on the logits as they are.
-    llama_sampler_ptr grammar_;
-    std::optional<Utf8Check> json_text_; // Under a JSON schema, this has seen the answer so far.
+    bool is_greedy_;
+    std::optional<Grammar> grammar_;
+    std::optional<Utf8Check> text_; // Under a JSON schema or a regex, this has seen the answer so far.
     std::vector<llama_logit_bias> biases_;
 };
 

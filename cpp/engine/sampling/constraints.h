@@ -1,4 +1,4 @@
-// Makes an answer satisfy a JSON schema, with a grammar for the schema and a check that the text is valid UTF-8.
+// Makes an answer satisfy a JSON schema or a regex, with a grammar and a check that the text is valid UTF-8.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,9 @@ namespace ggml_paged {
 
 // Returns a GBNF grammar. Throws if the schema is not valid, or if the grammar would not enforce all of it.
 std::string grammar_of_schema(const char * schema);
+
+// Does the same for a regular expression.
+std::string grammar_of_text(const char * regex);
 
 // Checks that a growing text is valid UTF-8. llama.cpp's grammars accept invalid bytes, and count them as characters.
 class Utf8Check {

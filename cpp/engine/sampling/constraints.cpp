@@ -1,7 +1,8 @@
-#include "cpp/engine/json_answer.h"
+#include "cpp/engine/sampling/constraints.h"
 
 #include "cpp/engine/json_input.h"
 #include "cpp/schema/check.h"
+#include "cpp/schema/pattern.h"
 
 #include <json-schema-to-grammar.h>
 
@@ -25,6 +26,16 @@ std::string grammar_of_schema(const char * schema) {
     return explaining(GGML_PAGED_INVALID_ARGUMENT, "json_schema cannot be followed: ", [&] {
         const common_json parsed = parse_json(schema, max_schema_bytes, "the schema's size in bytes");
         return json_schema_to_grammar(enforceable_schema(parsed), true) + character_rule;
+    });
+}
+
+std::string grammar_of_text(const char * regex) {
+    return explaining(GGML_PAGED_INVALID_ARGUMENT, "the regex cannot be followed: ", [&] {
+        require_within_limit(static_cast<int64_t>(std::strlen(regex)), max_schema_bytes, "the regex's size in bytes");
+        if (!Utf8Check().add(regex)) {
+            throw PatternFault("it is not UTF-8");
+        }
+        return grammar_of_regex(regex);
     });
 }
 
