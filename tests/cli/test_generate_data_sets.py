@@ -102,6 +102,17 @@ def test_sharegpt_with_tools_reaches_the_template_and_a_call_comes_back_parsed(g
     )
 
 
+def test_sharegpts_tools_become_text_where_the_template_cannot_show_them(generate, model):
+    said = [("human", "Add."), ("function_call", '{"name": "add", "arguments": {}}'), ("observation", "5")]
+    record = {"conversations": [{"from": who, "value": text} for who, text in said], "tools": [ADD]}
+    with pytest.warns(UserWarning, match="written as text"):
+        (line,) = generate(model, [record])
+    first = f"You can call these functions, by answering in JSON: {json.dumps([ADD])}\n\nAdd."
+    chat = [user(first), {"role": "assistant", "content": '{"name": "add", "arguments": "{}"}'}, user("5")]
+    with Engine(model, 512, exact=True) as engine:
+        assert line["tokens"] == engine.chat(chat, 12).tokens
+
+
 def batch(url, *bodies):
     return [{"custom_id": str(i), "method": "POST", "url": url, "body": body} for i, body in enumerate(bodies)]
 

@@ -11,6 +11,10 @@ namespace {
 // No step is so cheap that a token with a lower chance would pay.
 constexpr double min_chance = 0.03;
 
+// Answers share their templates and phrases, so a long match with an earlier answer often leads nowhere. A guess from
+// one is only this much longer than the run of guesses that have just been right.
+constexpr size_t unproven_tokens = 2;
+
 // The weights are a logistic regression on 48 answers of SmolLM2-1.7B: edits, quotations, JSON and open questions.
 double log_odds_of(const SuffixMatches::Guess & guess) {
     return -4.8 + 0.61 * std::log2(guess.longest) + 4.67 * guess.share + 0.73 * std::log2(guess.count) -
@@ -43,9 +47,11 @@ void Drafter::learn(const Tokens & text) {
     constexpr double prior_evidence = 1;
     constexpr double max_evidence = 5.5;
     bool is_right = true;
+    right_in_a_row_ = tokens_.empty() ? 0 : right_in_a_row_;
     for (size_t i = 0; is_right && i < tokens_.size() && length_ + i < text.size(); ++i) {
         const double expected = chance(i);
         is_right = tokens_[i] == text[length_ + i];
+        right_in_a_row_ = is_right ? right_in_a_row_ + 1 : 0;
         evidence_ = std::min(evidence_ + expected * (1 - expected), max_evidence);
         bias_ += ((is_right ? 1 : 0) - expected) / (prior_evidence + evidence_);
     }
@@ -66,6 +72,9 @@ void Drafter::draft(const Tokens & text, const Tokens & earlier_answers, const T
     for (double all_right = 1; all_right > min_chance && static_cast<int32_t>(tokens_.size()) < limit_;) {
         const std::optional<SuffixMatches::Guess> guess = matches.next();
         if (!guess || guess->token < 0 || std::binary_search(end_tokens.begin(), end_tokens.end(), guess->token)) {
+            return;
+        }
+        if (guess->is_of_other_requests && tokens_.size() >= unproven_tokens + right_in_a_row_) {
             return;
         }
         tokens_.push_back(guess->token);

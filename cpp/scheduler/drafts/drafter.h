@@ -52,6 +52,8 @@ private:
     // This is added to each guess's log-odds. It follows how often the request's guesses have been right.
     double bias_ = 0;
     double evidence_ = 0;
+
+    size_t right_in_a_row_ = 0; // This many of the latest guessed tokens were right.
 };
 
 } // namespace ggml_paged

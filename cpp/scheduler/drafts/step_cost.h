@@ -18,8 +18,8 @@ struct GGML_PAGED_CLASS_API CostShape {
     double of(int32_t tokens) const;
 };
 
-// Corrects a shape's cost of a token by the clock. It compares consecutive steps of the same requests, so that the load
-// on the machine and the length of the contexts cancel out.
+// Corrects a shape's cost of a token by the clock. It compares consecutive steps of equally many requests, so that the
+// load on the machine and the length of the contexts cancel out.
 class GGML_PAGED_CLASS_API StepCost {
 public:
     explicit StepCost(const CostShape & estimate) : estimate_(estimate), measured_(estimate) {}

@@ -78,6 +78,19 @@ def _calls_in(text: Any, turn: int) -> list[dict[str, Any]]:
     ]
 
 
+def with_tools_as_text(messages: list[dict[str, Any]], tools: object) -> list[dict[str, Any]]:
+    """Writes the tools, their calls and their results into plain messages, for a template that cannot show them."""
+    plain = []
+    for message in messages:
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+        content = "\n".join(filter(None, [message["content"], *calls])) if calls else message["content"]
+        plain.append({"role": "user" if message["role"] == "tool" else message["role"], "content": content})
+    if tools:
+        listed = f"You can call these functions, by answering in JSON: {json.dumps(tools, ensure_ascii=False)}"
+        plain[0]["content"] = f"{listed}\n\n{plain[0]['content']}"
+    return plain
+
+
 def has_role(chat: Chat, *roles: str) -> bool:
     return isinstance(chat.messages, list) and any(
         isinstance(message, dict) and message.get("role") in roles for message in chat.messages

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -12,11 +13,11 @@ from .._engine.embedding import normalised
 from .._engine.engine import Engine
 from .._engine.prompts import CheckedPrompt
 from .._engine.results import Completion
-from .._errors import Error, InvalidArgumentError
+from .._errors import Error, InvalidArgumentError, UnsupportedError
 from .._tables.order import prefix_order
 from . import answers, openai_output
 from .answers import Answer
-from .chats import Chat, with_system_message
+from .chats import Chat, with_system_message, with_tools_as_text
 from .containers import MAX_PROMPTS
 from .records import ANY_OBJECT, Cells, Inputs, Record
 
@@ -147,7 +148,22 @@ class Runner:
         messages = with_system_message(content, self._defaults.system)
         for reply, turn in zip(replies, record.later_turns, strict=False):
             messages = [*messages, reply.message, {"role": "user", "content": turn}]
+        if content.is_sharegpt and not self._can_show_tools(messages, request.get("tools")):
+            warnings.warn(
+                "the model's chat template cannot show tools, so ShareGPT's are written as text", stacklevel=1
+            )
+            messages = with_tools_as_text(messages, request.pop("tools", None))
         return request | {"messages": messages}
+
+    def _can_show_tools(self, messages: list[dict[str, Any]], tools: Any) -> bool:
+        """A chat that has no tools, or that is refused for another cause, counts as shown."""
+        has_tools = tools or any(message.get("tool_calls") for message in messages)
+        try:
+            if has_tools and all(isinstance(message["content"], str | None) for message in messages):
+                self._engine.chat_prompt(messages, tools=tools)
+        except Error as error:
+            return not (isinstance(error, UnsupportedError) and "tool" in str(error))
+        return True
 
     def _answer(self, index: int, completions: list[Completion]) -> Answer:
         record = self._records[index]
