@@ -122,11 +122,12 @@ std::optional<int32_t> Sampler::sample(const float * logits, const std::vector<i
     }
     int32_t token = choose(logits, avoided, candidates, false);
     if (grammar_) {
+        Grammar & grammar = *grammar_;
         if (!grammar_allows(token)) {
             token = is_greedy_ ? best_allowed(candidates) : -1;
             token = token >= 0 ? token : choose(logits, avoided, candidates, true);
         }
-        if (token < 0 || !grammar_->accept(token)) {
+        if (token < 0 || !grammar.accept(token)) {
             return std::nullopt;
         }
         if (text_) {
