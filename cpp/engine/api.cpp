@@ -216,7 +216,11 @@ ggml_paged_status ggml_paged_engine_take_result(ggml_paged_engine * engine, ggml
 
 ggml_paged_status ggml_paged_engine_get_answer(const ggml_paged_engine * engine, ggml_paged_answer * answer,
                                                size_t size) {
-    return guard([&] { write_struct(required(engine, "engine").taken_answer(), answer, size, "answer"); });
+    return guard([&] {
+        const Engine & checked = required(engine, "engine");
+        required(answer, "answer");
+        write_struct(checked.taken_answer(), answer, size, "answer");
+    });
 }
 
 ggml_paged_status ggml_paged_engine_get_info(const ggml_paged_engine * engine, ggml_paged_engine_info * info,

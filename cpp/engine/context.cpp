@@ -117,6 +117,9 @@ llama_context_ptr create_context(const Model & model, const ggml_paged_engine_pa
     if (!context) {
         fail(GGML_PAGED_UNSUPPORTED, "cannot make a context of ", kv_tokens, " tokens: ", errors.cause());
     }
+    if (llama_get_memory(context.get()) == nullptr && llama_model_is_diffusion(&model.get())) {
+        fail(GGML_PAGED_BAD_MODEL, "this model keeps no cache, so it cannot generate token by token");
+    }
     return context;
 }
 
