@@ -132,9 +132,13 @@ def _digest(value: object) -> str:
 
 
 def _digest_of_model(model: Path) -> str:
+    return digest_of_files(*filter(Path.is_file, map(model.with_name, parts_of(model.name))))
+
+
+def digest_of_files(*paths: Path) -> str:
     digest = hashlib.sha256()
-    for part in filter(Path.is_file, map(model.with_name, parts_of(model.name))):
-        with part.open("rb") as file:
+    for path in paths:
+        with path.open("rb") as file:
             while piece := file.read(1 << 20):
                 digest.update(piece)
     return digest.hexdigest()

@@ -3,7 +3,6 @@
 Meanwhile the answers go to OUT.jsonl, from which an interrupted job resumes.
 """
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 from .._errors import InvalidArgumentError, TooLargeError
 from .._tables.answer_columns import AnswerColumns
 from . import answers
-from .checkpoint import finished_path, unfinished_path
+from .checkpoint import digest_of_files, draft_path, finished_path, unfinished_path
 from .containers import endings_of, library
 from .records import Record
 from .table_writers import LIBRARIES, TABLE_ENDINGS, WRITERS, Rows
@@ -64,10 +63,10 @@ class FormattedOutput:
             errors = [columns.error] if any(row[columns.error] for row in table()) else []
             rows = Rows([*columns_of(records), *columns.names, *errors], table, None if arrow is None else arrow.schema)
         self._require_replaceable()
-        draft = self.path.with_name(f".{self.path.name}.draft")
+        draft = draft_path(self.path)
         try:
             WRITERS.get(self._ending, WRITERS[".jsonl"])(rows, draft, self._compression)
-            digests = [_digest_of(path) for path in (draft, self.path) if path.exists()]
+            digests = [digest_of_files(path) for path in (draft, self.path) if path.exists()]
             self._digest_path().write_text(" ".join(digests), encoding="ascii")
             draft.replace(self.path)
         except TooLargeError as error:
@@ -83,16 +82,8 @@ class FormattedOutput:
         if not self.path.exists() or self.path.stat().st_size == 0 or answers.holds_only_answers(self.path):
             return
         known = self._digest_path().read_bytes() if self._digest_path().exists() else b""
-        if _digest_of(self.path).encode() not in known:
+        if digest_of_files(self.path).encode() not in known:
             raise InvalidArgumentError(
                 f"{self.path} holds something other than answers, or has been edited, and would be lost: "
                 "choose another output, or move or delete it"
             )
-
-
-def _digest_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            digest.update(piece)
-    return digest.hexdigest()
