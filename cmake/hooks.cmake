@@ -65,6 +65,18 @@ include(${CMAKE_CURRENT_LIST_DIR}/hook-headers.cmake)
 ggml_paged_add_hook_headers(
     ${PROJECT_SOURCE_DIR}/cpp/llama/hooks ${PROJECT_SOURCE_DIR}/cpp/server/hooks ${PROJECT_SOURCE_DIR}/cuda/hooks)
 
+# Writes each of the page's files as a list of characters, which page.cpp includes.
+function(ggml_paged_embed_page folder)
+    set(lists ${CMAKE_CURRENT_BINARY_DIR}/ggml-paged-page)
+    foreach(name kv-paged.html kv-paged.js kv-paged.css)
+        set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${folder}/${name})
+        file(READ ${folder}/${name} bytes HEX)
+        string(REGEX REPLACE "(..)" "'\\\\x\\1',\n" characters ${bytes})
+        file(CONFIGURE OUTPUT ${lists}/${name}.inc CONTENT "${characters}")
+    endforeach()
+    set_property(SOURCE ${folder}/page.cpp TARGET_DIRECTORY server-context APPEND PROPERTY INCLUDE_DIRECTORIES ${lists})
+endfunction()
+
 # Adds the files that use the types of llama.cpp's programs to the libraries that define those types.
 function(ggml_paged_add_program_sources)
     # Under `ggml-paged patch --no-server`, the manifest lists no file of the server.
@@ -89,7 +101,9 @@ function(ggml_paged_add_program_sources)
     if(TARGET server-context AND server_has_hooks)
         target_sources(server-context PRIVATE
             ${folder}/drafts/default_drafter.cpp ${folder}/echo/echo.cpp ${folder}/echo/token_texts.cpp
-            ${folder}/request_fields.cpp ${folder}/setup.cpp ${folder}/shutdown.cpp ${folder}/tasks.cpp)
+            ${folder}/page/page.cpp ${folder}/page/props.cpp ${folder}/request_fields.cpp ${folder}/setup.cpp
+            ${folder}/shutdown.cpp ${folder}/tasks.cpp)
+        ggml_paged_embed_page(${folder}/page)
         get_target_property(server server-context SOURCE_DIR)
         file(STRINGS ${server}/server-context.cpp has_probabilities REGEX "populate_token_probs.*spec_i_batch")
         if(has_probabilities)

@@ -2,10 +2,11 @@
 
 import contextlib
 import random
+import sys
 import time
 
 from ggml_paged import Engine
-from ggml_paged._server import local_server
+from ggml_paged._server import Client, free_ports, local_server, running
 from support import BUILD
 
 ASCII = 128
@@ -23,6 +24,15 @@ def paged_server(model, *flags, default_drafts=False):
         server.timeout_seconds = 600
         yield server
         assert server.metrics()["op_runs_total"] > 0
+
+
+@contextlib.contextmanager
+def served(log, *flags):
+    client = Client(*free_ports(1))
+    command = [sys.executable, "-m", "ggml_paged", "serve", *map(str, flags), "--port", str(client.port)]
+    with log.open("wb") as file, running(command, file) as process:
+        assert client.wait_for(process, "/v1/models"), log.read_text()
+        yield client, process
 
 
 def prompts(*lengths, seed=0):

@@ -9,6 +9,6 @@ inline std::vector<common_arg> options() {
     return {};
 }
 
-inline void after_parsing(common_params &, int, char **) {}
+inline void after_parsing(common_params &, llama_example, int, char **) {}
 
 } // namespace ggml_paged::hooks

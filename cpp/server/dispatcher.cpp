@@ -105,6 +105,25 @@ void Dispatcher::before_step() {
     });
 }
 
+// Under --no-slots, the server tells nothing of single requests.
+CacheReport Dispatcher::before_prompt(int32_t slot) {
+    const CacheReport report = scheduler_.before_prompt(slot);
+    if (setup_.activity != nullptr && setup_.reports_slots && report.matched >= 0) {
+        const SlotTask task = slots_.task(slot);
+        const bool is_secret = !task.scope.shares || !task.scope.salt.empty();
+        setup_.activity->on_prompt(
+            {slots_.status(slot).task, is_secret, task.prompt.length(), report, task.options.received});
+    }
+    return report;
+}
+
+void Dispatcher::on_token(int32_t slot) {
+    scheduler_.on_token(slot);
+    if (setup_.activity != nullptr) {
+        setup_.activity->on_token(slots_.status(slot).task, now_in_seconds());
+    }
+}
+
 bool Dispatcher::after_save(int32_t slot, const PendingTask & task, bool has_adapters) {
     try {
         scheduler_.after_save(slot, task.file, has_adapters);
@@ -291,6 +310,9 @@ void Dispatcher::record_stats() {
     if (setup_.reports_metrics) {
         latest_step_ = scheduler_.stats();
         *setup_.stats = with_totals(latest_step_);
+    }
+    if (setup_.activity != nullptr) {
+        setup_.activity->on_step(stats());
     }
 }
 

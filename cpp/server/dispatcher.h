@@ -30,6 +30,10 @@ public:
     // Launches the tasks that can have slots now, and sets every slot's budget for the next batch.
     GGML_PAGED_API void before_step();
 
+    // These call the SlotScheduler's functions of the same names, and list the request on the server's page.
+    GGML_PAGED_API CacheReport before_prompt(int32_t slot);
+    GGML_PAGED_API void on_token(int32_t slot);
+
     // Calls SlotScheduler::after_save for a task that has saved the slot. If that fails, it answers the task and
     // returns false.
     GGML_PAGED_API bool after_save(int32_t slot, const PendingTask & task, bool has_adapters);

@@ -12,7 +12,9 @@
 #include <log.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <sstream>
 #include <stdexcept>
@@ -195,7 +197,37 @@ void enforce_schema_flag(common_params & params, const std::vector<std::string> 
     }
 }
 
+// libllama takes the size of the pool for that of one sequence's context, and warns if it exceeds the trained one. The
+// server holds each slot to the trained context, so there the warning is false.
+void drop_overflow_warning() {
+    static ggml_log_callback next = nullptr;
+    void * data = nullptr;
+    if (next == nullptr) {
+        llama_log_get(&next, &data);
+        llama_log_set(
+            [](ggml_log_level level, const char * text, void * user_data) {
+                if (level != GGML_LOG_LEVEL_WARN || std::strstr(text, "training context overflow") == nullptr) {
+                    next(level, text, user_data);
+                }
+            },
+            data);
+    }
+}
+
 } // namespace
+
+// llama-bench hides libllama's log, and its table has no column for the flag, so a line says what is being timed.
+bool takes_flag(const std::string & argument) {
+    if (argument == "--kv-paged") {
+        ggml_paged_llama_enable_by_default(true);
+    } else if (argument == "--kv-exact") {
+        ggml_paged_llama_set_exact_by_default(true);
+    } else {
+        return false;
+    }
+    std::fprintf(stderr, "ggml-paged: %s is on in every test; -v shows which layers are paged\n", argument.c_str());
+    return true;
+}
 
 std::vector<common_arg> options() {
     const auto set_block_size = [](common_params &, int value) {
@@ -240,7 +272,7 @@ std::vector<common_arg> options() {
     return all;
 }
 
-void after_parsing(common_params & params, int argc, char ** argv) {
+void after_parsing(common_params & params, llama_example program, int argc, char ** argv) {
     if (!default_options().enabled) {
         if (params.paged.requires_salt) {
             throw std::invalid_argument("error: --kv-require-salt needs --kv-paged, since stock ignores cache_salt");
@@ -253,6 +285,9 @@ void after_parsing(common_params & params, int argc, char ** argv) {
     replace_stock_threads(params);
     fit_context_to_host(params);
     enforce_schema_flag(params, {argv, argv + argc});
+    if (program == LLAMA_EXAMPLE_SERVER) {
+        drop_overflow_warning();
+    }
 
     if (default_options().exact && params.n_cache_reuse > 0) {
         throw std::invalid_argument(

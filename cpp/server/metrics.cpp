@@ -63,10 +63,11 @@ std::string as_metrics(const ServerStats & s) {
         return static_cast<double>(part) / static_cast<double>(std::max<int64_t>(whole, 1));
     };
     add("block_size", s.block_size, "Tokens in a block");
+    add("block_bytes", s.block_bytes, "The size of a block's KV");
     add("blocks", s.blocks, "Blocks in the pool");
     add("blocks_used", s.used_blocks, "Blocks that running requests hold");
-    add("blocks_cached", std::max<int64_t>(0, s.blocks - s.used_blocks - s.free_blocks),
-        "Blocks kept for reuse until they are evicted");
+    add("blocks_shared", s.shared_blocks, "Used blocks that several running requests hold");
+    add("blocks_cached", s.cached_blocks(), "Blocks kept for reuse until they are evicted");
     add("blocks_free", s.free_blocks, "Blocks that hold nothing");
     add("pool_usage_ratio", share(s.used_blocks, s.blocks), "Used blocks over all blocks");
     add("prefix_hit_ratio", share(s.cached_tokens, s.cached_tokens + s.prefilled_tokens),
@@ -79,7 +80,9 @@ std::string as_metrics(const ServerStats & s) {
     add("recomputed_tokens_total", s.recomputed_tokens, "Tokens computed again for an answer that had been preempted");
     add("on_demand_bytes", s.on_demand_bytes, "GPU memory that --kv-on-demand has mapped");
     add("swap_bytes", s.swap_bytes, "KV in host memory");
+    add("swap_budget_bytes", s.swap_budget_bytes, "The most KV that host memory may hold");
     add("store_bytes", s.store_bytes, "KV in the prefix store");
+    add("store_budget_bytes", s.store_budget_bytes, "The most that the prefix store keeps");
     add("snapshots", s.snapshots, "Snapshots of sliding-window and recurrent state in host memory");
     add("snapshot_bytes", s.snapshot_bytes, "The size of those snapshots");
     add("snapshot_budget_bytes", s.snapshot_budget_bytes, "The most that they may take");

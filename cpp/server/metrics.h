@@ -3,6 +3,7 @@
 
 #include "ggml_paged/common.h"
 
+#include <algorithm>
 #include <array>
 #include <string>
 
@@ -35,7 +36,9 @@ struct CacheReport {
 struct ServerStats {
     int64_t blocks = 0;
     int64_t block_size = 0;
+    int64_t block_bytes = 0;
     int64_t used_blocks = 0;
+    int64_t shared_blocks = 0;
     int64_t free_blocks = 0;
     int64_t running = 0;
     int64_t peak_running = 0;
@@ -47,7 +50,9 @@ struct ServerStats {
     int64_t cached_tokens = 0;
     int64_t on_demand_bytes = 0;
     int64_t swap_bytes = 0;
+    int64_t swap_budget_bytes = 0;
     int64_t store_bytes = 0;
+    int64_t store_budget_bytes = 0;
     int64_t snapshots = 0;
     int64_t snapshot_bytes = 0;
     int64_t snapshot_budget_bytes = 0;
@@ -55,6 +60,8 @@ struct ServerStats {
     int64_t swapped_in_bytes = 0;
     int64_t op_runs = 0;
     Latencies latencies;
+
+    int64_t cached_blocks() const { return std::max<int64_t>(0, blocks - used_blocks - free_blocks); }
 };
 
 // Adds to `stats` the counters from before the server last slept, so that they never go down.

@@ -1,4 +1,4 @@
-// The fields that llama.cpp's own structs gain. Most of its programs include this file, so it holds nothing else.
+// The fields that llama.cpp's own structs gain. Most of its programs include this file, so it holds little else.
 #pragma once
 
 #include <cstdint>
@@ -38,5 +38,12 @@ struct SlotBudget {
     int32_t prompt_tokens = INT32_MAX;
     int32_t drafts = INT32_MAX;
 };
+
+namespace hooks {
+
+// llama-bench has a parser of its own. Returns true, and turns paging on, for --kv-paged and --kv-exact.
+bool takes_flag(const std::string & argument);
+
+} // namespace hooks
 
 } // namespace ggml_paged

@@ -1,7 +1,6 @@
 // This file reads HTTP requests, so it is compiled into llama-server and not into libllama.
 #include "cpp/server/hooks/ggml-paged-requests.h"
 
-#include "cpp/common/version.h"
 #include "cpp/llama/options.h"
 #include "cpp/scheduler/request.h"
 #include "cpp/schema/check.h"
@@ -208,12 +207,6 @@ void add_timings(const CacheReport & report, json & timings) {
     }
     if (report.miss != nullptr) {
         timings["cache_miss"] = report.miss;
-    }
-}
-
-void add_props(json & props) {
-    if (default_options().enabled) {
-        props["ggml_paged"] = version();
     }
 }
 

@@ -4,6 +4,7 @@
 #include "cpp/llama/fingerprint.h"
 #include "cpp/llama/memory/llama_state.h"
 #include "cpp/llama/options.h"
+#include "cpp/server/page/props.h"
 #include "cpp/versions/params.h"
 
 #include <common.h>
@@ -69,6 +70,8 @@ ServerSetup setup_of(const common_params & params, const std::vector<llama_conte
     setup.slot_similarity = params.slot_prompt_similarity;
     setup.saves_slots = !params.slot_save_path.empty();
     setup.reports_metrics = params.endpoint_metrics;
+    setup.reports_slots = params.endpoint_slots;
+    setup.activity = params.endpoint_metrics ? &server_activity() : nullptr;
     setup.exact = default_options().exact;
     setup.has_projector = has_projector;
     setup.contexts = contexts;

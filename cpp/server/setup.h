@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpp/server/drafts/drafters.h"
-#include "cpp/server/metrics.h"
+#include "cpp/server/page/activity.h"
 
 struct common_params;
 
@@ -20,6 +20,7 @@ struct ServerSetup {
     float slot_similarity = 0;    // --slot-prompt-similarity
     bool saves_slots = false;     // --slot-save-path
     bool reports_metrics = false; // --metrics
+    bool reports_slots = false;   // --slots
     bool exact = false;           // --kv-exact
     bool has_projector = false;   // --mmproj
 
@@ -45,6 +46,7 @@ struct ServerSetup {
     // The server keeps these while it sleeps, when the model is unloaded and the policy's objects are destroyed.
     ServerStats * stats = nullptr;
     std::vector<SlotOwner> * owners = nullptr; // [slot]
+    Activity * activity = nullptr;             // This is null unless the server reports metrics.
 };
 
 // Fills in all but the fields for the slots, `wake`, `stats` and `owners`.

@@ -37,6 +37,34 @@ def test_the_flag_or_the_variable_turns_paging_on_and_one_line_says_so(tiny_mode
     assert ("speed_tg" in done.stdout) == paged
 
 
+@pytest.mark.parametrize("flags", [[], ["--kv-paged"], ["--kv-exact"]], ids=str)
+def test_llama_bench_takes_the_flag_and_says_so(tiny_model, flags):
+    done = llama("llama-bench", *flags, "-m", tiny_model(), "-p", 40, "-n", 4, "-d", "0,20", "-r", 2, "-v")
+    paged = [line for line in report_lines(done) if "paged attention in 3 of 3" in line]
+    assert (len(paged), "is on in every test" in done.stderr) == (4 * len(flags), bool(flags))
+    assert [line for line in paged if ("; exact" in line) != ("--kv-exact" in flags)] == []
+    assert "tg4 @ d20" in done.stdout
+
+
+def test_llama_cli_gives_stocks_answer_under_the_flag(tiny_model):
+    asked = [
+        "-m",
+        tiny_model(),
+        "-p",
+        "Hello",
+        "-n",
+        12,
+        "--temp",
+        0,
+        "--single-turn",
+        "--grammar",
+        "root ::= [a-z]{20}",
+    ]
+    stock, paged = (llama("llama-cli", *asked, "-lv", 2, *flags) for flags in ([], ["--kv-paged"]))
+    assert (report_lines(stock), "paged attention in 3 of 3 layers" in report_lines(paged)[0]) == ([], True)
+    assert re.search(r"Hello\s+[a-z]{12}", stock.stdout)[0] == re.search(r"Hello\s+[a-z]{12}", paged.stdout)[0]
+
+
 def mean_kl_divergence(model, folder, chunks, runs):
     """Returns the mean KL divergence from stock with f32 KV, for each (flags, environment) of `runs`."""
     (folder / "text").write_text(REAL_TEXT)

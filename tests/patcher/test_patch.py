@@ -66,20 +66,20 @@ def test_a_clone_patches_alike_with_the_standard_library_alone(tree):
 
 def test_a_server_that_has_drifted_is_refused_with_the_way_out_and_no_server_leaves_it_alone(tree):
     edit(tree / "tools/server/server-context.cpp", "pre_decode", "renamed")
-    server = contents(tree / "tools")
+    server = contents(tree / "tools" / "server")
     assert_refused(tree, "'prompt start'[^;]*no definitions match `pre_decode`.*add --no-server")
     assert "Left out, because of --no-server: llama-server's prefix cache" in cli("patch", tree, "--no-server").stdout
-    assert contents(tree / "tools") == server
+    assert contents(tree / "tools" / "server") == server
     assert b"hooks::build_attention" in (tree / "src/llama-graph.cpp").read_bytes()
     edit(tree / "src/llama-graph.cpp", "::build_attn_mha", "::renamed")
     assert_refused(tree, "'attention'.*Rebase the tree")
 
 
 def test_no_server_takes_out_the_servers_hooks_of_an_earlier_run(tree):
-    server = contents(tree / "tools")
+    server = contents(tree / "tools" / "server")
     patch(tree)
     cli("patch", tree, "--no-server")
-    assert contents(tree / "tools") == server
+    assert contents(tree / "tools" / "server") == server
 
 
 def test_llama_cpps_files_gain_as_many_lines_as_the_docs_say_and_lose_none(tree):

@@ -9,6 +9,6 @@ namespace ggml_paged::hooks {
 std::vector<common_arg> options();
 
 // Applies what --kv-paged implies for other parameters. Throws std::invalid_argument if flags conflict.
-void after_parsing(common_params & params, int argc, char ** argv);
+void after_parsing(common_params & params, llama_example program, int argc, char ** argv);
 
 } // namespace ggml_paged::hooks

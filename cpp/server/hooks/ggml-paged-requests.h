@@ -34,7 +34,7 @@ void refuse_if_stopped(server_task_result_ptr & result);
 bool is_secret(const server_task & task);
 
 void add_retry_after(int status, std::map<std::string, std::string> & headers);
-void add_props(json & props); // Adds our version to the answer of GET /props.
+void add_props(json & props, const common_params & params); // cpp/server/page/props.cpp defines this one.
 void add_timings(const CacheReport & report, json & timings);
 
 } // namespace ggml_paged::hooks

@@ -48,7 +48,7 @@ public:
     void start_batch() { dispatcher_.scheduler().start_batch(); }
 
     void before_prompt(server_slot & slot) {
-        by_version::cache_report_of(slot, by_version::best) = dispatcher_.scheduler().before_prompt(slot.id);
+        by_version::cache_report_of(slot, by_version::best) = dispatcher_.before_prompt(slot.id);
     }
 
     // Returns true if the task has been moved into the dispatcher.
@@ -85,7 +85,7 @@ public:
     }
 
     void on_token(server_slot & slot, bool & has_incomplete_utf8) {
-        dispatcher_.scheduler().on_token(slot.id);
+        dispatcher_.on_token(slot.id);
         send_all_text_at_a_limit(slot, has_incomplete_utf8);
     }
 

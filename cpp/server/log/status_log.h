@@ -37,9 +37,9 @@ public:
         std::ostringstream text;
         text.imbue(std::locale::classic());
         text << now.running << " running, " << now.waiting << " waiting; pool " << percent(now.used_blocks, now.blocks)
-             << "% used, " << percent(now.blocks - now.used_blocks - now.free_blocks, now.blocks)
-             << "% cached; hit rate " << percent(now.cached_tokens, now.cached_tokens + now.prefilled_tokens) << "% ("
-             << reused << " of " << reused + computed << " new prompt tokens); preemptions " << now.preemptions << " ("
+             << "% used, " << percent(now.cached_blocks(), now.blocks) << "% cached; hit rate "
+             << percent(now.cached_tokens, now.cached_tokens + now.prefilled_tokens) << "% (" << reused << " of "
+             << reused + computed << " new prompt tokens); preemptions " << now.preemptions << " ("
              << now.preemptions - previous_.preemptions << " new)";
         previous_ = now;
         return text.str();
@@ -48,9 +48,7 @@ public:
 private:
     static constexpr double never = std::numeric_limits<double>::infinity();
 
-    static int64_t percent(int64_t part, int64_t whole) {
-        return whole > 0 ? (100 * std::max<int64_t>(part, 0) + whole / 2) / whole : 0;
-    }
+    static int64_t percent(int64_t part, int64_t whole) { return whole > 0 ? (100 * part + whole / 2) / whole : 0; }
 
     double interval_;
     double start_ = 0;

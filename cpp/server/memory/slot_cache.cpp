@@ -93,7 +93,7 @@ void SlotCache::set_up_blocks() {
     const bool takes_snapshots = state->is_required() || setup_.has_projector;
     const int64_t share = pools_.empty() ? swap_bytes_ : swap_bytes_ / (state->is_required() ? 2 : 8);
     const int64_t budget = takes_snapshots ? snapshot_budget(state->max_size(), share) : 0;
-    set_up_swap(budget, state.get());
+    swap_budget_ = set_up_swap(budget, state.get());
     for (CellTables * pool : pools_) {
         pool->restore_in_position_order();
     }
@@ -110,8 +110,8 @@ void SlotCache::set_up_blocks() {
 void SlotCache::set_up_whole_sequences() {
     const int64_t budget =
         whole_sequence_.is_required() ? snapshot_budget(whole_sequence_.max_size(), swap_bytes_ / 2) : 0;
-    keep_whole_sequences(*index_, setup_.contexts, set_up_swap(budget, nullptr), budget,
-                         drafter_state_of(setup_.drafters));
+    swap_budget_ = set_up_swap(budget, nullptr);
+    keep_whole_sequences(*index_, setup_.contexts, swap_budget_, budget, drafter_state_of(setup_.drafters));
     // Blocks are only counted, so the planner would not see a pool shrink.
     for (const llama_context * context : setup_.contexts) {
         if (const PagedContext * paged = PagedContext::of(*context); paged != nullptr && paged->tables()) {
@@ -239,7 +239,9 @@ void SlotCache::add_stats(ServerStats & stats, const std::vector<int32_t> & runn
     for (size_t i = 1; i < pools_.size(); ++i) {
         add_tiers(pools_[i]->prefixes());
     }
+    stats.swap_budget_bytes = swap_budget_;
     stats.store_bytes = tiers.store_bytes;
+    stats.store_budget_bytes = setup_.options.store.empty() ? 0 : int64_t{setup_.options.store_mib} << 20;
     stats.snapshots = tiers.snapshots;
     stats.snapshot_bytes = tiers.snapshot_bytes;
     stats.snapshot_budget_bytes = index_->snapshots() != nullptr ? index_->snapshots()->max_bytes() : 0;
@@ -253,16 +255,28 @@ void SlotCache::add_stats(ServerStats & stats, const std::vector<int32_t> & runn
 
     const Pool & pool = pools_[0]->pool();
     std::vector<ggml_paged_run> runs;
+    constexpr int32_t nobody = -1;
+    constexpr int32_t several = -2;
+    std::vector<int32_t> holders(pool.blocks(), nobody); // [block]
     for (const int32_t slot : running) {
+        runs.clear();
         pools_[0]->runs(slot, runs);
-    }
-    std::vector<bool> is_used(pool.blocks());
-    for (const ggml_paged_run & run : runs) {
-        for (int32_t block = run.slot / pool.block_size(); block <= (run.slot + run.length - 1) / pool.block_size();
-             ++block) {
-            stats.used_blocks += is_used[block] ? 0 : 1;
-            is_used[block] = true;
+        for (const ggml_paged_run & run : runs) {
+            const int32_t last = (run.slot + run.length - 1) / pool.block_size();
+            for (int32_t block = run.slot / pool.block_size(); block <= last; ++block) {
+                int32_t & holder = holders[block];
+                if (holder == nobody) {
+                    holder = slot;
+                    ++stats.used_blocks;
+                } else if (holder != slot && holder != several) {
+                    holder = several;
+                    ++stats.shared_blocks;
+                }
+            }
         }
+    }
+    for (const CellTables * tables : pools_) {
+        stats.block_bytes += static_cast<int64_t>(tables->content().block_bytes());
     }
     stats.free_blocks = pool.free_blocks();
 }

@@ -63,6 +63,7 @@ private:
 
     const ServerSetup & setup_;
     int64_t swap_bytes_;
+    int64_t swap_budget_ = 0; // The snapshots leave this much of swap_bytes_.
     CellTables * window_;
     OpaqueState whole_sequence_;
     std::vector<CellTables *> pools_;

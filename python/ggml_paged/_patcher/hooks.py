@@ -156,15 +156,9 @@ LIBRARY_HOOKS = (
         after=(code("res->set_inputs(...);"),),
     ),
     Hook(
-        "cell access",
-        "src/llama-kv-cells.h",
-        "    friend class ggml_paged::CellTables; friend struct ggml_paged_cache_access;",
-        within=(CELLS,),
-    ),
-    Hook(
         "cell state",
         "src/llama-kv-cells.h",
-        "    std::shared_ptr<ggml_paged::CellTables> paged;",
+        f"    {versions.CELL_STATE}",
         within=(CELLS,),
         after=(code("public:"),),
     ),
@@ -337,9 +331,17 @@ LIBRARY_HOOKS = (
     Hook(
         "flag's consequences",
         "common/arg.cpp",
-        "        ggml_paged::hooks::after_parsing(params, argc, argv);",
+        "        ggml_paged::hooks::after_parsing(params, ex, argc, argv);",
         within=(function("common_params_parse"),),
         after=(block("if (!common_params_parse_ex"),),
+    ),
+    Hook(
+        "llama-bench's flag",
+        "tools/llama-bench/llama-bench.cpp",
+        "        if (ggml_paged::hooks::takes_flag(arg)) continue;",
+        within=(function("parse_cmd_params"),),
+        after=(block("if (arg.compare("),),
+        only_if=block("if (arg.compare("),
     ),
     Hook("CUDA declarations", GGML_CUDA, '#include "ggml-paged-cuda-hooks.h"', after=(FIRST_INCLUDE,)),
     Hook(

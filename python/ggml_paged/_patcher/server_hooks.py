@@ -30,17 +30,12 @@ SERVER_HOOKS = (
         after=(before(code("struct server_context_impl {")),),
     ),
     Hook(
-        "server access",
-        SERVER_CONTEXT,
-        "    template <typename> friend class ggml_paged::hooks::Server; "
-        "template <typename> friend class ggml_paged::hooks::ServerSlots; "
-        "friend struct ggml_paged::by_version::ServerAccess;",
-        within=(SERVER,),
-    ),
-    Hook(
         "server state",
         SERVER_CONTEXT,
-        "    std::unique_ptr<ggml_paged::hooks::Server<server_context_impl>> paged;",
+        "    std::unique_ptr<ggml_paged::hooks::Server<server_context_impl>> paged; "
+        "template <typename> friend class ggml_paged::hooks::Server; "
+        "template <typename> friend class ggml_paged::hooks::ServerSlots; "
+        "friend struct ggml_paged::by_version::ServerAccess;",
         within=(SERVER,),
     ),
     Hook(
@@ -220,7 +215,7 @@ SERVER_HOOKS = (
     Hook(
         "version",
         SERVER_CONTEXT,
-        "    ggml_paged::hooks::add_props(props);",
+        "    ggml_paged::hooks::add_props(props, params);",
         within=(function("get_res_props"),),
         after=(code("json props = ...;"),),
         instead=versions.VERSION,
@@ -239,7 +234,15 @@ SERVER_HOOKS = (
         within=(SERVER, function("send_partial_response")),
         after=(before(code("queue_results.send(")),),
     ),
-    Hook("counter declarations", _COMMON, '#include "cpp/server/metrics.h"', after=(FIRST_INCLUDE,)),
+    Hook("page and counter declarations", _COMMON, '#include "cpp/server/page/page.h"', after=(FIRST_INCLUDE,)),
+    Hook(
+        "page",
+        "tools/server/server-http.cpp",
+        '        if (ggml_paged::hooks::serves_page(params, req, res, llama_ui_find_asset("index.html"))) '
+        "return httplib::Server::HandlerResponse::Handled;",
+        after=(code("set_pre_routing_handler("), before(code("if (!middleware_server_state("))),
+        only_if=code("set_pre_routing_handler([&params"),
+    ),
     Hook(
         "counters",
         _COMMON,

@@ -31,7 +31,7 @@ SOURCES = (
     "cuda/hooks/*",
     "cuda/kernels/*",
 )
-_LEFT_OUT = ("ggml_paged/engine.h", "cpp/engine/*", "cpp/bench/*")
+_LEFT_OUT = ("ggml_paged/engine.h", "cpp/engine/*", "cpp/bench/*", "cpp/variants/*")
 
 _MARKED = re.compile(rb"\S.* (//|#) ggml-paged\r?\n")
 

@@ -4,6 +4,10 @@ from .patterns import CELLS, SERVER, SERVER_CONTEXT, before, block, code, functi
 from .places import Hook
 
 _CELLS_FILE = "src/llama-kv-cells.h"
+CELL_STATE = (
+    "std::shared_ptr<ggml_paged::CellTables> paged; "
+    "friend class ggml_paged::CellTables; friend struct ggml_paged_cache_access;"
+)
 
 
 def _at_call(name: str, caller: str, call: str, sequence: str) -> Hook:
@@ -24,7 +28,7 @@ CELL_GAINS = (
     Hook(
         "cell index",
         _CELLS_FILE,
-        "    std::shared_ptr<ggml_paged::CellTables> paged; ggml_paged::by_version::CellIndex paged_index; "
+        f"    {CELL_STATE} ggml_paged::by_version::CellIndex paged_index; "
         "const auto & seq_pos_get(llama_seq_id s) const { return paged_index.of(s); }",
         within=(CELLS,),
         after=(code("public:"),),
@@ -72,7 +76,7 @@ VERSION = (
     Hook(
         "version",
         SERVER_CONTEXT,
-        "        ggml_paged::hooks::add_props(props);",
+        "        ggml_paged::hooks::add_props(props, params);",
         within=(route("get_props"),),
         after=(code("json props = ...;"),),
     ),

@@ -138,6 +138,7 @@ def _routes_of_one_server(replicas: int) -> str:
     }
     lines = [
         "acl reports var(txn.path) -m end /metrics /slots",
+        "acl reports url -m reg /props[?](.*&)?replica=",
         "acl asks_for_replica url_param(replica) -m found",
         f"acl names_replica url_param(replica) -m str {' '.join(str(i + 1) for i in range(replicas))}",
         *(

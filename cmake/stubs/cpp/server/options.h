@@ -14,4 +14,8 @@ struct SlotBudget {
     static constexpr int32_t drafts = INT32_MAX;
 };
 
+namespace hooks {
+constexpr auto takes_flag = [](auto &) { return false; };
+} // namespace hooks
+
 } // namespace ggml_paged
