@@ -15,7 +15,8 @@ from tiny_models import with_a_tokenizer, write_tiny_model
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _default_settings():
+def _default_settings(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     for name in [
         name for name in os.environ if name.startswith("LLAMA_") or name in ("GGML_PAGED_KERNEL", "GGML_PAGED_MATMUL")
     ]:

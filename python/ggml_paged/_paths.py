@@ -4,6 +4,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from ._errors import Error
+
 FOLDERS = {"bin": "bin", "include": "include", "lib": "lib", "cmake": "lib/cmake/ggml-paged"}
 
 
@@ -17,7 +19,10 @@ def native_path(kind: str) -> Path:
 
 def program_command(program: str, arguments: Sequence[object]) -> list[str]:
     """Returns the command line that runs one of the installed programs."""
-    return [str(word) for word in (native_path("bin") / program, *arguments)]
+    path = native_path("bin") / program
+    if not path.is_file():
+        raise Error(f"{program} is not built, as `make demo` leaves out llama.cpp's programs: run `make install`")
+    return [str(word) for word in (path, *arguments)]
 
 
 def sources_path() -> Path:

@@ -16,20 +16,12 @@ from pathlib import Path
 
 import pytest
 
+from ggml_paged._models.inventory import last_model
 from ggml_paged._server import LOOPBACK, Client, ServerError, free_ports, running
 from ggml_paged.cli import main, serve
-from serving import body, complete, eventually, paged_server
-from support import cli
+from serving import body, complete, eventually, paged_server, served
+from support import cli, llama
 from tiny_models import write_tiny_lora, write_tiny_model
-
-
-@contextlib.contextmanager
-def served(log, *flags):
-    client = Client(*free_ports(1))
-    command = [sys.executable, "-m", "ggml_paged", "serve", *map(str, flags), "--port", str(client.port)]
-    with log.open("wb") as file, running(command, file) as process:
-        assert client.wait_for(process, "/v1/models"), log.read_text()
-        yield client, process
 
 
 def listening_addresses(pid):
@@ -56,7 +48,53 @@ def test_llama_servers_flags_pass_through_and_replace_the_defaults(tiny_model, m
     assert serve.with_defaults(Path("m"), theirs, 1) == ["-m", "m", "--kv-paged", "--metrics", *theirs]
     monkeypatch.setenv("LLAMA_ARG_CORS_ORIGINS", "https://example.com")
     monkeypatch.setenv("LLAMA_ARG_N_PARALLEL", "3")
-    assert serve.with_defaults(tiny_model(), ["-t", "1"], 1)[4:] == ["-c", "6144", "-t", "1"]
+    assert serve.with_defaults(tiny_model(), ["-t", "1"], 1)[4:] == [
+        "-c",
+        "6144",
+        "--kv-unified-per-slot",
+        "2048",
+        "-t",
+        "1",
+    ]
+
+
+def test_serve_starts_with_no_word_of_an_overflow_and_names_the_model_as_given(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(tiny_model(), "my model.gguf")
+    with served(tmp_path / "log", "-m", "./my model.gguf") as (server, _):
+        assert [model["id"] for model in server.ask("/v1/models")["data"]] == ["./my model.gguf"]
+        assert server.ask("/props")["default_generation_settings"]["n_ctx"] == 2048
+    assert "training context" not in (tmp_path / "log").read_text()
+    assert last_model() == tmp_path / "my model.gguf"
+
+
+def test_an_alias_and_a_longer_trained_context_are_the_users_to_give(tiny_model, tmp_path):
+    flags = ["-m", tiny_model(), "-a", "mine", "--override-kv", "llama.context_length=int:4096"]
+    with served(tmp_path / "log", *flags) as (server, _):
+        assert [model["id"] for model in server.ask("/v1/models")["data"]] == ["mine"]
+        assert server.ask("/props")["default_generation_settings"]["n_ctx"] == 4096
+
+
+def test_each_flag_in_the_help_is_one_of_llama_servers():
+    listed = re.findall(r"(?<= )--?[a-z][a-z-]*", cli("serve", "--help").stdout.partition("matter most")[2])
+    known = llama("llama-server", "--help").stdout.replace(",", " ").split()
+    assert (len(set(listed)) >= 12, set(listed) - set(known)) == (True, set())
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["missing"], "is not a folder"), (["."], "has no GGUF file"), ([".", "--replicas", "2"], "cannot go with")],
+)
+def test_a_folder_that_cannot_be_served_is_refused(tmp_path, monkeypatch, capsys, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    assert main(["serve", "--models-dir", *flags]) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_serve_says_how_to_get_the_server_that_make_demo_leaves_out(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("ggml_paged._paths.native_path", lambda _: tmp_path)
+    assert main(["serve", "-m", "never/downloaded"]) == 2
+    assert "run `make install`" in capsys.readouterr().err
 
 
 def test_a_small_batch_lowers_the_default_number_of_slots(tiny_model, tmp_path):
@@ -138,7 +176,7 @@ def without_what_varies(value):
     """Leaves out ids, times, slots' numbers and the counts of drafts, which follow the times."""
     if isinstance(value, dict):
         varies = re.compile(
-            r"(item_|response_)?id|id_slot|(created|completed)(_at)?|.*_(ms|per_second)|media_marker|draft_n.*"
+            r"(item_|response_)?id|id_slot|(created|completed)(_at)?|.*_(ms|per_second)|media_marker|kv_paged|draft_n.*"
         )
         return {key: without_what_varies(inner) for key, inner in value.items() if not varies.fullmatch(key)}
     return list(map(without_what_varies, value)) if isinstance(value, list) else value

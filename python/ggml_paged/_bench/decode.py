@@ -96,8 +96,10 @@ LARGE_DECODE_ROWS = {
 }
 
 
-def _description_in(log: str) -> str:
-    found = re.search(r"ggml-paged: (.* paged attention in [1-9].*)", log)
+def _description_in(log: str, needs_op: bool) -> str:
+    found = re.search(
+        r"ggml-paged: (.* paged attention in [1-9].*)" if needs_op else r"ggml-paged: (.*; version .*)", log
+    )
     if found is None:
         raise Error(NO_PAGED_LAYER)
     return found[1]
@@ -158,10 +160,12 @@ def time_decode(
     stock: bool = True,
     rivals: Sequence[str] = (),
     finalists: bool = False,
+    needs_op: bool = True,
 ) -> list[Figures]:
     """Times the paged path beside exact mode, stock's modes and `rivals`, which are command lines.
 
     With `finalists`, only the stock modes and the rivals that were fastest in prefill or decode run after round one.
+    With `needs_op`, a model in which no layer runs the paged op is refused.
     """
     common = [str(word) for word in ("-m", model, *row.arguments(), *thread_flags(threads))]
     ours = {mode: flags for mode, flags in OUR_MODES.items() if exact or mode != "exact"}
@@ -180,7 +184,7 @@ def time_decode(
             else:
                 lines = _run_rival([*shlex.split(side), *common], len(row.sequences))
             if side == ("exact" if exact else "paged"):
-                description = _description_in(log)
+                description = _description_in(log, needs_op)
             rounds[side].append(lines)
 
     results = []

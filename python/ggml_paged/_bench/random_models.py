@@ -45,7 +45,7 @@ def _blocks(kind: gguf.GGMLQuantizationType, spread: float) -> NDArray[np.uint8]
     weights = np.random.default_rng(0).standard_normal((count, row), np.float32) * np.float32(spread)
     blocks, importance = np.empty((count, row // values * block_bytes), np.uint8), np.ones(row, np.float32)
     sizes = map(ctypes.c_int64, (0, count, row))
-    ggml = ctypes.CDLL(str(next(native_path("lib").glob("libggml-base.*"))))
+    ggml = ctypes.CDLL(str(next(native_path("lib").glob("libggml-base.*paged*"))))
     ggml.ggml_quantize_chunk(kind.value, weights.ctypes, blocks.ctypes, *sizes, importance.ctypes)
     return blocks
 

@@ -1,9 +1,13 @@
 """Lists the models that are kept on disk: our conversions, and their downloads in Hugging Face's cache."""
 
+import os
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import platformdirs
 
 from .resolve import cache_folder
 
@@ -45,3 +49,22 @@ def kept_models() -> list[Kept]:
         if repository.repo_type == "model" and (has_gguf or repository.repo_id in converted):
             kept.append(Kept(repository.repo_id, True, repository.size_on_disk, [repository.repo_path]))
     return sorted(kept, key=lambda model: model.name)
+
+
+def _last_model_file() -> Path:
+    return platformdirs.user_state_path("ggml-paged") / "last-model"
+
+
+def remember_last_model(model: Path) -> None:
+    """Records the user's own model for `ggml-paged bench`. A folder that cannot be written stops no command."""
+    with suppress(OSError):
+        _last_model_file().parent.mkdir(parents=True, exist_ok=True)
+        _last_model_file().write_bytes(os.fsencode(model.absolute()))
+
+
+def last_model() -> Path | None:
+    """Returns the file that `serve` or `generate` last ran, if it is still there."""
+    with suppress(OSError):
+        model = Path(os.fsdecode(_last_model_file().read_bytes()))
+        return model if model.is_file() else None
+    return None

@@ -21,14 +21,16 @@ from .._bench.scale import time_scale
 from .._bench.schedule import SCHEDULE_ROWS, time_schedule
 from .._bench.serve import LARGE_SERVE_ROWS, SERVE_ROWS, SWEEP_ROWS, time_serve
 from .._bench.soak import soak
-from .._errors import Error
+from .._errors import Error, InvalidArgumentError
 from .._progress import progress
-from . import options, plots
+from . import bench_summary, options, plots
 from .terminal import console, table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    kinds = parser.add_subparsers(required=True, metavar="KIND")
+    bench_summary.configure(parser)
+    parser.set_defaults(run=_run, run_kind=None)
+    kinds = parser.add_subparsers(metavar="KIND")
     attention = kinds.add_parser(
         "attention", help="the attention op beside ggml_flash_attn_ext, the roofline and PyTorch"
     )
@@ -41,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="instead of the rows, time one sequence as it grows, and beside an idle sequence",
     )
-    attention.set_defaults(run=_attention)
+    attention.set_defaults(run_kind=_attention)
     matmul = kinds.add_parser("matmul", help="our CPU matmul beside ggml's and the roofline")
     matmul.add_argument("--types", nargs="+", metavar="TYPE", help="such as q4_K (default: all that our matmul reads)")
     matmul.add_argument(
@@ -52,7 +54,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"default: {' '.join(map(str, TOKEN_COUNTS))}",
     )
-    matmul.set_defaults(run=_matmul)
+    matmul.set_defaults(run_kind=_matmul)
     decode = kinds.add_parser("decode", help="prefill and decode in llama-batched-bench, beside stock's best mode")
     _add_rival(decode, "llama-batched-bench")
     decode.add_argument("--exact", action="store_true", help="also time exact mode")
@@ -60,13 +62,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     decode_views.add_argument(
         "--no-stock", action="store_true", help="leave out stock's modes, which take most of the time"
     )
-    decode.set_defaults(run=_decode)
+    decode.set_defaults(run_kind=_decode)
     schedule = kinds.add_parser("schedule", help="scheduling and planning as a share of the engine's steps")
     options.add_model(schedule, SMALL_MODEL)
-    schedule.set_defaults(run=_schedule)
+    schedule.set_defaults(run_kind=_schedule)
     scale = kinds.add_parser("scale", help="the cache and the scheduler, with ten times the requests and the pool")
     _add_rounds(scale, 5)
-    scale.set_defaults(run=_scale)
+    scale.set_defaults(run_kind=_scale)
     serve = kinds.add_parser(
         "serve",
         help="llama-server's throughput, TTFT and time between tokens, beside stock and OpenVINO GenAI (if installed)",
@@ -77,7 +79,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     serve.add_argument("--no-stock", action="store_true", help="leave stock out of the one-user rows")
     _add_rival(serve, "llama-server in the one-user rows")
-    serve.set_defaults(run=_serve)
+    serve.set_defaults(run_kind=_serve)
     for kind in (decode, serve):
         kind.add_argument("-m", "--model", help="a GGUF file or a Hugging Face name (default: each row's own)")
         kind.add_argument(
@@ -105,6 +107,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         _add_rounds(kind, rounds)
     for plotted in (attention_views, decode_views, serve_views):
         plotted.add_argument("--plot", type=plots.target, metavar="FILE", help="also draw a chart: .svg, .png or .pdf")
+
+
+def _run(args: argparse.Namespace) -> int:
+    if args.run_kind is None:
+        return bench_summary.run(args)
+    if bench_summary.has_options(args):
+        raise InvalidArgumentError("a KIND's options go after it, as in `ggml-paged bench decode -m MODEL`")
+    return int(args.run_kind(args))
 
 
 def _rival(text: str) -> str:

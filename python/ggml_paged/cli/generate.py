@@ -19,6 +19,7 @@ from .._batches.prompt_file import FORMATS, PromptFile, read_as_format_1, read_p
 from .._batches.records import Record
 from .._batches.result_file import ResultFile, ResultStream, is_same_file, open_results
 from .._batches.runner import Defaults, Runner, Tally
+from .._models.inventory import remember_last_model
 from .._progress import progress
 from .._tables.answer_columns import AnswerColumns
 from .._tables.template import Template
@@ -146,6 +147,7 @@ def run(args: argparse.Namespace) -> int:
         columns = AnswerColumns(schema, columns_of(records))
         _say_what_is_left_out(args.prompts, prompts, columns if keeps_rows else None)
         model, tally = resolve_model(args.model), Tally()
+        remember_last_model(model)
         if isinstance(results, ResultFile):
             chosen = {name: getattr(args, name) for name in _JOB_OPTIONS} | {"temperature": args.temperature or 0.0}
             _start(results, BatchJob(model, records, chosen, is_format_1), prompts.data_named_like_options)

@@ -4,6 +4,7 @@ import argparse
 import math
 
 EXIT_ERROR = 2
+MODEL_HELP = "a GGUF file or a Hugging Face name"
 
 
 def positive(text: str) -> int:
@@ -24,7 +25,7 @@ def add_model(parser: argparse.ArgumentParser, default: str | None = None) -> No
         "--model",
         default=default,
         required=default is None,
-        help="a GGUF file or a Hugging Face name" + (f" (default: {default})" if default else ""),
+        help=MODEL_HELP + (f" (default: {default})" if default else ""),
     )
 
 
