@@ -10,20 +10,31 @@ export CCACHE_BASEDIR := $(CURDIR)
 
 C_FILES = $(shell find ggml_paged cmake cpp cuda tests examples -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: demo test haproxy test-differential test-agents test-data test-forks test-upstream test-vulkan test-cuda-build fuzz install wheel cuda-check cuda-kit lint format clean
+.PHONY: demo serve release test-release test haproxy chromium test-differential test-agents test-data test-forks test-upstream test-vulkan test-cuda-build fuzz install wheel cuda-check cuda-kit lint lint-workflows format clean
+
+# `make demo` builds only the engine, and `make serve` adds llama.cpp's programs. Both build our kernels for this
+# processor alone, and neither takes away what has been built already. Any other target builds everything.
+FULL := $(filter-out demo serve,$(MAKECMDGOALS))$(wildcard build/bin/ggml-paged-test-api)
+TOOLS := $(FULL)$(filter serve,$(MAKECMDGOALS))$(wildcard build/bin/llama-server)
+PARTS := -DGGML_PAGED_TOOLS=$(if $(TOOLS),ON,OFF) -DGGML_PAGED_TESTS=$(if $(FULL),ON,OFF) \
+    -DGGML_PAGED_NATIVE=$(if $(FULL),OFF,ON)
 
 demo: install
 	$(VENV)/bin/ggml-paged demo
 
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+serve: install
+	$(VENV)/bin/ggml-paged serve -m "$(MODEL)"
+
 # Files run side by side, so a thread that waits must leave its core to the others.
-test: haproxy wheel $(VENV)/.dev
+test: haproxy chromium wheel $(VENV)/.dev
 	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(PYTEST_ARGS)
 
-# `ggml-paged serve --replicas` runs HAProxy, which pip cannot install. Only root can.
-haproxy:
-	@PATH="$$PATH:/usr/local/sbin:/usr/sbin" command -v haproxy >/dev/null || \
-	    { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq --no-install-recommends haproxy; } || \
-	    { echo "The tests need HAProxy 2.6 or later. Install the package haproxy: sudo apt-get install haproxy" >&2; exit 1; }
+# The tests run `serve --replicas` behind HAProxy, and the server's page in Chromium. Only root can install those.
+haproxy chromium:
+	@PATH="$$PATH:/usr/local/sbin:/usr/sbin" command -v $@ >/dev/null || \
+	    { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq --no-install-recommends $@; } || \
+	    { echo "The tests need the package $@: sudo apt-get install $@" >&2; exit 1; }
 
 # The long form: 4,000 of the server's answers for each kind of model, and 1,000 of the engine's.
 test-differential: install $(VENV)/.dev
@@ -37,7 +48,7 @@ test-agents: install $(VENV)/.dev
 test-data: wheel
 	$(PYTHON) -m venv build/data
 	build/data/bin/pip uninstall --quiet --yes ggml-paged
-	build/data/bin/pip install --quiet "$$(ls dist/ggml_paged-*.whl)[convert,tables]" pillow pytest "ray[data]" sentence-transformers
+	build/data/bin/pip install --quiet "$$(ls dist/ggml_paged-*-linux_*.whl)[convert,tables]" pillow pytest "ray[data]" sentence-transformers
 	build/data/bin/pytest -rP tests/data/test_*.py $(PYTEST_ARGS)
 
 # llama.cpp's own server tests, in stock and under the flag.
@@ -78,15 +89,24 @@ fuzz: install
 
 # CMake runs first for its progress lines, which pip would hide. pip then finds nothing left to compile.
 install: $(VENV)/.build
-	@echo "Building. The first time, llama.cpp takes about 11 minutes on 2 cores."
+	@echo "Building. The first time takes some minutes; docs/install.md says how many."
 	$(VENV)/bin/cmake -S . -B build -G Ninja --log-level=ERROR -DPython_EXECUTABLE=$(VENV)/bin/python \
-	    -DGGML_PAGED_TESTS=ON -DLLAMA_CPP_DIR="$(abspath $(LLAMA_CPP_DIR))" $(CMAKE_ARGS)
+	    $(PARTS) -DLLAMA_CPP_DIR="$(abspath $(LLAMA_CPP_DIR))" $(CMAKE_ARGS)
 	$(VENV)/bin/cmake --build build
 	$(VENV)/bin/pip install --quiet --no-build-isolation --config-settings=build-dir=build --editable .
 
 wheel: install
-	rm -f dist/ggml_paged-*.whl
+	rm -f dist/ggml_paged-*-linux_*.whl
 	$(VENV)/bin/pip wheel --quiet --no-deps --no-build-isolation --config-settings=build-dir=build --wheel-dir=dist .
+
+# Builds in build-release, for every x86-64 processor, and leaves a wheel, an sdist and the programs in dist.
+release: $(VENV)/.build
+	$(VENV)/bin/pip install --quiet "auditwheel>=6" build patchelf
+	$(VENV)/bin/python tools/release.py
+
+# Tries those files as their users would, also on older processors. Needs the package qemu-user.
+test-release: release install $(VENV)/.dev
+	RELEASE=1 $(VENV)/bin/pytest -rP tests/release/test_release.py tests/install/test_wheel.py $(PYTEST_ARGS)
 
 # For a machine with a GPU; see docs/cuda.md. It builds in build-cuda. EMULATOR=1 rehearses it with no GPU.
 cuda-check: $(if $(EMULATOR),install $(VENV)/.dev)
@@ -110,12 +130,19 @@ lint: install $(VENV)/.dev
 	find cpp tests -name '*.cpp' -not -path '*/windows/*' | xargs -P "$$(getconf _NPROCESSORS_ONLN)" -n 1 $(VENV)/bin/clang-tidy --quiet -p build \
 	    $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=$(ANALYZER_NODES))
 
+# Needs micromamba.
+lint-workflows: build/actionlint/bin/actionlint
+	$< .github/workflows/*.yml
+
+build/actionlint/bin/actionlint:
+	micromamba create -y -q -p $(CURDIR)/build/actionlint -c conda-forge actionlint
+
 format: $(VENV)/.dev
 	$(VENV)/bin/ruff format .
 	@$(VENV)/bin/clang-format -i $(C_FILES)
 
 clean:
-	rm -rf build build-cuda cuda-kit dist $(VENV)
+	rm -rf build build-cuda build-release cuda-kit dist $(VENV)
 
 $(VENV)/.build: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -12,7 +12,7 @@ list(JOIN cxx_libraries " " cxx_libraries)
 set(static_libraries "${cuda_libraries} ${cxx_libraries} -pthread")
 
 # Programs link the CPU back end, unless ggml loads it at run time.
-if((TARGET ggml-cpu OR TARGET ggml::ggml-cpu) AND NOT GGML_BACKEND_DL)
+if(GGML_PAGED_ALL_CPUS OR ((TARGET ggml-cpu OR TARGET ggml::ggml-cpu) AND NOT GGML_BACKEND_DL))
     set(cpu_library " -lggml-cpu")
 endif()
 
@@ -64,18 +64,26 @@ set_target_properties(${libraries} PROPERTIES PUBLIC_HEADER "" PRIVATE_HEADER ""
 
 # A process loads only one library of each name, so our libllama would stand in for another package's, such as
 # llama-cpp-python's. So llama.cpp's libraries become libllama.so.paged and so on. The libraries that programs link
-# against keep their plain names too.
+# against keep their plain names too. A wheel cannot hold a symlink, so there the plain name is a linker script.
+set(linked "^(llama|ggml|ggml-base|ggml-cpu)$")
 foreach(library ${libraries})
     if(NOT library MATCHES "^ggml-paged")
         set_property(TARGET ${library} PROPERTY VERSION)
         set_property(TARGET ${library} PROPERTY SOVERSION paged)
     endif()
-    if(library MATCHES "^(llama|ggml|ggml-base|ggml-cpu|ggml-paged.*)$")
+    if(library MATCHES "^ggml-paged" OR (library MATCHES "${linked}" AND NOT SKBUILD))
         install(TARGETS ${library} LIBRARY DESTINATION lib)
     else()
         install(TARGETS ${library} LIBRARY DESTINATION lib NAMELINK_SKIP)
     endif()
+    if(library MATCHES "${linked}" AND SKBUILD)
+        file(CONFIGURE OUTPUT linker-scripts/lib${library}.so CONTENT "INPUT(lib${library}.so.paged)\n")
+        install(FILES ${PROJECT_BINARY_DIR}/linker-scripts/lib${library}.so DESTINATION lib)
+    endif()
 endforeach()
+if(GGML_PAGED_ALL_CPUS)
+    install(TARGETS ${GGML_PAGED_CPU_VARIANTS} LIBRARY DESTINATION lib)
+endif()
 install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/include/ ${GGML_PAGED_LLAMA_TREE}/ggml/include/ DESTINATION include)
 if(GGML_PAGED_TOOLS)
     install(TARGETS ${GGML_PAGED_LLAMA_TOOLS} ggml-paged-bench-attention ggml-paged-bench-gpu ggml-paged-bench-matmul

@@ -39,6 +39,7 @@ MAY_INCLUDE = {
     "cpp/server": ABOVE_LLAMA | {"cpp/versions", "programs"},
     "cpp/server/hooks": {"cpp/server", "cpp/llama", "cpp/versions", "programs"},
     "cpp/engine": ABOVE_LLAMA,
+    "cpp/variants": {"ggml", "system"},
     "cpp/bench": CORE | {"cpp/attention", "cpp/attention/gpu", "cpp/matmul", "cpp/simd", "ggml"},
 }
 
@@ -52,6 +53,7 @@ MAY_ALSO_INCLUDE = {
     "cpp/llama/drafts.h": {"cpp/scheduler"},
     "cpp/server/echo/echo.cpp": {"cpp/server/hooks"},
     "cpp/server/flags.cpp": {"cpp/server/hooks", "cpp/schema"},
+    "cpp/server/page/props.cpp": {"cpp/server/hooks"},
     "cpp/server/request_fields.cpp": {"cpp/server/hooks", "cpp/schema"},
     "cpp/versions/cell_index.h": {"cpp/llama"},
     "cpp/versions/decode.h": {"llama.cpp"},

@@ -31,7 +31,10 @@ PAGES = DOCS | {RELEASED / "examples.md": (RELEASED / "examples.md").read_text(e
 # tests/data runs the example for Ray.
 SNIPPETS = {name: code for name, code in blocks(PAGES, "python").items() if not code.startswith("import ray")}
 # The commands that start a server go into SERVERS instead, and tests/forks patches llama-cpp-python.
-SCRIPTS = [text for text in commands(PAGES) if re.match("printf|ggml-paged (?!serve|patch llama_cpp_python)", text)]
+# tests/bench runs a bare `bench`, in less time.
+SCRIPTS = [
+    text for text in commands(PAGES) if re.match("printf|ggml-paged (?!serve|bench$|patch llama_cpp_python)", text)
+]
 # --replicas is left to tests/cli/test_serve.py. --host is left out, because tests listen only on loopback.
 SERVERS = [text for text in commands(PAGES) if re.match("(ggml-paged serve|llama-server)(?!.*--(replicas|host))", text)]
 

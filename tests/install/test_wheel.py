@@ -1,5 +1,9 @@
-"""The wheel that `make wheel` built, in a new environment outside the checkout; and the sdist."""
+"""The wheel that `make wheel` built, in a new environment outside the checkout; and the sdist.
 
+`make test-release` runs these tests on the release's wheel.
+"""
+
+import os
 import re
 import shutil
 import sys
@@ -16,7 +20,7 @@ from support import BUILD, ROOT, copy_stock_tree, run, stock_tree
 @pytest.fixture(scope="module")
 def venv(tmp_path_factory):
     folder = tmp_path_factory.mktemp("venv")
-    (wheel,) = (ROOT / "dist").glob("*.whl")
+    (wheel,) = (ROOT / "dist").glob("*-manylinux*.whl" if os.environ.get("RELEASE") else "*-linux_*.whl")
     run(sys.executable, "-m", "venv", "--without-pip", folder)
     run(sys.executable, "-m", "pip", "--python", folder / "bin" / "python", "install", "--no-compile", wheel)
     yield folder
@@ -30,7 +34,7 @@ def package(venv):
 
 
 def test_the_wheels_programs_and_libraries_need_nothing_of_the_checkout(package):
-    binaries = [*package.glob("bin/*"), *package.glob("lib/*.so*")]
+    binaries = [*package.glob("bin/*"), *(path for path in package.glob("lib/*.so*") if path.stat().st_size > 100)]
     assert len(binaries) > 10
     needed = run("ldd", *binaries).stdout
     assert {Path(path).resolve().parent for path in re.findall(r"lib(?:ggml|llama|mtmd)\S* => (\S+)", needed)} == {
@@ -40,6 +44,11 @@ def test_the_wheels_programs_and_libraries_need_nothing_of_the_checkout(package)
     settings = list(package.glob("lib/[cp]*/**/*.*"))
     assert {".cmake", ".pc"} <= {path.suffix for path in settings}
     assert [path for path in settings if str(ROOT) in path.read_text()] == []
+
+
+def test_the_wheel_holds_no_library_twice(package):
+    contents = [path.read_bytes() for path in package.glob("lib/*.so*")]
+    assert len(set(contents)) == len(contents) > 10
 
 
 def test_the_demo_runs(venv, tiny_model):
@@ -54,6 +63,19 @@ def test_serve_answers(venv, tiny_model):
         assert client.wait_for(process)
         assert complete(client, [1, 2, 3])["tokens_predicted"] == 12
         assert client.metrics()["op_runs_total"] > 0
+
+
+@pytest.mark.parametrize("name", ["attention", "batching"])
+def test_a_c_program_links_with_the_wheels_libraries(package, tiny_model, tmp_path, name):
+    flags = run(
+        "pkg-config",
+        "--cflags",
+        "--libs",
+        package / "lib/pkgconfig/ggml-paged-llama.pc",
+        f"--with-path={package}/lib/pkgconfig",
+    ).stdout.split()
+    run("cc", ROOT / f"examples/{name}.c", "-o", tmp_path / name, *flags, "-lm")
+    assert run(tmp_path / name, *([tiny_model(), "a"] if name == "batching" else []), cwd=tmp_path).stdout
 
 
 def test_patch_prepares_another_tree(venv, tmp_path):
