@@ -9,7 +9,6 @@ import re
 import shutil
 import signal
 import socket
-import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from ggml_paged._models.inventory import last_model
-from ggml_paged._server import LOOPBACK, Client, ServerError, free_ports, running
+from ggml_paged._server import LOOPBACK, Client, ServerError
 from ggml_paged.cli import main, serve
 from serving import body, complete, eventually, paged_server, served
 from support import cli, llama

@@ -1,4 +1,4 @@
-"""The libggml-cpu of a build for every processor, over stand-ins for ggml's variants. tests/release has the real ones."""
+"""The libggml-cpu of a build for every processor, over stand-ins for its variants. tests/release has real ones."""
 
 import platform
 import sys
