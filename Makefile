@@ -114,10 +114,11 @@ cuda-check: $(if $(EMULATOR),install $(VENV)/.dev)
 	    --llama-cpp="$(abspath $(LLAMA_CPP_DIR))" --cmake-args="$(CMAKE_ARGS)" \
 	    $(if $(MINUTES),--minutes=$(MINUTES)) $(if $(COPY_TO),--copy-to="$(COPY_TO)") $(CHECK_ARGS)
 
-# What cuda-check needs on a machine with no network, whose Python is KIT_PYTHON.
+# What cuda-check needs on a machine with no network, whose Python is KIT_PYTHON and whose CUDA is KIT_CUDA.
 KIT_PYTHON ?= 3.12
+KIT_CUDA ?= 13.0
 cuda-kit: install
-	PYTHONPATH=tools $(VENV)/bin/python -m cuda_check.kit $(KIT_PYTHON)
+	PYTHONPATH=tools $(VENV)/bin/python -m cuda_check.kit $(KIT_PYTHON) $(KIT_CUDA)
 
 # clang-tidy leaves out the sources for Windows, whose headers it lacks. Its static analyser stops after ANALYZER_NODES
 # states of a function. Clang's default of 225000 takes twice as long.

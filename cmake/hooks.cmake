@@ -41,6 +41,9 @@ set(sources
     llama/sparse/pooled_keys.cpp
     llama/sparse/saved_streams.cpp
     llama/sparse/streams.cpp
+    llama/trial/records.cpp
+    llama/trial/trial.cpp
+    llama/trial/trial_batch.cpp
     matmul/invariance.cpp
     matmul/lora.cpp
     matmul/strategy.cpp

@@ -75,7 +75,12 @@ endif()
 
 set(LLAMA_BUILD_COMMON ON) # The engine uses llama-common's chat templates and JSON schemas.
 set(LLAMA_BUILD_MTMD ON) # It computes images with libmtmd.
-set(LLAMA_BUILD_TOOLS ${GGML_PAGED_TOOLS})
+# libmtmd has other flags among the tools than alone. Our own build always defines them, so that it is compiled once.
+if(GGML_PAGED_TOOLS OR PROJECT_IS_TOP_LEVEL)
+    set(LLAMA_BUILD_TOOLS ON)
+else()
+    set(LLAMA_BUILD_TOOLS OFF)
+endif()
 set(LLAMA_BUILD_SERVER ${GGML_PAGED_TOOLS})
 option(LLAMA_OPENSSL "llama: use openssl to support HTTPS" OFF)
 option(LLAMA_USE_PREBUILT_UI "llama: download the server's web page" OFF)
@@ -83,6 +88,13 @@ set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
 add_subdirectory(${GGML_PAGED_LLAMA_TREE} llama.cpp-build EXCLUDE_FROM_ALL)
 if(is_pinned_tree)
     include(${CMAKE_CURRENT_LIST_DIR}/quicker-build.cmake)
+endif()
+
+# Only ggml's registry reads this macro. If it reached every file, turning GGML_CUDA on would compile them all again.
+get_target_property(definitions ggml INTERFACE_COMPILE_DEFINITIONS)
+if(GGML_USE_CUDA IN_LIST definitions AND PROJECT_IS_TOP_LEVEL)
+    list(REMOVE_ITEM definitions GGML_USE_CUDA)
+    set_target_properties(ggml PROPERTIES INTERFACE_COMPILE_DEFINITIONS "${definitions}")
 endif()
 
 if(GGML_PAGED_ALL_CPUS)

@@ -11,7 +11,10 @@ elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
     if(CUDAToolkit_VERSION VERSION_LESS 13)
         set(CMAKE_CUDA_ARCHITECTURES 50-virtual 61-virtual 70-virtual)
     endif()
-    list(APPEND CMAKE_CUDA_ARCHITECTURES 75-virtual 80-virtual 86-real 89-real 90-virtual)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 75-virtual 80-virtual 86-real)
+    if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 11.8)
+        list(APPEND CMAKE_CUDA_ARCHITECTURES 89-real 90-virtual)
+    endif()
     if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
         list(APPEND CMAKE_CUDA_ARCHITECTURES 120a-real)
     endif()
@@ -24,12 +27,13 @@ enable_language(CUDA)
 
 add_library(ggml-paged-cuda OBJECT runtime.cu)
 
-# sm_90 is built as sm_90a, which Hopper's wgmma needs. sm_90a runs on no later GPU, so any PTX for sm_90 is kept.
+# From CUDA 12 on, sm_90 is built as sm_90a, which Hopper's wgmma needs. sm_90a runs on no later GPU, so any PTX for
+# sm_90 is kept.
 set(architectures ${CMAKE_CUDA_ARCHITECTURES})
 if(architectures STREQUAL "native" AND CMAKE_CUDA_ARCHITECTURES_NATIVE MATCHES "^[0-9]")
     set(architectures ${CMAKE_CUDA_ARCHITECTURES_NATIVE})
 endif()
-if(architectures MATCHES "(^|;)90(-real|-virtual)?(;|$)")
+if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12 AND architectures MATCHES "(^|;)90(-real|-virtual)?(;|$)")
     list(TRANSFORM architectures REPLACE "^90$" 90-virtual)
     list(REMOVE_ITEM architectures 90-real 90a-real)
     set_property(TARGET ggml-paged-cuda PROPERTY CUDA_ARCHITECTURES ${architectures} 90a-real)

@@ -2,6 +2,9 @@
 // tests/cuda/emulator has another header of the same name, which runs them on a CPU.
 #pragma once
 
+#include "cpp/common/stopwatch.h"
+#include "cuda/descriptor.h"
+
 #include <cuda.h>
 #include <cuda_runtime.h>
 
@@ -43,16 +46,34 @@ inline void * driver_function(const char * name) {
 
 constexpr unsigned whole_warp = 0xffffffff;
 
+inline double clock_seconds() {
+    return now_in_seconds();
+}
+
+// cudaLaunchKernelEx came with CUDA 11.8, and MSVC miscompiles it before 12.3.
+#if CUDART_VERSION >= 12030 || (CUDART_VERSION >= 11080 && (!defined(_MSC_VER) || defined(__clang__)))
+#define GGML_PAGED_HAS_PDL
+constexpr bool compiles_pdl = true;
+#else
+constexpr bool compiles_pdl = false;
+#endif
+
 // With `pdl` (programmatic dependent launch), the kernel may start while the previous kernel still runs. That needs
 // code for sm_90 or later.
 template <typename Argument>
 cudaError_t launch(void (*kernel)(Argument), int blocks, int threads, size_t shared_bytes, cudaStream_t stream,
-                   const Argument & argument, bool pdl = false) {
-    cudaLaunchAttribute attribute = {};
-    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attribute.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), shared_bytes, stream, &attribute, pdl ? 1U : 0U};
-    return cudaLaunchKernelEx(&config, kernel, argument);
+                   Argument argument, [[maybe_unused]] bool pdl = false) {
+#ifdef GGML_PAGED_HAS_PDL
+    if (pdl) {
+        cudaLaunchAttribute attribute = {};
+        attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attribute.val.programmaticStreamSerializationAllowed = 1;
+        const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), shared_bytes, stream, &attribute, 1};
+        return cudaLaunchKernelEx(&config, kernel, argument);
+    }
+#endif
+    void * arguments[] = {&argument};
+    return cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), arguments, shared_bytes, stream);
 }
 
 GGML_PAGED_DEVICE void let_next_kernel_start() {
@@ -126,14 +147,21 @@ GGML_PAGED_DEVICE unsigned shared_address(const void * pointer) {
     return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+#if CUDART_VERSION >= 11040
+#define GGML_PAGED_PREFETCH_LINE ".L2::128B"
+#else
+#define GGML_PAGED_PREFETCH_LINE ""
+#endif
+
 // Starts a copy from global to shared memory. Both addresses must be aligned to `Bytes`. If `present` is false, the
 // copy writes zeros and reads nothing.
 template <int Bytes>
 GGML_PAGED_DEVICE void copy_async(void * to, const void * from, bool present) {
     const int size = present ? Bytes : 0;
     if constexpr (Bytes == 16) {
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                     "r"(size)
+        asm volatile("cp.async.cg.shared.global" GGML_PAGED_PREFETCH_LINE
+                     " [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                     "l"(from), "r"(size)
                      : "memory");
     } else {
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from), "n"(Bytes),
@@ -247,11 +275,8 @@ GGML_PAGED_DEVICE void wait_for_wgmma(Registers & results) {
     pin(results);
 }
 
-// Returns wgmma's descriptor of an operand: the 128-byte swizzle, a stride of 1,024 bytes from 8 rows to the next 8,
-// and the address. `offset` is a separate argument so that the compiler adds it to a finished descriptor.
 GGML_PAGED_DEVICE uint64_t describe_operand(const void * panels, int offset) {
-    constexpr uint64_t layout = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
-    return layout | ((shared_address(panels) & 0x3ffff) / 16 + offset / 16);
+    return panel_descriptor(shared_address(panels), offset);
 }
 
 #define GGML_PAGED_WGMMA(type, operands)                                                                               \

@@ -43,7 +43,8 @@ KernelFeatures kernel_features() {
         return value != nullptr && std::string_view(value) == "0";
     }();
     return {attributes.ptxVersion, attributes.ptxVersion >= 80,
-            attributes.ptxVersion == 90 && attributes.binaryVersion == 90, attributes.ptxVersion >= 90 && !pdl_is_off};
+            attributes.ptxVersion == 90 && attributes.binaryVersion == 90,
+            compiles_pdl && attributes.ptxVersion >= 90 && !pdl_is_off};
 }
 
 struct AttentionKernel {
@@ -109,8 +110,15 @@ public:
     DeviceInfo describe() const override {
         cudaDeviceProp properties;
         check(cudaGetDeviceProperties(&properties, current_device()), "describe the GPU");
-        return {properties.name, properties.multiProcessorCount, kernel_features().runs_tensor_kernel};
+        int driver = 0;
+        check(cudaDriverGetVersion(&driver), "give the driver's version");
+        const KernelFeatures features = kernel_features();
+        return {properties.name, properties.multiProcessorCount, features.runs_tensor_kernel,
+                "driver " + std::to_string(driver) + ", code for sm_" + std::to_string(features.architecture) +
+                    (features.uses_pdl ? " with PDL" : "")};
     }
+
+    double seconds() const override { return clock_seconds(); }
 
     // f16 and q8_0 take the most shared memory, but which pairing of the two is largest varies, so all four are tried.
     int32_t occupancy(Kernel kernel, int32_t k_dim, int32_t v_dim) const override {

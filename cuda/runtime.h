@@ -15,6 +15,7 @@ struct DeviceInfo {
     std::string name;
     int32_t multiprocessors;
     bool runs_tensor_kernel; // Both the GPU and the code that this build has for it are sm_80 or later.
+    std::string software;    // This names the driver's version, and the code of this build that the GPU runs.
 };
 
 // Wraps CUDA's virtual memory management, on the thread's current device. A method that fails throws.
@@ -46,6 +47,9 @@ public:
     virtual int32_t current_device() const = 0;
     virtual void set_device(int32_t device) const = 0;
     virtual DeviceInfo describe() const = 0;
+
+    // Reads the clock by which work that the caller has waited for is timed.
+    virtual double seconds() const = 0;
 
     // Returns how many of the kernel's thread blocks fit an SM at these head sizes, whatever the KV's types.
     virtual int32_t occupancy(Kernel kernel, int32_t k_dim, int32_t v_dim) const = 0;

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import os
 import re
+import tempfile
 import weakref
 from pathlib import Path
 
@@ -18,7 +19,7 @@ import ggml_paged
 from ggml_paged._bindings import arrays as _arrays
 from ggml_paged._bindings import native as _native
 from ggml_paged._server import local_server
-from support import BUILD, ROOT
+from support import BUILD, ROOT, run, with_the_whole_log
 
 REAL = os.environ.get("TEST_ON_GPU") == "1"
 EMULATOR = Path(os.environ.get("EMULATOR_LIBRARY", BUILD / "bin" / "libemulator.so"))
@@ -29,6 +30,9 @@ SMALL, SINGLE, LARGE, OLD = (0, 0, 0, None) if REAL else range(4)
 
 # In this environment, a subprocess can import the modules of both tests/ and tests/cuda/.
 IMPORTS_CUDA_TESTS = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT / "tests" / "cuda")])}
+
+# The records of the emulator's trials stay out of the user's own cache.
+_TRIALS = tempfile.TemporaryDirectory(prefix="ggml-paged-trials-")
 
 emulator_only = pytest.mark.skipif(REAL, reason="needs the emulator")
 
@@ -112,7 +116,7 @@ def attention(q, k, v, *batch, kernel=None, device=SMALL, **options):
 
 def on_emulator(devices="0", **variables):
     """Returns an environment in which llama.cpp finds the emulated GPUs `devices`. See cuda/emulator/backend.cpp."""
-    return {"LD_PRELOAD": str(EMULATOR), "EMULATOR_GPUS": devices, **variables}
+    return {"LD_PRELOAD": str(EMULATOR), "EMULATOR_GPUS": devices, "GGML_PAGED_CACHE": _TRIALS.name, **variables}
 
 
 def events_in(log):
@@ -141,3 +145,10 @@ def emulated_server(*flags, devices="0", **variables):
         server.process.terminate()
         assert server.process.wait(60) == 0, server.log()[-2000:]
         server.final_log = server.log()
+
+
+def batched_bench(model, *flags, sequences=1, prompt=100, devices=SMALL, check=True, **variables):
+    """Returns the log of a prefill of `prompt` tokens for each sequence, and 3 decode steps."""
+    sizes = ["-c", 512, "-npp", prompt, "-ntg", 3, "-npl", sequences, "-t", 1]
+    env = with_the_whole_log(on_emulator(str(devices), EMULATOR_REPORT="1", **variables))
+    return run(BUILD / "bin" / "llama-batched-bench", "-m", model, *sizes, *flags, env=env, check=check).stderr

@@ -50,6 +50,7 @@ MAY_ALSO_INCLUDE = {
     **{f"cpp/engine/chat/{name}.cpp": {"cpp/versions", "programs"} for name in ("reply", "templates", "tool_choice")},
     "cpp/engine/sampling/constraints.cpp": {"cpp/schema", "programs"},
     "cpp/engine/json_input.h": {"programs"},
+    **{f"cpp/llama/trial/{name}.cpp": {"cpp/attention/gpu"} for name in ("records", "trial")},
     "cpp/llama/drafts.h": {"cpp/scheduler"},
     "cpp/server/echo/echo.cpp": {"cpp/server/hooks"},
     "cpp/server/flags.cpp": {"cpp/server/hooks", "cpp/schema"},

@@ -1,6 +1,8 @@
 // The file operations that the standard library lacks: private folders, file locks and atomic writes.
 #pragma once
 
+#include "ggml_paged/common.h"
+
 #include <filesystem>
 #include <functional>
 #include <optional>
@@ -24,14 +26,14 @@ std::error_code for_each_name_in(const std::filesystem::path & folder,
                                  const std::function<void(const std::string &)> & visit);
 
 // Returns up to `max_bytes` from the start of the file, or nothing if the file cannot be opened.
-std::optional<std::string> read_file(const std::filesystem::path & path, size_t max_bytes);
+GGML_PAGED_API std::optional<std::string> read_file(const std::filesystem::path & path, size_t max_bytes);
 
 // While write_file_atomically writes a file, the file's name ends in a dot and six more characters.
 constexpr size_t temporary_suffix_length = 7;
 
 // Writes a temporary file that only its owner can read, and renames it to `path` once it is whole. The temporary file
 // is locked from before its first byte until after the rename, and is removed on failure. Nothing is synced to disk.
-std::error_code write_file_atomically(const std::filesystem::path & path, const std::string & content);
+GGML_PAGED_API std::error_code write_file_atomically(const std::filesystem::path & path, const std::string & content);
 
 // Removes the file unless a writer holds its lock. Returns true if the file was removed.
 bool remove_if_unlocked(const std::filesystem::path & path);

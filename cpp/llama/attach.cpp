@@ -67,8 +67,8 @@ const char * why_not_exact(const llama_context & context) {
 }
 
 // An indexer's cache may have V tensors, but nothing is written to them.
-KvBlocks kv_blocks_of(const llama_kv_cache & cache, const llama_kv_cache * indexer, int32_t block_size,
-                      bool has_m_rope) {
+KvBlocks kv_blocks_of(llama_context & context, const llama_kv_cache & cache, const llama_kv_cache * indexer,
+                      int32_t block_size) {
     std::vector<ggml_tensor *> by_rows;
     std::vector<ggml_tensor *> by_columns;
     for (const auto & layer : Access::layers(cache)) {
@@ -87,18 +87,19 @@ KvBlocks kv_blocks_of(const llama_kv_cache & cache, const llama_kv_cache * index
             by_rows.push_back(layer.k);
         }
     }
-    return {std::move(by_rows), by_columns, block_size, has_m_rope ? cache.get_size() : 0};
+    const bool has_m_rope = context.get_model().hparams.n_pos_per_embd() > 1;
+    return {std::move(by_rows), by_columns, block_size, has_m_rope ? cache.get_size() : 0,
+            [&context] { context.synchronize(); }};
 }
 
 std::shared_ptr<CellTables> add_pool(llama_context & context, const llama_kv_cache & cache, const Options & options) {
     llama_kv_cells & cells = Access::cells(cache);
     const Window window = Access::window(cache);
-    const llama_hparams & hparams = context.get_model().hparams;
     const int64_t max_blocks = window.slides() ? INT32_MAX : ceil_div(options.max_cells, options.block_size);
     const auto blocks = static_cast<int32_t>(std::min<int64_t>(cells.size() / options.block_size, max_blocks));
     const by_version::SparseMemory sparse = by_version::sparse_parts_of(*context.get_memory());
     const llama_kv_cache * indexer = &cache == sparse.attention ? sparse.indexer : nullptr;
-    KvBlocks content = kv_blocks_of(cache, indexer, options.block_size, hparams.n_pos_per_embd() > 1);
+    KvBlocks content = kv_blocks_of(context, cache, indexer, options.block_size);
     cells.paged = std::make_shared<CellTables>(context, cells, blocks, std::move(content), window,
                                                !window.slides() && is_causal(context));
     if (indexer != nullptr) {
@@ -124,6 +125,18 @@ void record_sparse_layers(llama_memory_i & memory, PagedContext & paged) {
             paged.record_stock(static_cast<int>(layer.il), sparse_attention);
         }
     }
+}
+
+// Metal copies each sequence's listed cells into a buffer, and reserves that for every sequence at the size of the
+// whole pool. Stock's split caches take no such buffer.
+bool gathers_cell_lists(const llama_model & model) {
+    for (size_t layer = 0; layer < model.layers.size(); ++layer) {
+        ggml_backend_reg_t registry = ggml_backend_dev_backend_reg(model.dev_layer(static_cast<int>(layer)));
+        if (registry != nullptr && std::string_view(ggml_backend_reg_name(registry)) == "MTL") {
+            return true;
+        }
+    }
+    return false;
 }
 
 void map_whole(const OnDemandMemory::Buffers & buffers) {
@@ -157,6 +170,9 @@ std::shared_ptr<PagedContext> hooks::attach(llama_context & context) {
     const Options options = current_options();
     if (!options.enabled) {
         return nullptr;
+    }
+    if (!options.stock_is_unified && gathers_cell_lists(context.get_model())) {
+        by_version::use_no_cell_lists(const_cast<llama_cparams &>(context.get_cparams()), by_version::best);
     }
     OnDemandMemory::Buffers buffers = OnDemandBuffer::take_new();
     if (const char * reason = why_no_pool(context)) {

@@ -17,6 +17,7 @@ enum class Flag : uint8_t { unset, off, on };
 std::atomic<Flag> flag{Flag::unset};
 std::atomic<Flag> exact_flag{Flag::unset};
 std::atomic<Flag> on_demand_flag{Flag::unset};
+std::atomic<bool> stock_is_unified{false};
 std::atomic<int32_t> block_size_flag{default_block_size};
 
 // llama_context_params cannot gain fields without breaking programs that declare the struct themselves, as ctypes users
@@ -51,8 +52,12 @@ void check_block_size(int32_t block_size) {
 
 Options default_options() {
     const bool exact = flag != Flag::off && is_on(exact_flag, "LLAMA_KV_EXACT");
-    return {exact || is_on(flag, "LLAMA_KV_PAGED"), exact, is_on(on_demand_flag, "LLAMA_KV_ON_DEMAND"),
-            block_size_flag};
+    return {exact || is_on(flag, "LLAMA_KV_PAGED"),
+            exact,
+            is_on(on_demand_flag, "LLAMA_KV_ON_DEMAND"),
+            block_size_flag,
+            INT32_MAX,
+            stock_is_unified};
 }
 
 void enable_by_default(bool enabled) {
@@ -73,6 +78,10 @@ void set_on_demand_by_default(bool on_demand) {
 void set_default_block_size(int32_t block_size) {
     check_block_size(block_size);
     block_size_flag = block_size;
+}
+
+void set_stock_is_unified(bool is_unified) {
+    stock_is_unified = is_unified;
 }
 
 Options current_options() {

@@ -21,6 +21,9 @@ struct Options {
     // Keeps the pool smaller than the KV cache, whose size llama.cpp rounds up to a multiple of 256. The limit is
     // rounded up to whole blocks, and does not apply to a sliding window's cache.
     int32_t max_cells = INT32_MAX;
+
+    // The program's other flags would give stock a unified cache too.
+    bool stock_is_unified = false;
 };
 
 // Returns the options that the flags and the environment give.
@@ -31,6 +34,9 @@ void enable_by_default(bool enabled);
 void set_exact_by_default(bool exact);
 void set_on_demand_by_default(bool on_demand);
 void set_default_block_size(int32_t block_size);
+
+// Records that the command line would give stock a unified cache, before --kv-paged implies one.
+GGML_PAGED_API void set_stock_is_unified(bool is_unified);
 
 // Returns the options of the context that this thread is creating.
 Options current_options();

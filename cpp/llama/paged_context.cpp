@@ -33,6 +33,16 @@ std::string list_of(const std::vector<int> & layers) {
     return text;
 }
 
+std::string lost_batches(const Verdict & verdict) {
+    std::string text;
+    for (size_t kind = 0; kind < verdict.wins.size(); ++kind) {
+        if (!verdict.wins[kind]) {
+            text += (text.empty() ? "" : " and ") + std::string(batch_kind_names[kind]);
+        }
+    }
+    return text;
+}
+
 } // namespace
 
 const PagedContext * PagedContext::of(const llama_context & context) {
@@ -131,9 +141,9 @@ bool PagedContext::offloads_a_cpu_layer() const {
 }
 
 bool PagedContext::may_use_stock_attention() const {
-    const auto is_offloaded = [](const auto & entry) { return entry.second.is_offloaded(); };
+    const auto leaves_some = [](const auto & entry) { return entry.second.leaves_some_batches_to_stock(); };
     return has_used_stock_attention_ || has_indexer() || layers_.empty() ||
-           std::any_of(layers_.begin(), layers_.end(), is_offloaded);
+           std::any_of(layers_.begin(), layers_.end(), leaves_some);
 }
 
 ggml_paged_llama_stats PagedContext::stats() const {
@@ -160,10 +170,14 @@ std::string PagedContext::describe() const {
     std::map<std::string, std::vector<int>> by_kernel;
     std::map<std::string, std::vector<int>> by_reason;
     std::map<int32_t, std::vector<int>> by_offload;
+    std::map<std::string, std::vector<int>> by_lost_batches;
     for (const auto & [index, layer] : layers_) {
         (layer.paged ? by_kernel : by_reason)[layer.detail].push_back(index);
         if (layer.paged && layer.is_offloaded()) {
             by_offload[layer.min_offloaded_tokens.value_or(0)].push_back(index);
+        }
+        if (layer.paged && layer.verdict && !layer.verdict->wins_all()) {
+            by_lost_batches[lost_batches(*layer.verdict)].push_back(index);
         }
     }
     for (const auto & [kernel, layers] : by_kernel) {
@@ -175,6 +189,9 @@ std::string PagedContext::describe() const {
     }
     for (const auto & [tokens, layers] : by_offload) {
         text << "; from " << tokens << " tokens a batch, stock attention on the GPU in " << list_of(layers);
+    }
+    for (const auto & [batches, layers] : by_lost_batches) {
+        text << "; stock attention for " << batches << " in " << list_of(layers) << ", as it was faster in the trial";
     }
     if ((reads_all_cells() || has_indexer()) && context_.n_seq_max() > 1) {
         text << (has_indexer() ? "; sparse attention masks" : "; stock attention on this GPU reads")

@@ -5,6 +5,7 @@
 #include "cpp/common/export.h"
 #include "cpp/llama/adapters/sequence_adapters.h"
 #include "cpp/llama/memory/kv_blocks.h"
+#include "cpp/llama/trial/verdict.h"
 #include "ggml_paged/llama.h"
 
 #include <map>
@@ -90,6 +91,11 @@ public:
         std::optional<int32_t> min_offloaded_tokens;
 
         bool is_offloaded() const { return min_offloaded_tokens.value_or(INT32_MAX) < INT32_MAX; }
+
+        // For a layer whose KV cache is on a GPU: the kinds of batch for which our kernel has won its trial.
+        std::optional<Verdict> verdict;
+
+        bool leaves_some_batches_to_stock() const { return is_offloaded() || (verdict && !verdict->wins_all()); }
 
         // The layer runs a stock GPU kernel that reads every cell up to the last in use, other sequences' included.
         bool reads_all_cells = false;

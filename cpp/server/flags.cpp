@@ -279,6 +279,7 @@ void after_parsing(common_params & params, llama_example program, int argc, char
         }
         return;
     }
+    set_stock_is_unified(params.kv_unified || params.n_parallel < 0);
     // The programs size their work by their own copy of kv_unified, so it must agree with the context's.
     params.kv_unified = true;
     fit_batch_to_sequences(params);

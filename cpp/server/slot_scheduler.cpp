@@ -145,7 +145,7 @@ bool SlotScheduler::evict_kept_request() {
 }
 
 void SlotScheduler::update() {
-    llama_synchronize(&context_); // Blocks may be copied next, so the last batch must have finished.
+    llama_synchronize(&context_); // The step's time is read next, so its batch must have finished.
     if (const std::optional<int32_t> failed = drafts_ ? drafts_->end_step() : std::nullopt) {
         slots_[*failed].kv.clear();
     }

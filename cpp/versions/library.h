@@ -66,6 +66,37 @@ bool skips_other_sequences(const Cparams &, Fallback) {
     return false;
 }
 
+// Keeps a new context from giving stock attention a list of cells for each sequence.
+template <typename Cparams>
+auto use_no_cell_lists(Cparams & cparams, Preferred) -> decltype(cparams.auto_fkvr, void()) {
+    cparams.auto_fkvr = false;
+}
+
+template <typename Cparams>
+void use_no_cell_lists(Cparams &, Fallback) {}
+
+// Returns null in a tree whose flash attention takes no such lists.
+template <typename... Arguments>
+auto flash_attention_over_lists(Preferred, Arguments... arguments) -> decltype(ggml_flash_attn_ext_rows(arguments...)) {
+    return ggml_flash_attn_ext_rows(arguments...);
+}
+
+template <typename... Arguments>
+ggml_tensor * flash_attention_over_lists(Fallback, Arguments...) {
+    return nullptr;
+}
+
+// Asks for the precision that llama.cpp gives its flash attention.
+template <typename Tensor>
+auto sum_in_f32(Tensor * attention, Preferred) -> decltype(ggml_prec_set_acc(attention, GGML_PREC_F32), void()) {
+    ggml_prec_set_acc(attention, GGML_PREC_F32);
+}
+
+template <typename Tensor>
+void sum_in_f32(Tensor * attention, Fallback) {
+    ggml_flash_attn_ext_set_prec(attention, GGML_PREC_F32);
+}
+
 // A cell records its token's id only in a tree that has n-gram embeddings. Elsewhere the id is -1.
 template <typename Extra>
 auto token_id(const Extra & extra, Preferred) -> decltype(extra.tok) {

@@ -110,7 +110,7 @@ def test_what_the_tensor_cores_cannot_take_goes_to_the_plain_kernel_with_one_log
 
 @emulator_only
 def test_a_tensor_core_kernel_that_fails_its_self_check_warns_and_falls_back_to_the_plain_kernel():
-    assert "where the plain kernel gave" in log_of_falling_back("", {"EMULATOR_WRONG_LAYOUT": "1"})
+    assert "where the CPU gave" in log_of_falling_back("", {"EMULATOR_WRONG_LAYOUT": "1"})
 
 
 def test_the_small_arguments_may_lie_on_the_gpu_and_q_may_be_half_precision():

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 
 import pytest
 
@@ -92,3 +93,59 @@ def test_the_hooked_ggml_cuda_compiles(tmp_path):
     assert "ggml_paged::hooks::is_cuda_attention" in symbols
     assert "ggml_paged::hooks::launch_cuda_attention" in symbols
     assert not re.search(r" U .*ggml_paged", symbols)
+
+
+@pytest.mark.parametrize(("release", "newest"), [("11.7", "86"), ("11.8", "90"), ("12.0", "90a")])
+def test_an_older_toolkit_is_asked_for_no_architecture_that_it_lacks(tmp_path, release, newest):
+    """The toolkit here only claims that version. The compiler's own check would refuse its oldest architectures."""
+    (tmp_path / "FindCUDAToolkit.cmake").write_text(f"""
+enable_language(CUDA)
+unset(CMAKE_CUDA_ARCHITECTURES CACHE)
+include(${{CMAKE_ROOT}}/Modules/FindCUDAToolkit.cmake)
+set(CUDAToolkit_VERSION {release})
+""")
+    assert max(configure(tmp_path / "build", f"-DCMAKE_MODULE_PATH={tmp_path}")) == newest
+
+
+def test_the_launches_need_nothing_that_cuda_11_3_lacks(tmp_path):
+    (tmp_path / "old.cu").write_text("""
+#include <cuda.h>
+#include <cuda_runtime.h>
+#undef CUDART_VERSION
+#define CUDART_VERSION 11030
+#include "cuda/device.h"
+""")
+    ours = run("nvcc", "-E", f"-I{ROOT}", tmp_path / "old.cu").stdout.rpartition("namespace ggml_paged::gpu")[2]
+    assert re.findall(r"cudaLaunch\w+|L2::128B", ours) == ["cudaLaunchKernel"]
+
+
+def test_the_fragments_panels_and_descriptors_are_those_of_cute(tmp_path):
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        tmp_path,
+        "nvidia-cutlass==4.2.0.0",
+    )
+    emulator = ROOT / "tests/cuda/emulator"
+    folders = [emulator, ROOT, tmp_path / "cutlass_library/source/include", BUILD / "llama.cpp/ggml/include"]
+    (tmp_path / "tiling.cpp").write_text("""
+#include "cuda/kernels/tiling.h"
+using namespace ggml_paged::gpu::tensor;
+int our_chunk_at(int key, int chunk) { return Tiling<128, TaskKind::prefill_wgmma>::chunk_at(64, key, chunk); }
+""")
+    sources = [ROOT / "tests/cuda/cute_layouts.cu", emulator / "warp.cpp", tmp_path / "tiling.cpp"]
+    linking = [f"-L{BUILD}/bin", f"-Xlinker=-rpath={BUILD}/bin", "-lggml-base", "-o", tmp_path / "compare"]
+    run("nvcc", "-std=c++17", "-x", "c++", *(f"-I{folder}" for folder in folders), *sources, *linking)
+
+    def results(**variables):
+        return dict(
+            re.findall(r"^(.*): (agrees|differs)$", run(tmp_path / "compare", env=variables).stdout, re.MULTILINE)
+        )
+
+    assert list(results().values()) == ["agrees"] * 8, results()
+    assert results(EMULATOR_WRONG_LAYOUT="1")["mma"] == "differs"

@@ -6,7 +6,19 @@ import sys
 import gpus
 from support import ROOT, run
 
-MEASURED = ("equivalence", "attention", "batch", "on-demand", "long", "shared", "offload")
+MEASURED = (
+    "equivalence",
+    "attention",
+    "batch",
+    "server",
+    "drafts",
+    "window",
+    "on-demand",
+    "long",
+    "shared",
+    "offload",
+    "cpu",
+)
 
 pytestmark = gpus.emulator_only
 
@@ -17,7 +29,7 @@ def check(folder, *arguments, env=None):
 
 
 def test_stages_that_run_apart_make_one_report(tmp_path):
-    for stages in (["attention", "equivalence"], ["batch", "on-demand", "long", "shared", "offload"]):
+    for stages in (["attention", "equivalence"], MEASURED[2:]):
         done = check(tmp_path, "--emulator", *stages)
         assert done.returncode == 0, done.stdout[-3000:]
     report = (tmp_path / "rehearsal" / "report.md").read_text()
@@ -33,6 +45,11 @@ def test_a_stage_that_fails_says_so_and_the_next_still_runs(tmp_path):
     report = (tmp_path / "rehearsal" / "report.md").read_text()
     assert re.findall(r"\| (\w+) \| FAILED", report) == ["equivalence", "long"]
     assert "no layer ran a CUDA kernel" in report
+
+
+def test_a_stage_that_takes_too_long_fails_and_the_next_still_runs(tmp_path):
+    assert check(tmp_path, "--emulator", "--stage-minutes", 0.001, "kernels", "long").returncode == 1
+    assert (tmp_path / "rehearsal" / "report.md").read_text().count("minutes of --stage-minutes") == 2
 
 
 def test_a_stage_before_the_build_names_what_is_missing(tmp_path):

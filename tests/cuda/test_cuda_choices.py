@@ -6,26 +6,19 @@ import re
 import pytest
 
 import gpus
-from gpus import OLD, SINGLE, SMALL, emulated_server, events_in, launches_in, on_emulator
+from gpus import OLD, SINGLE, SMALL, batched_bench, emulated_server, events_in, launches_in, on_emulator
 from serving import assert_stocks, complete, prompts
-from support import BUILD, python, run, with_the_whole_log
+from support import python
 
 pytestmark = gpus.emulator_only
 
 ATTENTION_THREADS, COPY_THREADS = 128, 256
 
 
-def bench(model, *flags, sequences=1, devices=SMALL, **variables):
-    """Returns the log of a prefill of 100 tokens for each sequence, and 3 decode steps."""
-    sizes = ["-c", 512, "-npp", 100, "-ntg", 3, "-npl", sequences, "-t", 1]
-    env = with_the_whole_log(on_emulator(str(devices), EMULATOR_REPORT="1", **variables))
-    return run(BUILD / "bin" / "llama-batched-bench", "-m", model, *sizes, *flags, env=env).stderr
-
-
 @pytest.mark.parametrize("variables", [{}, {"EMULATOR_NO_KV_ROWS": "1"}], ids=["like CUDA", "like Vulkan"])
 @pytest.mark.parametrize(("flags", "layers"), [(["-nkvo"], 3), (["-ngl", 0], 3), (["-ngl", 3], 1)], ids=str)
 def test_with_the_cache_on_the_cpu_prefill_attends_on_the_gpu_as_in_stock(tiny_model, flags, layers, variables):
-    log = bench(tiny_model(), "--kv-paged", *flags, **variables)
+    log = batched_bench(tiny_model(), "--kv-paged", *flags, **variables)
     assert "paged attention in 3 of 3 layers" in log
     assert "from 32 tokens a batch, stock attention on the GPU in layer" in log
     assert events_in(log)["stock attention"] == layers  # That is the prefill's, and none of the decode steps'.
@@ -33,7 +26,7 @@ def test_with_the_cache_on_the_cpu_prefill_attends_on_the_gpu_as_in_stock(tiny_m
 
 @pytest.mark.parametrize("flags", [["--kv-paged", "--no-op-offload"], ["--kv-exact"]], ids=str)
 def test_where_no_matmul_is_offloaded_prefill_stays_on_the_op(tiny_model, flags):
-    log = bench(tiny_model(), "-ngl", 0, *flags)
+    log = batched_bench(tiny_model(), "-ngl", 0, *flags)
     assert ("paged attention in 3 of 3 layers" in log, "stock attention" in log) == (True, False)
 
 
@@ -46,13 +39,13 @@ def test_where_no_matmul_is_offloaded_prefill_stays_on_the_op(tiny_model, flags)
     ],
 )
 def test_stock_attention_runs_in_place_of_the_slower_plain_kernel(tiny_model, architecture, flags, device, reason):
-    log = bench(tiny_model(architecture), "--kv-paged", *flags, devices=device)
+    log = batched_bench(tiny_model(architecture), "--kv-paged", *flags, devices=device)
     assert f"stock attention in layers 0-2 (the kernel cuda-tensor cannot take these heads: {reason}" in log
     assert (launches_in(log, ATTENTION_THREADS), events_in(log)["stock attention"] > 0) == ({}, True)
 
 
 def test_the_heads_of_mla_keep_stock_attention(architectures):
-    log = bench(architectures / "deepseek2-moe.gguf", "--kv-paged")
+    log = batched_bench(architectures / "deepseek2-moe.gguf", "--kv-paged")
     assert "paged attention in 0 of" in log
     assert "it takes head sizes up to 256" in log
 
@@ -61,21 +54,28 @@ def test_the_heads_of_mla_keep_stock_attention(architectures):
     ("flags", "variables"), [(["-ctk", "iq4_nl", "-ctv", "iq4_nl"], {}), ([], {"GGML_PAGED_KERNEL": gpus.PLAIN})]
 )
 def test_the_plain_kernel_runs_if_asked_for_or_if_ggml_cuda_cannot_read_the_cache(tiny_model, flags, variables):
-    log = bench(tiny_model("qwen3"), "--kv-paged", *flags, **variables)
+    log = batched_bench(tiny_model("qwen3"), "--kv-paged", *flags, **variables)
     assert "paged attention in 3 of 3 layers, cuda-plain kernel" in log
     assert launches_in(log, ATTENTION_THREADS)
 
 
 @pytest.mark.parametrize(("variables", "warns"), [({}, False), ({"EMULATOR_NO_KV_ROWS": "1"}, True)])
 def test_the_log_says_if_stock_attention_reads_every_sequences_cells(tiny_model, variables, warns):
-    log = bench(tiny_model(), "--kv-paged", sequences=2, devices=OLD, **variables)
+    log = batched_bench(tiny_model(), "--kv-paged", sequences=2, devices=OLD, **variables)
     assert ("reads every sequence's cells" in log) == warns
 
 
-def test_cached_prefixes_do_not_spread_such_attention_over_the_pool_and_still_hit(tiny_model):
+@pytest.mark.parametrize(
+    ("architecture", "types", "variables"),
+    [("llama", [], {"EMULATOR_NO_KV_ROWS": 1}), ("qwen3", ["-ctk", "q8_0", "-ctv", "q8_0"], {})],
+    ids=["without lists of cells", "converting quantised KV"],
+)
+def test_cached_prefixes_do_not_spread_such_attention_over_the_pool_and_still_hit(
+    tiny_model, architecture, types, variables
+):
     asked = prompts(*[300] * 20)
-    flags = ["-m", tiny_model(), "--kv-paged", "-c", 16384, "-np", 1]
-    with emulated_server(*flags, devices=str(OLD), EMULATOR_NO_KV_ROWS=1) as server:
+    flags = ["-m", tiny_model(architecture), "--kv-paged", "-c", 16384, "-np", 1, *types]
+    with emulated_server(*flags, devices=str(OLD), **variables) as server:
         first, again = ([complete(server, prompt, 2) for prompt in asked] for _ in range(2))
     assert [(a["tokens"], a["timings"]["cache_n"]) for a in again] == [(a["tokens"], 288) for a in first]
     assert 2048 < max(map(int, re.findall(r"stock attention over (\d+) cells", server.final_log))) <= 2816
@@ -141,3 +141,35 @@ def test_sequences_that_share_a_prompt_and_shift_get_the_tokens_of_a_run_alone(t
         together = complete(server, [[*stem, 1], [*stem, 2]], 200)
         assert server.metrics()["preemptions_total"] > 0
     assert [answer["tokens"] for answer in together] == alone
+
+
+def reserved_mib(model, *flags, **variables):
+    log = batched_bench(model, *flags, "-c", 32768, "-v", sequences=32, prompt=1, **variables)
+    return float(re.findall(r"CUDA0 compute buffer size = +([\d.]+) MiB", log)[-1])
+
+
+def test_on_metal_the_flag_reserves_no_buffer_to_gather_cells_in_unless_stock_would(tiny_model):
+    sides = {"split": [], "unified": ["-kvu"], "paged": ["--kv-paged"], "both": ["-kvu", "--kv-paged"]}
+    mib = {name: reserved_mib(tiny_model(), *flags, EMULATOR_AS_METAL="1") for name, flags in sides.items()}
+    print(mib)
+    pools_mask = 32768 * 512 * 2 / 2**20  # Any request may use the whole pool, so the mask has a column for each cell.
+    assert mib["paged"] <= mib["split"] + pools_mask < mib["both"] / 4
+    assert mib["both"] == mib["unified"]
+
+
+def test_the_op_reserves_no_more_than_stock(tiny_model):
+    split, paged = (reserved_mib(tiny_model(), *flags) for flags in ([], ["--kv-paged"]))
+    print(split, paged)
+    assert paged <= split
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_no_copy_or_swap_races_with_a_draft_models_step(tiny_model, architecture):
+    """The emulator ends the process at such a race. Nothing reads a draft model's logits for a prompt."""
+    model, asked = tiny_model(architecture), prompts(150, 140, 130, 120)
+    drafts = ["-md", model, "--spec-type", "draft-simple", "--spec-draft-p-min", 0]
+    with emulated_server("-m", model, "--kv-paged", "-c", 256, "-np", 3, "-b", 32, *drafts) as server:
+        answers = complete(server, asked, 8) + complete(server, asked, 8)
+        assert server.metrics()["swapped_in_bytes_total"] > 0
+    assert sum(answer["timings"].get("draft_n", 0) for answer in answers) > 0
+    assert_stocks(model, asked * 2, answers, 8)

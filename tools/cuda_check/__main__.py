@@ -4,6 +4,7 @@ This process needs only the standard library. Anything else runs in the environm
 """
 
 import argparse
+import dataclasses
 import math
 import shlex
 import sys
@@ -15,6 +16,7 @@ from .stages import STAGES
 from .workspace import ROOT, OutOfTimeError, StageError, Workspace
 
 OUT_OF_TIME = "out of time"
+STAGE_MINUTES = 3
 
 
 def _arguments() -> argparse.Namespace:
@@ -27,12 +29,19 @@ def _arguments() -> argparse.Namespace:
     )
     parser.add_argument("--cmake-args", type=shlex.split, default=[])
     parser.add_argument("--minutes", type=float, help="stop after this long; the next run with it goes on from there")
+    parser.add_argument(
+        "--stage-minutes",
+        type=float,
+        default=STAGE_MINUTES,
+        help=f"a stage other than a build fails after this long (default: {STAGE_MINUTES})",
+    )
     parser.add_argument("--copy-to", type=Path, help="a folder that gets a copy of the report after each stage")
     args = parser.parse_args()
     if unknown := [name for name in args.stages if name not in STAGES]:
         parser.error(f"there is no stage {unknown[0]}: the stages are {' '.join(STAGES)}")
-    if args.minutes is not None and not 0 < args.minutes <= 10_000:
-        parser.error(f"--minutes is {args.minutes} but must be above 0, and at most 10,000")
+    for option, minutes in {"--minutes": args.minutes, "--stage-minutes": args.stage_minutes}.items():
+        if minutes is not None and not 0 < minutes <= 10_000:
+            parser.error(f"{option} is {minutes} but must be above 0, and at most 10,000")
     return args
 
 
@@ -51,10 +60,17 @@ def main() -> int:
     for name in args.stages or [name for name in STAGES if not (args.minutes and _is_settled(name, report))]:
         print(f"== {name}", flush=True)
         start = time.monotonic()
+        limit = math.inf if name.startswith("build") else start + 60 * args.stage_minutes
         try:
-            status, text = "passed", STAGES[name](space)
+            status, text = "passed", STAGES[name](dataclasses.replace(space, deadline=min(deadline, limit)))
         except OutOfTimeError as error:
             status, text = OUT_OF_TIME, str(error)
+            if limit < deadline:
+                status, text = (
+                    "FAILED",
+                    f"It took over the {args.stage_minutes:g} minutes of --stage-minutes.\n\n{text}",
+                )
+                failed.append(name)
         except StageError as error:
             status, text = "FAILED", str(error)
             failed.append(name)

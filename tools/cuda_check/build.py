@@ -1,11 +1,13 @@
 """The two builds. The first leaves out ggml-cuda, which takes most of the time, so the kernels are checked sooner."""
 
+import os
+import re
 import shutil
 import site
 import sys
 from pathlib import Path
 
-from .kit import ARCHIVE, WHEELS, requirements
+from .kit import ARCHIVE, HEADERS, WHEELS, requirements
 from .report import verbatim
 from .workspace import ROOT, Workspace
 
@@ -33,6 +35,22 @@ def _llama_cpp(space: Workspace) -> str:
     return str(tree)
 
 
+def _missing_from_the_toolkit(space: Workspace) -> dict[str, object]:
+    """Takes cuBLAS's and NVML's headers from the kit, and cuBLAS from PyTorch's packages, if the toolkit lacks them."""
+    (toolkit,) = map(Path, re.findall(r" TOP=(.*)", space.run("nvcc", "--dryrun", "-x", "cu", "-E", os.devnull)))
+    settings: dict[str, object] = {}
+    if HEADERS.is_dir() and not all((toolkit / "include" / name).exists() for name in ("cublas_v2.h", "nvml.h")):
+        settings["CMAKE_CUDA_FLAGS"] = f'-isystem "{HEADERS}"'
+    if not any(toolkit.glob("lib*/stubs/libcuda.so")):
+        settings["GGML_CUDA_NO_VMM"] = True  # ggml-cuda then links no driver, for stock as for us.
+    for name in ("cublas", "cublasLt"):
+        found = [path for folder in sys.path for path in Path(folder).glob(f"nvidia/*/lib/lib{name}.so.*")]
+        if found and not any(toolkit.glob(f"lib*/lib{name}.so")):
+            settings[f"CUDA_{name}_LIBRARY"] = found[0]
+            settings["CMAKE_INSTALL_RPATH_USE_LINK_PATH"] = True
+    return settings
+
+
 def _build(space: Workspace, with_llama: bool) -> str:
     settings = {
         "Python_EXECUTABLE": space.python,
@@ -42,6 +60,8 @@ def _build(space: Workspace, with_llama: bool) -> str:
         "GGML_PAGED_TESTS": True,
         "GGML_PAGED_TOOLS": with_llama,
         "GGML_CUDA": with_llama,
+        "GGML_PAGED_NATIVE": True,
+        **_missing_from_the_toolkit(space),
     }
     options = [f"-D{name}={value}" for name, value in settings.items()] + space.cmake_args
     space.run("cmake", "-S", ROOT, "-B", space.build, "-G", "Ninja", "--log-level=ERROR", *options)

@@ -2,17 +2,23 @@
 
 import argparse
 import dataclasses
+import os
 import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from ggml_paged import Error
 from ggml_paged._bench.decode import DecodeRow, time_decode
-from ggml_paged._bench.random_models import LLAMA_3_8B, RandomModel
+from ggml_paged._bench.random_models import GEMMA_3_270M, LLAMA_3_8B, QWEN_3_0_6B_CUT, RandomModel
 from ggml_paged._engine.verify import REUSE_RUNS, verify
 
 from .attention import attention
+from .cpu import cpu
 from .on_demand import on_demand
 from .report import table
+from .server import drafts, server
 
 TINY = RandomModel("llama", layers=2, width=256, hidden=256, heads=2, kv_heads=1, head_size=128, vocabulary=512)
 
@@ -33,8 +39,19 @@ def _f16_model(folder: Path, emulator: bool) -> Path:
     return _f16_shape(emulator).write(folder, "F16")
 
 
-def equivalence(folder: Path, emulator: bool) -> str:
-    shape, model = _f16_shape(emulator), _f16_model(folder, emulator)
+def _window_shape(emulator: bool) -> RandomModel:
+    """Five layers of the six have a window that the prompts outgrow."""
+    shape = dataclasses.replace(GEMMA_3_270M, layers=6, window=64)
+    return dataclasses.replace(shape, width=256, hidden=256, head_size=64, vocabulary=512) if emulator else shape
+
+
+def _served_model(folder: Path, emulator: bool) -> Path:
+    """Returns a model that has a tokenizer, which llama-server needs."""
+    return (dataclasses.replace(TINY, architecture="qwen3") if emulator else QWEN_3_0_6B_CUT).write(folder, "F16")
+
+
+def equivalence(shape: RandomModel, folder: Path, emulator: bool) -> str:
+    model = shape.write(folder, "F16")
     lines, failures = [], []
     for offload, gpu_layers in {"all layers": -1, "half of them": shape.layers // 2 + 1}.items():
         report = verify(model, 4 if emulator else 16, 20 if emulator else 32, gpu_layers=gpu_layers)
@@ -71,21 +88,33 @@ def decode(name: str, folder: Path, emulator: bool) -> str:
     )
 
 
+STAGES: dict[str, Callable[[Path, bool], str]] = {
+    "attention": lambda _, emulator: attention(emulator),
+    "cpu": lambda _, emulator: cpu(emulator),
+    "drafts": lambda folder, emulator: drafts(_served_model(folder, emulator), emulator),
+    "equivalence": lambda folder, emulator: equivalence(_f16_shape(emulator), folder, emulator),
+    "on-demand": lambda folder, emulator: on_demand(_f16_model(folder, emulator), emulator),
+    "server": lambda folder, emulator: server(_served_model(folder, emulator), emulator),
+    "window": lambda folder, emulator: equivalence(_window_shape(emulator), folder, emulator),
+    **{name: partial(decode, name) for name in DECODE_ROWS},
+}
+
+# These stages check our kernel's answers, so they run it even if it would lose its trial.
+NEED_OUR_KERNEL = ("drafts", "equivalence", "on-demand", "server", "window")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stage", choices=["attention", "equivalence", "on-demand", *DECODE_ROWS])
+    parser.add_argument("stage", choices=STAGES)
     parser.add_argument("file", type=Path)
     parser.add_argument("--emulator", action="store_true")
     args = parser.parse_args()
+    if args.stage in NEED_OUR_KERNEL:
+        os.environ["GGML_PAGED_KERNEL"] = "cuda-tensor"
     try:
-        if args.stage == "attention":
-            text = attention(args.emulator)
-        elif args.stage == "equivalence":
-            text = equivalence(args.file.parent, args.emulator)
-        elif args.stage == "on-demand":
-            text = on_demand(_f16_model(args.file.parent, args.emulator), args.emulator)
-        else:
-            text = decode(args.stage, args.file.parent, args.emulator)
+        # The kernels change between checks while the version stays, so each stage has its own records of trials.
+        with tempfile.TemporaryDirectory() as os.environ["GGML_PAGED_CACHE"]:
+            text = STAGES[args.stage](args.file.parent, args.emulator)
     except Error as error:
         sys.exit(str(error))
     print(text)

@@ -13,7 +13,19 @@ KERNEL_TESTS = [
     "tests/cuda/test_cuda_pool.py",
 ]
 
-MEASURED = ("equivalence", "attention", "batch", "on-demand", "long", "shared", "offload")
+MEASURED = (
+    "equivalence",
+    "attention",
+    "batch",
+    "server",
+    "drafts",
+    "window",
+    "on-demand",
+    "long",
+    "shared",
+    "offload",
+    "cpu",
+)
 
 # These tests are few enough for racecheck, which is a hundred times slower, and still reach every path of every kernel.
 SANITIZED_TESTS = "cuda and (differ_in_width or each_option or unwritten or padded or random_tree or pool and block)"

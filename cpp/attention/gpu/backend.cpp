@@ -17,18 +17,6 @@
 namespace ggml_paged::gpu {
 namespace {
 
-// Caches each GPU's description, because asking CUDA takes a millisecond and llama.cpp makes a plan with each graph.
-DeviceInfo describe(int32_t device) {
-    static std::mutex mutex;
-    static std::map<int32_t, DeviceInfo> known;
-    const std::scoped_lock lock(mutex);
-    if (known.count(device) == 0) {
-        const DeviceGuard device_guard(device);
-        known.emplace(device, runtime().describe());
-    }
-    return known.at(device);
-}
-
 // Returns how many thread blocks to launch: at most what the GPU runs at once, since a second wave would double the
 // time. Each block needs memory for softmax states, so an SM gets only enough blocks to hide the memory's latency.
 int32_t resident_blocks(int32_t device, Kernel kernel, const Shape & shape) {

@@ -4,6 +4,7 @@
 
 #include <ggml.h>
 
+#include <map>
 #include <mutex>
 #include <set>
 
@@ -27,6 +28,18 @@ const Runtime & runtime() {
 
 void replace_runtime(const Runtime & runtime) {
     replacement = &runtime;
+}
+
+// Caches each GPU's description, because asking CUDA takes a millisecond and llama.cpp makes a plan with each graph.
+DeviceInfo describe(int32_t device) {
+    static std::mutex mutex;
+    static std::map<int32_t, DeviceInfo> known;
+    const std::scoped_lock lock(mutex);
+    if (known.count(device) == 0) {
+        const DeviceGuard device_guard(device);
+        known.emplace(device, runtime().describe());
+    }
+    return known.at(device);
 }
 
 DeviceGuard::DeviceGuard(int32_t device) : device_(device) {

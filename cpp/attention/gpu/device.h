@@ -16,6 +16,8 @@ GGML_PAGED_API const Runtime & runtime();
 // Lets tests/cuda/emulator install its CPU build of the same runtime. Call this before anything uses the runtime.
 GGML_PAGED_API void replace_runtime(const Runtime & runtime);
 
+GGML_PAGED_API DeviceInfo describe(int32_t device);
+
 // Makes a GPU the thread's current device until the guard is destroyed. Throws if there is no such GPU.
 class GGML_PAGED_CLASS_API DeviceGuard {
 public:

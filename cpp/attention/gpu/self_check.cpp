@@ -2,6 +2,9 @@
 
 #include "cpp/attention/gpu/launch.h"
 #include "cpp/attention/gpu/tables.h"
+#include "cpp/attention/reference.h"
+#include "cpp/attention/tensor_rows.h"
+#include "cpp/common/error.h"
 
 #include <cmath>
 #include <map>
@@ -27,24 +30,46 @@ class TestBatch {
 public:
     TestBatch(const KvRows & k, const KvRows & v) {
         const Shape shape = {queries, cells, heads, 1, heads, k.dim, v.dim, 0, 0, 1, true, false};
+        const std::vector<float> q = noise(queries * heads * k.dim);
+        const std::vector<char> keys = stored(k);
+        const std::vector<char> values = stored(v);
         a_.grid = grid_for(shape, 4);
         a_.tables = upload(write_tables(shape, a_.grid, batch(shape)));
-        a_.q = reinterpret_cast<const char *>(upload(noise(queries * heads * k.dim)));
+        a_.q = reinterpret_cast<const char *>(upload(q));
         a_.q_head_stride = sizeof(float) * k.dim;
         a_.q_row_stride = a_.q_head_stride * heads;
-        a_.k = filled(k);
-        a_.v = filled(v);
+        a_.k = uploaded(k, keys);
+        a_.v = uploaded(v, values);
         a_.scale = 6 / std::sqrt(static_cast<float>(k.dim));
         place_states(a_, memory_.emplace_back(state_bytes(a_.grid, v.dim)).as<void>());
+
+        expected_.resize(static_cast<size_t>(queries) * heads * v.dim);
+        const Operands operands = {reinterpret_cast<const char *>(q.data()),
+                                   a_.q_head_stride,
+                                   a_.q_row_stride,
+                                   on_host(k, keys),
+                                   on_host(v, values),
+                                   a_.scale,
+                                   0,
+                                   nullptr,
+                                   nullptr,
+                                   expected_.data()};
+        reference_attention(shape, operands, batch(shape), 0, 1);
     }
 
-    std::vector<float> run(Kernel kernel) {
-        std::vector<float> result(static_cast<size_t>(queries) * heads * a_.v.dim, NAN);
+    // Describes the first result that is wrong, or returns an empty text.
+    std::string fault_of(Kernel kernel) {
+        std::vector<float> result(expected_.size(), NAN);
         a_.result = upload(result);
         runtime().attend(kernel, a_, nullptr);
         runtime().copy(result.data(), a_.result, sizeof(float) * result.size(), nullptr);
         runtime().wait(nullptr);
-        return result;
+        for (size_t i = 0; i < result.size(); ++i) {
+            if (!(std::abs(result[i] - expected_[i]) <= tolerance)) {
+                return "gave " + std::to_string(result[i]) + " where the CPU gave " + std::to_string(expected_[i]);
+            }
+        }
+        return "";
     }
 
 private:
@@ -77,34 +102,46 @@ private:
         return data;
     }
 
-    KvRows filled(KvRows rows) {
-        std::vector<char> stored(static_cast<size_t>(cells) * rows.head_bytes);
-        ggml_quantize_chunk(ggml_type_of(rows.type), noise(cells * rows.dim).data(), stored.data(), 0, cells, rows.dim,
+    std::vector<char> stored(const KvRows & rows) {
+        std::vector<char> bytes(static_cast<size_t>(cells) * rows.head_bytes);
+        ggml_quantize_chunk(ggml_type_of(rows.type), noise(cells * rows.dim).data(), bytes.data(), 0, cells, rows.dim,
                             nullptr);
-        rows.data = upload(stored);
+        return bytes;
+    }
+
+    KvRows uploaded(KvRows rows, const std::vector<char> & bytes) {
+        rows.data = upload(bytes);
         rows.head_stride = rows.cell_stride = rows.head_bytes;
         return rows;
+    }
+
+    static Rows on_host(const KvRows & rows, const std::vector<char> & bytes) {
+        const auto stride = static_cast<size_t>(rows.head_bytes);
+        return {
+            bytes.data(), stride, stride, stride, rows.dim, Rows::Type::other, converter_of(ggml_type_of(rows.type))};
     }
 
     std::minstd_rand random_{1}; // NOLINT(bugprone-random-generator-seed): the same case each time
     std::vector<Memory> memory_;
     Arguments a_{};
+    std::vector<float> expected_;
 };
 
-bool kernels_agree(int32_t device, const KvRows & k, const KvRows & v) {
+// The two kernels share the tables and the merge, so the plain kernel is no fallback until it has passed too.
+bool tensor_kernel_is_right(int32_t device, const KvRows & k, const KvRows & v) {
     const DeviceGuard device_guard(device);
     TestBatch batch(k, v);
-    const std::vector<float> plain = batch.run(Kernel::plain);
-    const std::vector<float> tensor = batch.run(Kernel::tensor);
-    for (size_t i = 0; i < plain.size(); ++i) {
-        if (!(std::abs(tensor[i] - plain[i]) <= tolerance)) {
-            warn_once("on CUDA device " + std::to_string(device) + " the tensor-core kernel gave " +
-                      std::to_string(tensor[i]) + " where the plain kernel gave " + std::to_string(plain[i]) +
-                      ", so the plain kernel runs instead. This is a bug: please report it");
-            return false;
-        }
+    const std::string fault = batch.fault_of(Kernel::tensor);
+    if (fault.empty()) {
+        return true;
     }
-    return true;
+    const std::string place = "on CUDA device " + std::to_string(device);
+    if (const std::string plain_fault = batch.fault_of(Kernel::plain); !plain_fault.empty()) {
+        fail(GGML_PAGED_UNSUPPORTED, place, " both kernels failed their self-check: one ", plain_fault,
+             ". This is a bug: please report it");
+    }
+    warn_once(place + " the tensor-core kernel " + fault + ", so it is not used. This is a bug: please report it");
+    return false;
 }
 
 } // namespace
@@ -115,7 +152,7 @@ bool tensor_kernel_passes_self_check(int32_t device, const KvRows & k, const KvR
     const std::scoped_lock lock(mutex);
     const auto key = std::tuple(device, k.type, k.dim, v.type, v.dim);
     if (verdicts.count(key) == 0) {
-        verdicts.emplace(key, kernels_agree(device, k, v));
+        verdicts.emplace(key, tensor_kernel_is_right(device, k, v));
     }
     return verdicts.at(key);
 }

@@ -10,6 +10,8 @@
 #include "cpp/llama/graph/slopes_input.h"
 #include "cpp/llama/memory/lazy_memory.h"
 #include "cpp/llama/paged_context.h"
+#include "cpp/llama/trial/batch_kind.h"
+#include "cpp/llama/trial/records.h"
 #include "cpp/versions/library.h"
 #include "ggml_paged/cuda.h"
 
@@ -43,8 +45,8 @@ bool has_only_outputs(const llm_graph_context & graph, const hooks::Attention & 
            paged.context().get_model().arch_name() == "gemma4";
 }
 
-const PlanInput & plan_for(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
-                           int32_t cuda_device, const char * kernel) {
+ggml_paged_plan_params plan_params_of(const llm_graph_context & graph, const hooks::Attention & attention,
+                                      PagedContext & paged, int32_t cuda_device, const char * kernel) {
     const CellTables & tables = *paged.tables_of(attention.k->view_src);
     ggml_paged_plan_params params;
     ggml_paged_plan_defaults(&params, sizeof(params));
@@ -63,6 +65,17 @@ const PlanInput & plan_for(const llm_graph_context & graph, const hooks::Attenti
     params.cuda_device = cuda_device;
     params.kernel = kernel;
     params.exact = paged.is_exact();
+    return params;
+}
+
+float softcap_of(const llama_hparams & hparams) {
+    return hparams.attn_soft_cap ? hparams.f_attn_logit_softcapping : 0;
+}
+
+const PlanInput & plan_for(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
+                           int32_t cuda_device, const char * kernel) {
+    const CellTables & tables = *paged.tables_of(attention.k->view_src);
+    const ggml_paged_plan_params params = plan_params_of(graph, attention, paged, cuda_device, kernel);
     const auto slices = static_cast<int32_t>(has_only_outputs(graph, attention, paged) ? attention.mask->ne[3] : 0);
     const auto matches = [&](const PlanInput & known) { return known.matches(tables, params, slices); };
     return input_for<PlanInput>(graph, matches, graph, std::ref(paged), tables, params, slices);
@@ -150,7 +163,7 @@ ggml_tensor * add_op(const llm_graph_context & graph, const hooks::Attention & a
     ggml_paged_attention_params params;
     ggml_paged_attention_defaults(&params, sizeof(params));
     params.scale = attention.scale;
-    params.softcap = graph.hparams.attn_soft_cap ? graph.hparams.f_attn_logit_softcapping : 0;
+    params.softcap = softcap_of(graph.hparams);
     params.alibi_slopes = graph.hparams.use_alibi ? slopes_for(graph, attention.q->ne[1]) : nullptr;
     params.sinks = attention.sinks;
     params.cuda_tables = input.cuda_tables();
@@ -160,10 +173,7 @@ ggml_tensor * add_op(const llm_graph_context & graph, const hooks::Attention & a
     if (output == nullptr) {
         fail(GGML_PAGED_UNSUPPORTED, ggml_paged_last_error());
     }
-    ggml_tensor * node = output->view_src != nullptr ? output->view_src : output;
-    if (!ggml_backend_supports_op(backend, node)) {
-        fail(GGML_PAGED_UNSUPPORTED, "this ggml-cuda was built without our hooks");
-    }
+    require_hooks(backend, *output);
     paged.record_paged(attention.layer, ggml_paged_plan_kernel(input.plan()));
     if (paged.checks_masks()) {
         const auto any = [](const MaskCheck &) { return true; };
@@ -171,7 +181,8 @@ ggml_tensor * add_op(const llm_graph_context & graph, const hooks::Attention & a
     }
 
     // Pin the node to the KV cache's back end, or ggml's scheduler might copy the whole cache to another.
-    ggml_backend_sched_set_tensor_backend(graph.sched, node, backend);
+    ggml_backend_sched_set_tensor_backend(graph.sched, output->view_src != nullptr ? output->view_src : output,
+                                          backend);
     if (attention.v_mla != nullptr) {
         output = expand_values(graph.ctx0, attention.v_mla, output);
     }
@@ -206,8 +217,22 @@ ggml_tensor * leave_to_stock(const llm_graph_context & graph, const hooks::Atten
     return nullptr;
 }
 
-void record_stock_on_gpu(const llm_graph_context & graph, PagedContext::Layer & layer) {
-    layer.reads_all_cells = !by_version::skips_other_sequences(graph.cparams, by_version::best);
+// ggml-cuda and Metal convert any other type of KV to f16 up to the last cell in use, even if they then read only
+// listed cells.
+void record_stock_on_gpu(const llm_graph_context & graph, const hooks::Attention & attention,
+                         PagedContext::Layer & layer) {
+    layer.reads_all_cells = !by_version::skips_other_sequences(graph.cparams, by_version::best) ||
+                            attention.k->type != GGML_TYPE_F16 || attention.v->type != GGML_TYPE_F16;
+}
+
+// Leaves this batch to stock attention on a GPU, in a layer that runs the op for other batches.
+ggml_tensor * leave_batch_to_stock(const llm_graph_context & graph, const hooks::Attention & attention,
+                                   PagedContext::Layer & layer) {
+    record_stock_on_gpu(graph, attention, layer);
+    if (!is_plain_mask(attention.mask)) {
+        keep_plain_masks(graph);
+    }
+    return nullptr;
 }
 
 // Handles a layer whose KV cache is on the CPU. Our node is pinned there, or ggml would copy the whole pool to a GPU.
@@ -227,11 +252,7 @@ ggml_tensor * attend_on_cpu(const llm_graph_context & graph, const hooks::Attent
         paged.record_paged(attention.layer,
                            ggml_paged_plan_kernel(plan_for(graph, attention, paged, -1, nullptr).plan()));
     }
-    record_stock_on_gpu(graph, layer);
-    if (!is_plain_mask(attention.mask)) {
-        keep_plain_masks(graph);
-    }
-    return nullptr;
+    return leave_batch_to_stock(graph, attention, layer);
 }
 
 bool has_flash_attention(ggml_backend_t backend, const hooks::Attention & attention) {
@@ -256,6 +277,28 @@ bool may_use_plain_kernel(ggml_backend_t backend, const hooks::Attention & atten
            (ggml_is_quantized(attention.v->type) && !has_flash_attention(backend, attention));
 }
 
+// A user who names a CUDA kernel gets it without a trial.
+Verdict verdict_of(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
+                   int32_t device, const char * kernel) {
+    if (const char * requested = std::getenv("GGML_PAGED_KERNEL"); requested != nullptr && is_cuda_kernel(requested)) {
+        return Verdict::unopposed("GGML_PAGED_KERNEL names it");
+    }
+    const llama_hparams & hparams = graph.hparams;
+    return verdict_for(paged.layer(attention.layer).gpu,
+                       {plan_params_of(graph, attention, paged, device, kernel), attention.k->type, attention.v->type,
+                        attention.scale, softcap_of(hparams), hparams.use_alibi ? hparams.f_max_alibi_bias : 0,
+                        attention.sinks != nullptr});
+}
+
+// If stock attention will run at all, the graphs with which llama.cpp probes for flash attention must have it.
+bool is_for_our_kernel(const llm_graph_context & graph, const CellTables & tables, const Verdict & verdict) {
+    if (verdict.wins_all() || by_version::probes_attention(graph.cparams, by_version::best)) {
+        return verdict.wins_all();
+    }
+    const auto matches = [&](const BatchKindInput & known) { return &known.tables() == &tables; };
+    return verdict.wins_at(input_for<BatchKindInput>(graph, matches, tables, graph.ubatch).kind());
+}
+
 // Handles a layer whose KV cache is on a GPU. Where our kernels cannot run or would be slower, stock attention stays.
 ggml_tensor * attend_on_gpu(const llm_graph_context & graph, const hooks::Attention & attention, PagedContext & paged,
                             ggml_backend_t backend) {
@@ -269,14 +312,21 @@ ggml_tensor * attend_on_gpu(const llm_graph_context & graph, const hooks::Attent
     } else if (!layer.is_refused) {
         layer.gpu = ggml_backend_get_device(backend);
         try {
-            return add_op(graph, attention, paged, backend, device,
-                          may_use_plain_kernel(backend, attention) ? nullptr : cuda_tensor_kernel);
+            const char * kernel = may_use_plain_kernel(backend, attention) ? nullptr : cuda_tensor_kernel;
+            if (!layer.verdict) {
+                layer.verdict = verdict_of(graph, attention, paged, device, kernel);
+            }
+            if (is_for_our_kernel(graph, *paged.tables_of(attention.k->view_src), *layer.verdict)) {
+                return add_op(graph, attention, paged, backend, device, kernel);
+            }
+            paged.record_paged(attention.layer, cuda_tensor_kernel);
+            return leave_batch_to_stock(graph, attention, layer);
         } catch (const Error & error) {
             layer.is_refused = error.status() == GGML_PAGED_UNSUPPORTED;
             reason = error.what();
         }
     }
-    record_stock_on_gpu(graph, layer);
+    record_stock_on_gpu(graph, attention, layer);
     return leave_to_stock(graph, attention, paged, reason);
 }
 

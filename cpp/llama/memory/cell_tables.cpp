@@ -146,7 +146,6 @@ void CellTables::move_cells(int32_t sequence, const hooks::Cells & sources, cons
         }
     }
     if (!copies.empty()) {
-        context_.synchronize();
         content_.copy(copies);
     }
     reassign(sequence, copies);

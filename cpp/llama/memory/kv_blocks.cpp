@@ -30,8 +30,9 @@ std::vector<GpuTransfers::Range> within_blocks(const std::vector<KvBlocks::Copy>
 } // namespace
 
 KvBlocks::KvBlocks(std::vector<ggml_tensor *> tensors, const std::vector<ggml_tensor *> & transposed,
-                   int32_t block_size, size_t coordinate_cells)
-    : tensors_(std::move(tensors)), block_size_(block_size), coordinates_(coordinate_cells) {
+                   int32_t block_size, size_t coordinate_cells, std::function<void()> wait_for_graphs)
+    : tensors_(std::move(tensors)), wait_for_graphs_(std::move(wait_for_graphs)), block_size_(block_size),
+      coordinates_(coordinate_cells) {
     std::map<ggml_backend_buffer_t, int32_t> devices;
     std::map<int32_t, std::vector<GpuTransfers::Tensor>> by_device;
     for (ggml_tensor * tensor : tensors_) {
@@ -84,6 +85,7 @@ std::string KvBlocks::types() const {
 }
 
 void KvBlocks::copy(const std::vector<Copy> & copies) const {
+    wait_for_graphs_();
     for (const auto & gpu : gpus_) {
         gpu->copy(within_blocks(copies, block_size()));
     }
@@ -101,6 +103,7 @@ void KvBlocks::copy(const std::vector<Copy> & copies) const {
 }
 
 void KvBlocks::read_cells(const std::vector<Copy> & copies, size_t count, char * to) const {
+    wait_for_graphs_();
     for (const auto & gpu : gpus_) {
         gpu->read(within_blocks(copies, block_size()), count, to);
     }
@@ -113,6 +116,7 @@ void KvBlocks::read_cells(const std::vector<Copy> & copies, size_t count, char *
 }
 
 void KvBlocks::write_cells(const std::vector<Copy> & copies, size_t count, const char * from) const {
+    wait_for_graphs_();
     for (const auto & gpu : gpus_) {
         gpu->write(within_blocks(copies, block_size()), count, from);
     }

@@ -6,6 +6,7 @@
 #include "ggml_paged/prefix.h"
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -16,8 +17,8 @@ namespace ggml_paged {
 
 class GpuTransfers;
 
-// Covers the tensors of all the layers of one KV cache, on whichever devices they are. No graph may be computing during
-// a call. On a CUDA GPU, copies and writes are queued, so `flush` must precede any use of the tensors by llama.cpp.
+// Covers the tensors of all the layers of one KV cache, on whichever devices they are. On a CUDA GPU, copies and writes
+// are queued, so `flush` must precede any use of the tensors by llama.cpp.
 class GGML_PAGED_CLASS_API KvBlocks {
 public:
     // Describes a copy of consecutive cells.
@@ -34,9 +35,11 @@ public:
     using Coordinates = std::array<int32_t, 3>;
 
     // Each of `tensors` has a row for each cell. Each of `transposed` has a column for each cell, as V does without
-    // flash attention. Under M-RoPE, `coordinate_cells` is the number of cells, and otherwise it is 0.
-    KvBlocks(std::vector<ggml_tensor *> tensors, const std::vector<ggml_tensor *> & transposed, int32_t block_size,
-             size_t coordinate_cells = 0);
+    // flash attention. Under M-RoPE, `coordinate_cells` is the number of cells, and otherwise it is 0. Each copy, read
+    // and write first calls `wait_for_graphs`, since a GPU may still be computing a batch whose logits nobody has read.
+    KvBlocks(
+        std::vector<ggml_tensor *> tensors, const std::vector<ggml_tensor *> & transposed, int32_t block_size,
+        size_t coordinate_cells = 0, std::function<void()> wait_for_graphs = [] {});
 
     // Returns an instance with no layers, which lets a model that has only recurrent state use the store.
     static const KvBlocks & none();
@@ -93,6 +96,7 @@ private:
     std::vector<ggml_tensor *> tensors_;
     std::vector<std::shared_ptr<GpuTransfers>> gpus_;
     std::vector<Plane> planes_; // The tensors that are not on a CUDA GPU are copied through ggml, by planes.
+    std::function<void()> wait_for_graphs_;
     size_t cell_bytes_ = 0;
     size_t block_size_;
     mutable std::vector<Coordinates> coordinates_; // [cell]; mutable, since a const method also writes the tensors

@@ -240,6 +240,7 @@ bool LlamaState::write(int32_t sequence, int32_t length, const std::string & sna
                 restore_cells(*memory.window, sequence, in, memories_[0].full);
             }
             if (memory.recurrent != nullptr) {
+                memory.context->synchronize();
                 memory.recurrent->state_read(in, sequence);
             }
         }
@@ -300,6 +301,7 @@ bool LlamaState::fork(int32_t parent, int32_t child, int32_t length) {
                 }
             }
             if (memory.recurrent != nullptr && memory.recurrent->n_rs_seq > 0) {
+                memory.context->synchronize();
                 copy_state(*memory.recurrent, parent, child);
             } else if (memory.recurrent != nullptr) {
                 memory.recurrent->seq_cp(parent, child, -1, -1);

@@ -3,8 +3,11 @@
 //
 // The paged attention node goes through the same two hooks as in ggml-cuda. As there, its launches are captured, and
 // then replayed for as long as the node stays the same. Every other op runs on the CPU back end.
+//
+// With EMULATOR_AS_METAL set, the back end has Metal's name, and reserves what Metal does for flash attention.
 #include "cuda/hooks/ggml-paged-cuda-hooks.h"
 #include "driver.h"
+#include "timeline.h"
 
 #include <ggml-backend-impl.h>
 #include <ggml-cpp.h>
@@ -55,6 +58,11 @@ void round_to_f16(const ggml_tensor & t) {
     }
 }
 
+// The caches hold KV and recurrent state. A copy that the scheduler has made of one has a # in its name.
+bool is_cache(const ggml_tensor & tensor) {
+    return std::strncmp(tensor.name, "cache_", 6) == 0 && std::strchr(tensor.name, '#') == nullptr;
+}
+
 class Stream {
 public:
     explicit Stream(const Device & device) : device_(device) { ggml_backend_cpu_set_n_threads(cpu_.get(), 1); }
@@ -63,7 +71,8 @@ public:
     Stream & operator=(const Stream &) = delete;
 
     ~Stream() {
-        if (captures_ > 0) {
+        emulator::finish(this);
+        if (captures_ > 0 && !is_for_trial_) {
             std::fprintf(stderr, "emulator: %s captured %d and replayed %d\n", device_.name.c_str(), captures_,
                          replays_);
         }
@@ -71,14 +80,11 @@ public:
 
     ggml_status compute(ggml_cgraph * graph) {
         cudaSetDevice(device_.gpu);
-        emulator::count("graphs");
-        emulator::count("new graphs", std::exchange(latest_graph_, graph->uid) != graph->uid ? 1 : 0);
-        for (int i = 0; i < graph->n_nodes; ++i) {
-            if (!(is_paged_attention(graph->nodes[i]) ? attend(graph->nodes[i]) : run_on_cpu(*graph, i))) {
-                return GGML_STATUS_FAILED;
-            }
-        }
-        return GGML_STATUS_SUCCESS;
+        is_for_trial_ = graph->n_nodes > 0 && std::string(ggml_graph_node(graph, -1)->name) == "paged_trial";
+        emulator::is_in_trial = is_for_trial_;
+        const ggml_status status = compute_nodes(graph);
+        emulator::is_in_trial = false;
+        return status;
     }
 
 private:
@@ -87,12 +93,34 @@ private:
         emulator::Capture capture;
     };
 
+    void use_caches_of(const ggml_tensor & node) const {
+        for (const ggml_tensor * source : node.src) {
+            const ggml_tensor * whole = source != nullptr && source->view_src != nullptr ? source->view_src : source;
+            if (whole != nullptr && is_cache(*whole)) {
+                emulator::start_using(this, *whole);
+            }
+        }
+    }
+
+    ggml_status compute_nodes(ggml_cgraph * graph) {
+        emulator::count("graphs");
+        emulator::count("new graphs", std::exchange(latest_graph_, graph->uid) != graph->uid ? 1 : 0);
+        for (int i = 0; i < graph->n_nodes; ++i) {
+            use_caches_of(*graph->nodes[i]);
+            if (!(is_paged_attention(graph->nodes[i]) ? attend(graph->nodes[i]) : run_on_cpu(*graph, i))) {
+                return GGML_STATUS_FAILED;
+            }
+        }
+        return GGML_STATUS_SUCCESS;
+    }
+
     bool run_on_cpu(ggml_cgraph graph, int index) {
         graph.nodes += index;
         graph.n_nodes = 1;
         graph.uid = 0;
         const ggml_tensor & node = *graph.nodes[0];
         if (node.op == GGML_OP_FLASH_ATTN_EXT) {
+            emulator::spend(1e-5);
             emulator::count("stock attention");
             emulator::count("stock attention over " + std::to_string(node.src[1]->ne[1]) + " cells");
             round_to_f16(*node.src[0]);
@@ -140,9 +168,11 @@ private:
     uint64_t latest_graph_ = 0;
     int captures_ = 0;
     int replays_ = 0;
+    bool is_for_trial_ = false;
 };
 
 void count_transfer(const ggml_tensor & tensor) {
+    emulator::require_finished(tensor.data, "a transfer through ggml");
     const std::string name = tensor.name;
     if (name.rfind("cache_k_l", 0) == 0 || name.rfind("cache_v_l", 0) == 0) {
         emulator::count("transfers of KV through ggml");
@@ -161,6 +191,20 @@ bool offloads(ggml_backend_dev_t, const ggml_tensor * op) {
     constexpr int64_t min_tokens = 32;
     return (op->op == GGML_OP_MUL_MAT && op->ne[1] >= min_tokens) ||
            (op->op == GGML_OP_MUL_MAT_ID && op->ne[2] >= min_tokens);
+}
+
+bool is_metal() {
+    return std::getenv("EMULATOR_AS_METAL") != nullptr;
+}
+
+// Metal keeps room for K and V in f16, and for a second copy of the cells that each sequence's list names.
+size_t size_to_allocate(ggml_backend_buffer_type_t, const ggml_tensor * t) {
+    if (t->op != GGML_OP_FLASH_ATTN_EXT || !is_metal()) {
+        return ggml_nbytes(t);
+    }
+    const ggml_tensor & k = *t->src[1];
+    const int64_t cells = k.ne[1] * k.ne[3] + (t->src[5] != nullptr ? ggml_nelements(t->src[5]) : 0);
+    return ggml_nbytes(t) + sizeof(ggml_fp16_t) * cells * k.ne[2] * (k.ne[0] + t->src[2]->ne[0]);
 }
 
 ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t bytes) {
@@ -188,6 +232,10 @@ ggml_backend_t open_stream(ggml_backend_dev_t device, const char *) {
     calls.get_name = [](ggml_backend_t backend) { return ggml_backend_dev_name(backend->device); };
     calls.graph_compute = [](ggml_backend_t backend, ggml_cgraph * graph) {
         return static_cast<Stream *>(backend->context)->compute(graph);
+    };
+    calls.synchronize = [](ggml_backend_t backend) { emulator::finish(backend->context); };
+    calls.get_tensor_async = [](ggml_backend_t, const ggml_tensor * from, void * to, size_t offset, size_t size) {
+        std::memcpy(to, static_cast<const char *>(from->data) + offset, size);
     };
     calls.free = [](ggml_backend_t backend) {
         delete static_cast<Stream *>(backend->context);
@@ -227,7 +275,7 @@ ggml_backend_device_i device_calls() {
     }
     static ggml_backend_reg registry{};
     registry.api_version = GGML_BACKEND_API_VERSION;
-    registry.iface.get_name = [](ggml_backend_reg_t) { return "CUDA"; };
+    registry.iface.get_name = [](ggml_backend_reg_t) { return is_metal() ? "MTL" : "CUDA"; };
     registry.iface.get_device_count = [](ggml_backend_reg_t) { return devices().size(); };
     registry.iface.get_device = [](ggml_backend_reg_t, size_t index) { return &devices()[index].device; };
     for (size_t index = 0; wanted[index] != '\0'; ++index) {
@@ -239,6 +287,7 @@ ggml_backend_device_i device_calls() {
         device.memory = {{}, &device.device, &device};
         device.memory.iface.get_name = [](ggml_backend_buffer_type_t type) { return device_of(type).name.c_str(); };
         device.memory.iface.alloc_buffer = allocate;
+        device.memory.iface.get_alloc_size = size_to_allocate;
         device.memory.iface.get_alignment = [](ggml_backend_buffer_type_t) { return size_t{128}; };
     }
     ggml_backend_register(&registry);

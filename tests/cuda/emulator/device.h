@@ -2,6 +2,7 @@
 #pragma once
 
 #include "driver.h"
+#include "faults.h"
 #include "virtual_memory.h"
 #include "warp.h"
 #include "wgmma.h"
@@ -21,12 +22,18 @@
 namespace ggml_paged::gpu {
 
 constexpr bool compiles_tensor_kernel = true;
+constexpr bool compiles_pdl = true;
 
 template <typename Argument>
 cudaError_t launch(void (*kernel)(Argument), int blocks, int threads, size_t shared_bytes, cudaStream_t stream,
                    const Argument & argument, bool /* pdl */ = false) {
     return emulator::launch(
-        reinterpret_cast<const void *>(kernel), [=] { kernel(argument); }, blocks, threads, shared_bytes, stream);
+        reinterpret_cast<const void *>(kernel), [=] { kernel(argument); }, [=] { emulator::after_kernel(argument); },
+        blocks, threads, shared_bytes, stream);
+}
+
+inline double clock_seconds() {
+    return emulator::seconds_spent();
 }
 
 // The emulator ends each kernel before it starts the next, so PDL has nothing to do.

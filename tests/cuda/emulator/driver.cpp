@@ -57,11 +57,13 @@ Counts & counts() {
 
 namespace emulator {
 
+thread_local bool is_in_trial = false;
+
 void count(const std::string & event, int64_t times) {
     static const bool reports = std::getenv("EMULATOR_REPORT") != nullptr;
     if (reports) {
         const std::scoped_lock lock(counts().mutex);
-        counts().totals[event] += times;
+        counts().totals[is_in_trial ? "events of the trial" : event] += times;
     }
 }
 
@@ -95,8 +97,8 @@ cudaError_t allow_shared_bytes(const void * function, size_t bytes) {
     return cudaSuccess;
 }
 
-cudaError_t launch(const void * function, const std::function<void()> & kernel, int blocks, int threads,
-                   size_t shared_bytes, cudaStream_t stream) {
+cudaError_t launch(const void * function, const std::function<void()> & kernel, const std::function<void()> & after,
+                   int blocks, int threads, size_t shared_bytes, cudaStream_t stream) {
     if (blocks < 1 || shared_bytes > shared_limit(function, 48 << 10)) {
         return failure("a launch of " + std::to_string(blocks) + " blocks with " + std::to_string(shared_bytes) +
                        " bytes of shared memory is invalid");
@@ -105,6 +107,7 @@ cudaError_t launch(const void * function, const std::function<void()> & kernel, 
           std::to_string(shared_bytes) + " bytes");
     const auto run = [=] {
         last_error = run_launch(kernel, blocks, threads, shared_bytes);
+        after();
         return last_error.empty();
     };
     if (stream != nullptr) {
@@ -126,6 +129,11 @@ const char * cudaGetErrorString(cudaError_t) {
 
 cudaError_t cudaGetDeviceCount(int * count) {
     *count = gpu_count;
+    return cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int * version) {
+    *version = std::getenv("EMULATOR_NEWER_DRIVER") != nullptr ? 13010 : 13000;
     return cudaSuccess;
 }
 

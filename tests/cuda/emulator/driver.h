@@ -61,19 +61,23 @@ struct cudaFuncAttributes {
 
 namespace emulator {
 
-cudaError_t launch(const void * function, const std::function<void()> & kernel, int blocks, int threads,
-                   size_t shared_bytes, cudaStream_t stream);
+cudaError_t launch(const void * function, const std::function<void()> & kernel, const std::function<void()> & after,
+                   int blocks, int threads, size_t shared_bytes, cudaStream_t stream);
 cudaError_t allow_shared_bytes(const void * function, size_t bytes);
 Gpu current_device();
 
 // With EMULATOR_REPORT set, the totals of these events are printed when the process exits.
 void count(const std::string & event, int64_t times = 1);
 
+// While this is set, all events count as one kind, so that the other totals are the same with a trial as without.
+extern thread_local bool is_in_trial;
+
 } // namespace emulator
 
 cudaError_t cudaGetLastError();
 const char * cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetDeviceCount(int * count);
+cudaError_t cudaDriverGetVersion(int * version);
 cudaError_t cudaDeviceGetByPCIBusId(int * device, const char * id);
 cudaError_t cudaGetDevice(int * device);
 cudaError_t cudaSetDevice(int device);
