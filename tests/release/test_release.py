@@ -87,7 +87,7 @@ def test_the_wheel_gives_the_same_tokens_on_an_older_processor(venv, wide_model,
 def test_the_archives_llama_bench_runs_paged_on_an_older_processor(programs, wide_model, processor):
     flags = ["-m", wide_model("moe", "Q4_K_M"), "-p", 20, "-n", 2, "-r", 1, "--kv-paged", "-v"]
     done = run("qemu-x86_64", "-cpu", processor, programs / "llama-bench", *flags)
-    assert re.search(rf"ggml-paged: .*{PROCESSORS[processor][1]}.* paged attention in [1-9]", done.stderr)
+    assert re.search(rf"paged attention in [1-9].*, {PROCESSORS[processor][1]} kernel", done.stderr)
 
 
 def test_the_archives_server_needs_no_python_and_has_the_page(programs, tiny_model):
