@@ -25,6 +25,14 @@ add_library(wrong-block SHARED c/wrong_block.c)
 target_link_libraries(wrong-block PRIVATE ggml-paged ${CMAKE_DL_LIBS})
 target_link_options(wrong-block PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--no-as-needed>)
 
+# These libraries are never built. They give clang-tidy the flags of a file that only a release compiles.
+if(NOT GGML_PAGED_ALL_CPUS)
+    include(${PROJECT_SOURCE_DIR}/cmake/cpu-variants.cmake)
+    add_library(cpu-variant MODULE EXCLUDE_FROM_ALL c/wrong_block.c)
+    ggml_paged_add_cpu_chooser(cpu-chooser ${GGML_PAGED_LLAMA_TREE}/ggml/include/ggml-cpu.h cpu-variant)
+    set_target_properties(cpu-chooser PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
+
 add_library(fake-host SHARED c/fake_host.cpp)
 target_link_libraries(fake-host PRIVATE ${CMAKE_DL_LIBS})
 

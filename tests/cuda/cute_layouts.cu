@@ -12,8 +12,8 @@
 #include <cstdio>
 #include <cstring>
 
-// Returns Tiling::chunk_at for 64 keys of 128 values. The test compiles it apart, as the emulator's headers define names
-// of CUDA's.
+// Returns Tiling::chunk_at for 64 keys of 128 values. The test compiles it apart, as the emulator's headers define
+// names of CUDA's.
 int our_chunk_at(int key, int chunk);
 
 namespace {

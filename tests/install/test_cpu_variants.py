@@ -30,7 +30,7 @@ foreach(name score IN ZIP_LISTS names scores)
 endforeach()
 add_library(other SHARED other.c)
 include({ROOT}/cmake/cpu-variants.cmake)
-ggml_paged_add_cpu_chooser({BUILD}/llama.cpp/ggml/include/ggml-cpu.h ${{names}})
+ggml_paged_add_cpu_chooser(ggml-cpu {BUILD}/llama.cpp/ggml/include/ggml-cpu.h ${{names}})
 """
 
 

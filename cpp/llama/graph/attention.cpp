@@ -217,8 +217,7 @@ ggml_tensor * leave_to_stock(const llm_graph_context & graph, const hooks::Atten
     return nullptr;
 }
 
-// ggml-cuda and Metal convert any other type of KV to f16 up to the last cell in use, even if they then read only
-// listed cells.
+// ggml-cuda and Metal convert KV that is not f16, up to the last cell in use, even if they then read only listed cells.
 void record_stock_on_gpu(const llm_graph_context & graph, const hooks::Attention & attention,
                          PagedContext::Layer & layer) {
     layer.reads_all_cells = !by_version::skips_other_sequences(graph.cparams, by_version::best) ||
