@@ -105,7 +105,7 @@ def test_serve_measures_the_pool_that_an_engine_would_choose_and_reads_no_weight
     with model.open("r+b") as file:  # An engine refuses these NaNs.
         file.seek(-4096, os.SEEK_END)
         file.write(b"\xff" * 4096)
-    assert serve.with_defaults(model, ["-np", "64"], 2)[-4:-2] == ["-c", str(tokens)]
+    assert serve.with_defaults(model, ["-np", "64"], 2)[-6:-4] == ["-c", str(tokens)]
     with pytest.raises(ModelError):
         Engine(model)
 

@@ -118,9 +118,10 @@ def test_a_patched_tree_configures_without_python_and_its_libraries_take_in_all_
         *(f"cpp/schema/{name}.cpp" for name in ("check", "document", "formats", "pattern")),
     }
     names = ("drafts/default_drafter", "echo/echo", "echo/token_texts", "request_fields", "setup", "shutdown", "tasks")
+    names += ("page/page", "page/props")
     assert in_server == {f"cpp/server/{name}.cpp" for name in names}
     ours = {path.relative_to(ROOT).as_posix() for path in (ROOT / "cpp").rglob("*.cpp")} - in_common - in_server
-    unused = ("cpp/bench/", "cpp/engine/", "cpp/common/windows/")
+    unused = ("cpp/bench/", "cpp/engine/", "cpp/common/windows/", "cpp/variants/")
     assert linked("src", "llama") == {name for name in ours if not name.startswith(unused)}
 
 
