@@ -19,7 +19,7 @@ set(LLAMA_CPP_DIR "" CACHE PATH "A llama.cpp tree to build on; empty: fetch the 
 option(GGML_PAGED_TOOLS "Build llama.cpp's programs, and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(GGML_PAGED_AVX2 "Build ggml for any x86-64 with AVX2, not for this processor alone" OFF)
 option(GGML_PAGED_ALL_CPUS "Build ggml for every x86-64 processor, to choose among at run time" OFF)
-option(GGML_PAGED_NATIVE "Build our kernels only for this processor's best instruction set" OFF)
+option(GGML_PAGED_NATIVE "Build only our portable kernels and those that are fastest on this processor" OFF)
 option(GGML_PAGED_CUDA "Build the CUDA kernels even without ggml-cuda; GGML_CUDA implies them" OFF)
 option(GGML_PAGED_TESTS "Build the C tests, which pytest runs" OFF)
 option(GGML_PAGED_INSTALL "Install the libraries, the headers and the packages" ${PROJECT_IS_TOP_LEVEL})
