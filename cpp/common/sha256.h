@@ -12,4 +12,12 @@ using Digest = std::array<char, 32>;
 
 GGML_PAGED_API Digest sha256(std::string message);
 
+inline std::string hex_of(const Digest & digest) {
+    std::string text;
+    for (const char byte : digest) {
+        text += {"0123456789abcdef"[byte >> 4 & 15], "0123456789abcdef"[byte & 15]};
+    }
+    return text;
+}
+
 } // namespace ggml_paged

@@ -43,14 +43,6 @@ mtmd::bitmap_ptr bitmap_of(const std::string & file) {
     return mtmd::bitmap_ptr(mtmd_bitmap_init(width, height, pixels.get()));
 }
 
-std::string hex_of(const Digest & digest) {
-    std::string text;
-    for (const char byte : digest) {
-        text += {"0123456789abcdef"[byte >> 4 & 15], "0123456789abcdef"[byte & 15]};
-    }
-    return text;
-}
-
 } // namespace
 
 Projector::Projector(const Model & model, Context & context, const char * path) {

@@ -58,14 +58,8 @@ std::string key_of(const TrialShape & shape) {
 
 class Record {
 public:
-    explicit Record(const std::string & key) : key_(key) {
-        std::string name;
-        const Digest digest = sha256(key);
-        for (const char byte : std::string_view(digest.data(), 8)) {
-            name += {"0123456789abcdef"[byte >> 4 & 15], "0123456789abcdef"[byte & 15]};
-        }
-        path_ = cache_folder() / "gpu-trials" / (name + ".txt");
-    }
+    explicit Record(const std::string & key)
+        : key_(key), path_(cache_folder() / "gpu-trials" / (hex_of(sha256(key)).substr(0, 16) + ".txt")) {}
 
     std::string path() const { return path_.u8string(); }
 

@@ -57,6 +57,14 @@ CellTables * window_of(const llama_context & context) {
     return last != nullptr && last->attention_window().slides() ? last : nullptr;
 }
 
+size_t block_bytes_of(const std::vector<CellTables *> & pools) {
+    size_t bytes = 0;
+    for (const CellTables * pool : pools) {
+        bytes += pool->content().block_bytes();
+    }
+    return bytes;
+}
+
 } // namespace
 
 SlotCache::SlotCache(const ServerSetup & setup)
@@ -136,10 +144,7 @@ int64_t SlotCache::snapshot_budget(int64_t snapshot_bytes, int64_t share_of_swap
 int64_t SlotCache::set_up_swap(int64_t snapshot_budget, const LlamaState * state) {
     const int64_t host_bytes =
         setup_.options.snapshot_mib >= 0 ? swap_bytes_ : std::max<int64_t>(0, swap_bytes_ - snapshot_budget);
-    size_t block_bytes = 0;
-    for (const CellTables * pool : pools_) {
-        block_bytes += pool->content().block_bytes();
-    }
+    const size_t block_bytes = block_bytes_of(pools_);
     std::shared_ptr<StoreFolder> folder;
     const auto set_swap = [&](PrefixCache & index, const KvBlocks & content, const std::string & model_id) {
         ggml_paged_swap_params params = content.swap_params();
@@ -275,9 +280,7 @@ void SlotCache::add_stats(ServerStats & stats, const std::vector<int32_t> & runn
             }
         }
     }
-    for (const CellTables * tables : pools_) {
-        stats.block_bytes += static_cast<int64_t>(tables->content().block_bytes());
-    }
+    stats.block_bytes = static_cast<int64_t>(block_bytes_of(pools_));
     stats.free_blocks = pool.free_blocks();
 }
 

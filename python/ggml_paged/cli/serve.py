@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .. import Error, InvalidArgumentError, ModelError, TooLargeError, resolve_model
 from .._bindings.native import call, ffi
@@ -136,12 +136,16 @@ def _defaults_for_any_model(flags: Sequence[str]) -> list[object]:
     return defaults
 
 
+def _metadata(model: Path) -> dict[str, Any]:
+    return header.metadata if (header := read_header(model)) else {}
+
+
 def _trained_context(model: Path, flags: Sequence[str]) -> int | None:
     """Returns the context that the model was trained for, or None if a flag or a variable may change that."""
     settings = (word.replace("_", "-").lower() for word in (*flags, *os.environ))
     if any(re.match(r"(--|llama-arg-)(override-kv|rope-|yarn-)", word) for word in settings):
         return None
-    metadata = header.metadata if (header := read_header(model)) else {}
+    metadata = _metadata(model)
     return metadata.get(f"{metadata.get('general.architecture')}.context_length")
 
 
@@ -179,7 +183,7 @@ def _chat_template(model: Path, flags: Sequence[str]) -> str | None:
         return Path(file).read_text(encoding="utf-8", errors="replace")
     if given := _given(flags, "CHAT_TEMPLATE", "--chat-template"):
         return given if "{" in given else None
-    metadata = header.metadata if (header := read_header(model)) else {}
+    metadata = _metadata(model)
     return metadata.get("tokenizer.chat_template.tool_use") or metadata.get("tokenizer.chat_template")
 
 
