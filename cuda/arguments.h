@@ -24,13 +24,19 @@ constexpr bool is_q8_0_or_q4_0(const KvRows & rows) {
     return rows.type == Type::q8_0 || rows.type == Type::q4_0;
 }
 
-// Returns the most rows that a task may have at head size `dim`. A row is one query with one of the query heads that
-// share a KV head. The rows' sums stay in registers, which sets the limit.
-constexpr int32_t task_rows(int32_t dim) {
-    return dim <= 128 ? 128 : 64;
+// An SM (streaming multiprocessor) of sm_86, sm_89 or sm_120 has only 100 KiB of shared memory. Most of these GPUs are
+// GeForces, whose tensor cores sum twice as fast in f16 as in f32.
+constexpr bool is_geforce_class(int32_t architecture) {
+    return architecture == 86 || architecture == 89 || architecture / 10 == 12;
 }
 
-// The kernels' registers are limited so that an SM (streaming multiprocessor) can hold this many thread blocks at once.
+// Returns the most rows that a task may have at head size `dim`. A row is one query with one of the query heads that
+// share a KV head. The rows' sums stay in registers, which sets the limit. On a GeForce, q stays there too.
+constexpr int32_t task_rows(int32_t dim, bool geforce_class) {
+    return dim <= 128 && !geforce_class ? 128 : 64;
+}
+
+// The kernels' registers are limited so that an SM can hold this many thread blocks at once.
 constexpr int32_t blocks_per_sm = 2;
 
 // The launch grid depends on the plan's shape and on the GPU, and never on the batch. The kernels are persistent: the
@@ -44,6 +50,7 @@ struct Grid {
     int32_t group;       // heads / kv_heads
     int32_t slices;      // per KV head
     int32_t slice_heads; // query heads per slice
+    int32_t task_rows;   // at most
     int32_t queues;
     int32_t states; // the most softmax states that a batch can leave for the merge kernel
 };

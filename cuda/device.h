@@ -219,6 +219,13 @@ GGML_PAGED_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, u
     }
 }
 
+// Runs the same MMA in f16 with f16 sums. A lane's `c` holds C[i][j..] and C[i + 8][j..], two columns in each word.
+GGML_PAGED_DEVICE void mma_in_f16(uint32_t (&c)[2], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
+                 : "+r"(c[0]), "+r"(c[1])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // wgmma is Hopper's MMA for a warp group, which here is the four warps of a thread block. It runs asynchronously,
 // between begin_wgmma and wait_for_wgmma, and reads its operands from panels in shared memory.
 //

@@ -113,7 +113,7 @@ public:
         int driver = 0;
         check(cudaDriverGetVersion(&driver), "give the driver's version");
         const KernelFeatures features = kernel_features();
-        return {properties.name, properties.multiProcessorCount, features.runs_tensor_kernel,
+        return {properties.name, properties.multiProcessorCount, features.architecture, features.runs_tensor_kernel,
                 "driver " + std::to_string(driver) + ", code for sm_" + std::to_string(features.architecture) +
                     (features.uses_pdl ? " with PDL" : "")};
     }

@@ -14,6 +14,7 @@ enum class Kernel : uint8_t { tensor, plain };
 struct DeviceInfo {
     std::string name;
     int32_t multiprocessors;
+    int32_t architecture;    // of the code that this build has for the GPU, such as 86
     bool runs_tensor_kernel; // Both the GPU and the code that this build has for it are sm_80 or later.
     std::string software;    // This names the driver's version, and the code of this build that the GPU runs.
 };

@@ -1,5 +1,5 @@
 // Implements a cp.async pipeline that brings K and V into shared memory ahead of their use, as tiles of 16-bit values.
-// The warps that work on the same keys share one pipeline.
+// In a decode task each warp has a pipeline of its own. In any other, the warps share one.
 #pragma once
 
 #include "cuda/kernels/dequantise.h"
@@ -9,12 +9,12 @@ namespace ggml_paged::gpu::tensor {
 template <typename T>
 class KvPipeline {
 public:
-    static constexpr int key_step = T::kv_warps * T::keys;
+    static constexpr int key_step = T::pipelines * T::keys;
 
     // The constructor reads only the tables and prefetches, so the previous kernel may still be writing the KV cache.
     GGML_PAGED_DEVICE KvPipeline(const Arguments & a, const Task & task, Thread thread)
         : a_(a), task_(task), thread_(thread), kv_head_(block_kv_head(a.grid)),
-          memory_(shared_memory() + T::pipelines_at + T::kv_warp(thread_) * T::pipeline_bytes(a)) {
+          memory_(shared_memory() + T::pipelines_at + T::pipeline(thread_) * T::pipeline_bytes(a)) {
         GGML_PAGED_UNROLL
         for (int tile = 0; tile < T::stages; ++tile) {
             cells_[tile] = find_page(a.tables, task, own_key(tile));
@@ -39,7 +39,7 @@ public:
     }
 
     GGML_PAGED_DEVICE int first_key(int tile) const {
-        return task_.key_begin + T::kv_warp(thread_) * T::keys + tile * key_step;
+        return task_.key_begin + T::pipeline(thread_) * T::keys + tile * key_step;
     }
 
     // Call `keys` and `values` alternately, tile after tile. Each call starts to refill the buffer that the previous
@@ -63,11 +63,11 @@ private:
     static constexpr int row_lanes = 8;
     static constexpr int line_bytes = row_lanes * chunk_bytes;
 
-    GGML_PAGED_DEVICE int own_first_row() const { return T::q_warp(thread_) * T::warp_keys; }
+    GGML_PAGED_DEVICE int own_first_row() const { return T::first_loaded_key(thread_); }
 
     // Returns the key whose cell this lane looks up. Lane i takes row i of the warp's share of the tile.
     GGML_PAGED_DEVICE int own_key(int tile) const {
-        return first_key(tile) + own_first_row() + thread_.lane % T::warp_keys;
+        return first_key(tile) + own_first_row() + thread_.lane % T::loaded_keys;
     }
 
     GGML_PAGED_DEVICE char * k_buffer(int tile) const {
@@ -79,7 +79,7 @@ private:
         if constexpr (T::uses_wgmma) {
             fence_panels();
         }
-        barrier<T::q_warps>();
+        barrier<T::pipeline_warps>();
     }
 
     static GGML_PAGED_DEVICE void await() {
@@ -89,8 +89,8 @@ private:
 
     GGML_PAGED_DEVICE void prefetch_row(const KvRows & kv, int cell) const {
         GGML_PAGED_ROLLED
-        for (int at = thread_.lane / T::warp_keys * line_bytes; cell >= 0 && at < kv.head_bytes;
-             at += warp_lanes / T::warp_keys * line_bytes) {
+        for (int at = thread_.lane / T::loaded_keys * line_bytes; cell >= 0 && at < kv.head_bytes;
+             at += warp_lanes / T::loaded_keys * line_bytes) {
             prefetch(head_in(kv, cell) + at);
         }
     }
@@ -120,7 +120,7 @@ private:
     GGML_PAGED_DEVICE void copy_16_bit(const KvRows & kv, int own_cell, char * buffer) const {
         const int chunk = thread_.lane % row_lanes;
         GGML_PAGED_UNROLL
-        for (int first = 0; first < T::warp_keys; first += warp_lanes / row_lanes) {
+        for (int first = 0; first < T::loaded_keys; first += warp_lanes / row_lanes) {
             const int cell = shuffle(own_cell, first + thread_.lane / row_lanes);
             const char * from = head_in(kv, cell) + chunk * chunk_bytes;
             char * to = buffer + T::chunk_at(T::keys, own_first_row() + first % 8 + thread_.lane / row_lanes, chunk);
@@ -140,7 +140,7 @@ private:
         const unsigned lane = opaque(thread_.lane);
         const int offset = lane % row_lanes * Bytes;
         GGML_PAGED_UNROLL
-        for (int first = 0; first < T::warp_keys; first += warp_lanes / row_lanes) {
+        for (int first = 0; first < T::loaded_keys; first += warp_lanes / row_lanes) {
             const int row = first + lane / row_lanes;
             const int cell = shuffle(own_cell, row);
             const char * from = head_in(kv, cell) + offset;
@@ -172,9 +172,9 @@ private:
     template <Type Stored>
     GGML_PAGED_DEVICE void dequantise(const KvRows & kv, const char * buffer, char * tile) const {
         const unsigned lane = opaque(thread_.lane);
-        const int row = own_first_row() + lane % T::warp_keys;
+        const int row = own_first_row() + lane % T::loaded_keys;
         GGML_PAGED_ROLLED
-        for (int pair = lane / T::warp_keys; pair < T::dim / panel_values; pair += warp_lanes / T::warp_keys) {
+        for (int pair = lane / T::loaded_keys; pair < T::dim / panel_values; pair += warp_lanes / T::loaded_keys) {
             // Padding repeats the row's first values. That is harmless, because q's padding is zero and the result's
             // padding is dropped.
             const int offset = pair * panel_values < kv.dim ? pair * QuantBlockPair<Stored>::bytes : 0;

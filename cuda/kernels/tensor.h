@@ -2,7 +2,7 @@
 // q8_0 or q4_0, on sm_80 and later.
 //
 // q and the softmax weights are rounded to 16 bits for the MMAs: to bf16 against a bf16 K or V, and otherwise to f16.
-// Sums are f32.
+// Sums are f32, except within one tile of a prefill task's values on a GeForce.
 #pragma once
 
 #include "cuda/kernels/pipeline.h"
@@ -23,31 +23,23 @@ GGML_PAGED_DEVICE Row find_own_row(const Arguments & a, const Task & task, Threa
     return find_row(a, task, thread.warp * warp_rows + thread.lane % warp_rows);
 }
 
-// Loads q into shared memory, scaled so that its dot products with K are scores in base 2.
+// Puts the task's rows into shared memory, and their q unless it stays in registers.
 template <typename T>
-GGML_PAGED_DEVICE void load_queries(const Arguments & a, const Row & own, Thread thread) {
+GGML_PAGED_DEVICE void share_rows(const Arguments & a, const Row & own, Thread thread) {
     constexpr int warp_rows = T::rows / block_warps;
-    constexpr int row_vectors = T::dim / 4;
+    constexpr int row_vectors = T::has_q_in_registers ? 0 : T::dim / 4;
     const int first_row = thread.warp * warp_rows;
     if (thread.lane < warp_rows) {
         shared_rows()[first_row + thread.lane] = own;
     }
-    const float scale = a.scale * to_base_2;
     GGML_PAGED_UNROLL
     for (int first = 0; first < warp_rows * row_vectors; first += warp_lanes) {
-        const int r = (first + thread.lane) / row_vectors;
-        const int d = (first + thread.lane) % row_vectors * 4;
+        const int r = (first + thread.lane) / (T::dim / 4);
+        const int d = (first + thread.lane) % (T::dim / 4) * 4;
         const Row row = {shuffle(own.query, r), shuffle(own.head, r), 0, 0, 0, no_state};
         const Float4 q = row.exists() && d < a.k.dim ? load<Float4>(query_of(a, row) + d) : Float4{};
-        Vector<uint32_t, 2> rounded;
-        GGML_PAGED_UNROLL
-        for (int i = 0; i < 2; ++i) {
-            const float low = q.at[2 * i] * scale;
-            const float high = q.at[2 * i + 1] * scale;
-            rounded.at[i] = a.k.type == Type::bf16 ? pack<true>(low, high) : pack<false>(low, high);
-        }
         store(shared_memory() + T::q_at + T::chunk_at(T::rows, first_row + r, d / chunk_values) + d % chunk_values * 2,
-              rounded);
+              Vector<uint32_t, 2>{{round_query(a, q.at[0], q.at[1]), round_query(a, q.at[2], q.at[3])}});
     }
 }
 
@@ -66,7 +58,7 @@ GGML_PAGED_DEVICE void compute_weights(const Arguments & a, const Task & task, c
     if (a.slopes != nullptr) {
         rows.add_alibi(a, task, shared_rows(), first_key);
     }
-    if (first_key < task.unmasked_begin || first_key + T::keys > task.unmasked_end) {
+    if (first_key < task.unmasked_begin || first_key + T::scored_keys > task.unmasked_end) {
         rows.mask(shared_rows(), first_key);
     }
     rows.update_softmax();
@@ -91,8 +83,8 @@ GGML_PAGED_DEVICE void write_rows(const Arguments & a, const WarpRows<T> & rows)
     }
 }
 
-// The warps of a decode task have the same rows and different keys. They merge their softmax states through the shared
-// memory that held their K and V buffers.
+// Warps that have the same rows and different keys merge their softmax states through the shared memory that
+// held their K and V buffers.
 template <typename T>
 GGML_PAGED_DEVICE void merge_warps_and_write_rows(const Arguments & a, const Task & task, Thread thread,
                                                   const WarpRows<T> & rows) {
@@ -154,18 +146,22 @@ GGML_PAGED_DEVICE void run_task(const Arguments & a, const Task & task) {
     KvPipeline<T> pipeline(a, task, thread);
     wait_for_earlier_kernels();
     pipeline.start();
-    load_queries<T>(a, own_row, thread);
+    share_rows<T>(a, own_row, thread);
     barrier<block_warps>();
 
     WarpRows<T> rows(thread);
+    if constexpr (T::has_q_in_registers) {
+        rows.load_queries(a, shared_rows());
+    }
     // A warp beyond the task's last row still loads its share of the keys.
-    const bool has_rows = T::uses_wgmma || rows.first_row() < row_count(a.grid, task);
+    const bool has_rows = !T::skips_warps_without_rows || rows.first_row() < row_count(a.grid, task);
+    const int own_key = T::first_scored_key(thread);
     for (int tile = 0; pipeline.first_key(tile) < task.key_end; ++tile) {
-        const char * k_tile = pipeline.keys(tile);
+        const char * k_tile = pipeline.keys(tile) + own_key * T::pitch;
         if (has_rows) {
-            compute_weights(a, task, k_tile, pipeline.first_key(tile), rows);
+            compute_weights(a, task, k_tile, pipeline.first_key(tile) + own_key, rows);
         }
-        const char * v_tile = pipeline.values(tile);
+        const char * v_tile = pipeline.values(tile) + own_key * T::pitch;
         if (has_rows && a.v.type == Type::bf16) {
             rows.template add_values<true>(v_tile);
         } else if (has_rows) {
@@ -180,16 +176,17 @@ GGML_PAGED_DEVICE void run_task(const Arguments & a, const Task & task) {
     }
 }
 
-template <int Dim, bool Compact>
+template <int Dim, bool GeForce>
 constexpr int mma_shared_bytes(const Arguments & a) {
-    return std::max(Tiling<Dim, TaskKind::decode, Compact>::shared_bytes(a),
-                    Tiling<Dim, TaskKind::prefill, Compact>::shared_bytes(a));
+    return std::max({Tiling<Dim, TaskKind::decode, GeForce>::shared_bytes(a),
+                     Tiling<Dim, TaskKind::drafts, GeForce>::shared_bytes(a),
+                     Tiling<Dim, TaskKind::prefill, GeForce>::shared_bytes(a)});
 }
 
 template <int Dim>
 constexpr size_t shared_bytes(const Arguments & a, bool may_use_wgmma, int architecture) {
-    if (has_small_sms(architecture)) {
-        return mma_shared_bytes<Dim, has_compact_tiles(Dim)>(a);
+    if (is_geforce_class(architecture)) {
+        return mma_shared_bytes<Dim, true>(a);
     }
     return std::max(mma_shared_bytes<Dim, false>(a),
                     may_use_wgmma ? Tiling<Dim, TaskKind::prefill_wgmma>::shared_bytes(a) : 0);
@@ -197,14 +194,14 @@ constexpr size_t shared_bytes(const Arguments & a, bool may_use_wgmma, int archi
 
 template <int Dim, TaskKind Kind>
 GGML_PAGED_DEVICE void run_with_mma(const Arguments & a, const Task & task) {
-    if (has_small_sms(compiled_architecture())) {
-        run_task<Tiling<Dim, Kind, has_compact_tiles(Dim)>>(a, task);
+    if (is_geforce_class(compiled_architecture())) {
+        run_task<Tiling<Dim, Kind, true>>(a, task);
     } else {
         run_task<Tiling<Dim, Kind>>(a, task);
     }
 }
 
-// One kernel takes both decode and prefill tasks, so that a mixed batch is one launch whose load is balanced as a
+// One kernel takes tasks of all kinds, so that a mixed batch is one launch whose load is balanced as a
 // whole.
 template <int Dim>
 GGML_PAGED_KERNEL(block_threads, blocks_per_sm)
@@ -213,17 +210,19 @@ void attend(const Arguments a) {
         let_next_kernel_start();
         for (int at = first_task_at(block_queue(a.grid)); at != 0;) {
             const Task task = load<Task>(a.tables + at);
-            if (row_count(a.grid, task) > mma_rows && has_wgmma()) {
+            if (row_count(a.grid, task) > drafts_rows && has_wgmma()) {
                 run_task<Tiling<Dim, TaskKind::prefill_wgmma>>(a, task);
-            } else if (row_count(a.grid, task) > mma_rows) {
+            } else if (row_count(a.grid, task) > drafts_rows) {
                 run_with_mma<Dim, TaskKind::prefill>(a, task);
+            } else if (row_count(a.grid, task) > mma_rows) {
+                run_with_mma<Dim, TaskKind::drafts>(a, task);
             } else if (task.query_count > 0) {
                 run_with_mma<Dim, TaskKind::decode>(a, task);
             }
             barrier<block_warps>();
-            // Each form avoids a register spill. Head size 256 has no register to hold `next_at` during the task, so it
-            // loads the field again. The other sizes have no register for that second load.
-            at = Dim == 256 ? shuffle(load<Task>(a.tables + at).next_at, 0) : task.next_at;
+            // Each form avoids a register spill. Head size 256 without wgmma has no register to hold `next_at` during
+            // the task, so it loads the field again. The others have no register for that second load.
+            at = Dim == 256 && !has_wgmma() ? shuffle(load<Task>(a.tables + at).next_at, 0) : task.next_at;
         }
         keep_order_of_kernels();
     }

@@ -23,16 +23,6 @@ constexpr int panel_pitch = 2 * panel_values;
 // fit an SM of an A100.
 constexpr int max_shared_bytes = 99 << 10;
 
-// An SM of sm_86, sm_89 or sm_120 has only 100 KiB of shared memory, of which CUDA keeps 1 KiB for each thread block.
-// Compact tiles let two blocks fit. At head size 256 no tile is small enough, because q alone takes 33 KiB.
-constexpr bool has_small_sms(int architecture) {
-    return architecture == 86 || architecture == 89 || architecture / 10 == 12;
-}
-
-constexpr bool has_compact_tiles(int dim) {
-    return dim <= 128;
-}
-
 // This larger limit applies where the kernel may use wgmma. At head size 128 a thread block then takes 99 KiB, so two
 // fit an SM of an H100.
 constexpr int max_wgmma_shared_bytes = 116 << 10;
@@ -41,6 +31,8 @@ enum class TaskKind : uint8_t {
     // The task has too few rows to divide among the warps, so each warp takes every fourth tile of keys. The thread
     // block needs no barrier between the first tile and the last.
     decode,
+    // The task has up to 32 rows, as a few drafts make. Two warps divide the rows for each half of a tile of keys.
+    drafts,
     // Each warp has rows of its own, and all the warps work on the same tile of keys.
     prefill,
     // The task is divided as in `prefill`, but on Hopper, where the four warps multiply as one warp group.
@@ -59,25 +51,41 @@ GGML_PAGED_DEVICE Thread this_thread() {
     return {shuffle(static_cast<int>(index / warp_lanes), 0), static_cast<int>(index % warp_lanes)};
 }
 
+constexpr int drafts_rows = 2 * mma_rows;
+
 // Holds the tile sizes and shared memory offsets for one kind of task. Smaller heads are padded with zeros to `Dim`.
-template <int Dim, TaskKind Kind, bool Compact = false>
+//
+// With `GeForce` (see is_geforce_class), two thread blocks fit an SM, of whose shared memory CUDA keeps 1 KiB for each.
+// At head size 256 only one fits, because q alone takes 33 KiB.
+template <int Dim, TaskKind Kind, bool GeForce = false>
 struct Tiling {
     static constexpr int dim = Dim;
-    static constexpr bool is_prefill = Kind != TaskKind::decode;
+    static constexpr bool is_decode = Kind == TaskKind::decode;
     static constexpr bool uses_wgmma = Kind == TaskKind::prefill_wgmma;
-    static constexpr int q_warps = is_prefill ? block_warps : 1; // warps that divide the rows
-    static constexpr int kv_warps = block_warps / q_warps;       // warps that divide the keys, with a pipeline each
-    static constexpr int rows = is_prefill ? task_rows(Dim) : mma_rows;
+    static constexpr bool is_prefill = Kind == TaskKind::prefill || uses_wgmma;
+    static constexpr bool sums_tiles_in_f16 = is_prefill && GeForce;
+    static constexpr bool has_q_in_registers = is_prefill && GeForce && Dim <= 128; // This makes room for 64 keys.
+
+    // Only in a prefill task can a warp have no rows. At head size 256 on sm_120, the branch would spill registers.
+    static constexpr bool skips_warps_without_rows = Kind == TaskKind::prefill && !(GeForce && Dim == 256);
+
+    static constexpr int rows = is_prefill ? task_rows(Dim, GeForce) : (is_decode ? mma_rows : drafts_rows);
+    static constexpr int q_warps = is_prefill ? block_warps : rows / mma_rows; // warps that divide the rows
+    static constexpr int kv_warps = block_warps / q_warps;                     // warps that divide the keys
+    static constexpr int pipeline_warps = is_decode ? 1 : block_warps;         // warps that load a tile together
+    static constexpr int pipelines = block_warps / pipeline_warps;
     static constexpr int warp_row_tiles = rows / q_warps / mma_rows;
 
-    // Larger heads get fewer keys without wgmma, because at size 128 the scores of 64 keys spill registers on sm_103.
-    static constexpr int prefill_keys = Dim == 64 || uses_wgmma ? 64 : (Compact ? 16 : 32);
-    static constexpr int keys = is_prefill ? prefill_keys : (Dim == 64 ? 32 : 16); // in a tile
-    static constexpr int warp_keys = keys / q_warps; // keys of a tile that each warp loads
+    // With 128 rows at head size 128, the scores of 64 keys spill registers on sm_103.
+    static constexpr int prefill_keys = Dim == 64 || uses_wgmma || has_q_in_registers ? 64 : 32;
+    static constexpr int scored_keys = is_prefill ? prefill_keys : (Dim == 64 ? 32 : 16); // by a warp, of a tile
+    static constexpr int keys = scored_keys * kv_warps / pipelines;                       // in a tile
+    static constexpr int loaded_keys = keys / pipeline_warps;                             // by a warp, of a tile
 
     // A stage is a K buffer and a V buffer. All buffers but the one in use are being filled. A decode warp at head size
-    // 128 thus has 12 KiB of loads in flight, or 4 KiB if compact; about 2 KiB hide the memory's latency.
-    static constexpr int stages = Kind == TaskKind::prefill || Dim == 256 || Compact ? 1 : 2;
+    // 128 thus has 12 KiB of loads in flight, or 4 KiB on a GeForce; about 2 KiB hide the memory's latency.
+    static constexpr int stages =
+        Kind == TaskKind::drafts || !(Kind == TaskKind::prefill || Dim == 256 || GeForce) ? 2 : 1;
 
     // A row of 16-bit values takes this many bytes. The extra chunk avoids bank conflicts in load_matrices.
     static constexpr int pitch = 2 * Dim + (uses_wgmma ? 0 : chunk_bytes);
@@ -91,12 +99,12 @@ struct Tiling {
 
     static constexpr int aligned(int bytes) { return uses_wgmma ? (bytes + 1023) & ~1023 : bytes; }
 
-    // When a decode task's warps merge, each row takes this many bytes: its values, and then its SoftmaxStats.
+    // When the warps that divide the keys merge, each row takes this many bytes: its values, and then its SoftmaxStats.
     static constexpr int exchange_pitch = (Dim + 8) * static_cast<int>(sizeof(float));
 
     // Shared memory holds the task's Row structs, then q, and then the buffers of each pipeline.
     static constexpr int q_at = aligned(rows * static_cast<int>(sizeof(Row)));
-    static constexpr int pipelines_at = q_at + rows * pitch;
+    static constexpr int pipelines_at = q_at + (has_q_in_registers ? 0 : rows * pitch);
 
     static constexpr int buffer_bytes(const KvRows & kv) {
         return is_q8_0_or_q4_0(kv) ? aligned(keys * kv.head_bytes) : keys * pitch;
@@ -109,11 +117,22 @@ struct Tiling {
     }
 
     static constexpr int shared_bytes(const Arguments & a) {
-        return pipelines_at + kv_warps * std::max(pipeline_bytes(a), is_prefill ? 0 : rows * exchange_pitch);
+        return pipelines_at +
+               std::max(pipelines * pipeline_bytes(a), is_prefill ? 0 : kv_warps * rows * exchange_pitch);
     }
 
-    static constexpr int kv_warp(Thread thread) { return is_prefill ? 0 : thread.warp; }
-    static constexpr int q_warp(Thread thread) { return is_prefill ? thread.warp : 0; }
+    static constexpr int kv_warp(Thread thread) { return share_of<kv_warps>(thread.warp / q_warps); }
+    static constexpr int q_warp(Thread thread) { return share_of<q_warps>(thread.warp); }
+    static constexpr int pipeline(Thread thread) { return share_of<pipelines>(thread.warp); }
+    static constexpr int first_loaded_key(Thread thread) { return share_of<pipeline_warps>(thread.warp) * loaded_keys; }
+    static constexpr int first_scored_key(Thread thread) { return is_decode ? 0 : kv_warp(thread) * scored_keys; }
+
+private:
+    // Returns `index % Shares` for an index under `block_warps`, in a form that takes no register if it is trivial.
+    template <int Shares>
+    static constexpr int share_of(int index) {
+        return Shares == block_warps ? index : index & (Shares - 1);
+    }
 };
 
 } // namespace ggml_paged::gpu::tensor

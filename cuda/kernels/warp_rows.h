@@ -6,7 +6,15 @@
 
 #include "cuda/kernels/tiling.h"
 
+#include <cfloat>
+
 namespace ggml_paged::gpu::tensor {
+
+// Rounds two values of q for the MMAs, scaled so that their dot products with K are scores in base 2.
+GGML_PAGED_DEVICE uint32_t round_query(const Arguments & a, float low, float high) {
+    const float scale = a.scale * to_base_2;
+    return a.k.type == Type::bf16 ? pack<true>(low * scale, high * scale) : pack<false>(low * scale, high * scale);
+}
 
 template <typename T>
 class WarpRows {
@@ -37,6 +45,20 @@ public:
     // All lanes of the warp must call this together.
     GGML_PAGED_DEVICE SoftmaxStats stats(int r) const { return {stats_[r].max, sum_of_lanes<4>(stats_[r].sum)}; }
 
+    // Loads this warp's q into registers, in the fragment layout of mma's A.
+    GGML_PAGED_DEVICE void load_queries(const Arguments & a, const Row * rows) {
+        GGML_PAGED_UNROLL
+        for (int r = 0; r < lane_rows; ++r) {
+            const Row row = rows[row_index(r)];
+            GGML_PAGED_UNROLL
+            for (int d = 0; d < T::dim; d += chunk_values) {
+                using Pair = Vector<float, 2>;
+                const Pair q = row.exists() && d < a.k.dim ? load<Pair>(query_of(a, row) + d + first_column()) : Pair{};
+                q_[d / mma_depth][r / 2][d / chunk_values % 2 * 2 + r % 2] = round_query(a, q.at[0], q.at[1]);
+            }
+        }
+    }
+
     template <bool Bf16>
     GGML_PAGED_DEVICE void score(const char * k_tile) {
         if constexpr (T::uses_wgmma) {
@@ -61,7 +83,7 @@ public:
             slopes[r] = slope_of(a, rows[row_index(r)]);
         }
         GGML_PAGED_UNROLL
-        for (int first = 0; first < T::keys; first += warp_lanes) {
+        for (int first = 0; first < T::scored_keys; first += warp_lanes) {
             const int own_position = find_key(a.tables, task, first_key + first + thread_.lane).position;
             for_each_score([&](int r, int column, float & score) {
                 if (column >= first && column < first + warp_lanes) {
@@ -109,18 +131,21 @@ public:
     GGML_PAGED_DEVICE void add_values(const char * v_tile) {
         if constexpr (T::uses_wgmma) {
             add_values_with_wgmma<Bf16>(v_tile);
+        } else if constexpr (T::sums_tiles_in_f16 && !Bf16) {
+            add_values_in_f16(v_tile);
         } else {
             add_values_with_mma<Bf16>(v_tile);
         }
     }
 
 private:
-    static constexpr int key_tiles = T::keys / mma_columns;
+    static constexpr int key_tiles = T::scored_keys / mma_columns;
 
     // A warp's consecutive tiles of rows start this many rows apart.
     static constexpr int row_step = T::q_warps * mma_rows;
 
-    using RoundedWeights = uint32_t[T::warp_row_tiles][4];
+    // Holds 16 columns of q or of the weights, as mma's A for each tile of rows.
+    using Fragments = uint32_t[T::warp_row_tiles][4];
 
     template <bool Bf16>
     GGML_PAGED_DEVICE void score_with_mma(const char * k_tile) {
@@ -130,9 +155,9 @@ private:
         for_each_score([](int, int, float & score) { score = 0; });
         GGML_PAGED_UNROLL
         for (int d = 0; d < T::dim; d += mma_depth) {
-            uint32_t a[T::warp_row_tiles][4];
+            Fragments & a = q_[T::has_q_in_registers ? d / mma_depth : 0];
             GGML_PAGED_UNROLL
-            for (int m = 0; m < T::warp_row_tiles; ++m) {
+            for (int m = 0; m < T::warp_row_tiles && !T::has_q_in_registers; ++m) {
                 load_matrices<false>(a[m], q + m * row_step * T::pitch + 2 * d);
             }
             GGML_PAGED_UNROLL
@@ -167,7 +192,7 @@ private:
     // Rounds the weights of 16 keys to 16 bits. Two C fragments make one A fragment, so the weights never leave
     // registers.
     template <bool Bf16>
-    GGML_PAGED_DEVICE void round_weights(int first_key, RoundedWeights & a) const {
+    GGML_PAGED_DEVICE void round_weights(int first_key, Fragments & a) const {
         GGML_PAGED_UNROLL
         for (int i = 0; i < 4 * T::warp_row_tiles; ++i) {
             const float (&weights)[4] = scores_[i / 4][first_key / mma_columns + i / 2 % 2];
@@ -176,11 +201,19 @@ private:
     }
 
     template <bool Bf16>
+    GGML_PAGED_DEVICE void round_all_weights(Fragments (&a)[T::scored_keys / mma_depth]) const {
+        GGML_PAGED_UNROLL
+        for (int key = 0; key < T::scored_keys; key += mma_depth) {
+            round_weights<Bf16>(key, a[key / mma_depth]);
+        }
+    }
+
+    template <bool Bf16>
     GGML_PAGED_DEVICE void add_values_with_mma(const char * v_tile) {
         const char * v = v_tile + thread_.lane % 16 * T::pitch + thread_.lane / 16 * chunk_bytes;
         GGML_PAGED_UNROLL
-        for (int key = 0; key < T::keys; key += mma_depth) {
-            RoundedWeights a;
+        for (int key = 0; key < T::scored_keys; key += mma_depth) {
+            Fragments a;
             round_weights<Bf16>(key, a);
             GGML_PAGED_UNROLL
             for (int tile = 0; tile < value_tiles; tile += 2) {
@@ -191,13 +224,53 @@ private:
         }
     }
 
+    // Scales each row's weights so that they add up to a half, and returns the factors that undo this. A weighted sum
+    // of values then neither overflows f16 nor is lost below it, however small this tile's share of the row is.
+    GGML_PAGED_DEVICE Vector<float, lane_rows> normalise_weights() {
+        Vector<float, lane_rows> factors = {};
+        for_each_score([&](int r, int, float & weight) { factors.at[r] += weight; });
+        float scales[lane_rows];
+        GGML_PAGED_UNROLL
+        for (int r = 0; r < lane_rows; ++r) {
+            factors.at[r] = fmaxf(2 * sum_of_lanes<4>(factors.at[r]), FLT_MIN);
+            scales[r] = reciprocal(factors.at[r]);
+        }
+        for_each_score([&](int r, int, float & weight) { weight *= scales[r]; });
+        return factors;
+    }
+
+    // Only one tile is summed in f16. The tiles are added in f32, so the error does not grow with the context.
+    GGML_PAGED_DEVICE void add_values_in_f16(const char * v_tile) {
+        const Vector<float, lane_rows> factors = normalise_weights();
+        Fragments a[T::keys / mma_depth];
+        round_all_weights<false>(a);
+        const char * v = v_tile + thread_.lane % 16 * T::pitch + thread_.lane / 16 * chunk_bytes;
+        GGML_PAGED_UNROLL
+        for (int tile = 0; tile < value_tiles; tile += 2) {
+            uint32_t sums[T::warp_row_tiles][2][2] = {};
+            GGML_PAGED_UNROLL
+            for (int key = 0; key < T::keys; key += mma_depth) {
+                uint32_t b[4];
+                load_matrices<true>(b, v + key * T::pitch + tile * chunk_bytes);
+                GGML_PAGED_UNROLL
+                for (int m = 0; m < T::warp_row_tiles; ++m) {
+                    mma_in_f16(sums[m][0], a[key / mma_depth][m], b[0], b[1]);
+                    mma_in_f16(sums[m][1], a[key / mma_depth][m], b[2], b[3]);
+                }
+            }
+            GGML_PAGED_UNROLL
+            for (int i = 0; i < 4 * lane_rows; ++i) {
+                const int r = i / 4;
+                const auto sum = static_cast<uint16_t>(sums[r / 2][i / 2 % 2][r % 2] >> i % 2 * 16);
+                values_[r / 2][tile + i / 2 % 2][r % 2 * 2 + i % 2] += from_f16(sum) * factors.at[r];
+            }
+        }
+    }
+
     template <bool Bf16>
     GGML_PAGED_DEVICE void add_values_with_wgmma(const char * v_tile) {
-        RoundedWeights a[T::keys / mma_depth];
-        GGML_PAGED_UNROLL
-        for (int key = 0; key < T::keys; key += mma_depth) {
-            round_weights<Bf16>(key, a[key / mma_depth]);
-        }
+        Fragments a[T::keys / mma_depth];
+        round_all_weights<Bf16>(a);
         begin_wgmma(a, values_);
         GGML_PAGED_UNROLL
         for (int key = 0; key < T::keys; key += mma_depth) {
@@ -222,8 +295,8 @@ private:
     }
 
     template <bool Bf16, int Tiles>
-    static GGML_PAGED_DEVICE void mma_pair(float (&c)[T::warp_row_tiles][Tiles][4], int tile,
-                                           const uint32_t (&a)[T::warp_row_tiles][4], const uint32_t (&b)[4]) {
+    static GGML_PAGED_DEVICE void mma_pair(float (&c)[T::warp_row_tiles][Tiles][4], int tile, const Fragments & a,
+                                           const uint32_t (&b)[4]) {
         GGML_PAGED_UNROLL
         for (int m = 0; m < T::warp_row_tiles; ++m) {
             mma<Bf16>(c[m][tile], a[m], b[0], b[1]);
@@ -245,6 +318,7 @@ private:
     }
 
     Thread thread_;
+    Fragments q_[T::has_q_in_registers ? T::dim / mma_depth : 1]; // all of q, or else its columns in use
     float scores_[T::warp_row_tiles][key_tiles][4];
     float values_[T::warp_row_tiles][value_tiles][4] = {};
     SoftmaxStats stats_[lane_rows]; // Each lane sums only its own columns.

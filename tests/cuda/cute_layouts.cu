@@ -11,6 +11,7 @@
 
 #include <cstdio>
 #include <cstring>
+#include <tuple>
 
 // Returns Tiling::chunk_at for 64 keys of 128 values. The test compiles it apart, as the emulator's headers define
 // names of CUDA's.
@@ -140,6 +141,9 @@ void report(const char * name, bool agrees) {
 
 int main() {
     report("mma", mma_agrees());
+    using MmaInF16 = cute::MMA_Traits<cute::SM80_16x8x16_F16F16F16F16_TN>;
+    report("mma in f16", std::is_same_v<std::tuple<Mma::ALayout, Mma::BLayout, Mma::CLayout>,
+                                        std::tuple<MmaInF16::ALayout, MmaInF16::BLayout, MmaInF16::CLayout>>);
     report("ldmatrix", load_agrees<cute::SM75_U32x4_LDSM_N>(emulator::load_matrices));
     report("ldmatrix.trans", load_agrees<cute::SM75_U16x8_LDSM_T>(emulator::load_matrices_transposed));
     report("wgmma's A", warps_hold_mma_tiles<Mma::ALayout, gmma::ALayout_64x16>(8, 16));

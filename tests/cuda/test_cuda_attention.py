@@ -34,6 +34,56 @@ def test_queries_of_1_7_and_33_tokens_match_on_one_split_and_on_many(kernel, dev
     assert_close(batch.paged(kernel=kernel, device=device, **options), batch.expected(**options), kernel)
 
 
+@every_size_of_gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("types", [("f16", "f16"), ("q8_0", "bf16"), ("bf16", "q4_0")], ids="/".join)
+def test_tasks_of_17_to_32_rows_match_with_every_option(device, dim, types):
+    batch = Batch.random([(333, 9), (17, 16), (81, 13)], heads=2, kv_heads=1, dim=dim)
+    stored, read_back = batch.stored_as(*types)
+    options = {"sinks": [1.0, -3.0], "window": 150, "softcap": 20.0, "alibi_slopes": [0.25, 0.01]}
+    result = stored.paged(kernel=gpus.TENSOR, device=device, kv_type=types, **options)
+    assert_close(result, read_back.expected(**options), gpus.TENSOR, types)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("largest", [0.001, 65504])
+def test_sums_in_f16_neither_overflow_nor_vanish_nor_drift_in_a_long_context(dim, largest):
+    """All values have one sign and the weights are nearly equal, so a running sum in f16 would stall or overflow."""
+    batch = Batch.random([(6000, 40)], heads=1, kv_heads=1, dim=dim)
+    batch.q *= 0.1
+    batch.v = (largest * np.random.default_rng(0).uniform(0.9, 1, batch.v.shape)).astype(np.float16)
+    assert_close(batch.paged(kernel=gpus.TENSOR), batch.expected(), gpus.TENSOR)
+
+
+def work_of_each_warp(queries, device, dim):
+    """Returns the MMAs in f32, the MMAs in f16 and the barriers that 1,024 more keys add, for each of the 4 warps."""
+
+    def events(keys):
+        batch = f"oracle.Batch.random([({keys}, {queries})], heads=4, kv_heads=1, dim={dim})"
+        code = f"import gpus, oracle; {batch}.paged(kernel=gpus.TENSOR, device={device})"
+        return gpus.events_in(python(code, env={"EMULATOR_REPORT": "1"}).stderr)
+
+    short, long = events(2048), events(3072)
+    kinds = ("MMAs in f32", "MMAs in f16", "block barriers")
+    return [tuple((long - short)[f"{kind} of warp {warp}"] for kind in kinds) for warp in range(4)]
+
+
+@emulator_only
+@pytest.mark.parametrize(
+    ("device", "dim", "queries"), [(gpus.SMALL, 128, 5), (gpus.SINGLE, 64, 8), (gpus.SMALL, 256, 6)]
+)
+def test_the_four_warps_share_a_task_of_17_to_32_rows_equally(device, dim, queries):
+    mmas = 2 * 32 * 1024 * dim // (16 * 8 * 16)  # for the scores and the values of 32 rows
+    assert [work[0] for work in work_of_each_warp(queries, device, dim)] == [mmas // 4] * 4
+
+
+@emulator_only
+@pytest.mark.parametrize(("dim", "keys"), [(64, 64), (128, 64), (256, 32)])
+def test_prefill_on_a_geforce_sums_values_in_f16_and_takes_as_many_keys_a_step_as_ggml_cuda(dim, keys):
+    mmas = 16 * 1024 * dim // (16 * 8 * 16)
+    assert work_of_each_warp(16, gpus.SMALL, dim) == [(mmas, mmas, 2 * 1024 // keys)] * 4
+
+
 @both_kernels
 def test_more_states_than_a_warp_has_lanes_are_merged(kernel):
     batch = Batch.random([(9000, 1)], heads=2, kv_heads=1)

@@ -147,5 +147,5 @@ int our_chunk_at(int key, int chunk) { return Tiling<128, TaskKind::prefill_wgmm
             re.findall(r"^(.*): (agrees|differs)$", run(tmp_path / "compare", env=variables).stdout, re.MULTILINE)
         )
 
-    assert list(results().values()) == ["agrees"] * 8, results()
+    assert list(results().values()) == ["agrees"] * 9, results()
     assert results(EMULATOR_WRONG_LAYOUT="1")["mma"] == "differs"

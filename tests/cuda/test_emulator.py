@@ -20,15 +20,13 @@ SITES = {
 }
 
 HOPPER = {"EMULATOR_HOPPER": "1"}
-EACH_PATH = (
-    "cuda and (differ_in_width or each_option or unwritten or padded or slice or many and 128 or pool and block)"
-)
+EACH_PATH = "cuda and (differ_in_width or each_option or unwritten or padded or slice or many and 128 or every_option and 128 or pool and block)"
 ATTENTION_TESTS = ROOT / "tests" / "attention" / "test_attention.py"
 
 
 def check_a_batch(kernel):
-    """Runs prefill and decode tasks, several to a thread block, with K quantised and V not."""
-    lengths = [(200, 1), (150, 60), (260, 2), (90, 40), (300, 1), (140, 30)]
+    """Runs tasks of each kind, several to a thread block, with K quantised and V not."""
+    lengths = [(200, 1), (150, 60), (260, 2), (90, 40), (300, 1), (140, 30), (170, 12)]
     stored, read_back = Batch.random(lengths, dim=128).stored_as("q8_0", "f16")
     result = stored.paged(kernel=kernel, device=gpus.SINGLE, kv_type=("q8_0", "f16"))
     assert_close(result, read_back.expected(), kernel)

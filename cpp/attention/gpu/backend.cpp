@@ -66,7 +66,7 @@ GpuBackend::GpuBackend(const ggml_paged_plan_params & params)
                              std::max(shape().k_dim, shape().v_dim) > max_tensor_dim
                          ? Kernel::plain
                          : Kernel::tensor),
-      grid_(grid_for(shape(), resident_blocks(device_, latest_kernel_, shape()))) {
+      grid_(grid_for(shape(), info_.architecture, resident_blocks(device_, latest_kernel_, shape()))) {
     GpuBackend::set(Batch{});
 }
 

@@ -15,25 +15,27 @@
 namespace ggml_paged::gpu {
 namespace {
 
-// The test batch has a decode task that is split and merged, and a prefill task that needs a mask.
+// The test batch has a task of each kind: one for decode that is split and merged, one for drafts, and one for prefill.
 constexpr int32_t heads = 2;
 constexpr int32_t decode_keys = 200;
+constexpr int32_t drafts_keys = 90;
+constexpr int32_t drafts_queries = 10;
 constexpr int32_t prefill_keys = 70;
 constexpr int32_t prefill_queries = 60;
-constexpr int32_t queries = 1 + prefill_queries;
-constexpr int32_t cells = decode_keys + prefill_keys;
+constexpr int32_t queries = 1 + drafts_queries + prefill_queries;
+constexpr int32_t cells = decode_keys + drafts_keys + prefill_keys;
 
 // V's values are under 1. Rounding to bf16 moves a result by under 0.01, but a wrong key or column by some tenths.
 constexpr float tolerance = 0.03F;
 
 class TestBatch {
 public:
-    TestBatch(const KvRows & k, const KvRows & v) {
+    TestBatch(int32_t architecture, const KvRows & k, const KvRows & v) {
         const Shape shape = {queries, cells, heads, 1, heads, k.dim, v.dim, 0, 0, 1, true, false};
         const std::vector<float> q = noise(queries * heads * k.dim);
         const std::vector<char> keys = stored(k);
         const std::vector<char> values = stored(v);
-        a_.grid = grid_for(shape, 4);
+        a_.grid = grid_for(shape, architecture, 4);
         a_.tables = upload(write_tables(shape, a_.grid, batch(shape)));
         a_.q = reinterpret_cast<const char *>(upload(q));
         a_.q_head_stride = sizeof(float) * k.dim;
@@ -74,16 +76,20 @@ public:
 
 private:
     static Sequences batch(const Shape & shape) {
-        const int32_t run_counts[] = {1, 1};
-        const ggml_paged_run runs[] = {{prefill_keys, decode_keys, 0}, {0, prefill_keys, 0}};
-        std::vector<int32_t> owners = {0};
-        std::vector<int32_t> positions = {decode_keys - 1};
-        for (int32_t position = prefill_keys - prefill_queries; position < prefill_keys; ++position) {
-            owners.push_back(1);
-            positions.push_back(position);
+        const int32_t run_counts[] = {1, 1, 1};
+        const ggml_paged_run runs[] = {
+            {prefill_keys + drafts_keys, decode_keys, 0}, {prefill_keys, drafts_keys, 0}, {0, prefill_keys, 0}};
+        const int32_t queries_of[] = {1, drafts_queries, prefill_queries};
+        std::vector<int32_t> owners;
+        std::vector<int32_t> positions;
+        for (int32_t sequence = 0; sequence < 3; ++sequence) {
+            for (int32_t from_end = queries_of[sequence]; from_end > 0; --from_end) {
+                owners.push_back(sequence);
+                positions.push_back(runs[sequence].length - from_end);
+            }
         }
         Sequences sequences;
-        sequences.read(shape, {2, run_counts, runs, queries, owners.data(), positions.data()});
+        sequences.read(shape, {3, run_counts, runs, queries, owners.data(), positions.data()});
         return sequences;
     }
 
@@ -130,7 +136,7 @@ private:
 // The two kernels share the tables and the merge, so the plain kernel is no fallback until it has passed too.
 bool tensor_kernel_is_right(int32_t device, const KvRows & k, const KvRows & v) {
     const DeviceGuard device_guard(device);
-    TestBatch batch(k, v);
+    TestBatch batch(describe(device).architecture, k, v);
     const std::string fault = batch.fault_of(Kernel::tensor);
     if (fault.empty()) {
         return true;

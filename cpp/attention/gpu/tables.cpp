@@ -15,12 +15,8 @@ namespace {
 // Split-K cuts off multiples of this many keys, because the kernels load 16, 32 or 64 keys at a time.
 constexpr int32_t split_alignment = 64;
 
-int32_t rows_of_task(const Shape & shape) {
-    return task_rows(std::max(shape.k_dim, shape.v_dim));
-}
-
-int32_t tile_queries(const Shape & shape, const Grid & grid) {
-    return rows_of_task(shape) / grid.slice_heads;
+int32_t tile_queries(const Grid & grid) {
+    return grid.task_rows / grid.slice_heads;
 }
 
 // Builds the tables' array of 32-bit words. `allocate` and `add` return the index of the new words.
@@ -141,8 +137,7 @@ public:
     std::vector<int32_t> write() {
         words_.allocate<Header>(1);
         words_.allocate<Task>(grid_.queues);
-        for (const Segment & segment :
-             find_segments(sequences_, {tile_queries(shape_, grid_) / 2, cascade_states(shape_)})) {
+        for (const Segment & segment : find_segments(sequences_, {tile_queries(grid_) / 2, cascade_states(shape_)})) {
             add_segment(segment);
         }
         const LoadBalancer balancer(grid_, tiles_);
@@ -169,7 +164,7 @@ private:
         }
         const int32_t pages_at = write_pages(sequences_.seek(segment.readers[0].queries->sequence, begin), end - begin);
         for (size_t i = 0; i < queries.size(); ++i) {
-            if (i % tile_queries(shape_, grid_) == 0) {
+            if (i % tile_queries(grid_) == 0) {
                 tiles_.push_back({{}, {0, 0, pages_at, INT32_MAX, 0, 0, INT32_MAX, 0, 0}, 0});
             }
             queries[i].key_begin -= begin;
@@ -269,20 +264,20 @@ private:
 
 } // namespace
 
-Grid grid_for(const Shape & shape, int32_t resident_blocks) {
+Grid grid_for(const Shape & shape, int32_t architecture, int32_t resident_blocks) {
     Grid grid{};
     grid.queries = shape.queries;
     grid.heads = shape.heads;
     grid.kv_heads = shape.kv_heads;
     grid.group = shape.group;
-    grid.slices = ceil_div(shape.group, rows_of_task(shape));
+    grid.task_rows = task_rows(std::max(shape.k_dim, shape.v_dim), is_geforce_class(architecture));
+    grid.slices = ceil_div(shape.group, grid.task_rows);
     grid.slice_heads = ceil_div(shape.group, grid.slices);
     grid.queues = std::max(1, resident_blocks / (grid.kv_heads * grid.slices));
 
     // Each cut between two queues gives one tile's queries an extra softmax state. A query that has any extra state
     // also needs a state for its first task.
-    const int32_t extra =
-        cascade_states(shape) + (grid.queues - 1) * std::min(shape.queries, tile_queries(shape, grid));
+    const int32_t extra = cascade_states(shape) + (grid.queues - 1) * std::min(shape.queries, tile_queries(grid));
     grid.states = extra + std::min(extra, shape.queries);
     return grid;
 }

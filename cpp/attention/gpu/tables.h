@@ -8,7 +8,7 @@
 namespace ggml_paged::gpu {
 
 // Returns the launch grid for a shape, on a GPU that runs `resident_blocks` thread blocks at once.
-Grid grid_for(const Shape & shape, int32_t resident_blocks);
+Grid grid_for(const Shape & shape, int32_t architecture, int32_t resident_blocks);
 
 // Returns the batch in the format of cuda/tables.h. Splits depend only on the keys' order in their sequence, so where
 // the KV blocks lie changes no bit of the result.

@@ -5,7 +5,8 @@ add_library(emulator-core OBJECT fiber.cpp warp.cpp wgmma.cpp)
 target_link_libraries(emulator-core PRIVATE ggml)
 
 function(ggml_paged_add_emulator name)
-    add_library(${name} SHARED backend.cpp block.cpp driver.cpp kernels.cpp timeline.cpp virtual_memory.cpp)
+    add_library(${name} SHARED backend.cpp block.cpp driver.cpp kernels.cpp report.cpp timeline.cpp
+        virtual_memory.cpp)
     target_include_directories(${name} PRIVATE .)
     target_include_directories(${name} SYSTEM PRIVATE ${GGML_PAGED_LLAMA_TREE}/ggml/src)
     target_compile_options(${name} PRIVATE -fno-strict-aliasing ${ARGN})

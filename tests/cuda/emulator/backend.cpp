@@ -2,11 +2,13 @@
 // show, with one digit each for an index into driver.h's list.
 //
 // The paged attention node goes through the same two hooks as in ggml-cuda. As there, its launches are captured, and
-// then replayed for as long as the node stays the same. Every other op runs on the CPU back end.
+// then replayed for as long as the node stays the same. Every other op runs on the CPU back end. A graph is only
+// queued, and is computed when the host waits for it.
 //
 // With EMULATOR_AS_METAL set, the back end has Metal's name, and reserves what Metal does for flash attention.
 #include "cuda/hooks/ggml-paged-cuda-hooks.h"
 #include "driver.h"
+#include "report.h"
 #include "timeline.h"
 
 #include <ggml-backend-impl.h>
@@ -63,6 +65,41 @@ bool is_cache(const ggml_tensor & tensor) {
     return std::strncmp(tensor.name, "cache_", 6) == 0 && std::strchr(tensor.name, '#') == nullptr;
 }
 
+// Holds a node and its sources as they were when the node was queued, since the host may build another graph over them.
+class QueuedNode {
+public:
+    explicit QueuedNode(const ggml_tensor & node) : node_(node) {
+        for (const ggml_tensor * source : node.src) {
+            sources_.push_back(source != nullptr ? *source : ggml_tensor{});
+        }
+    }
+
+    bool compute(ggml_backend_t cpu) {
+        for (size_t i = 0; i < sources_.size(); ++i) {
+            node_.src[i] = node_.src[i] != nullptr ? &sources_[i] : nullptr;
+        }
+        ggml_tensor * node = &node_;
+        ggml_cgraph graph{};
+        graph.nodes = &node;
+        graph.size = graph.n_nodes = 1;
+        if (node_.op != GGML_OP_FLASH_ATTN_EXT) {
+            return ggml_backend_graph_compute(cpu, &graph) == GGML_STATUS_SUCCESS;
+        }
+        emulator::spend(1e-5);
+        emulator::count("stock attention");
+        emulator::count("stock attention over " + std::to_string(sources_[1].ne[1]) + " cells");
+        emulator::count("cells under stock attention", sources_[1].ne[1] * sources_[1].ne[3]);
+        round_to_f16(sources_[0]);
+        const ggml_status status = ggml_backend_graph_compute(cpu, &graph);
+        round_to_f16(node_);
+        return status == GGML_STATUS_SUCCESS;
+    }
+
+private:
+    ggml_tensor node_;
+    std::vector<ggml_tensor> sources_;
+};
+
 class Stream {
 public:
     explicit Stream(const Device & device) : device_(device) { ggml_backend_cpu_set_n_threads(cpu_.get(), 1); }
@@ -107,29 +144,29 @@ private:
         emulator::count("new graphs", std::exchange(latest_graph_, graph->uid) != graph->uid ? 1 : 0);
         for (int i = 0; i < graph->n_nodes; ++i) {
             use_caches_of(*graph->nodes[i]);
-            if (!(is_paged_attention(graph->nodes[i]) ? attend(graph->nodes[i]) : run_on_cpu(*graph, i))) {
+            if (!is_paged_attention(graph->nodes[i])) {
+                enqueue([this, node = QueuedNode(*graph->nodes[i])]() mutable { return node.compute(cpu_.get()); });
+            } else if (!attend(graph->nodes[i])) {
                 return GGML_STATUS_FAILED;
             }
         }
         return GGML_STATUS_SUCCESS;
     }
 
-    bool run_on_cpu(ggml_cgraph graph, int index) {
-        graph.nodes += index;
-        graph.n_nodes = 1;
-        graph.uid = 0;
-        const ggml_tensor & node = *graph.nodes[0];
-        if (node.op == GGML_OP_FLASH_ATTN_EXT) {
-            emulator::spend(1e-5);
-            emulator::count("stock attention");
-            emulator::count("stock attention over " + std::to_string(node.src[1]->ne[1]) + " cells");
-            round_to_f16(*node.src[0]);
-        }
-        const ggml_status status = ggml_backend_graph_compute(cpu_.get(), &graph);
-        if (node.op == GGML_OP_FLASH_ATTN_EXT) {
-            round_to_f16(node);
-        }
-        return status == GGML_STATUS_SUCCESS;
+    // Work that fails later ends the process, as it does in ggml-cuda.
+    template <typename Work>
+    void enqueue(Work work) {
+        emulator::enqueue(this, [this, work]() mutable {
+            int previous = 0;
+            cudaGetDevice(&previous);
+            cudaSetDevice(device_.gpu);
+            const bool was_in_trial = std::exchange(emulator::is_in_trial, is_for_trial_);
+            if (!work()) {
+                GGML_ABORT("emulator: %s", cudaGetErrorString(cudaErrorUnknown));
+            }
+            emulator::is_in_trial = was_in_trial;
+            cudaSetDevice(previous);
+        });
     }
 
     std::string bytes_of(const ggml_tensor * node) const {
@@ -159,7 +196,8 @@ private:
         } else {
             ++replays_;
         }
-        return recording.capture.replay();
+        enqueue([capture = recording.capture] { return capture.replay(); });
+        return true;
     }
 
     const Device & device_;
@@ -234,8 +272,10 @@ ggml_backend_t open_stream(ggml_backend_dev_t device, const char *) {
         return static_cast<Stream *>(backend->context)->compute(graph);
     };
     calls.synchronize = [](ggml_backend_t backend) { emulator::finish(backend->context); };
-    calls.get_tensor_async = [](ggml_backend_t, const ggml_tensor * from, void * to, size_t offset, size_t size) {
-        std::memcpy(to, static_cast<const char *>(from->data) + offset, size);
+    calls.get_tensor_async = [](ggml_backend_t backend, const ggml_tensor * from, void * to, size_t offset,
+                                size_t size) {
+        const char * bytes = static_cast<const char *>(from->data) + offset;
+        emulator::enqueue(backend->context, [=] { std::memcpy(to, bytes, size); });
     };
     calls.free = [](ggml_backend_t backend) {
         delete static_cast<Stream *>(backend->context);

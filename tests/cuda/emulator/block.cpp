@@ -1,12 +1,14 @@
 #include "block.h"
 
 #include "fiber.h"
+#include "report.h"
 
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <numeric>
 #include <random>
@@ -58,6 +60,7 @@ struct Launch {
     std::string omitted_file;
     int omitted_line;
     std::string fault;
+    std::map<std::pair<Work, int>, int64_t> work; // [kind, warp]
 };
 
 std::deque<Thread> threads;
@@ -141,7 +144,7 @@ void run_block(int warps) {
 std::string run_launch(const std::function<void()> & kernel, int blocks, int threads_each, size_t shared_bytes) {
     static std::mutex mutex;
     const std::scoped_lock lock(mutex);
-    launch = {&kernel, shared_bytes, "", 0, ""};
+    launch = {&kernel, shared_bytes, "", 0, "", {}};
     if (const char * omitted = std::getenv("EMULATOR_OMIT")) {
         const std::string site = omitted;
         launch.omitted_file = site.substr(0, site.find(':'));
@@ -160,7 +163,17 @@ std::string run_launch(const std::function<void()> & kernel, int blocks, int thr
             break;
         }
     }
+    constexpr const char * names[] = {"MMAs in f32", "MMAs in f16", "block barriers"};
+    for (const auto & [key, times] : launch.work) {
+        count(names[static_cast<int>(key.first)] + (" of warp " + std::to_string(key.second)), times);
+    }
     return launch.fault;
+}
+
+void count_in_warp(Work work) {
+    if (position.thread % warp_size == 0) {
+        ++launch.work[{work, position.thread / warp_size}];
+    }
 }
 
 void run_in_warp(void (*operation)(const Lanes &), void * operands) {
@@ -180,6 +193,7 @@ void warp_barrier(Site site) {
 
 void block_barrier(Site site) {
     if (!is_omitted(site)) {
+        count_in_warp(Work::block_barrier);
         stop({Stop::Kind::block, nullptr, site.line});
     }
 }

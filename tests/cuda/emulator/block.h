@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <string>
 
@@ -50,5 +51,10 @@ void wait_for_copies(size_t pending, Site site);
 
 // Records a fault unless the range is in shared memory and its address is a multiple of `bytes`.
 void check_shared(const void * address, size_t bytes);
+
+enum class Work : uint8_t { mma, mma_in_f16, block_barrier };
+
+// Adds one instruction of this thread's warp to the totals of EMULATOR_REPORT.
+void count_in_warp(Work work);
 
 } // namespace emulator

@@ -111,7 +111,22 @@ void load_matrices(uint32_t (&to)[4], const void * row) {
 template <bool Bf16>
 void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     emulator::Mma operands = {c, a, {b0, b1}};
+    emulator::count_in_warp(emulator::Work::mma);
     emulator::run_in_warp(Bf16 ? emulator::mma_bf16 : emulator::mma_f16, &operands);
+}
+
+// The tensor cores add the 16 products and C at a higher precision, and round the result to the nearest f16.
+inline void mma_in_f16(uint32_t (&c)[2], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    float sums[4];
+    for (int i = 0; i < 4; ++i) {
+        sums[i] = ggml_fp16_to_fp32(c[i / 2] >> i % 2 * 16);
+    }
+    emulator::Mma operands = {sums, a, {b0, b1}};
+    emulator::count_in_warp(emulator::Work::mma_in_f16);
+    emulator::run_in_warp(emulator::mma_f16, &operands);
+    for (int i = 0; i < 2; ++i) {
+        c[i] = ggml_fp32_to_fp16(sums[2 * i]) | uint32_t{ggml_fp32_to_fp16(sums[2 * i + 1])} << 16;
+    }
 }
 
 inline int compiled_architecture() {

@@ -1,9 +1,10 @@
 #include "driver.h"
 
 #include "block.h"
+#include "report.h"
+#include "timeline.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <iterator>
@@ -37,35 +38,9 @@ size_t shared_limit(const void * function, size_t bytes) {
     return limit = std::max(limit, bytes);
 }
 
-struct Counts {
-    std::mutex mutex;
-    std::map<std::string, int64_t> totals;
-};
-
-Counts & counts() {
-    static auto * all = new Counts; // This is never freed, because a GPU may be used during exit.
-    return *all;
-}
-
-[[gnu::destructor]] void report_counts() {
-    for (const auto & [event, total] : counts().totals) {
-        std::fprintf(stderr, "emulator: %s: %s\n", event.c_str(), std::to_string(total).c_str());
-    }
-}
-
 } // namespace
 
 namespace emulator {
-
-thread_local bool is_in_trial = false;
-
-void count(const std::string & event, int64_t times) {
-    static const bool reports = std::getenv("EMULATOR_REPORT") != nullptr;
-    if (reports) {
-        const std::scoped_lock lock(counts().mutex);
-        counts().totals[is_in_trial ? "events of the trial" : event] += times;
-    }
-}
 
 std::string pci_bus_id(int device) {
     return "0000:0" + std::to_string(device + 1) + ":00.0";
@@ -181,6 +156,7 @@ cudaError_t cudaMallocHost(void ** memory, size_t bytes) {
 }
 
 cudaError_t cudaFree(void * memory) {
+    emulator::finish_all();
     std::free(memory);
     return outside_capture();
 }

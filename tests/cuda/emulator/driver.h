@@ -66,12 +66,6 @@ cudaError_t launch(const void * function, const std::function<void()> & kernel, 
 cudaError_t allow_shared_bytes(const void * function, size_t bytes);
 Gpu current_device();
 
-// With EMULATOR_REPORT set, the totals of these events are printed when the process exits.
-void count(const std::string & event, int64_t times = 1);
-
-// While this is set, all events count as one kind, so that the other totals are the same with a trial as without.
-extern thread_local bool is_in_trial;
-
 } // namespace emulator
 
 cudaError_t cudaGetLastError();

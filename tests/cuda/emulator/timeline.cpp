@@ -4,13 +4,15 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <vector>
 
 namespace emulator {
 namespace {
 
 struct Timeline {
-    std::mutex mutex;
+    std::recursive_mutex mutex; // A stream's work runs under this lock, and calls the other functions.
     double seconds = 0;
+    std::map<const void *, std::vector<std::function<void()>>> queues; // [stream]
     std::map<const void *, std::map<const char *, size_t>> in_use; // [stream][first byte] This is the number of bytes.
 };
 
@@ -36,9 +38,26 @@ void start_using(const void * stream, const ggml_tensor & tensor) {
     timeline().in_use[stream][static_cast<const char *>(tensor.data)] = ggml_nbytes(&tensor);
 }
 
+void enqueue(const void * stream, std::function<void()> work) {
+    const std::scoped_lock lock(timeline().mutex);
+    timeline().queues[stream].push_back(std::move(work));
+}
+
 void finish(const void * stream) {
     const std::scoped_lock lock(timeline().mutex);
+    if (const auto queue = timeline().queues.extract(stream)) {
+        for (const auto & work : queue.mapped()) {
+            work();
+        }
+    }
     timeline().in_use.erase(stream);
+}
+
+void finish_all() {
+    const std::scoped_lock lock(timeline().mutex);
+    while (!timeline().queues.empty()) {
+        finish(timeline().queues.begin()->first);
+    }
 }
 
 void require_finished(const void * address, const char * user) {

@@ -1,6 +1,7 @@
 #include "virtual_memory.h"
 
 #include "driver.h"
+#include "report.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
