@@ -85,10 +85,7 @@ if(GGML_PAGED_ALL_CPUS)
     install(TARGETS ${GGML_PAGED_CPU_VARIANTS} LIBRARY DESTINATION lib)
 endif()
 install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/include/ ${GGML_PAGED_LLAMA_TREE}/ggml/include/ DESTINATION include)
-if(GGML_PAGED_TOOLS)
-    install(TARGETS ${GGML_PAGED_LLAMA_TOOLS} ggml-paged-bench-attention ggml-paged-bench-gpu ggml-paged-bench-matmul
-        ggml-paged-bench-scale RUNTIME DESTINATION bin)
-endif()
+install(TARGETS ${GGML_PAGED_LLAMA_TOOLS} ${GGML_PAGED_BENCHMARKS} RUNTIME DESTINATION bin)
 configure_file(cmake/ggml-paged-llama.pc.in ggml-paged-llama.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/ggml-paged-llama.pc DESTINATION lib/pkgconfig)
 install(DIRECTORY ${GGML_PAGED_LLAMA_TREE}/ggml-paged DESTINATION share) # `ggml-paged patch` copies these sources.

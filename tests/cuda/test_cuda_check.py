@@ -7,6 +7,7 @@ import gpus
 from support import ROOT, run
 
 MEASURED = (
+    "timing",
     "equivalence",
     "attention",
     "batch",
@@ -29,14 +30,14 @@ def check(folder, *arguments, env=None):
 
 
 def test_stages_that_run_apart_make_one_report(tmp_path):
-    for stages in (["attention", "equivalence"], MEASURED[2:]):
+    for stages in (["attention", "timing", "equivalence"], MEASURED[3:]):
         done = check(tmp_path, "--emulator", *stages)
         assert done.returncode == 0, done.stdout[-3000:]
     report = (tmp_path / "rehearsal" / "report.md").read_text()
     assert "No GPU ran" in report
     assert re.findall(r"\| ([\w-]+) \| passed", report) == list(MEASURED)
     assert "| kernels | not run |" in report
-    assert "| shared | f16 | cuda-tensor |" in report
+    assert report.count("| drafts | f16 | cuda-tensor |") == 2
     assert "A shared prefix, in times unshared" in report
 
 
@@ -62,10 +63,10 @@ def test_a_run_stops_at_its_deadline_with_its_report_saved_and_the_next_goes_on_
     first, second = check(tmp_path, *options), check(tmp_path, *options)
     assert (first.returncode, second.returncode) == (3, 3)
     assert [re.findall(r"^== (.*)", done.stdout, re.MULTILINE) for done in (first, second)] == [
-        ["build", "kernels"],
-        ["kernels"],
+        ["build", "timing"],
+        ["timing"],
     ]
     statuses = re.findall(
         r"^\| (\w+) \| (passed|out of time) ", (tmp_path / "saved/report.md").read_text(), re.MULTILINE
     )
-    assert statuses == [("build", "passed"), ("kernels", "out of time")]
+    assert statuses == [("build", "passed"), ("timing", "out of time")]

@@ -1,4 +1,4 @@
-"""Times the op against the GPU's read bandwidth, ggml-cuda's flash attention, and the installed baselines."""
+"""Times the op against the GPU's read bandwidth, and then against ggml-cuda's flash attention and other baselines."""
 
 import dataclasses
 
@@ -12,11 +12,13 @@ from .report import table
 
 ROWS = ATTENTION_ROWS | {
     "short": AttentionRow(1, 256, 1, 32, 8, 128),
+    "drafts": AttentionRow(4, 4096, 6, 32, 8, 128),
     "gigabyte": AttentionRow(64, 4096, 1, 32, 8, 128),
     "shared": AttentionRow(256, 16400, 1, 32, 8, 128, shared=16384),
     "unshared": AttentionRow(256, 16384, 1, 32, 8, 128),
 }
 QUANTISED_ROWS = ("batch", "long", "prefill")
+CASES = [(name, "f16") for name in ROWS] + [(name, kind) for kind in ("q8_0", "q4_0") for name in QUANTISED_ROWS]
 
 # A timed round goes through this much KV, which is ten times the largest L2 cache.
 ROUND_BYTES = 512 << 20
@@ -35,9 +37,34 @@ def _timing(row: AttentionRow, kv_type: str) -> dict[str, int]:
     return {"rounds": 9, "layers": layers, "repeats": -(-MODEL_LAYERS // layers)}
 
 
+def _case(name: str, kv_type: str, emulator: bool) -> tuple[AttentionRow, dict[str, int]]:
+    if emulator:
+        return _shrunk(ROWS[name]), {"rounds": 1, "layers": 2, "repeats": 1}
+    return ROWS[name], _timing(ROWS[name], kv_type)
+
+
+def _read_rate(emulator: bool) -> tuple[float, str]:
+    (gpu,), _ = run_program("ggml-paged-bench-gpu", [1 << 16 if emulator else 2 << 30], 1)
+    rate = gpu["gb_per_second"]
+    return rate, f"{gpu['name']}, {gpu['multiprocessors']} SMs. A kernel that only reads: {rate:.0f} GB/s."
+
+
+def kernel_times(emulator: bool) -> str:
+    """Times the op alone, which needs no ggml-cuda. It leaves out the one row that a small GPU cannot hold."""
+    rate, note = _read_rate(emulator)
+    lines = []
+    for name, kv_type in (case for case in CASES if case[0] != "unshared"):
+        row, timing = _case(name, kv_type, emulator)
+        settings = dataclasses.asdict(row) | {"type": kv_type, "layers": timing["layers"], "repeats": timing["repeats"]}
+        (figures,), _ = run_program("ggml-paged-bench-gpu-attention", [f"{k}={v}" for k, v in settings.items()], 1)
+        seconds = figures["seconds"]
+        speeds = f"{figures['kv_bytes'] / seconds / 1e9 / rate:.0%}", f"{row.flops / seconds / 1e12:.1f}"
+        lines.append([name, kv_type, figures["kernel"], f"{1e6 * seconds:.1f}", *speeds])
+    return f"{note}\n\n{table(['Row', 'KV', 'Kernel', 'µs', 'Of the read rate', 'TFLOP/s'], lines)}"
+
+
 def _measure(name: str, kv_type: str, emulator: bool, notes: list[str]) -> Figures | None:
-    row = _shrunk(ROWS[name]) if emulator else ROWS[name]
-    timing = {"rounds": 1, "layers": 2, "repeats": 1} if emulator else _timing(row, kv_type)
+    row, timing = _case(name, kv_type, emulator)
     try:
         figures = time_attention(name, row, kv_type, **timing, device="CUDA0")
     except Error as error:
@@ -83,12 +110,10 @@ def _targets(results: list[Figures], read_rate: float) -> str:
 
 
 def attention(emulator: bool) -> str:
-    (gpu,), _ = run_program("ggml-paged-bench-gpu", [1 << 16 if emulator else 2 << 30], 1)
-    rate = gpu["gb_per_second"]
-    notes = [f"{gpu['name']}, {gpu['multiprocessors']} SMs. A kernel that only reads: {rate:.0f} GB/s."]
+    rate, note = _read_rate(emulator)
+    notes = [note]
     notes += [f"{name} is not installed." for name in baselines.BASELINES if name not in baselines.installed()]
-    cases = [(name, "f16") for name in ROWS] + [(name, kind) for kind in ("q8_0", "q4_0") for name in QUANTISED_ROWS]
-    results = [figures for name, kv_type in cases if (figures := _measure(name, kv_type, emulator, notes))]
+    results = [figures for name, kv_type in CASES if (figures := _measure(name, kv_type, emulator, notes))]
     header = ["Row", "KV", "Kernel", "Ours, µs", "ggml-cuda", "PyTorch", "FlashInfer", "Of the read rate", "TFLOP/s"]
     lines = table([*header, "Times ggml-cuda"], [_line(figures, rate) for figures in results])
     return "\n\n".join([" ".join(notes), lines, _targets(results, rate)])

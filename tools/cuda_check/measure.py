@@ -14,7 +14,7 @@ from ggml_paged._bench.decode import DecodeRow, time_decode
 from ggml_paged._bench.random_models import GEMMA_3_270M, LLAMA_3_8B, QWEN_3_0_6B_CUT, RandomModel
 from ggml_paged._engine.verify import REUSE_RUNS, verify
 
-from .attention import attention
+from .attention import attention, kernel_times
 from .cpu import cpu
 from .on_demand import on_demand
 from .report import table
@@ -95,6 +95,7 @@ STAGES: dict[str, Callable[[Path, bool], str]] = {
     "equivalence": lambda folder, emulator: equivalence(_f16_shape(emulator), folder, emulator),
     "on-demand": lambda folder, emulator: on_demand(_f16_model(folder, emulator), emulator),
     "server": lambda folder, emulator: server(_served_model(folder, emulator), emulator),
+    "timing": lambda _, emulator: kernel_times(emulator),
     "window": lambda folder, emulator: equivalence(_window_shape(emulator), folder, emulator),
     **{name: partial(decode, name) for name in DECODE_ROWS},
 }

@@ -28,7 +28,7 @@ MEASURED = (
 )
 
 # These tests are few enough for racecheck, which is a hundred times slower, and still reach every path of every kernel.
-SANITIZED_TESTS = "cuda and (differ_in_width or each_option or unwritten or padded or random_tree or pool and block)"
+SANITIZED_TESTS = "cuda and (differ_in_width or each_option or every_option and 128 and f16 or unwritten or padded or random_tree or pool and block)"
 
 
 def _last_lines(output: str, count: int) -> str:
@@ -67,6 +67,7 @@ def _measure(stage: str, space: Workspace) -> str:
 
 STAGES: dict[str, Callable[[Workspace], str]] = {
     "build": build_kernels,
+    "timing": partial(_measure, "timing"),
     "kernels": _kernels,
     "build-llama": build_llama,
     "graphs": _graphs,
