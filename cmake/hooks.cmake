@@ -22,16 +22,17 @@ set(sources
     llama/memory/caches.cpp
     llama/memory/cell_tables.cpp
     llama/memory/cell_tokens.cpp
-    llama/memory/copy_on_write.cpp
     llama/memory/k_shift.cpp
     llama/memory/kv_access.cpp
     llama/memory/kv_blocks.cpp
     llama/memory/lazy_memory.cpp
     llama/memory/llama_state.cpp
     llama/memory/opaque_state.cpp
-    llama/memory/placement.cpp
     llama/memory/rollback_snapshots.cpp
     llama/memory/saved_cells.cpp
+    llama/placement/compaction.cpp
+    llama/placement/copy_on_write.cpp
+    llama/placement/placement.cpp
     llama/model_traits.cpp
     llama/options.cpp
     llama/paged_context.cpp

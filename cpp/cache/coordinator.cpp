@@ -382,6 +382,12 @@ void Coordinator::evict_until_free(int64_t blocks) noexcept {
     }
 }
 
+void Coordinator::compact(const std::vector<int32_t> & running, int64_t new_blocks) noexcept {
+    for (Tables * group : groups_) {
+        group->compact(running, new_blocks);
+    }
+}
+
 // The groups divide what the snapshots leave of the store, so that none evicts what another has just written.
 void Coordinator::save() const {
     const Store * store = index_.swap() != nullptr ? index_.swap()->store() : nullptr;

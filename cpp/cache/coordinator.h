@@ -112,6 +112,9 @@ public:
     void evict_until_free(int64_t blocks) noexcept;
     const char * take_warning() const;
 
+    // Does Tables::compact for every group.
+    void compact(const std::vector<int32_t> & running, int64_t new_blocks) noexcept;
+
 private:
     SequenceState & state() const { return index_.snapshots()->state(); }
     bool every_group_has(int32_t sequence, int32_t tokens) const;

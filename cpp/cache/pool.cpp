@@ -5,7 +5,6 @@
 #include "cpp/common/pages.h"
 
 #include <algorithm>
-#include <bitset>
 
 namespace ggml_paged {
 namespace {
@@ -55,7 +54,7 @@ void Pool::release(int32_t cell) noexcept {
     if (--fill_[block] == 0) {
         --used_blocks_;
         if (pinned_[block]) {
-            enqueue(block);
+            enqueue(block, blocks());
         } else {
             mark_taken(block, false);
         }
@@ -76,7 +75,7 @@ void Pool::pin(int32_t block) noexcept {
     ++pinned_blocks_;
     if (fill_[block] == 0) {
         mark_taken(block, true);
-        enqueue(block);
+        enqueue(block, blocks());
     }
 }
 
@@ -89,16 +88,25 @@ void Pool::unpin(int32_t block) noexcept {
     }
 }
 
+void Pool::move_pin(int32_t from, int32_t to) noexcept {
+    pin(to);
+    if (fill_[to] == 0) {
+        dequeue(to);
+        enqueue(to, from);
+    }
+    unpin(from);
+}
+
 void Pool::touch(int32_t block) noexcept {
     if (fill_[block] == 0) {
         dequeue(block);
-        enqueue(block);
+        enqueue(block, blocks());
     }
 }
 
-void Pool::enqueue(int32_t block) noexcept {
-    queue_[block] = {queue_[blocks()].previous, blocks()};
-    queue_[queue_[block].previous].next = queue_[blocks()].previous = block;
+void Pool::enqueue(int32_t block, int32_t before) noexcept {
+    queue_[block] = {queue_[before].previous, before};
+    queue_[queue_[block].previous].next = queue_[before].previous = block;
     ++cached_blocks_;
 }
 
@@ -146,14 +154,6 @@ int32_t Pool::extent() const {
         --extent;
     }
     return extent;
-}
-
-int32_t Pool::free_blocks_below(int32_t end) const {
-    size_t taken = std::bitset<word_bits>(taken_bitmap_[end / word_bits] & (bit_of(end) - 1)).count();
-    for (int32_t word = 0; word < end / word_bits; ++word) {
-        taken += std::bitset<word_bits>(taken_bitmap_[word]).count();
-    }
-    return end - static_cast<int32_t>(taken);
 }
 
 std::optional<int32_t> Pool::free_block() {

@@ -52,6 +52,10 @@ public:
     void pin(int32_t block) noexcept;
     void unpin(int32_t block) noexcept;
 
+    // Pins `to` and unpins `from`, which no sequence may hold. If `to` is then cached, it takes `from`'s turn for
+    // eviction.
+    void move_pin(int32_t from, int32_t to) noexcept;
+
     // Cached blocks wait for eviction in an LRU queue. A block moves to the back when it is released or touched.
     int32_t oldest_cached() const { return queue_[blocks()].next; }
     int32_t next_cached(int32_t block) const { return queue_[block].next; }
@@ -71,9 +75,6 @@ public:
 
     // Returns how many blocks there are up to the last used or cached block.
     int32_t extent() const;
-
-    // Counts the free blocks among the first `end`, which must be fewer than the pool has.
-    int32_t free_blocks_below(int32_t end) const;
 
     // Returns the lowest free block, if there is one.
     std::optional<int32_t> free_block();
@@ -99,7 +100,7 @@ private:
         int32_t next;
     };
 
-    void enqueue(int32_t block) noexcept;
+    void enqueue(int32_t block, int32_t before) noexcept;
     void dequeue(int32_t block) noexcept;
     void mark_taken(int32_t block, bool taken) noexcept;
 

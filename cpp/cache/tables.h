@@ -61,12 +61,9 @@ public:
     // Gives an empty `child` the first `length` tokens of `parent`. The fork may take one free or cached block.
     virtual void fork(int32_t parent, int32_t child, int32_t length) = 0;
 
-    // The user of the tables sets this if attention reads every cell up to the last in use. Cached blocks are then
-    // swapped out early, where they would push new tokens far into the pool.
-    bool stays_compact = false;
-
-    // If this is set too, those blocks are evicted even if there is no host memory to take them.
-    bool drops_to_stay_compact = false;
+    // Call this between steps, once `new_blocks` blocks are free for the next. Tables whose attention gains by it then
+    // move the blocks of the `running` sequences, and that many free ones, to the start of the pool.
+    virtual void compact(const std::vector<int32_t> & /*running*/, int64_t /*new_blocks*/) noexcept {}
 
     // The user of the tables may add to this total the time that it spends choosing cells and planning attention.
     mutable double planning_seconds = 0;

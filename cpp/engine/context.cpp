@@ -209,17 +209,14 @@ void Context::set_up_snapshots(const ggml_paged_engine_params & params) {
     }
 }
 
-// A sparse model's cached blocks leave the pool early, so without swap space they get as much memory as the cache has.
 void Context::set_up_swap(const ggml_paged_engine_params & params) {
-    const bool needs_host = params.swap_bytes == 0 && shares_prefixes_ && PagedContext::of(*context_)->has_indexer();
-    if (params.swap_bytes == 0 && params.store_path == nullptr && !needs_host) {
+    if (params.swap_bytes == 0 && params.store_path == nullptr) {
         return;
     }
     require_at_least(params.swap_bytes, 0, "swap_bytes");
     const KvBlocks * content = PagedContext::of(*context_)->content(); // Only a paged context can swap.
     ggml_paged_swap_params swap = (content != nullptr ? *content : KvBlocks::none()).swap_params();
-    swap.host_bytes =
-        needs_host ? std::min(room_for_swap({context_.get()}) / 2, memory_bytes(*context_)) : params.swap_bytes;
+    swap.host_bytes = params.swap_bytes;
     swap.store_path = params.store_path;
     swap.store_bytes = params.store_bytes;
     swap.always = params.swap_always;

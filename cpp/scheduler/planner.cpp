@@ -412,6 +412,16 @@ void Planner::grant(Request & request) {
     }
 }
 
+void Planner::compact_cache() {
+    std::vector<int32_t> sequences;
+    for (const auto & [rank, request] : running_) {
+        sequences.push_back(request.sequence);
+    }
+    if (!grants_.empty()) {
+        cache_.compact(sequences, promised_blocks_);
+    }
+}
+
 void Planner::revoke(Request & request) {
     if (std::exchange(request.plan.has_grant_, false)) {
         const auto is_its = [&](const Grant & grant) { return grant.request == &request; };

@@ -55,6 +55,9 @@ public:
     const std::vector<Grant> & grants() const { return grants_; }
     int64_t promised_blocks() const { return promised_blocks_; }
 
+    // Call this after that eviction. It lets the cache move the planned step's blocks to where attention reads less.
+    void compact_cache();
+
     // True if the planned step is empty though requests wait, because another program has taken the pool's memory.
     bool waits_for_memory() const { return grants_.empty() && !waiting_.empty() && cache_.blocks_without_memory() > 0; }
 

@@ -101,6 +101,7 @@ const Scheduler::Step & Scheduler::next_step() {
         add_chunk(grant);
     }
     tables_->prefixes().evict_until_free(planner_.promised_blocks());
+    planner_.compact_cache();
     if (step_.empty() && !planner_.waiting().empty() && !planner_.waits_for_memory()) {
         fail(GGML_PAGED_POOL_FULL, "request ", planner_.waiting().begin()->first.id, " cannot run, because sequences ",
              "that the scheduler did not start hold ", tables_->pool().used_blocks(), " blocks: release them");

@@ -346,6 +346,7 @@ void SlotScheduler::plan() {
     if (!has_step) {
         return;
     }
+    planner_->compact_cache();
     peak_running_ = std::max(peak_running_, static_cast<int64_t>(planner_->running().size()));
     const double now = now_in_seconds();
     step_start_ = now;

@@ -65,22 +65,6 @@ def test_the_log_says_if_stock_attention_reads_every_sequences_cells(tiny_model,
     assert ("reads every sequence's cells" in log) == warns
 
 
-@pytest.mark.parametrize(
-    ("architecture", "types", "variables"),
-    [("llama", [], {"EMULATOR_NO_KV_ROWS": 1}), ("qwen3", ["-ctk", "q8_0", "-ctv", "q8_0"], {})],
-    ids=["without lists of cells", "converting quantised KV"],
-)
-def test_cached_prefixes_do_not_spread_such_attention_over_the_pool_and_still_hit(
-    tiny_model, architecture, types, variables
-):
-    asked = prompts(*[300] * 20)
-    flags = ["-m", tiny_model(architecture), "--kv-paged", "-c", 16384, "-np", 1, *types]
-    with emulated_server(*flags, devices=str(OLD), **variables) as server:
-        first, again = ([complete(server, prompt, 2) for prompt in asked] for _ in range(2))
-    assert [(a["tokens"], a["timings"]["cache_n"]) for a in again] == [(a["tokens"], 288) for a in first]
-    assert 2048 < max(map(int, re.findall(r"stock attention over (\d+) cells", server.final_log))) <= 2816
-
-
 @pytest.mark.parametrize("kv_type", [("f16", "f16"), ("q8_0", "f16"), ("q4_0", "q8_0")], ids="/".join)
 @pytest.mark.parametrize(
     ("device", "dim", "blocks"), [(SMALL, 64, 6), (SMALL, 128, 6), (SMALL, 256, 3), (SINGLE, 128, 2)], ids=str

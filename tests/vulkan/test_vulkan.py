@@ -68,6 +68,15 @@ def test_sixteen_requests_prefill_their_shared_prompt_once(tiny_model, architect
     assert_stocks(tiny_model(architecture), asked, answers, 32)
 
 
+@each_kind
+def test_chats_that_take_turns_keep_their_hits_as_their_blocks_move_within_the_gpu(tiny_model, architecture, serve):
+    asked = prompts(600, 300, 500) * 2
+    with serve(tiny_model(architecture), "-c", 2048, "-np", 2, "--kv-swap", 0) as server:
+        answers = [complete(server, prompt, 20) for prompt in asked]
+    assert min(answer["timings"]["cache_n"] for answer in answers[3:]) >= 288
+    assert_stocks(tiny_model(architecture), asked, answers, 20)
+
+
 def test_drafts_under_pressure_leave_stocks_tokens(tiny_model, serve):
     model, asked = tiny_model(), prompts(*[100] * 4)
     with serve(

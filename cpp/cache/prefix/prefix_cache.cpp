@@ -207,6 +207,15 @@ void PrefixCache::forget(int32_t block) noexcept {
     }
 }
 
+void PrefixCache::rebind(int32_t from, int32_t to) {
+    if (tables_.pool().is_pinned(from)) {
+        by_block_.resize(std::max<size_t>(by_block_.size(), to + 1));
+        by_block_[to] = std::exchange(by_block_[from], nullptr);
+        by_block_[to]->block = to;
+        tables_.pool_.move_pin(from, to);
+    }
+}
+
 void PrefixCache::discard(const Prefix & prefix, int32_t spared) {
     if (snapshots_) {
         snapshots_->discard(prefix, spared);
@@ -304,40 +313,8 @@ void PrefixCache::announce_evictions(int64_t free_blocks) noexcept {
     });
 }
 
-// Frees that many blocks near the start of the pool: within twice what is in use, and room for a few cached prompts.
-// Stock's slots keep four chats. Here the branches that those have left take room too, and a block may be both in the
-// pool and in host memory. So that part reaches further if it and host memory could not hold eight of the longest.
-void PrefixCache::free_low_blocks(int64_t blocks) noexcept {
-    constexpr int32_t spare_cells = 2048;
-    constexpr int64_t kept_chats = 8;
-    const Pool & pool = tables_.pool();
-    int64_t end = 2 * (pool.used_blocks() + blocks) + spare_cells / pool.block_size();
-    if (end >= pool.usable_blocks() || pool.free_blocks_below(static_cast<int32_t>(end)) >= blocks) {
-        return;
-    }
-    int32_t longest = 0;
-    for (const Node * node : by_block_) {
-        longest = std::max(longest, node != nullptr ? node->blocks : 0);
-    }
-    end = std::max(end, kept_chats * longest - (swap_ ? swap_->host_blocks() : 0));
-    if (end >= pool.usable_blocks()) {
-        return;
-    }
-    blocks -= pool.free_blocks_below(static_cast<int32_t>(end));
-    for (int32_t block = pool.oldest_cached(), next = 0; blocks > 0 && block != pool.blocks(); block = next) {
-        next = pool.next_cached(block);
-        if (block < end) {
-            evict(*by_block_[block]);
-            --blocks;
-        }
-    }
-}
-
 void PrefixCache::evict_until_free(int64_t blocks) noexcept {
     const Pool & pool = tables_.pool();
-    if (tables_.stays_compact && (tables_.drops_to_stay_compact || (swap_ && swap_->has_host_memory()))) {
-        free_low_blocks(blocks);
-    }
     announce_evictions(blocks);
     while (pool.free_blocks() < blocks && pool.cached_blocks() > 0) {
         evict(*by_block_[pool.oldest_cached()]);

@@ -68,6 +68,9 @@ public:
     // Takes a block whose KV is about to change out of the index. Does nothing if the block is not published.
     void forget(int32_t block) noexcept;
 
+    // Records that a block's KV and sequences have moved to another block. Does nothing if it is not published.
+    void rebind(int32_t from, int32_t to);
+
     // Drops the blocks and snapshots that go past the prefix's first `spared` tokens, if they are cached or in host
     // memory, without swapping them out.
     void discard(const Prefix & prefix, int32_t spared);
@@ -93,7 +96,6 @@ private:
 
     const Node * deepest_node(const Prefix & prefix, int32_t blocks) const;
     void announce_evictions(int64_t free_blocks) noexcept;
-    void free_low_blocks(int64_t blocks) noexcept;
     void evict(Node & node) noexcept;
     void unpublish(int32_t sequence) noexcept;
     bool ensure_in_pool(Node & node);

@@ -28,11 +28,6 @@ public:
 
     size_t block_bytes() const { return params_.block_bytes; }
 
-    bool has_host_memory() const { return params_.host_bytes > 0; }
-
-    // Returns about how many blocks fit in host memory.
-    int64_t host_blocks() const { return params_.host_bytes / static_cast<int64_t>(params_.block_bytes); }
-
     // Returns null if there is no store.
     Store * store() const { return store_.get(); }
 

@@ -73,8 +73,12 @@ void hooks::finish_graph(const llm_graph_context & graph) {
     }
 }
 
-bool hooks::needs_no_mask(const CellTables & tables) {
-    return tables.needs_no_mask();
+// A mask that no layer reads keeps one shape, so that its growth rebuilds no graph.
+uint32_t hooks::mask_columns(const CellTables & tables, const Cells & placed) {
+    if (tables.needs_no_mask()) {
+        return tables.cells().size();
+    }
+    return tables.stays_compact && !tables.has_indexer() ? tables.cells_to_attend(placed) : 0;
 }
 
 bool hooks::needs_no_cell_lists(const CellTables & tables) {

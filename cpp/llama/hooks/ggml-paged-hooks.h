@@ -119,10 +119,10 @@ struct Attention {
     int layer;
 };
 
-// The first returns the layer's attention on the paged op, or null to leave the layer to stock. The second is true if
-// no layer reads the cache's mask, which may then keep one shape, so that its growth rebuilds no graph.
+// The first returns the layer's attention on the paged op, or null to leave the layer to stock. The second returns how
+// many cells attention spans for a micro-batch that has just taken the cells `placed`, or 0 to leave that to stock.
 ggml_tensor * build_attention(const llm_graph_context & graph, const Attention & attention);
-bool needs_no_mask(const CellTables & tables);
+uint32_t mask_columns(const CellTables & tables, const Cells & placed);
 
 // True if the cache's mask must have a column for each cell, and not for each entry of a list of cells.
 bool needs_no_cell_lists(const CellTables & tables);

@@ -149,22 +149,27 @@ void CellTables::move_cells(int32_t sequence, const hooks::Cells & sources, cons
         content_.copy(copies);
     }
     reassign(sequence, copies);
-    if (indexer_ != nullptr) {
-        indexer_->reassign(sequence, copies);
-    }
 }
 
-// Moves the sequence from the source of each copy to its target.
+// Moves the sequence from the source of each copy to its target. Another sequence may have moved there already.
 void CellTables::reassign(int32_t sequence, const std::vector<KvBlocks::Copy> & copies) {
     for (const KvBlocks::Copy & copy : copies) {
         for (int32_t from = copy.from, to = copy.to; from < copy.from + copy.cells; ++from, ++to) {
+            if (!cells_.seq_has(from, sequence)) {
+                continue;
+            }
             mark_stale(sequence, cells_.pos_get(from));
-            cells_.pos_set(to, cells_.pos_get(from));
-            cells_.ext_set(to, cells_.ext_get(from));
-            cells_.shift[to] = cells_.shift[from]; // The keys may still await a K-shift.
+            if (cells_.is_empty(to)) {
+                cells_.pos_set(to, cells_.pos_get(from));
+                cells_.ext_set(to, cells_.ext_get(from));
+                cells_.shift[to] = cells_.shift[from]; // The keys may still await a K-shift.
+            }
             cells_.seq_add(to, sequence);
             cells_.seq_rm(from, sequence);
         }
+    }
+    if (indexer_ != nullptr) {
+        indexer_->reassign(sequence, copies);
     }
 }
 

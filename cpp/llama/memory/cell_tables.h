@@ -57,6 +57,12 @@ public:
     // For each sequence, these are the cells that its restore chose, until the indexer's restore has taken them too.
     std::map<int32_t, hooks::Cells> restored_cells;
 
+    // True if attention reads every cell up to the last in use. `compact` does nothing otherwise.
+    bool stays_compact = false;
+
+    // Returns how many cells, padded as llama.cpp pads them, hold every key of the sequences that have these cells.
+    uint32_t cells_to_attend(const hooks::Cells & placed) const;
+
     // Makes the pool map its GPU memory on demand through `memory`, unless that is null.
     void set_on_demand(std::shared_ptr<OnDemandMemory> memory);
     OnDemandMemory * on_demand() const { return on_demand_.get(); }
@@ -142,6 +148,7 @@ public:
     bool can_share() const override { return can_share_; }
     std::vector<int32_t> holders(int32_t block) const override;
     void fork(int32_t parent, int32_t child, int32_t length) override;
+    void compact(const std::vector<int32_t> & running, int64_t new_blocks) noexcept override;
     void check() const override;
 
 protected:
@@ -156,6 +163,13 @@ private:
     const std::vector<ggml_paged_run> & current_runs(int32_t sequence) const;
     void remove_expired(uint32_t cell);
     void reassign(int32_t sequence, const std::vector<KvBlocks::Copy> & copies);
+    std::vector<bool> blocks_held_by(const std::vector<int32_t> & sequences) const;
+    void move_to_start(const std::vector<int32_t> & sequences, int64_t new_blocks);
+
+    // Moves the first of `sources` to the free `targets`, with their KV, their sequences and their places in the prefix
+    // cache. Returns false if it moved none.
+    bool move_blocks(const std::vector<int32_t> & sources, const std::vector<int32_t> & targets);
+
     void mark_stale(int32_t sequence, int32_t position);
     void check_indexer() const;
 

@@ -6,6 +6,8 @@
 #include "cpp/llama/gpu/transfers.h"
 #include "cpp/llama/memory/lazy_memory.h"
 
+#include <ggml-cpp.h>
+
 #include <algorithm>
 #include <cstring>
 #include <map>
@@ -25,6 +27,15 @@ std::vector<GpuTransfers::Range> within_blocks(const std::vector<KvBlocks::Copy>
         }
     }
     return ranges;
+}
+
+ggml_tensor * view_of(ggml_context * context, ggml_tensor * tensor, size_t offset, size_t bytes) {
+    const auto values = static_cast<int64_t>(bytes / ggml_type_size(tensor->type)) * ggml_blck_size(tensor->type);
+    ggml_tensor * view = ggml_view_1d(context, tensor, values, offset);
+    if (ggml_backend_view_init(view) != GGML_STATUS_SUCCESS) {
+        fail(GGML_PAGED_OUT_OF_MEMORY, "ggml could not make a view of ", tensor->name);
+    }
+    return view;
 }
 
 } // namespace
@@ -89,12 +100,12 @@ void KvBlocks::copy(const std::vector<Copy> & copies) const {
     for (const auto & gpu : gpus_) {
         gpu->copy(within_blocks(copies, block_size()));
     }
-    std::vector<char> bytes;
+    const ggml_context_ptr views(ggml_init({2 * ggml_tensor_overhead(), nullptr, true}));
     for (const Copy & copy : copies) {
         for (const auto & [tensor, start, stride, offset] : planes_) {
-            bytes.resize(copy.cells * stride);
-            ggml_backend_tensor_get(tensor, bytes.data(), start + copy.from * stride, bytes.size());
-            ggml_backend_tensor_set(tensor, bytes.data(), start + copy.to * stride, bytes.size());
+            ggml_reset(views.get());
+            ggml_backend_tensor_copy(view_of(views.get(), tensor, start + copy.from * stride, copy.cells * stride),
+                                     view_of(views.get(), tensor, start + copy.to * stride, copy.cells * stride));
         }
         if (has_coordinates()) {
             std::copy_n(&coordinates_[copy.from], copy.cells, &coordinates_[copy.to]);

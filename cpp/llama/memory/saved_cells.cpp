@@ -1,6 +1,6 @@
 #include "cpp/llama/memory/saved_cells.h"
 
-#include "cpp/llama/memory/placement.h"
+#include "cpp/llama/placement/placement.h"
 
 namespace ggml_paged {
 namespace {

@@ -13,7 +13,6 @@ void CellTables::pair_with_indexer(llama_kv_cells & cells, int32_t * stale_from)
     indexer_ = cells.paged.get();
     indexer_->attention_tables_ = this;
     indexer_->stale_from_ = stale_from;
-    drops_to_stay_compact = true; // Otherwise a pool full of cached blocks would slow every token down.
 }
 
 // Some indexers score groups of tokens, by a pooled key that lies in the row of the group's last token. llama.cpp

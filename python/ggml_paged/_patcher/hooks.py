@@ -246,7 +246,8 @@ LIBRARY_HOOKS = (
     Hook(
         "mask size",
         "src/llama-kv-cache.cpp",
-        "    if (v_cells[0].paged && !other && ggml_paged::hooks::needs_no_mask(*v_cells[0].paged)) return get_size();",
+        "    if (v_cells[0].paged && !other)"
+        " if (const uint32_t n = ggml_paged::hooks::mask_columns(*v_cells[0].paged, sinfo.idxs[0])) return n;",
         within=(function("llama_kv_cache::get_n_kv"),),
     ),
     Hook(

@@ -1,7 +1,7 @@
 // Implements copy-on-write for position shifts. seq_add and seq_div change a cell's position for all the sequences that
 // share the cell, so the shifted sequence first gets its own copy of its shared cells.
-#include "cpp/llama/memory/placement.h"
 #include "cpp/llama/memory/snapshot_io.h"
+#include "cpp/llama/placement/placement.h"
 
 #include <llama-impl.h>
 

@@ -1,4 +1,4 @@
-#include "cpp/llama/memory/placement.h"
+#include "cpp/llama/placement/placement.h"
 
 #include "cpp/common/stopwatch.h"
 
