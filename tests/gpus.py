@@ -124,6 +124,13 @@ def events_in(log):
     return collections.Counter({name: int(n) for name, n in re.findall(r"^emulator: (.+): (\d+)$", log, re.MULTILINE)})
 
 
+def compute_buffers_in(log):
+    """Returns the MiB that llama.cpp last reserved for computing, by device."""
+    found = re.findall(r"(\w+) compute buffer size = +([\d.]+) MiB", log)
+    assert found, log[-2000:]
+    return {name: float(mib) for name, mib in found}
+
+
 def launches_in(log, threads):
     """Returns how many launches had each (thread blocks, bytes of shared memory), of those with this many threads."""
     shapes = {

@@ -1,7 +1,6 @@
 """Tests that the flag makes a GPU do no more work than stock would. The emulator counts the work."""
 
 import random
-import re
 
 import pytest
 
@@ -129,7 +128,7 @@ def test_sequences_that_share_a_prompt_and_shift_get_the_tokens_of_a_run_alone(t
 
 def reserved_mib(model, *flags, **variables):
     log = batched_bench(model, *flags, "-c", 32768, "-v", sequences=32, prompt=1, **variables)
-    return float(re.findall(r"CUDA0 compute buffer size = +([\d.]+) MiB", log)[-1])
+    return gpus.compute_buffers_in(log)["CUDA0"]
 
 
 def test_on_metal_the_flag_reserves_no_buffer_to_gather_cells_in_unless_stock_would(tiny_model):
@@ -139,6 +138,23 @@ def test_on_metal_the_flag_reserves_no_buffer_to_gather_cells_in_unless_stock_wo
     pools_mask = 32768 * 512 * 2 / 2**20  # Any request may use the whole pool, so the mask has a column for each cell.
     assert mib["paged"] <= mib["split"] + pools_mask < mib["both"] / 4
     assert mib["both"] == mib["unified"]
+
+
+@pytest.mark.parametrize("flags", [[], ["-ctk", "q8_0", "-ctv", "q8_0"]], ids=["f16", "q8_0"])
+@pytest.mark.parametrize(
+    ("device", "variables"),
+    [(SMALL, {}), (OLD, {}), (OLD, {"EMULATOR_NO_KV_ROWS": 1}), (SMALL, {"EMULATOR_AS_METAL": 1})],
+    ids=["our kernel", "like CUDA", "like Vulkan", "like Metal"],
+)
+def test_with_the_servers_defaults_the_flag_reserves_no_more_than_stock(tiny_model, device, variables, flags):
+    def reserved(*paged):
+        options = ["-m", tiny_model("qwen3"), "-c", 32768, "-v", *flags, *paged]
+        with emulated_server(*options, devices=str(device), **variables) as server:
+            return gpus.compute_buffers_in(server.log())
+
+    ours, stock = reserved("--kv-paged"), reserved()
+    print(ours, stock)
+    assert [name for name, mib in ours.items() if mib > stock[name]] == []
 
 
 def test_the_op_reserves_no_more_than_stock(tiny_model):

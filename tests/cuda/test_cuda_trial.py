@@ -46,6 +46,12 @@ def test_a_right_kernel_wins_with_sinks_chunks_a_soft_cap_or_alibi(architectures
     assert ("its speed over" in log, ran_our_kernel(log), "lost its trial" in log) == (True, True, False)
 
 
+@pytest.mark.slow
+def test_on_a_fast_gpu_the_trial_grows_and_its_largest_batch_decides(start):
+    log = start(EMULATOR_FAST="1", EMULATOR_FAULT="slow 512 512")
+    assert ("stock attention for prefill in layers 0-2" in log, ran_our_kernel(log)) == (True, True)
+
+
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [

@@ -7,6 +7,7 @@ import os
 import pytest
 
 from ggml_paged._server import local_server
+from gpus import compute_buffers_in
 from serving import assert_stocks, cached, complete, prompts
 from support import BUILD, cli
 
@@ -75,6 +76,17 @@ def test_chats_that_take_turns_keep_their_hits_as_their_blocks_move_within_the_g
         answers = [complete(server, prompt, 20) for prompt in asked]
     assert min(answer["timings"]["cache_n"] for answer in answers[3:]) >= 288
     assert_stocks(tiny_model(architecture), asked, answers, 20)
+
+
+@each_kind
+def test_with_the_servers_defaults_the_flag_reserves_no_more_than_stock(tiny_model, architecture):
+    def reserved(*paged):
+        with local_server("-m", tiny_model(architecture), "-c", 32768, "-v", *paged, variables=ON_VULKAN) as server:
+            return compute_buffers_in(server.log())
+
+    ours, stock = reserved("--kv-paged"), reserved()
+    print(ours, stock)
+    assert [name for name, mib in ours.items() if mib > stock[name]] == []
 
 
 def test_drafts_under_pressure_leave_stocks_tokens(tiny_model, serve):

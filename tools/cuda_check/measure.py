@@ -72,7 +72,7 @@ def decode(name: str, folder: Path, emulator: bool) -> str:
     if emulator:
         row = dataclasses.replace(row, prompt=80, new=2, sequences=tuple({min(count, 3) for count in row.sequences}))
     model = (TINY if emulator else LLAMA_3_8B).write(folder)
-    results = time_decode(name, row, model, 1 if emulator else 3)
+    results = time_decode(name, row, model, 1 if emulator else 3, finalists=True)
     if ("stock attention on the GPU" if name == "offload" else "cuda-") not in results[0]["description"]:
         raise Error(f"no layer ran a CUDA kernel as it should: {results[0]['description']}")
     cells = ["{sequences}", "{phase}", "{best_mode}", "{stock:.0f}", "{paged:.0f}"]

@@ -2,7 +2,6 @@
 
 #include "cpp/attention/gpu/device.h"
 #include "cpp/common/error.h"
-#include "cpp/common/stopwatch.h"
 #include "cpp/llama/graph/slopes_input.h"
 #include "cpp/llama/trial/trial_batch.h"
 #include "cpp/matmul/trial.h"
@@ -80,12 +79,11 @@ public:
         require_ok(ggml_paged_cuda_write_tables(plan_.get(), tables_));
 
         Result result;
-        const double start = now_in_seconds();
         for (int i = 0; i < timed_runs; ++i) {
             result.our_seconds = std::min(result.our_seconds, time(ours_));
             result.stock_seconds = std::min(result.stock_seconds, time(stock_));
         }
-        result.may_grow = (now_in_seconds() - start) / (2 * timed_runs * layers_) < seconds_to_grow &&
+        result.may_grow = (result.our_seconds + result.stock_seconds) / 2 < seconds_to_grow &&
                           ggml_nbytes(k_) + ggml_nbytes(v_) <= bytes_to_grow;
         const std::vector<float> ours = output_of(ours_);
         const std::vector<float> stock = output_of(stock_);

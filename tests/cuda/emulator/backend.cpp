@@ -85,7 +85,7 @@ public:
         if (node_.op != GGML_OP_FLASH_ATTN_EXT) {
             return ggml_backend_graph_compute(cpu, &graph) == GGML_STATUS_SUCCESS;
         }
-        emulator::spend(1e-5);
+        emulator::spend(0.01);
         emulator::count("stock attention");
         emulator::count("stock attention over " + std::to_string(sources_[1].ne[1]) + " cells");
         emulator::count("cells under stock attention", sources_[1].ne[1] * sources_[1].ne[3]);

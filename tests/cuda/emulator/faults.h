@@ -37,7 +37,7 @@ inline void after_kernel(const ggml_paged::gpu::Arguments & a) {
     int from = 0;
     int to = -1;
     std::istringstream(fault) >> word >> from >> to;
-    spend(word == "slow" && a.grid.queries >= from && a.grid.queries <= to ? 1e-4 : 1e-6);
+    spend(word == "slow" && a.grid.queries >= from && a.grid.queries <= to ? 0.1 : 0.001);
 }
 
 } // namespace emulator

@@ -25,7 +25,8 @@ Timeline & timeline() {
 
 void spend(double seconds) {
     const std::scoped_lock lock(timeline().mutex);
-    timeline().seconds += seconds;
+    static const bool is_fast = std::getenv("EMULATOR_FAST") != nullptr;
+    timeline().seconds += is_fast ? seconds / 1000 : seconds;
 }
 
 double seconds_spent() {

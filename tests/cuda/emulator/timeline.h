@@ -7,7 +7,8 @@
 
 namespace emulator {
 
-// The emulator's real speed means nothing, so each piece of work is given a cost.
+// The emulator's real speed means nothing, so each piece of work is given a cost. The costs are so high that the
+// trial keeps to its smallest batches, unless EMULATOR_FAST is set.
 void spend(double seconds);
 double seconds_spent();
 
