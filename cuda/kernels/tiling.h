@@ -84,8 +84,8 @@ struct Tiling {
 
     // A stage is a K buffer and a V buffer. All buffers but the one in use are being filled. A decode warp at head size
     // 128 thus has 12 KiB of loads in flight, or 4 KiB on a GeForce; about 2 KiB hide the memory's latency.
-    static constexpr int stages =
-        Kind == TaskKind::drafts || !(Kind == TaskKind::prefill || Dim == 256 || GeForce) ? 2 : 1;
+    static constexpr bool is_short_of_memory = Kind == TaskKind::prefill || Dim == 256 || GeForce;
+    static constexpr int stages = is_short_of_memory && Kind != TaskKind::drafts ? 1 : 2;
 
     // A row of 16-bit values takes this many bytes. The extra chunk avoids bank conflicts in load_matrices.
     static constexpr int pitch = 2 * Dim + (uses_wgmma ? 0 : chunk_bytes);
