@@ -1,4 +1,4 @@
-"""Where stock attention reads or converts every cell up to the last in use, running requests stay at the pool's start."""
+"""Where stock attention reads or converts all cells up to the last in use, running requests stay at the start."""
 
 import random
 import re

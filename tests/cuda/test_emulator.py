@@ -20,7 +20,10 @@ SITES = {
 }
 
 HOPPER = {"EMULATOR_HOPPER": "1"}
-EACH_PATH = "cuda and (differ_in_width or each_option or unwritten or padded or slice or many and 128 or every_option and 128 or pool and block)"
+EACH_PATH = (
+    "cuda and (differ_in_width or each_option or unwritten or padded or slice or many and 128 or "
+    "every_option and 128 or pool and block)"
+)
 ATTENTION_TESTS = ROOT / "tests" / "attention" / "test_attention.py"
 
 

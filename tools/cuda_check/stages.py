@@ -28,7 +28,10 @@ MEASURED = (
 )
 
 # These tests are few enough for racecheck, which is a hundred times slower, and still reach every path of every kernel.
-SANITIZED_TESTS = "cuda and (differ_in_width or each_option or every_option and 128 and f16 or unwritten or padded or random_tree or pool and block)"
+SANITIZED_TESTS = (
+    "cuda and (differ_in_width or each_option or every_option and 128 and f16 or unwritten or padded or "
+    "random_tree or pool and block)"
+)
 
 
 def _last_lines(output: str, count: int) -> str:
