@@ -79,8 +79,9 @@ int32_t kv_tokens_for(const Model & model, const ggml_paged_engine_params & para
                   " tokens of KV beside the weights, but the pool takes up to " + std::to_string(min_auto_kv_tokens) +
                   " as it fills. Free some memory, or set its size yourself";
     }
-    const int64_t chosen = std::clamp<int64_t>(fit / 256 * 256, min_auto_kv_tokens, max_auto_kv_tokens);
-    return static_cast<int32_t>(std::min(chosen, std::max<int64_t>(usable, 256)));
+    const int64_t chosen =
+        std::clamp<int64_t>(fit / cell_padding * cell_padding, min_auto_kv_tokens, max_auto_kv_tokens);
+    return static_cast<int32_t>(std::min(chosen, std::max<int64_t>(usable, cell_padding)));
 }
 
 llama_context_ptr create_context(const Model & model, const ggml_paged_engine_params & params, int32_t kv_tokens) {
@@ -90,7 +91,7 @@ llama_context_ptr create_context(const Model & model, const ggml_paged_engine_pa
     llama_context_params context_params = llama_context_default_params();
     context_params.n_seq_max = params.max_sequences;
     // llama.cpp needs the batch, and therefore the context, to fit one token of each sequence.
-    context_params.n_ctx = round_up(std::max(kv_tokens, params.max_sequences), 256);
+    context_params.n_ctx = round_up(std::max(kv_tokens, params.max_sequences), cell_padding);
     // Without causal attention a text cannot be chunked, so a batch has room for the longest.
     const int32_t whole_text =
         model.is_causal() ? 0 : std::min({llama_model_n_ctx_train(&model.get()), kv_tokens, max_auto_whole_text});

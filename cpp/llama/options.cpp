@@ -41,10 +41,11 @@ bool is_on(Flag set, const char * variable) {
     return false;
 }
 
-// llama.cpp rounds the size of a KV cache up to a multiple of 256 cells, and that must be a whole number of blocks.
+// A KV cache of any size that llama.cpp makes must be a whole number of blocks.
 void check_block_size(int32_t block_size) {
-    if (block_size < 1 || 256 % block_size != 0) {
-        fail(GGML_PAGED_INVALID_ARGUMENT, "block_size is ", block_size, " but must be a power of two up to 256");
+    if (block_size < 1 || cell_padding % block_size != 0) {
+        fail(GGML_PAGED_INVALID_ARGUMENT, "block_size is ", block_size, " but must be a power of two up to ",
+             cell_padding);
     }
 }
 

@@ -12,14 +12,17 @@ namespace ggml_paged {
 // one output for each slot, and aborts on more, but scoring a prompt needs an output for each token.
 constexpr int32_t spare_outputs = 32;
 
+// llama.cpp rounds a KV cache's size, and the number of cells that attention reads, up to a multiple of this.
+constexpr int32_t cell_padding = 256;
+
 struct Options {
     bool enabled;
     bool exact;     // Exact mode requires `enabled`.
     bool on_demand; // GPU memory is mapped as the pool fills.
     int32_t block_size;
 
-    // Keeps the pool smaller than the KV cache, whose size llama.cpp rounds up to a multiple of 256. The limit is
-    // rounded up to whole blocks, and does not apply to a sliding window's cache.
+    // Keeps the pool smaller than the KV cache, whose size llama.cpp pads. The limit is rounded up to whole blocks, and
+    // does not apply to a sliding window's cache.
     int32_t max_cells = INT32_MAX;
 
     // The program's other flags would give stock a unified cache too.

@@ -103,7 +103,7 @@ std::vector<common_arg> server_options() {
 // llama.cpp aborts unless a batch, and so the context, has room for one token of each sequence.
 void fit_batch_to_sequences(common_params & params) {
     const int32_t sequences = params.n_parallel < 0 ? 4 : params.n_parallel; // The server's automatic number is 4.
-    if (params.n_ctx > 0 && GGML_PAD(params.n_ctx, 256) < sequences) {
+    if (params.n_ctx > 0 && GGML_PAD(params.n_ctx, cell_padding) < sequences) {
         throw std::invalid_argument(
             string_format("error: -c is %d, which is less than a token for each of -np %d", params.n_ctx, sequences));
     }

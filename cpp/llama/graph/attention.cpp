@@ -9,6 +9,7 @@
 #include "cpp/llama/graph/plan_input.h"
 #include "cpp/llama/graph/slopes_input.h"
 #include "cpp/llama/memory/lazy_memory.h"
+#include "cpp/llama/options.h"
 #include "cpp/llama/paged_context.h"
 #include "cpp/llama/trial/batch_kind.h"
 #include "cpp/llama/trial/records.h"
@@ -255,7 +256,7 @@ ggml_tensor * attend_on_cpu(const llm_graph_context & graph, const hooks::Attent
 }
 
 bool has_flash_attention(ggml_backend_t backend, const hooks::Attention & attention) {
-    constexpr int64_t cells = 256;
+    constexpr int64_t cells = cell_padding;
     constexpr int64_t queries = 64;
     const ggml_context_ptr owner(ggml_init({5 * ggml_tensor_overhead(), nullptr, true}));
     ggml_context * ctx = owner.get();

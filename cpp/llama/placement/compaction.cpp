@@ -5,15 +5,13 @@
 #include "cpp/common/arithmetic.h"
 #include "cpp/common/error.h"
 #include "cpp/llama/memory/cell_tables.h"
+#include "cpp/llama/options.h"
 
 #include <algorithm>
 #include <set>
 
 namespace ggml_paged {
 namespace {
-
-// llama.cpp rounds the number of cells that attention reads up to a multiple of this, so a tighter pool saves nothing.
-constexpr int32_t cell_padding = 256;
 
 template <typename Predicate>
 std::vector<int32_t> first_blocks(int32_t begin, int32_t end, size_t most, const Predicate & is_wanted) {

@@ -2,6 +2,7 @@
 
 #include "cpp/common/arithmetic.h"
 #include "cpp/common/error.h"
+#include "cpp/llama/options.h"
 
 #include <algorithm>
 #include <cmath>
@@ -13,12 +14,9 @@ namespace {
 
 constexpr int32_t trial_block_size = 16;
 
-// llama.cpp pads its views of the cache, and its lists of cells, to a multiple of this.
-constexpr int32_t cell_padding = 256;
-
 constexpr int32_t sequences_by_kind[] = {4, 1, 8, 2}; // [BatchKind]
 
-// With the usual 4 heads to a KV head, this makes a task of 17 to 32 rows, which leaves half of the warps idle.
+// With the usual 4 heads to a KV head, this makes a task of 17 to 32 rows, for which the kernel has its own tiling.
 constexpr int32_t queries_with_drafts = 6;
 
 int32_t queries_of(BatchKind kind, int32_t size) {
