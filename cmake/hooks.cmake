@@ -49,6 +49,7 @@ set(sources
     matmul/lora.cpp
     matmul/strategy.cpp
     server/dispatcher.cpp
+    server/drafts/model_drafts.cpp
     server/drafts/slot_drafts.cpp
     server/idle_timer.cpp
     server/memory/own_prefix.cpp

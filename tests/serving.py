@@ -11,6 +11,7 @@ from support import BUILD
 
 ASCII = 128
 NO_DRAFTS = ("--spec-type", "none")
+FIXED_DRAFTS = ("--spec-draft-n-min", 1)
 
 # With these variables, a server keeps whole sequences of any model. See server/opaque_memory.cpp.
 OPAQUE_MEMORY = {"LD_PRELOAD": str(BUILD / "bin" / "libopaque-memory.so")}
@@ -18,9 +19,10 @@ OPAQUE_MEMORY = {"LD_PRELOAD": str(BUILD / "bin" / "libopaque-memory.so")}
 
 @contextlib.contextmanager
 def paged_server(model, *flags, default_drafts=False):
-    """The default drafts follow the clock, and would make a test's steps, preemptions and rounding vary."""
-    names_drafter = default_drafts or any(str(flag).startswith(("--spec", "-md")) for flag in flags)
-    with local_server("-m", model, "--kv-paged", *flags, *([] if names_drafter else NO_DRAFTS)) as server:
+    """By default the drafts' lengths follow the clock, and would make a test's steps, preemptions and rounding vary."""
+    names_drafter = any(str(flag).startswith(("--spec", "-md")) for flag in flags)
+    drafts = () if default_drafts else FIXED_DRAFTS if names_drafter else NO_DRAFTS
+    with local_server("-m", model, "--kv-paged", *flags, *drafts) as server:
         server.timeout_seconds = 600
         yield server
         assert server.metrics()["op_runs_total"] > 0

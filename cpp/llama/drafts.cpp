@@ -37,25 +37,29 @@ double cost_of_a_token(const llama_context & context) {
     return kernel == "stock" ? 0.5 : kernel.find("vnni") != std::string_view::npos ? 0.1 : 0.25;
 }
 
+// The weights that one token reads.
+struct WeightsRead {
+    double used_experts = 1; // The token picks this share of the experts.
+    double expert_bytes = 0;
+    double bytes = 0; // This includes the experts.
+};
+
 // A token reads a single row of the embeddings, unless they are also the output layer.
-CostShape cost_shape_of(const llama_context & context) {
-    const llama_model & model = context.get_model();
-    CostShape shape{cost_of_a_token(context)};
+WeightsRead weights_read_of(const llama_model & model) {
+    WeightsRead read;
     if (const double used = by_version::experts_used(model.hparams, by_version::best);
         used > 0 && model.hparams.n_expert > 0) {
-        shape.used_experts = used / model.hparams.n_expert;
-        double experts = 0;
-        double others = 0;
-        for (const auto & [name, tensor] : model.tensors_by_name) {
-            if (name.find("_exps") != std::string::npos) {
-                experts += shape.used_experts * static_cast<double>(ggml_nbytes(tensor));
-            } else if (tensor != model.tok_embd || tensor == model.output) {
-                others += static_cast<double>(ggml_nbytes(tensor));
-            }
-        }
-        shape.experts_share = experts / (experts + others);
+        read.used_experts = used / model.hparams.n_expert;
     }
-    return shape;
+    for (const auto & [name, tensor] : model.tensors_by_name) {
+        if (name.find("_exps") != std::string::npos) {
+            read.expert_bytes += read.used_experts * static_cast<double>(ggml_nbytes(tensor));
+        } else if (tensor != model.tok_embd || tensor == model.output) {
+            read.bytes += static_cast<double>(ggml_nbytes(tensor));
+        }
+    }
+    read.bytes += read.expert_bytes;
+    return read;
 }
 
 void replay_drafts(llama_context & context, int32_t count) {
@@ -87,7 +91,8 @@ bool uses_only_the_cpu(const llama_context & context) {
 // recurrent state or a split cache, llama.cpp would compute sequences of unequal lengths in several micro-batches.
 DraftSupport draft_support_of(const llama_context & context) {
     DraftSupport support;
-    support.cost = cost_shape_of(context);
+    const WeightsRead read = weights_read_of(context.get_model());
+    support.cost = {cost_of_a_token(context), read.used_experts, read.expert_bytes / read.bytes};
     support.step_tokens = static_cast<int32_t>(context.n_ubatch());
     support.needs_own_step = recurrent_memory_of(*context.get_memory()) != nullptr || !context.get_cparams().kv_unified;
     const llama_vocab * vocabulary = llama_model_get_vocab(&context.get_model());
@@ -97,6 +102,17 @@ DraftSupport draft_support_of(const llama_context & context) {
         }
     }
     return support;
+}
+
+// MTP's context has the model itself, of which it reads one layer and the output.
+double cost_of_drafting(const llama_context & context, const llama_context & draft) {
+    const llama_model & model = context.get_model();
+    const double bytes = weights_read_of(model).bytes;
+    if (&draft.get_model() != &model) {
+        return weights_read_of(draft.get_model()).bytes / bytes;
+    }
+    const double output = model.output != nullptr ? static_cast<double>(ggml_nbytes(model.output)) / bytes : 0;
+    return output + (1 - output) / static_cast<double>(model.layers.size());
 }
 
 void expect_drafts(const llama_context & context, int32_t drafts) {

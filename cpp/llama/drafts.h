@@ -16,6 +16,9 @@ GGML_PAGED_API bool uses_only_the_cpu(const llama_context & context);
 
 GGML_PAGED_API DraftSupport draft_support_of(const llama_context & context);
 
+// Returns what the `draft` context takes to draft a token, in the unit of `context`'s CostShape.
+double cost_of_drafting(const llama_context & context, const llama_context & draft);
+
 // The functions below matter only for a recurrent state. Its batch with drafts must have no other sequence.
 
 // Says that the last `drafts` tokens of the next batch are drafts.

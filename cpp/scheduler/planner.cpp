@@ -95,6 +95,9 @@ void Planner::begin_step() {
     reserved_blocks_ = 0;
     for (auto & [rank, request] : running_) {
         request.plan.has_grant_ = false;
+        if (request.acceptance) {
+            request.acceptance->learn(request.length());
+        }
         list_if_prompt(request);
     }
 }
@@ -186,7 +189,8 @@ void Planner::add_drafts() {
     std::vector<Speculation::Share> shares;
     shares.reserve(grants_.size());
     for (const Grant & grant : grants_) {
-        shares.push_back({grant.request, grant.request->drafter ? sequences_.drafts_of(*grant.request) : 0});
+        shares.push_back(
+            {grant.request, grant.request->has_planned_drafts() ? sequences_.drafts_of(*grant.request) : 0});
     }
     speculation_->choose(shares, max_tokens_);
     for (size_t i = 0; i < shares.size(); ++i) {
@@ -195,6 +199,9 @@ void Planner::add_drafts() {
         const int64_t blocks =
             grant.drafts > 0 ? sequences_.blocks_for(*grant.request, 1 + grant.drafts) : grant.blocks;
         promised_blocks_ += blocks - std::exchange(grant.blocks, blocks);
+        if (std::optional<Acceptance> & acceptance = grant.request->acceptance) {
+            acceptance->expect(grant.request->length(), grant.drafts);
+        }
     }
 }
 
@@ -451,7 +458,8 @@ void Planner::count_step(double seconds) {
 // Draft tokens must never cause a preemption, so they leave the prompts' blocks, and one token and one block for each
 // running request that has no grant yet.
 int32_t Planner::drafts_that_fit(const Request & request) const {
-    const int32_t wanted = request.uncomputed() == 1 && !request.drafter ? sequences_.drafts_of(request) : 0;
+    const int32_t wanted =
+        request.uncomputed() == 1 && !request.has_planned_drafts() ? sequences_.drafts_of(request) : 0;
     const auto others = static_cast<int32_t>(running_.size() - grants_.size() - 1);
     return drafts_within(request, std::clamp(tokens_left_ - 1 - others, 0, wanted),
                          spare_blocks() - reserved_blocks_ - others);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpp/cache/prefix/prefix.h"
+#include "cpp/scheduler/drafts/acceptance.h"
 #include "cpp/scheduler/drafts/drafter.h"
 #include "cpp/scheduler/snapshot_plan.h"
 #include "ggml_paged/scheduler.h"
@@ -74,6 +75,7 @@ struct Request {
     bool is_running() const { return plan.is_running(); }
     bool is_decoding() const { return uncomputed() <= pending_tokens; }
     bool is_done() const { return generated() == max_tokens || stopped(); }
+    bool has_planned_drafts() const { return drafter || acceptance; }
 
     // True if the request has generated a stop token, or has reached the length given to Scheduler::stop_after.
     bool stopped() const;
@@ -103,9 +105,10 @@ struct Request {
     // llama-server has a checkpoint a micro-batch before the one near a prompt's end, for an edit close to that end.
     int32_t micro_batch_tokens = 512;
 
-    // With a drafter, the planner chooses the number of drafts. Without one, all of the owner's drafts that fit are
-    // taken.
+    // The planner chooses the number of drafts if the request has a drafter, or an acceptance for its owner's draft
+    // model. With neither, all of the owner's drafts that fit are taken.
     std::optional<Drafter> drafter;
+    std::optional<Acceptance> acceptance;
 
     Rank rank{};
     int32_t sequence = 0;             // The request has this sequence while it runs.

@@ -10,6 +10,7 @@
 #include <common.h>
 #include <log.h>
 
+#include <algorithm>
 #include <sstream>
 
 namespace ggml_paged {
@@ -60,6 +61,18 @@ std::string model_id(const common_params & params, llama_context & context, bool
     return bind_to_store(params.paged.store, params.model.path, kv, flags, context);
 }
 
+// The planner cannot tell a rejected draft from one that a flag has dropped. Drafts that are sampled use up random
+// draws, so their lengths would change a seed's answer.
+bool lets_drafts_be_sized(const common_params & params) {
+    const auto is_model = [](common_speculative_type type) {
+        return type == COMMON_SPECULATIVE_TYPE_NONE || type == COMMON_SPECULATIVE_TYPE_DRAFT_SIMPLE ||
+               type == COMMON_SPECULATIVE_TYPE_DRAFT_MTP;
+    };
+    const common_params_speculative & given = params.speculative;
+    return std::all_of(given.types.begin(), given.types.end(), is_model) && given.draft.n_min <= 0 &&
+           given.draft.p_min <= 0 && !by_version::samples_drafts(params, by_version::best);
+}
+
 } // namespace
 
 ServerSetup setup_of(const common_params & params, const std::vector<llama_context *> & contexts, Drafters * drafters,
@@ -78,6 +91,7 @@ ServerSetup setup_of(const common_params & params, const std::vector<llama_conte
     setup.drafters = drafters;
     setup.wants_default_drafts =
         drafters == nullptr && !params.embedding && params.speculative.types == common_params_speculative().types;
+    setup.wants_sized_drafts = drafters != nullptr && contexts.size() > 1 && lets_drafts_be_sized(params);
     setup.why_opaque = why_opaque(contexts, drafters != nullptr, has_projector);
     setup.model_id = params.paged.store.empty() ? "" : model_id(params, *contexts[0], setup.exact);
     setup.log = [](const std::string & line) { LOG_INF("ggml-paged: %s\n", line.c_str()); };

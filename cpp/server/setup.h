@@ -29,6 +29,7 @@ struct ServerSetup {
     std::vector<llama_context *> contexts; // The model's context comes first, and then any draft model's.
     Drafters * drafters = nullptr;         // This is null unless one of llama-server's own drafters is on.
     bool wants_default_drafts = false;     // No flag has chosen a drafter, or none.
+    bool wants_sized_drafts = false;       // A draft model or MTP is the only drafter, and no flag fixes its lengths.
 
     // If this is set, it says why the index must keep whole sequences, and cannot keep blocks.
     const char * why_opaque = nullptr;

@@ -46,6 +46,7 @@ SlotScheduler::SlotScheduler(Slots & slots, const ServerSetup & setup)
         planner_->budget().use_micro_batches(static_cast<int32_t>(llama_n_ubatch(&context_)));
     }
     drafts_ = SlotDrafts::create(setup, *planner_);
+    model_drafts_ = ModelDrafts::create(setup, *planner_);
     setup.owners->resize(setup.slots);
     slots_.reserve(setup.slots);
     for (int32_t id = 0; id < setup.slots; ++id) {
@@ -213,6 +214,7 @@ void SlotScheduler::add_request(Slot & slot, const Slots::Status & status) {
     }
     Request request;
     request.drafter = drafts_ ? SlotDrafts::drafter_for(task) : std::nullopt;
+    request.acceptance = model_drafts_ ? std::optional(Acceptance()) : std::nullopt;
     request.prefix = std::move(task.prompt);
     request.prompt_length = request.length();
     request.share = task.scope.shares;
@@ -347,6 +349,9 @@ void SlotScheduler::plan() {
         return;
     }
     planner_->compact_cache();
+    if (model_drafts_) {
+        model_drafts_->before_step();
+    }
     peak_running_ = std::max(peak_running_, static_cast<int64_t>(planner_->running().size()));
     const double now = now_in_seconds();
     step_start_ = now;
@@ -401,7 +406,7 @@ void SlotScheduler::after_shift(Slot & slot) {
         return;
     }
     if (setup_.drafters != nullptr) {
-        setup_.drafters->on_shift(slot.id, server_.held(slot.id).tokens);
+        setup_.drafters->set_tokens(slot.id, server_.held(slot.id).tokens);
     }
     try {
         slot.kv.on_shift(*slot.request);

@@ -5,6 +5,7 @@
 
 #include "cpp/common/export.h"
 #include "cpp/server/batch_rotation.h"
+#include "cpp/server/drafts/model_drafts.h"
 #include "cpp/server/drafts/slot_drafts.h"
 #include "cpp/server/latency_recorder.h"
 #include "cpp/server/setup.h"
@@ -115,6 +116,7 @@ private:
     std::unique_ptr<SlotCache> cache_;
     std::unique_ptr<Planner> planner_;
     std::unique_ptr<SlotDrafts> drafts_;
+    std::unique_ptr<ModelDrafts> model_drafts_;
     std::vector<Slot> slots_;
     const Slot * slot_to_save_ = nullptr; // This slot's swapped KV must stay while room is made for it.
     std::vector<Recompute> recomputes_;

@@ -7,7 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from ggml_paged._server import local_server
-from serving import wait_until
+from serving import FIXED_DRAFTS, wait_until
 
 from .tally import Tally, assert_no_secret_in
 from .traffic import Answer, Traffic
@@ -119,7 +119,7 @@ def run_server(files, chance, answers, requests_a_run):
             if tally.counts["answers"] >= answers and run >= 2:
                 break
             saves = run % 2 == 1
-            setting = random_setting(chance, run, kind)
+            setting = [*random_setting(chance, run, kind), *(FIXED_DRAFTS if kind.drafts and run % 3 == 1 else ())]
             tally.setting = f"run {run}, {' '.join(map(str, setting))}"
             with local_server(*flags, *setting, *(["--slot-save-path", files.folder] if saves else [])) as server:
                 if not saves:  # With --slot-save-path an idle slot keeps a private request, so that it can be saved.

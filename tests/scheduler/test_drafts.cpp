@@ -171,6 +171,75 @@ TEST(the_clock_changes_no_step_of_a_private_request_or_of_one_with_no_token_budg
           drafted(true, false, 0.02) == drafted(true, false, 1));
 }
 
+TEST(a_guess_from_an_earlier_answer_grows_only_as_guesses_prove_right) {
+    const Tokens earlier = counting(1, 100);
+    Drafter drafter(32, "", {}, {});
+    const auto guessed_after = [&](const Tokens & text) {
+        drafter.draft(text, earlier, {});
+        return drafter.tokens().size();
+    };
+    CHECK(guessed_after(counting(1, 20)) == 2 && guessed_after(counting(1, 23)) == 4);
+    CHECK(guessed_after(counting(1, 28)) == 8 && guessed_after(counting(1, 28) + counting(50, 20)) == 2);
+}
+
+// Returns the cost of a token where each draft of a draft model is right with that chance. The planner chooses the
+// drafts' lengths, of up to 8, unless `fixed` gives one.
+double cost_with_a_draft_model(const std::vector<double> & chances, const CostShape & cost, int32_t fixed = -1) {
+    constexpr int32_t tokens_each = 4000;
+    std::mt19937 generator(2);
+    Speculation speculation({cost, INT32_MAX, false, {}});
+    Request request;
+    Acceptance & acceptance = request.acceptance.emplace();
+    int32_t length = 0;
+    double total = 0;
+    for (const double chance : chances) {
+        for (const int32_t end = length + tokens_each; length < end; acceptance.learn(++length)) {
+            std::vector<Speculation::Share> shares = {{&request, 8}};
+            speculation.choose(shares, 512);
+            const int32_t drafts = fixed >= 0 ? fixed : shares[0].drafts;
+            acceptance.expect(length, drafts);
+            total += cost.of(1 + drafts);
+            for (int32_t i = 0; i < drafts && std::bernoulli_distribution(chance)(generator); ++i) {
+                ++length;
+            }
+        }
+    }
+    return total / length;
+}
+
+TEST(a_draft_models_drafts_cost_little_more_than_those_of_the_best_fixed_length) {
+    for (const CostShape & cost : {CostShape{0.15}, CostShape{0.4}, CostShape{0.3, 1.0 / 32, 0.4}}) {
+        const auto best_fixed = [&](const std::vector<double> & chances) {
+            double least = INFINITY;
+            for (int32_t fixed = 0; fixed <= 8; ++fixed) {
+                least = std::min(least, cost_with_a_draft_model(chances, cost, fixed));
+            }
+            return least;
+        };
+        for (const double chance : {0.0, 0.3, 0.6, 0.8, 1.0}) {
+            CHECK(cost_with_a_draft_model({chance}, cost) < 1.05 * best_fixed({chance}));
+        }
+        CHECK(cost_with_a_draft_model({0, 1}, cost) < 0.95 * best_fixed({0, 1}));
+    }
+}
+
+TEST(a_draft_models_requests_get_one_length_which_fits_the_step_and_shrinks_under_load) {
+    const auto lengths = [](const Tokens & rooms, int32_t step_tokens = 512) {
+        Request request;
+        request.acceptance.emplace();
+        std::vector<Speculation::Share> shares;
+        for (const int32_t room : rooms) {
+            shares.push_back({&request, room});
+        }
+        Speculation({{0.02}, INT32_MAX, true, {}}).choose(shares, step_tokens);
+        Tokens found(rooms.size());
+        std::transform(shares.begin(), shares.end(), found.begin(), [](const auto & share) { return share.drafts; });
+        return found;
+    };
+    CHECK((lengths({3, 1, 3, 0}) == Tokens{3, 1, 3, 0}) && (lengths({3, 3}, 7) == Tokens{2, 2}));
+    CHECK(lengths(Tokens(256, 3), 4096) == Tokens(256, 0));
+}
+
 TEST(an_answer_serves_only_its_own_salt_and_only_until_it_is_forgotten_or_old) {
     Speculation speculation({{0.1}, INT32_MAX, false, {}});
     const auto drafted = [&](std::optional<std::string> salt, int32_t first = 100, int32_t length = 50) {

@@ -5,8 +5,9 @@ import functools
 import pytest
 
 from ggml_paged._server import ServerError, local_server
-from serving import assert_stocks, complete, paged_server, prompts
+from serving import assert_stocks, complete, eventually, paged_server, prompts
 from support import TAKES_ALL_MATMULS
+from tiny_models import write_tiny_model
 
 drafting_server = functools.partial(paged_server, default_drafts=True)
 
@@ -112,6 +113,25 @@ def test_drafts_do_not_end_an_answer_before_the_context_is_full(tiny_model, flag
         for length in (150, 151, 160):
             answer = complete(server, [97] * length, -1, **FORCED | {"grammar": 'root ::= "bcdefg" root'})
             assert (answer["tokens_predicted"], answer["timings"]["draft_n"] > 50) == (256 - length, True)
+
+
+@pytest.mark.parametrize("kind", ["draft-simple", "draft-mtp"])
+def test_a_models_drafts_stop_where_they_are_rejected_and_are_whole_where_they_are_accepted(tmp_path, kind):
+    """llama-server's synthetic acceptance takes the place of the check of the drafts."""
+    model = write_tiny_model(tmp_path / "model.gguf", "qwen35", mtp=True, ascii_only=True)
+    flags = [model, "-c", 512, "--kv-target-tbt", 0, "--verbose", "--spec-type", kind]
+    flags += ["-md", write_tiny_model(tmp_path / "draft.gguf", "llama", ascii_only=True)] * (kind == "draft-simple")
+
+    def drafted_by(start, rates):
+        with start(*flags, "--spec-synth-rates", rates) as server:
+            count = complete(server, PROMPT, 201)["timings"]["draft_n"]
+            eventually(lambda: "stop processing" in server.log())
+            return count, server.log().count("draft candidate   0,")
+
+    assert min(drafted_by(paged_server, "0,0,0")) > 250
+    checked, computed = drafted_by(drafting_server, "0,0,0")
+    assert 0 < checked == computed < 20
+    assert drafted_by(drafting_server, "1,1,1")[0] > 140
 
 
 def test_a_crowd_with_drafts_that_overfills_the_pool_gets_stocks_tokens(other_kind):

@@ -1,6 +1,7 @@
 #include "cpp/scheduler/drafts/speculation.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace ggml_paged {
 namespace {
@@ -21,18 +22,54 @@ struct Candidate {
     Speculation::Share * share;
 };
 
+// A draft model computes one position of all requests at a time, and llama.cpp would split a hybrid's drafts of unequal
+// lengths into several micro-batches. So the requests get one length, as far as each has room for it.
+void choose_one_length(std::vector<Speculation::Share> & shares, int32_t room, const CostShape & cost) {
+    const auto requests = static_cast<int32_t>(shares.size());
+    double best_rate = min_speed_up * requests / cost.of(requests);
+    double yield = requests;
+    int32_t tokens = requests;
+    for (int32_t length = 1; length <= room / requests; ++length) {
+        const int32_t tokens_before = tokens;
+        for (const Speculation::Share & share : shares) {
+            if (const std::optional<Acceptance> & acceptance = share.request->acceptance;
+                acceptance && share.room >= length) {
+                yield += std::pow(acceptance->chance(), length);
+                ++tokens;
+            }
+        }
+        if (tokens == tokens_before) {
+            return;
+        }
+        if (const double rate = yield / cost.of(tokens); rate > best_rate) {
+            best_rate = rate;
+            for (Speculation::Share & share : shares) {
+                share.drafts = std::min(share.room, length);
+            }
+        }
+    }
+}
+
 } // namespace
 
 void Speculation::choose(std::vector<Share> & shares, int32_t step_tokens) {
-    const auto requests = static_cast<int32_t>(shares.size());
     const auto may_use_clock = [](const Share & share) {
         return share.request->has_token_budget && share.request->share;
     };
     const CostShape & cost =
         std::any_of(shares.begin(), shares.end(), may_use_clock) ? cost_.measured() : cost_.estimate();
+    const int32_t room = std::min(step_tokens, support_.step_tokens) - static_cast<int32_t>(shares.size());
+    if (shares.front().request->acceptance) {
+        choose_one_length(shares, room, cost);
+    } else {
+        choose_guesses(shares, std::min(room, Drafter::max_drafts), cost);
+    }
+}
+
+void Speculation::choose_guesses(std::vector<Share> & shares, int32_t room, const CostShape & cost) {
+    const auto requests = static_cast<int32_t>(shares.size());
     const auto has_token_budget = [](const Share & share) { return share.request->has_token_budget; };
     const bool holds_others_up = requests > 1 && std::any_of(shares.begin(), shares.end(), has_token_budget);
-    int32_t room = std::min(Drafter::max_drafts, std::min(step_tokens, support_.step_tokens) - requests);
     while (holds_others_up && room > 0 && cost.of(requests + room) > max_slowdown * cost.of(requests)) {
         --room;
     }

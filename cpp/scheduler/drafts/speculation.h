@@ -11,7 +11,7 @@ namespace ggml_paged {
 struct DraftSupport {
     CostShape cost;
     int32_t step_tokens = INT32_MAX; // A step with drafts has at most this many tokens.
-    bool needs_own_step = false;     // Only a request that decodes alone can have drafts.
+    bool needs_own_step = false;     // Only a request that decodes alone can have a drafter's drafts.
 
     // These sorted tokens end a text. None is drafted, because the KV must not go on past it.
     std::vector<int32_t> end_tokens;
@@ -25,13 +25,14 @@ public:
     struct Share {
         Request * request;
         int32_t room;       // The request could take this many drafts.
-        int32_t drafts = 0; // It gets this many of its drafter's tokens.
+        int32_t drafts = 0; // It gets this many.
     };
 
     explicit Speculation(DraftSupport support) : support_(std::move(support)), cost_(support_.cost) {}
 
-    // Runs the requests' drafters, and sets each share's `drafts`. The step may have `step_tokens` in all. The clock
-    // has a part in this only if a request has a token budget and is not private, so that the others are repeatable.
+    // Sets each share's `drafts`, and runs any drafters for that. There must be a share, and either all requests have
+    // an acceptance or none does. The step may have `step_tokens` in all. The clock has a part in this only if a
+    // request has a token budget and is not private, so that the others are repeatable.
     void choose(std::vector<Share> & shares, int32_t step_tokens);
 
     StepCost & cost() { return cost_; }
@@ -41,6 +42,7 @@ public:
     void forget(const std::string & salt) { answers_.remove(salt); }
 
 private:
+    void choose_guesses(std::vector<Share> & shares, int32_t room, const CostShape & cost);
     const std::vector<int32_t> & answers_for(const Drafter & drafter);
 
     DraftSupport support_;

@@ -25,8 +25,12 @@ public:
     virtual std::string state(int32_t slot) const = 0;
     virtual void set_state(int32_t slot, const std::string & bytes) = 0;
 
-    // A context shift has left the slot with these tokens.
-    virtual void on_shift(int32_t slot, const std::vector<int32_t> & tokens) = 0;
+    // The slot now has only these tokens, as after a context shift.
+    virtual void set_tokens(int32_t slot, const std::vector<int32_t> & tokens) = 0;
+
+    // MTP drafts up to a limit of its own, and the server only then cuts that to a slot's. Sets that limit, and returns
+    // the earlier one. Does nothing without MTP.
+    virtual int32_t exchange_mtp_limit(int32_t drafts) = 0;
 
     // Forgets what the slot's requests have taught the drafters, together with all else that has that salt.
     virtual void erase(int32_t slot, const std::string & salt) = 0;

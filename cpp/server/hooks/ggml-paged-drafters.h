@@ -10,10 +10,8 @@
 namespace ggml_paged::hooks {
 
 // The drafter ngram-mod, with a table for each salt and for each private request in place of its one table.
-class SaltedNgramMod final : public common_speculative_impl_ngram_mod {
+struct SaltedNgramMod final : common_speculative_impl_ngram_mod {
     using Base = common_speculative_impl_ngram_mod;
-
-public:
     explicit SaltedNgramMod(const Base & stock)
         : Base(stock), tables(n_seq, std::exchange(mod, {static_cast<uint16_t>(mod.get_n()), 1})) {}
 
@@ -75,21 +73,13 @@ public:
 
     void on_start(int32_t slot, const Scope & scope) override {
         is_secret_[slot] = !scope.shares || !scope.salt.empty();
-        if (is_secret_[slot]) {
-            clear_ngram_cache(slot);
-        }
-        for_each<SaltedNgramMod>([&](auto & drafter) { drafter.tables.set_owner(slot, scope); });
+        set_owner(slot, scope);
     }
 
-    void on_end(int32_t slot) override {
-        if (is_secret_[slot]) {
-            clear_ngram_cache(slot);
-        }
-        for_each<SaltedNgramMod>([&](auto & drafter) { drafter.tables.set_owner(slot, {}); });
-    }
+    void on_end(int32_t slot) override { set_owner(slot, {}); }
 
     void clear(int32_t slot) override {
-        restart_ngram_maps(slot, {});
+        set_tokens(slot, {});
         for_each<common_speculative_impl_draft_mtp>(
             [&](auto & drafter) { std::fill(drafter.pending_h[slot].begin(), drafter.pending_h[slot].end(), 0.0F); });
     }
@@ -105,7 +95,18 @@ public:
     }
 
     // An n-gram map holds places in the slot's tokens, and aborts the process if there are fewer than before.
-    void on_shift(int32_t slot, const std::vector<int32_t> & tokens) override { restart_ngram_maps(slot, tokens); }
+    void set_tokens(int32_t slot, const std::vector<int32_t> & tokens) override {
+        for_each<common_speculative_impl_ngram_map_k>([&](auto & drafter) {
+            common_ngram_map & map = drafter.config[slot];
+            map = common_ngram_map(map.size_key, map.size_value, map.key_only, map.min_hits);
+            common_ngram_map_begin(map, tokens);
+        });
+    }
+
+    int32_t exchange_mtp_limit(int32_t drafts) override {
+        for_each<common_speculative_impl_draft_mtp>([&](auto & drafter) { std::swap(drafter.params.n_max, drafts); });
+        return drafts;
+    }
 
     void erase(int32_t slot, const std::string & salt) override {
         clear(slot);
@@ -123,12 +124,11 @@ private:
         }
     }
 
-    void restart_ngram_maps(int32_t slot, const llama_tokens & tokens) {
-        for_each<common_speculative_impl_ngram_map_k>([&](auto & drafter) {
-            common_ngram_map & map = drafter.config[slot];
-            map = common_ngram_map(map.size_key, map.size_value, map.key_only, map.min_hits);
-            common_ngram_map_begin(map, tokens);
-        });
+    void set_owner(int32_t slot, const Scope & owner) {
+        if (is_secret_[slot]) {
+            clear_ngram_cache(slot);
+        }
+        for_each<SaltedNgramMod>([&](auto & drafter) { drafter.tables.set_owner(slot, owner); });
     }
 
     void clear_ngram_cache(int32_t slot) {

@@ -16,8 +16,8 @@ public:
     // Returns false, and logs the cause, if the server cannot start.
     static bool start(Impl & impl) {
         try {
-            impl.paged = default_options().enabled ? std::make_unique<Server>(impl) : nullptr;
-            if (impl.paged) {
+            if (default_options().enabled) {
+                impl.paged = std::make_unique<Server>(impl);
                 take_over_signals();
             }
             return true;
