@@ -70,6 +70,14 @@ include(${CMAKE_CURRENT_LIST_DIR}/hook-headers.cmake)
 ggml_paged_add_hook_headers(
     ${PROJECT_SOURCE_DIR}/cpp/llama/hooks ${PROJECT_SOURCE_DIR}/cpp/server/hooks ${PROJECT_SOURCE_DIR}/cuda/hooks)
 
+# GCC 12's _tile_loadconfig declares only 8 of the 64 bytes that it reads. The optimiser then drops the stores that fill
+# ggml's configuration of the tiles, and the first matmul on a processor with AMX crashes.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    get_target_property(ggml_sources ggml-base SOURCE_DIR)
+    set_property(SOURCE ${ggml_sources}/ggml-cpu/amx/mmq.cpp TARGET_DIRECTORY ggml-base
+        APPEND PROPERTY COMPILE_OPTIONS -fno-dse -fno-tree-dse)
+endif()
+
 # Writes each of the page's files as a list of characters, which page.cpp includes.
 function(ggml_paged_embed_page folder)
     set(lists ${CMAKE_CURRENT_BINARY_DIR}/ggml-paged-page)
