@@ -156,7 +156,7 @@ private:
     // Work that fails later ends the process, as it does in ggml-cuda.
     template <typename Work>
     void enqueue(Work work) {
-        emulator::enqueue(this, [this, work]() mutable {
+        emulator::enqueue(this, [this, work = std::move(work)]() mutable {
             int previous = 0;
             cudaGetDevice(&previous);
             cudaSetDevice(device_.gpu);
