@@ -419,12 +419,12 @@ void Planner::grant(Request & request) {
     }
 }
 
-void Planner::compact_cache() {
+void Planner::compact_cache() noexcept {
     std::vector<int32_t> sequences;
-    for (const auto & [rank, request] : running_) {
-        sequences.push_back(request.sequence);
-    }
-    if (!grants_.empty()) {
+    if (!grants_.empty() && try_or_skip([&] { sequences.reserve(running_.size()); })) {
+        for (const auto & [rank, request] : running_) {
+            sequences.push_back(request.sequence);
+        }
         cache_.compact(sequences, promised_blocks_);
     }
 }

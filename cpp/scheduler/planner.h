@@ -56,7 +56,7 @@ public:
     int64_t promised_blocks() const { return promised_blocks_; }
 
     // Call this after that eviction. It lets the cache move the planned step's blocks to where attention reads less.
-    void compact_cache();
+    void compact_cache() noexcept;
 
     // True if the planned step is empty though requests wait, because another program has taken the pool's memory.
     bool waits_for_memory() const { return grants_.empty() && !waiting_.empty() && cache_.blocks_without_memory() > 0; }

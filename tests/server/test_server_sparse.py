@@ -7,7 +7,7 @@ import pytest
 from differential.default_mode import run_default_mode
 from differential.kinds import Files, Kind
 from ggml_paged._server import local_server
-from serving import NO_DRAFTS, complete, prompts
+from serving import FIXED_DRAFTS, NO_DRAFTS, complete, prompts
 from tiny_models import with_a_tokenizer, write_tiny_model
 from tiny_projectors import IMAGE_TOKENS, image, write_tiny_projector
 
@@ -100,7 +100,7 @@ def test_a_slot_that_minimax_m3s_split_cache_saved_is_restored(architectures, tm
 def test_qwen4exps_mtp_head_has_an_indexer_in_blocks_too(tmp_path):
     files = Files(Kind("qwen4exp", kv_type="bf16", drafts="draft-mtp"), tmp_path)
     asked = [STEM[:40] + rest for rest in prompts(10, 30, 3, 21, seed=1)]
-    with local_server(*files.server_flags("--kv-paged"), "-c", 256, "-np", 4) as server:
+    with local_server(*files.server_flags("--kv-paged"), *FIXED_DRAFTS, "-c", 256, "-np", 4) as server:
         answers = complete(server, asked[1], 30, n_probs=1, n=3) + complete(server, asked, 50, n_probs=1)
         assert server.metrics()["preemptions_total"] > 0
         assert "whole sequences" not in server.log()
