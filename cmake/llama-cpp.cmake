@@ -90,6 +90,11 @@ if(is_pinned_tree)
     include(${CMAKE_CURRENT_LIST_DIR}/quicker-build.cmake)
 endif()
 
+# With AVX-512, GCC 12 would print hundreds of warnings about the deliberately undefined vectors in its own header.
+if(TARGET ggml-cpu AND CMAKE_CXX_COMPILER_ID STREQUAL GNU AND is_pinned_tree)
+    target_compile_options(ggml-cpu PRIVATE -Wno-uninitialized -Wno-maybe-uninitialized)
+endif()
+
 # Only ggml's registry reads this macro. If it reached every file, turning GGML_CUDA on would compile them all again.
 get_target_property(definitions ggml INTERFACE_COMPILE_DEFINITIONS)
 if(GGML_USE_CUDA IN_LIST definitions AND PROJECT_IS_TOP_LEVEL)
