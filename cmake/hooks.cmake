@@ -13,6 +13,7 @@ set(sources
     llama/gpu/on_demand_buffer.cpp
     llama/gpu/on_demand_memory.cpp
     llama/gpu/transfers.cpp
+    llama/grammar_lookahead.cpp
     llama/graph/attention.cpp
     llama/graph/graph.cpp
     llama/graph/image_order.cpp

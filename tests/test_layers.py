@@ -51,7 +51,7 @@ MAY_ALSO_INCLUDE = {
     "cpp/engine/sampling/constraints.cpp": {"cpp/schema", "programs"},
     "cpp/engine/json_input.h": {"programs"},
     **{f"cpp/llama/trial/{name}.cpp": {"cpp/attention/gpu"} for name in ("records", "trial")},
-    "cpp/llama/drafts.h": {"cpp/scheduler"},
+    **{f"cpp/llama/{name}.h": {"cpp/scheduler"} for name in ("drafts", "grammar_lookahead")},
     "cpp/server/echo/echo.cpp": {"cpp/server/hooks"},
     "cpp/server/flags.cpp": {"cpp/server/hooks", "cpp/schema"},
     "cpp/server/page/props.cpp": {"cpp/server/hooks"},

@@ -137,7 +137,7 @@ void Engine::check(const ggml_paged_engine_request & request) const {
     }
 }
 
-std::optional<Drafter> Engine::drafter_for(const ggml_paged_engine_request & request,
+std::optional<Drafter> Engine::drafter_for(const ggml_paged_engine_request & request, AnswerGrammar grammar,
                                            std::optional<std::string> scope) const {
     require_range(request.draft_tokens, -1, 64, "draft_tokens");
     require_range(request.prediction_length, 0, max_length(), "the length of the prediction");
@@ -149,7 +149,8 @@ std::optional<Drafter> Engine::drafter_for(const ggml_paged_engine_request & req
     }
     return Drafter(limit, shares_ ? std::move(scope) : std::nullopt,
                    {request.prompt, request.prompt + request.prompt_length},
-                   {request.prediction, request.prediction + request.prediction_length});
+                   {request.prediction, request.prediction + request.prediction_length},
+                   lookahead_for(*llama_model_get_vocab(&model_.get()), std::move(grammar), request.prompt_length));
 }
 
 int64_t Engine::submit(ggml_paged_engine_request request) {
@@ -188,7 +189,7 @@ int64_t Engine::submit(ggml_paged_engine_request request) {
     const int64_t id = scheduler_.submit(
         queued,
         {paces_all_ || request.stream, embedding != nullptr ? embedding->max_reuse() : generation.first_unscored(),
-         drafter_for(request, queued.share ? std::optional(scope) : std::nullopt),
+         drafter_for(request, generation.take_grammar_source(), queued.share ? std::optional(scope) : std::nullopt),
          embedding == nullptr || !embeds_in_one_batch(model_), images != nullptr ? &images->prefix() : nullptr});
     try {
         generations_.emplace(id, std::move(generation));

@@ -37,7 +37,7 @@ public:
 
 private:
     void check(const ggml_paged_engine_request & request) const;
-    std::optional<Drafter> drafter_for(const ggml_paged_engine_request & request,
+    std::optional<Drafter> drafter_for(const ggml_paged_engine_request & request, AnswerGrammar grammar,
                                        std::optional<std::string> scope) const;
     void compute(const Scheduler::Step & step);
     void compute_images(const ggml_paged_chunk & chunk);

@@ -28,6 +28,8 @@ public:
     const Reply * reply() const { return reply_ ? &*reply_ : nullptr; }
     bool embeds() const { return embedding_.has_value(); }
 
+    AnswerGrammar take_grammar_source() { return sampler_.take_grammar_source(); }
+
     // True if the text ended before its grammar did, because no token could continue it.
     bool is_cut_short() const { return is_cut_short_; }
 

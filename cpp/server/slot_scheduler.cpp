@@ -213,7 +213,7 @@ void SlotScheduler::add_request(Slot & slot, const Slots::Status & status) {
         return;
     }
     Request request;
-    request.drafter = drafts_ ? SlotDrafts::drafter_for(task) : std::nullopt;
+    request.drafter = drafts_ ? drafts_->drafter_for(task) : std::nullopt;
     request.acceptance = model_drafts_ ? std::optional(Acceptance()) : std::nullopt;
     request.prefix = std::move(task.prompt);
     request.prompt_length = request.length();

@@ -218,6 +218,10 @@ SlotTask slot_task_of(const server_task & task, Scope scope, const SlotFacts & s
         sampling.n_probs > 0 && (task.params.post_sampling_probs || !drafts_have_probabilities);
     result.takes_drafts = (task.type == SERVER_TASK_TYPE_COMPLETION || task.type == SERVER_TASK_TYPE_INFILL) &&
                           !loses_probabilities && !sampling.backend_sampling;
+    if (!sampling.grammar_lazy) {
+        result.grammar = {common_grammar_value(sampling.grammar),
+                          common_grammar_needs_prefill(sampling.grammar) ? sampling.generation_prompt : ""};
+    }
     return result;
 }
 

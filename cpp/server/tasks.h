@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpp/cache/prefix/prefix.h"
+#include "cpp/llama/grammar_lookahead.h"
 #include "cpp/scheduler/snapshot_plan.h"
 #include "cpp/server/options.h"
 
@@ -103,6 +104,7 @@ struct SlotTask {
 
     // False if drafts would cost the task its probabilities, or if it samples on a back end.
     bool takes_drafts = false;
+    AnswerGrammar grammar = {};
 };
 
 // A copy of a slot's sliding-window or recurrent state, which the server took after `tokens` of the prompt.

@@ -98,6 +98,50 @@ def test_an_answer_gives_drafts_only_to_its_own_salt(tiny_model):
         assert min(drafted(cache_salt="a"), drafted()) > 40
 
 
+# No token of this text comes twice.
+TEXT = "".join(map(chr, range(35, 91)))
+
+
+@pytest.mark.parametrize("kind", ["llama", KINDS[3]])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"grammar": f'root ::= [a-d]{{3}} "{TEXT[:30]}é" [a-d] "{TEXT[30:]}"'},
+        {"choices": [f"a{TEXT}", f"b{TEXT}"]},
+        {"json_schema": {"properties": {TEXT: {"type": "boolean"}}, "required": [TEXT], "additionalProperties": False}},
+    ],
+    ids=lambda rule: next(iter(rule)),
+)
+def test_a_grammars_forced_tokens_are_drafted_and_change_no_bit(model, kind, rule):
+    options = {"temperature": 1, "seed": 1, "logprobs": 2, "share": False, **rule}
+    with Engine(model(kind), 512, exact=True) as engine:
+        expected = engine.generate([prompt(0)], 150, draft_tokens=0, **options)
+        assert engine.generate([prompt(0)], 150, **options) == expected
+        assert engine.stats().accepted_tokens > 45
+
+
+def test_no_draft_is_one_that_the_grammar_forbids(tiny_model):
+    """The prompt has the whole alphabet, of which the grammar allows every other letter."""
+    answer, grammar = list(b"acegikmoqsuwy"), "root ::= [acegikmoqsuwy]+"
+    with Engine(tiny_model(), 256) as engine:
+        options = {"forced_tokens": [answer], "share": False}
+        alphabets = [list(range(97, 123)) * 3]
+        assert drafts_in(engine, alphabets, len(answer), **options)[0] > 0
+        assert drafts_in(engine, alphabets, len(answer), grammar=grammar, **options)[0] == 0
+
+
+def test_a_grammar_with_too_many_readings_is_left_out_of_the_drafts(tiny_model):
+    def drafted(readings):
+        rules = "".join(f'\nr{i} ::= [a-z]{{0,{i + 1}}} "{TEXT}"' for i in range(readings))
+        grammar = f"root ::= {' | '.join(f'r{i}' for i in range(readings))}{rules}"
+        return drafts_in(engine, [[99]], len(TEXT), forced_tokens=[list(TEXT.encode())], grammar=grammar, share=False)[
+            0
+        ]
+
+    with Engine(tiny_model(), 256) as engine:
+        assert drafted(100) == 0 < drafted(3)
+
+
 def test_a_state_that_no_fused_op_computes_gets_no_drafts(model):
     with Engine(model("lfm2"), 256) as engine:
         answer = drafts_in(engine, [prompt(0)], 40)[2]

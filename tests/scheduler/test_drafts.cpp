@@ -55,6 +55,36 @@ TEST(a_prediction_is_found_from_the_answers_first_token) {
     CHECK(drafter.tokens() == counting(2, 19) && drafter.chance(0) > 0.8);
 }
 
+// Forces the tokens from 1 to 5 in their order, and then allows any even token. 50 is another spelling of 5.
+class FakeGrammar final : public GrammarLookahead {
+public:
+    bool start_after(const Tokens & text) override { return advance(text.back()); }
+    bool allows(int32_t token) const override {
+        return last_ < 5 ? token == last_ + 1 || (last_ == 4 && token == 50) : token % 2 == 0;
+    }
+    bool advance(int32_t token) override {
+        last_ = token;
+        return true;
+    }
+    Tokens forced_tokens() override { return counting(last_ + 1, std::max(0, 5 - last_)); }
+
+private:
+    int32_t last_ = 0;
+};
+
+TEST(a_draft_goes_through_forced_tokens_and_on_with_the_matches_that_the_grammar_allows) {
+    const auto guess_under_grammar = [](const Tokens & text) {
+        Drafter drafter(32, "", {}, {}, std::make_unique<FakeGrammar>());
+        drafter.draft(text, {}, {});
+        CHECK(drafter.chance(0) > 0.9);
+        return drafter.tokens();
+    };
+    CHECK((guess_under_grammar({1}) == Tokens{2, 3, 4, 5}));
+    CHECK((guess_under_grammar({4, 5, 7, 5, 8, 10, 11, 1}) == Tokens{2, 3, 4, 5}));
+    CHECK((guess_under_grammar({5, 8, 10, 11, 5, 7, 5, 7, 1}) == Tokens{2, 3, 4, 5, 8, 10}));
+    CHECK((guess_under_grammar({50, 8, 9, 1}) == Tokens{2, 3, 4, 50, 8}));
+}
+
 struct Run {
     int32_t steps = 0;
     int32_t drafted = 0;
@@ -109,10 +139,11 @@ TEST(a_copied_answer_takes_few_steps_and_an_unpredictable_one_costs_little_more_
 
 TEST(dearer_steps_and_more_requests_get_fewer_drafts) {
     const auto drafts_of = [](const DraftSupport & support, size_t count, int32_t step_tokens = 512) {
-        std::vector<Request> requests(count, request_for(counting(1, 50) + counting(1, 3)));
+        std::vector<Request> requests(count);
         std::vector<Speculation::Share> shares;
         shares.reserve(count);
         for (Request & request : requests) {
+            request = request_for(counting(1, 50) + counting(1, 3));
             shares.push_back({&request, 100});
         }
         Speculation(support).choose(shares, step_tokens);
@@ -164,7 +195,7 @@ TEST(the_clock_changes_no_step_of_a_private_request_or_of_one_with_no_token_budg
         Request request = request_for(text);
         request.has_token_budget = has_token_budget;
         request.share = share;
-        return generate(speculation, request, edited, {truth}).drafted;
+        return generate(speculation, std::move(request), edited, {truth}).drafted;
     };
     CHECK(drafted(true, true, 0.02) > drafted(true, true, 1));
     CHECK(drafted(false, true, 0.02) == drafted(false, true, 1) &&

@@ -15,9 +15,20 @@ drafting_server = functools.partial(paged_server, default_drafts=True)
 
 # No token of this text comes twice, so its drafts can come only from somewhere else.
 TEXT = "".join(map(chr, range(35, 91)))
-FORCED = {"grammar": f'root ::= "{TEXT}"', "ignore_eos": False, "logit_bias": []}
 
-KINDS = ["llama", "gemma3", pytest.param("qwen35", marks=pytest.mark.skipif(not TAKES_ALL_MATMULS, reason="needs x86"))]
+
+def only(text):
+    """A grammar that forces no draft, since it offers a NUL for each character. No token is allowed to be that."""
+    return " ".join(f"[\\x{ord(character):02x}\\x00]" for character in text)
+
+
+FORCED = {"grammar": f"root ::= {only(TEXT)}", "ignore_eos": False, "logit_bias": []}
+
+KINDS = [
+    "llama",
+    "gemma3",
+    pytest.param("qwen35", marks=pytest.mark.skipif(not TAKES_ALL_MATMULS, reason="needs our matmul")),
+]
 
 
 def drafted(server, **options):
@@ -57,6 +68,25 @@ def test_a_chats_prediction_gives_drafts(tiny_model, content):
     with drafting_server(tiny_model(), "-c", 512, "--chat-template", "chatml") as server:
         answer = server.ask("/v1/chat/completions", chat | {"prediction": {"type": "content", "content": content}})
     assert (answer["choices"][0]["message"]["content"], answer["timings"]["draft_n_accepted"] > 40) == (TEXT, True)
+
+
+@pytest.mark.parametrize("architecture", KINDS)
+def test_a_first_answer_has_the_drafts_that_its_schema_forces(tiny_model, architecture):
+    schema = {"properties": {TEXT[:25]: {"type": "boolean"}, "né" + TEXT[25:]: {"enum": [1, 2]}}}
+    schema |= {"required": list(schema["properties"]), "additionalProperties": False}
+    chat = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 200, "seed": 1}
+    chat |= {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    flags = [tiny_model(architecture), "--kv-exact", "-c", 512, "--chat-template", "chatml"]
+    with paged_server(*flags) as plain, drafting_server(*flags) as drafting:
+        expected, answer = (server.ask("/v1/chat/completions", chat) for server in (plain, drafting))
+    assert (answer["choices"], answer["timings"]["draft_n_accepted"] > 45) == (expected["choices"], True)
+
+
+def test_a_context_shift_under_a_grammar_leaves_the_answer_whole(tiny_model):
+    grammar = {"grammar": f'root ::= "{TEXT}" root'}
+    with drafting_server(tiny_model(), "-c", 256, "--context-shift") as server:
+        answer = complete(server, PROMPT, 10 * len(TEXT), **FORCED | grammar)
+    assert (answer["content"], answer["truncated"], answer["timings"]["draft_n"] > 400) == (10 * TEXT, True, True)
 
 
 def test_a_bad_prediction_is_refused(tiny_model):

@@ -49,7 +49,10 @@ Grammar::Grammar(const Model & model, const ToolRules & rules) : model_(model), 
         for (const char character : rules.generation_prompt) {
             follow_reasoning({character});
         }
-    } else if (!rules.generation_prompt.empty()) {
+        return;
+    }
+    source_ = {rules.grammar, rules.generation_prompt};
+    if (!rules.generation_prompt.empty()) {
         for (const int32_t token : model.tokenize_continuation(rules.generation_prompt)) {
             if (!accept(token)) {
                 fail(GGML_PAGED_UNSUPPORTED,

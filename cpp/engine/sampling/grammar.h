@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpp/engine/model.h"
+#include "cpp/llama/grammar_lookahead.h"
 
 namespace ggml_paged {
 
@@ -30,11 +31,15 @@ public:
     // Returns false if the text has left the grammar, as it can in the token that completes a trigger.
     bool accept(int32_t token);
 
+    // Gives up the grammar's text, for a drafter. It is empty if the grammar is lazy.
+    AnswerGrammar take_source() { return std::move(source_); }
+
 private:
     void follow_reasoning(const std::string & piece);
 
     const Model & model_;
     llama_sampler_ptr sampler_;
+    AnswerGrammar source_;
 
     // Only a lazy grammar has these tags.
     std::string reasoning_start_;

@@ -20,6 +20,8 @@ public:
     std::optional<int32_t> sample(const float * logits, const std::vector<int32_t> & avoided,
                                   std::vector<llama_token_data> & candidates);
 
+    AnswerGrammar take_grammar_source() { return grammar_ ? grammar_->take_source() : AnswerGrammar(); }
+
 private:
     int32_t choose(const float * logits, const std::vector<int32_t> & avoided,
                    std::vector<llama_token_data> & candidates, bool within_grammar);

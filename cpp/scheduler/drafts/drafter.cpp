@@ -12,8 +12,11 @@ namespace {
 constexpr double min_chance = 0.03;
 
 // Answers share their templates and phrases, so a long match with an earlier answer often leads nowhere. A guess from
-// one is only this much longer than the run of guesses that have just been right.
+// one is only this much longer than the run of guesses that have just been right, unless a grammar checks it.
 constexpr size_t unproven_tokens = 2;
+
+// A forced text can still be split into other tokens than those that were guessed.
+constexpr double forced_log_odds = 3;
 
 // The weights are a logistic regression on 48 answers of SmolLM2-1.7B: edits, quotations, JSON and open questions.
 double log_odds_of(const SuffixMatches::Guess & guess) {
@@ -23,8 +26,9 @@ double log_odds_of(const SuffixMatches::Guess & guess) {
 
 } // namespace
 
-Drafter::Drafter(int32_t limit, std::optional<std::string> salt, const Tokens & prompt, const Tokens & prediction)
-    : limit_(std::min(limit, max_drafts)), salt_(std::move(salt)) {
+Drafter::Drafter(int32_t limit, std::optional<std::string> salt, const Tokens & prompt, const Tokens & prediction,
+                 std::unique_ptr<GrammarLookahead> grammar)
+    : limit_(std::min(limit, max_drafts)), salt_(std::move(salt)), grammar_(std::move(grammar)) {
     if (!prediction.empty()) {
         prediction_ = answer_in(prompt, static_cast<int32_t>(prompt.size()));
         prediction_.insert(prediction_.end(), prediction.begin(), prediction.end());
@@ -64,23 +68,74 @@ void Drafter::draft(const Tokens & text, const Tokens & earlier_answers, const T
     log_odds_.clear();
     tokens_.reserve(limit_);
     log_odds_.reserve(limit_);
+    all_right_ = 1;
+    if (grammar_ && !grammar_->start_after(text)) {
+        grammar_.reset();
+    }
+    if (grammar_) {
+        draft_under_grammar(text, earlier_answers, end_tokens);
+        return;
+    }
+    SuffixMatches matches = matches_of(text, text, earlier_answers);
+    while (const std::optional<SuffixMatches::Guess> guess = matches.next()) {
+        if ((guess->is_of_other_requests && tokens_.size() >= unproven_tokens + right_in_a_row_) ||
+            !try_to_add(guess->token, log_odds_of(*guess), end_tokens)) {
+            return;
+        }
+    }
+}
 
-    SuffixMatches matches(text);
+// An allowed match comes first, because it knows better than the tokenizer how the model spells a forced text. The end
+// of such a text is often joined to what follows, as a key's quote is to its colon, so a recent token is tried there.
+void Drafter::draft_under_grammar(const Tokens & text, const Tokens & earlier_answers, const Tokens & end_tokens) {
+    const auto is_allowed = [&](int32_t token) { return grammar_->allows(token); };
+    Tokens suffix(text.end() - std::min<int64_t>(SuffixMatches::max_length, static_cast<int64_t>(text.size())),
+                  text.end());
+    std::optional<SuffixMatches> matches;
+    for (Tokens forced;;) {
+        if (forced.empty()) {
+            forced = grammar_->forced_tokens();
+        }
+        if (!matches) {
+            matches.emplace(matches_of(suffix, text, earlier_answers));
+        }
+        matches->keep_if(is_allowed);
+        int32_t token = -1;
+        double log_odds = forced_log_odds;
+        if (const std::optional<SuffixMatches::Guess> guess = matches->next()) {
+            token = guess->token;
+            log_odds = forced.empty() ? log_odds_of(*guess) : forced_log_odds;
+        } else if (!forced.empty()) {
+            const auto recent =
+                forced.size() == 1 ? std::find_if(suffix.rbegin(), suffix.rend(), is_allowed) : suffix.rend();
+            token = recent != suffix.rend() ? *recent : forced.front();
+            matches.reset();
+        }
+        if (!is_allowed(token) || !try_to_add(token, log_odds, end_tokens) || !grammar_->advance(token)) {
+            return;
+        }
+        suffix.push_back(token);
+        forced.erase(forced.begin(), !forced.empty() && token == forced.front() ? forced.begin() + 1 : forced.end());
+    }
+}
+
+SuffixMatches Drafter::matches_of(const Tokens & suffix, const Tokens & text, const Tokens & earlier_answers) const {
+    SuffixMatches matches(suffix);
     matches.search(prediction_, false);
     matches.search(text, false);
     matches.search(earlier_answers, true);
-    for (double all_right = 1; all_right > min_chance && static_cast<int32_t>(tokens_.size()) < limit_;) {
-        const std::optional<SuffixMatches::Guess> guess = matches.next();
-        if (!guess || guess->token < 0 || std::binary_search(end_tokens.begin(), end_tokens.end(), guess->token)) {
-            return;
-        }
-        if (guess->is_of_other_requests && tokens_.size() >= unproven_tokens + right_in_a_row_) {
-            return;
-        }
-        tokens_.push_back(guess->token);
-        log_odds_.push_back(log_odds_of(*guess));
-        all_right *= chance(tokens_.size() - 1);
+    return matches;
+}
+
+// Returns false if the guess is to end, either before this token or after it.
+bool Drafter::try_to_add(int32_t token, double log_odds, const Tokens & end_tokens) {
+    if (token < 0 || std::binary_search(end_tokens.begin(), end_tokens.end(), token)) {
+        return false;
     }
+    tokens_.push_back(token);
+    log_odds_.push_back(log_odds);
+    all_right_ *= chance(tokens_.size() - 1);
+    return all_right_ > min_chance && static_cast<int32_t>(tokens_.size()) < limit_;
 }
 
 } // namespace ggml_paged

@@ -2,16 +2,20 @@
 #pragma once
 
 #include "cpp/common/export.h"
+#include "cpp/scheduler/drafts/grammar_lookahead.h"
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace ggml_paged {
 
+class SuffixMatches;
+
 // A guess continues the longest suffix of the request's text that has occurred before: in that text, in the answer that
-// the client predicts, or in earlier answers.
+// the client predicts, or in earlier answers. Under a grammar, it has the forced tokens and no forbidden ones.
 class GGML_PAGED_CLASS_API Drafter {
 public:
     using Tokens = std::vector<int32_t>;
@@ -20,7 +24,8 @@ public:
     static constexpr int32_t max_drafts = 32;
 
     // Only requests with the same `salt` learn from each other's answers. A private request has none.
-    Drafter(int32_t limit, std::optional<std::string> salt, const Tokens & prompt, const Tokens & prediction);
+    Drafter(int32_t limit, std::optional<std::string> salt, const Tokens & prompt, const Tokens & prediction,
+            std::unique_ptr<GrammarLookahead> grammar = nullptr);
 
     int32_t limit() const { return limit_; }
     const std::optional<std::string> & salt() const { return salt_; }
@@ -39,15 +44,20 @@ public:
 
 private:
     void learn(const Tokens & text);
+    void draft_under_grammar(const Tokens & text, const Tokens & earlier_answers, const Tokens & end_tokens);
+    SuffixMatches matches_of(const Tokens & suffix, const Tokens & text, const Tokens & earlier_answers) const;
+    bool try_to_add(int32_t token, double log_odds, const Tokens & end_tokens);
 
     int32_t limit_;
     std::optional<std::string> salt_;
     Tokens prediction_;
+    std::unique_ptr<GrammarLookahead> grammar_;
 
     // These describe the latest guess, which follows a text of `length_` tokens.
     size_t length_ = 0;
     Tokens tokens_;
     std::vector<double> log_odds_;
+    double all_right_ = 1; // This is the chance that all of its tokens are right.
 
     // This is added to each guess's log-odds. It follows how often the request's guesses have been right.
     double bias_ = 0;

@@ -40,16 +40,17 @@ void SuffixMatches::consider(Match match, int64_t tokens_before) {
     }
 }
 
+void SuffixMatches::keep_if(const std::function<bool(int32_t)> & is_allowed) {
+    const auto is_dropped = [&](const Match & match) { return match.next == match.end || !is_allowed(*match.next); };
+    count_ = std::remove_if(matches_.data(), matches_.data() + count_, is_dropped) - matches_.data();
+}
+
 std::optional<SuffixMatches::Guess> SuffixMatches::next() {
-    const auto keep = [&](const auto & predicate) {
-        const auto is_dropped = [&](const Match & match) { return !predicate(match); };
-        count_ = std::remove_if(matches_.data(), matches_.data() + count_, is_dropped) - matches_.data();
-    };
     const auto votes_of = [](const Match & match) {
         const double square = match.length * match.length;
         return square * square * (match.is_of_other_requests ? 0.6 : 1);
     };
-    keep([](const Match & match) { return match.next < match.end; });
+    keep_if([](int32_t) { return true; });
     if (count_ == 0) {
         return std::nullopt;
     }
@@ -65,7 +66,7 @@ std::optional<SuffixMatches::Guess> SuffixMatches::next() {
         most = std::max(most, votes);
         all += votes_of(matches_[i]);
     }
-    keep([&](const Match & match) { return *match.next == token; });
+    keep_if([&](int32_t next) { return next == token; });
     Guess guess{token, most / all, std::min(matches_[0].length, max_length), static_cast<int32_t>(count_), true};
     for (size_t i = 0; i < count_; ++i) {
         guess.is_of_other_requests &= matches_[i].is_of_other_requests;

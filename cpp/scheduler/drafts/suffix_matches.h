@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -14,11 +15,14 @@ public:
     // A longer match counts as this long.
     static constexpr int32_t max_length = 32;
 
-    // `text` must not be empty. It and the texts that are searched must not change while this object is used.
+    // `text` must not be empty, and only `search` reads it. The texts that are searched must not change afterwards.
     explicit SuffixMatches(const std::vector<int32_t> & text) : text_(text) {}
 
     // Keeps the longest matches so far. Among equals it keeps those of the earlier call, and then the later places.
     void search(const std::vector<int32_t> & tokens, bool is_of_other_requests);
+
+    // Drops the matches that do not go on with a token for which `is_allowed` holds.
+    void keep_if(const std::function<bool(int32_t)> & is_allowed);
 
     struct Guess {
         int32_t token;

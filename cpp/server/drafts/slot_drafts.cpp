@@ -3,6 +3,8 @@
 #include "cpp/llama/drafts.h"
 #include "cpp/llama/options.h"
 
+#include <llama.h>
+
 #include <algorithm>
 
 namespace ggml_paged {
@@ -27,12 +29,14 @@ std::unique_ptr<SlotDrafts> SlotDrafts::create(const ServerSetup & setup, Planne
     return std::make_unique<SlotDrafts>(context, planner);
 }
 
-std::optional<Drafter> SlotDrafts::drafter_for(const SlotTask & task) {
+std::optional<Drafter> SlotDrafts::drafter_for(const SlotTask & task) const {
     if (!task.takes_drafts) {
         return std::nullopt;
     }
+    const llama_vocab & vocabulary = *llama_model_get_vocab(llama_get_model(&context_));
     return Drafter(Drafter::max_drafts, task.scope.shares ? std::optional(task.scope.salt) : std::nullopt,
-                   task.prompt.tokens, task.options.prediction);
+                   task.prompt.tokens, task.options.prediction,
+                   lookahead_for(vocabulary, task.grammar, task.prompt.tokens.size()));
 }
 
 // If the server fails between a batch and its check of the drafts, it keeps them all among the slot's tokens.

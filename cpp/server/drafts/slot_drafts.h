@@ -15,7 +15,7 @@ public:
     SlotDrafts(llama_context & context, Planner & planner) : context_(context), planner_(planner) {}
 
     // Returns the drafter for a task's request, if the task may have drafts.
-    static std::optional<Drafter> drafter_for(const SlotTask & task);
+    std::optional<Drafter> drafter_for(const SlotTask & task) const;
 
     // Call it before anything reads the slots' KV after a step. Returns any slot whose KV the step has left wrong.
     std::optional<int32_t> end_step();
