@@ -5,9 +5,12 @@ import http.client
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
+import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -109,6 +112,17 @@ def stop(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
 
 
 @contextlib.contextmanager
+def _signals_unwind() -> Iterator[None]:
+    """SIGTERM and SIGHUP would end Python at once, and leave its servers running. Here they raise SystemExit."""
+    with contextlib.ExitStack() as stack:
+        for ending in (signal.SIGTERM, signal.SIGHUP):
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(ending) == signal.SIG_DFL:
+                signal.signal(ending, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, ending, signal.SIG_DFL)
+        yield
+
+
+@contextlib.contextmanager
 def running(
     command: Sequence[str], log: IO[bytes] | None = None, environment: dict[str, str] | None = None
 ) -> Iterator["subprocess.Popen[bytes]"]:
@@ -117,7 +131,10 @@ def running(
     The process has a session of its own, so Ctrl-C reaches it only through us. If the terminal signalled it too,
     llama-server would take the second signal as an order to quit without saving.
     """
-    with subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True) as process:
+    with (
+        _signals_unwind(),
+        subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True) as process,
+    ):
         try:
             yield process
         finally:

@@ -4,6 +4,8 @@ import dataclasses
 import importlib.util
 import json
 import math
+import os
+import signal
 from xml.etree import ElementTree
 
 import pytest
@@ -17,7 +19,7 @@ from ggml_paged._bench.load import Answer, Request, summary
 from ggml_paged._bench.random_models import RandomModel, WeightTypes
 from ggml_paged._paths import native_path
 from ggml_paged.cli import main
-from support import TAKES_ALL_MATMULS, cli, with_the_whole_log
+from support import TAKES_ALL_MATMULS, cli, python, with_the_whole_log
 from tiny_models import write_tiny_model
 
 
@@ -264,6 +266,22 @@ def test_a_request_counts_as_running_from_its_first_token_to_its_last():
     answers = [Answer(sent=0.0, times=times, is_complete=True) for times in spans]
     figures = summary([Request([1], 2)] * 4, answers)
     assert (figures["peak_concurrency"], figures["seconds"], figures["first_token_s_50"]) == (2, 7.0, 3.0)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
+def test_a_benchmark_that_is_ended_takes_its_server_with_it(tiny_model, ending):
+    code = f"""
+import signal
+from ggml_paged._server import local_server
+signal.signal({int(ending)}, signal.SIG_DFL)
+with local_server("-m", {str(tiny_model())!r}) as server:
+    print(server.process.pid, flush=True)
+    signal.raise_signal({int(ending)})
+"""
+    done = python(code, check=False)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(done.stdout), signal.SIGTERM)
+    assert done.returncode == 128 + ending
 
 
 def test_a_soak_answers_every_client_that_stays_and_leaves_no_block_in_use(tmp_path):
