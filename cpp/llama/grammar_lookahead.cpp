@@ -65,9 +65,9 @@ public:
         return follow({text.begin() + static_cast<int64_t>(std::exchange(length_, text.size())), text.end()});
     }
 
-    // llama.cpp allows an end token where the grammar is complete, but no draft may hold one.
+    // llama.cpp allows an end token where the grammar is complete, but no draft may hold one. It aborts on no stacks.
     bool allows(int32_t token) const override {
-        if (token < 0 || vocabulary_.is_eog(token)) {
+        if (token < 0 || vocabulary_.is_eog(token) || grammar_->stacks.empty()) {
             return false;
         }
         llama_token_data candidate = {token, 0, 0};

@@ -59,6 +59,13 @@ def test_the_default_drafts_change_no_token(server, tiny_model, architecture):
     assert 0 < drafted["timings"]["draft_n_accepted"] < drafted["timings"]["draft_n"]
 
 
+def test_a_grammars_forced_tokens_are_drafted(server, tiny_model):
+    text = "abcdefghijklmnopqrstuvwxyz"
+    with local_server("-m", tiny_model(), "--kv-paged", "-c", 256, program=server) as running:
+        answer = running.ask("/completion", {"prompt": [1, 2, 3], "grammar": f'root ::= "{text}"'})
+    assert (answer["content"], answer["timings"]["draft_n_accepted"] > 20) == (text, True)
+
+
 def test_timings_say_why_a_request_missed(server, tiny_model):
     (text,) = prompts(100)
     with local_server("-m", tiny_model(), "--kv-paged", "-c", 256, "-np", 1, program=server) as running:

@@ -85,6 +85,15 @@ TEST(a_draft_goes_through_forced_tokens_and_on_with_the_matches_that_the_grammar
     CHECK((guess_under_grammar({50, 8, 9, 1}) == Tokens{2, 3, 4, 50, 8}));
 }
 
+TEST(free_text_under_a_grammar_takes_no_more_from_an_earlier_answer_than_without_one) {
+    const auto guessed_after = [](const Tokens & text) {
+        Drafter drafter(32, "", {}, {}, std::make_unique<FakeGrammar>());
+        drafter.draft(text, {1, 2, 3, 4, 5, 6, 8, 10, 12, 14, 16}, {});
+        return drafter.tokens().size();
+    };
+    CHECK(guessed_after(counting(1, 6)) == 2 && guessed_after(counting(1, 4)) == 7);
+}
+
 struct Run {
     int32_t steps = 0;
     int32_t drafted = 0;

@@ -1,7 +1,5 @@
 #include "cpp/scheduler/drafts/drafter.h"
 
-#include "cpp/scheduler/drafts/suffix_matches.h"
-
 #include <algorithm>
 #include <cmath>
 
@@ -12,7 +10,7 @@ namespace {
 constexpr double min_chance = 0.03;
 
 // Answers share their templates and phrases, so a long match with an earlier answer often leads nowhere. A guess from
-// one is only this much longer than the run of guesses that have just been right, unless a grammar checks it.
+// one is only this much longer than the run of guesses that have just been right, unless it has forced tokens.
 constexpr size_t unproven_tokens = 2;
 
 // A forced text can still be split into other tokens than those that were guessed.
@@ -78,8 +76,7 @@ void Drafter::draft(const Tokens & text, const Tokens & earlier_answers, const T
     }
     SuffixMatches matches = matches_of(text, text, earlier_answers);
     while (const std::optional<SuffixMatches::Guess> guess = matches.next()) {
-        if ((guess->is_of_other_requests && tokens_.size() >= unproven_tokens + right_in_a_row_) ||
-            !try_to_add(guess->token, log_odds_of(*guess), end_tokens)) {
+        if (is_unproven(*guess) || !try_to_add(guess->token, log_odds_of(*guess), end_tokens)) {
             return;
         }
     }
@@ -92,9 +89,11 @@ void Drafter::draft_under_grammar(const Tokens & text, const Tokens & earlier_an
     Tokens suffix(text.end() - std::min<int64_t>(SuffixMatches::max_length, static_cast<int64_t>(text.size())),
                   text.end());
     std::optional<SuffixMatches> matches;
+    bool has_met_forced_text = false;
     for (Tokens forced;;) {
         if (forced.empty()) {
             forced = grammar_->forced_tokens();
+            has_met_forced_text |= !forced.empty();
         }
         if (!matches) {
             matches.emplace(matches_of(suffix, text, earlier_answers));
@@ -103,6 +102,9 @@ void Drafter::draft_under_grammar(const Tokens & text, const Tokens & earlier_an
         int32_t token = -1;
         double log_odds = forced_log_odds;
         if (const std::optional<SuffixMatches::Guess> guess = matches->next()) {
+            if (!has_met_forced_text && is_unproven(*guess)) {
+                return;
+            }
             token = guess->token;
             log_odds = forced.empty() ? log_odds_of(*guess) : forced_log_odds;
         } else if (!forced.empty()) {
@@ -125,6 +127,10 @@ SuffixMatches Drafter::matches_of(const Tokens & suffix, const Tokens & text, co
     matches.search(text, false);
     matches.search(earlier_answers, true);
     return matches;
+}
+
+bool Drafter::is_unproven(const SuffixMatches::Guess & guess) const {
+    return guess.is_of_other_requests && tokens_.size() >= unproven_tokens + right_in_a_row_;
 }
 
 // Returns false if the guess is to end, either before this token or after it.

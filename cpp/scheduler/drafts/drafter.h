@@ -3,6 +3,7 @@
 
 #include "cpp/common/export.h"
 #include "cpp/scheduler/drafts/grammar_lookahead.h"
+#include "cpp/scheduler/drafts/suffix_matches.h"
 
 #include <cstdint>
 #include <memory>
@@ -11,8 +12,6 @@
 #include <vector>
 
 namespace ggml_paged {
-
-class SuffixMatches;
 
 // A guess continues the longest suffix of the request's text that has occurred before: in that text, in the answer that
 // the client predicts, or in earlier answers. Under a grammar, it has the forced tokens and no forbidden ones.
@@ -46,6 +45,7 @@ private:
     void learn(const Tokens & text);
     void draft_under_grammar(const Tokens & text, const Tokens & earlier_answers, const Tokens & end_tokens);
     SuffixMatches matches_of(const Tokens & suffix, const Tokens & text, const Tokens & earlier_answers) const;
+    bool is_unproven(const SuffixMatches::Guess & guess) const;
     bool try_to_add(int32_t token, double log_odds, const Tokens & end_tokens);
 
     int32_t limit_;
