@@ -7,6 +7,7 @@ import pytest
 
 from ggml_paged._patcher.hooks import FOLDER, HOOKS
 from ggml_paged._patcher.stage import stage
+from ggml_paged._patcher.syntax import check_syntax
 from support import BUILD, ROOT, run
 
 
@@ -38,6 +39,10 @@ def test_the_unity_files_compile(our_commands):
     assert {"cpp/cache/unity-core.cpp", "cpp/llama/unity-hooks.cpp"} < unity.keys()
     for command in unity.values():
         run("sh", "-c", f"{command} -fsyntax-only")
+
+
+def test_the_pinned_tree_passes_the_check_with_the_headers_that_its_build_generates():
+    assert check_syntax(BUILD / "llama.cpp", ROOT, True).endswith("pass the compiler's syntax check.")
 
 
 def test_with_the_option_off_none_of_our_sources_is_built(our_commands):

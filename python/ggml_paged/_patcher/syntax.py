@@ -15,11 +15,15 @@ from .places import PatchError
 from .stage import stage
 from .tree import MANIFEST, to_revert, way_out
 
+# With these, the build neither fetches llama.cpp's own web page nor runs npm.
+NO_UI_OPTIONS = ("-DLLAMA_BUILD_UI=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF")
+
 _CMAKE_OPTIONS = (
     "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON",
     "-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON",
     "-DLLAMA_BUILD_SERVER=ON",
-    *(f"-DLLAMA_{name}=OFF" for name in ("BUILD_TESTS", "BUILD_EXAMPLES", "CURL", "OPENSSL", "USE_PREBUILT_UI")),
+    *(f"-DLLAMA_{name}=OFF" for name in ("BUILD_TESTS", "BUILD_EXAMPLES", "CURL", "OPENSSL")),
+    *NO_UI_OPTIONS,
 )
 
 # These folders include nothing of ggml or llama.cpp, so they compile alike in every tree.
@@ -74,6 +78,11 @@ def _configure(copy: Path, build: Path) -> str | None:
     return " ".join(done.stdout[max(done.stdout.find("CMake Error"), 0) :].replace(f"{copy}/", "").split())[:300]
 
 
+def generate_headers(build: Path) -> None:
+    """Writes ui.h, which a hooked file of the server includes. A tree without that target does not need it."""
+    _run(["cmake", "--build", str(build), "--target", "llama-ui-assets"], build)
+
+
 def compilations(tree: Path, build: Path) -> list[Compilation]:
     """Returns the compile commands of the hooked files, and of our files that include the tree's headers."""
     hooked, found = {hook.file for hook in HOOKS}, {}
@@ -116,6 +125,7 @@ def _check_copy(copy: Path, build: Path) -> str:
     if not (build / "compile_commands.json").exists():
         raise _not_checked("CMake's generator lists no compile commands: install Ninja")
 
+    generate_headers(build)
     files = compilations(copy, build)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         failed = {one: errors for one, errors in zip(files, pool.map(Compilation.errors, files), strict=True) if errors}
