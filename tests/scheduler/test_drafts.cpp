@@ -146,6 +146,23 @@ TEST(a_copied_answer_takes_few_steps_and_an_unpredictable_one_costs_little_more_
     }
 }
 
+TEST(requests_that_share_a_step_follow_their_grammars_only_for_their_share_of_its_drafts) {
+    const auto guessed_among = [](size_t count) {
+        std::vector<Request> requests(count);
+        std::vector<Speculation::Share> shares;
+        shares.reserve(count);
+        for (Request & request : requests) {
+            request = request_for({1});
+            request.has_token_budget = false;
+            request.drafter.emplace(32, "", Tokens(), Tokens(), std::make_unique<FakeGrammar>());
+            shares.push_back({&request, 100});
+        }
+        Speculation({{0.01}, INT32_MAX, false, {}}).choose(shares, 512);
+        return requests[0].drafter.value().tokens().size();
+    };
+    CHECK(guessed_among(1) == 4 && guessed_among(32) == 2);
+}
+
 TEST(dearer_steps_and_more_requests_get_fewer_drafts) {
     const auto drafts_of = [](const DraftSupport & support, size_t count, int32_t step_tokens = 512) {
         std::vector<Request> requests(count);

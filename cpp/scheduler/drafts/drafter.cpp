@@ -59,7 +59,7 @@ void Drafter::learn(const Tokens & text) {
     }
 }
 
-void Drafter::draft(const Tokens & text, const Tokens & earlier_answers, const Tokens & end_tokens) {
+void Drafter::draft(const Tokens & text, const Tokens & earlier_answers, const Tokens & end_tokens, size_t fair_share) {
     learn(text);
     length_ = text.size();
     tokens_.clear();
@@ -71,7 +71,7 @@ void Drafter::draft(const Tokens & text, const Tokens & earlier_answers, const T
         grammar_.reset();
     }
     if (grammar_) {
-        draft_under_grammar(text, earlier_answers, end_tokens);
+        draft_under_grammar(text, earlier_answers, end_tokens, fair_share);
         return;
     }
     SuffixMatches matches = matches_of(text, text, earlier_answers);
@@ -84,7 +84,8 @@ void Drafter::draft(const Tokens & text, const Tokens & earlier_answers, const T
 
 // An allowed match comes first, because it knows better than the tokenizer how the model spells a forced text. The end
 // of such a text is often joined to what follows, as a key's quote is to its colon, so a recent token is tried there.
-void Drafter::draft_under_grammar(const Tokens & text, const Tokens & earlier_answers, const Tokens & end_tokens) {
+void Drafter::draft_under_grammar(const Tokens & text, const Tokens & earlier_answers, const Tokens & end_tokens,
+                                  size_t most) {
     const auto is_allowed = [&](int32_t token) { return grammar_->allows(token); };
     Tokens suffix(text.end() - std::min<int64_t>(SuffixMatches::max_length, static_cast<int64_t>(text.size())),
                   text.end());
@@ -113,7 +114,8 @@ void Drafter::draft_under_grammar(const Tokens & text, const Tokens & earlier_an
             token = recent != suffix.rend() ? *recent : forced.front();
             matches.reset();
         }
-        if (!is_allowed(token) || !try_to_add(token, log_odds, end_tokens) || !grammar_->advance(token)) {
+        if (!is_allowed(token) || !try_to_add(token, log_odds, end_tokens) || tokens_.size() >= most ||
+            !grammar_->advance(token)) {
             return;
         }
         suffix.push_back(token);

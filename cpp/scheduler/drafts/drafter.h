@@ -30,8 +30,10 @@ public:
     const std::optional<std::string> & salt() const { return salt_; }
 
     // Learns from how `text` has gone on since the last call, and then guesses what follows it. A guess ends before any
-    // of `end_tokens`, which must be sorted, and before any negative token.
-    void draft(const Tokens & text, const Tokens & earlier_answers, const Tokens & end_tokens);
+    // of `end_tokens`, which must be sorted, and before any negative token. A grammar is slow to follow, so under one
+    // a guess has at most `fair_share` tokens.
+    void draft(const Tokens & text, const Tokens & earlier_answers, const Tokens & end_tokens,
+               size_t fair_share = max_drafts);
 
     const Tokens & tokens() const { return tokens_; }
 
@@ -43,7 +45,8 @@ public:
 
 private:
     void learn(const Tokens & text);
-    void draft_under_grammar(const Tokens & text, const Tokens & earlier_answers, const Tokens & end_tokens);
+    void draft_under_grammar(const Tokens & text, const Tokens & earlier_answers, const Tokens & end_tokens,
+                             size_t most);
     SuffixMatches matches_of(const Tokens & suffix, const Tokens & text, const Tokens & earlier_answers) const;
     bool is_unproven(const SuffixMatches::Guess & guess) const;
     bool try_to_add(int32_t token, double log_odds, const Tokens & end_tokens);

@@ -82,7 +82,8 @@ void Speculation::choose_guesses(std::vector<Share> & shares, int32_t room, cons
     std::vector<Candidate> candidates;
     for (Share & share : shares) {
         if (std::optional<Drafter> & drafter = share.request->drafter; drafter && share.room > 0) {
-            drafter->draft(share.request->prefix.tokens, answers_for(*drafter), support_.end_tokens);
+            drafter->draft(share.request->prefix.tokens, answers_for(*drafter), support_.end_tokens,
+                           1 + room / requests);
             double chance = 1;
             for (size_t i = 0; i < std::min<size_t>(drafter->tokens().size(), share.room); ++i) {
                 candidates.push_back({chance *= drafter->chance(i), &share});
