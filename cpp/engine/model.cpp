@@ -2,6 +2,7 @@
 
 #include "cpp/common/arguments.h"
 #include "cpp/engine/errors.h"
+#include "cpp/llama/continuation.h"
 #include "cpp/llama/fingerprint.h"
 
 #include <common.h>
@@ -96,19 +97,9 @@ std::vector<int32_t> Model::tokenize_pieces(const std::vector<std::string> & pie
     return tokens;
 }
 
-// SentencePiece puts a space before every text. A character is put in front to take
-// that space, and its tokens are dropped. Another is tried if it merges with `text`, or is not in the vocabulary.
 std::vector<int32_t> Model::tokenize_continuation(const std::string & text) const {
-    for (const std::string lead : {"\n", "0", "a", "."}) {
-        std::vector<int32_t> alone;
-        if (!try_or_skip([&] { alone = tokenize(lead, false); }) || alone.empty()) {
-            continue;
-        }
-        const std::vector<int32_t> tokens = tokenize(lead + text, false);
-        const auto [in_lead, rest] = std::mismatch(alone.begin(), alone.end(), tokens.begin(), tokens.end());
-        if (in_lead == alone.end()) {
-            return {rest, tokens.end()};
-        }
+    if (auto tokens = tokens_of_continuation(text, [&](const std::string & all) { return tokenize(all, false); })) {
+        return std::move(*tokens);
     }
     fail(GGML_PAGED_UNSUPPORTED, "this model's tokenizer cannot keep a special token in a message as text: remove it");
 }

@@ -1,6 +1,7 @@
 #include "cpp/llama/grammar_lookahead.h"
 
 #include "cpp/common/error.h"
+#include "cpp/llama/continuation.h"
 
 #include <llama-grammar.h>
 #include <llama-vocab.h>
@@ -21,20 +22,9 @@ constexpr size_t max_stacks = 64;
 
 constexpr size_t max_forced_bytes = 128;
 
-// Some tokenizers put a space before a text, so this also tries the text after a line break.
 Tokens tokenize_continuation(const llama_vocab & vocabulary, const std::string & text) {
-    for (const std::string lead : {"", "\n"}) {
-        const Tokens tokens = vocabulary.tokenize(lead + text, false, true);
-        auto first = tokens.end();
-        size_t bytes = 0;
-        while (bytes < text.size() && first != tokens.begin()) {
-            bytes += vocabulary.token_to_piece(*--first).size();
-        }
-        if (bytes == text.size()) {
-            return {first, tokens.end()};
-        }
-    }
-    return {};
+    const auto tokenize = [&](const std::string & all) { return vocabulary.tokenize(all, false, true); };
+    return tokens_of_continuation(text, tokenize).value_or(Tokens());
 }
 
 // Returns the character that all stacks ask for, if there is only one.
