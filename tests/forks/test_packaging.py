@@ -4,9 +4,9 @@ import sys
 
 import numpy as np
 import pytest
-from trees import HERE, PINNED, QUICK, WORK, build, patched_tree
+from trees import HERE, PINNED, QUICK, SERVER_ALONE, WORK, build, patched_tree
 
-from ggml_paged._patcher.syntax import NO_UI_OPTIONS, compilations, generate_headers
+from ggml_paged._patcher.syntax import compilations, generate_headers
 from support import ATTENTION_EXAMPLE_OUTPUT, ROOT, run
 
 
@@ -74,8 +74,8 @@ def test_the_older_tree_passes_verify(older_tree, smollm, tiny_model):
 @pytest.mark.parametrize("release", ["0.3.33", PINNED])
 def test_with_the_option_off_no_hooked_file_needs_anything_of_ours(release):
     tree, folder = patched_tree(release), WORK / release / "off"
-    options = ["-DGGML_PAGED=OFF", "-DLLAMA_OPENSSL=OFF", "-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON"]
-    run("cmake", "-S", tree, "-B", folder, "-G", "Ninja", *options, *NO_UI_OPTIONS)
+    options = ["-DGGML_PAGED=OFF", *SERVER_ALONE, "-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON"]
+    run("cmake", "-S", tree, "-B", folder, "-G", "Ninja", *options)
     generate_headers(folder)
     files = compilations(tree, folder)
     assert {"tools/server/server-context.cpp", "src/llama-graph.cpp"} < {one.name for one in files}

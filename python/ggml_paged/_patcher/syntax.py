@@ -15,15 +15,14 @@ from .places import PatchError
 from .stage import stage
 from .tree import MANIFEST, to_revert, way_out
 
-# With these, the build neither fetches llama.cpp's own web page nor runs npm.
-NO_UI_OPTIONS = ("-DLLAMA_BUILD_UI=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF")
-
 _CMAKE_OPTIONS = (
     "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON",
     "-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON",
     "-DLLAMA_BUILD_SERVER=ON",
     *(f"-DLLAMA_{name}=OFF" for name in ("BUILD_TESTS", "BUILD_EXAMPLES", "CURL", "OPENSSL")),
-    *NO_UI_OPTIONS,
+    # With these two, the build neither runs npm nor fetches llama.cpp's own web page.
+    "-DLLAMA_BUILD_UI=OFF",
+    "-DLLAMA_USE_PREBUILT_UI=OFF",
 )
 
 # These folders include nothing of ggml or llama.cpp, so they compile alike in every tree.
